@@ -1,0 +1,56 @@
+"""How shaken tells users that something is wrong."""
+
+import warnings
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from numbers import Integral
+
+
+class ShakenError(Exception):
+    """Bad input. The message names the cause and the mend."""
+
+
+class ShakenWarning(UserWarning):
+    """The job went on, but its result needs a second look."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, ShakenWarning, stacklevel=3)
+
+
+def listed(items: Iterable[object], most: int = 8) -> str:
+    names = [repr(str(item)) for item in items]
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def cause(error: BaseException) -> str:
+    """The first line of a library's exception, to quote in a message of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+@contextmanager
+def explained(problem: str, mend: str) -> Iterator[None]:
+    """Turn whatever a library or the user's code raises into one ShakenError."""
+    try:
+        yield
+    except ShakenError:
+        raise
+    except Exception as error:
+        raise ShakenError(f"{problem} ({cause(error)}). {mend}") from error
+
+
+def require_count(option: str, value: object, least: int = 1) -> None:
+    if value is not None and (not isinstance(value, Integral) or int(value) < least):
+        raise ShakenError(f"{option} must be a whole number of at least {least}, not {value!r}.")
+
+
+def require_choice(option: str, value: object, choices: Collection[str]) -> None:
+    if value is not None and value not in choices:
+        raise ShakenError(f"{option} must be one of {listed(choices, 20)}, not {value!r}.")
+
+
+def require_share(option: str, value: float | None) -> None:
+    if value is not None and not 0 < value < 1:
+        raise ShakenError(f"{option} must lie between 0 and 1 (0.05 means 5%), not {value!r}.")

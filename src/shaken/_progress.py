@@ -1,0 +1,46 @@
+"""Progress and notes, always on standard error."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
+
+_SECONDS_BETWEEN_LOG_LINES = 15
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def say(message: str, shown: bool) -> None:
+    if shown:
+        Console(stderr=True).print(message, markup=False, highlight=False, soft_wrap=True)
+
+
+@contextmanager
+def progress_bar(title: str, total: int, shown: bool) -> Iterator[Callable[[int], None]]:
+    """Yield a function that moves the bar on. A log file gets a line now and then instead."""
+    console = Console(stderr=True)
+    live = shown and (console.is_terminal or console.is_jupyter)
+    columns = (*Progress.get_default_columns(), TimeElapsedColumn())
+    bar = Progress(*columns, console=console, disable=not live, redirect_stdout=False)
+    task = bar.add_task(title, total=total)
+    started = logged = time.monotonic()
+
+    def advance(steps: int) -> None:
+        nonlocal logged
+        bar.advance(task, steps)
+        now = time.monotonic()
+        if not live and now - logged > _SECONDS_BETWEEN_LOG_LINES:
+            logged = now
+            say(f"{title}: {bar.tasks[0].percentage:.0f}% after {duration(now - started)}", shown)
+
+    if live:
+        with bar:
+            yield advance
+    else:
+        yield advance
