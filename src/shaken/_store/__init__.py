@@ -1,0 +1,1 @@
+"""Manifests, atomic writes, format versions and tables. No torch."""

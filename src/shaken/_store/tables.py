@@ -1,0 +1,135 @@
+"""Delimited text, read as spreadsheets save it and written so that they can open it safely."""
+
+import csv
+import io
+import re
+import sys
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+
+from shaken._errors import ShakenError, listed
+
+IMAGE_COLUMNS = (
+    "image", "path", "file", "filename", "filepath", "imagepath", "imagename", "imageid", "img", "id",
+)  # fmt: skip
+LABEL_COLUMNS = ("label", "labels", "class", "classes", "classname", "category", "target")
+STANDARD_STREAM = "-"
+
+_SEPARATORS = (",", ";", "\t", "|")
+_MOST_LINES_ABOVE_HEADER = 50
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+
+
+def column_key(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).casefold()
+
+
+def image_key(name: str) -> str:
+    """One spelling for a path, whichever system wrote it."""
+    return unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./")
+
+
+@dataclass
+class Table:
+    """A header, and rows (with their line numbers) that are read as they are asked for."""
+
+    name: str
+    header: list[str]
+    rows: Iterator[tuple[int, list[str]]]
+
+    def find(self, names: Sequence[str]) -> int | None:
+        """The column with the earliest of these names, in any letter case."""
+        keys = [column_key(cell) for cell in self.header]
+        for key in map(column_key, names):
+            if keys.count(key) > 1:
+                raise ShakenError(f"{self.name} has two columns named {key!r}. Rename one.")
+            if key in keys:
+                return keys.index(key)
+        return None
+
+    def require(self, names: Sequence[str]) -> int:
+        column = self.find(names)
+        if column is None:
+            raise ShakenError(
+                f"{self.name} has no column named {names[0]!r}; it has {listed(self.header)}. "
+                "Rename the right one."
+            )
+        return column
+
+
+@contextmanager
+def open_table(path: Path) -> Iterator[Table]:
+    """Open a UTF-8 table whose header names an image column. `-` is standard input."""
+    piped = str(path) == STANDARD_STREAM
+    name = "Standard input" if piped else str(path)
+    try:
+        stream = sys.stdin.buffer if piped else path.open("rb")
+    except OSError as error:
+        raise ShakenError(f"Could not open {path}: {error.strerror}. Check the path.") from error
+    with io.TextIOWrapper(stream, encoding="utf-8-sig", newline="") as text:
+        try:
+            yield _parse(name, text)
+        except (UnicodeDecodeError, csv.Error) as error:
+            raise ShakenError(
+                f"{name} is not a UTF-8 text table ({error}). Save it as 'CSV UTF-8'."
+            ) from error
+
+
+def _parse(name: str, lines: Iterator[str]) -> Table:
+    for number, line in enumerate(islice(lines, _MOST_LINES_ABOVE_HEADER), 1):
+        for separator in _SEPARATORS:
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            header = [_unguarded(cell.strip()) for cell in cells]
+            while header and not header[-1]:
+                header.pop()
+            named = [column_key(cell) for cell in header if cell]
+            if len(named) > 1 and any(key in IMAGE_COLUMNS for key in named):
+                return Table(name, header, _rows(name, lines, separator, header, number))
+        if column_key(line.strip().strip('"')) in IMAGE_COLUMNS:
+            return _after_lone_word(name, lines, number)
+    raise ShakenError(f"{name} has no header with an 'image' column. Add one, such as image,label.")
+
+
+def _after_lone_word(name: str, lines: Iterator[str], number: int) -> Table:
+    """A line that says only "image" is a title if a header follows, else a list's header."""
+    rest = list(islice(lines, _MOST_LINES_ABOVE_HEADER))
+    try:
+        _parse(name, iter(rest))
+    except ShakenError:
+        return Table(name, ["image"], _rows(name, chain(rest, lines), ",", ["image"], number))
+    return _parse(name, chain(["\n"] * number, rest, lines))
+
+
+def _rows(
+    name: str, lines: Iterable[str], separator: str, header: list[str], header_line: int
+) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    width = len(header)
+    for cells in reader:
+        row = [_unguarded(cell.strip()) for cell in cells]
+        line = header_line + reader.line_num
+        if any(row[width:]):
+            raise ShakenError(
+                f"{name}, line {line} has more cells than the header's {width}. "
+                f"Put quotes around any cell that holds {separator!r}."
+            )
+        row = row[:width] + [""] * (width - len(row))
+        if any(row) and row != header:
+            yield line, row
+
+
+def _unguarded(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def csv_line(cells: Iterable[object]) -> str:
+    """One row. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    line = io.StringIO()
+    csv.writer(line).writerow(
+        "'" + cell if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in cells
+    )
+    return line.getvalue()[:-2] + "\n"
