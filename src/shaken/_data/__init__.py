@@ -1,0 +1,1 @@
+"""Anything -> Images: pixels, ids, labels if any, and class names."""

@@ -1,0 +1,119 @@
+"""Class names, and matching the names in data to them."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shaken._data.images import Labels, Rows
+from shaken._errors import ShakenError, listed
+
+
+@dataclass(frozen=True)
+class Classes:
+    """One unique id an output, and the other names that each goes by."""
+
+    ids: tuple[str, ...]
+    aliases: tuple[tuple[str, ...], ...] = ()
+
+    @classmethod
+    def named(cls, names: Sequence[str]) -> "Classes":
+        """A name that several outputs share becomes an alias; their ids add the output's number."""
+        counts = Counter(names)
+        if len(counts) == len(names):
+            return cls(tuple(names))
+        ids = (name if counts[name] == 1 else f"{name} ({at})" for at, name in enumerate(names))
+        return cls(tuple(ids), tuple((name,) for name in names))
+
+    @classmethod
+    def numbered(cls, count: int) -> "Classes":
+        return cls(tuple(map(str, range(count))))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def find(self, names: Iterable[str]) -> dict[str, int]:
+        """The output for each known name: exactly first, then in any letter case."""
+        spellings: tuple[Callable[[str], str], ...] = (_composed, _folded, _loosened)
+        tiers = [
+            (spell, _index(spell, groups))
+            for spell in spellings
+            for groups in ([(name,) for name in self.ids], self.aliases)
+        ]
+        found = {}
+        for name in names:
+            outputs = next(filter(None, (index.get(spell(name)) for spell, index in tiers)), set())
+            if len(outputs) > 1:
+                choices = listed(self.ids[output] for output in sorted(outputs))
+                raise ShakenError(f"The class {name!r} could be any of {choices}. Use one of those.")
+            if outputs:
+                found[name] = min(outputs)
+        return found
+
+    def require(self, names: Sequence[str], where: str) -> list[int]:
+        found = self.find(names)
+        unknown = [name for name in names if name not in found]
+        if unknown:
+            raise ShakenError(
+                f"Unknown classes in {where}: {listed(unknown)}. Use the names {listed(self.ids)}."
+            )
+        return [found[name] for name in names]
+
+
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
+
+
+def _folded(name: str) -> str:
+    return _composed(name).casefold()
+
+
+def _loosened(name: str) -> str:
+    return str(int(name)) if name.isdecimal() else re.sub(r"[\s_]+", " ", _folded(name)).strip()
+
+
+def _index(spell: Callable[[str], str], groups: Iterable[Iterable[str]]) -> dict[str, set[int]]:
+    index: dict[str, set[int]] = {}
+    for output, names in enumerate(groups):
+        for name in names:
+            index.setdefault(spell(name), set()).add(output)
+    return index
+
+
+def match_labels(labels: Labels, classes: Classes | None, outputs: int) -> tuple[Rows, Classes]:
+    """Each image's label as an output of the model, and the names to show for the outputs."""
+    used = np.unique(labels.codes).tolist()
+    names = [labels.names[code] for code in used]
+    # Bare numbers are positions, unless the model's own classes are numbers: those are names.
+    by_position = classes is None or (labels.nameless and not all(map(str.isdecimal, classes.ids)))
+    if by_position and labels.numbers is not None:
+        targets = [labels.numbers[code] for code in used]
+        if max(targets) >= outputs:
+            raise ShakenError(
+                f"The data has the label {max(targets)}, but the model's {outputs} outputs are "
+                f"numbered 0 to {outputs - 1}. Pass --classes with the label of each output in "
+                "order, or --labels none."
+            )
+        if classes is None and not labels.nameless and len(labels.names) == outputs:
+            classes = Classes.named(labels.names)
+    elif classes is None:
+        raise ShakenError(
+            f"The data has the classes {listed(names)}, but the model doesn't name its {outputs} "
+            "outputs. Pass --classes with their names in order. If these folders aren't classes, "
+            "pass --labels none."
+        )
+    else:
+        found = classes.find(names)
+        if len(found) < len(names):
+            raise ShakenError(
+                f"The model has no class named {listed(n for n in names if n not in found)}; it "
+                f"has {listed(classes.ids)}. Rename them, or pass --classes with the data's name "
+                "for each output in order. If these folders aren't classes, pass --labels none."
+            )
+        targets = [found[name] for name in names]
+    table = np.zeros(len(labels.names), np.int64)
+    table[used] = targets
+    return table[labels.codes], classes or Classes.numbered(outputs)

@@ -1,0 +1,160 @@
+"""The one form that every kind of data takes."""
+
+import hashlib
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shaken._errors import ShakenError, listed
+
+# Height × width × channels; uint8, or float32 that is meant to lie in [0, 1].
+Picture = NDArray[Any]
+Rows = NDArray[np.int64]
+
+MAX_BYTES_IN_MEMORY = 4 * 2**30
+SPLITS = {"train": ("train", "training"), "test": ("test", "testing", "validation", "val", "valid")}
+
+
+class Unreadable(Exception):
+    """One image can't be decoded. Jobs name it and go on, unless they are strict."""
+
+
+class Pictures(Protocol):
+    def __getitem__(self, row: int, /) -> Picture: ...
+
+
+@dataclass(frozen=True)
+class Labels:
+    codes: Rows  # for each image, an index into `names`
+    names: tuple[str, ...]
+    numbers: tuple[int, ...] | None = None  # each name's class number, where the data gives one
+
+    @classmethod
+    def of(cls, values: Any, names: Sequence[str] | None = None) -> "Labels":
+        """From one name or number an image. `names` says what the numbers stand for."""
+        array = _one_value_an_image(np.asarray(values))
+        if array.dtype.kind in "iu":
+            if array.min(initial=0) < 0:
+                raise ShakenError("Some labels are negative. Mend them, or pass --labels none.")
+            if names is not None:
+                if array.max(initial=0) >= len(names):
+                    raise ShakenError(
+                        f"Label {array.max()} has no name among the data's {len(names)} classes. "
+                        "Mend the labels or the names."
+                    )
+                return cls(array.astype(np.int64), tuple(map(str, names)), tuple(range(len(names))))
+        found, codes = np.unique(array, return_inverse=True)
+        texts = [str(name) for name in found]
+        order = sorted(range(len(texts)), key=lambda index: natural_order(texts[index]))
+        ordered = tuple(texts[index] for index in order)
+        numbers = tuple(map(int, ordered)) if all(name.isdecimal() for name in ordered) else None
+        return cls(np.argsort(order)[codes], ordered, numbers)
+
+    @property
+    def nameless(self) -> bool:
+        return all(name.isdecimal() for name in self.names)
+
+
+def _one_value_an_image(array: NDArray[Any]) -> NDArray[Any]:
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    if array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all():
+        array = array.argmax(1)
+    if array.dtype.kind in "fb" and np.isfinite(array).all() and (array % 1 == 0).all():
+        array = array.astype(np.int64)
+    missing = array.dtype.kind == "O" and any(not isinstance(v, str | int) for v in array.flat)
+    if array.ndim != 1 or array.dtype.kind == "f" or missing:
+        raise ShakenError(
+            "Labels must be one whole number or name an image, with none missing. "
+            "Mend them, or pass --labels none."
+        )
+    return array.astype(str) if array.dtype.kind in "OS" else array
+
+
+@dataclass(frozen=True)
+class Images:
+    pictures: Pictures
+    rows: Rows  # which of `pictures` belong to this set
+    ids: Sequence[str]
+    labels: Labels | None = None
+    splits: tuple[str, ...] = ()  # those that the source offers
+
+    @classmethod
+    def numbered(
+        cls, pictures: Pictures, count: int, labels: Labels | None, splits: Collection[str] = ()
+    ) -> "Images":
+        if labels is not None and len(labels.codes) != count:
+            raise ShakenError(
+                f"There are {count} images but {len(labels.codes)} labels. Give one an image."
+            )
+        ids = [str(row) for row in range(count)]
+        return cls(pictures, np.arange(count), ids, labels, tuple(splits))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Picture:
+        return self.pictures[int(self.rows[index])]
+
+    def take(self, indices: Rows) -> "Images":
+        labels = self.labels and replace(self.labels, codes=self.labels.codes[indices])
+        ids = [self.ids[index] for index in indices.tolist()]
+        return replace(self, rows=self.rows[indices], ids=ids, labels=labels)
+
+    def sample(self, count: int | None, seed: int) -> "Images":
+        return self.take(sample_rows(len(self), count, seed))
+
+    def fingerprint(self) -> str:
+        """Covers names and labels. Pixels are checked block by block, as they are read."""
+        digest = hashlib.sha256("\0".join(self.ids).encode())
+        if self.labels is not None:
+            digest.update("\0".join(self.labels.names).encode() + self.labels.codes.tobytes())
+        return digest.hexdigest()[:32]
+
+
+def sample_rows(total: int, count: int | None, seed: int) -> Rows:
+    if count is None or count >= total:
+        return np.arange(total)
+    return np.sort(np.random.default_rng(seed).permutation(total)[:count])
+
+
+def natural_order(name: str) -> list[int | str]:
+    """A sort key under which 2 comes before 10."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", name))]
+
+
+def check_size(what: object, size: int) -> None:
+    if size > MAX_BYTES_IN_MEMORY:
+        raise ShakenError(
+            f"{what} unpacks to {size / 2**30:.1f} GiB or more, past the limit of "
+            f"{MAX_BYTES_IN_MEMORY // 2**30} GiB. Store it uncompressed, or as image files."
+        )
+
+
+@dataclass(frozen=True)
+class Split:
+    """The split that the user named, if any, and the one that the job prefers."""
+
+    asked: str | None
+    preferred: str
+
+    def choose(self, offered: Collection[str]) -> str:
+        by_key = {name.casefold(): name for name in offered}
+        if self.asked is not None:
+            keys: Sequence[str] = [self.asked.casefold()]
+        else:
+            keys = list(by_key) if len(by_key) == 1 else SPLITS[self.preferred]
+        for key in keys:
+            if key in by_key:
+                return by_key[key]
+        raise ShakenError(
+            f"The data has no split {keys[0]!r}. Pass --split with one of {listed(offered)}."
+        )
+
+
+def is_split(name: str) -> bool:
+    return any(name.casefold() in names for names in SPLITS.values())

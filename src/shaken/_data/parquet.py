@@ -1,0 +1,121 @@
+"""Parquet as the Hugging Face Hub lays it out, or with a column of paths."""
+
+import io
+import json
+import re
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shaken._data.decode import decode
+from shaken._data.images import Images, Labels, Picture, Split, Unreadable, check_size, is_split
+from shaken._errors import ShakenError, explained, listed
+from shaken._store.tables import IMAGE_COLUMNS, LABEL_COLUMNS, column_key, image_key
+
+_MEND = "Download or copy it again."
+
+
+def parquet_splits(files: Iterable[Path]) -> dict[str, list[Path]]:
+    splits: dict[str, list[Path]] = {}
+    for file in files:
+        if file.suffix.lower() == ".parquet":
+            words = [*re.split(r"[-_.]", file.stem), file.parent.name]
+            splits.setdefault(next(filter(is_split, words), "all"), []).append(file)
+    return splits
+
+
+class _RowGroups:
+    """Reads the row group that a picture lies in, and keeps the last one."""
+
+    def __init__(self, files: list[Path], column: str) -> None:
+        self.column = column
+        self.groups: list[tuple[Path, int]] = []
+        self.starts = [0]
+        self.kept: tuple[int, Any] = (-1, None)
+        for file in files:
+            metadata = _open(file).metadata
+            for index in range(metadata.num_row_groups):
+                group = metadata.row_group(index)
+                check_size(f"A row group of {file}", group.total_byte_size)
+                self.groups.append((file, index))
+                self.starts.append(self.starts[-1] + group.num_rows)
+
+    def __getitem__(self, row: int) -> Picture:
+        group = bisect_right(self.starts, row) - 1
+        file, index = self.groups[group]
+        kept = self.kept
+        if kept[0] != group:
+            with explained(f"{file} is damaged", _MEND):
+                kept = self.kept = group, _open(file).read_row_group(index, [self.column])[0]
+        cell = kept[1][row - self.starts[group]].as_py()
+        if isinstance(cell, dict):
+            cell = cell.get("bytes") or cell.get("path")
+        if cell is None:
+            raise Unreadable("its cell is empty")
+        return decode(file.parent / image_key(cell) if isinstance(cell, str) else io.BytesIO(cell))
+
+
+def read_parquet_images(splits: dict[str, list[Path]], split: Split, labelled: bool) -> Images:
+    files = splits[split.choose(splits)]
+    schema = _open(files[0]).schema_arrow
+    column = _image_column(files[0], schema)
+    pictures = _RowGroups(files, column)
+    labels = _labels(files, schema) if labelled else None
+    images = Images.numbered(pictures, pictures.starts[-1], labels, splits)
+    if _is_text(schema.field(column).type):
+        return replace(images, ids=[image_key(str(path)) for path in _column(files, column)])
+    return images
+
+
+def _open(file: Path) -> pq.ParquetFile:
+    with explained(f"{file} is cut short or not Parquet", _MEND):
+        return pq.ParquetFile(file)
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string())
+
+
+def _image_column(file: Path, schema: pa.Schema) -> str:
+    encoded = [
+        field.name
+        for field in schema
+        if field.type in (pa.binary(), pa.large_binary())
+        or (pa.types.is_struct(field.type) and field.type.get_field_index("bytes") >= 0)
+    ]
+    texts = [field.name for field in schema if _is_text(field.type)]
+    column = encoded[0] if len(encoded) == 1 else _named(encoded or texts, IMAGE_COLUMNS)
+    if column is None:
+        raise ShakenError(
+            f"{file} has no column of image files or paths among {listed(schema.names)}. "
+            "Name that column 'image'."
+        )
+    return str(column)
+
+
+def _named(columns: list[str], wanted: tuple[str, ...]) -> str | None:
+    by_key = {column_key(name): name for name in columns}
+    return next((by_key[key] for key in wanted if key in by_key), None)
+
+
+def _column(files: list[Path], name: str) -> list[Any]:
+    with explained(f"Could not read {name!r} from every Parquet file in {files[0].parent}", _MEND):
+        return [value for file in files for value in _open(file).read([name])[0].to_pylist()]
+
+
+def _labels(files: list[Path], schema: pa.Schema) -> Labels | None:
+    column = _named(schema.names, (*LABEL_COLUMNS, "finelabel"))
+    if column is None:
+        return None
+    values = np.array(_column(files, column))
+    if values.dtype.kind == "i" and (values == -1).all():  # the Hub's mark for a withheld label
+        return None
+    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    feature = described.get("info", {}).get("features", {}).get(column, {})
+    return Labels.of(values, feature.get("names"))

@@ -1,0 +1,107 @@
+"""Tables of paths and labels."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from shaken._data.folder import Files
+from shaken._data.images import Images, Labels, Split
+from shaken._errors import ShakenError, listed, warn
+from shaken._store.tables import IMAGE_COLUMNS, LABEL_COLUMNS, image_key, open_table
+
+TABLE_SUFFIXES = {".csv", ".tsv", ".txt"}
+
+
+def read_table(path: Path, split: Split, labelled: bool) -> Images:
+    """The images that a table lists, at paths relative to the table."""
+    labels, splits = read_column(path, LABEL_COLUMNS, split, required=False)
+    ids = list(labels)
+    root = path.parent.resolve()
+    if ids and not any((root / name).exists() for name in ids):
+        raise ShakenError(
+            f"None of the images in {path} exists, such as {root / ids[0]}. Paths are relative to "
+            f"the table; for images elsewhere, name their folder and pass --labels {path}."
+        )
+    found = _labels(path, labels) if labelled and any(labels.values()) else None
+    return Images(Files(root, ids), np.arange(len(ids)), ids, found, splits)
+
+
+def label_from_table(images: Images, path: Path, split: Split) -> Images:
+    """Those of `images` that the table labels."""
+    labels, splits = read_column(path, LABEL_COLUMNS, split)
+    if images.splits:
+        # The table may cover the other splits too.
+        labels = {
+            name: label
+            for name, label in labels.items()
+            if (top := name.partition("/")[0]) not in images.splits
+            or images.ids[0].startswith(top + "/")
+        }
+    rows = locate(images.ids, list(labels), path)
+    if len(rows) < len(images) and not splits:
+        warn(f"{len(images) - len(rows)} images have no row in {path} and are left out.")
+    labelled = replace(images.take(rows), labels=_labels(path, labels))
+    return replace(labelled.take(np.argsort(rows)), splits=images.splits or splits)
+
+
+def locate(ids: Sequence[str], names: Sequence[str], path: Path) -> np.ndarray:
+    """Where each name lies in `ids`: by its path, else by a file name that only one image has."""
+    exact = {name: row for row, name in enumerate(ids)}
+    loose: dict[str, set[int]] = {}
+    if not exact.keys() >= set(names):
+        for row, name in enumerate(ids):
+            file = PurePosixPath(name.casefold())
+            for key in (str(file), file.name, file.stem):
+                loose.setdefault(key, set()).add(row)
+    found = [{exact[name]} if name in exact else loose.get(name.casefold(), ()) for name in names]
+    unmatched = [name for name, rows in zip(names, found, strict=True) if len(rows) != 1]
+    if unmatched:
+        raise ShakenError(
+            f"{path} names images that match no image, or several: {listed(unmatched)}. "
+            f"Give paths relative to the data, such as {ids[0]!r}."
+        )
+    rows = np.array([min(rows) for rows in found], np.int64)
+    if len(np.unique(rows)) < len(rows):
+        raise ShakenError(f"{path} names one image in two spellings. Keep one row an image.")
+    return rows
+
+
+def read_column(
+    path: Path, names: Sequence[str], split: Split | None = None, required: bool = True
+) -> tuple[dict[str, str], tuple[str, ...]]:
+    """Each image's cell in the column with one of these names, and the splits on offer."""
+    by_split: dict[str, dict[str, str]] = {}
+    with open_table(path) as table:
+        image = table.require(IMAGE_COLUMNS)
+        column = table.require(names) if required else table.find(names)
+        split_column = table.find(["split"]) if split else None
+        if column is None and len(table.header) > 1 + (split_column is not None):
+            warn(f"{path} has no {names[0]!r} among its columns {listed(table.header)}.")
+        for line, row in table.rows:
+            if not row[image]:
+                raise ShakenError(f"{path}, line {line} names no image. Mend or delete that row.")
+            part = "" if split_column is None else row[split_column].casefold()
+            value = "" if column is None else row[column]
+            earlier = by_split.setdefault(part, {}).setdefault(image_key(row[image]), value)
+            if earlier != value:
+                raise ShakenError(
+                    f"{path}, line {line} gives {row[image]!r} the {names[0]} {value!r}, and an "
+                    f"earlier line {earlier!r}. Keep one."
+                )
+    if not by_split:
+        raise ShakenError(f"{path} has a header but no rows. Add one row an image.")
+    if split is None or split_column is None:
+        return by_split[""], ()
+    return by_split[split.choose(by_split)], tuple(by_split)
+
+
+def _labels(path: Path, labels: dict[str, str]) -> Labels:
+    blank = [name for name, label in labels.items() if not label]
+    if blank:
+        raise ShakenError(
+            f"{path} has no label for {listed(blank)}. Fill them in, delete those rows, "
+            "or pass --labels none."
+        )
+    return Labels.of(list(labels.values()))
