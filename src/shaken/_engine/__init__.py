@@ -1,0 +1,1 @@
+"""Runs draws of noise over blocks of images into a job's reducer."""

@@ -1,0 +1,39 @@
+"""What this machine can do."""
+
+import ctypes
+import platform
+from functools import cache
+
+import torch
+
+from shaken._errors import explained
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    if name in (None, "auto"):
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+    with explained(f"The device {name!r} can't be used", "Pass --device cpu, cuda or mps."):
+        device = torch.zeros(1, device=name).device
+        torch.zeros(1, device=device).item()
+    if device.type == "cpu":
+        keep_freed_memory()
+    return device
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type != "cpu":
+        return False
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Have glibc reuse activations' memory. Otherwise each pass faults it in afresh."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 512 * 2**20)

@@ -1,0 +1,1 @@
+"""The jobs and their results. Each reads as the method itself."""

@@ -1,0 +1,238 @@
+"""The one form that every kind of model takes."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+import torch
+from torch import nn
+
+from shaken._data.classes import Classes
+from shaken._data.randomness import private_randomness
+from shaken._errors import ShakenError, explained, require_choice
+from shaken._models.copying import private_copy
+from shaken._models.imagenet import recognise
+from shaken._models.outputs import OUTPUTS
+from shaken._models.preprocess import Preprocess, Size
+from shaken._models.sources.from_factory import call_factory
+from shaken._models.sources.from_folder import load_folder, with_folder
+from shaken._models.sources.from_hf import load_hf
+from shaken._models.sources.from_predictor import load_predictor
+from shaken._models.sources.from_timm import load_timm
+from shaken._models.sources.from_torchvision import load_torchvision
+from shaken._models.sources.loaded import Loaded
+from shaken._models.weights import load_weights
+from shaken._store.files import Location
+
+Numbers = float | str | Sequence[float]
+
+
+class ModelOptions(TypedDict, total=False):
+    """The keywords of `Classifier`, which every job that takes a model takes too."""
+
+    weights: Location | Mapping[str, torch.Tensor] | None
+    classes: Location | Sequence[str] | None
+    preprocess: Callable[[Any], Any] | None
+    size: int | str | Sequence[int] | None
+    mean: Numbers | None
+    std: Numbers | None
+    resize: str | None
+    outputs: str | None
+
+
+class Classifier:
+    """A model with its preprocessing and class names.
+
+    Args:
+        model: A MODEL string, a `torch.nn.Module`, an ONNX session, a fitted scikit-learn
+            classifier, a function from a batch of images to scores or classes, or a Classifier.
+        weights: Safetensors, a state dict or its file, or a folder that `train` wrote.
+        classes: The name of each output: a list, "a,b,c", or a file with one name a line.
+        preprocess: Your own transform from one image to one tensor.
+        size: The input's side, or its height and width.
+        mean: With `std`, the normalisation of pixels in [0, 1].
+        resize: "crop" keeps an image's proportions, "squash" keeps all of it.
+        outputs: "logits", "probabilities" or "sigmoids", where the values don't tell.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        weights: Location | Mapping[str, torch.Tensor] | None = None,
+        classes: Location | Sequence[str] | None = None,
+        preprocess: Callable[[Any], Any] | None = None,
+        size: int | str | Sequence[int] | None = None,
+        mean: Numbers | None = None,
+        std: Numbers | None = None,
+        resize: str | None = None,
+        outputs: str | None = None,
+    ) -> None:
+        require_choice("--resize", resize, ("crop", "squash"))
+        require_choice("--outputs", outputs, OUTPUTS)
+        if (mean is None) != (std is None):
+            raise ShakenError("--mean and --std go together. Give both.")
+        if preprocess is not None and (size is not None or resize is not None):
+            raise ShakenError("A preprocess function does its own resizing. Drop size and resize.")
+        sides = None if size is None else _size(size)
+        names = None if classes is None else _classes(classes)
+        normalisation = None if mean is None or std is None else _normalisation(mean, std)
+        with private_randomness(0):
+            if isinstance(model, str | os.PathLike) and (built := _from_spec(str(model), weights)):
+                loaded, inner = built, None
+            else:
+                inner = call_factory(str(model)) if isinstance(model, str) else model
+                loaded = _from_object(inner)
+            if weights is not None:
+                loaded = _with_weights(loaded, weights, borrowed=inner is not None)
+        steps = _resized(loaded.preprocess, sides, resize)
+        if normalisation is not None:
+            steps = replace(steps, mean=normalisation[0], std=normalisation[1])
+        self._loaded: Loaded = replace(
+            loaded,
+            preprocess=steps,
+            classes=names or loaded.classes,
+            outputs=outputs or loaded.outputs,
+            function=preprocess or (None if sides or resize else loaded.function),
+        )
+        wraps = isinstance(inner, Classifier)
+        # Only a mean and std from the user may be undone on data that is already normalised.
+        self._states_normalisation: bool = mean is not None or (
+            wraps and inner._states_normalisation
+        )
+        self.name: str = model.name if isinstance(model, Classifier) else _name(model)
+
+    @property
+    def module(self) -> nn.Module:
+        return self._loaded.module
+
+    @property
+    def classes(self) -> list[str] | None:
+        return None if self._loaded.classes is None else list(self._loaded.classes.ids)
+
+    def __repr__(self) -> str:
+        return f"Classifier({self.name!r})"
+
+
+def load_backbone(model: Any, options: ModelOptions) -> Classifier:
+    """As `Classifier`, for a model whose head is about to be replaced and so may be missing."""
+    if isinstance(model, str) and model.startswith("hf:") and options.get("weights") is None:
+        with private_randomness(0):
+            classifier = Classifier(load_hf(model[3:], True, new_head=True), **options)
+        classifier.name = model
+        return classifier
+    return Classifier(model, **options)
+
+
+def _name(model: Any) -> str:
+    if not isinstance(model, str | os.PathLike):
+        return type(model).__name__
+    hub = str(model).startswith(("timm:", "hf:", "torchvision:"))
+    return str(model) if hub else Path(model).absolute().name
+
+
+def _from_spec(spec: str, weights: object) -> Loaded | None:
+    """None for a factory, which may return any kind of model."""
+    scheme, _, name = spec.partition(":")
+    hubs: dict[str, Callable[[str, bool], Loaded]] = {
+        "timm": load_timm,
+        "hf": load_hf,
+        "torchvision": load_torchvision,
+    }
+    if name and scheme in hubs:
+        return hubs[scheme](name, weights is None)
+    if Path(spec).is_dir():
+        if (Path(spec) / "config.json").exists():
+            raise ShakenError(f"{spec} looks like a Hugging Face model. Name it hf:{spec}.")
+        return load_folder(Path(spec))
+    if name:
+        return None
+    if Path(spec).is_file():
+        raise ShakenError(
+            f"{spec} is a file, and no whole model. Name the architecture (timm:NAME, "
+            f"file.py:factory, ...), and pass a checkpoint as --weights."
+        )
+    raise ShakenError(
+        f"There is no model {spec!r}. Name a folder that train wrote, timm:NAME, hf:REPO, "
+        "torchvision:NAME or file.py:factory."
+    )
+
+
+def _from_object(model: Any) -> Loaded:
+    if isinstance(model, Classifier):
+        return model._loaded
+    if isinstance(model, Loaded):
+        return model
+    return Loaded(model) if isinstance(model, nn.Module) else load_predictor(model)
+
+
+def _with_weights(
+    loaded: Loaded, weights: Location | Mapping[str, torch.Tensor], borrowed: bool
+) -> Loaded:
+    if borrowed:
+        loaded = replace(loaded, module=private_copy(loaded.module))
+    source = weights if isinstance(weights, Mapping) else Path(weights)
+    if isinstance(source, Path) and source.is_dir():
+        return with_folder(loaded, source)
+    return replace(loaded, classes=None) if load_weights(loaded.module, source) else loaded
+
+
+def _resized(steps: Preprocess, size: Size | None, resize: str | None) -> Preprocess:
+    if size is not None:
+        margin = None
+        if steps.size and steps.before_crop:
+            margin = (
+                size[0] * steps.before_crop[0] // steps.size[0],
+                size[1] * steps.before_crop[1] // steps.size[1],
+            )
+        steps = replace(steps, size=size, before_crop=margin)
+    if resize is not None:
+        margin = steps.before_crop if resize == "crop" else None
+        steps = replace(steps, resize=resize, before_crop=margin)
+    return steps
+
+
+def parse_numbers(option: str, given: Any) -> tuple[float, ...]:
+    with explained(f"{option} takes numbers", "Separate them with commas, as in 0.1,0.5."):
+        parts = given.split(",") if isinstance(given, str) else np.ravel(given)
+        numbers = tuple(float(part) for part in parts)
+    if not numbers or not all(map(math.isfinite, numbers)):
+        raise ShakenError(f"{option} takes finite numbers, not {given!r}.")
+    return numbers
+
+
+def _size(given: Any) -> Size:
+    sides = parse_numbers("--size", given.lower().replace("x", ",") if isinstance(given, str) else given)
+    if len(sides) > 2 or any(side % 1 or not 1 <= side <= 4096 for side in sides):
+        raise ShakenError(f"--size takes a side or HEIGHTxWIDTH, from 1 to 4096, not {given!r}.")
+    return int(sides[0]), int(sides[-1])
+
+
+def _normalisation(mean: Numbers, std: Numbers) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    means, stds = parse_numbers("--mean", mean), parse_numbers("--std", std)
+    if min(stds) <= 0:
+        raise ShakenError(f"--std must be above 0, not {std!r}.")
+    if max(means) > 1:
+        raise ShakenError("--mean and --std apply to pixels in [0, 1]. Divide them by 255.")
+    return means, stds
+
+
+def _classes(given: Location | Sequence[str]) -> Classes:
+    if not isinstance(given, str | os.PathLike):
+        names = [str(name) for name in given]
+    elif os.path.isfile(given):  # noqa: PTH113 - Path.is_file raises on a long list of names
+        with explained(f"Could not read {given}", "Save it as UTF-8, with one class a line."):
+            names = [line for line in Path(given).read_text("utf-8-sig").splitlines() if line.strip()]
+    else:
+        names = str(given).split(",")
+    names = [name.strip() for name in names]
+    if len(names) < 2 or not all(names):
+        raise ShakenError(
+            f"--classes takes two or more names, as a,b,c or as a file with one a line; {given!r} "
+            "is neither."
+        )
+    return recognise(names)

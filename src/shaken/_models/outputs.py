@@ -1,0 +1,116 @@
+"""Whatever a model returns -> logits."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from shaken._data.classes import Classes
+from shaken._errors import ShakenError, listed, warn
+
+OUTPUTS = ("logits", "probabilities", "sigmoids")
+
+_KEYS = ("logits", "logit", "scores", "probabilities", "probs", "output", "out", "predictions")
+_TINY = 1e-37  # keeps log(0) finite, since only a broken draw may count as invalid
+
+
+def scores_of(answer: Any, classes: Classes | None = None) -> torch.Tensor:
+    """The tensor that holds the answer, with one row an image."""
+    if isinstance(answer, Mapping):
+        key = next((key for key in _KEYS if key in answer), None)
+        if key is None and len(answer) != 1:
+            raise ShakenError(f"The model returns {listed(answer)}. Name the scores 'logits'.")
+        return scores_of(answer[key or next(iter(answer))], classes)
+    if not isinstance(answer, torch.Tensor):
+        if hasattr(answer, "logits"):
+            return scores_of(answer.logits, classes)
+        if isinstance(answer, tuple | list) and hasattr(answer[0], "shape") and answer[0].ndim:
+            return scores_of(_scores_among(answer), classes)
+        array = np.array(answer)
+        if array.dtype.kind in "UO":
+            if classes is None:
+                raise ShakenError("The model returns class names. Pass classes, with them all.")
+            array = np.array(classes.require(array.astype(str).tolist(), "the model's answers"))
+        answer = torch.from_numpy(array)
+    return answer.reshape(len(answer), -1)
+
+
+def _scores_among(parts: Any) -> Any:
+    """The first part, unless it is plainly a loss or a feature map."""
+    return next((part for part in parts if getattr(part, "ndim", 0) == 2), parts[0])
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a model's answers are read. Decided once, on clean images."""
+
+    kind: str  # one of OUTPUTS, "class" for a bare answer, or "sigmoid-logits"
+    count: int  # of classes
+    classes: Classes | None
+
+    @property
+    def independent(self) -> bool:
+        """Whether each class has a score of its own, and not a share of 1."""
+        return self.kind in ("sigmoids", "sigmoid-logits")
+
+    def logits(self, answer: Any) -> torch.Tensor:
+        scores = scores_of(answer, self.classes)
+        if self.kind == "class":
+            if not 0 <= scores.min() <= scores.max() < self.count:
+                raise ShakenError(
+                    f"The model answered outside its classes 0 to {self.count - 1}. Check classes."
+                )
+            scores = F.one_hot(scores[:, 0].long(), self.count)
+        scores = scores.float()
+        if scores.shape[1] == 1:
+            if self.kind == "logits":
+                return F.pad(scores, (1, 0))
+            scores = torch.cat([1 - scores, scores], 1)
+        if self.kind == "sigmoids":
+            return scores.clamp_min(_TINY).log() - (1 - scores).clamp_min(_TINY).log()
+        return scores.clamp_min(_TINY).log() if self.kind in ("probabilities", "class") else scores
+
+    def probabilities(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits.sigmoid() if self.independent else logits.softmax(-1)
+
+
+def decide_reading(scores: torch.Tensor, stated: str | None, classes: Classes | None) -> Reading:
+    width = scores.shape[1]
+    if width == 1 and not scores.is_floating_point():
+        if classes is None:
+            raise ShakenError("The model returns only a class. Pass classes, with all their names.")
+        return Reading("class", len(classes), classes)
+    count = max(width, 2)
+    if classes is not None and len(classes) != count:
+        raise ShakenError(
+            f"The model has {count} classes but {len(classes)} names. Pass --classes with one "
+            "name an output."
+        )
+    scores = scores.double()
+    bounded = bool(((scores >= 0) & (scores <= 1 + 1e-3)).all())
+    shares = bounded and width > 1 and bool((scores.sum(1) - 1).abs().max() < 0.01)
+    if stated is None:
+        if bounded and not shares:
+            raise ShakenError(
+                "The model's outputs lie in [0, 1] but don't sum to 1, so they could be sigmoids "
+                "or small logits. Pass --outputs sigmoids or --outputs logits."
+            )
+        stated = "probabilities" if shares else "logits"
+    elif stated == "probabilities" and not (shares or (bounded and width == 1)):
+        if not scores.logsumexp(1).abs().max() < 0.01:
+            raise ShakenError(
+                "The model's outputs are not probabilities that sum to 1. Pass --outputs logits "
+                "or --outputs sigmoids."
+            )
+        stated = "logits"  # log-probabilities are logits already
+    elif stated == "logits" and shares:
+        warn("The outputs sum to 1 like probabilities, but are read as logits. Check --outputs.")
+    elif stated == "sigmoids":
+        if width == 1:
+            stated = "probabilities" if bounded else "logits"
+        elif not bounded:
+            stated = "sigmoid-logits"
+    return Reading(stated, count, classes)

@@ -1,0 +1,160 @@
+"""Pictures -> pixels in [0, 1] at the model's input size. Normalisation comes after the noise."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from shaken._data.images import Picture
+from shaken._errors import ShakenError
+from shaken._store.files import Json
+
+Size = tuple[int, int]  # height, width
+
+RANGE_SLACK = 0.02  # rounding and resampling may leave floats a little outside [0, 1]
+OVERSHOOT = 0.25  # the most that bicubic resampling adds; anything beyond is normalised
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+class Window(NamedTuple):
+    """A part of a picture, in shares of its width and height."""
+
+    left: float = 0.0
+    top: float = 0.0
+    right: float = 1.0
+    bottom: float = 1.0
+    mirrored: bool = False
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    size: Size | None = None  # None takes pictures at the size they have
+    resize: str = "squash"  # "crop" keeps the proportions and cuts off the ends
+    before_crop: Size | None = None  # resized to this first, where a margin is cut off
+    interpolation: str = "bilinear"
+    channels: int | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    input_is_normalised: bool = False
+    transform: Callable[[Picture], Picture] | None = None  # replaces our own resizing
+
+    def to_json(self) -> Json:
+        stored = {field.name: getattr(self, field.name) for field in fields(self)}
+        return stored | {"transform": self.transform is not None}
+
+    @classmethod
+    def from_json(cls, stored: Json) -> "Preprocess":
+        values: Json = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
+        return cls(**values | {"transform": None})
+
+    def standardise(self, picture: Picture) -> Picture:
+        """The picture with the model's channels and, if it is floats, in [0, 1]."""
+        if picture.dtype != np.uint8:
+            picture = self._in_unit_range(picture)
+        have = picture.shape[2]
+        if self.channels is None or have == self.channels:
+            return picture
+        if have == 1:
+            return picture.repeat(self.channels, 2)
+        if (have, self.channels) != (3, 1):
+            raise ShakenError(
+                f"An image has {have} channels and the model takes {self.channels}. Convert it."
+            )
+        grey = picture @ _LUMA[:, None]
+        return grey.round().astype(np.uint8) if picture.dtype == np.uint8 else grey
+
+    def _in_unit_range(self, picture: Picture) -> Picture:
+        slack = RANGE_SLACK
+        if self.input_is_normalised:
+            picture = picture * np.float32(self.std) + np.float32(self.mean)
+            slack = OVERSHOOT
+        low, high = picture.min(), picture.max()
+        if -slack <= low and high <= 1 + slack:
+            return picture
+        if self.input_is_normalised:
+            raise ShakenError(
+                f"With this mean and std undone, pixels run from {low:.3g} to {high:.3g}, not "
+                "from 0 to 1. Give the mean and std that the data was normalised with."
+            )
+        raise ShakenError(
+            f"Pixels run from {low:.3g} to {high:.3g}, not from 0 to 1. If they are normalised, "
+            "give the mean and std that was used (--mean, --std). If they run to 255, "
+            "store them as uint8."
+        )
+
+    def fit(self, picture: Picture) -> Picture:
+        """The model's clean view of a standardised picture."""
+        if self.transform is not None:
+            return self.transform(picture)
+        if self.size is None:
+            return picture
+        scaled, top, left = self._geometry(picture.shape[:2], self.size)
+        picture = resample(picture, scaled, self.interpolation)
+        return picture[top : top + self.size[0], left : left + self.size[1]]
+
+    def clean_window(self, shape: tuple[int, ...]) -> Window:
+        """The part of a picture of this shape that `fit` shows the model."""
+        if self.size is None or self.transform is not None:
+            return Window()
+        (height, width), top, left = self._geometry(shape[:2], self.size)
+        bottom, right = top + self.size[0], left + self.size[1]
+        return Window(left / width, top / height, right / width, bottom / height)
+
+    def view(self, picture: Picture, window: Window) -> Picture:
+        """A part of a standardised picture, cut before resizing."""
+        size = self.size or (picture.shape[0], picture.shape[1])
+        part = resample(picture, size, self.interpolation, window)
+        part = part[:, ::-1] if window.mirrored else part
+        return part if self.transform is None else self.transform(part)
+
+    def _geometry(self, shape: tuple[int, ...], size: Size) -> tuple[Size, int, int]:
+        height, width = scaled = self.before_crop or size
+        if self.resize == "crop":
+            if shape[0] * width <= shape[1] * height:
+                scaled = height, height * shape[1] // shape[0]
+            else:
+                scaled = width * shape[0] // shape[1], width
+        return scaled, round((scaled[0] - size[0]) / 2), round((scaled[1] - size[1]) / 2)
+
+
+def resample(
+    picture: Picture, size: Size, interpolation: str, window: Window | None = None
+) -> Picture:
+    """Through Pillow, as the models' own pipelines do."""
+    height, width, channels = picture.shape
+    if window is None and (height, width) == size:
+        return picture
+    left, top, right, bottom, _ = window or Window()
+    box = (max(left, 0) * width, max(top, 0) * height, min(right, 1) * width, min(bottom, 1) * height)
+    method = Image.Resampling[interpolation.upper()]
+
+    def resized(plane: Picture) -> Any:
+        return np.asarray(Image.fromarray(plane).resize(size[::-1], method, box))
+
+    if picture.dtype == np.uint8 and channels == 3:
+        return np.asarray(resized(picture))
+    planes = np.stack([resized(picture[..., channel]) for channel in range(channels)], 2)
+    return planes if picture.dtype == np.uint8 else planes.clip(0, 1)
+
+
+def to_pixels(pictures: Sequence[Picture]) -> torch.Tensor:
+    """Stack fitted pictures as float32 (images, channels, height, width), channels last."""
+    shapes = {picture.shape for picture in pictures}
+    if len(shapes) > 1:
+        raise ShakenError(
+            f"The images differ in shape, such as {min(shapes)} and {max(shapes)}, and the model "
+            "states no input size. Pass --size."
+        )
+    pixels = torch.from_numpy(np.array(pictures, np.float32))
+    scales = [255.0 if picture.dtype == np.uint8 else 1.0 for picture in pictures]
+    return pixels.div_(torch.tensor(scales, dtype=torch.float32).view(-1, 1, 1, 1)).permute(0, 3, 1, 2)
+
+
+def normalise(pixels: torch.Tensor, preprocess: Preprocess) -> torch.Tensor:
+    if preprocess.mean is None or preprocess.std is None:
+        return pixels
+    mean = pixels.new_tensor(preprocess.mean).view(-1, 1, 1)
+    return (pixels - mean).div_(pixels.new_tensor(preprocess.std).view(-1, 1, 1))

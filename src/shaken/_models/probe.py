@@ -1,0 +1,181 @@
+"""Try a model on a few clean images before trusting it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import nn
+
+from shaken._data.images import Images, Picture, Unreadable
+from shaken._data.randomness import private_randomness
+from shaken._errors import ShakenError, cause, warn
+from shaken._models.classifier import Classifier
+from shaken._models.copying import private_copy
+from shaken._models.outputs import Reading, decide_reading, scores_of
+from shaken._models.preprocess import OVERSHOOT, RANGE_SLACK, Preprocess, normalise, to_pixels
+from shaken._models.transform import from_function
+from shaken._models.weights import fingerprint
+from shaken._store.files import Json
+
+_PICTURES_LOOKED_AT = 16
+_PICTURES_RUN = 4
+
+
+@dataclass(frozen=True)
+class Probed:
+    """A private copy of a model, in eval mode on the CPU, and what is known about it."""
+
+    name: str
+    module: nn.Module
+    dtype: torch.dtype
+    preprocess: Preprocess
+    reading: Reading
+    example: torch.Tensor  # a few inputs in [0, 1], to check fast paths on
+    writes_into_input: bool
+
+    @cached_property
+    def weights_fingerprint(self) -> str:
+        if self.module.state_dict():
+            return fingerprint(self.module)
+        # A model that hides its weights is known by what it answers.
+        ramp = torch.linspace(0, 1, self.example[0].numel()).view(1, *self.example.shape[1:])
+        with torch.inference_mode():
+            answer = self.module(normalise(torch.cat([ramp, 1 - ramp]), self.preprocess).to(self.dtype))
+        top = self.reading.probabilities(self.reading.logits(answer))[:, :8]
+        return "answers " + " ".join(f"{value:.3f}" for value in top.flatten().tolist())
+
+    def identity(self) -> Json:
+        return {
+            "weights": self.weights_fingerprint,
+            "preprocessing": self.preprocess.to_json(),
+            "outputs": self.reading.kind,
+        }
+
+
+def readable_sample(images: Images, count: int = _PICTURES_LOOKED_AT) -> list[Picture]:
+    pictures, failure = [], ""
+    order = np.random.default_rng(0).permutation(len(images))
+    for start in range(0, len(order), count):
+        for index in sorted(order[start : start + count].tolist()):
+            try:
+                pictures.append(images[index])
+            except Unreadable as error:
+                failure = f"{images.ids[index]}: {error}"
+        if len(pictures) >= count:
+            break
+    if not pictures:
+        raise ShakenError(f"None of the images can be read ({failure}). Check the files.")
+    return pictures[:count]
+
+
+def settle_preprocess(classifier: Classifier, pictures: Sequence[Picture]) -> Preprocess:
+    """Fill in what the model left open from what the data looks like."""
+    loaded = classifier._loaded
+    steps = loaded.preprocess
+    channels = steps.channels or _channels(loaded.module, steps, pictures)
+    if loaded.function is not None:
+        like = replace(steps, channels=max(channels, pictures[0].shape[2])).standardise(pictures[0])
+        measured = from_function(loaded.function, like)
+        if measured.mean is None and classifier._states_normalisation:
+            measured = replace(measured, mean=steps.mean, std=steps.std)
+        return replace(measured, channels=like.shape[2])
+    if steps.mean and steps.std and {len(steps.mean), len(steps.std)} - {1, channels}:
+        raise ShakenError(f"--mean and --std need one value, or one for each of {channels} channels.")
+    return replace(steps, channels=channels, input_is_normalised=is_normalised(classifier, pictures))
+
+
+def is_normalised(classifier: Classifier, pictures: Sequence[Picture]) -> bool:
+    floats = [picture for picture in pictures if picture.dtype != np.uint8]
+    excess = max((float(max(-p.min(), p.max() - 1)) for p in floats), default=0.0)
+    if not classifier._states_normalisation or not excess > RANGE_SLACK:
+        return False
+    if excess <= OVERSHOOT:
+        raise ShakenError(
+            f"Pixels lie up to {excess:.2f} outside [0, 1], so they may or may not be normalised. "
+            "Pass them unnormalised, within [0, 1]."
+        )
+    return True
+
+
+def _channels(module: nn.Module, steps: Preprocess, pictures: Sequence[Picture]) -> int:
+    first = next((part for part in module.modules() if list(part.parameters(False))), None)
+    if isinstance(first, nn.Conv2d) and first.in_channels in (1, 3):
+        return first.in_channels
+    return max(len(steps.mean or ()), *(int(picture.shape[2]) for picture in pictures))
+
+
+def probe(classifier: Classifier, pictures: Sequence[Picture]) -> Probed:
+    with private_randomness(0):
+        preprocess = settle_preprocess(classifier, pictures)
+        pixels = to_pixels([preprocess.fit(preprocess.standardise(p)) for p in pictures])
+        example = pixels[:_PICTURES_RUN]
+        if len(example) == 1:  # dependence on the batch shows only beside another image
+            example = torch.cat([example, 1 - example])
+        module, dtype = _runnable_copy(classifier.module, normalise(example, preprocess))
+        stated = classifier._loaded
+
+        @torch.inference_mode()
+        def answer(inputs: torch.Tensor) -> torch.Tensor:
+            return scores_of(module(inputs), stated.classes).clone()
+
+        def fresh(rows: torch.Tensor) -> torch.Tensor:
+            return normalise(rows, preprocess).to(dtype).contiguous().clone()
+
+        inputs = fresh(example)
+        scores = answer(inputs)
+        _check(scores, answer(fresh(example)), answer(fresh(example[:1])), len(example), dtype)
+        writes_into_input = not torch.equal(inputs, fresh(example))
+        if writes_into_input:
+            warn("The model writes into its input, so each pass gets a copy of the images.")
+        if stated.outputs is None and len(pixels) > len(example):
+            scores = answer(fresh(pixels))
+        reading = decide_reading(scores, stated.outputs, stated.classes)
+    return Probed(classifier.name, module, dtype, preprocess, reading, example, writes_into_input)
+
+
+def _runnable_copy(original: nn.Module, inputs: torch.Tensor) -> tuple[nn.Module, torch.dtype]:
+    """In fp32, unless the model's own code insists on the precision that it came in."""
+    native = next((p.dtype for p in original.parameters() if p.is_floating_point()), torch.float32)
+    for dtype in dict.fromkeys((torch.float32, native)):
+        module = private_copy(original).eval().to("cpu", dtype)
+        for parameter in module.parameters():
+            parameter.requires_grad_(False)
+        try:
+            with torch.inference_mode():
+                answer = module(inputs.to(dtype).contiguous().clone())
+        except Exception as error:
+            failure = error
+            continue
+        if answer is not None:
+            return module, dtype
+        failure = ValueError("it returns None")
+    raise ShakenError(
+        f"The model fails on images of shape {tuple(inputs.shape[1:])} ({cause(failure)}). "
+        "Check --size, and that it takes (images, channels, height, width)."
+    ) from failure
+
+
+def _check(
+    scores: torch.Tensor, again: torch.Tensor, alone: torch.Tensor, count: int, dtype: torch.dtype
+) -> None:
+    if len(scores) != count:
+        raise ShakenError(
+            f"The model gives {len(scores)} rows for {count} images. It must give one an image."
+        )
+    if not scores.isfinite().all():
+        raise ShakenError("The model gives NaN or infinity on clean images. Check its weights.")
+    scores, again, alone = scores.double(), again.double(), alone.double()
+    tolerance = (1e-3 if dtype.itemsize >= 4 else 0.05) * float(scores.abs().max())
+    if (scores - again).abs().max() > tolerance:
+        raise ShakenError(
+            "The model answers at random in eval mode, so its votes would not measure our noise. "
+            "Look for dropout that ignores self.training."
+        )
+    # Dynamic quantisation picks its scale per batch, which moves scores a little.
+    if alone.numel() != scores[0].numel() or (scores[0] - alone.flatten()).abs().max() > 50 * tolerance:
+        raise ShakenError(
+            "The model's answer for an image depends on the rest of its batch. Look for batch "
+            "norm without running statistics, or a softmax or mean over dimension 0."
+        )

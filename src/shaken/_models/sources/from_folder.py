@@ -1,0 +1,46 @@
+"""The folder that `train` writes."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from shaken._data.classes import Classes
+from shaken._errors import ShakenError
+from shaken._models.architectures import build
+from shaken._models.preprocess import Preprocess
+from shaken._models.sources.from_hf import build_hf
+from shaken._models.sources.from_timm import load_timm
+from shaken._models.sources.from_torchvision import load_torchvision
+from shaken._models.sources.loaded import Loaded
+from shaken._models.weights import load_weights
+from shaken._store.manifest import read_manifest
+
+WEIGHTS = "weights.safetensors"
+
+
+def load_folder(folder: Path) -> Loaded:
+    architecture = read_manifest(folder, "model")["architecture"]
+    if architecture is None:
+        raise ShakenError(
+            f"{folder} was trained from your own code, which opening a folder never runs. "
+            f"Name that model again, with --weights {folder}."
+        )
+    if architecture["source"] == "shaken":
+        empty = Loaded(build(architecture["name"], architecture["shape"], architecture["outputs"]))
+    elif architecture["source"] == "hf":
+        empty = build_hf(architecture)
+    else:
+        load = load_timm if architecture["source"] == "timm" else load_torchvision
+        empty = load(architecture["name"], False)
+    return with_folder(replace(empty, architecture=architecture), folder)
+
+
+def with_folder(loaded: Loaded, folder: Path) -> Loaded:
+    """`loaded` with the folder's weights, preprocessing and classes."""
+    manifest = read_manifest(folder, "model")
+    load_weights(loaded.module, folder / WEIGHTS)
+    return replace(
+        loaded,
+        preprocess=Preprocess.from_json(manifest["preprocess"]),
+        classes=Classes(tuple(manifest["classes"])),
+        outputs=manifest["outputs"],
+    )

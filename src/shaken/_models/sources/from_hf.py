@@ -1,0 +1,96 @@
+"""`hf:REPO_OR_FOLDER`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from shaken._errors import ShakenError, explained, listed
+from shaken._models.imagenet import recognise
+from shaken._models.preprocess import Preprocess, normalise, to_pixels
+from shaken._models.sources.loaded import OFFLINE_MEND, Loaded
+from shaken._store.files import Json
+
+
+def _transformers() -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise ShakenError(
+            "Hugging Face models need the extra 'hf'. In shaken's folder, run: pip install '.[hf]'"
+        ) from None
+    return transformers
+
+
+def load_hf(name: str, pretrained: bool, new_head: bool = False) -> Loaded:
+    transformers = _transformers()
+    with explained(f"Could not load hf:{name}", OFFLINE_MEND):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        builder = transformers.AutoModelForImageClassification
+        if pretrained:
+            module, report = builder.from_pretrained(
+                name, output_loading_info=True, trust_remote_code=False
+            )
+            if report["missing_keys"] and not new_head:
+                raise ShakenError(
+                    f"hf:{name} has no weights for {listed(sorted(report['missing_keys']))}, so "
+                    "its answers would be random. Give it a head with: shaken train --head-only"
+                )
+        else:
+            module = builder.from_config(config)
+    try:
+        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    except OSError as error:
+        raise ShakenError(
+            f"hf:{name} has no preprocessor_config.json. Save the image processor beside the model."
+        ) from error
+    names = [str(config.id2label[index]) for index in range(config.num_labels)]
+    unnamed = all(name.startswith("LABEL_") for name in names)
+    preprocess = _describe(processor)
+    described = preprocess.size is not None and _agrees(preprocess, processor)
+    return Loaded(
+        module,
+        preprocess,
+        None if unnamed or len(names) == 1 else recognise(names),
+        "sigmoids" if config.problem_type == "multi_label_classification" else "logits",
+        {"source": "hf", "config": config.to_dict() | {"_name_or_path": ""}},
+        None if described else processor,
+    )
+
+
+def build_hf(architecture: Json) -> Loaded:
+    transformers = _transformers()
+    config = transformers.AutoConfig.for_model(**architecture["config"])
+    return Loaded(transformers.AutoModelForImageClassification.from_config(config))
+
+
+def _describe(processor: Any) -> Preprocess:
+    """The processor's settings in our terms, which lets views be cut before resizing."""
+    settings = processor.to_dict()
+    size = settings.get("size") or {}
+    edge = size.get("shortest_edge")
+    scaled = (edge, edge) if edge else (size.get("height"), size.get("width"))
+    crop = settings.get("crop_size") if settings.get("do_center_crop") else None
+    final = (crop["height"], crop["width"]) if crop else scaled
+    if edge and settings.get("crop_pct") and edge < 384:  # ConvNeXt's rule, also ResNet's
+        scaled = (int(edge / settings["crop_pct"]),) * 2
+    if None in scaled or scaled[0] < final[0]:
+        return Preprocess(channels=3)
+    normalises = settings.get("do_normalize")
+    return Preprocess(
+        size=final,
+        resize="crop" if edge and (crop or scaled != final) else "squash",
+        before_crop=scaled,
+        interpolation=Image.Resampling(settings.get("resample", 2)).name.lower(),
+        channels=3,
+        mean=tuple(np.ravel(settings["image_mean"]).tolist()) if normalises else None,
+        std=tuple(np.ravel(settings["image_std"]).tolist()) if normalises else None,
+    )
+
+
+def _agrees(preprocess: Preprocess, processor: Callable[..., Any]) -> bool:
+    picture = np.random.default_rng(0).integers(0, 256, (30, 41, 3), np.uint8).repeat(9, 0).repeat(9, 1)
+    theirs = processor(Image.fromarray(picture), return_tensors="pt")["pixel_values"]
+    ours = normalise(to_pixels([preprocess.fit(picture)]), preprocess)
+    return ours.shape == theirs.shape and bool((ours - theirs).abs().mean() < 0.005)

@@ -1,0 +1,34 @@
+"""`timm:NAME`."""
+
+import math
+
+from shaken._data.classes import Classes
+from shaken._errors import explained
+from shaken._models.imagenet import imagenet_classes
+from shaken._models.preprocess import Preprocess
+from shaken._models.sources.loaded import OFFLINE_MEND, Loaded
+
+
+def load_timm(name: str, pretrained: bool) -> Loaded:
+    import timm
+    import timm.data
+
+    with explained(f"Could not load timm:{name}", OFFLINE_MEND):
+        module = timm.create_model(name, pretrained=pretrained)
+    config = timm.data.resolve_model_data_config(module)
+    channels, height, width = config["input_size"]
+    preprocess = Preprocess(
+        size=(height, width),
+        resize="squash" if config["crop_mode"] == "squash" else "crop",
+        before_crop=(math.floor(height / config["crop_pct"]), math.floor(width / config["crop_pct"])),
+        interpolation=config["interpolation"],
+        channels=channels,
+        mean=tuple(config["mean"]),
+        std=tuple(config["std"]),
+    )
+    # Padding to a square, which a few models use, is beyond what Preprocess describes.
+    function = timm.data.create_transform(**config) if config["crop_mode"] == "border" else None
+    names = module.pretrained_cfg.get("label_names")
+    subset = timm.data.infer_imagenet_subset(module)
+    classes = Classes.named(names) if names else imagenet_classes(subset) if subset else None
+    return Loaded(module, preprocess, classes, "logits", {"source": "timm", "name": name}, function)

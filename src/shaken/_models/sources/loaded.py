@@ -1,0 +1,23 @@
+"""What every source of models gives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from shaken._data.classes import Classes
+from shaken._models.preprocess import Preprocess
+from shaken._store.files import Json
+
+OFFLINE_MEND = "Check the name and the network, or pass --weights with a local file."
+
+
+@dataclass(frozen=True)
+class Loaded:
+    module: nn.Module
+    preprocess: Preprocess = field(default_factory=Preprocess)
+    classes: Classes | None = None
+    outputs: str | None = None
+    architecture: Json | None = None  # enough to build the module again without the user's code
+    function: Callable[[Any], Any] | None = None  # preprocessing that only code can describe

@@ -1,0 +1,107 @@
+"""Which parts a network has, and in which order they run."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+_CONTAINERS = nn.Sequential | nn.ModuleList
+
+
+@dataclass
+class Call:
+    """One call of a submodule. `start` and `end` count events, so they order the calls."""
+
+    name: str
+    module: nn.Module
+    start: int
+    end: int = 0
+    outputs_per_image: int = 0
+    takes_output_of: str | None = None
+
+
+def trace(module: nn.Module, inputs: torch.Tensor) -> list[Call]:
+    """The calls of one forward pass as they start. Empty for TorchScript, which has no hooks."""
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        return []
+    names = {part: name for name, part in module.named_modules()}
+    calls: list[Call] = []
+    running: list[Call] = []
+    last: tuple[Any, str | None] = (None, None)
+
+    def clock() -> int:
+        return 2 * len(calls) - len(running)
+
+    def before(part: nn.Module, arguments: tuple[Any, ...]) -> None:
+        source = last[1] if arguments and arguments[0] is last[0] else None
+        call = Call(names[part], part, clock(), takes_output_of=source)
+        calls.append(call)
+        running.append(call)
+
+    def after(part: nn.Module, arguments: object, output: Any) -> None:
+        nonlocal last
+        running[-1].end = clock()
+        call = running.pop()
+        if isinstance(output, torch.Tensor):
+            call.outputs_per_image = output.numel() // len(inputs)
+            if output is not last[0] or not list(part.children()):
+                last = output, call.name
+
+    hooks = [part.register_forward_pre_hook(before) for part in names]
+    hooks += [part.register_forward_hook(after) for part in names]
+    try:
+        with torch.inference_mode():
+            module(inputs.clone())
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return calls
+
+
+def find_head(module: nn.Module, calls: list[Call]) -> str | None:
+    """The name of the last layer to run that has a matrix of weights."""
+    named = [(call.name, call.module) for call in sorted(calls, key=lambda call: call.end)]
+    for name, part in reversed(named or list(module.named_modules())):
+        leaf = all(child == "parametrizations" for child, _ in part.named_children())
+        if leaf and "parametrizations" not in name and any(p.ndim > 1 for p in part.parameters()):
+            return name
+    return None
+
+
+def find_blocks(module: nn.Module) -> dict[str, list[str]]:
+    """The network cut into its repeated blocks and the parts between them, with their parameters."""
+    total = _size(module)
+    unclaimed = dict(module.named_parameters())
+    blocks: dict[str, list[str]] = {}
+
+    def visit(part: nn.Module, name: str) -> None:
+        prefix = f"{name}." if name else ""
+        children = [(prefix + key, child) for key, child in part.named_children() if _size(child)]
+        if children and (not name or _holds_a_stack(part) or _size(part) > total / 2):
+            for key, _ in part.named_parameters(recurse=False):
+                if unclaimed.pop(prefix + key, None) is not None:
+                    blocks[prefix + key] = [prefix + key]
+            for key, child in children:
+                visit(child, key)
+        elif own := [key for key in list(unclaimed) if key.startswith(prefix)]:
+            blocks[name or "all"] = own
+            for key in own:
+                del unclaimed[key]
+
+    visit(module, "")
+    return blocks
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _holds_a_stack(module: nn.Module) -> bool:
+    for part in module.modules():
+        if isinstance(part, _CONTAINERS):
+            kinds = Counter(type(c) for c in part.children() if _size(c) and list(c.children()))
+            if max(kinds.values(), default=0) > 1:
+                return True
+    return False
