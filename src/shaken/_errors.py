@@ -1,9 +1,11 @@
 """How shaken tells users that something is wrong."""
 
+import math
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from numbers import Integral
+from numbers import Integral, Real
+from typing import Any
 
 
 class ShakenError(Exception):
@@ -41,7 +43,9 @@ def explained(problem: str, mend: str) -> Iterator[None]:
         raise ShakenError(f"{problem} ({cause(error)}). {mend}") from error
 
 
-def require_count(option: str, value: object, least: int = 1) -> None:
+def require_count(option: str, value: object, least: int = 1, most: int | None = None) -> None:
+    if most is not None and isinstance(value, Integral) and int(value) > most:
+        raise ShakenError(f"{option} must be at most {most:,}, not {int(value):,}.")
     if value is not None and (not isinstance(value, Integral) or int(value) < least):
         raise ShakenError(f"{option} must be a whole number of at least {least}, not {value!r}.")
 
@@ -52,5 +56,17 @@ def require_choice(option: str, value: object, choices: Collection[str]) -> None
 
 
 def require_share(option: str, value: float | None) -> None:
-    if value is not None and not 0 < value < 1:
+    if value is not None and not (isinstance(value, Real) and 0 < value < 1):
         raise ShakenError(f"{option} must lie between 0 and 1 (0.05 means 5%), not {value!r}.")
+
+
+def parse_numbers(option: str, given: Any) -> tuple[float, ...]:
+    """From one number, several, or a text with commas."""
+    with explained(f"{option} takes numbers", "Separate them with commas, as in 0.1,0.5."):
+        if isinstance(given, str):
+            given = given.split(",")
+        given = given.tolist() if hasattr(given, "tolist") else given
+        numbers = tuple(map(float, given if isinstance(given, Iterable) else [given]))
+    if not numbers or not all(map(math.isfinite, numbers)):
+        raise ShakenError(f"{option} takes finite numbers, not {given!r}.")
+    return numbers

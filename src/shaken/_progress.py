@@ -22,7 +22,7 @@ def say(message: str, shown: bool) -> None:
 
 
 @contextmanager
-def progress_bar(title: str, total: int, shown: bool) -> Iterator[Callable[[int], None]]:
+def progress_bar(title: str, total: int, shown: bool) -> Iterator[Callable[[float], None]]:
     """Yield a function that moves the bar on. A log file gets a line now and then instead."""
     console = Console(stderr=True)
     live = shown and (console.is_terminal or console.is_jupyter)
@@ -31,7 +31,7 @@ def progress_bar(title: str, total: int, shown: bool) -> Iterator[Callable[[int]
     task = bar.add_task(title, total=total)
     started = logged = time.monotonic()
 
-    def advance(steps: int) -> None:
+    def advance(steps: float) -> None:
         nonlocal logged
         bar.advance(task, steps)
         now = time.monotonic()

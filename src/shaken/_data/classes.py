@@ -1,5 +1,6 @@
 """Class names, and matching the names in data to them."""
 
+import hashlib
 import re
 import unicodedata
 from collections import Counter
@@ -35,6 +36,9 @@ class Classes:
     def __len__(self) -> int:
         return len(self.ids)
 
+    def fingerprint(self) -> str:
+        return hashlib.sha256("\0".join(self.ids).encode()).hexdigest()[:32]
+
     def find(self, names: Iterable[str]) -> dict[str, int]:
         """The output for each known name: exactly first, then in any letter case."""
         spellings: tuple[Callable[[str], str], ...] = (_composed, _folded, _loosened)
@@ -48,7 +52,9 @@ class Classes:
             outputs = next(filter(None, (index.get(spell(name)) for spell, index in tiers)), set())
             if len(outputs) > 1:
                 choices = listed(self.ids[output] for output in sorted(outputs))
-                raise ShakenError(f"The class {name!r} could be any of {choices}. Use one of those.")
+                raise ShakenError(
+                    f"The class {name!r} could be any of {choices}. Use one of those."
+                )
             if outputs:
                 found[name] = min(outputs)
         return found

@@ -1,6 +1,5 @@
 """Image files and PIL images -> pictures."""
 
-import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -20,7 +19,7 @@ IMAGE_SUFFIXES = {
 
 def decode(file: Path | IO[bytes]) -> Picture:
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(file) as image:
+        with Image.open(file) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             image.load()

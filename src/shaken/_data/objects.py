@@ -168,12 +168,18 @@ def _from_loader(loader: Any, labelled: bool, limit: int | None, seed: int) -> I
             return _from_dataset(loader.dataset, np.unique(sampler.indices), labelled, limit, seed)
         whole = isinstance(sampler, torch_data.SequentialSampler | torch_data.RandomSampler)
         if whole and len(loader.sampler) == len(loader.dataset):
-            return _from_dataset(loader.dataset, np.arange(len(loader.dataset)), labelled, limit, seed)
+            return _from_dataset(
+                loader.dataset, np.arange(len(loader.dataset)), labelled, limit, seed
+            )
     items = (
-        (image, None if labels is None else labels[at])
-        for images, labels in map(_unpack, loader)
-        for at, image in enumerate(images)
-    ) if loader.batch_sampler is not None else map(_unpack, loader)
+        (
+            (image, None if labels is None else labels[at])
+            for images, labels in map(_unpack, loader)
+            for at, image in enumerate(images)
+        )
+        if loader.batch_sampler is not None
+        else map(_unpack, loader)
+    )
     return _from_stream(items, labelled, _names(loader.dataset)).sample(limit, seed)
 
 

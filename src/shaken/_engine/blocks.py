@@ -55,8 +55,12 @@ def read_block(
         if views:
             pictures.append(_no_larger_than_needed(picture, preprocess))
     pixels = to_pixels(fitted) if fitted else torch.empty(0, 1, 1, 1)
-    digests = b"".join(hashlib.sha256(one).digest()[:8] for one in pixels.permute(0, 2, 3, 1).numpy())
-    return Block(np.array(kept, np.int64), pixels, np.frombuffer(digests, "<u8"), pictures, unreadable)
+    digests = b"".join(
+        hashlib.sha256(one).digest()[:8] for one in pixels.permute(0, 2, 3, 1).numpy()
+    )
+    return Block(
+        np.array(kept, np.int64), pixels, np.frombuffer(digests, "<u8"), pictures, unreadable
+    )
 
 
 def _no_larger_than_needed(picture: Picture, preprocess: Preprocess) -> Picture:

@@ -1,19 +1,17 @@
 """The one form that every kind of model takes."""
 
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
 
-import numpy as np
 import torch
 from torch import nn
 
 from shaken._data.classes import Classes
 from shaken._data.randomness import private_randomness
-from shaken._errors import ShakenError, explained, require_choice
+from shaken._errors import ShakenError, explained, parse_numbers, require_choice
 from shaken._models.copying import private_copy
 from shaken._models.imagenet import recognise
 from shaken._models.outputs import OUTPUTS
@@ -26,9 +24,11 @@ from shaken._models.sources.from_timm import load_timm
 from shaken._models.sources.from_torchvision import load_torchvision
 from shaken._models.sources.loaded import Loaded
 from shaken._models.weights import load_weights
-from shaken._store.files import Location
+from shaken._store.files import Json, Location
 
 Numbers = float | str | Sequence[float]
+
+_HUBS = ("timm:", "hf:", "torchvision:")
 
 
 class ModelOptions(TypedDict, total=False):
@@ -104,6 +104,7 @@ class Classifier:
         self._states_normalisation: bool = mean is not None or (
             wraps and inner._states_normalisation
         )
+        self._origin: Json | None = _origin(model, weights, preprocess)
         self.name: str = model.name if isinstance(model, Classifier) else _name(model)
 
     @property
@@ -131,8 +132,26 @@ def load_backbone(model: Any, options: ModelOptions) -> Classifier:
 def _name(model: Any) -> str:
     if not isinstance(model, str | os.PathLike):
         return type(model).__name__
-    hub = str(model).startswith(("timm:", "hf:", "torchvision:"))
+    hub = str(model).startswith(_HUBS)
     return str(model) if hub else Path(model).absolute().name
+
+
+def _origin(model: Any, weights: Any, preprocess: object) -> Json | None:
+    """How to load the same weights again, unless that would run the user's code."""
+    if preprocess is not None or isinstance(weights, Mapping):
+        return None
+    stored = {} if weights is None else {"weights": str(Path(weights).absolute())}
+    if isinstance(model, Classifier):
+        return model._origin and model._origin | stored
+    if not isinstance(model, str | os.PathLike) or runs_code(spec := str(model)):
+        return None
+    if spec.startswith("hf:") and Path(spec[3:]).is_dir():
+        spec = f"hf:{Path(spec[3:]).absolute()}"
+    return {"model": spec if spec.startswith(_HUBS) else str(Path(spec).absolute())} | stored
+
+
+def runs_code(spec: str) -> bool:
+    return not spec.startswith(_HUBS) and not Path(spec).is_dir()
 
 
 def _from_spec(spec: str, weights: object) -> Loaded | None:
@@ -196,17 +215,10 @@ def _resized(steps: Preprocess, size: Size | None, resize: str | None) -> Prepro
     return steps
 
 
-def parse_numbers(option: str, given: Any) -> tuple[float, ...]:
-    with explained(f"{option} takes numbers", "Separate them with commas, as in 0.1,0.5."):
-        parts = given.split(",") if isinstance(given, str) else np.ravel(given)
-        numbers = tuple(float(part) for part in parts)
-    if not numbers or not all(map(math.isfinite, numbers)):
-        raise ShakenError(f"{option} takes finite numbers, not {given!r}.")
-    return numbers
-
-
 def _size(given: Any) -> Size:
-    sides = parse_numbers("--size", given.lower().replace("x", ",") if isinstance(given, str) else given)
+    sides = parse_numbers(
+        "--size", given.lower().replace("x", ",") if isinstance(given, str) else given
+    )
     if len(sides) > 2 or any(side % 1 or not 1 <= side <= 4096 for side in sides):
         raise ShakenError(f"--size takes a side or HEIGHTxWIDTH, from 1 to 4096, not {given!r}.")
     return int(sides[0]), int(sides[-1])
@@ -226,7 +238,9 @@ def _classes(given: Location | Sequence[str]) -> Classes:
         names = [str(name) for name in given]
     elif os.path.isfile(given):  # noqa: PTH113 - Path.is_file raises on a long list of names
         with explained(f"Could not read {given}", "Save it as UTF-8, with one class a line."):
-            names = [line for line in Path(given).read_text("utf-8-sig").splitlines() if line.strip()]
+            names = [
+                line for line in Path(given).read_text("utf-8-sig").splitlines() if line.strip()
+            ]
     else:
         names = str(given).split(",")
     names = [name.strip() for name in names]

@@ -16,7 +16,9 @@ def imagenet_classes(subset: str = "imagenet-1k") -> Classes:
     first_words = {wnid: text.split(", ")[0] for wnid, text in synsets.items()}
     counts = Counter(first_words.values())
     return Classes(
-        tuple(word if counts[word] == 1 else f"{word} ({id_})" for id_, word in first_words.items()),
+        tuple(
+            word if counts[word] == 1 else f"{word} ({id_})" for id_, word in first_words.items()
+        ),
         tuple((wnid, text, *text.split(", ")) for wnid, text in synsets.items()),
     )
 

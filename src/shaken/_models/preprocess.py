@@ -128,7 +128,12 @@ def resample(
     if window is None and (height, width) == size:
         return picture
     left, top, right, bottom, _ = window or Window()
-    box = (max(left, 0) * width, max(top, 0) * height, min(right, 1) * width, min(bottom, 1) * height)
+    box = (
+        max(left, 0) * width,
+        max(top, 0) * height,
+        min(right, 1) * width,
+        min(bottom, 1) * height,
+    )
     method = Image.Resampling[interpolation.upper()]
 
     def resized(plane: Picture) -> Any:
@@ -150,7 +155,9 @@ def to_pixels(pictures: Sequence[Picture]) -> torch.Tensor:
         )
     pixels = torch.from_numpy(np.array(pictures, np.float32))
     scales = [255.0 if picture.dtype == np.uint8 else 1.0 for picture in pictures]
-    return pixels.div_(torch.tensor(scales, dtype=torch.float32).view(-1, 1, 1, 1)).permute(0, 3, 1, 2)
+    return pixels.div_(torch.tensor(scales, dtype=torch.float32).view(-1, 1, 1, 1)).permute(
+        0, 3, 1, 2
+    )
 
 
 def normalise(pixels: torch.Tensor, preprocess: Preprocess) -> torch.Tensor:

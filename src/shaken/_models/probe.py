@@ -15,6 +15,7 @@ from shaken._models.classifier import Classifier
 from shaken._models.copying import private_copy
 from shaken._models.outputs import Reading, decide_reading, scores_of
 from shaken._models.preprocess import OVERSHOOT, RANGE_SLACK, Preprocess, normalise, to_pixels
+from shaken._models.structure import Call, trace
 from shaken._models.transform import from_function
 from shaken._models.weights import fingerprint
 from shaken._store.files import Json
@@ -36,13 +37,37 @@ class Probed:
     writes_into_input: bool
 
     @cached_property
+    def calls(self) -> list[Call]:
+        inputs = normalise(self.example[:1], self.preprocess).to(self.dtype).contiguous()
+        return trace(self.module, inputs)
+
+    @cached_property
+    def multiplications(self) -> int:
+        """About how many one image costs."""
+        counted = sum(
+            call.outputs_per_image * call.module.weight[0].numel()
+            for call in self.calls
+            if isinstance(call.module, nn.Linear | nn.Conv2d)
+        )
+        weights = sum(weight.numel() for weight in self.module.parameters())
+        return max(counted, weights if self.calls else 100 * weights)
+
+    @cached_property
+    def is_tiny(self) -> bool:
+        """Whether calling the model costs more than its arithmetic does."""
+        convolves = any(isinstance(call.module, nn.Conv2d) for call in self.calls)
+        return bool(self.calls) and not convolves and 0 < self.multiplications < 200_000
+
+    @cached_property
     def weights_fingerprint(self) -> str:
         if self.module.state_dict():
             return fingerprint(self.module)
         # A model that hides its weights is known by what it answers.
         ramp = torch.linspace(0, 1, self.example[0].numel()).view(1, *self.example.shape[1:])
         with torch.inference_mode():
-            answer = self.module(normalise(torch.cat([ramp, 1 - ramp]), self.preprocess).to(self.dtype))
+            answer = self.module(
+                normalise(torch.cat([ramp, 1 - ramp]), self.preprocess).to(self.dtype)
+            )
         top = self.reading.probabilities(self.reading.logits(answer))[:, :8]
         return "answers " + " ".join(f"{value:.3f}" for value in top.flatten().tolist())
 
@@ -82,8 +107,12 @@ def settle_preprocess(classifier: Classifier, pictures: Sequence[Picture]) -> Pr
             measured = replace(measured, mean=steps.mean, std=steps.std)
         return replace(measured, channels=like.shape[2])
     if steps.mean and steps.std and {len(steps.mean), len(steps.std)} - {1, channels}:
-        raise ShakenError(f"--mean and --std need one value, or one for each of {channels} channels.")
-    return replace(steps, channels=channels, input_is_normalised=is_normalised(classifier, pictures))
+        raise ShakenError(
+            f"--mean and --std need one value, or one for each of {channels} channels."
+        )
+    return replace(
+        steps, channels=channels, input_is_normalised=is_normalised(classifier, pictures)
+    )
 
 
 def is_normalised(classifier: Classifier, pictures: Sequence[Picture]) -> bool:
@@ -174,7 +203,10 @@ def _check(
             "Look for dropout that ignores self.training."
         )
     # Dynamic quantisation picks its scale per batch, which moves scores a little.
-    if alone.numel() != scores[0].numel() or (scores[0] - alone.flatten()).abs().max() > 50 * tolerance:
+    if (
+        alone.numel() != scores[0].numel()
+        or (scores[0] - alone.flatten()).abs().max() > 50 * tolerance
+    ):
         raise ShakenError(
             "The model's answer for an image depends on the rest of its batch. Look for batch "
             "norm without running statistics, or a softmax or mean over dimension 0."

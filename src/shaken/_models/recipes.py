@@ -46,7 +46,10 @@ class Recipe:
             padded = F.pad(pixels, (margin,) * 4, "reflect")
             corners = torch.randint(2 * margin + 1, (count, 2)).tolist()
             pixels = torch.stack(
-                [one[:, y : y + height, x : x + width] for one, (y, x) in zip(padded, corners, strict=True)]
+                [
+                    one[:, y : y + height, x : x + width]
+                    for one, (y, x) in zip(padded, corners, strict=True)
+                ]
             )
         return pixels
 

@@ -60,7 +60,9 @@ def from_function(function: Callable[[Any], Any], like: Picture) -> Preprocess:
     height, width = made.shape[2:]
     black, grey, white = made[:, :, height // 2, width // 2].double()
     span = white - black
-    if not span.abs().min() > 0 or not torch.allclose((grey - black) / span, span.new_tensor(0.2), atol=0.01):
+    if not span.abs().min() > 0 or not torch.allclose(
+        (grey - black) / span, span.new_tensor(0.2), atol=0.01
+    ):
         raise ShakenError(
             "The preprocess function doesn't scale pixels by a fixed mean and std, so shaken "
             "can't tell where noise belongs. Move that step into the model."

@@ -1,12 +1,20 @@
 """The per-image tables inside a result's folder."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from shaken._errors import explained
 from shaken._store.files import replacing
+
+
+def named_column(numbers: NDArray[Any], names: Sequence[str]) -> pa.Array:
+    """Class numbers as names. A negative one is null."""
+    return pa.array(names, pa.string()).take(pa.array(numbers, mask=numbers < 0))
 
 
 def write_parquet(path: Path, table: pa.Table) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 
 from shaken._errors import ShakenError, explained
 
+MODULE_PREFIX = "shaken_factory_"
+
 
 def call_factory(spec: str) -> Any:
     where, _, name = spec.rpartition(":")
@@ -20,7 +22,10 @@ def call_factory(spec: str) -> Any:
     sys.path.insert(0, folder)
     try:
         with (
-            explained(f"Could not build a model from {spec}", "Name a function that takes no arguments and returns one."),
+            explained(
+                f"Could not build a model from {spec}",
+                "Name a function that takes no arguments and returns one.",
+            ),
             redirect_stdout(sys.stderr),
         ):
             module = _import_file(Path(where)) if is_file else importlib.import_module(where)
@@ -30,7 +35,7 @@ def call_factory(spec: str) -> Any:
 
 
 def _import_file(path: Path) -> Any:
-    spec = importlib.util.spec_from_file_location(f"shaken_factory_{path.stem}", path)
+    spec = importlib.util.spec_from_file_location(MODULE_PREFIX + path.stem, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -90,7 +90,9 @@ def _describe(processor: Any) -> Preprocess:
 
 
 def _agrees(preprocess: Preprocess, processor: Callable[..., Any]) -> bool:
-    picture = np.random.default_rng(0).integers(0, 256, (30, 41, 3), np.uint8).repeat(9, 0).repeat(9, 1)
+    picture = (
+        np.random.default_rng(0).integers(0, 256, (30, 41, 3), np.uint8).repeat(9, 0).repeat(9, 1)
+    )
     theirs = processor(Image.fromarray(picture), return_tensors="pt")["pixel_values"]
     ours = normalise(to_pixels([preprocess.fit(picture)]), preprocess)
     return ours.shape == theirs.shape and bool((ours - theirs).abs().mean() < 0.005)

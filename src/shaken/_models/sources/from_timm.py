@@ -20,7 +20,10 @@ def load_timm(name: str, pretrained: bool) -> Loaded:
     preprocess = Preprocess(
         size=(height, width),
         resize="squash" if config["crop_mode"] == "squash" else "crop",
-        before_crop=(math.floor(height / config["crop_pct"]), math.floor(width / config["crop_pct"])),
+        before_crop=(
+            math.floor(height / config["crop_pct"]),
+            math.floor(width / config["crop_pct"]),
+        ),
         interpolation=config["interpolation"],
         channels=channels,
         mean=tuple(config["mean"]),

@@ -20,7 +20,11 @@ def load_torchvision(name: str, pretrained: bool) -> Loaded:
         weights = models.get_model_weights(family)[tag.upper() or "DEFAULT"]
         extras = {}
         if family in _RESCALE_INPUT and not pretrained:
-            extras = {"transform_input": True, "init_weights": False, "aux_logits": family != "googlenet"}
+            extras = {
+                "transform_input": True,
+                "init_weights": False,
+                "aux_logits": family != "googlenet",
+            }
         module = models.get_model(family, weights=weights if pretrained else None, **extras)
         steps = weights.transforms()
         preprocess = Preprocess(

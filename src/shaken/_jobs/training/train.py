@@ -1,9 +1,7 @@
 """Train one of the papers' models, fine-tune another, or fit a new head on it."""
 
 import math
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -13,32 +11,27 @@ import torch
 from torch import nn
 
 from shaken._data.classes import Classes, match_labels
-from shaken._data.images import SPLITS, Images, Labels, Picture
+from shaken._data.images import SPLITS, Images, Labels
 from shaken._data.open import describe_data, open_images
 from shaken._data.randomness import private_randomness
-from shaken._engine.blocks import Block, read_block
 from shaken._engine.hardware import choose_device
-from shaken._errors import ShakenError, explained, require_count, warn
-from shaken._jobs.unreadable import name_unreadable
-from shaken._models.architectures import ARCHITECTURES, build
-from shaken._models.classifier import Classifier, ModelOptions, load_backbone
-from shaken._models.copying import private_copy
+from shaken._errors import ShakenError, require_count, warn
+from shaken._jobs.training.inputs import compact_pixels, head_features, in_blocks, stored_inputs
+from shaken._jobs.training.start import fresh_model, with_new_head
+from shaken._models.architectures import ARCHITECTURES
+from shaken._models.classifier import Classifier, ModelOptions
 from shaken._models.outputs import scores_of
-from shaken._models.preprocess import Preprocess, normalise, to_pixels
-from shaken._models.probe import readable_sample, settle_preprocess
+from shaken._models.preprocess import Preprocess, normalise
+from shaken._models.probe import readable_sample
 from shaken._models.recipes import CCT_RECIPE, Recipe
 from shaken._models.sources.from_folder import WEIGHTS
-from shaken._models.sources.loaded import Loaded
-from shaken._models.structure import find_head, trace
 from shaken._models.training import Trainer
-from shaken._models.weights import fingerprint, resize_head, write_state
+from shaken._models.weights import fingerprint, write_state
 from shaken._progress import progress_bar, say
-from shaken._store.files import Json, Location, writing
+from shaken._store.files import Json, Location
 from shaken._store.manifest import claim, earlier_work, read_manifest, write_manifest
 
 _CHECKPOINT = "checkpoint.safetensors"
-_LARGEST_NATIVE_SIDE = 64
-_DEFAULT_SIDE = 32
 
 
 class Trained(Classifier):
@@ -90,11 +83,15 @@ def train(
     folder = Path(out)
     earlier_work(folder, "model")
     target = choose_device(device)
-    images = open_images(data, labels=labels, split=split, limit=limit, seed=seed, preferred_split="train")
+    images = open_images(
+        data, labels=labels, split=split, limit=limit, seed=seed, preferred_split="train"
+    )
     targets, classes = _targets(images, model_options.pop("classes", None))
     with private_randomness(seed):
-        start = _fresh if ours else _with_new_head
-        loaded, head = start(arch, readable_sample(images, 256 if ours else 16), len(classes), model_options)
+        start = fresh_model if ours else with_new_head
+        loaded, head = start(
+            arch, readable_sample(images, 256 if ours else 16), len(classes), model_options
+        )
     module, preprocess = loaded.module.to(target), loaded.preprocess
     recipe = CCT_RECIPE if ours and arch != "linear" else Recipe()
     recipe = replace(
@@ -126,10 +123,17 @@ def train(
     def forward(pixels: torch.Tensor) -> torch.Tensor:
         return scores_of(module(normalise(pixels.to(target), preprocess)))
 
-    keep = _features(forward, head) if head_only else _compact
+    # A finished folder only needs its pixels checked, not its features computed again.
+    finished = (earlier_work(folder, "model", identity) or {}).get("finished")
+    keep = head_features(forward, head) if head_only and not finished else compact_pixels
     with (
         claim(folder, "model", identity) as earlier,
-        _stored(images, preprocess, keep, strict, progress) as (inputs, rows, unreadable, pixels),
+        stored_inputs(images, preprocess, keep, strict, progress) as (
+            inputs,
+            rows,
+            unreadable,
+            pixels,
+        ),
     ):
         identity["pixels"] = pixels
         earlier_work(folder, "model", identity)
@@ -154,12 +158,16 @@ def train(
                         save(folder / f"epoch-{epoch}", training | {"losses": trainer.losses})
             module.eval()
             accuracy = None
-            if split is None and len(images.splits) > 1 and set(map(str.casefold, images.splits)) & set(SPLITS["test"]):
+            if (
+                split is None
+                and len(images.splits) > 1
+                and set(map(str.casefold, images.splits)) & set(SPLITS["test"])
+            ):
                 held_out = open_images(data, labels=labels, limit=limit, seed=seed)
                 accuracy = _accuracy(forward, held_out, preprocess, classes)
             save(folder, training | {"losses": trainer.losses, "test_accuracy": accuracy})
             (folder / _CHECKPOINT).unlink()
-    return Trained(loaded, folder, weights=folder)
+    return Trained(loaded if loaded.architecture is None else folder, folder, weights=folder)
 
 
 def _targets(images: Images, order: Any) -> tuple[np.ndarray, Classes]:
@@ -178,107 +186,17 @@ def _targets(images: Images, order: Any) -> tuple[np.ndarray, Classes]:
     return labels.codes, Classes.named(labels.names)
 
 
-def _fresh(
-    arch: str, pictures: list[Picture], outputs: int, options: ModelOptions
-) -> tuple[Loaded, nn.Module]:
-    if options.get("weights") is not None or options.get("preprocess") is not None:
-        raise ShakenError(f"{arch} starts afresh. To go on from a trained folder, name that folder.")
-    steps = settle_preprocess(Classifier(nn.Identity(), **options), pictures)
-    if steps.size is None:
-        height, width = pictures[0].shape[:2]
-        native = len({p.shape[:2] for p in pictures}) == 1 and max(height, width) <= _LARGEST_NATIVE_SIDE
-        steps = replace(steps, size=(height, width) if native else (_DEFAULT_SIDE, _DEFAULT_SIDE))
-    pixels = to_pixels([steps.fit(steps.standardise(picture)) for picture in pictures])
-    if steps.mean is None and arch != "linear":
-        mean, std = pixels.mean((0, 2, 3)).tolist(), pixels.std((0, 2, 3)).clamp_min(0.01).tolist()
-        steps = replace(steps, mean=tuple(round(m, 3) for m in mean), std=tuple(round(s, 3) for s in std))
-    module = build(arch, pixels.shape[1:], outputs)
-    architecture = {"source": "shaken", "name": arch, "shape": list(pixels.shape[1:]), "outputs": outputs}
-    return Loaded(module, steps, None, "logits", architecture), module.get_submodule("head")
-
-
-def _with_new_head(
-    model: Any, pictures: list[Picture], outputs: int, options: ModelOptions
-) -> tuple[Loaded, nn.Module]:
-    classifier = load_backbone(model, options)
-    steps = settle_preprocess(classifier, pictures)
-    module = private_copy(classifier.module).to("cpu", torch.float32).eval().requires_grad_()
-    example = normalise(to_pixels([steps.fit(steps.standardise(pictures[0]))]), steps).contiguous()
-    if hasattr(module, "reset_classifier"):  # a timm backbone may come without a head
-        module.reset_classifier(outputs)  # type: ignore[operator]
-    with explained("The model fails on these images", "Check --size."):
-        name = find_head(module, trace(module, example))
-    head = None if name is None else module.get_submodule(name)
-    if not isinstance(head, nn.Linear | nn.Conv2d):
-        raise ShakenError("The model doesn't end in a linear layer, so it has no head to replace.")
-    resize_head(head, outputs)
-    with torch.no_grad():
-        answer = scores_of(module(example))
-    if answer.shape[1] != outputs or (answer.min() >= 0 and abs(answer.sum() - 1) < 1e-5):
-        raise ShakenError("The model doesn't return its last layer's logits. Make it return them.")
-    function = classifier._loaded.function
-    architecture = None if function else classifier._loaded.architecture
-    return Loaded(module, steps, None, "logits", architecture, function), head
-
-
-def _compact(pixels: torch.Tensor) -> np.ndarray:
-    return (pixels.clamp(0, 1) * 65535).round().numpy().astype(np.uint16)
-
-
 def _pooled(logits: torch.Tensor) -> torch.Tensor:
     """A convolutional head gives a map, which its model averages."""
     return logits.flatten(2).mean(2) if logits.ndim == 4 else logits
 
 
-def _features(
-    forward: Callable[[torch.Tensor], torch.Tensor], head: nn.Module
-) -> Callable[[torch.Tensor], np.ndarray]:
-    @torch.no_grad()
-    def features(pixels: torch.Tensor) -> np.ndarray:
-        seen: list[torch.Tensor] = []
-        with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].cpu())):
-            for batch in pixels.split(8 if head.weight.device.type == "cpu" else 64):
-                forward(batch.contiguous())
-        return torch.cat(seen).numpy()
-
-    return features
-
-
-def _blocks(images: Images, preprocess: Preprocess, strict: bool) -> Iterator[Block]:
-    for start in range(0, len(images), 64):
-        rows = range(start, min(start + 64, len(images)))
-        yield read_block(images, rows, preprocess, views=False, strict=strict)
-
-
-@contextmanager
-def _stored(
-    images: Images,
-    preprocess: Preprocess,
-    keep: Callable[[torch.Tensor], np.ndarray],
-    strict: bool,
-    progress: bool,
-) -> Iterator[tuple[np.ndarray, np.ndarray, Json, str]]:
-    """Decode once, into a temporary file. Yields it, its rows, what was skipped, and a checksum."""
-    rows, unreadable, checksum = [], {}, 0
-    with tempfile.TemporaryFile() as file:
-        with progress_bar("Reading", len(images), progress) as advance:
-            for block in _blocks(images, preprocess, strict):
-                unreadable |= block.unreadable
-                if len(block):
-                    kept = keep(block.pixels)
-                    with writing(Path(tempfile.gettempdir())):
-                        file.write(kept.tobytes())
-                        file.flush()
-                    rows += block.rows.tolist()
-                    checksum += int(block.hashes.sum())
-                advance(len(block) + len(block.unreadable))
-        inputs = np.memmap(file, kept.dtype, "r", shape=(len(rows), *kept.shape[1:]))
-        yield np.asarray(inputs), np.array(rows), name_unreadable(images, unreadable), f"{checksum:x}"
-
-
 @torch.no_grad()
 def _accuracy(
-    forward: Callable[[torch.Tensor], torch.Tensor], images: Images, preprocess: Preprocess, classes: Classes
+    forward: Callable[[torch.Tensor], torch.Tensor],
+    images: Images,
+    preprocess: Preprocess,
+    classes: Classes,
 ) -> float | None:
     if images.labels is None:
         return None
@@ -287,7 +205,7 @@ def _accuracy(
     targets = np.array([known.get(name, -1) for name in images.labels.names])[images.labels.codes]
     right = [
         forward(block.pixels.contiguous()).argmax(1).cpu().numpy() == targets[block.rows]
-        for block in _blocks(images, preprocess, strict=False)
+        for block in in_blocks(images, preprocess, strict=False)
         if len(block)
     ]
     return float(np.concatenate(right).mean()) if right else None

@@ -1,0 +1,163 @@
+"""Choices that are made once, on a small sample: the σ ladder and the precision."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from shaken._data.images import Images, sample_rows
+from shaken._engine.blocks import Block, read_block
+from shaken._engine.engine import Cell, Engine
+from shaken._engine.hardware import has_fast_bf16
+from shaken._errors import ShakenError, cause, listed, warn
+from shaken._noise.settings import Setting, share_shaken
+from shaken._store.files import Json
+
+RUNGS = 5
+MOST_ROUNDING = 0.25  # of the lightest noise's effect; the two add in squares, so 3% more
+
+_BARELY_FELT, _NEAR_COLLAPSE = 0.04, 0.9  # shares of the votes that the heaviest σ flips
+_MOST_HALVINGS = 24
+_LEAST_MULTIPLICATIONS_FOR_BF16 = 1e7
+
+
+def sample_block(engine: Engine, images: Images, count: int) -> Block:
+    """Up to `count` readable images."""
+    while True:
+        rows = sample_rows(len(images), count, 0).tolist()
+        block = read_block(images, rows, engine.probed.preprocess, views=True, strict=False)
+        if len(block) or count >= len(images):
+            return block
+        count *= 4
+
+
+def find_ladder(engine: Engine, images: Images, aimed: Setting) -> tuple[float, ...]:
+    """σ from barely felt to near collapse, found by halving from the heaviest."""
+    large = engine.probed.multiplications > 5e8
+    block, draws = sample_block(engine, images, 24 if large else 128), range(2 if large else 4)
+    clean = engine.clean(block).argmax(1)
+
+    def flips(sigma: float) -> float:
+        cells = [Cell(replace(aimed, sigma=sigma), draw) for draw in draws]
+        left = [(z.argmax(1) != clean) | ~z.isfinite().all(1) for _, z in engine.run(block, cells)]
+        return float(torch.cat(left).float().mean())
+
+    curve = {aimed.noise.heaviest: flips(aimed.noise.heaviest)}
+    while len(curve) < 3 or (
+        curve[min(curve)] > _BARELY_FELT * max(curve.values()) and len(curve) < _MOST_HALVINGS
+    ):
+        # Longer strides while the model is still far past collapse.
+        saturated = curve[min(curve)] >= max(0.97 * max(curve.values()), 0.5) and min(curve) > 2
+        sigma = min(curve) / (4 if saturated else 2)
+        curve[sigma] = flips(sigma)
+    sigmas = np.log(sorted(curve))
+    rising = np.maximum.accumulate([curve[sigma] for sigma in sorted(curve)])
+    shares = rising / max(rising[-1], 1e-9) + 1e-9 * np.arange(len(rising))
+    low, high = np.interp([_BARELY_FELT, _NEAR_COLLAPSE], shares, sigmas)
+    rungs = np.exp(np.linspace(min(low, high - np.log(4)), high, RUNGS))
+    return tuple(float(f"{sigma:.2g}") for sigma in rungs)
+
+
+def only_felt(engine: Engine, block: Block, settings: Sequence[Setting]) -> list[Setting]:
+    """Weight noise that changes no output must not pass for stability."""
+    by_size = sorted((s for s in settings if s.parameters and s.sigma), key=lambda s: s.sigma)
+    heaviest = {(s.noise.name, s.layers): s for s in by_size}
+    if not heaviest:
+        return list(settings)
+    answers = engine.run(block, [Cell(), *map(Cell, heaviest.values())])
+    clean = next(answers)[1]
+    # Stacked draws round otherwise than the clean pass does.
+    unfelt = {
+        (cell.setting.noise.name, cell.setting.layers)
+        for cell, logits in answers
+        if cell.setting and (logits - clean).abs().max() <= 1e-6 * clean.abs().max()
+    }
+    for name in {name for name, _ in unfelt}:
+        if all(key in unfelt for key in heaviest if key[0] == name):
+            raise ShakenError(
+                f"The noise {name} changes no output: σ is too small, or those weights are unused, "
+                "quantised or frozen. Raise σ, choose other --layers, or use --noise pixels."
+            )
+    if unfelt:
+        warn(
+            f"Left out {listed(sorted({str(part) for _, part in unfelt}))}: they change no output."
+        )
+    for setting in heaviest.values():
+        if setting.layers == "all" and (share := share_shaken(engine.probed, setting)) < 0.5:
+            warn(
+                f"{setting.noise.name} reaches only {share:.1%} of the model's weights, so the "
+                "model looks more stable than it is. Are the others quantised or frozen?"
+            )
+    return [s for s in settings if (s.noise.name, s.layers) not in unfelt]
+
+
+def choose_precision(
+    exact: Engine, block: Block, settings: Sequence[Setting], asked: str, stored: Json | None
+) -> tuple[Engine, Json]:
+    """The engine to run, and a record of why. Saved work keeps the precision that it began in."""
+    if stored is None:
+        return _precision(exact, block, settings, asked)
+    if asked not in ("auto", stored["dtype"]):
+        raise ShakenError(
+            f"The saved work is in {stored['dtype']}. Pass that --dtype, or write to another place."
+        )
+    return _precision(exact, block, settings, stored["dtype"])[0], stored
+
+
+def _precision(
+    exact: Engine, block: Block, settings: Sequence[Setting], asked: str
+) -> tuple[Engine, Json]:
+    probed = exact.probed
+    lightest = {
+        (s.noise.name, s.layers): s for s in sorted(settings, key=lambda s: -s.sigma) if s.sigma
+    }
+
+    def stay(reason: str, rounding: float | None = None) -> tuple[Engine, Json]:
+        return exact, {"dtype": "fp32", "reason": reason, "rounding": rounding}
+
+    if asked == "fp32":
+        return stay("asked for")
+    if asked == "auto":
+        if not has_fast_bf16(exact.device):
+            return stay("the device has no fast bf16")
+        if probed.multiplications < _LEAST_MULTIPLICATIONS_FOR_BF16 or not lightest:
+            return stay("bf16 would save little")
+    try:
+        rounded = Engine(replace(exact.blueprint, dtype="bf16"), exact.device)
+        coarse = rounded.clean(block)
+    except Exception as error:  # the model's own code may reject bf16 in any way
+        if asked == "auto":
+            return stay("the model doesn't run in bf16")
+        raise ShakenError(
+            f"The model fails in bf16 ({cause(error)}). Pass --dtype fp32."
+        ) from error
+    answers = exact.run(block, [Cell(), *map(Cell, lightest.values())])
+    clean = next(answers)[1]
+    effect = min((_distance(logits, clean) for _, logits in answers), default=np.inf)
+    rounding = min(_distance(coarse, clean) / max(effect, 1e-30), 1e9) if lightest else 0.0
+    if rounding > MOST_ROUNDING:
+        if asked == "auto":
+            return stay("bf16 rounding is not small against the lightest noise", rounding)
+        warn(
+            f"bf16 rounding moves the outputs {rounding:.2g} times as far as the lightest noise "
+            "does, so it blurs the result. Pass --dtype fp32."
+        )
+    reason = "asked for" if asked == "bf16" else "its rounding is small against the lightest noise"
+    return rounded, {"dtype": "bf16", "reason": reason, "rounding": rounding}
+
+
+def _distance(logits: torch.Tensor, clean: torch.Tensor) -> float:
+    """Of centred logits, since a shift of them all changes no vote."""
+    spread = float((logits - clean).double().var(1).mean().sqrt())
+    return spread if np.isfinite(spread) else 1e30
+
+
+def seconds_a_pass(engine: Engine, block: Block) -> float:
+    """For one image, from the second of two tries."""
+    batch = block.take(np.arange(min(engine.batch_size, 512)) % len(block))
+    for _ in range(2):
+        started = time.perf_counter()
+        engine.clean(batch).cpu()
+    return (time.perf_counter() - started) / len(batch)

@@ -1,0 +1,124 @@
+"""The working copy of a model. Its weights are always rebuilt from the clean ones."""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from shaken._engine.shortcuts import Shortcuts, agree, nudged, possible_shortcuts, trial_inputs
+from shaken._models.probe import Probed
+from shaken._models.structure import find_head
+
+Shake = Callable[[str, torch.Tensor], object]  # writes the named parameter, shaken, into a tensor
+
+
+class Network:
+    def __init__(
+        self, probed: Probed, shortcuts: Shortcuts, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.reading, self.dtype = probed.reading, dtype
+        self.layout = torch.channels_last if shortcuts.channels_last else torch.contiguous_format
+        exact = torch.promote_types(probed.dtype, torch.float32)
+        self.clean = {
+            name: weight.detach().to(device, exact)
+            for name, weight in probed.module.named_parameters()
+            if weight.is_floating_point()
+        }
+        self.module = shortcuts.rewritten(probed.module).to(device)
+        first_names = {id(weight): name for name, weight in probed.module.named_parameters()}
+        names = {
+            alias: first_names[id(weight)]
+            for alias, weight in probed.module.named_parameters(remove_duplicate=False)
+        }
+        self._folds = [_Fold(self.module, *pair, names) for pair in shortcuts.folds]
+        if dtype != probed.dtype:
+            _lower_precision(self.module, find_head(probed.module, probed.calls), dtype)
+        folded = {alias for fold in self._folds for alias in fold.aliases}
+        self._targets = {
+            names[alias]: weight
+            for alias, weight in self.module.named_parameters(remove_duplicate=False)
+            if alias in names and alias not in folded
+        }
+        largest = max((weight.numel() for weight in self.clean.values()), default=0)
+        self._scratch = torch.empty(largest, dtype=exact, device=device)
+        self._changed = {name for fold in self._folds for name in fold.names.values()}
+        self.load()
+
+    @torch.no_grad()
+    def load(self, names: Collection[str] = (), shake: Shake | None = None) -> None:
+        """Put shaken values into the named parameters, and clean ones into all others."""
+        shaken = set(names)
+        self._changed |= shaken
+
+        def value(name: str, out: torch.Tensor | None = None) -> torch.Tensor:
+            """Noise is added at full precision, whatever the network runs in."""
+            clean = self.clean[name]
+            if shake is None or name not in shaken:
+                return clean
+            if out is None or out.dtype != clean.dtype:
+                out = self._scratch[: clean.numel()].view(clean.shape)
+            shake(name, out)
+            return out
+
+        for name in self._changed & self._targets.keys():
+            self._targets[name].copy_(value(name, self._targets[name]))
+        for fold in self._folds:
+            if not self._changed.isdisjoint(fold.names.values()):
+                fold.write(value)
+        self._changed = shaken
+
+    def prepare(self, normalised: torch.Tensor) -> torch.Tensor:
+        return normalised.to(self.dtype).contiguous(memory_format=self.layout)
+
+    def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.reading.logits(self.module(inputs))
+
+
+class _Fold:
+    """A convolution that also does its batch norm's work, on weights that are already shaken."""
+
+    def __init__(self, module: nn.Module, convolution: str, norm: str, names: dict[str, str]):
+        self.layer: Any = module.get_submodule(convolution)
+        statistics: Any = module.get_submodule(norm)
+        self.mean = statistics.running_mean.clone()
+        self.inverse_spread = (statistics.running_var + statistics.eps).rsqrt()
+        self.aliases = [
+            f"{part}.{kind}" for part in (convolution, norm) for kind in ("weight", "bias")
+        ]
+        roles = zip(("weight", "bias", "gain", "shift"), self.aliases, strict=True)
+        self.names = {role: names[alias] for role, alias in roles if alias in names}
+
+    def write(self, value: Callable[[str], torch.Tensor]) -> None:
+        small = {role: value(name).clone() for role, name in self.names.items() if role != "weight"}
+        scale = small.get("gain", 1) * self.inverse_spread
+        self.layer.bias.copy_((small.get("bias", 0) - self.mean) * scale + small.get("shift", 0))
+        torch.mul(value(self.names["weight"]), scale.view(-1, 1, 1, 1), out=self.layer.weight)
+
+
+def _lower_precision(module: nn.Module, head: str | None, dtype: torch.dtype) -> None:
+    """All but a linear head: logits with three digits would tie, and ties favour low classes."""
+    last = None if head is None else module.get_submodule(head)
+    exact = {}
+    if isinstance(last, nn.Linear):
+        exact = {weight: weight.data for weight in last.parameters()}
+        last.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(),))
+    module.to(dtype)
+    for weight, values in exact.items():
+        weight.data = values
+
+
+@torch.inference_mode()
+def choose_shortcuts(probed: Probed) -> Shortcuts:
+    """The fastest rewrite that answers as the plain model does, under changed weights."""
+    *tried, none = possible_shortcuts(probed)
+    for shortcuts in tried:
+        with suppress(Exception):  # a model's own code may reject a layout in any way
+            network = Network(probed, shortcuts, torch.device("cpu"), probed.dtype)
+            changed = {name: nudged(w) for name, w in network.clean.items() if w.ndim < 2}
+            plain = torch.func.functional_call(probed.module, changed, trial_inputs(probed))
+            network.load(changed, lambda name, out, new=changed: out.copy_(new[name]))  # type: ignore[misc]
+            if agree(network(network.prepare(trial_inputs(probed))), probed.reading.logits(plain)):
+                return shortcuts
+    return none

@@ -1,0 +1,48 @@
+"""The standard normal values behind weight noise: made once a draw, and kept while they fit."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from shaken._noise.keys import weight_normal
+
+_KEPT_ON_CPU = 2**29  # bytes
+_KEPT_SHARE_OF_GPU = 0.25
+_LEAST_VALUES_FOR_THREADS = 2**20
+
+
+class Normals:
+    def __init__(self, seed: int, like: dict[str, torch.Tensor], device: torch.device) -> None:
+        self._seed, self._like, self._device = seed, like, device
+        self._room = _KEPT_ON_CPU
+        if device.type == "cuda":
+            self._room = int(_KEPT_SHARE_OF_GPU * torch.cuda.mem_get_info(device)[0])
+        self._kept: dict[tuple[int, str], torch.Tensor] = {}
+        self._reused: dict[str, torch.Tensor] = {}
+
+    def of(self, draw: int, names: Sequence[str]) -> dict[str, torch.Tensor]:
+        """Valid until the next call."""
+        found = {name: self._kept[draw, name] for name in names if (draw, name) in self._kept}
+        missing = [name for name in names if name not in found]
+        size = sum(self._like[name].numel() for name in missing)
+        keep = 4 * size <= self._room
+
+        @torch.inference_mode()  # each thread has its own mode
+        def make(name: str) -> torch.Tensor:
+            out = None if keep else self._reused.get(name)
+            if out is None:
+                out = torch.empty(self._like[name].shape, dtype=torch.float32, device="cpu")
+                if not keep:
+                    self._reused[name] = out
+            return weight_normal(self._seed, draw, name, out).to(self._device)
+
+        if size < _LEAST_VALUES_FOR_THREADS:
+            made = dict(zip(missing, map(make, missing), strict=True))
+        else:
+            with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+                made = dict(zip(missing, threads.map(make, missing), strict=True))
+        if keep:
+            self._room -= 4 * size
+            self._kept |= {(draw, name): values for name, values in made.items()}
+        return found | made

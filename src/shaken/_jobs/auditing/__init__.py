@@ -1,0 +1,1 @@
+"""The audit: shake, count the votes, and compare runs."""

@@ -1,0 +1,1 @@
+"""The gate: choose a score, certify a cut, and triage new images."""

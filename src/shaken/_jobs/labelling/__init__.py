@@ -1,0 +1,1 @@
+"""Label sets: mosaics, score tables, thresholds and rules."""

@@ -1,0 +1,1 @@
+"""Training: a starting model, its inputs decoded once, and the epochs."""

@@ -1,0 +1,76 @@
+"""The model that training begins with."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from shaken._data.images import Picture
+from shaken._errors import ShakenError, explained
+from shaken._models.architectures import build
+from shaken._models.classifier import Classifier, ModelOptions, load_backbone
+from shaken._models.copying import private_copy
+from shaken._models.outputs import scores_of
+from shaken._models.preprocess import normalise, to_pixels
+from shaken._models.probe import settle_preprocess
+from shaken._models.sources.loaded import Loaded
+from shaken._models.structure import find_head, trace
+from shaken._models.weights import resize_head
+
+_LARGEST_NATIVE_SIDE = 64
+_DEFAULT_SIDE = 32
+
+
+def fresh_model(
+    arch: str, pictures: list[Picture], outputs: int, options: ModelOptions
+) -> tuple[Loaded, nn.Module]:
+    if options.get("weights") is not None or options.get("preprocess") is not None:
+        raise ShakenError(
+            f"{arch} starts afresh. To go on from a trained folder, name that folder."
+        )
+    steps = settle_preprocess(Classifier(nn.Identity(), **options), pictures)
+    if steps.size is None:
+        height, width = pictures[0].shape[:2]
+        native = (
+            len({p.shape[:2] for p in pictures}) == 1 and max(height, width) <= _LARGEST_NATIVE_SIDE
+        )
+        steps = replace(steps, size=(height, width) if native else (_DEFAULT_SIDE, _DEFAULT_SIDE))
+    pixels = to_pixels([steps.fit(steps.standardise(picture)) for picture in pictures])
+    if steps.mean is None and arch != "linear":
+        mean, std = pixels.mean((0, 2, 3)).tolist(), pixels.std((0, 2, 3)).clamp_min(0.01).tolist()
+        steps = replace(
+            steps, mean=tuple(round(m, 3) for m in mean), std=tuple(round(s, 3) for s in std)
+        )
+    module = build(arch, pixels.shape[1:], outputs)
+    architecture = {
+        "source": "shaken",
+        "name": arch,
+        "shape": list(pixels.shape[1:]),
+        "outputs": outputs,
+    }
+    return Loaded(module, steps, None, "logits", architecture), module.get_submodule("head")
+
+
+def with_new_head(
+    model: Any, pictures: list[Picture], outputs: int, options: ModelOptions
+) -> tuple[Loaded, nn.Module]:
+    classifier = load_backbone(model, options)
+    steps = settle_preprocess(classifier, pictures)
+    module = private_copy(classifier.module).to("cpu", torch.float32).eval().requires_grad_()
+    example = normalise(to_pixels([steps.fit(steps.standardise(pictures[0]))]), steps).contiguous()
+    if hasattr(module, "reset_classifier"):  # a timm backbone may come without a head
+        module.reset_classifier(outputs)  # type: ignore[operator]
+    with explained("The model fails on these images", "Check --size."):
+        name = find_head(module, trace(module, example))
+    head = None if name is None else module.get_submodule(name)
+    if not isinstance(head, nn.Linear | nn.Conv2d):
+        raise ShakenError("The model doesn't end in a linear layer, so it has no head to replace.")
+    resize_head(head, outputs)
+    with torch.no_grad():
+        answer = scores_of(module(example))
+    if answer.shape[1] != outputs or (answer.min() >= 0 and abs(answer.sum() - 1) < 1e-5):
+        raise ShakenError("The model doesn't return its last layer's logits. Make it return them.")
+    function = classifier._loaded.function
+    architecture = None if function else classifier._loaded.architecture
+    return Loaded(module, steps, None, "logits", architecture, function), head

@@ -1,0 +1,1 @@
+"""What one draw does to weights, pixels or the view."""

@@ -1,0 +1,52 @@
+"""All randomness, as a function of its key. The CPU makes it, so every device gets the same."""
+
+import hashlib
+import math
+from functools import lru_cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_OFFSET_BITS = 18
+
+
+def _digest(*key: object) -> bytes:
+    return hashlib.sha256("/".join(map(str, key)).encode()).digest()
+
+
+def _normal(out: torch.Tensor, *key: object) -> torch.Tensor:
+    return out.normal_(generator=torch.Generator().manual_seed(int.from_bytes(_digest(*key)[:8])))
+
+
+def weight_normal(seed: int, draw: int, name: str, out: torch.Tensor) -> torch.Tensor:
+    return _normal(out, "weights", seed, draw, name)
+
+
+def view_uniform(seed: int, draw: int) -> tuple[float, ...]:
+    return tuple((np.frombuffer(_digest("views", seed, draw), "<u4") / 2**32).tolist())
+
+
+def pixel_normal(
+    seed: int, draw: int, hashes: NDArray[np.uint64], out: torch.Tensor
+) -> torch.Tensor:
+    """Fill channels-last `out` with normal values that each image's hash decides.
+
+    Seeding a generator for each image costs more than a small model's whole pass. So a draw makes
+    one long run of values, and each image takes a stretch of it that starts where its hash says.
+    """
+    size = math.prod(out.shape[1:])
+    run, multiplier = _pixel_run(seed, draw, size, out.device)
+    starts = torch.from_numpy(((hashes * multiplier) >> (64 - _OFFSET_BITS)).astype(np.int64))
+    flat = out.permute(0, 2, 3, 1).view(len(out), size)
+    torch.index_select(run.unfold(0, size, 1), 0, starts.to(out.device), out=flat)
+    return out
+
+
+@lru_cache(maxsize=16)
+def _pixel_run(
+    seed: int, draw: int, size: int, device: torch.device
+) -> tuple[torch.Tensor, np.uint64]:
+    multiplier = np.uint64(int.from_bytes(_digest("offsets", seed, draw)[:8]) | 1)
+    run = torch.empty(size + 2**_OFFSET_BITS, dtype=torch.float32, device="cpu")
+    return _normal(run, "pixels", seed, draw).to(device), multiplier

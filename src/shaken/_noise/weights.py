@@ -1,0 +1,38 @@
+"""Gaussian noise on parameters."""
+
+import torch
+from torch import nn
+
+from shaken._noise.kinds import WeightNoise
+
+
+class Weights(WeightNoise):
+    """W + σN on every parameter."""
+
+    name = "weights"
+    heaviest = 100.0
+
+    def shake(self, weight: torch.Tensor, normal: torch.Tensor, sigma: float) -> torch.Tensor:
+        return self.shake_into(torch.empty_like(weight), weight, normal, sigma)
+
+    def shake_into(
+        self, out: torch.Tensor, weight: torch.Tensor, normal: torch.Tensor, sigma: float
+    ) -> torch.Tensor:
+        return torch.add(weight, normal, alpha=sigma, out=out)
+
+
+class RelativeWeights(Weights):
+    """W + σ·rms·N, with the RMS of each output filter. Biases and gains stay as they are."""
+
+    name = "weights-relative"
+
+    def touches(self, name: str, weight: torch.Tensor, layer: nn.Module) -> bool:
+        # Gains can have several dimensions: LayerNorm over a map, or a layer scale of (C, 1, 1).
+        gain = isinstance(layer, nn.LayerNorm | nn.RMSNorm) or weight.shape[1:] == (1, 1)
+        return weight.ndim > 1 and not gain and not name.endswith(("bias", "gamma", "beta"))
+
+    def shake_into(
+        self, out: torch.Tensor, weight: torch.Tensor, normal: torch.Tensor, sigma: float
+    ) -> torch.Tensor:
+        length = torch.linalg.vector_norm(weight, dim=tuple(range(1, weight.ndim)), keepdim=True)
+        return torch.addcmul(weight, normal, length * (sigma / weight[0].numel() ** 0.5), out=out)

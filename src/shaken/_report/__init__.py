@@ -1,0 +1,1 @@
+"""Tables of numbers -> figures, one HTML page, and text for a terminal."""

@@ -1,0 +1,186 @@
+"""An audit's page."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from shaken._report.audit_figures import (
+    MOST_BARS,
+    against_sigma,
+    eac_bars,
+    eac_graph,
+    fragility_bars,
+)
+from shaken._report.audit_findings import cautions, curves_of, findings, weakest_first
+from shaken._report.audit_gallery import Shown, galleries
+from shaken._report.page import Page, Panel, Part, Plot, Section, Table
+from shaken._report.words import (
+    MISSING,
+    noise_name,
+    number,
+    percent,
+    setting_name,
+    skipped,
+    with_interval,
+)
+from shaken._stats.stability import LAMBDAS, PerImage, Votes
+from shaken._store.files import Json
+
+_MOST_PANELS = 24
+_MOST_CURVES = 7
+_MOST_CLASS_ROWS = 200
+
+
+def audit_page(
+    summary: Json,
+    names: Sequence[str],
+    found: Votes,
+    images: list[PerImage],
+    shown: Shown,
+    pictures: dict[str, bytes],
+) -> Page:
+    results, blocks = summary["results"], summary["fragility"]
+    curves = curves_of(results)
+    worst = sorted(curves, key=lambda name: -curves[name][-1]["flips"])
+    drawn = {name: curve for name, curve in curves.items() if name in worst[:_MOST_CURVES]}
+    overview: list[Part] = [
+        figures_table(results, full=True),
+        Plot(
+            "against sigma",
+            "The further right a curve stays flat, the more noise the model bears. Bands are 95% "
+            "intervals.",
+            partial(against_sigma, drawn),
+        ),
+    ]
+    if summary["best_sigma"] and len(results) > len(curves):
+        rows = [
+            [noise_name(best), *(f"{best['sigma'][w]:g}" for w in LAMBDAS)]
+            for best in summary["best_sigma"]
+        ]
+        note = "The best σ, with the highest PSI, for each λ. PSIs of different λ don't compare."
+        overview.append(Table(note, ["noise", *(f"λ = {weight}" for weight in LAMBDAS)], rows))
+    sections, headline = [Section("How much noise it bears", overview)], [figures_table(results)]
+    if blocks:
+        ranking = Table(
+            "Each block shaken alone, on average over σ.",
+            ["block", "flips", "PI", "weights"],
+            [
+                [noise_name(b), percent(b["flips"]), number(b["pi"]), percent(b["weights_shaken"])]
+                for b in blocks
+            ],
+        )
+        note = "The longer the bar, the more the answers depend on that block's exact weights."
+        sections.append(
+            Section(
+                "Fragile blocks",
+                [Plot("fragility", note, partial(fragility_bars, blocks)), ranking],
+            )
+        )
+        headline.append(ranking)
+    ranked = sorted(
+        range(len(results)),
+        key=lambda at: (at != shown.focus, worst.index(noise_name(results[at]))),
+    )
+    panels = [
+        Panel(
+            noise_name(results[at]),
+            f"{results[at]['sigma']:g}",
+            _detail(results[at], images[at], found, names),
+            at == shown.focus,
+        )
+        for at in sorted(ranked[:_MOST_PANELS])
+    ]
+    sections.append(Section("Entropy, accuracy and certainty", panels=panels))
+    return Page(
+        f"Audit of {summary['model']}",
+        f"{summary['images']:,} images of {summary['data']}, {summary['draws']} draws, "
+        f"seed {summary['seed']}, {summary['dtype']}",
+        findings(summary, results[shown.focus]),
+        headline,
+        [*sections, *galleries(summary, names, found, shown, pictures)],
+        cautions(results) + skipped(summary["unreadable"]),
+    )
+
+
+def figures_table(results: list[Json], full: bool = False) -> Table:
+    labelled = results[0]["pi"] is not None
+    weights = LAMBDAS if full else ("1",)
+
+    def cells(result: Json) -> dict[str, str]:
+        def figure(key: str) -> str:
+            return with_interval(result[key], result["intervals"][key])
+
+        row = {"noise": noise_name(result), "σ": f"{result['sigma']:g}"}
+        if labelled:
+            row |= {"accuracy": number(result["accuracy"]), "PI": figure("pi")}
+            for weight in weights:
+                row[f"PSI({weight})"] = with_interval(
+                    result["psi"][weight], result["intervals"]["psi"][weight]
+                )
+        row |= {
+            key: figure(key)
+            for key in ("entropy", "flips")
+            if full or not labelled or key == "entropy"
+        }
+        if "invalid_votes" not in result:  # a comparison has only the differences
+            return row
+        if labelled and full:
+            row["corr(a, H)"] = (
+                "undefined" if result["correlation"] is None else figure("correlation")
+            )
+            row["per draw"] = number(result["draw_correlation"])
+        flags = {
+            "collapse": result["fallback_classes"],
+            f"{result['invalid_votes']:,} invalid": result["invalid_votes"],
+            "corr undefined": labelled and not full and result["correlation"] is None,
+        }
+        return row | {
+            "shaken": percent(result["weights_shaken"]),
+            "": ", ".join(filter(flags.get, flags)),
+        }
+
+    rows = [cells(result) for result in results]
+    note = (
+        "PI is the accuracy lost; lower is better. PSI adds how well entropy shows the errors; higher "
+        "is better. Flips is the share of votes that leave the clean answer, and shaken the share of "
+        "weights that get noise. ± gives 95% intervals over images and draws. Click a heading to sort."
+    )
+    return Table(note, list(rows[0]), [list(row.values()) for row in rows])
+
+
+def _detail(result: Json, images: PerImage, found: Votes, names: Sequence[str]) -> list[Part]:
+    weakest, where = weakest_first(result), setting_name(result)
+    bars = result["classes"] if len(weakest) <= MOST_BARS else weakest[:MOST_BARS]
+    groups = found.clean if found.labels is None else found.labels
+    figures = ("accuracy", "certainty", "entropy", "flips")
+    parts: list[Part] = [
+        Plot(
+            f"EAC graph, {where}",
+            "Each marker is a class's images on one spot: the larger, the more. Numbers count the "
+            "fullest spots. A falling line means that entropy shows the errors.",
+            partial(eac_graph, result, images, groups, names),
+        ),
+        Plot(
+            f"EAC bars, {where}",
+            "A stable class has high accuracy and certainty, and low entropy."
+            + f" These are the {MOST_BARS} weakest classes." * (len(weakest) > MOST_BARS),
+            partial(eac_bars, bars, len(names)),
+        ),
+        Table(
+            "The weakest classes first."
+            + " The JSON has them all." * (len(weakest) > _MOST_CLASS_ROWS),
+            ["class", "images", *figures],
+            [
+                [row["class"], str(row["images"]), *(number(row.get(key)) for key in figures)]
+                for row in weakest[:_MOST_CLASS_ROWS]
+            ],
+        ),
+    ]
+    if result["swings"]:
+        rows = [
+            [f" {MISSING} ".join(swing["classes"]), str(swing["votes"])]
+            for swing in result["swings"]
+        ]
+        parts.append(
+            Table("The pairs of classes that votes swing between.", ["pair", "votes"], rows)
+        )
+    return parts

@@ -1,0 +1,127 @@
+"""An audit's figures."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shaken._report.canvas import COLOURS, MARKERS, canvas, legend, literal, style
+from shaken._stats import Array
+from shaken._stats.stability import PerImage
+from shaken._store.files import Json
+
+MOST_BARS = 25
+
+
+def against_sigma(curves: dict[str, list[Json]]) -> Any:
+    labelled = all(result["pi"] is not None for results in curves.values() for result in results)
+    shown = {"pi": "PI (accuracy lost)", "psi": "PSI(1)"}
+    if not labelled:
+        shown = {"flips": "share of votes that flip", "entropy": "mean entropy"}
+    figure, plots = canvas(*(("σ", label) for label in shown.values()))
+    sigmas = [result["sigma"] for results in curves.values() for result in results]
+    for plot, key in zip(plots, shown, strict=True):
+        for at, (name, results) in enumerate(curves.items()):
+            results = sorted(results, key=lambda result: result["sigma"])
+            across = [result["sigma"] for result in results]
+            values, bands = (
+                [part[key] for part in parts]
+                for parts in (results, [r["intervals"] for r in results])
+            )
+            if key == "psi":
+                values, bands = [value["1"] for value in values], [band["1"] for band in bands]
+            plot.plot(across, values, label=literal(name, 44), markersize=5, **style(at))
+            if None not in bands:
+                plot.fill_between(
+                    across, *np.transpose(bands), color=style(at)["color"], alpha=0.15, lw=0
+                )
+        if min(sigmas) > 0:
+            plot.set_xscale("log")
+            plot.xaxis.set_major_formatter("{x:g}")
+            plot.xaxis.set_minor_formatter("{x:g}" if max(sigmas) < 8 * min(sigmas) else "")
+    legend(figure, plots[0])
+    return figure
+
+
+def eac_graph(result: Json, images: PerImage, groups: Array, names: Sequence[str]) -> Any:
+    """Images of a class that share a spot are one marker, whose area counts them."""
+    height = 1 - images.flips if images.accuracy is None else images.accuracy
+    up = "share of votes for the clean answer" if images.accuracy is None else "accuracy"
+    figure, (plot,) = canvas(("entropy of the votes (nats)", up), height=4.6)
+    counts = np.bincount(groups)
+    present = np.flatnonzero(counts)
+    crowded = len(present) > len(MARKERS)
+    own = (
+        present[np.argsort(-counts[present], kind="stable")[: len(MARKERS) - 1]]
+        if crowded
+        else present
+    )
+    kinds = [(names[at], groups == at) for at in own.tolist()]
+    if crowded:
+        kinds.append(("all other classes", ~np.isin(groups, own)))
+    spots = np.round(images.entropy / 0.02).astype(int) * 101 + np.round(height * 100).astype(int)
+    fullest = max(np.bincount(spots[members]).max() for _, members in kinds)
+    width = max(float(images.entropy.max()), 0.5)
+    for at, (name, members) in enumerate(kinds):
+        found, which, sizes = np.unique(spots[members], return_inverse=True, return_counts=True)
+        # The classes stand in a small ring around their spot, so that none hides another.
+        turn = 2 * np.pi * at / len(kinds)
+        dots = plot.scatter(
+            found // 101 * 0.02 + 0.013 * width * np.cos(turn),
+            found % 101 / 100 + 0.024 * np.sin(turn),
+            s=9 + 110 * np.sqrt((sizes - 1) / max(fullest - 1, 8)),
+            c=np.bincount(which, images.certainty[members]) / sizes,
+            marker=MARKERS[at],
+            vmin=0,
+            vmax=1,
+            cmap="viridis",
+            edgecolors="#333",
+            linewidths=0.25,
+        )
+        plot.plot([], [], MARKERS[at], color="#555", markersize=5, label=literal(name, 20))
+    totals = np.bincount(spots)
+    for spot in np.argsort(-totals)[:6]:
+        if totals[spot] > 1:
+            place = spot // 101 * 0.02 + 0.03 * width, spot % 101 / 100 + 0.025
+            plot.text(*place, f"{totals[spot]:,}", fontsize=8)
+    if result["windows"]:
+        across, means = np.transpose([[w["entropy"], w["accuracy"]] for w in result["windows"]])
+        plot.plot(across, means, "x", color=COLOURS[1], markersize=9, mew=2, label="window means")
+        if line := result["regression"]:
+            fitted = line["intercept"] + line["slope"] * across
+            plot.plot(across, fitted, "--", color=COLOURS[1], label="regression")
+    plot.set(ylim=(-0.07, 1.09), xlim=(-0.05 * width, 1.08 * width))
+    figure.colorbar(dots, label="certainty", pad=0.01, aspect=30)
+    legend(figure, plot)
+    return figure
+
+
+def eac_bars(classes: list[Json], class_count: int) -> Any:
+    figure, (plot,) = canvas(("", "mean over the class's images"))
+    bars = {
+        "accuracy": [row.get("accuracy") for row in classes],
+        "certainty": [row["certainty"] for row in classes],
+        "entropy / ln(classes)": [row["entropy"] / np.log(class_count) for row in classes],
+    }
+    for at, (label, values) in enumerate(bars.items()):
+        if None not in values:
+            places = np.arange(len(classes)) + 0.27 * (at - 1)
+            plot.bar(places, values, 0.27, label=label, color=COLOURS[(0, 5, 1)[at]])
+    names = [literal(row["class"], 18) for row in classes]
+    slanted = {"rotation": 40, "ha": "right"} if max(map(len, names)) * len(names) > 70 else {}
+    plot.set_xticks(range(len(classes)), names, fontsize=9, **slanted)
+    plot.set_ylim(0, 1.02)
+    plot.xaxis.grid(False)
+    legend(figure, plot)
+    return figure
+
+
+def fragility_bars(blocks: list[Json]) -> Any:
+    blocks = blocks[:MOST_BARS]
+    figure, (plot,) = canvas(("share of votes that flip", ""), height=1 + 0.24 * len(blocks))
+    plot.barh(range(len(blocks)), [block["flips"] for block in blocks], color=COLOURS[0])
+    plot.set_yticks(
+        range(len(blocks)), [literal(block["layers"], 44) for block in blocks], fontsize=9
+    )
+    plot.invert_yaxis()
+    return figure

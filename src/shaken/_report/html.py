@@ -1,0 +1,43 @@
+"""Pages -> one HTML file with everything inside it."""
+
+import base64
+import io
+import warnings
+from collections.abc import Sequence
+
+from shaken._report.page import Page, Plot
+
+
+def _data_url(kind: str, content: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _drawn(plot: Plot) -> str:
+    from PIL import Image
+
+    figure, raw, packed = plot.draw(), io.BytesIO(), io.BytesIO()
+    with warnings.catch_warnings():
+        # The tables show the names that the plots' font has no letters for.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(raw, format="tiff", dpi=130, facecolor="white")
+    # A palette makes a plot a third of the size, and looks the same.
+    Image.open(raw).convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(packed, "PNG")
+    return _data_url("png", packed.getvalue())
+
+
+def to_html(pages: Sequence[Page]) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("shaken._report"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters |= {
+        "drawn": _drawn,
+        "jpeg": lambda content: _data_url("jpeg", content),
+        "kind": lambda part: type(part).__name__,
+    }
+    return environment.get_template("report.html").render(pages=pages)

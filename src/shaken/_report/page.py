@@ -1,0 +1,71 @@
+"""What a report is made of. Every string in it is plain text."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Table:
+    note: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    note: str  # how to read it
+    draw: "Callable[[], Figure]"
+
+
+@dataclass(frozen=True)
+class Tile:
+    jpeg: bytes | None
+    name: str
+    lines: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Gallery:
+    note: str
+    strips: Sequence[tuple[str, Sequence[Tile]]]
+
+
+Part = Table | Plot | Gallery
+
+
+@dataclass(frozen=True)
+class Panel:
+    """Parts that are shown while the two switches stand at `noise` and `sigma`."""
+
+    noise: str
+    sigma: str
+    parts: Sequence[Part]
+    first: bool = False
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    parts: Sequence[Part] = ()
+    panels: Sequence[Panel] = ()
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    subtitle: str
+    findings: Sequence[str]
+    headline: Sequence[Table] = ()  # what a terminal shows
+    sections: Sequence[Section] = ()
+    cautions: Sequence[str] = field(default_factory=tuple)
+
+    def plots(self) -> Iterator[Plot]:
+        for section in self.sections:
+            for part in (*section.parts, *(p for panel in section.panels for p in panel.parts)):
+                if isinstance(part, Plot):
+                    yield part

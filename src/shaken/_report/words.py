@@ -1,0 +1,43 @@
+"""Numbers and settings as people read them."""
+
+from collections.abc import Sequence
+
+from shaken._store.files import Json
+
+MISSING = "–"
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    return MISSING if value is None else f"{round(value, digits) + 0.0:.{digits}f}"
+
+
+def percent(value: float | None) -> str:
+    if value is None:
+        return MISSING
+    return f"{100 * value:.2g}%" if 0 < abs(value) < 0.01 else f"{value:.1%}"
+
+
+def with_interval(value: float | None, interval: Sequence[float] | None) -> str:
+    if value is None or interval is None:
+        return number(value)
+    return f"{number(value)} ±{number((interval[1] - interval[0]) / 2)}"
+
+
+def noise_name(setting: Json) -> str:
+    whole = setting["layers"] in (None, "all")
+    return str(setting["noise"] if whole else f"{setting['noise']} on {setting['layers']}")
+
+
+def setting_name(setting: Json) -> str:
+    return f"{noise_name(setting)} at σ = {setting['sigma']:g}"
+
+
+def series(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def skipped(unreadable: dict[str, str]) -> list[str]:
+    if not unreadable:
+        return []
+    first = "; ".join(f"{name} ({reason})" for name, reason in list(unreadable.items())[:5])
+    return [f"{len(unreadable)} images could not be used: {first}."]

@@ -1,0 +1,105 @@
+"""A cut on a fixed score, with a finite-sample guarantee (Learn then Test, arXiv 2110.01052)."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from scipy.special import expit
+
+from shaken._stats import Array
+from shaken._stats.bounds import binomial_p, passed_in_turn
+
+ACCEPT_ALL = -1e30  # images that must be reviewed score −inf, which is lower still
+
+_CUTS = 200
+_LEVEL_AT_BEST_START = 0.8
+
+
+@dataclass(frozen=True)
+class Promise:
+    max_error: float
+    confidence: float
+    max_miss: Mapping[int, float] = field(default_factory=dict)  # true class -> rate
+
+
+@dataclass(frozen=True)
+class Judged:
+    """Labelled images under a score."""
+
+    odds: Array  # the log-odds that the answer is right
+    wrong: Array  # 0 or 1, or the chance of it
+    labels: Array
+
+    def p_values(self, cuts: Array, promise: Promise, scale: float = 1.0) -> Array:
+        """For each cut, the largest p-value among the promise's parts, with counts scaled."""
+        order = np.argsort(-self.odds)
+        accepted = np.searchsorted(-self.odds[order], -cuts, "right")
+
+        def errors(wrong: Array) -> Array:
+            return np.asarray(np.append(0, np.cumsum(wrong[order]))[accepted] * scale)
+
+        worst = binomial_p(errors(self.wrong), accepted * scale, promise.max_error)
+        for label, rate in promise.max_miss.items():
+            own = self.labels == label
+            missed = binomial_p(errors(self.wrong * own), np.asarray(own.sum() * scale), rate)
+            worst = np.maximum(worst, missed)
+        return worst
+
+
+def candidate_cuts(odds: Array) -> Array:
+    """From strict to lenient. Each lies between two scores, so float noise flips no tie."""
+    ranked = np.sort(odds[np.isfinite(odds)])[::-1]
+    gaps = np.flatnonzero(ranked[:-1] - ranked[1:] > 1e-6)
+    wanted = np.searchsorted(gaps, np.linspace(0, len(ranked), _CUTS, endpoint=False))
+    chosen = gaps[np.unique(wanted[wanted < len(gaps)])]
+    return np.append((ranked[chosen] + ranked[chosen + 1]) / 2, ACCEPT_ALL)
+
+
+def _forecast(fitting: Judged, cuts: Array, promise: Promise, images: int) -> Array:
+    """The p-values to expect from so many fresh images. The fitted chances smooth the errors."""
+    smoothed = replace(fitting, wrong=(fitting.wrong + expit(-fitting.odds)) / 2)
+    return smoothed.p_values(cuts, promise, images / len(fitting.odds))
+
+
+def likely_cut(fitting: Judged, promise: Promise, images: int) -> float:
+    cuts = candidate_cuts(fitting.odds)
+    expected = _forecast(fitting, cuts, promise, images)
+    passing = np.flatnonzero(expected <= 1 - promise.confidence)
+    return float(cuts[passing[-1] if len(passing) else np.argmin(expected)])
+
+
+def certify(fitting: Judged, fresh: Judged, promise: Promise) -> float | None:
+    """The most lenient cut that keeps the promise, or None.
+
+    The fitting images settle which cuts are tested and at what level; only `fresh` ones test them.
+    Most of the level starts where a pass is likeliest, and the rest is spread in case that fails.
+    """
+    cuts = candidate_cuts(fitting.odds)
+    shares = np.full(len(cuts), (1 - _LEVEL_AT_BEST_START) / len(cuts))
+    shares[np.argmin(_forecast(fitting, cuts, promise, len(fresh.odds)))] += _LEVEL_AT_BEST_START
+    passed = passed_in_turn(fresh.p_values(cuts, promise), shares * (1 - promise.confidence))
+    return float(cuts[passed][-1]) if passed.any() else None
+
+
+def lowest_error(fitting: Judged, fresh: Judged, promise: Promise) -> float | None:
+    """The lowest limit on the error, to two digits, that these images would certify."""
+    for power in range(-5, -1):
+        for limit in (round(digits * 10.0**power, 6) for digits in range(10, 100)):
+            asked = Promise(limit, promise.confidence)
+            if certify(fitting, fresh, asked) is not None:
+                return limit
+    return None
+
+
+def images_needed(seen: Judged, promise: Promise, at_least: int) -> int | None:
+    """About how many certification images would do, if they erred as those seen. None: no number."""
+    cuts = candidate_cuts(seen.odds)
+    # A clean run at the top of a small sample is mostly luck, so count half an error more.
+    wrong = seen.wrong + 0.5 * (np.arange(len(seen.odds)) == np.argmax(seen.odds))
+    level = _LEVEL_AT_BEST_START * (1 - promise.confidence)
+    for judged in (replace(seen, wrong=wrong), seen):
+        for images in at_least * 1.1 ** np.arange(1, 120):
+            if judged.p_values(cuts, promise, images / len(seen.odds)).min() <= level:
+                return math.ceil(images)
+    return None

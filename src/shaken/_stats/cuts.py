@@ -1,0 +1,89 @@
+"""The cut on scores with the best F1, and cuts that guarantee a recall or a precision."""
+
+import numpy as np
+from scipy.special import expit, ndtri
+
+from shaken._stats import Array
+from shaken._stats.bounds import bounded_mean_p, passed_in_turn
+from shaken._stats.logistic import log_odds
+from shaken._stats.ranking import tally
+from shaken._stats.sets import micro_f1
+
+FEWEST_POSITIVES = 10  # a class with fewer has no cut of its own
+
+_FOLDS = 5
+# Fixed in advance, as the tests require. In log-odds, from strict to lenient.
+_SHIFTS = np.arange(320, -321, -1) / 20
+
+
+def _between(values: Array, at: int) -> float:
+    """A cut that names the scores down to `values[at]`, halfway to the next one."""
+    return float(values[at : at + 2].mean())
+
+
+def shared_cuts(scores: Array, present: Array) -> Array:
+    values, hits, misses = tally(scores.ravel(), present.ravel())
+    best = int(np.argmax(2 * hits / (hits + misses + hits[-1])))
+    return np.full(scores.shape[1], _between(values, best))
+
+
+def class_cuts(scores: Array, present: Array) -> Array:
+    """The best micro-F1, by Dinkelbach's method: at F1 = f, a name is worth (right − f / 2)."""
+    cuts = shared_cuts(scores, present)
+    common = np.flatnonzero(present.sum(0) >= FEWEST_POSITIVES)
+    tallies = {at: tally(scores[:, at], present[:, at]) for at in common}
+    reached = -1.0
+    while (f1 := micro_f1(scores >= cuts, present)) > reached:
+        reached = f1
+        for at, (values, hits, misses) in tallies.items():
+            cuts[at] = _between(values, int(np.argmax(hits - f1 / 2 * (hits + misses))))
+    return cuts
+
+
+def held_out_f1(scores: Array, present: Array) -> dict[str, float]:
+    """Each kind of cut's F1 on pictures that played no part in choosing it."""
+    folds = np.random.default_rng(0).permutation(len(scores)) % _FOLDS
+    found = {}
+    for kind, choose in (("shared", shared_cuts), ("per-class", class_cuts)):
+        named = np.zeros_like(present)
+        for fold in np.unique(folds):
+            held = folds == fold
+            named[held] = scores[held] >= choose(scores[~held], present[~held])
+        found[kind] = micro_f1(named, present)
+    return found
+
+
+def guaranteed_cuts(
+    scores: Array, present: Array, base: Array, measure: str, least: float, confidence: float
+) -> Array | None:
+    """The shift of `base` with the best F1 among those certified to reach `least`.
+
+    `measure` is "recall", averaged over pictures that hold a class, or "precision", averaged over
+    pictures that are given one. `base` must not come from these pictures.
+    """
+    family = expit(log_odds(base) + _SHIFTS[:, None])
+    if measure == "recall":
+        family = np.vstack([np.zeros_like(base), family[::-1]])
+    held = present.sum(1)
+    losses, pictures, f1, pooled = np.zeros((4, len(family)))
+    for at, cuts in enumerate(family):
+        named = scores >= cuts
+        hits, given = (named & present).sum(1), named.sum(1)
+        whole = held if measure == "recall" else given
+        pictures[at] = np.count_nonzero(whole)
+        losses[at] = np.sum((whole - hits) / whole.clip(1))
+        f1[at] = 2 * hits.sum() / (given.sum() + held.sum())
+        pooled[at] = _pooled_lower_bound(hits, whole, confidence)
+    # Recall only falls along the family, so its first test can hold the whole level.
+    shares = np.arange(len(family)) == 0 if measure == "recall" else np.ones(len(family))
+    levels = (1 - confidence) * shares / shares.sum()
+    passed = passed_in_turn(bounded_mean_p(losses, pictures, 1 - least), levels)
+    # Users also see the micro-average, which counts crowded pictures more.
+    passed &= pooled >= least
+    return family[np.argmax(np.where(passed, f1, -1))] if passed.any() else None
+
+
+def _pooled_lower_bound(hits: Array, whole: Array, confidence: float) -> float:
+    total = max(whole.sum(), 1)
+    ratio = hits.sum() / total
+    return float(ratio - ndtri(confidence) * np.linalg.norm(hits - ratio * whole) / total)

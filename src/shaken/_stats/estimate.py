@@ -1,0 +1,78 @@
+"""Intervals that cover both the sample of images and the sample of draws."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import stdtrit
+
+from shaken._stats import Array
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A figure, with what each image and each draw adds to it.
+
+    Estimates from the same images and draws subtract term by term, which pairs them.
+    """
+
+    value: float
+    terms: Array  # (images,): to first order, the value is their mean plus a constant
+    without: Array  # (images, draws): each term with one draw left out
+
+    @classmethod
+    def mean(cls, terms: Array, without: Array) -> "Estimate":
+        return cls(float(terms.mean()), terms, without)
+
+    @classmethod
+    def share(cls, hits: Array) -> "Estimate":
+        """The share of true cells in (images, draws)."""
+        draws = hits.shape[1]
+        totals = hits.sum(1)
+        without = np.subtract(totals[:, None], hits, dtype=np.float32) / max(draws - 1, 1)
+        return cls.mean(totals / draws, without)
+
+    @classmethod
+    def correlation(cls, x: "Estimate", y: "Estimate") -> "Estimate | None":
+        """Pearson's r between the terms of two means. None where either is constant."""
+        if min(np.ptp(x.terms), np.ptp(y.terms)) < 1e-12:
+            return None
+        x_spread, y_spread = float(x.terms.std()), float(y.terms.std())
+        value = float(np.mean((x.terms - x.value) * (y.terms - y.value)) / x_spread / y_spread)
+
+        def influence(xs: Array, ys: Array) -> Array:
+            u, v = (xs - x.value) / x_spread, (ys - y.value) / y_spread
+            return u * v - value / 2 * (u * u + v * v)
+
+        return cls(value, influence(x.terms, y.terms), influence(x.without, y.without))
+
+    def minus(self, other: "Estimate", times: float = 1.0) -> "Estimate":
+        return Estimate(
+            self.value - times * other.value,
+            self.terms - times * other.terms,
+            self.without - times * other.without,
+        )
+
+    def interval(self, *, cautious: bool = False) -> list[float] | None:
+        """The 95% interval, or None with one image or one draw.
+
+        The spread over images holds all the noise that is particular to an image. The jackknife
+        over draws adds what a draw does to all images alike. `cautious` allows for one more image
+        that differs, so that seeing no spread doesn't pass for certainty.
+        """
+        images, draws = self.without.shape
+        if min(images, draws) < 2:
+            return None
+        shifts = self.without - (self.without @ np.full(draws, 1 / draws, np.float32))[:, None]
+        common = np.full(images, 1 / images, np.float32) @ shifts
+        jackknife = (draws - 1) / draws * float(common @ common)
+        total = (draws - 1) / draws * float(np.einsum("ij,ij->", shifts, shifts)) / images
+        counted_twice = (total - jackknife) / (images - 1)
+        by_images = float(self.terms.var(ddof=1)) / images + cautious / images**2
+        by_draws = max(jackknife - counted_twice, 0)
+        variance = by_images + by_draws
+        if variance < 1e-18:
+            return [self.value, self.value]
+        # Satterthwaite's degrees of freedom: ten draws measure their own spread poorly.
+        freedom = variance**2 / (by_images**2 / (images - 1) + by_draws**2 / (draws - 1))
+        reach = float(stdtrit(freedom, 0.975)) * variance**0.5
+        return [self.value - reach, self.value + reach]

@@ -1,0 +1,45 @@
+"""Scoring label sets against the truth."""
+
+import numpy as np
+
+from shaken._stats import Array
+
+
+def micro_f1(named: Array, present: Array) -> float:
+    return float(2 * (named & present).sum() / max(named.sum() + present.sum(), 1))
+
+
+class SetScore:
+    """Running counts over (pictures, classes) masks, so that a stream needs no memory."""
+
+    def __init__(self, classes: int) -> None:
+        self.hits, self.named, self.present = np.zeros((3, classes), np.int64)
+        self.pictures = self.exact = 0
+
+    def add(self, named: Array, present: Array) -> None:
+        self.hits += (named & present).sum(0)
+        self.named += named.sum(0)
+        self.present += present.sum(0)
+        self.pictures += len(named)
+        self.exact += int((named == present).all(1).sum())
+
+    def figures(self) -> dict[str, float]:
+        """Macro averages run over the classes that are present or named somewhere."""
+        hits, named, present = self.hits, self.named, self.present
+        seen = named + present > 0
+
+        def micro(part: Array, whole: Array) -> float:
+            return float(part.sum() / max(whole.sum(), 1))
+
+        def macro(part: Array, whole: Array) -> float:
+            return float((part / whole.clip(1))[seen].sum() / max(seen.sum(), 1))
+
+        return {
+            "f1": micro(2 * hits, named + present),
+            "precision": micro(hits, named),
+            "recall": micro(hits, present),
+            "macro_f1": macro(2 * hits, named + present),
+            "macro_precision": macro(hits, named),
+            "macro_recall": macro(hits, present),
+            "exact_match": self.exact / max(self.pictures, 1),
+        }
