@@ -1,16 +1,19 @@
 """Class names, and matching the names in data to them."""
 
 import hashlib
+import os
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from shaken._data.images import Labels, Rows
-from shaken._errors import ShakenError, listed
+from shaken._errors import ShakenError, explained, listed
+from shaken._store.files import Location
 
 
 @dataclass(frozen=True)
@@ -123,3 +126,22 @@ def match_labels(labels: Labels, classes: Classes | None, outputs: int) -> tuple
     table = np.zeros(len(labels.names), np.int64)
     table[used] = targets
     return table[labels.codes], classes or Classes.numbered(outputs)
+
+
+def parse_class_names(given: Location | Sequence[str]) -> list[str]:
+    if not isinstance(given, str | os.PathLike):
+        names = [str(name) for name in given]
+    elif os.path.isfile(given):  # noqa: PTH113 - Path.is_file raises on a long list of names
+        with explained(f"Could not read {given}", "Save it as UTF-8, with one class a line."):
+            names = [
+                line for line in Path(given).read_text("utf-8-sig").splitlines() if line.strip()
+            ]
+    else:
+        names = str(given).split(",")
+    names = [name.strip() for name in names]
+    if len(names) < 2 or not all(names):
+        raise ShakenError(
+            f"--classes takes two or more names, as a,b,c or as a file with one a line; {given!r} "
+            "is neither."
+        )
+    return names

@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -21,6 +22,9 @@ SPLITS = {"train": ("train", "training"), "test": ("test", "testing", "validatio
 
 class Unreadable(Exception):
     """One image can't be decoded. Jobs name it and go on, unless they are strict."""
+
+    def stops(self, image: str) -> ShakenError:
+        return ShakenError(f"Can't read {image}: {self}. Mend or remove it, or drop --strict.")
 
 
 class Pictures(Protocol):
@@ -108,12 +112,27 @@ class Images:
     def sample(self, count: int | None, seed: int) -> "Images":
         return self.take(sample_rows(len(self), count, seed))
 
-    def fingerprint(self) -> str:
+    def readable(self, indices: Iterable[int]) -> list[Picture]:
+        pictures = []
+        for index in indices:
+            with suppress(Unreadable):
+                pictures.append(self[index])
+        return pictures
+
+    def fingerprint(self, groups: Rows | None = None) -> str:
         """Covers names and labels. Pixels are checked block by block, as they are read."""
         digest = hashlib.sha256("\0".join(self.ids).encode())
         if self.labels is not None:
             digest.update("\0".join(self.labels.names).encode() + self.labels.codes.tobytes())
+        if groups is not None:
+            digest.update(groups.tobytes())
         return digest.hexdigest()[:32]
+
+
+def as_uint8(picture: Picture) -> Picture:
+    if picture.dtype == np.uint8:
+        return picture
+    return np.asarray((picture.clip(0, 1) * 255).round(), np.uint8)
 
 
 def sample_rows(total: int, count: int | None, seed: int) -> Rows:

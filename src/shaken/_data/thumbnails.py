@@ -2,17 +2,15 @@
 
 import io
 
-import numpy as np
 from PIL import Image
 
-from shaken._data.images import Picture
+from shaken._data.images import Picture, as_uint8
 
 _SIDE = 96
 
 
 def thumbnail(picture: Picture) -> bytes:
-    if picture.dtype != np.uint8:
-        picture = (picture.clip(0, 1) * 255).round().astype(np.uint8)
+    picture = as_uint8(picture)
     image = Image.fromarray(picture if picture.shape[2] == 3 else picture[..., 0])
     image.thumbnail((_SIDE, _SIDE))
     jpeg = io.BytesIO()

@@ -9,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 
 from shaken._data.images import Images, Picture, Rows, Unreadable
-from shaken._errors import ShakenError
 from shaken._models.preprocess import Preprocess, resample, to_pixels
 
 # Views are cut from a copy no larger than this many inputs across, so photos don't fill memory.
@@ -44,9 +43,7 @@ def read_block(
                 raise Unreadable("it holds NaN or infinity")
         except Unreadable as error:
             if strict:
-                raise ShakenError(
-                    f"Can't read {images.ids[row]}: {error}. Mend or remove it, or drop --strict."
-                ) from error
+                raise error.stops(images.ids[row]) from error
             unreadable[row] = str(error)
             continue
         picture = preprocess.standardise(picture)

@@ -32,6 +32,10 @@ class Cell(NamedTuple):
     setting: Setting | None = None
     draw: int = 0
 
+    @property
+    def name(self) -> str:
+        return "clean" if self.setting is None else f"{self.setting.key}/{self.draw}"
+
 
 Answers = Iterator[tuple[Cell, torch.Tensor]]
 

@@ -19,6 +19,7 @@ from shaken._stats.bounds import binomial_p
 from shaken._store.files import Json
 from shaken._store.manifest import claim
 
+MOST_DRAWS = 100_000
 SAMPLE = 8  # images that quick checks run on
 
 

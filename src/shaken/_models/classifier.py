@@ -9,9 +9,9 @@ from typing import Any, TypedDict
 import torch
 from torch import nn
 
-from shaken._data.classes import Classes
+from shaken._data.classes import parse_class_names
 from shaken._data.randomness import private_randomness
-from shaken._errors import ShakenError, explained, parse_numbers, require_choice
+from shaken._errors import ShakenError, parse_numbers, require_choice
 from shaken._models.copying import private_copy
 from shaken._models.imagenet import recognise
 from shaken._models.outputs import OUTPUTS
@@ -79,7 +79,7 @@ class Classifier:
         if preprocess is not None and (size is not None or resize is not None):
             raise ShakenError("A preprocess function does its own resizing. Drop size and resize.")
         sides = None if size is None else _size(size)
-        names = None if classes is None else _classes(classes)
+        names = None if classes is None else recognise(parse_class_names(classes))
         normalisation = None if mean is None or std is None else _normalisation(mean, std)
         with private_randomness(0):
             if isinstance(model, str | os.PathLike) and (built := _from_spec(str(model), weights)):
@@ -104,6 +104,7 @@ class Classifier:
         self._states_normalisation: bool = mean is not None or (
             wraps and inner._states_normalisation
         )
+        self._states_resize: bool = resize is not None or (wraps and inner._states_resize)
         self._origin: Json | None = _origin(model, weights, preprocess)
         self.name: str = model.name if isinstance(model, Classifier) else _name(model)
 
@@ -231,22 +232,3 @@ def _normalisation(mean: Numbers, std: Numbers) -> tuple[tuple[float, ...], tupl
     if max(means) > 1:
         raise ShakenError("--mean and --std apply to pixels in [0, 1]. Divide them by 255.")
     return means, stds
-
-
-def _classes(given: Location | Sequence[str]) -> Classes:
-    if not isinstance(given, str | os.PathLike):
-        names = [str(name) for name in given]
-    elif os.path.isfile(given):  # noqa: PTH113 - Path.is_file raises on a long list of names
-        with explained(f"Could not read {given}", "Save it as UTF-8, with one class a line."):
-            names = [
-                line for line in Path(given).read_text("utf-8-sig").splitlines() if line.strip()
-            ]
-    else:
-        names = str(given).split(",")
-    names = [name.strip() for name in names]
-    if len(names) < 2 or not all(names):
-        raise ShakenError(
-            f"--classes takes two or more names, as a,b,c or as a file with one a line; {given!r} "
-            "is neither."
-        )
-    return recognise(names)

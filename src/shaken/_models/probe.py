@@ -22,6 +22,7 @@ from shaken._store.files import Json
 
 _PICTURES_LOOKED_AT = 16
 _PICTURES_RUN = 4
+_BY_ANSWERS = "answers "
 
 
 @dataclass(frozen=True)
@@ -58,18 +59,32 @@ class Probed:
         convolves = any(isinstance(call.module, nn.Conv2d) for call in self.calls)
         return bool(self.calls) and not convolves and 0 < self.multiplications < 200_000
 
+    @property
+    def has_weights(self) -> bool:
+        """Whether there is a matrix that noise can reach."""
+        return any(weight.ndim > 1 for weight in self.module.parameters())
+
     @cached_property
     def weights_fingerprint(self) -> str:
         if self.module.state_dict():
             return fingerprint(self.module)
         # A model that hides its weights is known by what it answers.
-        ramp = torch.linspace(0, 1, self.example[0].numel()).view(1, *self.example.shape[1:])
+        shape = (8, *self.example.shape[1:])
+        inputs = torch.from_numpy(np.random.default_rng(0).random(shape, np.float32))
+        inputs = inputs ** torch.tensor([0.3, 0.5, 1, 1.5, 2, 3, 5, 9]).view(8, 1, 1, 1)
         with torch.inference_mode():
-            answer = self.module(
-                normalise(torch.cat([ramp, 1 - ramp]), self.preprocess).to(self.dtype)
-            )
-        top = self.reading.probabilities(self.reading.logits(answer))[:, :8]
-        return "answers " + " ".join(f"{value:.3f}" for value in top.flatten().tolist())
+            answer = self.module(normalise(inputs, self.preprocess).to(self.dtype))
+        top = self.reading.logits(answer).topk(2)
+        known_by = torch.cat([top.indices[:, 0], top.values[:, 0] - top.values[:, 1]])
+        return _BY_ANSWERS + " ".join(f"{value:.5g}" for value in known_by.tolist())
+
+    def has_fingerprint(self, stored: str) -> bool:
+        """Answers may differ in their last digits from one machine to the next."""
+        pair = self.weights_fingerprint, stored
+        if not all(text.startswith(_BY_ANSWERS) for text in pair):
+            return pair[0] == pair[1]
+        ours, theirs = (np.array(text.removeprefix(_BY_ANSWERS).split(), float) for text in pair)
+        return bool(np.allclose(ours, theirs, rtol=1e-3, atol=1e-3))
 
     def identity(self) -> Json:
         return {
@@ -142,7 +157,7 @@ def probe(classifier: Classifier, pictures: Sequence[Picture]) -> Probed:
         example = pixels[:_PICTURES_RUN]
         if len(example) == 1:  # dependence on the batch shows only beside another image
             example = torch.cat([example, 1 - example])
-        module, dtype = _runnable_copy(classifier.module, normalise(example, preprocess))
+        module, dtype = runnable_copy(classifier.module, normalise(example, preprocess))
         stated = classifier._loaded
 
         @torch.inference_mode()
@@ -164,7 +179,7 @@ def probe(classifier: Classifier, pictures: Sequence[Picture]) -> Probed:
     return Probed(classifier.name, module, dtype, preprocess, reading, example, writes_into_input)
 
 
-def _runnable_copy(original: nn.Module, inputs: torch.Tensor) -> tuple[nn.Module, torch.dtype]:
+def runnable_copy(original: nn.Module, inputs: torch.Tensor) -> tuple[nn.Module, torch.dtype]:
     """In fp32, unless the model's own code insists on the precision that it came in."""
     native = next((p.dtype for p in original.parameters() if p.is_floating_point()), torch.float32)
     for dtype in dict.fromkeys((torch.float32, native)):

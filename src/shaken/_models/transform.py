@@ -10,7 +10,7 @@ from PIL import Image
 
 from shaken._data.arrays import from_array, to_numpy
 from shaken._data.decode import from_pil
-from shaken._data.images import Picture
+from shaken._data.images import Picture, as_uint8
 from shaken._errors import ShakenError, cause, explained
 from shaken._models.preprocess import Preprocess, to_pixels
 
@@ -25,8 +25,7 @@ class _Transform:
     def __call__(self, picture: Picture) -> Picture:
         given: Any
         if self.takes_pil:
-            if picture.dtype != np.uint8:
-                picture = (picture.clip(0, 1) * 255).round().astype(np.uint8)
+            picture = as_uint8(picture)
             given = Image.fromarray(picture[..., 0] if picture.shape[2] == 1 else picture)
         else:
             given = to_pixels([picture])[0].contiguous()

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shaken._report.canvas import COLOURS, MARKERS, canvas, legend, literal, style
+from shaken._report.canvas import COLOURS, MARKERS, canvas, class_ticks, legend, literal, style
 from shaken._stats import Array
 from shaken._stats.stability import PerImage
 from shaken._store.files import Json
@@ -107,11 +107,7 @@ def eac_bars(classes: list[Json], class_count: int) -> Any:
         if None not in values:
             places = np.arange(len(classes)) + 0.27 * (at - 1)
             plot.bar(places, values, 0.27, label=label, color=COLOURS[(0, 5, 1)[at]])
-    names = [literal(row["class"], 18) for row in classes]
-    slanted = {"rotation": 40, "ha": "right"} if max(map(len, names)) * len(names) > 70 else {}
-    plot.set_xticks(range(len(classes)), names, fontsize=9, **slanted)
-    plot.set_ylim(0, 1.02)
-    plot.xaxis.grid(False)
+    class_ticks(plot, [row["class"] for row in classes])
     legend(figure, plot)
     return figure
 

@@ -35,3 +35,12 @@ def legend(figure: Any, plot: Any) -> None:
     figure.legend(
         *plot.get_legend_handles_labels(), loc="outside right upper", frameon=False, fontsize=8
     )
+
+
+def class_ticks(plot: Any, classes: list[str]) -> None:
+    """For bars of shares, one place a class."""
+    names = [literal(name, 18) for name in classes]
+    slanted = {"rotation": 40, "ha": "right"} if max(map(len, names)) * len(names) > 70 else {}
+    plot.set_xticks(range(len(names)), names, fontsize=9, **slanted)
+    plot.set_ylim(0, 1.02)
+    plot.xaxis.grid(False)

@@ -16,12 +16,13 @@ class SetScore:
         self.hits, self.named, self.present = np.zeros((3, classes), np.int64)
         self.pictures = self.exact = 0
 
-    def add(self, named: Array, present: Array) -> None:
+    def add(self, named: Array, present: Array) -> "SetScore":
         self.hits += (named & present).sum(0)
         self.named += named.sum(0)
         self.present += present.sum(0)
         self.pictures += len(named)
         self.exact += int((named == present).all(1).sum())
+        return self
 
     def figures(self) -> dict[str, float]:
         """Macro averages run over the classes that are present or named somewhere."""

@@ -64,8 +64,13 @@ def earlier_work(folder: Path, kind: str, identity: Json | None = None) -> Json 
             f"{folder} already holds a result of kind {manifest['kind']!r}. "
             "Name a new or empty folder."
         )
+    only_begun = not manifest["finished"] and all(
+        entry.name in {MANIFEST, *_HARMLESS} for entry in folder.iterdir()
+    )
     wanted = json.loads(json.dumps(identity or {}))
     changed = [key for key in wanted if manifest["identity"].get(key) != wanted[key]]
+    if changed and only_begun:  # there is nothing to lose
+        return None
     if changed:
         raise ShakenError(
             f"{folder} holds work that differs in its {', '.join(changed)}. "

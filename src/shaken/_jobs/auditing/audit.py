@@ -18,6 +18,7 @@ from shaken._jobs.auditing.criteria import parse_criteria
 from shaken._jobs.auditing.pictures import audit_pictures
 from shaken._jobs.auditing.result import Audit, refuse_to_shrink
 from shaken._jobs.start import (
+    MOST_DRAWS,
     SAMPLE,
     announce,
     check_run_options,
@@ -45,8 +46,6 @@ from shaken._stats.stability import Votes
 from shaken._stats.votes import INVALID
 from shaken._store.files import Json, Location
 from shaken._store.manifest import earlier_work, write_manifest
-
-MOST_DRAWS = 100_000
 
 
 def audit(
@@ -184,7 +183,7 @@ def _asked_like(other: Json, noise: Noises | None, sigma: Any) -> Asked:
 def _default_noises(probed: Probed, sigma: Any, layers: str | None) -> Asked:
     if layers is not None:
         return parse_noises("weights-relative", sigma)
-    has_weights = any(weight.ndim > 1 for weight in probed.module.parameters())
+    has_weights = probed.has_weights
     if not has_weights:
         warn("The model has no weights to shake, so it gets pixels and views.")
     return parse_noises(

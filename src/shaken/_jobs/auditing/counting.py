@@ -14,11 +14,7 @@ from shaken._stats import Array
 from shaken._stats.votes import INVALID
 from shaken._store.files import Arrays
 
-CLEAN = "clean"
-
-
-def cell_name(cell: Cell) -> str:
-    return CLEAN if cell.setting is None else f"{cell.setting.key}/{cell.draw}"
+CLEAN = Cell().name
 
 
 def votes_of(logits: torch.Tensor) -> Array:
@@ -48,10 +44,10 @@ class CountVotes:
 
     def __call__(self, engine: Engine, block: Block, state: Arrays) -> Iterator[float]:
         cells = [Cell(), *(Cell(s, draw) for s in self.settings for draw in range(self.draws))]
-        missing = [cell for cell in cells if f"{cell_name(cell)}/vote" not in state]
+        missing = [cell for cell in cells if f"{cell.name}/vote" not in state]
         answers = engine.run(block, missing)
         for done, (cell, logits) in enumerate(answers, len(cells) - len(missing) + 1):
-            name, votes = cell_name(cell), votes_of(logits)
+            name, votes = cell.name, votes_of(logits)
             if cell.setting is None:
                 classes = votes
             else:
@@ -65,4 +61,4 @@ class CountVotes:
 
 def by_draw(state: Arrays, setting: Setting, draws: int, what: str) -> Array:
     """(images, draws)."""
-    return np.stack([state[f"{cell_name(Cell(setting, draw))}/{what}"] for draw in range(draws)], 1)
+    return np.stack([state[f"{Cell(setting, draw).name}/{what}"] for draw in range(draws)], 1)

@@ -46,6 +46,15 @@ class Trained(Classifier):
         manifest = read_manifest(self.folder, "model")
         return {"classes": manifest["classes"], **manifest["training"]}
 
+    def __repr__(self) -> str:
+        told = self.to_dict()
+        accuracy = told.get("test_accuracy")
+        return (
+            f"{self.folder}: {len(told['classes'])} classes, {len(told['losses'])} epochs on "
+            f"{told['images']:,} images, loss {told['losses'][-1]:.4f}"
+            + ("" if accuracy is None else f", test accuracy {accuracy:.1%}")
+        )
+
 
 def train(
     arch: Any,

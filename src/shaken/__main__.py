@@ -1,0 +1,3 @@
+from shaken._cli import main
+
+main()

@@ -1,0 +1,308 @@
+"""The commands. Each option is a keyword of the function of the same name."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shaken._cli import options as o
+from shaken._cli.options import option
+from shaken._cli.run import run
+
+app = typer.Typer(
+    help="Know when to trust an image classifier: shake it and count the votes.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.command()
+def demo(
+    out: o.Folder = Path("shaken-demo"),
+    progress: o.Progress = True,
+    as_json: o.AsJson = False,
+) -> None:
+    """Try every job on bundled digits, offline, and write a report."""
+    run("demo", locals())
+
+
+@app.command()
+def train(
+    arch: Annotated[str, typer.Argument(help="linear, cct-2, cct-7, or a MODEL.", metavar="ARCH")],
+    data: o.Data,
+    out: o.Folder,
+    epochs: Annotated[int, option("Passes over the data.", "N")] = 10,
+    head_only: Annotated[
+        bool, option("Freeze the backbone and fit a new head.", None, None, "--head-only")
+    ] = False,
+    learning_rate: Annotated[
+        float | None, option("By default 0.001, or a CCT's own.", "RATE")
+    ] = None,
+    batch_size: Annotated[int | None, option("By default 64, or 128 for a CCT.", "N")] = None,
+    mirror: Annotated[
+        bool | None, option("Train on mirrored images too. A CCT does, in colour.")
+    ] = None,
+    keep_checkpoints: Annotated[
+        bool, option("Keep each epoch in DIR/epoch-N.", None, None, "--keep-checkpoints")
+    ] = False,
+    weights: o.Weights = None,
+    classes: o.Classes = None,
+    size: o.Size = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    resize: o.Resize = None,
+    labels: o.Labels = None,
+    split: o.Split = None,
+    limit: o.Limit = None,
+    strict: o.Strict = False,
+    seed: o.Seed = None,
+    device: o.Device = None,
+    progress: o.Progress = True,
+    as_json: o.AsJson = False,
+) -> None:
+    """Train one of the papers' models, fine-tune another, or give it a new head."""
+    run("train", locals())
+
+
+@app.command()
+def audit(
+    model: o.Model,
+    data: o.Data,
+    out: o.Folder,
+    noise: o.Noise = None,
+    sigma: o.Sigma = None,
+    draws: o.Draws = None,
+    layers: o.Layers = None,
+    like: Annotated[Path | None, option("Repeat that audit's settings and draws.", "RUN")] = None,
+    fail_if: Annotated[
+        list[str] | None, option("Exit 3 if, say, 'pi>0.05'. May repeat.", "TEST")
+    ] = None,
+    weights: o.Weights = None,
+    classes: o.Classes = None,
+    size: o.Size = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    resize: o.Resize = None,
+    outputs: o.Outputs = None,
+    labels: o.Labels = None,
+    split: o.Split = None,
+    limit: o.Limit = None,
+    strict: o.Strict = False,
+    seed: o.Seed = None,
+    batch_size: o.BatchSize = None,
+    device: o.Device = None,
+    dtype: o.Dtype = "auto",
+    ray: o.Ray = None,
+    progress: o.Progress = True,
+    as_json: o.AsJson = False,
+) -> None:
+    """Measure how stable a model is, and where it is fragile."""
+    run("audit", locals(), met=lambda result: not result.failures)
+
+
+@app.command()
+def calibrate(
+    model: o.Model,
+    data: o.Data,
+    out: o.Folder,
+    max_error: Annotated[
+        float, option("The most errors among accepted answers, as 0.02.", "SHARE")
+    ],
+    max_miss: Annotated[
+        list[str] | None,
+        option("The most of a class that may pass as another. May repeat.", "CLASS=RATE"),
+    ] = None,
+    confidence: o.Confidence = 0.95,
+    score: Annotated[
+        str | None,
+        option(
+            "Force one: max-softmax, max-logit-pnorm, free-fusion, or entropy, probability, margin or fusion, perhaps with :NOISE:SIGMA.",
+            "NAME",
+        ),
+    ] = None,
+    passes: Annotated[
+        float | None, option("The most passes an image on average. By default 3.", "N")
+    ] = None,
+    group: Annotated[
+        str | None,
+        option(
+            "Related shots: folder, regex:PATTERN, a column of the label table, or a table image,group.",
+            "HOW",
+        ),
+    ] = None,
+    fit_share: Annotated[
+        float | None, option("The images that fit the score. By default 0.4.", "SHARE")
+    ] = None,
+    noise: o.Noise = None,
+    sigma: o.Sigma = None,
+    draws: o.Draws = None,
+    layers: o.Layers = None,
+    weights: o.Weights = None,
+    classes: o.Classes = None,
+    size: o.Size = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    resize: o.Resize = None,
+    outputs: o.Outputs = None,
+    labels: o.Labels = None,
+    split: o.Split = None,
+    limit: o.Limit = None,
+    strict: o.Strict = False,
+    seed: o.Seed = None,
+    batch_size: o.BatchSize = None,
+    device: o.Device = None,
+    dtype: o.Dtype = "auto",
+    ray: o.Ray = None,
+    progress: o.Progress = True,
+    as_json: o.AsJson = False,
+) -> None:
+    """Make a gate that accepts answers at a guaranteed error rate."""
+    run("calibrate", locals(), met=lambda gate: gate.certified)
+
+
+@app.command()
+def triage(
+    gate: Annotated[Path, typer.Argument(help="A folder that calibrate wrote.", metavar="GATE")],
+    data: o.Data,
+    out: o.CsvFile,
+    model: Annotated[
+        str | None,
+        option("The gate's model, if it is your own code or has moved.", "MODEL", None, "--model"),
+    ] = None,
+    report: Annotated[
+        Path | None, option("Also write a page with the review queue.", "FILE.html")
+    ] = None,
+    weights: o.Weights = None,
+    classes: o.Classes = None,
+    size: o.Size = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    resize: o.Resize = None,
+    outputs: o.Outputs = None,
+    labels: o.Labels = None,
+    split: o.Split = None,
+    limit: o.Limit = None,
+    strict: o.Strict = False,
+    seed: o.Seed = None,
+    batch_size: o.BatchSize = None,
+    device: o.Device = None,
+    dtype: o.Dtype = "auto",
+    ray: o.Ray = None,
+    progress: o.Progress = True,
+    as_json: o.AsJson = False,
+) -> None:
+    """Accept each new image's answer, or send it to review."""
+    run("triage", locals())
+
+
+@app.command()
+def mosaic(
+    data: o.Data,
+    out: o.Folder,
+    count: Annotated[int, option("Pictures to make.", "N")] = 500,
+    layout: Annotated[
+        str, option("Four in a square, or one to four anywhere.", "grid|scatter")
+    ] = "grid",
+    skew: Annotated[float, option("Draw the k-th class in proportion to k^-S.", "S")] = 0.0,
+    part: Annotated[str | None, option("1/2 and 2/2 use disjoint source images.", "K/N")] = None,
+    tile: Annotated[
+        int | None, option("A source's side. By default its own, up to 224.", "PIXELS")
+    ] = None,
+    labels: o.Labels = None,
+    split: o.Split = None,
+    limit: o.Limit = None,
+    strict: o.Strict = False,
+    seed: o.Seed = None,
+    progress: o.Progress = True,
+    as_json: o.AsJson = False,
+) -> None:
+    """Make pictures of several classes from pictures of one."""
+    run("mosaic", locals())
+
+
+@app.command()
+def predict(
+    model: o.Model,
+    data: o.Data,
+    out: o.CsvFile,
+    views: Annotated[
+        int, option("Pool this many crops, to find several objects. Try 64.", "N")
+    ] = 1,
+    weights: o.Weights = None,
+    classes: o.Classes = None,
+    size: o.Size = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    resize: o.Resize = None,
+    outputs: o.Outputs = None,
+    labels: o.Labels = None,
+    split: o.Split = None,
+    limit: o.Limit = None,
+    strict: o.Strict = False,
+    seed: o.Seed = None,
+    batch_size: o.BatchSize = None,
+    device: o.Device = None,
+    dtype: o.Dtype = "auto",
+    ray: o.Ray = None,
+    progress: o.Progress = True,
+    as_json: o.AsJson = False,
+) -> None:
+    """Write a model's score for each image and class."""
+    run("predict", locals())
+
+
+@app.command()
+def threshold(
+    scores: o.ScoreTable,
+    truth: Annotated[
+        str, typer.Argument(help="A table image,labels with names joined by |.", metavar="TRUTH")
+    ],
+    out: o.Folder,
+    min_recall: Annotated[float | None, option("Guarantee this recall.", "R")] = None,
+    min_precision: Annotated[float | None, option("Guarantee this precision.", "P")] = None,
+    confidence: o.Confidence = 0.95,
+    cut: Annotated[str, option("One cut, or one a class.", "auto|shared|per-class")] = "auto",
+    images: Annotated[
+        Path | None, option("The pictures, for the report. By default beside TRUTH.", "DIR")
+    ] = None,
+    classes: o.Classes = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Choose cuts on the scores: by ROC, and tuned for F1 or a guarantee."""
+    run("threshold", locals(), met=lambda cuts: cuts.certified)
+
+
+@app.command()
+def label(
+    scores: o.ScoreTable,
+    rule: Annotated[str, option("How to cut.", "knee|roc|hybrid|tuned|NUMBER")],
+    out: o.CsvFile,
+    thresholds: Annotated[Path | None, option("A folder that threshold wrote.", "DIR")] = None,
+    truth: Annotated[str | None, option("Score the sets against this table.", "FILE")] = None,
+    adapt: Annotated[
+        bool,
+        option(
+            "Move the tuned cut to suit these scores' class frequencies.", None, None, "--adapt"
+        ),
+    ] = False,
+    classes: o.Classes = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Name the classes in each picture."""
+    run("label", locals())
+
+
+@app.command()
+def report(
+    runs: Annotated[
+        list[Path], typer.Argument(help="Audits, gates or thresholds.", metavar="DIR...")
+    ],
+    out: Annotated[
+        Path | None, option("By default DIR/report.html, or report.html here.", "FILE.html")
+    ] = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Write one HTML page for some results, and compare audits."""
+    run("report", locals())

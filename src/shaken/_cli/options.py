@@ -1,0 +1,83 @@
+"""The options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+
+def option(text: str, metavar: str | None = None, panel: str | None = None, *names: str) -> Any:
+    return Option(*names, help=text, metavar=metavar, rich_help_panel=panel)
+
+
+def _model(text: str, metavar: str) -> Any:
+    return option(text, metavar, "Model")
+
+
+def _data(text: str, metavar: str) -> Any:
+    return option(text, metavar, "Data")
+
+
+def _running(text: str, metavar: str | None = None, *names: str) -> Any:
+    return option(text, metavar, "Running", *names)
+
+
+MODELS = "A folder that train wrote, timm:NAME, hf:REPO, torchvision:NAME or file.py:factory."
+
+Model = Annotated[str, Argument(help=MODELS, metavar="MODEL")]
+Data = Annotated[
+    str,
+    Argument(
+        help="A folder of images, a table of paths and labels, IDX, Parquet, .npz, CIFAR's batches, "
+        "or mnist, fashion-mnist or cifar10.",
+        metavar="DATA",
+    ),
+]
+ScoreTable = Annotated[
+    str, Argument(help="A CSV, Parquet or .npy table, or - for standard input.", metavar="SCORES")
+]
+Folder = Annotated[Path, option("A new or empty folder, or one with this job's saved work.", "DIR")]
+CsvFile = Annotated[Path, option("The table to write, or - for standard output.", "FILE.csv")]
+
+Text = str | None
+Weights = Annotated[
+    Text, _model("Safetensors, a state dict, or a folder that train wrote.", "PATH")
+]
+Classes = Annotated[
+    Text, _model("The outputs' names in order: a,b,c or a file, one a line.", "NAMES")
+]
+Size = Annotated[Text, _model("The input's side, or HEIGHTxWIDTH.", "PIXELS")]
+Mean = Annotated[Text, _model("With --std: the normalisation of pixels from 0 to 1.", "R,G,B")]
+Std = Annotated[Text, _model("With --mean.", "R,G,B")]
+Resize = Annotated[Text, _model("Keep an image's proportions, or all of it.", "crop|squash")]
+Outputs = Annotated[
+    Text, _model("logits, probabilities or sigmoids, where the values don't tell.", "KIND")
+]
+
+Labels = Annotated[Text, _data("Where the labels come from.", "folders|none|FILE")]
+Split = Annotated[Text, _data("By default train for training, and else test.", "NAME")]
+Limit = Annotated[int | None, _data("Take a seeded sample of this many images.", "N")]
+Strict = Annotated[bool, option("Stop at an unreadable image.", None, "Data", "--strict")]
+
+Noise = Annotated[
+    list[str] | None,
+    option(
+        "weights, weights-relative, pixels, views or views-mirrored. May repeat.", "NAME[:0.1,0.5]"
+    ),
+]
+Sigma = Annotated[
+    Text, option("For each noise that names none. By default found on a sample.", "0.1,0.5")
+]
+Draws = Annotated[int | None, option("Draws for each noise and σ. By default 10.", "N")]
+Layers = Annotated[
+    Text, option("Shake only head, backbone, each block in turn, or glob:PATTERN.", "WHICH")
+]
+Confidence = Annotated[float, option("The chance that the guarantee holds.", "SHARE")]
+
+Seed = Annotated[int | None, _running("Decides samples and draws. By default 0.", "N")]
+BatchSize = Annotated[int | None, _running("By default as many images as fit the cache.", "N")]
+Device = Annotated[Text, _running("By default cuda or mps if present, else cpu.", "NAME")]
+Dtype = Annotated[str, _running("auto takes bf16 where it is fast and harmless.", "fp32|bf16|auto")]
+Ray = Annotated[Text, _running("Run on this Ray cluster, or on a private one.", "ADDRESS|local")]
+Progress = Annotated[bool, _running("Show progress on standard error.")]
+AsJson = Annotated[bool, _running("Print one JSON document.", None, "--json")]

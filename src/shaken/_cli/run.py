@@ -1,0 +1,56 @@
+"""Call one job, print its result, and set the exit status."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import typer
+
+import shaken
+
+BAD_INPUT, NOT_MET, INTERRUPTED = 2, 3, 130
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"Warning: {message}", file=sys.stderr)
+
+
+def run(job: str, given: dict[str, Any], met: Callable[[Any], bool] = lambda result: True) -> None:
+    from shaken._store.files import to_json
+
+    keywords = {name: value for name, value in given.items() if value is not None}
+    as_json, folders = keywords.pop("as_json"), keywords.pop("runs", ())
+    table_on_stdout = str(keywords.get("out")) == "-"
+    if not keywords.get("progress", True) or not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        if table_on_stdout and (as_json or job not in ("predict", "triage", "label")):
+            raise shaken.ShakenError("--out - prints a table, and nothing beside it. Name a path.")
+        # A model's own prints must not end up in the JSON.
+        with (
+            warnings.catch_warnings(),
+            nullcontext() if table_on_stdout else redirect_stdout(sys.stderr),
+        ):
+            warnings.showwarning = _show_warning
+            warnings.filterwarnings("ignore", module="PIL")  # such images are named, or harmless
+            result = getattr(shaken, job)(*folders, **keywords)
+    except shaken.ShakenError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise typer.Exit(BAD_INPUT) from None
+    except KeyboardInterrupt:
+        print("Stopped. The same command goes on from the saved work.", file=sys.stderr)
+        raise typer.Exit(INTERRUPTED) from None
+    if isinstance(result, Path):
+        print(to_json({"report": str(result)}) if as_json else f"Open {result} in a browser.")
+    elif as_json:
+        print(to_json(result.to_dict()))
+    else:
+        print(result, file=sys.stderr if table_on_stdout else sys.stdout)
+        if job in ("audit", "calibrate", "threshold"):
+            print(f"Open {keywords['out'] / 'report.html'} in a browser.")
+    if not met(result):
+        raise typer.Exit(NOT_MET)

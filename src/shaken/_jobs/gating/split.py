@@ -1,0 +1,48 @@
+"""Which labelled images fit the score, and which certify its cut."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shaken._errors import ShakenError
+from shaken._stats import Array
+from shaken._stats.selection import FOLDS
+
+FIT_SHARE = 0.4
+MOST_FITTING_IMAGES = 4000
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Positions among the readable images."""
+
+    fitting: Array
+    folds: Array  # of the fitting images
+    certifying: Array
+    duplicates: int
+
+
+def split(hashes: Array, groups: Array | None, fit_share: float | None, seed: int) -> Parts:
+    """By the images' pixels, so that neither their names nor their order matter."""
+    _, distinct = np.unique(hashes, return_index=True)
+    generator = np.random.default_rng(seed)
+    distinct = generator.permutation(distinct)
+    # A group stands in the draw through its first image, which is a random one.
+    units = np.arange(len(distinct)) if groups is None else groups[distinct]
+    _, firsts, unit_of = np.unique(units, return_index=True, return_inverse=True)
+    if len(firsts) < 4:
+        what = "distinct images" if groups is None else "groups"
+        raise ShakenError(f"The data has {len(firsts)} {what}. Calibration needs hundreds.")
+    # Shuffled again, since large groups tend to come first.
+    rank = np.empty(len(firsts), np.int64)
+    rank[np.argsort(firsts)] = generator.permutation(len(firsts))
+    share = fit_share or min(FIT_SHARE, MOST_FITTING_IMAGES / len(distinct))
+    fitting_units = int(np.clip(round(share * len(firsts)), 2, len(firsts) - 1))
+    fits = rank[unit_of] < fitting_units
+    order = np.argsort(distinct[fits])
+    return Parts(
+        distinct[fits][order],
+        (rank[unit_of][fits] % FOLDS)[order],
+        np.sort(distinct[firsts[rank >= fitting_units]]),
+        len(hashes) - len(distinct),
+    )

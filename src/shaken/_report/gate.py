@@ -1,0 +1,216 @@
+"""The pages of a gate and of a triage."""
+
+from functools import partial
+
+from shaken._report.gate_figures import (
+    MOST_CLASSES,
+    class_coverage,
+    entropy_map,
+    reliability_diagram,
+    risk_coverage_curves,
+)
+from shaken._report.page import Gallery, Page, Part, Plot, Section, Table, Tile
+from shaken._report.words import number, percent, series, skipped
+from shaken._store.files import Json
+
+_CLASSES_IN_A_TERMINAL = 12
+
+
+def gate_page(summary: Json, queue: list[Json], pictures: dict[str, bytes]) -> Page:
+    candidates = sorted(summary["candidates"], key=lambda candidate: candidate["aurc"])
+    classes = sorted(
+        summary["classes"],
+        key=lambda row: (row["max_miss"] is None, -(row["miss_rate"] or 0), not row["images"]),
+    )
+    notable = [
+        c
+        for at, c in enumerate(candidates)
+        if at < 3 or c["free"] or c["score"] == summary["score"]
+    ]
+    reliability = summary["reliability"]
+    chances: list[Part] = [
+        Plot(
+            "reliability",
+            f"On the diagonal, p_correct means what it says. On the certifying images, ECE is "
+            f"{number(reliability['ece'])} and the Brier score {number(reliability['brier'])}.",
+            partial(reliability_diagram, reliability),
+        )
+    ]
+    if summary["entropy_map"]:
+        note = f"The accuracy to expect at each entropy, for {summary['entropy_map']['score']}."
+        chances.append(Plot("entropy map", note, partial(entropy_map, summary["entropy_map"])))
+    sections = [
+        Section(
+            "Misses for each true class",
+            [
+                Plot(
+                    "coverage per class",
+                    "The share of each class that is accepted, rightly or wrongly; the rest is reviewed.",
+                    partial(
+                        class_coverage, [row for row in classes if row["images"]][:MOST_CLASSES]
+                    ),
+                ),
+                _misses(classes, summary),
+            ],
+        ),
+        Section(
+            "Which score finds the errors",
+            [
+                Plot(
+                    "risk-coverage",
+                    "The error among accepted images as more are accepted; lower is better. Grey "
+                    "lines are the other candidates.",
+                    partial(risk_coverage_curves, summary),
+                ),
+                _scores(candidates, summary),
+            ],
+        ),
+        Section("What p_correct is worth", chances),
+        *_queue(queue, pictures),
+    ]
+    return Page(
+        f"Gate for {summary['model']}",
+        f"{summary['fitting_images']:,} images of {summary['data']} fit the score and "
+        f"{summary['certifying_images']:,} others{', one of each group,' * summary['grouped']} "
+        f"test the cut; {summary['duplicates']:,} duplicates dropped",
+        [*_verdict(summary), _about_score(summary), *_about_classes(summary, classes)],
+        [_scores(notable, summary), _misses(classes[:_CLASSES_IN_A_TERMINAL], summary)],
+        sections,
+        gate_cautions(summary) + skipped(summary["unreadable"]),
+    )
+
+
+def _scores(candidates: list[Json], summary: Json) -> Table:
+    return Table(
+        "Cross-validated on the fitting images, with all draws. Lower AURC and AUGRC and higher "
+        "AUROC are better.",
+        ["score", "AURC", "AUGRC", "AUROC", ""],
+        [
+            [
+                row["score"],
+                *(number(row[key], 4) for key in ("aurc", "augrc", "auroc")),
+                ", ".join(["free"] * row["free"] + ["chosen"] * (row["score"] == summary["score"])),
+            ]
+            for row in candidates
+        ],
+    )
+
+
+def _misses(classes: list[Json], summary: Json) -> Table:
+    return Table(
+        "A miss is an image of the class that is accepted as another. Each bound holds alone with "
+        f"{summary['confidence']:.0%} confidence; only a limit is certified with the gate.",
+        ["true class", "images", "accepted", "misses", "rate", "bound", "limit"],
+        [
+            [
+                row["class"],
+                str(row["images"]),
+                percent(row["coverage"]),
+                str(row["misses"]),
+                *(percent(row[key]) for key in ("miss_rate", "miss_bound", "max_miss")),
+            ]
+            for row in classes
+        ],
+    )
+
+
+def _verdict(summary: Json) -> list[str]:
+    misses = [
+        f"at most {percent(rate)} of {name} is missed" for name, rate in summary["max_miss"].items()
+    ]
+    promise = series(
+        [f"at most {percent(summary['max_error'])} of accepted answers are wrong", *misses]
+    )
+    if summary["certified"]:
+        return [
+            f"Certified: with {100 * summary['confidence']:g}% confidence, {promise}, on images like these.",
+            f"It accepts {percent(summary['coverage'])} of the images, of which "
+            f"{percent(summary['error'])} were wrong here. Accepting all would make that "
+            f"{percent(1 - summary['clean_accuracy'])}.",
+        ]
+    lowest, needed = summary["lowest_certifiable_error"], summary["labels_needed"]
+    return [
+        f"Not certified: these images can't show that {promise}. The gate reviews everything.",
+        f"The lowest error that they can certify is {percent(lowest)}{', leaving the misses aside' * bool(misses)}."
+        if lowest
+        else "They can certify no error at all.",
+        f"About {needed:,} labelled images would do, if they behave like these."
+        if needed
+        else "More labels like these would not help: even the surest answers are wrong too often, "
+        "or a limited class has no images.",
+    ]
+
+
+def _about_score(summary: Json) -> str:
+    by_name = {candidate["score"]: candidate for candidate in summary["candidates"]}
+    chosen, passes = by_name[summary["score"]], summary["passes_per_image"]
+    versus = f"{number(summary['aurc'], 4)}, against {number(summary['baseline_aurc'], 4)} for max softmax"
+    if not chosen["free"]:
+        return f"The score is {summary['score']}, at {passes:.2f} passes an image. Its AURC on the certifying images is {versus}."
+    tried = not all(candidate["free"] for candidate in by_name.values())
+    why = " Shaking did not clearly earn its cost." * tried
+    return f"The score is {summary['score']}, which takes one pass.{why}"
+
+
+def _about_classes(summary: Json, classes: list[Json]) -> list[str]:
+    worst = max(classes, key=lambda row: row["miss_rate"] or 0)
+    if not worst["misses"]:
+        return []
+    return [
+        f"The class missed most is {worst['class']}: {worst['misses']} of {worst['images']} images, "
+        f"and up to {percent(worst['miss_bound'])}.",
+        "Next: run `shaken triage` on new images.",
+    ]
+
+
+def gate_cautions(summary: Json) -> list[str]:
+    hidden = [
+        f"{row['class']} ({row['misses']} of {row['images']})"
+        for row in summary["classes"]
+        if row["max_miss"] is None
+        and row["misses"] >= 2
+        and row["miss_rate"] > 3 * summary["max_error"]
+    ]
+    if not hidden:
+        return []
+    return [
+        f"The total hides many misses of {series(hidden[:5])}. Limit them with --max-miss CLASS=RATE."
+    ]
+
+
+def _queue(queue: list[Json], pictures: dict[str, bytes]) -> list[Section]:
+    tiles = [
+        Tile(
+            pictures.get(row["image"]),
+            row["image"],
+            [
+                f"{row['prediction']}? {percent(row['p_correct'])}"
+                if row["prediction"]
+                else "no answer",
+                *([f"labelled {row['label']}"] if "label" in row else []),
+            ],
+        )
+        for row in queue
+    ]
+    note = "The least trusted images, with the model's answer and the chance that it is right."
+    return [Section("The review queue", [Gallery(note, [("", tiles)])])] if tiles else []
+
+
+def triage_page(summary: Json, queue: list[Json], pictures: dict[str, bytes]) -> Page:
+    findings = [
+        f"{percent(summary['coverage'])} are accepted and the rest go to review, at "
+        f"{summary['passes_per_image']:.2f} passes an image.",
+        f"The estimated accuracy of all answers is {percent(summary['estimated_accuracy'])}"
+        + ", but drift makes that unreliable." * summary["drift"]
+        + "." * (not summary["drift"]),
+    ]
+    if "aurc" in summary:
+        findings.append(
+            f"By the labels it is {percent(summary['accuracy'])}, and {percent(summary['error'])} of the "
+            f"accepted answers are wrong, against a limit of {percent(summary['max_error'])}. AURC is "
+            f"{number(summary['aurc'], 4)}; max softmax has {number(summary['baseline_aurc'], 4)}."
+        )
+    cautions = summary["warnings"] + skipped(summary["unreadable"])
+    return Page(
+        "Triage", f"{summary['images']:,} images", findings, (), _queue(queue, pictures), cautions
+    )

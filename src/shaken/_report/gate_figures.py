@@ -1,0 +1,78 @@
+"""A gate's figures."""
+
+from typing import Any
+
+import numpy as np
+
+from shaken._report.canvas import COLOURS, GREY, canvas, class_ticks, legend, literal
+from shaken._store.files import Json
+
+MOST_CLASSES = 25
+
+
+def risk_coverage_curves(summary: Json) -> Any:
+    figure, (plot,) = canvas(("coverage", "error among accepted images"), height=4.2)
+    ranked = sorted(summary["candidates"], key=lambda candidate: candidate["aurc"])
+    best_entropy = next((c["score"] for c in ranked if c["score"].startswith("entropy")), None)
+    named = [summary["score"], "max-softmax", "max-logit-pnorm", best_entropy, ranked[0]["score"]]
+    named = list(dict.fromkeys(filter(None, named)))
+    for candidate in ranked:
+        curve, name = np.transpose(candidate["risk_coverage"]), candidate["score"]
+        if name in named:
+            at = named.index(name)
+            label = f"{literal(name, 40)} ({candidate['aurc']:.4f})"
+            dashes = ("-", "--", "-.", ":", "-")[at]
+            plot.plot(*curve, dashes, color=COLOURS[at], label=label, lw=2, zorder=9 - at)
+        else:
+            plot.plot(*curve, color=GREY, lw=0.5, alpha=0.4)
+    plot.axhline(summary["max_error"], color="black", lw=1, label="the limit")
+    plot.set(xlim=(0, 1), ylim=(0, None))
+    legend(figure, plot)
+    return figure
+
+
+def reliability_diagram(reliability: Json) -> Any:
+    figure, (plot, counts) = canvas(("p_correct", "share that is right"), ("p_correct", "images"))
+    stated, seen, images = (
+        [row[key] for row in reliability["bins"]] for key in ("p_correct", "accuracy", "images")
+    )
+    plot.plot([0, 1], [0, 1], "--", color=GREY)
+    plot.plot(stated, seen, "o-", color=COLOURS[0])
+    counts.bar(
+        np.minimum(np.floor(np.multiply(stated, 10)), 9) / 10,
+        images,
+        0.095,
+        align="edge",
+        color=COLOURS[0],
+    )
+    counts.set_xlim(0, 1)
+    return figure
+
+
+def entropy_map(fitted: Json) -> Any:
+    figure, (plot,) = canvas(("entropy of the votes (nats)", "accuracy"))
+    across, means = np.transpose([[w["entropy"], w["accuracy"]] for w in fitted["windows"]])
+    plot.plot(across, means, "x", color=COLOURS[1], markersize=9, mew=2, label="window means")
+    plot.plot(*np.transpose(fitted["monotone"]), color=COLOURS[0], label="monotone fit")
+    if line := fitted["regression"]:
+        plot.plot(
+            across,
+            line["intercept"] + line["slope"] * across,
+            "--",
+            color=COLOURS[1],
+            label="regression",
+        )
+    plot.set_ylim(0, 1.03)
+    legend(figure, plot)
+    return figure
+
+
+def class_coverage(classes: list[Json]) -> Any:
+    figure, (plot,) = canvas(("", "share of the class's images"))
+    missed = np.array([row["miss_rate"] for row in classes])
+    places, covered = range(len(classes)), np.array([row["coverage"] for row in classes])
+    plot.bar(places, covered - missed, bottom=missed, color=COLOURS[5], label="accepted and right")
+    plot.bar(places, missed, color=COLOURS[1], hatch="//", label="accepted and wrong")
+    class_ticks(plot, [row["class"] for row in classes])
+    legend(figure, plot)
+    return figure

@@ -1,0 +1,182 @@
+"""The pages of thresholds and of label sets."""
+
+from functools import partial
+
+from shaken._report.page import Gallery, Page, Part, Plot, Section, Table, Tile
+from shaken._report.threshold_figures import (
+    knee_against_top,
+    knee_of_best,
+    roc_family,
+    sorted_scores,
+    two_normals,
+)
+from shaken._report.words import number, percent
+from shaken._store.files import Json
+
+_FIGURES = {
+    "F1": "f1",
+    "precision": "precision",
+    "recall": "recall",
+    "macro-F1": "macro_f1",
+    "exact match": "exact_match",
+}
+
+
+def _rules_table(note: str, rules: dict[str, Json]) -> Table:
+    rows = [
+        [rule, *(number(figures[key]) for key in _FIGURES.values())]
+        for rule, figures in rules.items()
+    ]
+    return Table(note, ["rule", *_FIGURES], rows)
+
+
+def label_page(summary: Json) -> Page:
+    findings = [
+        ", ".join(f"{count:,} {status}" for status, count in summary["status"].items()) + "."
+    ]
+    tables = []
+    if "f1" in summary:
+        trivial = {
+            name.replace("_", " "): figures for name, figures in summary["baselines"].items()
+        }
+        tables = [
+            _rules_table("Beside the trivial rules.", {str(summary["rule"]): summary} | trivial)
+        ]
+        best = max(trivial, key=lambda name: trivial[name]["f1"])
+        verdict = "beats" if summary["f1"] > trivial[best]["f1"] else "does not beat"
+        findings.append(
+            f"On {summary['labelled']:,} labelled pictures its F1 {verdict} naming {best}."
+        )
+    sections = [Section("Against the truth", tables)] * len(tables)
+    return Page(
+        "Label sets",
+        f"{summary['images']:,} pictures, rule {summary['rule']}",
+        findings,
+        tables,
+        sections,
+    )
+
+
+def thresholds_page(record: Json, table: Json, pictures: dict[str, bytes]) -> Page:
+    summary = record["summary"]
+    roc, tuned = summary["roc"], summary["tuned"]
+    rules = _rules_table(
+        "Each rule on the labelled pictures themselves, micro-averaged unless marked.",
+        summary["rules"],
+    )
+    first: list[Part] = [
+        Plot(
+            "two normals",
+            "Method 1 fits a normal to each group of scores. Where a curve misses its bars, the fit is poor.",
+            partial(two_normals, roc, record["histograms"]),
+        ),
+        Plot(
+            "ROC family",
+            "The nearer the top left, the better. The empirical curve assumes no normals.",
+            partial(roc_family, summary),
+        ),
+    ]
+    if summary["best"]:
+        note = "The paper's T is 0.5 plus this distance. It rates the curve, and is no cut on the scores."
+        first.append(Plot("knee", note, partial(knee_of_best, summary["best"])))
+    counts = ("true_positives", "false_positives", "false_negatives", "true_negatives")
+    first.append(
+        Table(
+            "Method 2 fits only the scores at or above T. A curve from a handful of them can win by luck.",
+            ["T", *(name.replace("_", " ") for name in counts), "AUC"],
+            [
+                [f"{c['split']:.2f}", *(str(c[name]) for name in counts), number(c["auc"])]
+                for c in summary["roc_sweep"]
+            ],
+        )
+    )
+    third = [
+        Plot(
+            "sorted scores",
+            "Six pictures' scores, from low to high. The classes to the right of a ring are named.",
+            partial(sorted_scores, record["sorted_scores"], table["knee"]),
+        ),
+        Plot(
+            "knee against top score",
+            "Each dot is a picture. The paper trusts the knee to the right of the line.",
+            partial(knee_against_top, table["top_score"], table["knee"], len(record["classes"])),
+        ),
+    ]
+    overview: list[Part] = [rules]
+    if tuned["cuts"] and tuned["kind"] != "shared":
+        overview.append(
+            Table(
+                "The tuned cuts.",
+                ["class", "cut"],
+                [[k, f"{v:.4g}"] for k, v in tuned["cuts"].items()],
+            )
+        )
+    sections = [
+        Section("The rules", overview),
+        Section("Methods 1 and 2: ROC", first),
+        Section("Method 3: the knee", third),
+    ]
+    tiles = [
+        Tile(pictures[image], image, _verdicts(truth, named))
+        for image, truth, named in zip(table["image"], table["labels"], table["named"], strict=True)
+        if image in pictures
+    ]
+    if tiles:
+        note = (
+            f"What the rule {record['shown_rule']} names: ✓ rightly, ✗ wrongly; and what it misses."
+        )
+        sections.append(Section("Pictures and their label sets", [Gallery(note, [("", tiles)])]))
+    subtitle = f"{summary['images']:,} labelled pictures, {len(record['classes']):,} classes"
+    return Page("Thresholds", subtitle, _findings(summary), [rules], sections)
+
+
+def _verdicts(truth: list[str], named: list[str]) -> list[str]:
+    lines = [f"{'✓' if name in truth else '✗'} {name}" for name in named]
+    return (lines + [f"missed {name}" for name in truth if name not in named])[:10]
+
+
+def _findings(summary: Json) -> list[str]:
+    roc, tuned, best, large = (summary[key] for key in ("roc", "tuned", "best", "best_of_large"))
+    trivial = max(("all classes", "top 1"), key=lambda rule: summary["rules"][rule]["f1"])
+    rival = f"naming {trivial} gives {number(summary['rules'][trivial]['f1'])}"
+    found = []
+    if promise := tuned["guarantee"]:
+        measure = "recall" if "min_recall" in promise else "precision"
+        claim = f"with {100 * promise['confidence']:g}% confidence that the {measure} is at least {percent(promise[f'min_{measure}'])}"
+        found.append(
+            f"Certified: {promise['pictures']:,} pictures show {claim}. F1 is {number(tuned['f1'])}; {rival}."
+            if promise["certified"]
+            else f"Not certified: {promise['pictures']:,} pictures can't show {claim}. Label more, or ask for less."
+        )
+    else:
+        found.append(
+            f"The tuned cut ({tuned['kind']}) has a cross-validated F1 of {number(tuned['held_out_f1'])}; {rival}."
+        )
+    areas = f"Method 1's AUC is {number(roc['auc'])}, and the empirical one {number(summary['empirical_roc']['auc'])}."
+    found.append(
+        f"{areas} It has no cut: {roc['no_cut']}."
+        if roc["no_cut"]
+        else f"{areas} Its knee cuts the scores at {roc['score_threshold']:.3g}; the paper's T is {number(roc['paper_threshold'])}."
+    )
+    if best and best["method"] == 2:
+        among = (
+            "none"
+            if large is None
+            else "Method 1"
+            if large["method"] == 1
+            else f"T = {large['split']:g}"
+        )
+        found.append(
+            f"Method 2 wins at T = {best['split']:g} (AUC {number(best['auc'])}), from {best['true_positives']} "
+            f"and {best['false_positives']} values. With at least 30 a side, {among} wins."
+        )
+    elif best:
+        found.append("No curve of Method 2 beats Method 1.")
+    found.append(
+        f"The top score reaches 0.35, where the paper trusts the knee, in {percent(summary['knee']['trusted'])} of the pictures."
+    )
+    if tuned["cuts"]:
+        found.append(
+            "Next: `shaken label --rule tuned` with these thresholds. `shaken predict --views 64` finds more than one look."
+        )
+    return found

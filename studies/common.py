@@ -1,0 +1,115 @@
+"""What all studies share: their options, their models and their output."""
+
+import argparse
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+
+import shaken
+
+SIZES = ("tiny", "small", "full")
+VIT = "hf:google/vit-base-patch16-224"
+RESNET18 = "timm:resnet18.a1_in1k"
+
+
+@dataclass
+class Study:
+    name: str
+    size: str
+    data: Path
+    root: Path
+
+    def pick(self, tiny, small, full):
+        return (tiny, small, full)[SIZES.index(self.size)]
+
+    def work(self, name):
+        """A place for a step's result. A step that finds its work there goes on from it."""
+        return self.root / "work" / name
+
+    def pretrained(self, name):
+        """A tiny run only checks the script, so a fresh little network stands in."""
+        if self.size != "tiny":
+            return name
+        torch.manual_seed(0)
+        network = timm.create_model("test_resnet", num_classes=1000)
+        return shaken.Classifier(network, size=32, classes=timm.data.ImageNetInfo().label_names())
+
+    def cct(self):
+        """CCT-2 on CIFAR-10, with the model of each epoch."""
+        return shaken.train(
+            "cct-2",
+            self.data / "cifar10",
+            out=self.work("cct-2"),
+            epochs=self.pick(3, 10, 10),
+            limit=self.pick(200, None, None),
+            keep_checkpoints=True,
+        )
+
+    def linear(self):
+        return shaken.train(
+            "linear",
+            self.data / "mnist",
+            out=self.work("linear"),
+            epochs=self.pick(2, 10, 10),
+            limit=self.pick(2000, None, None),
+        )
+
+    def table(self, title, header, rows):
+        lines = [header, ["---"] * len(header), *([cell(value) for value in row] for row in rows)]
+        text = f"### {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        print(text, flush=True)
+        with (self.root / f"{self.name}.md").open("a", encoding="utf-8") as file:
+            file.write(text + "\n")
+
+    def figure(self, name, figure):
+        figure.savefig(self.root / f"{self.name}-{name}.png", dpi=110)
+
+
+def start(script, description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--size", choices=SIZES, default="small", help="small suits two cores")
+    parser.add_argument(
+        "--data",
+        type=Path,
+        default=os.environ.get("SHAKEN_DATA"),
+        required="SHAKEN_DATA" not in os.environ,
+        help="the folder that holds mnist, cifar10 and imagenet-500",
+    )
+    parser.add_argument("--out", type=Path, default=Path("runs/studies"))
+    given = parser.parse_args()
+    study = Study(Path(script).stem, given.size, given.data, given.out / given.size)
+    study.root.mkdir(parents=True, exist_ok=True)
+    (study.root / f"{study.name}.md").write_text("")
+    warnings.simplefilter("ignore", shaken.ShakenWarning)  # collapse is what they look for
+    return study
+
+
+def cell(value):
+    if value is None:
+        return "–"
+    return f"{value:.3f}" if isinstance(value, float) else str(value)
+
+
+def spread(value, interval, digits=3):
+    if value is None or interval is None:
+        return cell(value)
+    return f"{value:.{digits}f} ±{(interval[1] - interval[0]) / 2:.{digits}f}"
+
+
+def figure_of(result, name):
+    """An audit's figure with its interval. "psi" is PSI(1)."""
+    if name == "psi":
+        return spread(result["psi"]["1"], result["intervals"]["psi"]["1"])
+    return spread(result[name], result["intervals"][name])
+
+
+def bootstrap(statistic, count, digits=3, repeats=300):
+    """`statistic` of an array of row numbers, with a 95% interval."""
+    samples = np.random.default_rng(0).integers(count, size=(repeats, count))
+    values = [statistic(rows) for rows in samples]
+    return spread(statistic(np.arange(count)), np.nanpercentile(values, [2.5, 97.5]), digits)
