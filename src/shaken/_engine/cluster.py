@@ -61,7 +61,7 @@ def cluster(address: str, device: str | None) -> Iterator[Workers]:
             ray.shutdown()
 
 
-def start_private_cluster() -> None:
+def start_private_cluster(workers: int | None = None) -> None:
     """On loopback only, with no dashboard, no usage statistics and no look at the outside."""
     ray = _ray()
     with (
@@ -73,6 +73,7 @@ def start_private_cluster() -> None:
     ):
         ray.init(
             "local",
+            num_cpus=workers,
             include_dashboard=False,
             logging_level=logging.ERROR,
             log_to_driver=False,

@@ -1,0 +1,95 @@
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import SmallNet
+from hypothesis import settings
+from sklearn.datasets import load_digits
+from typer.testing import CliRunner
+
+import shaken
+from shaken._cli.commands import app
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """CI has the data and the browser, so there a skip is a failure. It has no GPU."""
+    report = yield
+    if report.skipped and os.environ.get("SHAKEN_NO_SKIPS") and "cuda" not in item.name:
+        report.outcome, report.longrepr = "failed", f"Skipped in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if "SHAKEN_DATA" not in os.environ:
+        pytest.skip("SHAKEN_DATA doesn't name the folder with mnist, cifar10 and imagenet-500")
+    return Path(os.environ["SHAKEN_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def all_digits():
+    digits = load_digits()
+    order = np.random.default_rng(0).permutation(len(digits.target))
+    return (digits.images[order] * 255 / 16).round().astype(np.uint8), digits.target[order]
+
+
+@pytest.fixture(scope="session")
+def digits(all_digits):
+    """Those that no model here was trained on."""
+    return all_digits[0][400:], all_digits[1][400:]
+
+
+@pytest.fixture(scope="session")
+def few(digits):
+    return digits[0][:60], digits[1][:60]
+
+
+@pytest.fixture(scope="session")
+def digits_file(digits, tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "digits.npz"
+    np.savez(path, images=digits[0], labels=digits[1])
+    return path
+
+
+@pytest.fixture(scope="session")
+def linear(all_digits, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models") / "linear"
+    training = all_digits[0][:400], all_digits[1][:400]
+    shaken.train("linear", training, out=folder, learning_rate=0.03, progress=False)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def net(all_digits):
+    torch.manual_seed(0)
+    module = SmallNet()
+    pixels, labels = torch.tensor(all_digits[0][:400, None] / 255).float(), all_digits[1][:400]
+    adam = torch.optim.Adam(module.parameters(), 0.01)
+    for _ in range(60):
+        adam.zero_grad()
+        torch.nn.functional.cross_entropy(module(pixels), torch.tensor(labels[:400])).backward()
+        adam.step()
+    return module.eval()
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Runs a command in an empty folder, and checks its exit status."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words, status=0, stdin=None):
+        result = CliRunner().invoke(app, list(map(str, words)), stdin, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        if status == 2:
+            assert result.stderr.count("Error") == 1 and not result.stdout
+            return result.stderr
+        return json.loads(result.stdout) if "--json" in words else result.stdout
+
+    return run

@@ -1,0 +1,75 @@
+import csv
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+ROOT = Path(__file__).parent.parent
+
+
+class SmallNet(nn.Module):
+    """With batch norm, dropout, a residual path and tied weights, for 8 × 8 grey images."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(1, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU())
+        self.inner = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8))
+        self.narrow = nn.Linear(512, 24)
+        self.first, self.second = nn.Linear(24, 24), nn.Linear(24, 24)
+        self.second.weight = self.first.weight
+        self.dropout = nn.Dropout(0.1)
+        self.head = nn.Linear(24, 10)
+
+    def forward(self, pixels):
+        features = self.stem(pixels)
+        features = self.narrow((features + self.inner(features)).relu().flatten(1))
+        return self.head(self.dropout(self.second(self.first(features).relu())))
+
+
+class Wrapped(nn.Module):
+    """A network with something done to its input or its answer."""
+
+    def __init__(self, inner, after=None, before=None):
+        super().__init__()
+        self.inner, self.after, self.before = inner, after, before
+
+    def forward(self, pixels):
+        answer = self.inner(self.before(pixels) if self.before else pixels)
+        return self.after(answer) if self.after else answer
+
+
+def as_pixels(images):
+    return torch.from_numpy(images[:, None].astype(np.float32)) / 255
+
+
+def write_folders(root, images, labels, names=None):
+    paths = []
+    for row, (image, label) in enumerate(zip(images, labels, strict=True)):
+        paths.append(f"{label if names is None else names[label]}/{row}.png")
+        (root / paths[-1]).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(root / paths[-1])
+    return paths
+
+
+def read_rows(path):
+    with Path(path).open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def as_people_save(text):
+    """A comma-separated table in the forms that spreadsheets give it."""
+    header, *rows = text.splitlines()
+    return {
+        "semicolons": text.replace(",", ";"),
+        "tabs": text.replace(",", "\t"),
+        "bom and crlf": "\ufeff" + text.replace("\n", "\r\n"),
+        "title": "Results, second batch\n\n" + text,
+        "empty rows": "\n".join([header, ",", *rows[:2], "", *rows[2:], ",,", ""]),
+        "capitals": "\n".join([header.replace("image", "Image").replace("label", "LABEL"), *rows]),
+        "backslashes": text.replace("/", "\\"),
+        "quotes and spaces": "\n".join(
+            ", ".join(f'"{cell}"' for cell in line.split(",")) for line in (header, *rows)
+        ),
+    }
