@@ -52,7 +52,9 @@ def test_the_command_writes_json_parquet_and_a_report(cli, linear, digits_file, 
 
 
 def test_no_noise_gives_no_entropy_and_no_loss(net, few):
-    found = shaken.audit(net, few, noise=["weights", "weights-relative", "pixels", "views"], sigma=0)
+    found = shaken.audit(
+        net, few, noise=["weights", "weights-relative", "pixels", "views"], sigma=0
+    )
     assert [(r["entropy"], r["pi"], r["correlation"]) for r in found.results] == [(0, 0, None)] * 4
     assert found.results[0]["psi"]["1"] == found.clean_accuracy
 

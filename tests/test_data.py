@@ -16,7 +16,7 @@ from shaken._data.decode import decode
 from shaken._data.images import Unreadable
 from shaken._data.open import open_images
 
-NAMES = "zero one two three four five six seven eight nine".split()
+NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
 
 def seen(model, data, **options):

@@ -23,7 +23,9 @@ def pictures(count, seed=0, frequencies=(0.3,) * 6):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("rows", "classes"), [(8000, 10), (600, 2), (600, 3), (760, 37), (40, 1000)])
+@pytest.mark.parametrize(
+    ("rows", "classes"), [(8000, 10), (600, 2), (600, 3), (760, 37), (40, 1000)]
+)
 def test_knee_equals_kneed(rows, classes):
     random = np.random.default_rng(classes)
     scores = softmax(random.normal(size=(rows, classes)) * random.gamma(2, 1.5, (rows, 1)), 1)
@@ -133,7 +135,9 @@ def test_guarantees_hold_over_resamples(measure, least):
         cuts = guaranteed_cuts(*pictures(400, seed), np.full(6, 0.5), measure, least, 0.9)
         if cuts is not None:
             whole = (present if measure == "recall" else scores >= cuts).sum(1)
-            reached.append(np.mean(((scores >= cuts) & present).sum(1)[whole > 0] / whole[whole > 0]))
+            reached.append(
+                np.mean(((scores >= cuts) & present).sum(1)[whole > 0] / whole[whole > 0])
+            )
     assert len(reached) > 30 and np.sum(np.less(reached, least)) <= 10
     assert np.mean(reached) < least + 0.15
 

@@ -158,14 +158,18 @@ def test_bad_tables_get_a_clear_answer(cli, scores, truth, message):
 
 def test_an_input_is_never_overwritten(cli, tables):
     for name, text in (("scores.csv", SCORES), ("truth.csv", TRUTH)):
-        assert "something else" in cli("label", "scores.csv", "--rule", 0.5, "--out", name, status=2)
+        assert "something else" in cli(
+            "label", "scores.csv", "--rule", 0.5, "--out", name, status=2
+        )
         assert Path(name).read_text() == text
 
 
 def test_label_answers_each_line_as_it_comes():
     command = [sys.executable, "-m", "shaken", "label", "-", "--rule", "knee", "--out", "-"]
     header, first, second, *_ = SCORES.splitlines(keepends=True)
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as live:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as live:
         for line, answer in (
             (header, "image,labels,status\n"),
             (first, "a/1.png,cat,ok\n"),

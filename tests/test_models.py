@@ -141,7 +141,9 @@ def test_a_preprocess_function_gets_its_noise_before_its_normalisation(net, few)
     seen = []
     model = Wrapped(net, before=lambda pixels: seen.append(pixels.aminmax()) or pixels)
     shaken.audit(model, few, noise="pixels:5", preprocess=steps)
-    assert (min(s.min for s in seen), max(s.max for s in seen)) == pytest.approx((-0.25, 1), abs=1e-4)
+    assert (min(s.min for s in seen), max(s.max for s in seen)) == pytest.approx(
+        (-0.25, 1), abs=1e-4
+    )
 
 
 def test_predictors_that_are_no_modules(net, few, digits):

@@ -56,7 +56,9 @@ def test_bounds_drift_and_the_logistic_fit_match_their_references():
     one, other = seen.odds[:100].round(1), seen.odds[100:].round(1) + 0.5
     assert distance(one, other) == pytest.approx(stats.ks_2samp(one, other.round(1)).statistic)
     expected = LogisticRegression().fit(seen.odds[:, None], ~seen.wrong).coef_[0]
-    assert fit_logistic(seen.odds[:, None], ~seen.wrong).weights == pytest.approx(expected, rel=0.03)
+    assert fit_logistic(seen.odds[:, None], ~seen.wrong).weights == pytest.approx(
+        expected, rel=0.03
+    )
 
 
 def test_the_free_scores_follow_their_definitions():
@@ -69,7 +71,9 @@ def test_the_free_scores_follow_their_definitions():
 def test_a_95_percent_bound_is_broken_at_most_17_times_in_200():
     random = np.random.default_rng(0)
     odds, promise = random.normal(3, 2.2, 200_000), Promise(0.04, 0.95, {1: 0.06})
-    cuts = [certify(population(1000, random), population(1500, random), promise) for _ in range(200)]
+    cuts = [
+        certify(population(1000, random), population(1500, random), promise) for _ in range(200)
+    ]
     accepted = [odds >= cut for cut in cuts if cut is not None]
     chance = expit(-odds)
     broken = [chance[a].mean() > 0.04 or (chance * a).mean() > 0.06 for a in accepted]

@@ -10,7 +10,9 @@ from scipy import stats
 from shaken._stats.stability import draw_correlation, estimates, regression, windows
 from shaken._stats.votes import entropy, fallback_classes, swings
 
-tables = arrays(np.int64, st.tuples(st.integers(2, 8), st.integers(2, 9)), elements=st.integers(-1, 4))
+tables = arrays(
+    np.int64, st.tuples(st.integers(2, 8), st.integers(2, 9)), elements=st.integers(-1, 4)
+)
 
 
 def plain_entropy(votes):

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from shaken._jobs.auditing.audit import audit
     from shaken._jobs.auditing.compare import Comparison, compare
     from shaken._jobs.auditing.result import Audit
-    from shaken._jobs.demo import demo
+    from shaken._jobs.demo import Demo, demo
     from shaken._jobs.gating.calibrate import calibrate
     from shaken._jobs.gating.decisions import Decision, Decisions
     from shaken._jobs.gating.gate import Gate
@@ -27,10 +27,10 @@ if TYPE_CHECKING:
     from shaken._stats.knee import knee
 
 __all__ = [
-    "Audit", "Classifier", "Comparison", "Decision", "Decisions", "Gate", "LabelSets", "Mosaics",
-    "PixelNoise", "Scores", "ShakenError", "ShakenWarning", "Thresholds", "Trained", "ViewNoise",
-    "WeightNoise", "Window", "audit", "calibrate", "compare", "demo", "knee", "label", "load",
-    "mosaic", "predict", "report", "threshold", "train", "triage",
+    "Audit", "Classifier", "Comparison", "Decision", "Decisions", "Demo", "Gate", "LabelSets",
+    "Mosaics", "PixelNoise", "Scores", "ShakenError", "ShakenWarning", "Thresholds", "Trained",
+    "ViewNoise", "WeightNoise", "Window", "audit", "calibrate", "compare", "demo", "knee", "label",
+    "load", "mosaic", "predict", "report", "threshold", "train", "triage",
 ]  # fmt: skip
 
 # Imported on first use, so that jobs which only read tables never load torch.
@@ -38,7 +38,7 @@ _HOMES = {
     "_jobs.auditing.audit": ["audit"],
     "_jobs.auditing.compare": ["Comparison", "compare"],
     "_jobs.auditing.result": ["Audit"],
-    "_jobs.demo": ["demo"],
+    "_jobs.demo": ["Demo", "demo"],
     "_jobs.gating.calibrate": ["calibrate"],
     "_jobs.gating.decisions": ["Decision", "Decisions"],
     "_jobs.gating.gate": ["Gate"],

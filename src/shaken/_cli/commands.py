@@ -118,7 +118,8 @@ def calibrate(
     score: Annotated[
         str | None,
         option(
-            "Force one: max-softmax, max-logit-pnorm, free-fusion, or entropy, probability, margin or fusion, perhaps with :NOISE:SIGMA.",
+            "Force one: max-softmax, max-logit-pnorm, free-fusion, or entropy, probability, "
+            "margin or fusion, perhaps with :NOISE:SIGMA.",
             "NAME",
         ),
     ] = None,
@@ -128,7 +129,8 @@ def calibrate(
     group: Annotated[
         str | None,
         option(
-            "Related shots: folder, regex:PATTERN, a column of the label table, or a table image,group.",
+            "Related shots: folder, regex:PATTERN, a column of the label table, or a table "
+            "image,group.",
             "HOW",
         ),
     ] = None,

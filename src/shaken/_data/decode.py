@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from shaken._data.images import Picture, Unreadable
 from shaken._errors import cause
@@ -26,7 +26,7 @@ def decode(file: Path | IO[bytes]) -> Picture:
             return from_pil(image)
     except Image.DecompressionBombError:
         raise Unreadable(f"it is past the limit of {MAX_PIXELS:,} pixels") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise Unreadable("it is not in a known image format") from None
     except Exception as error:  # decoders raise many kinds
         raise Unreadable(cause(error)) from error

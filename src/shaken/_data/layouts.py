@@ -52,7 +52,7 @@ def _overlap(one: Place, other: Place) -> bool:
 
 
 def paint(side: int, places: Sequence[Place], pictures: Sequence[Picture]) -> Image.Image:
-    """From uint8 pictures. The gaps get the mean colour of their edges, so that digits keep their ground."""
+    """From uint8 pictures. Gaps get their edges' mean colour, so that digits keep their ground."""
     edges = [
         np.concatenate([p[0], p[-1], p[:, 0], p[:, -1]]).mean(0) * np.ones(3) for p in pictures
     ]

@@ -161,7 +161,8 @@ class Engine:
             return scores_of(torch.func.functional_call(self.network.module, weights, inputs))
 
         answers = torch.vmap(scores)(stack)
-        return self.probed.reading.logits(answers.flatten(0, 1)).unflatten(0, answers.shape[:2])
+        logits = self.probed.reading.logits(answers.flatten(0, 1))
+        return logits.reshape(*answers.shape[:2], -1)
 
     @cached_property
     def _stacks(self) -> bool:

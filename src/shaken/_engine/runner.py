@@ -143,7 +143,7 @@ class Runner:
 def gather(works: Iterator[Work]) -> tuple[Arrays, dict[int, str]]:
     """All blocks' arrays joined, and the reasons of the rows that are missing from them."""
     parts: dict[str, list[Any]] = {}
-    unreadable, blocks = {}, 0
+    unreadable, blocks = dict[int, str](), 0
     for work in works:
         unreadable |= work.unreadable
         if len(work.state["rows"]):

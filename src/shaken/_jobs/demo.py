@@ -25,6 +25,8 @@ _TRAINING_IMAGES = 500
 
 @dataclass(repr=False)
 class Demo:
+    """The result of `shaken.demo`."""
+
     report: Path
     results: dict[str, Result]
 

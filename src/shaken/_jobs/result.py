@@ -63,12 +63,8 @@ class Stored(Result):
     def __init__(
         self, identity: Json, record: Json, table: pa.Table, pictures: dict[str, bytes]
     ) -> None:
-        self._identity, self._record, self._table, self._pictures = (
-            identity,
-            record,
-            table,
-            pictures,
-        )
+        self._identity, self._record = identity, record
+        self._table, self._pictures = table, pictures
 
     @classmethod
     def _read(cls, folder: Path) -> Self:
@@ -90,7 +86,7 @@ class Stored(Result):
             self._write(Path(folder))
         return self
 
-    def _may_replace(self, earlier: Json, folder: Path) -> None:  # noqa: B027
+    def _may_replace(self, earlier: Json, folder: Path) -> None:
         """Refuse where the identity is the same but the earlier result holds more."""
 
     def _write(self, folder: Path) -> None:

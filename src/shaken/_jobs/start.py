@@ -71,10 +71,8 @@ def announce(engine: Engine, sample: Block, passes: int, progress: bool, less: b
 
 
 def warn_if_at_chance(right: Array, classes: int) -> None:
-    if (
-        binomial_p((~right).sum(), right.size, 1 - 1 / classes) > 0.01
-        and right.mean() < 1.5 / classes
-    ):
+    by_luck = binomial_p((~right).sum(), np.array(right.size), 1 - 1 / classes)
+    if by_luck > 0.01 and right.mean() < 1.5 / classes:
         warn(
             f"The clean accuracy, {right.mean():.1%}, is at chance. Check the labels, --classes, "
             "the weights and the preprocessing."

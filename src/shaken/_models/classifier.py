@@ -99,12 +99,12 @@ class Classifier:
             outputs=outputs or loaded.outputs,
             function=preprocess or (None if sides or resize else loaded.function),
         )
-        wraps = isinstance(inner, Classifier)
         # Only a mean and std from the user may be undone on data that is already normalised.
-        self._states_normalisation: bool = mean is not None or (
-            wraps and inner._states_normalisation
-        )
-        self._states_resize: bool = resize is not None or (wraps and inner._states_resize)
+        self._states_normalisation: bool = mean is not None
+        self._states_resize: bool = resize is not None
+        if isinstance(inner, Classifier):
+            self._states_normalisation |= inner._states_normalisation
+            self._states_resize |= inner._states_resize
         self._origin: Json | None = _origin(model, weights, preprocess)
         self.name: str = model.name if isinstance(model, Classifier) else _name(model)
 

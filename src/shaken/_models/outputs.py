@@ -35,7 +35,7 @@ def scores_of(answer: Any, classes: Classes | None = None) -> torch.Tensor:
                 raise ShakenError("The model returns class names. Pass classes, with them all.")
             array = np.array(classes.require(array.astype(str).tolist(), "the model's answers"))
         answer = torch.from_numpy(array)
-    return answer.reshape(len(answer), -1)
+    return torch.reshape(answer, (len(answer), -1))
 
 
 def _scores_among(parts: Any) -> Any:

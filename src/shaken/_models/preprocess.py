@@ -48,7 +48,8 @@ class Preprocess:
     @classmethod
     def from_json(cls, stored: Json) -> "Preprocess":
         values: Json = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
-        return cls(**values | {"transform": None})
+        values["transform"] = None
+        return cls(**values)
 
     def standardise(self, picture: Picture) -> Picture:
         """The picture with the model's channels and, if it is floats, in [0, 1]."""
@@ -69,7 +70,7 @@ class Preprocess:
     def _in_unit_range(self, picture: Picture) -> Picture:
         slack = RANGE_SLACK
         if self.input_is_normalised:
-            picture = picture * np.float32(self.std) + np.float32(self.mean)
+            picture = denormalise(picture, self.mean, self.std)
             slack = OVERSHOOT
         low, high = picture.min(), picture.max()
         if -slack <= low and high <= 1 + slack:
@@ -158,6 +159,10 @@ def to_pixels(pictures: Sequence[Picture]) -> torch.Tensor:
     return pixels.div_(torch.tensor(scales, dtype=torch.float32).view(-1, 1, 1, 1)).permute(
         0, 3, 1, 2
     )
+
+
+def denormalise(picture: Picture, mean: Any, std: Any) -> Picture:
+    return picture * np.array(std, np.float32) + np.array(mean, np.float32)
 
 
 def normalise(pixels: torch.Tensor, preprocess: Preprocess) -> torch.Tensor:

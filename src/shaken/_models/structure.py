@@ -71,7 +71,7 @@ def find_head(module: nn.Module, calls: list[Call]) -> str | None:
 
 
 def find_blocks(module: nn.Module) -> dict[str, list[str]]:
-    """The network cut into its repeated blocks and the parts between them, with their parameters."""
+    """The network cut into its repeated blocks and the parts between, with their parameters."""
     total = _size(module)
     unclaimed = dict(module.named_parameters())
     blocks: dict[str, list[str]] = {}

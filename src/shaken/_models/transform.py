@@ -12,7 +12,7 @@ from shaken._data.arrays import from_array, to_numpy
 from shaken._data.decode import from_pil
 from shaken._data.images import Picture, as_uint8
 from shaken._errors import ShakenError, cause, explained
-from shaken._models.preprocess import Preprocess, to_pixels
+from shaken._models.preprocess import Preprocess, denormalise, to_pixels
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class _Transform:
         made = from_array(to_numpy(made))
         if made.dtype == np.uint8:
             return made
-        return np.asarray(made * np.float32(self.std) + np.float32(self.mean))
+        return denormalise(made, self.mean, self.std)
 
 
 def from_function(function: Callable[[Any], Any], like: Picture) -> Preprocess:

@@ -140,9 +140,12 @@ def figures_table(results: list[Json], full: bool = False) -> Table:
 
     rows = [cells(result) for result in results]
     note = (
-        "PI is the accuracy lost; lower is better. PSI adds how well entropy shows the errors; higher "
-        "is better. Flips is the share of votes that leave the clean answer, and shaken the share of "
-        "weights that get noise. ± gives 95% intervals over images and draws. Click a heading to sort."
+        "PI is the accuracy lost; lower is better. PSI adds how well entropy shows the errors; "
+        "higher "
+        "is better. Flips is the share of votes that leave the clean answer, and shaken the share "
+        "of "
+        "weights that get noise. ± gives 95% intervals over images and draws. Click a heading to "
+        "sort."
     )
     return Table(note, list(rows[0]), [list(row.values()) for row in rows])
 

@@ -100,7 +100,8 @@ def galleries(
             "One image as σ grows",
             [
                 Gallery(
-                    f"Image {example}, which the clean model calls {names[found.clean[shown.example]]}"
+                    f"Image {example}, which the clean model calls "
+                    f"{names[found.clean[shown.example]]}"
                     ", with its votes. Noise on weights leaves the picture as it is.",
                     list(strips.items())[:6],
                 )

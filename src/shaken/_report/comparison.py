@@ -34,7 +34,8 @@ def comparison_page(summary: Json, audits: list[Json]) -> Page:
             most = max(cases, key=lambda result: abs(result[key]))
             findings.append(
                 f"B {harm.format(word)} than A in {len(cases)} of {len(results)} settings, most "
-                f"clearly under {setting_name(most)} ({with_interval(most[key], most['intervals'][key])})."
+                f"clearly under {setting_name(most)} "
+                f"({with_interval(most[key], most['intervals'][key])})."
             )
     if not any(clear.values()):
         findings.append("Under noise, no difference between them is beyond sampling error.")
@@ -53,7 +54,8 @@ def comparison_page(summary: Json, audits: list[Json]) -> Page:
     )
     return Page(
         "Comparison",
-        f"B ({summary['models'][1]}) minus A ({summary['models'][0]}), on {summary['images']:,} images",
+        f"B ({summary['models'][1]}) minus A ({summary['models'][0]}), on {summary['images']:,} "
+        "images",
         findings,
         [figures_table(results)],
         [Section("Differences", [replace(figures_table(results, full=True), note=note), plot])],

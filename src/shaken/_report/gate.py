@@ -45,7 +45,8 @@ def gate_page(summary: Json, queue: list[Json], pictures: dict[str, bytes]) -> P
             [
                 Plot(
                     "coverage per class",
-                    "The share of each class that is accepted, rightly or wrongly; the rest is reviewed.",
+                    "The share of each class that is accepted, rightly or wrongly; the rest is "
+                    "reviewed.",
                     partial(
                         class_coverage, [row for row in classes if row["images"]][:MOST_CLASSES]
                     ),
@@ -123,15 +124,17 @@ def _verdict(summary: Json) -> list[str]:
     )
     if summary["certified"]:
         return [
-            f"Certified: with {100 * summary['confidence']:g}% confidence, {promise}, on images like these.",
+            f"Certified: with {100 * summary['confidence']:g}% confidence, {promise}, on images "
+            "like these.",
             f"It accepts {percent(summary['coverage'])} of the images, of which "
             f"{percent(summary['error'])} were wrong here. Accepting all would make that "
             f"{percent(1 - summary['clean_accuracy'])}.",
         ]
+    aside = ", leaving the misses aside" if misses else ""
     lowest, needed = summary["lowest_certifiable_error"], summary["labels_needed"]
     return [
         f"Not certified: these images can't show that {promise}. The gate reviews everything.",
-        f"The lowest error that they can certify is {percent(lowest)}{', leaving the misses aside' * bool(misses)}."
+        f"The lowest error that they can certify is {percent(lowest)}{aside}."
         if lowest
         else "They can certify no error at all.",
         f"About {needed:,} labelled images would do, if they behave like these."
@@ -144,9 +147,12 @@ def _verdict(summary: Json) -> list[str]:
 def _about_score(summary: Json) -> str:
     by_name = {candidate["score"]: candidate for candidate in summary["candidates"]}
     chosen, passes = by_name[summary["score"]], summary["passes_per_image"]
-    versus = f"{number(summary['aurc'], 4)}, against {number(summary['baseline_aurc'], 4)} for max softmax"
     if not chosen["free"]:
-        return f"The score is {summary['score']}, at {passes:.2f} passes an image. Its AURC on the certifying images is {versus}."
+        return (
+            f"The score is {summary['score']}, at {passes:.2f} passes an image. Its AURC on the "
+            f"certifying images is {number(summary['aurc'], 4)}, against "
+            f"{number(summary['baseline_aurc'], 4)} for max softmax."
+        )
     tried = not all(candidate["free"] for candidate in by_name.values())
     why = " Shaking did not clearly earn its cost." * tried
     return f"The score is {summary['score']}, which takes one pass.{why}"
@@ -157,7 +163,8 @@ def _about_classes(summary: Json, classes: list[Json]) -> list[str]:
     if not worst["misses"]:
         return []
     return [
-        f"The class missed most is {worst['class']}: {worst['misses']} of {worst['images']} images, "
+        f"The class missed most is {worst['class']}: {worst['misses']} of {worst['images']} "
+        "images, "
         f"and up to {percent(worst['miss_bound'])}.",
         "Next: run `shaken triage` on new images.",
     ]
@@ -174,7 +181,8 @@ def gate_cautions(summary: Json) -> list[str]:
     if not hidden:
         return []
     return [
-        f"The total hides many misses of {series(hidden[:5])}. Limit them with --max-miss CLASS=RATE."
+        f"The total hides many misses of {series(hidden[:5])}. Limit them with --max-miss "
+        "CLASS=RATE."
     ]
 
 
@@ -206,8 +214,10 @@ def triage_page(summary: Json, queue: list[Json], pictures: dict[str, bytes]) ->
     ]
     if "aurc" in summary:
         findings.append(
-            f"By the labels it is {percent(summary['accuracy'])}, and {percent(summary['error'])} of the "
-            f"accepted answers are wrong, against a limit of {percent(summary['max_error'])}. AURC is "
+            f"By the labels it is {percent(summary['accuracy'])}, and {percent(summary['error'])} "
+            "of the "
+            f"accepted answers are wrong, against a limit of {percent(summary['max_error'])}. AURC "
+            "is "
             f"{number(summary['aurc'], 4)}; max softmax has {number(summary['baseline_aurc'], 4)}."
         )
     cautions = summary["warnings"] + skipped(summary["unreadable"])

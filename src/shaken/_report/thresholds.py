@@ -67,7 +67,8 @@ def thresholds_page(record: Json, table: Json, pictures: dict[str, bytes]) -> Pa
     first: list[Part] = [
         Plot(
             "two normals",
-            "Method 1 fits a normal to each group of scores. Where a curve misses its bars, the fit is poor.",
+            "Method 1 fits a normal to each group of scores. Where a curve misses its bars, the "
+            "fit is poor.",
             partial(two_normals, roc, record["histograms"]),
         ),
         Plot(
@@ -77,12 +78,13 @@ def thresholds_page(record: Json, table: Json, pictures: dict[str, bytes]) -> Pa
         ),
     ]
     if summary["best"]:
-        note = "The paper's T is 0.5 plus this distance. It rates the curve, and is no cut on the scores."
+        note = "The paper's T is 0.5 plus this distance. It rates the curve, and is no cut."
         first.append(Plot("knee", note, partial(knee_of_best, summary["best"])))
     counts = ("true_positives", "false_positives", "false_negatives", "true_negatives")
     first.append(
         Table(
-            "Method 2 fits only the scores at or above T. A curve from a handful of them can win by luck.",
+            "Method 2 fits only the scores at or above T. A curve from a handful of them can win "
+            "by luck.",
             ["T", *(name.replace("_", " ") for name in counts), "AUC"],
             [
                 [f"{c['split']:.2f}", *(str(c[name]) for name in counts), number(c["auc"])]
@@ -142,41 +144,46 @@ def _findings(summary: Json) -> list[str]:
     found = []
     if promise := tuned["guarantee"]:
         measure = "recall" if "min_recall" in promise else "precision"
-        claim = f"with {100 * promise['confidence']:g}% confidence that the {measure} is at least {percent(promise[f'min_{measure}'])}"
+        least, sure = percent(promise[f"min_{measure}"]), 100 * promise["confidence"]
+        count = f"{promise['pictures']:,}"
+        claim = f"with {sure:g}% confidence that the {measure} is at least {least}"
         found.append(
-            f"Certified: {promise['pictures']:,} pictures show {claim}. F1 is {number(tuned['f1'])}; {rival}."
+            f"Certified: {count} pictures show {claim}. F1 is {number(tuned['f1'])}; {rival}."
             if promise["certified"]
-            else f"Not certified: {promise['pictures']:,} pictures can't show {claim}. Label more, or ask for less."
+            else f"Not certified: {count} pictures can't show {claim}. Label more, or ask for less."
         )
     else:
         found.append(
-            f"The tuned cut ({tuned['kind']}) has a cross-validated F1 of {number(tuned['held_out_f1'])}; {rival}."
+            f"The tuned cut ({tuned['kind']}) has a cross-validated F1 of "
+            f"{number(tuned['held_out_f1'])}; {rival}."
         )
-    areas = f"Method 1's AUC is {number(roc['auc'])}, and the empirical one {number(summary['empirical_roc']['auc'])}."
-    found.append(
-        f"{areas} It has no cut: {roc['no_cut']}."
+    areas = number(roc["auc"]), number(summary["empirical_roc"]["auc"])
+    cut = (
+        "It has no cut: {no_cut}."
         if roc["no_cut"]
-        else f"{areas} Its knee cuts the scores at {roc['score_threshold']:.3g}; the paper's T is {number(roc['paper_threshold'])}."
+        else "Its knee cuts at {score_threshold:.3g}; the paper's T is {paper_threshold:.3f}."
+    )
+    found.append(
+        f"Method 1's AUC is {areas[0]}, the empirical one {areas[1]}. {cut.format_map(roc)}"
     )
     if best and best["method"] == 2:
-        among = (
-            "none"
-            if large is None
-            else "Method 1"
-            if large["method"] == 1
-            else f"T = {large['split']:g}"
-        )
+        among = "none"
+        if large is not None:
+            among = "Method 1" if large["method"] == 1 else f"T = {large['split']:g}"
         found.append(
-            f"Method 2 wins at T = {best['split']:g} (AUC {number(best['auc'])}), from {best['true_positives']} "
+            f"Method 2 wins at T = {best['split']:g} (AUC {number(best['auc'])}), from "
+            f"{best['true_positives']} "
             f"and {best['false_positives']} values. With at least 30 a side, {among} wins."
         )
     elif best:
         found.append("No curve of Method 2 beats Method 1.")
     found.append(
-        f"The top score reaches 0.35, where the paper trusts the knee, in {percent(summary['knee']['trusted'])} of the pictures."
+        "The top score reaches 0.35, where the paper trusts the knee, in "
+        f"{percent(summary['knee']['trusted'])} of the pictures."
     )
     if tuned["cuts"]:
         found.append(
-            "Next: `shaken label --rule tuned` with these thresholds. `shaken predict --views 64` finds more than one look."
+            "Next: `shaken label --rule tuned` with these thresholds. `shaken predict --views 64` "
+            "finds more than one look."
         )
     return found

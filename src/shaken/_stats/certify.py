@@ -93,7 +93,7 @@ def lowest_error(fitting: Judged, fresh: Judged, promise: Promise) -> float | No
 
 
 def images_needed(seen: Judged, promise: Promise, at_least: int) -> int | None:
-    """About how many certification images would do, if they erred as those seen. None: no number."""
+    """About how many certifying images would do, if they erred as those seen; or None."""
     cuts = candidate_cuts(seen.odds)
     # A clean run at the top of a small sample is mostly luck, so count half an error more.
     wrong = seen.wrong + 0.5 * (np.arange(len(seen.odds)) == np.argmax(seen.odds))
@@ -101,5 +101,5 @@ def images_needed(seen: Judged, promise: Promise, at_least: int) -> int | None:
     for judged in (replace(seen, wrong=wrong), seen):
         for images in at_least * 1.1 ** np.arange(1, 120):
             if judged.p_values(cuts, promise, images / len(seen.odds)).min() <= level:
-                return math.ceil(images)
+                return math.ceil(float(images))
     return None

@@ -26,9 +26,8 @@ def auroc(scores: Array, positive: Array) -> float | None:
 def expected_errors(scores: Array, right: Array) -> Array:
     """The errors among the top 1, 2, ... images, on average over all orders of the ties."""
     _, hits, misses = tally(scores, right)
-    return np.interp(
-        np.arange(1, len(scores) + 1), np.append(0, hits + misses), np.append(0, misses)
-    )
+    counts = np.arange(1, len(scores) + 1)
+    return np.asarray(np.interp(counts, np.append(0, hits + misses), np.append(0, misses)))
 
 
 def aurc(scores: Array, right: Array) -> float:

@@ -17,8 +17,8 @@ VOTE, ODDS, MARGIN, SCALED_MARGIN, NORMED = range(5)
 
 
 def observe(logits: Array, answers: Array | None, independent: bool) -> Array:
-    """A few numbers an image. The clean pass, which has no `answers` yet, adds one for each power."""
-    valid = np.isfinite(logits).all(1)
+    """A few numbers an image. The clean pass has no `answers` yet, and adds one for each power."""
+    valid = np.asarray(np.isfinite(logits).all(1))
     logits = np.where(valid[:, None], logits, 0).astype(np.float64)
     rows, votes = np.arange(len(logits)), logits.argmax(1)
     chosen = votes if answers is None else answers.clip(0)

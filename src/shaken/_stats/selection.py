@@ -50,7 +50,7 @@ def held_out_scores(
 
 
 def choose(candidates: Sequence[Candidate], right: Array) -> Candidate:
-    """Max softmax, unless another free score beats it; and shaking only if it clearly beats that."""
+    """Max softmax, unless another free score beats it; shaking only if it clearly beats that."""
 
     def better(holder: Candidate, rivals: list[Candidate], sure: float) -> Candidate:
         best = min(rivals, key=lambda rival: rival.aurc, default=holder)

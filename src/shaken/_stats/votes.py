@@ -39,7 +39,7 @@ def entropy(votes: Array) -> Estimate:
 
 
 def majority(votes: Array) -> Array:
-    return votes[np.arange(len(votes)), agreement(votes).argmax(1)]
+    return np.take_along_axis(votes, agreement(votes).argmax(1, keepdims=True), 1)[:, 0]
 
 
 def swings(votes: Array, clean: Array, classes: int, most: int = 10) -> list[tuple[int, int, int]]:

@@ -14,7 +14,8 @@ from pathlib import Path
 from shaken._errors import ShakenError, listed
 
 IMAGE_COLUMNS = (
-    "image", "path", "file", "filename", "filepath", "imagepath", "imagename", "imageid", "img", "id",
+    "image", "path", "file", "filename", "filepath", "imagepath", "imagename", "imageid", "img",
+    "id",
 )  # fmt: skip
 LABEL_COLUMNS = ("label", "labels", "class", "classes", "classname", "category", "target")
 STANDARD_STREAM = "-"

@@ -42,7 +42,8 @@ def compare(first: Audit | Location, second: Audit | Location) -> Comparison:
     one, other = (a if isinstance(a, Audit) else Audit._read(Path(a)) for a in (first, second))
     if one._record["draws"] != other._record["draws"]:
         raise ShakenError(
-            f"The audits have {one._record['draws']} and {other._record['draws']} draws, and entropy "
+            f"The audits have {one._record['draws']} and {other._record['draws']} draws, and "
+            "entropy "
             "grows with the draws. Run the second again with --like the first."
         )
     _, rows, other_rows = np.intersect1d(one._votes.ids, other._votes.ids, return_indices=True)

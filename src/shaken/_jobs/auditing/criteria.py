@@ -29,7 +29,8 @@ def parse_criteria(given: str | Sequence[str] | None, labelled: bool) -> list[st
         match = _CRITERION.fullmatch(criterion)
         if match is None or match[1] not in _FIGURES:
             raise ShakenError(
-                f"--fail-if takes a figure, < or > and a number, as in 'pi>0.05', not {criterion!r}. "
+                "--fail-if takes a figure, < or > and a number, as in 'pi>0.05', not "
+                f"{criterion!r}. "
                 f"The figures are {listed(_FIGURES, 20)}."
             )
         if not labelled and match[1] not in _WITHOUT_LABELS:
@@ -47,7 +48,7 @@ def failures(
     for criterion in criteria:
         figure, comparison, limit = _CRITERION.findall(criterion)[0]
         if figure == "clean_accuracy":
-            values = {"clean images": clean_accuracy}
+            values: Json = {"clean images": clean_accuracy}
         elif figure.startswith("psi"):
             values = {
                 setting_name(result): result["psi"][figure[4:-1] or "1"] for result in results

@@ -99,7 +99,7 @@ class Audit(Stored):
     @property
     def results(self) -> list[Json]:
         """The figures for each noise, σ and choice of layers."""
-        return copy.deepcopy(self._summary["results"])
+        return copy.deepcopy(list(self._summary["results"]))
 
     @property
     def votes(self) -> Array:

@@ -116,7 +116,7 @@ def calibrate(
         if passes != 1 or score
         else {}
     )
-    identity = probed.identity() | {
+    identity: Json = probed.identity() | {
         "data": images.fingerprint(groups),
         "classes": classes.fingerprint(),
         "seed": int(seed),
@@ -125,12 +125,9 @@ def calibrate(
         "noises": [[each.name, sigmas] for each, sigmas in asked.items()],
         "precision": "bf16" if dtype == "bf16" else "fp32",
     }
-    engine = start_engine(probed, seed, device, batch_size, ray)
-    sample = sample_block(engine, images, SAMPLE)
-    exact, (engine, precision) = (
-        engine,
-        choose_precision(engine, sample, [], identity["precision"], None),
-    )
+    exact = start_engine(probed, seed, device, batch_size, ray)
+    sample = sample_block(exact, images, SAMPLE)
+    engine, precision = choose_precision(exact, sample, [], identity["precision"], None)
 
     with (
         workplace(folder, "gate", identity) as earlier,

@@ -29,7 +29,7 @@ class Decision(NamedTuple):
 
 @dataclass(repr=False, eq=False)
 class Decisions(Result):
-    """One entry an image in each field, with NaN for a missing number. Also a list of `Decision`."""
+    """A list of `Decision`, and a column for each of their fields, with NaN where one is empty."""
 
     image: list[str]
     label: list[str | None]

@@ -35,7 +35,7 @@ class Gate(Stored):
         return decide_in_memory(self, images)
 
     def to_dict(self) -> Json:
-        return copy.deepcopy(self._record["summary"])
+        return copy.deepcopy(dict(self._record["summary"]))
 
     @property
     def certified(self) -> bool:

@@ -212,7 +212,8 @@ def _conclude(
     cautions = [lapse] if lapse else []
     if known:
         cautions.append(
-            f"{known} of these images were used in calibration, so they are no fresh test of the gate."
+            f"{known} of these images were used in calibration, so they are no fresh test of the "
+            "gate."
         )
     for caution in cautions:
         warn(caution)

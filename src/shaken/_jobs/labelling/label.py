@@ -28,7 +28,7 @@ from shaken._store.output import growing_table
 
 @dataclass(repr=False)
 class LabelSets(Result):
-    """The result of `shaken.label`. Its lists stay empty for a live stream, which may be endless."""
+    """The result of `shaken.label`. Its lists stay empty for a stream, which may be endless."""
 
     images: list[str]
     labels: list[list[str]]
@@ -142,7 +142,7 @@ def _parse_rule(rule: str | float) -> str | float:
 
 
 class _Cuts:
-    """Stored cuts, in the order of these scores' columns, and what the scores say of frequencies."""
+    """Stored cuts in the order of these scores' columns, and the frequencies in these scores."""
 
     def __init__(self, record: Json | None, stream: ScoreStream, rule: str | float, adapt: bool):
         self.roc: float | None = None
@@ -183,7 +183,8 @@ def _match(record: Json, stream: ScoreStream) -> list[int]:
     if ours and theirs and (changed := [key for key in ours if ours[key] != theirs.get(key)]):
         raise ShakenError(
             f"The thresholds were chosen on scores that differ from these in their "
-            f"{', '.join(changed)}. Predict with the same model and views, or run `shaken threshold` again."
+            f"{', '.join(changed)}. Predict with the same model and views, or run `shaken "
+            "threshold` again."
         )
     if ours and not theirs:
         warn(f"{stream.name} doesn't say which model and views made it, so that can't be checked.")

@@ -49,8 +49,7 @@ class Mosaics(Result):
         return pa.Table.from_pylist(self._objects)
 
     def _page(self) -> Page:
-        summary = self._summary
-        made = f"{summary['images']:,} {summary['layout']} pictures with {summary['objects']:,} objects"
+        made = "{images:,} {layout} pictures with {objects:,} objects".format_map(self._summary)
         return Page("Mosaics", made, [f"Their classes are in {self.truth}."])
 
 
@@ -100,8 +99,8 @@ def mosaic(
     tile = int(
         tile or np.clip(min(sources.draw(min(pools))[1].shape[:2]), 4, _LARGEST_DEFAULT_TILE)
     )
-    identity = {"data": images.fingerprint(), "source": describe_data(data), "layout": layout}
-    identity |= {"count": int(count), "skew": skew, "part": part, "tile": tile, "seed": int(seed)}  # type: ignore[dict-item]
+    identity: Json = {"data": images.fingerprint(), "source": describe_data(data), "layout": layout}
+    identity |= {"count": int(count), "skew": skew, "part": part, "tile": tile, "seed": int(seed)}
 
     objects, sets = [], []
     with claim(folder, "mosaics", identity), progress_bar("Painting", count, progress) as advance:

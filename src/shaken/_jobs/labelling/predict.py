@@ -89,7 +89,8 @@ def predict(
         "seed": int(seed),
         "precision": precision["dtype"],
     }
-    values, unreadable = np.full((len(images), len(classes)), np.nan, np.float32), {}
+    values = np.full((len(images), len(classes)), np.nan, np.float32)
+    unreadable: dict[int, str] = {}
     announce(engine, sample, len(images) * views, progress, less=False)
     with (
         work_beside(path, "scores", job) as blocks,

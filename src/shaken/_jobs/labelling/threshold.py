@@ -35,7 +35,7 @@ class Thresholds(Stored):
     _KIND, _TABLE = "thresholds", "pictures-scored.parquet"
 
     def to_dict(self) -> Json:
-        return copy.deepcopy(self._record["summary"])
+        return copy.deepcopy(dict(self._record["summary"]))
 
     @property
     def certified(self) -> bool:
@@ -87,13 +87,8 @@ def threshold(
     if whole["no_cut"]:
         warn(f"Method 1 gives no cut: {whole['no_cut']}.")
     parts = sweep(values[present], values[~present])
-    goal = (
-        ("recall", min_recall)
-        if min_recall
-        else ("precision", min_precision)
-        if min_precision
-        else None
-    )
+    goals = (("recall", min_recall), ("precision", min_precision))
+    goal = next(((measure, least) for measure, least in goals if least), None)
     tuned, cuts = _tune(values, present, cut, goal, confidence)
     knees, top = knee(values), values.max(1)
     trusted = top >= TRUSTED_TOP_SCORE

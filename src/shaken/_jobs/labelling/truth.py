@@ -30,7 +30,7 @@ def truth_path(given: Any) -> Path | None:
 
 
 class Truth:
-    """From a table, a folder of mosaics, a mapping from image to names, or (rows, classes) of 0/1."""
+    """From a table, a folder of mosaics, a mapping from image to names, or an array of 0 and 1."""
 
     def __init__(self, given: Any, classes: Classes) -> None:
         path = truth_path(given)
@@ -83,7 +83,8 @@ def _read(path: Path) -> dict[str, frozenset[str]]:
                 raise ShakenError(f"{path}, line {line} names no image. Mend or delete that row.")
             if named.setdefault(image_key(row[image]), _names(row[column])) != _names(row[column]):
                 raise ShakenError(
-                    f"{path}, line {line} repeats {row[image]!r} with other labels. Keep one row an "
+                    f"{path}, line {line} repeats {row[image]!r} with other labels. Keep one row "
+                    "an "
                     f"image, with its names joined by {SEPARATOR}."
                 )
     if not named:

@@ -50,7 +50,7 @@ def stored_inputs(
     progress: bool,
 ) -> Iterator[tuple[np.ndarray, np.ndarray, Json, str]]:
     """Decode once, into a temporary file. Yields it, its rows, what was skipped, and a checksum."""
-    rows, unreadable, checksum = [], {}, 0
+    rows, unreadable, checksum = [], dict[int, str](), 0
     with tempfile.TemporaryFile() as file:
         with progress_bar("Reading", len(images), progress) as advance:
             for block in in_blocks(images, preprocess, strict):

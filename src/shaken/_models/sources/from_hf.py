@@ -70,9 +70,9 @@ def _describe(processor: Any) -> Preprocess:
     settings = processor.to_dict()
     size = settings.get("size") or {}
     edge = size.get("shortest_edge")
-    scaled = (edge, edge) if edge else (size.get("height"), size.get("width"))
+    scaled: Any = (edge, edge) if edge else (size.get("height"), size.get("width"))
     crop = settings.get("crop_size") if settings.get("do_center_crop") else None
-    final = (crop["height"], crop["width"]) if crop else scaled
+    final: Any = (crop["height"], crop["width"]) if crop else scaled
     if edge and settings.get("crop_pct") and edge < 384:  # ConvNeXt's rule, also ResNet's
         scaled = (int(edge / settings["crop_pct"]),) * 2
     if None in scaled or scaled[0] < final[0]:
