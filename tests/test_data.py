@@ -22,7 +22,7 @@ NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight",
 def seen(model, data, **options):
     """Each image's label, answer and certainty under noise, in an order that names don't affect."""
     found = shaken.audit(model, data, noise="pixels:0.3", draws=2, progress=False, **options)
-    table = found.to_pandas().sort_values("certainty")
+    table = found.to_pandas().sort_values(["label", "prediction", "certainty"])
     return list(table.label), list(table.prediction), pytest.approx(list(table.certainty), abs=1e-4)
 
 

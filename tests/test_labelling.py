@@ -12,12 +12,12 @@ from PIL import Image
 
 import shaken
 
-SCORES = """image,cat,dog,fox,owl
-a/1.png,0.9,0.05,0.03,0.02
-a/2.png,0.45,0.45,0.05,0.05
-a/3.png,0.1,0.2,0.6,0.1
-a/4.png,0.25,0.25,0.25,0.25
-a/5.png,0.2,0.21,0.25,0.34
+SCORES = """image,cat,dog,fox,owl,elk,hen
+a/1.png,0.9,0.02,0.02,0.02,0.02,0.02
+a/2.png,0.45,0.45,0.05,0.05,0,0
+a/3.png,0.08,0.1,0.6,0.08,0.07,0.07
+a/4.png,0.25,0.25,0.25,0.25,0.25,0.25
+a/5.png,0.2,0.21,0.25,0.34,0.2,0.2
 """
 TRUTH = "image,labels\na/5.png,owl\na/2.png,dog|cat\na/1.png,cat\na/3.png,fox|dog\n"
 
@@ -133,7 +133,7 @@ def test_tables_as_spreadsheets_and_other_frameworks_save_them(tables):
     assert shaken.threshold("s.parquet", "truth.csv").to_dict() == expected
     np.save("s.npy", frame.to_numpy()[:, 1:].astype(float))
     truth = {4: "owl", 1: ["dog", "cat"], 0: "cat", 2: "fox|dog"}
-    assert shaken.threshold("s.npy", truth, classes="cat,dog,fox,owl").to_dict() == expected
+    assert shaken.threshold("s.npy", truth, classes="cat,dog,fox,owl,elk,hen").to_dict() == expected
 
 
 @pytest.mark.parametrize(

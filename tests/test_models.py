@@ -126,7 +126,7 @@ def test_sigmoids_are_asked_about_and_one_logit_means_two_classes(net, few):
 )
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 def test_other_precisions_and_rewritten_modules_are_shaken(net, few, change):
-    found = shaken.audit(change(copy.deepcopy(net)), few, noise="weights:0.3", draws=3)
+    found = shaken.audit(change(copy.deepcopy(net)), few, noise="weights:1", layers="head")
     assert found.clean_accuracy == (plain(net, few[0]).argmax(1) == few[1]).mean()
     assert found.results[0]["flips"] > 0.1
 

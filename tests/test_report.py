@@ -12,7 +12,7 @@ import shaken
 from shaken._report.canvas import literal
 from shaken._store.tables import _parse, csv_line
 
-NAMES = ["<script>alert(1)", "$x$", "$\\oops{$", "=1+1", "@sum", "-2", "_hid", "猫", "a,b", "'+q"]
+NAMES = ["<script>alert(1)", "$x$", "$x^{$", "=1+1", "@sum", "-2", "_hid", "猫", "a,b", "'+q"]
 
 
 @pytest.fixture(scope="module")

@@ -28,8 +28,8 @@ Model = Annotated[str, Argument(help=MODELS, metavar="MODEL")]
 Data = Annotated[
     str,
     Argument(
-        help="A folder of images, a table of paths and labels, IDX, Parquet, .npz, CIFAR's batches, "
-        "or mnist, fashion-mnist or cifar10.",
+        help="A folder of images, a table of paths and labels, IDX, Parquet, .npz, "
+        "CIFAR's batches, or mnist, fashion-mnist or cifar10.",
         metavar="DATA",
     ),
 ]

@@ -99,7 +99,7 @@ class _Fold:
 
 def _lower_precision(module: nn.Module, head: str | None, dtype: torch.dtype) -> None:
     """All but a linear head: logits with three digits would tie, and ties favour low classes."""
-    last = None if head is None else module.get_submodule(head)
+    last = dict(module.named_modules()).get(head)
     exact = {}
     if isinstance(last, nn.Linear):
         exact = {weight: weight.data for weight in last.parameters()}

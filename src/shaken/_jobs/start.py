@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from shaken._engine.blocks import Block
 from shaken._engine.choices import seconds_a_pass
 from shaken._engine.cluster import cluster

@@ -78,5 +78,4 @@ class _Encoder(nn.Module):
         qkv = self.qkv(self.attention_norm(tokens)).unflatten(2, (3, self.heads, -1))
         attended = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4))
         tokens = tokens + self.project(attended.transpose(1, 2).flatten(2))
-        change: torch.Tensor = self.contract(F.gelu(self.expand(self.mlp_norm(tokens))))
-        return tokens + change
+        return torch.add(tokens, self.contract(F.gelu(self.expand(self.mlp_norm(tokens)))))

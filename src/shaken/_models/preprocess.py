@@ -162,7 +162,7 @@ def to_pixels(pictures: Sequence[Picture]) -> torch.Tensor:
 
 
 def denormalise(picture: Picture, mean: Any, std: Any) -> Picture:
-    return picture * np.array(std, np.float32) + np.array(mean, np.float32)
+    return np.asarray(picture * np.array(std, np.float32) + np.array(mean, np.float32))
 
 
 def normalise(pixels: torch.Tensor, preprocess: Preprocess) -> torch.Tensor:

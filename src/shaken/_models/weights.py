@@ -50,13 +50,13 @@ def load_weights(module: nn.Module, weights: Path | Mapping[str, torch.Tensor]) 
     where = str(weights) if isinstance(weights, Path) else "The state dict"
     state = read_state(weights) if isinstance(weights, Path) else dict(weights)
     state = _without_prefix(state, module, where)
-    own = module.state_dict(keep_vars=True)
+    own, owners = module.state_dict(keep_vars=True), dict(module.named_modules())
     misfits = [name for name in own if name in state and state[name].shape != own[name].shape]
     resized = {name.rpartition(".")[0] for name in misfits}
     counts = {len(state[name]) for name in misfits if state[name].ndim}
     if len(counts) > 1 or any(
         state[name].shape[1:] != own[name].shape[1:]
-        or not isinstance(module.get_submodule(name.rpartition(".")[0]), nn.Linear | nn.Conv2d)
+        or not isinstance(owners[name.rpartition(".")[0]], nn.Linear | nn.Conv2d)
         for name in misfits
     ):
         raise ShakenError(
@@ -64,7 +64,7 @@ def load_weights(module: nn.Module, weights: Path | Mapping[str, torch.Tensor]) 
             "Name the architecture that it was trained with."
         )
     for name in resized:
-        resize_head(module.get_submodule(name), min(counts))
+        resize_head(owners[name], min(counts))
     module.load_state_dict(state, strict=False)
     return bool(resized)
 

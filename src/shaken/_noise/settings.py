@@ -100,12 +100,13 @@ def aim(probed: Probed, noise: Noise, layers: str | None) -> list[Setting]:
     if not isinstance(noise, WeightNoise):
         return [Setting(noise, 0.0)]
     module = probed.module
+    owners = dict(module.named_modules())  # TorchScript has no get_submodule
     open_to_noise = {
         name
         for name, weight in module.named_parameters()
         if weight.is_floating_point()
         and weight.numel()
-        and noise.touches(name, weight, module.get_submodule(name.rpartition(".")[0]))
+        and noise.touches(name, weight, owners[name.rpartition(".")[0]])
     }
     if not open_to_noise:
         raise ShakenError(
@@ -139,8 +140,8 @@ def _parts(probed: Probed, layers: str) -> dict[str, list[str]]:
         patterns = layers[5:], layers[5:] + ".*"
         chosen = {id(p) for name, p in aliases if any(fnmatchcase(name, each) for each in patterns)}
     else:
-        head = find_head(module, probed.calls)
-        chosen = set() if head is None else set(map(id, module.get_submodule(head).parameters()))
+        head, owners = find_head(module, probed.calls), dict(module.named_modules())
+        chosen = set() if head is None else set(map(id, owners[head].parameters()))
     return {
         layers: [name for name, p in own.items() if (id(p) in chosen) != (layers == "backbone")]
     }
