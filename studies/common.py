@@ -1,14 +1,18 @@
 """What all studies share: their options, their models and their output."""
 
 import argparse
+import gzip
+import io
 import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import timm
 import torch
+from PIL import Image
 
 import shaken
 
@@ -23,6 +27,10 @@ class Study:
     size: str
     data: Path
     root: Path
+    only: list[str] | None
+
+    def wants(self, part):
+        return self.only is None or part in self.only
 
     def pick(self, tiny, small, full):
         return (tiny, small, full)[SIZES.index(self.size)]
@@ -59,6 +67,28 @@ class Study:
             limit=self.pick(2000, None, None),
         )
 
+    def pictures(self, name, count):
+        """A seeded sample of a test set as PIL images, to be changed, and their labels."""
+        folder = self.data / name
+        if name == "mnist":
+            images, labels = (
+                np.frombuffer(
+                    gzip.decompress(next(folder.glob(f"t10k-{kind}*")).read_bytes()), "u1"
+                )
+                for kind in ("images", "labels")
+            )
+            items, labels, read = images[16:].reshape(-1, 28, 28), labels[8:], Image.fromarray
+        elif name == "cifar10":
+            table = pq.read_table(next(folder.glob("test*"))).to_pydict()
+            items, labels = [io.BytesIO(cell["bytes"]) for cell in table["img"]], table["label"]
+            read = Image.open
+        else:
+            items, read = sorted(folder.glob("*/*")), Image.open
+            wordnet = timm.data.ImageNetInfo().label_names()
+            labels = [wordnet.index(path.parent.name) for path in items]
+        rows = np.random.default_rng(0).permutation(len(labels))[:count]
+        return [read(items[row]).copy() for row in rows], np.array(labels, int)[rows]
+
     def table(self, title, header, rows):
         lines = [header, ["---"] * len(header), *([cell(value) for value in row] for row in rows)]
         text = f"### {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
@@ -80,11 +110,13 @@ def start(script, description):
         required="SHAKEN_DATA" not in os.environ,
         help="the folder that holds mnist, cifar10 and imagenet-500",
     )
+    parser.add_argument("--only", nargs="+", metavar="PART", help="run just these parts")
     parser.add_argument("--out", type=Path, default=Path("runs/studies"))
     given = parser.parse_args()
-    study = Study(Path(script).stem, given.size, given.data, given.out / given.size)
+    study = Study(Path(script).stem, given.size, given.data, given.out / given.size, given.only)
     study.root.mkdir(parents=True, exist_ok=True)
-    (study.root / f"{study.name}.md").write_text("")
+    if not given.only:
+        (study.root / f"{study.name}.md").write_text("")
     warnings.simplefilter("ignore", shaken.ShakenWarning)  # collapse is what they look for
     return study
 

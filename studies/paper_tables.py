@@ -57,47 +57,35 @@ study = start(__file__, __doc__)
 mnist = study.data / "mnist"
 
 
-def repeat(name, model, paper, images):
-    audit = shaken.audit(
-        model,
-        mnist,
-        out=study.work(f"table-{name}"),
-        noise=["weights", "pixels"],
-        sigma=study.pick(SIGMAS[:1], SIGMAS, SIGMAS),
-        limit=images,
-    )
-    rows = []
-    for result in audit.results:
-        pi, *psis = PAPER[paper][result["noise"]][SIGMAS.index(result["sigma"])]
-        pairs = [
-            f"{ours:.2f} / {psi:.2f}"
-            for ours, psi in zip(result["psi"].values(), psis, strict=True)
-        ]
-        pairs[2] = f"{figure_of(result, 'psi')} / {psis[2]:.3f}"
-        setting = [result["noise"], f"{result['sigma']:g}", result["accuracy"]]
-        fallback = ", ".join(result["fallback_classes"])
-        rows.append([*setting, f"{figure_of(result, 'pi')} / {pi:.3f}", *pairs, fallback])
+def repeat(name, model, paper, images, plan):
+    """`plan` gives, for each number of draws, the noises to run with it."""
+    rows = {}
+    for draws, noises in plan.items():
+        out = study.work(f"table-{name}-{draws}")
+        audit = shaken.audit(model, mnist, out=out, noise=noises, draws=draws, limit=images)
+        rows |= {(r["noise"], r["sigma"]): row(r, draws, paper) for r in audit.results}
+        for title, figure in audit.figures().items():
+            if title.startswith("EAC") and title.endswith(("= 0.1", "= 10")):
+                words = title.replace(",", "").split()
+                study.figure(f"{name}-{words[1]}-{words[2]}-{words[-1]}", figure)
     summary = audit.to_dict()
     study.table(
         f"{name}: ours / the paper's {paper} ({summary['images']} images, {summary['dtype']}, "
         f"clean accuracy {audit.clean_accuracy:.3f})",
-        [
-            "noise",
-            "σ",
-            "accuracy",
-            "PI",
-            "PSI(0.1)",
-            "PSI(0.5)",
-            "PSI(1)",
-            "PSI(2)",
-            "collapses onto",
-        ],
-        rows,
+        ["noise", "σ", "draws", "PI", "PSI(0.1)", "PSI(0.5)", "PSI(1)", "PSI(2)", "collapses onto"],
+        [rows[key] for key in sorted(rows)],
     )
-    for title, figure in audit.figures().items():
-        if title.startswith("EAC") and title.endswith(("= 0.1", "= 10")):
-            words = title.replace(",", "").split()
-            study.figure(f"{name}-{words[1]}-{words[2]}-{words[-1]}", figure)
+
+
+def row(result, draws, paper):
+    pi, *psis = PAPER[paper][result["noise"]][SIGMAS.index(result["sigma"])]
+    pairs = [
+        f"{ours:.2f} / {psi:.2f}" for ours, psi in zip(result["psi"].values(), psis, strict=True)
+    ]
+    pairs[2] = f"{figure_of(result, 'psi')} / {psis[2]:.3f}"
+    setting = [result["noise"], f"{result['sigma']:g}", draws]
+    fallback = ", ".join(result["fallback_classes"])
+    return [*setting, f"{figure_of(result, 'pi')} / {pi:.3f}", *pairs, fallback]
 
 
 def with_new_head(name, backbone):
@@ -106,6 +94,8 @@ def with_new_head(name, backbone):
         mnist,
         out=study.work(name),
         head_only=True,
+        # A head on 2,000 images gets a thirtieth of the paper's steps, so it gets more epochs.
+        epochs=study.pick(2, 100, 10),
         split="train",
         limit=study.pick(64, 2000, None),
     )
@@ -124,16 +114,25 @@ def small_convnext():
     )
 
 
-few, many = study.pick(20, 200, None), study.pick(20, 2000, None)
-repeat("linear", study.linear(), "linear", study.pick(100, None, None))
-repeat("vit", with_new_head("vit", VIT), "vit", few)
-try:
-    convnext = None if study.size == "tiny" else shaken.Classifier("timm:convnext_base.fb_in1k")
-except shaken.ShakenError as error:
-    print(f"Two other models stand in for ConvNeXt-Base. {error}\n")
-    convnext = None
-if convnext:
-    repeat("convnext", with_new_head("convnext", convnext), "convnext", few)
-else:
-    repeat("small-convnext", small_convnext(), "convnext", many)
-    repeat("resnet-50", with_new_head("resnet-50", "timm:resnet50.a1_in1k"), "convnext", few)
+WHOLE = {10: ["weights:0.1,0.5,1,10", "pixels:0.1,0.5,1,10"]}
+# Where the paper finds chance, a small run spends three draws on a large model.
+THRIFTY = {10: ["pixels:0.1,0.5"], 3: ["weights:0.1,0.5,1,10", "pixels:1,10"]}
+TINY = {2: ["pixels:0.5"]}
+light = study.pick(20, 1000, None), study.pick(TINY, WHOLE, WHOLE)
+heavy = study.pick(20, 200, None), study.pick(TINY, THRIFTY, WHOLE)
+
+if study.wants("linear"):
+    repeat("linear", study.linear(), "linear", study.pick(100, None, None), light[1])
+if study.wants("convnext"):
+    try:
+        convnext = None if study.size == "tiny" else shaken.Classifier("timm:convnext_base.fb_in1k")
+    except shaken.ShakenError as error:
+        print(f"Two other models stand in for ConvNeXt-Base. {error}\n")
+        convnext = None
+    if convnext:
+        repeat("convnext", with_new_head("convnext", convnext), "convnext", *heavy)
+    else:
+        repeat("small-convnext", small_convnext(), "convnext", *light)
+        repeat("resnet-50", with_new_head("resnet-50", "timm:resnet50.a1_in1k"), "convnext", *heavy)
+if study.wants("vit"):
+    repeat("vit", with_new_head("vit", VIT), "vit", *heavy)

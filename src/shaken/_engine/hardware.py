@@ -30,6 +30,10 @@ def has_fast_bf16(device: torch.device) -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
+def has_avx512() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 @cache
 def keep_freed_memory() -> None:
     """Have glibc reuse activations' memory. Otherwise each pass faults it in afresh."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from shaken._engine.hardware import has_avx512
 from shaken._models.copying import private_copy
 from shaken._models.preprocess import normalise
 from shaken._models.probe import Probed
@@ -31,7 +32,7 @@ class Shortcuts:
             layer.bias = nn.Parameter(torch.empty(layer.out_channels), False)
             module.get_submodule(norm).__class__ = _FoldedNorm
         for part in module.modules():
-            if self.onednn and type(part) is nn.Linear:
+            if self.onednn and type(part) is nn.Linear and has_avx512():
                 if part.weight.numel() >= _LEAST_WEIGHTS_FOR_ONEDNN:
                     part.__class__ = _OneDnnLinear
             elif self.channels_last and type(part) is nn.Conv2d:
@@ -45,7 +46,7 @@ class _FoldedNorm(nn.BatchNorm2d):
 
 
 class _OneDnnLinear(nn.Linear):
-    """torch sends fp32 products to MKL, which is slow on AMD processors."""
+    """torch sends fp32 products to MKL, which leaves AVX-512 unused on AMD's processors."""
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         if features.dtype != torch.float32 or not features.is_cpu or features.ndim < 2:

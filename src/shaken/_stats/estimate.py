@@ -40,7 +40,8 @@ class Estimate:
         value = float(np.mean((x.terms - x.value) * (y.terms - y.value)) / x_spread / y_spread)
 
         def influence(xs: Array, ys: Array) -> Array:
-            u, v = (xs - x.value) / x_spread, (ys - y.value) / y_spread
+            # Centred anew for each draw left out, since a shift of all images changes no r.
+            u, v = (xs - xs.mean(0)) / x_spread, (ys - ys.mean(0)) / y_spread
             return u * v - value / 2 * (u * u + v * v)
 
         return cls(value, influence(x.terms, y.terms), influence(x.without, y.without))

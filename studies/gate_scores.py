@@ -1,0 +1,140 @@
+"""Which score finds a model's errors, on clean images and with spoilt and foreign ones mixed in."""
+
+import numpy as np
+from common import RESNET18, VIT, bootstrap, start
+from PIL import Image, ImageFilter
+
+import shaken
+
+study = start(__file__, __doc__)
+FREE = ["max-softmax", "max-logit-pnorm"]
+
+
+def mixed(model, name, count):
+    """A tenth each is blurred, noisy, or from another data set, where every answer is wrong."""
+    images, labels = study.pictures(name, count)
+    tenth, random = len(images) // 10, np.random.default_rng(0)
+    foreign, _ = study.pictures("cifar10" if name == "mnist" else "mnist", tenth)
+    for at in range(tenth):
+        blurred, noisy, like = images[at], np.asarray(images[tenth + at]), images[2 * tenth + at]
+        images[at] = blurred.filter(ImageFilter.GaussianBlur(min(blurred.size) / 30))
+        noisy = (noisy + random.normal(0, 30, noisy.shape)).clip(0, 255)
+        images[tenth + at] = Image.fromarray(noisy.astype(np.uint8))
+        images[2 * tenth + at] = foreign[at].convert(like.mode).resize(like.size)
+    strangers = slice(2 * tenth, 3 * tenth)
+    labels[strangers] = shaken.predict(model, images[strangers]).values.argmin(1)
+    return images, labels
+
+
+def risks(scores, wrong):
+    """The error among the top 1, 2, ... images. Tied images share their errors."""
+    _, group, sizes = np.unique(-scores, return_inverse=True, return_counts=True)
+    shared = np.repeat(np.bincount(group, wrong) / sizes, sizes)
+    return np.cumsum(shared) / np.arange(1, len(scores) + 1)
+
+
+def candidate_row(scores, baseline, wrong, limit):
+    def area(values, rows):
+        return risks(values[rows], wrong[rows]).mean()
+
+    def coverage(rows):
+        within = np.flatnonzero(risks(scores[rows], wrong[rows]) <= limit)
+        return (within.max(initial=-1) + 1) / len(rows)
+
+    return [
+        bootstrap(lambda rows: area(scores, rows), len(wrong), 4),
+        bootstrap(
+            lambda rows: 100 * (area(scores, rows) / area(baseline, rows) - 1), len(wrong), 0
+        ),
+        bootstrap(coverage, len(wrong), 2),
+    ]
+
+
+def rate(name, model, data, limit, **options):
+    gate = shaken.calibrate(model, data, out=study.work(f"gate-{name}"), max_error=limit, **options)
+    summary, table = gate.to_dict(), gate.to_pandas().query("part == 'fitting'")
+    wrong = (table.label != table.prediction).to_numpy()
+    ranked = [c["score"] for c in sorted(summary["candidates"], key=lambda c: c["aurc"])]
+    baseline = min(FREE, key=ranked.index)
+    study.table(
+        f"{name}: {len(table)} images, cross-fitted, accuracy {1 - wrong.mean():.3f}; the gate "
+        f"takes {gate.score}",
+        ["score", "AURC", f"% against {baseline}", f"coverage at {limit:.0%} error"],
+        [
+            [
+                score,
+                *candidate_row(table[score].to_numpy(), table[baseline].to_numpy(), wrong, limit),
+            ]
+            for score in ranked
+        ],
+    )
+    study.figure(name, gate.figures()["risk-coverage"])
+    return gate
+
+
+def certified(name, model, data, gate, limit, **options):
+    """The whole procedure on its certifying images, beside all draws and beside max softmax."""
+    gates = {"as chosen": gate} | {
+        title: shaken.calibrate(
+            model, data, out=study.work(f"gate-{name}-{at}"), max_error=limit, **options, **more
+        )
+        for at, (title, more) in enumerate(
+            {
+                "all draws": {"score": gate.score, "passes": 11},
+                "max softmax": {"score": "max-softmax"},
+            }.items()
+        )
+    }
+    accepted = {
+        t: g.to_pandas().query("part == 'certifying'").accepted.to_numpy(float)
+        for t, g in gates.items()
+    }
+    rows = []
+    for title, each in gates.items():
+        own, summary = accepted[title], each.to_dict()
+        gain = own - accepted["as chosen"]
+        shares = [
+            bootstrap(lambda rows, v=values: v[rows].mean(), len(own)) for values in (own, gain)
+        ]
+        rows.append(
+            [
+                title,
+                *shares,
+                summary["error"],
+                summary["passes_per_image"],
+                f"{summary['aurc']:.4f}",
+            ]
+        )
+    study.table(
+        f"{name}: certified at {limit:.0%} on {len(own)} other images",
+        ["gate", "coverage", "against the chosen", "error", "passes", "AURC"],
+        rows,
+    )
+
+
+few_noises = study.pick({"noise": "views:0.2", "draws": 2}, {}, {})
+for name, train, source, limit in [
+    ("linear", study.linear, "mnist", 0.02),
+    ("cct", study.cct, "cifar10", 0.05),
+]:
+    if study.wants(name):
+        model, data = train(), study.pictures(source, study.pick(100, None, None))
+        gate = rate(name, model, data, limit, **few_noises)
+        certified(name, model, data, gate, limit, draws=few_noises.get("draws", 10))
+        spoilt = mixed(model, source, study.pick(100, 4000, None))
+        rate(f"{name}-mixed", model, spoilt, limit, **few_noises)
+
+for name, spec, thrifty in [
+    ("resnet-18", RESNET18, {"noise": ["weights-relative:0.05", "views-mirrored:0.3"], "draws": 8}),
+    ("vit", VIT, {"noise": "views-mirrored:0.3", "draws": 3}),
+]:
+    options, count = (
+        study.pick(few_noises, thrifty, {}) | {"fit_share": 0.99},
+        study.pick(30, 500, 500),
+    )
+    if study.wants(name):
+        rate(name, study.pretrained(spec), study.pictures("imagenet-500", count), 0.1, **options)
+    if study.wants(f"{name}-mixed"):
+        model = shaken.Classifier(study.pretrained(spec))
+        spoilt = mixed(model, "imagenet-500", study.pick(30, 250, 500))
+        rate(f"{name}-mixed", model, spoilt, 0.1, **options)

@@ -1,0 +1,133 @@
+"""The second paper repeated, then with pooled views, skewed classes and 1,000 classes."""
+
+import numpy as np
+from common import RESNET18, bootstrap, start
+from scipy.stats import spearmanr
+
+import shaken
+
+study = start(__file__, __doc__)
+COUNT, VIEWS = study.pick(24, 500, 2000), study.pick(16, 64, 64)
+
+
+def made(source, layout, part, count=COUNT, skew=0.0):
+    out = study.work(f"mosaics-{source}-{layout}-{part}-{skew:g}-{count}")
+    return shaken.mosaic(
+        study.data / source,
+        out=out,
+        count=count,
+        layout=layout,
+        part=f"{part}/2",
+        seed=part,
+        skew=skew,
+    )
+
+
+def scored(model, mosaics, views):
+    path = mosaics.folder.with_name(f"{mosaics.folder.name}-{views}.csv")
+    if not path.exists():
+        shaken.predict(model, mosaics, views=views, out=path)
+    return path
+
+
+def f1(scores, mosaics, **rule):
+    found = shaken.label(scores, **rule)
+    truth = mosaics.to_pandas().groupby("image").label.agg(set)[found.images]
+    names = shaken.label(scores, truth=mosaics, **rule).to_dict()
+    hits, sizes = np.transpose(
+        [
+            (len(known.intersection(named)), len(known) + len(named))
+            for known, named in zip(truth, found.labels, strict=True)
+        ]
+    )
+    assert np.isclose(2 * hits.sum() / sizes.sum(), names["f1"])
+    return bootstrap(lambda rows: 2 * hits[rows].sum() / sizes[rows].sum(), len(hits))
+
+
+def the_paper(name, model, mosaics):
+    cuts = shaken.threshold(scored(model, mosaics, 1), mosaics)
+    found = cuts.to_dict()
+    rows = [
+        ["Method 1: AUC", found["roc"]["auc"], None],
+        ["empirical AUC", found["empirical_roc"]["auc"], None],
+        ["Method 1: the paper's T", found["roc"]["paper_threshold"], 0.693],
+        ["Method 1: the score cut", found["roc"]["score_threshold"], None],
+        ["top score ≥ 0.35", found["knee"]["trusted"], 0.588],
+        ["of those, the knee names 1 to 3 classes", found["knee"]["naming_1_to_3"], 0.925],
+    ]
+    for title, best in (
+        ("best curve", found["best"]),
+        ("best with 30 a side", found["best_of_large"]),
+    ):
+        text = best and "Method {method}, AUC {auc:.3f}, T {paper_threshold:.3f}".format_map(best)
+        if best and best["method"] == 2:
+            text += ", split at {split}, {true_positives} and {false_positives} values".format_map(
+                best
+            )
+        rows.append([title, text, "Method 1"])
+    study.table(f"{name}: {found['images']} grids, one look", ["", "ours", "the paper"], rows)
+    for title, figure in cuts.figures().items():
+        study.figure(f"{name}-{title.replace(' ', '-')}", figure)
+
+
+def rules(name, model, source, layouts, count):
+    rows = []
+    for layout, views in ((layout, views) for layout in layouts for views in (1, VIEWS)):
+        known, new = (made(source, layout, part, count) for part in (1, 2))
+        cuts, scores = (
+            shaken.threshold(scored(model, known, views), known),
+            scored(model, new, views),
+        )
+        has_cut = not cuts.to_dict()["roc"]["no_cut"]
+        figures = [
+            f1(scores, new, rule=rule, thresholds=cuts)
+            if has_cut or rule in ("knee", "tuned")
+            else None
+            for rule in ("knee", "roc", "hybrid", "tuned")
+        ]
+        trivial = shaken.label(scores, rule="knee", truth=new).to_dict()["baselines"]
+        rows.append([layout, views, *figures, trivial["all_classes"]["f1"], trivial["top_1"]["f1"]])
+    study.table(
+        f"{name}: micro-F1 on {count} pictures, cuts chosen on {count} from other source images",
+        ["layout", "views", "knee", "roc", "hybrid", "tuned", "all classes", "top 1"],
+        rows,
+    )
+
+
+def object_size(model):
+    mosaics = made("cifar10", "scatter", 2)
+    objects = mosaics.to_pandas().groupby("image").side.agg(["max", "count"])
+    objects["top"] = shaken.predict(model, mosaics).values.max(1)
+    rows = []
+    for title, part in (("all", objects), ("one object", objects[objects["count"] == 1])):
+        values = part[["max", "top"]].to_numpy()
+        rho = bootstrap(lambda rows, v=values: spearmanr(v[rows])[0], len(values), 2)
+        rows.append([title, len(values), rho])
+    study.table(
+        "Top score against the largest object's side", ["pictures", "count", "Spearman"], rows
+    )
+
+
+def skewed(model):
+    known, rows = made("cifar10", "scatter", 1), []
+    cuts = shaken.threshold(scored(model, known, VIEWS), known)
+    for skew in (0, 1, 2):
+        new = made("cifar10", "scatter", 2, skew=skew)
+        scores, tuned = scored(model, new, VIEWS), {"rule": "tuned", "thresholds": cuts}
+        ways = [{"rule": "knee"}, tuned, tuned | {"adapt": True}]
+        rows.append([skew, *(f1(scores, new, **way) for way in ways)])
+    study.table(
+        "Micro-F1 on skewed scatter mosaics", ["skew", "knee", "fixed cut", "--adapt"], rows
+    )
+
+
+if study.wants("cct"):
+    cct = study.cct()
+    the_paper("cct-2", cct, made("cifar10", "grid", 2))
+    object_size(cct)
+    rules("cct-2", cct, "cifar10", ("grid", "scatter"), COUNT)
+    skewed(cct)
+if study.wants("resnet-18"):
+    resnet = shaken.Classifier(study.pretrained(RESNET18))
+    the_paper("resnet-18", resnet, made("imagenet-500", "grid", 2))
+    rules("resnet-18", resnet, "imagenet-500", ("grid",), study.pick(6, 40, 500))
