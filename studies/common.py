@@ -67,6 +67,19 @@ class Study:
             limit=self.pick(2000, None, None),
         )
 
+    def convnext(self, width):
+        """A small one, trained on MNIST."""
+        torch.manual_seed(0)
+        widths = tuple(width * factor for factor in (1, 2, 4, 8))
+        return shaken.train(
+            timm.models.ConvNeXt(1, depths=(1, 1, 2, 1), dims=widths, patch_size=2),
+            self.data / "mnist",
+            out=self.work(f"convnext-{width}"),
+            size=32,
+            epochs=self.pick(1, 2, 10),
+            limit=self.pick(64, 20_000, None),
+        )
+
     def pictures(self, name, count):
         """A seeded sample of a test set as PIL images, to be changed, and their labels."""
         folder = self.data / name

@@ -138,8 +138,10 @@ def checkpoints():
 
 
 def sizes():
-    models = {f"resnet-{n}": study.pretrained(f"timm:resnet{n}.a1_in1k") for n in (18, 34, 50)}
-    side_by_side("Sizes", models, "imagenet-500", ["weights-relative:0.1", "pixels:0.15"], HEAVY)
+    models = {f"convnext-{width}": study.convnext(width) for width in (12, 24, 48)}
+    side_by_side(
+        "ConvNeXts of three widths", models, "mnist", ["weights-relative:0.3", "pixels:0.2"], LIGHT
+    )
 
 
 for part in (lower_sigma, more_draws, layers, checkpoints, sizes):

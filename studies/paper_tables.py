@@ -1,7 +1,5 @@
 """Tables 2 to 4 and Figures 12 to 15 of the entropy paper, ours beside theirs."""
 
-import timm
-import torch
 from common import VIT, figure_of, start
 
 import shaken
@@ -101,19 +99,6 @@ def with_new_head(name, backbone):
     )
 
 
-def small_convnext():
-    torch.manual_seed(0)
-    network = timm.models.ConvNeXt(1, depths=(1, 1, 2, 1), dims=(24, 48, 96, 192), patch_size=2)
-    return shaken.train(
-        network,
-        mnist,
-        out=study.work("small-convnext"),
-        size=32,
-        epochs=study.pick(1, 2, 10),
-        limit=study.pick(64, 20_000, None),
-    )
-
-
 WHOLE = {10: ["weights:0.1,0.5,1,10", "pixels:0.1,0.5,1,10"]}
 # Where the paper finds chance, a small run spends three draws on a large model.
 THRIFTY = {10: ["pixels:0.1,0.5"], 3: ["weights:0.1,0.5,1,10", "pixels:1,10"]}
@@ -132,7 +117,7 @@ if study.wants("convnext"):
     if convnext:
         repeat("convnext", with_new_head("convnext", convnext), "convnext", *heavy)
     else:
-        repeat("small-convnext", small_convnext(), "convnext", *light)
+        repeat("small-convnext", study.convnext(24), "convnext", *light)
         repeat("resnet-50", with_new_head("resnet-50", "timm:resnet50.a1_in1k"), "convnext", *heavy)
 if study.wants("vit"):
     repeat("vit", with_new_head("vit", VIT), "vit", *heavy)

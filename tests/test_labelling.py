@@ -8,9 +8,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import as_people_save, read_rows
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 import shaken
+from shaken._stats.pooling import pool, windows
 
 SCORES = """image,cat,dog,fox,owl,elk,hen
 a/1.png,0.9,0.02,0.02,0.02,0.02,0.02
@@ -193,3 +196,18 @@ def test_commands_that_only_read_tables_import_no_torch(tables, words):
     command = [sys.executable, "-X", "importtime", "-m", "shaken", *words.split()]
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
     assert "typer" in imported and "torch" not in imported
+
+
+@given(st.integers(2, 300), st.integers(10, 500), st.integers(10, 500))
+def test_there_are_as_many_windows_as_asked_and_all_lie_inside(views, height, width):
+    boxes = windows(height, width, views)
+    assert boxes.shape == (views, 4) and boxes[0].tolist() == [0, 0, 1, 1]
+    assert boxes.min() >= 0 and boxes.max() <= 1 + 1e-9 and (boxes[:, 2:] > boxes[:, :2]).all()
+
+
+def test_pooling_keeps_what_holds_and_dims_the_parts_of_a_surer_object():
+    same, apart, part = [0, 0, 0.5, 0.5], [0.5, 0.5, 1, 1], [0, 0, 0.05, 0.05]
+    boxes, seen = np.array([same] * 3 + [apart] * 3 + [part]), np.eye(5)[[0, 0, 0, 1, 2, 3, 4]]
+    alone = [3 / 3.5, 1 / 3.5, 1 / 3.5, 1 / 3.5, 1 / 1.5]
+    assert pool(boxes, seen, exclusive=False) == pytest.approx(alone)
+    assert pool(boxes, seen, exclusive=True)[[0, 4]] == pytest.approx([3 / 3.5, 0.5 / 3.5 / 1.5])

@@ -12,6 +12,7 @@ from shaken._engine.blocks import Block, read_block
 from shaken._engine.engine import Cell, Engine
 from shaken._engine.hardware import has_fast_bf16
 from shaken._errors import ShakenError, cause, listed, warn
+from shaken._models.preprocess import Window
 from shaken._noise.settings import Setting, share_shaken
 from shaken._store.files import Json
 
@@ -154,10 +155,13 @@ def _distance(logits: torch.Tensor, clean: torch.Tensor) -> float:
     return spread if np.isfinite(spread) else 1e30
 
 
-def seconds_a_pass(engine: Engine, block: Block) -> float:
-    """For one image, from the second of two tries."""
+def seconds_a_pass(engine: Engine, block: Block, views: float) -> float:
+    """For one image, from the second of two tries. `views` is the share that must be cut first."""
     batch = block.take(np.arange(min(engine.batch_size, 512)) % len(block))
-    for _ in range(2):
-        started = time.perf_counter()
-        engine.clean(batch).cpu()
-    return (time.perf_counter() - started) / len(batch)
+    engine.clean(batch).cpu()
+    started = time.perf_counter()
+    engine.clean(batch).cpu()
+    passed = time.perf_counter()
+    for picture in batch.pictures if views else ():
+        engine.probed.preprocess.view(picture, Window(left=0.1))
+    return (passed - started + views * (time.perf_counter() - passed)) / len(batch)

@@ -1,6 +1,6 @@
 """The steps that every job with a model begins with."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from shaken._engine.network import choose_shortcuts
 from shaken._engine.runner import Runner
 from shaken._errors import require_choice, require_count, warn
 from shaken._models.probe import Probed
+from shaken._noise.settings import Setting
 from shaken._progress import duration, say
 from shaken._stats import Array
 from shaken._stats.bounds import binomial_p
@@ -64,10 +65,18 @@ def workplace(folder: Path | None, kind: str, identity: Json) -> Iterator[Json |
             yield earlier
 
 
-def announce(engine: Engine, sample: Block, passes: int, progress: bool, less: bool) -> None:
+def announce(
+    engine: Engine,
+    sample: Block,
+    settings: Sequence[Setting],
+    passes: int,
+    progress: bool,
+    less: bool,
+) -> None:
     """`less` says that some passes will be cheaper than whole ones, or are saved already."""
     if progress:
-        expected = duration(passes * seconds_a_pass(engine, sample))
+        views = sum(setting.needs_pictures for setting in settings) / max(len(settings), 1)
+        expected = duration(passes * seconds_a_pass(engine, sample, views))
         where = f"{engine.device.type} in {engine.blueprint.dtype}"
         say(f"{passes:,} passes on {where}: {'at most ' * less}about {expected}.", True)
 

@@ -1,79 +1,69 @@
-"""Finding objects with a classifier: survey a picture, shake the best windows, keep what holds.
+"""Finding objects with a classifier: slide windows over a picture, and keep what holds.
 
 Boxes are (left, top, right, bottom), in shares of the picture's width and height.
 """
 
-from itertools import pairwise
+from itertools import product
 
 import numpy as np
 
 from shaken._stats import Array
 
-P = dict(
-    lo=0.28,
-    hi=0.7,
-    share=0.5,
-    rnd=8,
-    move=0.2,
-    zoom=0.2,
-    sharp=4.0,
-    prior=0.5,
-    top=8,
-    rep=1.0,
-    away=0.0,
-    g=1.0,
-)
-_STEPS = 1 / 1.2207440846057596 ** np.arange(1, 4)  # Roberts's sequence spreads points evenly
+# A few views go to the middle sizes first.
+_SIDES = np.geomspace(1 / 3, 0.72, 5)[[2, 3, 1, 4, 0]]
+_SHARPNESS = 4  # a window's say about another is their overlap to this power
+_DOUBT = 0.5  # the weight of a score of 0, which a window without neighbours can't outvote
+_MOST_DIMMING = 0.95
+_MOST_OBJECTS = 12
 
 
-def rounds(views: int) -> list[range]:
-    surveyed = views if views < 16 else int(views * P["share"])
-    return [range(*ends) for ends in pairwise([0, *range(surveyed, views, P["rnd"]), views])]
-
-
-def _boxes(centres: Array, sides: Array) -> Array:
-    sides = sides.clip(0.02, 1)
-    centres = centres.clip(sides / 2, 1 - sides / 2)
-    return np.concatenate([centres - sides / 2, centres + sides / 2], -1)
-
-
-def survey(shapes: Array, uniform: Array) -> Array:
-    points = (uniform[0, :3] + np.arange(len(uniform))[:, None] * _STEPS) % 1
-    side = 1 / (1 / P["hi"] + points[:, 2:] * (1 / P["lo"] - 1 / P["hi"]))
-    sides = (side * np.sqrt(shapes / shapes[:, ::-1])[:, None]).clip(max=1)
-    boxes = _boxes(0.5 + (points[:, :2] - 0.5) * (1 - P.get("edge", 0.7) * sides), sides)
-    boxes[:, 0] = 0, 0, 1, 1
-    return boxes
-
-
-def _overlaps(boxes: Array) -> Array:
-    boxes = boxes.astype(np.float32)
-    one, other = boxes[:, :, None], boxes[:, None]
-    sides = [
-        (
-            np.minimum(one[..., at + 2], other[..., at + 2])
-            - np.maximum(one[..., at], other[..., at])
-        ).clip(0)
-        for at in (0, 1)
+def windows(height: int, width: int, views: int) -> Array:
+    """The whole picture, then lattices of square windows at five sizes, as `views` allows."""
+    across = np.zeros(len(_SIDES), int)
+    while True:
+        finer = np.maximum(across + 1, 2)
+        stride = np.where(across > 0, (1 - _SIDES) / _SIDES / np.maximum(across - 1, 1), np.inf)
+        spare = views - 1 - np.sum(across**2)
+        affordable = finer**2 - across**2 <= spare
+        if not affordable.any():
+            break
+        coarsest = np.argmax(np.where(affordable, stride, 0))
+        across[coarsest] = finer[coarsest]
+    places = [
+        (1, 0, 0),
+        *(
+            (side, *spot)
+            for side, count in zip(_SIDES, across, strict=True)
+            for spot in product(np.linspace(0, 1, count), repeat=2)
+        ),
+        *((side, 0.5, 0.5) for side in np.geomspace(0.8, 0.3, spare)),
     ]
-    shared, areas = sides[0] * sides[1], (boxes[..., 2:] - boxes[..., :2]).prod(-1)
-    return shared / (areas[:, :, None] + areas[:, None] - shared)
+    sizes, spots = np.split(np.array(places, float), [1], 1)
+    sides = (sizes * np.sqrt([height / width, width / height])).clip(max=1)
+    sides[0] = 1
+    return np.hstack([spots * (1 - sides), spots * (1 - sides) + sides])
 
 
-def _held(boxes, seen, prior):
-    near = _overlaps(boxes) ** P["sharp"]
-    return near @ seen ** P["g"] / (near.sum(2, keepdims=True) + prior)
+def pool(boxes: Array, seen: Array, exclusive: bool) -> Array:
+    """One picture's score for each class, from its (views, classes).
 
-
-def second_looks(boxes: Array, seen: Array, uniform: Array) -> Array:
-    held = _held(boxes, seen, 0.0)
-    ranked = np.argsort(-held.max(1), 1, kind="stable")[:, : P["top"]]
-    classes = ranked[:, (boxes.shape[1] + np.arange(len(uniform))) % ranked.shape[1]]
-    best = np.take_along_axis(boxes, np.take_along_axis(held.argmax(1), classes, 1)[..., None], 1)
-    sides, jitter = best[..., 2:] - best[..., :2], 2 * uniform - 1
-    centres = best[..., :2] + sides * (0.5 + P["move"] * jitter[:, :2])
-    return _boxes(centres, sides * np.exp(P["zoom"] * jitter[:, 2:3]))
-
-
-def pool(boxes: Array, seen: Array) -> Array:
-    return _held(boxes, seen, P["prior"]).max(1)
+    A window's scores are averaged with those of the windows that nearly match it, so a class that
+    flickers fades. Where classes are `exclusive`, a window that shows part of a surer object is
+    dimmed, since a classifier often takes such a part for something else.
+    """
+    inner = np.minimum(boxes[:, None, 2:], boxes[:, 2:]) - np.maximum(
+        boxes[:, None, :2], boxes[:, :2]
+    )
+    shared = inner.clip(0).prod(2)
+    areas = np.diag(shared)
+    say = (shared / (np.add.outer(areas, areas) - shared)) ** _SHARPNESS
+    held = say @ seen / (say.sum(1, keepdims=True) + _DOUBT)
+    covered = shared / np.minimum.outer(areas, areas)
+    scores = np.zeros(seen.shape[1])
+    for _ in range(min(_MOST_OBJECTS, len(scores)) if exclusive else 0):
+        view, found = np.unravel_index(held.argmax(), held.shape)
+        score = held[view, found]
+        scores[found] = max(scores[found], score)
+        held *= 1 - (score * covered[view, :, None]).clip(max=_MOST_DIMMING)
+        held[:, found] = 0
+    return np.asarray(np.maximum(scores, held.max(0)))

@@ -149,7 +149,7 @@ def audit(
             else:
                 write_manifest(folder, "audit", identity, {"record": record}, finished=False)
         passes = len(images) * (1 + draws * sum(setting.sigma > 0 for setting in settings))
-        announce(engine, sample, passes, progress, bool(layers or earlier or ray))
+        announce(engine, sample, settings, passes, progress, bool(layers or earlier or ray))
         with running(engine, ray, device, strict, progress) as runner:
             reducer = CountVotes(settings, draws, targets)
             state, unreadable = gather(

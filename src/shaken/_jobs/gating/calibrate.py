@@ -156,13 +156,8 @@ def calibrate(
             write_manifest(
                 folder, "gate", identity, {"record": {"ladders": ladders}}, finished=False
             )
-        announce(
-            engine,
-            sample,
-            len(fitting) * (1 + len(settings) * draws) + 3 * len(certifying),
-            progress,
-            bool(earlier),
-        )
+        expected = len(fitting) * (1 + len(settings) * draws) + 3 * len(certifying)
+        announce(engine, sample, settings, expected, progress, bool(earlier))
         state, _ = run("Fitting", fitting, Observe(settings, draws))
         right = evidence_of(state).answers == targets[fitting]
         candidates = rate_candidates(state, settings, draws, right, parts, len(classes))

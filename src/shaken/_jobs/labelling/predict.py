@@ -20,10 +20,9 @@ from shaken._jobs.unreadable import name_unreadable
 from shaken._models.classifier import Classifier, ModelOptions
 from shaken._models.preprocess import Window
 from shaken._models.probe import probe, readable_sample
-from shaken._noise.keys import view_uniform
 from shaken._noise.settings import NOISES, Setting
 from shaken._stats import Array
-from shaken._stats.pooling import pool, rounds, second_looks, survey
+from shaken._stats.pooling import pool, windows
 from shaken._store.files import Arrays, Location, to_json, write_json, writing
 from shaken._store.manifest import FORMAT
 from shaken._store.output import growing_table, require_replaceable, work_beside
@@ -54,8 +53,8 @@ def predict(
     """One score for each image and class.
 
     One view is the model's own output for the whole picture, squashed to its input so that no
-    object is cut off; `resize="crop"` gives the model's usual crop. More views survey the picture
-    and shake the best window of each likely class. Such scores don't sum to 1.
+    object is cut off; `resize="crop"` gives the model's usual crop. More views are windows of
+    several sizes, pooled so that a class counts where it holds. Such scores don't sum to 1.
     """
     require_count("--views", views, most=_MOST_VIEWS)
     check_run_options(batch_size, dtype)
@@ -91,7 +90,7 @@ def predict(
     }
     values = np.full((len(images), len(classes)), np.nan, np.float32)
     unreadable: dict[int, str] = {}
-    announce(engine, sample, len(images) * views, progress, less=False)
+    announce(engine, sample, felt, len(images) * views, progress, less=False)
     with (
         work_beside(path, "scores", job) as blocks,
         growing_table(path, ["image", *classes.ids]) as add,
@@ -140,25 +139,21 @@ class _Look:
     def __call__(self, engine: Engine, block: Block, state: Arrays) -> Iterator[float]:
         if "scores" in state:
             return
-        reading, seed = engine.probed.reading, engine.blueprint.seed
+        reading = engine.probed.reading
         if self.views == 1:
             state["scores"] = reading.probabilities(engine.clean(block)).cpu().numpy()
             return
-        shapes = np.array([picture.shape[:2] for picture in block.pictures])
-        boxes = np.zeros((len(block), self.views, 4))
-        seen = np.zeros((len(block), self.views, reading.count), np.float32)
-        for span in rounds(self.views):
-            uniform = np.array([view_uniform(seed, view) for view in span])
-            before = boxes[:, : span.start], seen[:, : span.start]
-            boxes[:, span] = (
-                second_looks(*before, uniform) if span.start else survey(shapes, uniform)
-            )
-            for view in span:
-                if f"view/{view}" not in state:
-                    logits = engine.look(block, [Window(*box) for box in boxes[:, view].tolist()])
-                    state[f"view/{view}"] = reading.probabilities(logits).nan_to_num().cpu().numpy()
-                    yield (view + 1) / self.views
-                seen[:, view] = state[f"view/{view}"]
-        for view in range(self.views):
-            del state[f"view/{view}"]
-        state["scores"] = pool(boxes, seen).astype(np.float32)
+        shapes = [picture.shape[:2] for picture in block.pictures]
+        boxes = {shape: windows(*shape, self.views) for shape in set(shapes)}
+        names = [f"view/{view}" for view in range(self.views)]
+        for view, name in enumerate(names):
+            if name not in state:
+                logits = engine.look(block, [Window(*boxes[s][view].tolist()) for s in shapes])
+                state[name] = reading.probabilities(logits).nan_to_num().cpu().numpy()
+                yield (view + 1) / self.views
+        seen = np.stack([state.pop(name) for name in names], 1)
+        pooled = [
+            pool(boxes[s], one, not reading.independent)
+            for s, one in zip(shapes, seen, strict=True)
+        ]
+        state["scores"] = np.array(pooled, np.float32)
