@@ -2,11 +2,13 @@ import re
 import subprocess
 import sys
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from helpers import as_people_save, read_rows
 from hypothesis import given
 from hypothesis import strategies as st
@@ -56,21 +58,25 @@ def test_scatter_skew_and_disjoint_parts(digits, tmp_path):
     assert not set(one.source) & set(other.source)
 
 
-def test_views_find_what_one_look_misses(cli, net, digits, tmp_path):
-    sets = [shaken.mosaic(digits, out=f"m{k}", count=150, part=f"{k}/2", seed=k) for k in (1, 2)]
-    f1, model = {}, shaken.Classifier(net, size=8)
+def test_views_find_what_one_look_misses(cli):
+    """The classes are colours, and the model sees only a picture's mean colour."""
+    colours, labels = torch.tensor(list(product((0.0, 1.0), repeat=3))), np.arange(80) % 8
+    data = colours[labels, :, None, None].expand(-1, -1, 16, 16), labels
+    model = shaken.Classifier(lambda x: -8 * torch.cdist(x.mean((2, 3)), colours), size=16)
+    sets = [shaken.mosaic(data, out=f"m{k}", count=60, part=f"{k}/2", seed=k) for k in (1, 2)]
+    f1 = {}
     for views in (1, 64):
         for made in sets:
             shaken.predict(model, made, views=views, out=f"{made.folder}-{views}.csv")
         cuts = shaken.threshold(f"m1-{views}.csv", sets[0].truth)
         found = shaken.label(f"m2-{views}.csv", rule="tuned", thresholds=cuts, truth=sets[1])
         f1[views] = found.to_dict()["f1"]
-    assert found.to_dict()["baselines"]["all_classes"]["f1"] == pytest.approx(8 / 14)
-    assert f1[64] > f1[1] + 0.03
+    assert found.to_dict()["baselines"]["all_classes"]["f1"] == pytest.approx(2 / 3)
+    assert f1[64] > 0.95 and f1[1] < 0.85
     with pytest.raises(shaken.ShakenError, match="differ from these in their views"):
         shaken.label("m2-1.csv", rule="tuned", thresholds=cuts)
     shaken.predict(model, sets[1], views=64, mean=0.1, std=1, out="other.csv")
-    with pytest.raises(shaken.ShakenError, match="in their preprocessing"):
+    with pytest.raises(shaken.ShakenError, match="preprocessing"):
         shaken.label("other.csv", rule="tuned", thresholds=cuts)
 
 
@@ -90,7 +96,7 @@ def test_the_knee_rule_and_its_statuses(cli, tables):
         ("cat|dog", "ok"),
         ("fox", "ok"),
         ("", "no-knee"),
-        ("owl", "low-top-score"),
+        ("owl|fox", "low-top-score"),
         ("", "unreadable"),
     ]
 

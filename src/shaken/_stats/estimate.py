@@ -42,7 +42,7 @@ class Estimate:
         def influence(xs: Array, ys: Array) -> Array:
             # Centred anew for each draw left out, since a shift of all images changes no r.
             u, v = (xs - xs.mean(0)) / x_spread, (ys - ys.mean(0)) / y_spread
-            return u * v - value / 2 * (u * u + v * v)
+            return np.asarray(u * v - value / 2 * (u * u + v * v))
 
         return cls(value, influence(x.terms, y.terms), influence(x.without, y.without))
 

@@ -144,7 +144,7 @@ class _Look:
             state["scores"] = reading.probabilities(engine.clean(block)).cpu().numpy()
             return
         shapes = [picture.shape[:2] for picture in block.pictures]
-        boxes = {shape: windows(*shape, self.views) for shape in set(shapes)}
+        boxes = {shape: windows(shape[0], shape[1], self.views) for shape in set(shapes)}
         names = [f"view/{view}" for view in range(self.views)]
         for view, name in enumerate(names):
             if name not in state:
