@@ -58,7 +58,7 @@ def demo(*, out: Location = "shaken-demo", progress: bool = True) -> Demo:
         say("Training a small transformer on 500 digits.", progress)
         training = images[:_TRAINING_IMAGES], labels[:_TRAINING_IMAGES]
         model = train(
-            "cct-2", training, out=folder / "model", epochs=12, batch_size=64, progress=False
+            "cct-2", training, out=folder / "cct-2", epochs=12, batch_size=64, progress=False
         )
         say("Auditing it on 1,297 others.", progress)
         audited = audit(model, data, out=folder / "audit", dtype="fp32", progress=False)

@@ -43,13 +43,13 @@ def audit_page(
     worst = sorted(curves, key=lambda name: -curves[name][-1]["flips"])
     drawn = {name: curve for name, curve in curves.items() if name in worst[:_MOST_CURVES]}
     overview: list[Part] = [
-        figures_table(results, full=True),
         Plot(
             "against sigma",
             "The further right a curve stays flat, the more noise the model bears. Bands are 95% "
             "intervals.",
             partial(against_sigma, drawn),
         ),
+        *figure_tables(results),
     ]
     if summary["best_sigma"] and len(results) > len(curves):
         rows = [
@@ -58,7 +58,7 @@ def audit_page(
         ]
         note = "The best σ, with the highest PSI, for each λ. PSIs of different λ don't compare."
         overview.append(Table(note, ["noise", *(f"λ = {weight}" for weight in LAMBDAS)], rows))
-    sections, headline = [Section("How much noise it bears", overview)], [figures_table(results)]
+    sections, headline = [Section("How much noise it bears", overview)], [headline_table(results)]
     if blocks:
         ranking = Table(
             "Each block shaken alone, on average over σ.",
@@ -101,53 +101,59 @@ def audit_page(
     )
 
 
-def figures_table(results: list[Json], full: bool = False) -> Table:
-    labelled = results[0]["pi"] is not None
-    weights = LAMBDAS if full else ("1",)
+def _cells(result: Json) -> dict[str, str]:
+    def figure(key: str) -> str:
+        return with_interval(result[key], result["intervals"][key])
 
-    def cells(result: Json) -> dict[str, str]:
-        def figure(key: str) -> str:
-            return with_interval(result[key], result["intervals"][key])
+    row = {"noise": noise_name(result), "σ": f"{result['sigma']:g}"}
+    row |= {key: figure(key) for key in ("entropy", "flips")}
+    if labelled := result["pi"] is not None:
+        row |= {"accuracy": number(result["accuracy"]), "PI": figure("pi")}
+        row["corr(a, H)"] = "undefined" if result["correlation"] is None else figure("correlation")
+        for weight, psi in result["psi"].items():
+            row[f"PSI({weight})"] = with_interval(psi, result["intervals"]["psi"][weight])
+    if "invalid_votes" not in result:  # a comparison has only the differences
+        return row
+    if labelled:
+        row["per draw"] = number(result["draw_correlation"])
+    flags = {
+        "collapse": result["fallback_classes"],
+        f"{result['invalid_votes']:,} invalid": result["invalid_votes"],
+        "corr undefined": labelled and result["correlation"] is None,
+    }
+    return row | {
+        "shaken": percent(result["weights_shaken"]),
+        "": ", ".join(filter(flags.get, flags)),
+    }
 
-        row = {"noise": noise_name(result), "σ": f"{result['sigma']:g}"}
-        if labelled:
-            row |= {"accuracy": number(result["accuracy"]), "PI": figure("pi")}
-            for weight in weights:
-                row[f"PSI({weight})"] = with_interval(
-                    result["psi"][weight], result["intervals"]["psi"][weight]
-                )
-        row |= {
-            key: figure(key)
-            for key in ("entropy", "flips")
-            if full or not labelled or key == "entropy"
-        }
-        if "invalid_votes" not in result:  # a comparison has only the differences
-            return row
-        if labelled and full:
-            row["corr(a, H)"] = (
-                "undefined" if result["correlation"] is None else figure("correlation")
-            )
-            row["per draw"] = number(result["draw_correlation"])
-        flags = {
-            "collapse": result["fallback_classes"],
-            f"{result['invalid_votes']:,} invalid": result["invalid_votes"],
-            "corr undefined": labelled and not full and result["correlation"] is None,
-        }
-        return row | {
-            "shaken": percent(result["weights_shaken"]),
-            "": ", ".join(filter(flags.get, flags)),
-        }
 
-    rows = [cells(result) for result in results]
-    note = (
-        "PI is the accuracy lost; lower is better. PSI adds how well entropy shows the errors; "
-        "higher "
-        "is better. Flips is the share of votes that leave the clean answer, and shaken the share "
-        "of "
-        "weights that get noise. ± gives 95% intervals over images and draws. Click a heading to "
-        "sort."
+def _table(note: str, results: list[Json], columns: Sequence[str]) -> Table:
+    rows = list(map(_cells, results))
+    header = [column for column in ("noise", "σ", *columns) if column in rows[0]]
+    return Table(note, header, [[row[column] for column in header] for row in rows])
+
+
+def headline_table(results: list[Json]) -> Table:
+    figures = ["flips"] if results[0]["pi"] is None else ["accuracy", "PI", "PSI(1)"]
+    return _table("", results, [*figures, "entropy", "shaken", ""])
+
+
+def figure_tables(results: list[Json]) -> list[Table]:
+    votes = _table(
+        "Flips is the share of votes that leave the clean answer, and shaken the share of weights "
+        "that get noise. ± gives 95% intervals over images and draws. Click a heading to sort.",
+        results,
+        ["entropy", "flips", "corr(a, H)", "per draw", "shaken", ""],
     )
-    return Table(note, list(rows[0]), [list(row.values()) for row in rows])
+    if results[0]["pi"] is None:
+        return [votes]
+    indices = _table(
+        "PI is the accuracy lost; lower is better. PSI adds how well entropy shows the errors; "
+        "higher is better.",
+        results,
+        ["accuracy", "PI", *(f"PSI({weight})" for weight in LAMBDAS)],
+    )
+    return [indices, votes]
 
 
 def _detail(result: Json, images: PerImage, found: Votes, names: Sequence[str]) -> list[Part]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from shaken._report.audit import figures_table
+from shaken._report.audit import figure_tables, headline_table
 from shaken._report.audit_figures import against_sigma
 from shaken._report.audit_findings import curves_of
 from shaken._report.page import Page, Plot, Section
@@ -57,7 +57,7 @@ def comparison_page(summary: Json, audits: list[Json]) -> Page:
         f"B ({summary['models'][1]}) minus A ({summary['models'][0]}), on {summary['images']:,} "
         "images",
         findings,
-        [figures_table(results)],
-        [Section("Differences", [replace(figures_table(results, full=True), note=note), plot])],
+        [headline_table(results)],
+        [Section("Differences", [plot, *(replace(t, note=note) for t in figure_tables(results))])],
         summary["warnings"],
     )

@@ -74,7 +74,12 @@ def gate_page(summary: Json, queue: list[Json], pictures: dict[str, bytes]) -> P
         f"{summary['fitting_images']:,} images of {summary['data']} fit the score and "
         f"{summary['certifying_images']:,} others{', one of each group,' * summary['grouped']} "
         f"test the cut; {summary['duplicates']:,} duplicates dropped",
-        [*_verdict(summary), _about_score(summary), *_about_classes(summary, classes)],
+        [
+            *_verdict(summary),
+            _about_score(summary),
+            *_about_classes(classes),
+            *["Next: run `shaken triage` on new images."] * summary["certified"],
+        ],
         [_scores(notable, summary), _misses(classes[:_CLASSES_IN_A_TERMINAL], summary)],
         sections,
         gate_cautions(summary) + skipped(summary["unreadable"]),
@@ -158,15 +163,14 @@ def _about_score(summary: Json) -> str:
     return f"The score is {summary['score']}, which takes one pass.{why}"
 
 
-def _about_classes(summary: Json, classes: list[Json]) -> list[str]:
+def _about_classes(classes: list[Json]) -> list[str]:
     worst = max(classes, key=lambda row: row["miss_rate"] or 0)
     if not worst["misses"]:
         return []
     return [
         f"The class missed most is {worst['class']}: {worst['misses']} of {worst['images']} "
         "images, "
-        f"and up to {percent(worst['miss_bound'])}.",
-        "Next: run `shaken triage` on new images.",
+        f"so its true rate may be up to {percent(worst['miss_bound'])}.",
     ]
 
 

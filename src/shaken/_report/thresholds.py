@@ -129,7 +129,8 @@ def thresholds_page(record: Json, table: Json, pictures: dict[str, bytes]) -> Pa
         )
         sections.append(Section("Pictures and their label sets", [Gallery(note, [("", tiles)])]))
     subtitle = f"{summary['images']:,} labelled pictures, {len(record['classes']):,} classes"
-    return Page("Thresholds", subtitle, _findings(summary), [rules], sections)
+    views = (record["origin"] or {}).get("views")
+    return Page("Thresholds", subtitle, _findings(summary, views), [rules], sections)
 
 
 def _verdicts(truth: list[str], named: list[str]) -> list[str]:
@@ -137,7 +138,7 @@ def _verdicts(truth: list[str], named: list[str]) -> list[str]:
     return (lines + [f"missed {name}" for name in truth if name not in named])[:10]
 
 
-def _findings(summary: Json) -> list[str]:
+def _findings(summary: Json, views: int | None) -> list[str]:
     roc, tuned, best, large = (summary[key] for key in ("roc", "tuned", "best", "best_of_large"))
     trivial = max(("all classes", "top 1"), key=lambda rule: summary["rules"][rule]["f1"])
     rival = f"naming {trivial} gives {number(summary['rules'][trivial]['f1'])}"
@@ -182,8 +183,7 @@ def _findings(summary: Json) -> list[str]:
         f"{percent(summary['knee']['trusted'])} of the pictures."
     )
     if tuned["cuts"]:
-        found.append(
-            "Next: `shaken label --rule tuned` with these thresholds. `shaken predict --views 64` "
-            "finds more than one look."
-        )
+        found.append("Next: `shaken label --rule tuned` with these thresholds.")
+    if views == 1:
+        found.append("Next: `shaken predict --views 64` finds far more than one look does.")
     return found

@@ -1,0 +1,71 @@
+"""What a released format stored must open, whole, and give the same answers.
+
+Never make these samples again. A new format gets a folder of its own beside them.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import read_rows
+
+import shaken
+
+
+def bars(count, seed):
+    """Three classes: which pair of rows is brighter."""
+    random, labels = np.random.RandomState(seed), np.arange(count) % 3
+    images = (
+        random.randint(0, 170, (count, 6, 6))
+        + 40 * (np.arange(6) // 2 == labels[:, None])[..., None]
+    )
+    return images.astype(np.uint8), labels
+
+
+@pytest.fixture
+def stored(cli):
+    shutil.copytree(Path(__file__).parent / "stored/format-1", ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_a_stored_audit_opens_and_grows(stored):
+    audit = shaken.load("audit")
+    assert [result["pi"] for result in audit.results] == pytest.approx(stored["pi"])
+    grown = shaken.audit("model", bars(30, 1), out="audit", like=audit, draws=4)
+    assert np.array_equal(grown.votes[..., :3], audit.votes)
+    assert np.array_equal(shaken.audit("model", bars(30, 1), like=audit).votes, audit.votes)
+
+
+@pytest.mark.parametrize("noise", ["weights", "pixels", "views"])
+def test_a_stored_gate_gives_its_answers(stored, noise):
+    found = shaken.load(f"gate-{noise}", model="model")(bars(8, 3)[0])
+    assert found.p_correct == pytest.approx(stored[noise]["p_correct"], abs=1e-4)
+    assert found.accepted.tolist() == stored[noise]["accepted"]
+
+
+def test_stored_thresholds_take_stored_and_new_scores(stored):
+    again = shaken.predict("model", "mosaics", views=16)
+    for scores in ("scores.csv", again):
+        sets = shaken.label(scores, rule="tuned", thresholds="thresholds", truth="mosaics")
+        assert sets.to_dict()["f1"] == pytest.approx(stored["f1"])
+    assert float(read_rows("scores.csv")[0]["2"]) == pytest.approx(again.values[0, 2], abs=1e-5)
+
+
+def test_stored_results_make_a_report(stored):
+    page = shaken.report("audit", "gate-pixels", "thresholds").read_text("utf-8")
+    assert page.count("<article>") == 3 and "image/jpeg" in page
+
+
+def test_a_newer_or_damaged_folder_gets_a_message(stored):
+    manifest = Path("audit/shaken.json")
+    manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 99'))
+    Path("thresholds/pictures.parquet").write_bytes(b"PAR1")
+    for folder, message in (
+        ("audit", "Upgrade shaken"),
+        ("thresholds", "cut short"),
+        (".", "has no"),
+    ):
+        with pytest.raises(shaken.ShakenError, match=message):
+            shaken.load(folder)

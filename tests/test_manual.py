@@ -1,0 +1,81 @@
+"""The demo, the manual's examples, the studies and the benchmarks keep working."""
+
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, as_pixels, write_folders
+
+import shaken
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+
+
+def test_the_demo_does_all_three_jobs(cli):
+    found = cli("demo", "--json")
+    assert found["audit"]["clean_accuracy"] > 0.9 and found["gate"]["certified"]
+    assert found["label"]["f1"] > found["label"]["baselines"]["all_classes"]["f1"] + 0.1
+    assert Path(found["report"]).read_text("utf-8").count("<article>") == 3
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_the_examples_run(cli, page, linear, digits, monkeypatch):
+    """In a folder with the `model`, `labelled` and `new` that the manual speaks of."""
+    monkeypatch.setattr(shaken.Audit, "to_html", lambda self: "")  # drawing is tested elsewhere
+    shutil.copytree(linear, "model")
+    shutil.copytree(ROOT / "examples", "examples")
+    write_folders(Path("labelled"), digits[0][:1200], digits[1][:1200])
+    write_folders(Path(), digits[0][1200:], ["new"] * 197)
+    names = {}
+    for language, code in examples(page):
+        if language == "python":
+            exec(code, names)
+        for line in code.splitlines():
+            if line.startswith("shaken "):
+                cli(*shlex.split(line, comments=True)[1:])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_example_with_an_own_noise(capsys):
+    runpy.run_path(ROOT / "examples/own_model_and_noise.py", run_name="__main__")
+    assert re.search(r"brightness +0\.5 ", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    "name", [path.stem for path in sorted(ROOT.glob("studies/*.py")) if path.stem != "common"]
+)
+@pytest.mark.filterwarnings("ignore")
+def test_the_studies_run_at_a_tiny_size(public_data, tmp_path_factory, monkeypatch, name):
+    out = tmp_path_factory.getbasetemp() / "studies"  # shared, so that each model is trained once
+    for result in (shaken.Audit, shaken.Gate):
+        monkeypatch.setattr(result, "to_html", lambda self: "")
+    monkeypatch.syspath_prepend(ROOT / "studies")
+    monkeypatch.setattr(sys, "argv", ["", "--size", "tiny", "--out", str(out)])
+    runpy.run_path(ROOT / f"studies/{name}.py", run_name="__main__")
+    assert re.search(r"\| -?\d\.\d+", (out / f"tiny/{name}.md").read_text("utf-8"))
+
+
+def test_the_benchmarks_plain_loop_does_the_same_job(linear, few):
+    module = shaken.Classifier(linear).module
+    torch.manual_seed(0)
+    for noise in ("weights", "pixels"):
+        loop = runpy.run_path(ROOT / "benchmarks/loops.py")["plain_votes"]
+        votes = loop(module, as_pixels(few[0]), noise, 0.5, 200, list(module.parameters()))
+        ours = shaken.audit(linear, few, noise=noise, sigma=0.5, draws=200).results[0]
+        assert (votes.numpy() == few[1][:, None]).mean() == pytest.approx(
+            ours["accuracy"], abs=0.04
+        )
