@@ -51,7 +51,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_example_with_an_own_noise(capsys):
-    runpy.run_path(ROOT / "examples/own_model_and_noise.py", run_name="__main__")
+    runpy.run_path(str(ROOT / "examples/own_model_and_noise.py"), run_name="__main__")
     assert re.search(r"brightness +0\.5 ", capsys.readouterr().out)
 
 
@@ -65,7 +65,7 @@ def test_the_studies_run_at_a_tiny_size(public_data, tmp_path_factory, monkeypat
         monkeypatch.setattr(result, "to_html", lambda self: "")
     monkeypatch.syspath_prepend(ROOT / "studies")
     monkeypatch.setattr(sys, "argv", ["", "--size", "tiny", "--out", str(out)])
-    runpy.run_path(ROOT / f"studies/{name}.py", run_name="__main__")
+    runpy.run_path(str(ROOT / f"studies/{name}.py"), run_name="__main__")
     assert re.search(r"\| -?\d\.\d+", (out / f"tiny/{name}.md").read_text("utf-8"))
 
 
@@ -73,7 +73,7 @@ def test_the_benchmarks_plain_loop_does_the_same_job(linear, few):
     module = shaken.Classifier(linear).module
     torch.manual_seed(0)
     for noise in ("weights", "pixels"):
-        loop = runpy.run_path(ROOT / "benchmarks/loops.py")["plain_votes"]
+        loop = runpy.run_path(str(ROOT / "benchmarks/loops.py"))["plain_votes"]
         votes = loop(module, as_pixels(few[0]), noise, 0.5, 200, list(module.parameters()))
         ours = shaken.audit(linear, few, noise=noise, sigma=0.5, draws=200).results[0]
         assert (votes.numpy() == few[1][:, None]).mean() == pytest.approx(
