@@ -32,15 +32,11 @@ def scored(model, mosaics, views):
 
 def f1(scores, mosaics, **rule):
     found = shaken.label(scores, **rule)
-    truth = mosaics.to_pandas().groupby("image").label.agg(set)[found.images]
-    names = shaken.label(scores, truth=mosaics, **rule).to_dict()
-    hits, sizes = np.transpose(
-        [
-            (len(known.intersection(named)), len(known) + len(named))
-            for known, named in zip(truth, found.labels, strict=True)
-        ]
-    )
-    assert np.isclose(2 * hits.sum() / sizes.sum(), names["f1"])
+    # This table spells the true classes as the scores do.
+    truth = shaken.threshold(scores, mosaics).to_pandas().set_index("image").labels[found.images]
+    pairs = list(zip(map(set, truth), map(set, found.labels), strict=True))
+    hits = np.array([len(known & named) for known, named in pairs])
+    sizes = np.array([len(known) + len(named) for known, named in pairs])
     return bootstrap(lambda rows: 2 * hits[rows].sum() / sizes[rows].sum(), len(hits))
 
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import shaken
-from shaken._stats.pooling import pool, windows
+from shaken._stats.pooling import filled, pool, windows
 
 SCORES = """image,cat,dog,fox,owl,elk,hen
 a/1.png,0.9,0.02,0.02,0.02,0.02,0.02
@@ -61,7 +61,8 @@ def test_scatter_skew_and_disjoint_parts(digits, tmp_path):
 def test_views_find_what_one_look_misses(cli):
     """The classes are colours, and the model sees only a picture's mean colour."""
     colours, labels = torch.tensor(list(product((0.0, 1.0), repeat=3))), np.arange(80) % 8
-    data = colours[labels, :, None, None].expand(-1, -1, 16, 16), labels
+    grain = torch.rand(80, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    data = 0.8 * colours[labels, :, None, None] + 0.2 * grain, labels
     model = shaken.Classifier(lambda x: -8 * torch.cdist(x.mean((2, 3)), colours), size=16)
     sets = [shaken.mosaic(data, out=f"m{k}", count=60, part=f"{k}/2", seed=k) for k in (1, 2)]
     f1 = {}
@@ -214,6 +215,16 @@ def test_there_are_as_many_windows_as_asked_and_all_lie_inside(views, height, wi
 def test_pooling_keeps_what_holds_and_dims_the_parts_of_a_surer_object():
     same, apart, part = [0, 0, 0.5, 0.5], [0.5, 0.5, 1, 1], [0, 0, 0.05, 0.05]
     boxes, seen = np.array([same] * 3 + [apart] * 3 + [part]), np.eye(5)[[0, 0, 0, 1, 2, 3, 4]]
-    alone = [3 / 3.5, 1 / 3.5, 1 / 3.5, 1 / 3.5, 1 / 1.5]
-    assert pool(boxes, seen, exclusive=False) == pytest.approx(alone)
-    assert pool(boxes, seen, exclusive=True)[[0, 4]] == pytest.approx([3 / 3.5, 0.5 / 3.5 / 1.5])
+    steady, flickering, lone = (3 / 4.2) ** 2, (1 / 4.2) ** 2, (1 / 2.2) ** 2
+    expected = np.array([steady, *[flickering] * 3, lone]) / steady
+    assert pool(boxes, seen, np.ones(7), exclusive=False) == pytest.approx(expected, abs=1e-4)
+    expected[4] *= 1 - steady
+    assert pool(boxes, seen, np.ones(7), exclusive=True) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_blank_window_counts_for_little():
+    grey = np.full((64, 64), 255.0)
+    grey[:, :30] = np.random.default_rng(0).uniform(0, 255, (64, 30))
+    boxes = np.array([[0, 0, 0.4, 0.4], [0.6, 0, 1, 0.4]])
+    assert pool(boxes, np.eye(2), filled(grey, boxes), True) == pytest.approx([1, 0.1])
+    assert filled(grey * 0, boxes).tolist() == [1, 1]

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from shaken._data.classes import Classes
+from shaken._data.images import as_uint8
 from shaken._data.open import open_images
 from shaken._engine.blocks import Block
 from shaken._engine.choices import choose_precision, sample_block
@@ -18,17 +19,18 @@ from shaken._jobs.labelling.scores import Scores, sidecar
 from shaken._jobs.start import SAMPLE, announce, check_run_options, running, start_engine
 from shaken._jobs.unreadable import name_unreadable
 from shaken._models.classifier import Classifier, ModelOptions
-from shaken._models.preprocess import Window
+from shaken._models.preprocess import Window, resample
 from shaken._models.probe import probe, readable_sample
 from shaken._noise.settings import NOISES, Setting
 from shaken._stats import Array
-from shaken._stats.pooling import pool, windows
+from shaken._stats.pooling import filled, pool, windows
 from shaken._store.files import Arrays, Location, to_json, write_json, writing
 from shaken._store.manifest import FORMAT
 from shaken._store.output import growing_table, require_replaceable, work_beside
 from shaken._store.tables import STANDARD_STREAM
 
 _MOST_VIEWS = 1024
+_SKETCH = (64, 64)  # the size at which a picture is searched for blank parts
 _DIGITS = 7  # all that fp32 holds
 
 
@@ -152,8 +154,8 @@ class _Look:
                 state[name] = reading.probabilities(logits).nan_to_num().cpu().numpy()
                 yield (view + 1) / self.views
         seen = np.stack([state.pop(name) for name in names], 1)
-        pooled = [
-            pool(boxes[s], one, not reading.independent)
-            for s, one in zip(shapes, seen, strict=True)
-        ]
-        state["scores"] = np.array(pooled, np.float32)
+        state["scores"] = np.zeros((len(block), reading.count), np.float32)
+        for row, picture in enumerate(block.pictures):
+            own = boxes[shapes[row]]
+            fullness = filled(resample(as_uint8(picture), _SKETCH, "bilinear").mean(2), own)
+            state["scores"][row] = pool(own, seen[row], fullness, not reading.independent)
