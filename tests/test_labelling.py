@@ -218,7 +218,8 @@ def test_pooling_keeps_what_holds_and_dims_the_parts_of_a_surer_object():
     steady, flickering, lone = (3 / 4.2) ** 2, (1 / 4.2) ** 2, (1 / 2.2) ** 2
     expected = np.array([steady, *[flickering] * 3, lone]) / steady
     assert pool(boxes, seen, np.ones(7), exclusive=False) == pytest.approx(expected, abs=1e-4)
-    expected[4] *= 1 - steady
+    second = 1 - flickering
+    expected[2:] *= [second, second * (1 - flickering * second), 1 - steady]
     assert pool(boxes, seen, np.ones(7), exclusive=True) == pytest.approx(expected, abs=1e-4)
 
 
