@@ -67,7 +67,8 @@ def only_felt(engine: Engine, block: Block, settings: Sequence[Setting]) -> list
     heaviest = {(s.noise.name, s.layers): s for s in by_size}
     if not heaviest:
         return list(settings)
-    answers = engine.run(block, [Cell(), *map(Cell, heaviest.values())])
+    two = block.take(np.arange(min(len(block), 2)))
+    answers = engine.run(two, [Cell(), *map(Cell, heaviest.values())])
     clean = next(answers)[1]
     # Stacked draws round otherwise than the clean pass does.
     unfelt = {
