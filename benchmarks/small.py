@@ -1,6 +1,6 @@
 """Timings that need no pretrained model. Each runs in a process of its own."""
 
-import resource
+import re
 import time
 import warnings
 from pathlib import Path
@@ -15,6 +15,8 @@ from scipy.special import softmax
 import shaken
 from shaken._data.open import open_images
 
+warnings.simplefilter("ignore")  # collapse and flat rows are expected here
+
 SIGMAS = (0.1, 0.5, 1, 10)
 
 
@@ -28,7 +30,8 @@ def best_of(repeats, work):
 
 
 def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """Linux only. getrusage would count the parent process's peak too."""
+    return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def grid_plain(model, data):
@@ -66,7 +69,6 @@ def scaling(model, data, images):
 
 def knees():
     """Rows a second at 10 classes: kneed's, and ours."""
-    warnings.simplefilter("ignore")
     rows = softmax(2 * np.random.default_rng(0).normal(size=(10_000, 10)), 1)
 
     def theirs():
