@@ -1,4 +1,5 @@
 import json
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -102,6 +103,15 @@ def test_a_saved_gate_needs_the_same_weights_and_runs_no_code(gate, net, new, tm
     ]:
         with pytest.raises(shaken.ShakenError, match=message):
             shaken.load(tmp_path, **options)
+
+
+def test_a_gate_can_be_sent_to_another_process(gate, new):
+    expected = list(gate(new[0][:20]))
+    assert list(pickle.loads(pickle.dumps(gate))(new[0][:20])) == expected
+
+
+def test_a_colour_array_is_one_image_also_for_a_grey_model(gate, new):
+    assert list(gate(new[0][0, ..., None].repeat(3, 2))) == list(gate(new[0][0]))
 
 
 def test_drift_is_reported_for_batches_and_for_a_stream_of_single_images(gate, new):
@@ -214,6 +224,7 @@ def test_an_image_with_invalid_votes_goes_to_review(net, known, new):
         ("--max-error 0.1 --max-miss cat=0.1", "Unknown classes in --max-miss"),
         ("--max-error 0.1 --max-miss 3", "CLASS=RATE"),
         ("--max-error 0.1 --score luck", "no score 'luck'"),
+        ("--max-error 0.1 --score entropy:pixels:x --noise pixels:0.1", "takes numbers"),
         ("--max-error 0.1 --labels none", "needs labels"),
         ("--max-error 0.1 --group site", "no label table"),
     ],

@@ -10,7 +10,15 @@ from shaken._engine.engine import Engine
 from shaken._errors import ShakenError, listed, warn
 from shaken._jobs.gating.observing import evidence_of
 from shaken._jobs.gating.split import Parts
-from shaken._noise.settings import Asked, Noises, Setting, aim, check_layers, parse_noises
+from shaken._noise.settings import (
+    Asked,
+    Noises,
+    Setting,
+    aim,
+    check_layers,
+    find_noise,
+    parse_noises,
+)
 from shaken._stats import Array
 from shaken._stats.ranking import aurc
 from shaken._stats.scores import FREE, SHAKEN
@@ -37,9 +45,11 @@ def noises_to_try(
         )
     if kind in FREE:
         return {}
-    if noise is None:
-        noise = named.partition("@")[0] or _DEFAULT_NOISES[not has_weights :]
-    asked = parse_noises(noise, sigma)
+    asked = parse_noises(_DEFAULT_NOISES[not has_weights :] if noise is None else noise, sigma)
+    if named:
+        name, _, own = named.partition("@")[0].partition(":")
+        only = find_noise(name, noise)
+        asked = parse_noises(only, own or asked.get(only) or sigma)
     check_layers(layers, asked)
     return asked
 
@@ -95,14 +105,10 @@ def rate_candidates(
 def take(candidates: Sequence[Candidate], score: str | None, right: Array) -> Candidate:
     if score is None:
         return choose(candidates, right)
-    kind, noise, sigma, *_ = *score.partition("@")[0].split(":"), "", ""
-    wanted = ":".join(filter(None, [kind, noise, sigma and f"{float(sigma):g}"]))
-    layers = score.partition("@")[2]
+    # A noise and a σ in its name have already narrowed the candidates.
+    kind, layers = score.partition(":")[0], score.partition("@")[2]
     matching = [
-        candidate
-        for candidate in candidates
-        if f"{candidate.name.partition('@')[0]}:".startswith(f"{wanted}:")
-        and layers in ("", candidate.name.partition("@")[2])
+        c for c in candidates if c.kind == kind and layers in ("", c.name.partition("@")[2])
     ]
     if not matching:
         raise ShakenError(

@@ -34,6 +34,9 @@ class Gate(Stored):
 
         return decide_in_memory(self, images)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_watch"}
+
     def to_dict(self) -> Json:
         return copy.deepcopy(dict(self._record["summary"]))
 

@@ -9,7 +9,7 @@ import torch
 
 from shaken._data.classes import Classes
 from shaken._data.randomness import private_randomness
-from shaken._engine.engine import Engine
+from shaken._engine.engine import Blueprint, Engine
 from shaken._errors import ShakenError
 from shaken._jobs.gating.observing import Decide
 from shaken._jobs.start import check_run_options, start_engine
@@ -29,12 +29,20 @@ class Live:
     # An engine has one working copy of the weights, and one pass uses all cores anyway.
     lock: threading.Lock = field(default_factory=threading.Lock)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a service's worker processes, each of which needs a lock and weights of its own."""
+        return _rebuilt, (self.engine.blueprint, self.engine.device, self.decide)
+
     def moved(self, device: str | None, batch_size: int | None, ray: str | None) -> "Live":
         check_run_options(batch_size, None)
         plan = self.engine.blueprint
         return Live(
             start_engine(plan.probed, plan.seed, device, batch_size, ray, plan.dtype), self.decide
         )
+
+
+def _rebuilt(blueprint: Blueprint, device: torch.device, decide: Decide) -> Live:
+    return Live(Engine(blueprint, device), decide)
 
 
 def describe_model(classifier: Classifier, probed: Probed, classes: Classes) -> Json:

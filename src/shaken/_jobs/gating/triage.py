@@ -113,7 +113,7 @@ def decide_in_memory(gate: Gate, given: Any) -> Decisions:
     live = gate._live
     shape = tuple(getattr(given, "shape", ()))
     colour = live.engine.probed.preprocess.channels == 3
-    if len(shape) == 2 or (len(shape) == 3 and colour and 3 in (shape[0], shape[2])):
+    if len(shape) == 2 or (len(shape) == 3 and (shape[2] == 3 or (colour and shape[0] == 3))):
         given = [given]
     images = open_images(given, labels="none")
     with live.lock:
