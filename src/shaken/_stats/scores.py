@@ -12,6 +12,8 @@ FREE = ("max-softmax", "max-logit-pnorm", "free-fusion")
 SHAKEN = ("entropy", "probability", "margin", "fusion")
 POWERS = (1, 2, 3, 4, 5, 6, 7, 8)
 
+_DRAWS_WEIGHED = 12
+
 # The last axis of an observation: what one pass says about the clean model's answer.
 VOTE, ODDS, MARGIN, SCALED_MARGIN, NORMED = range(5)
 
@@ -82,7 +84,9 @@ class Evidence:
         }
         if kind != "fusion":
             return np.asarray(own[kind][:, None])
-        return np.stack([*free, *own.values(), _tamed(margins.mean(1)), _tamed(margins.min(1))], 1)
+        leads = _tamed(margins.mean(1)), _tamed(margins.min(1))
+        # A draw is the same for all images, so one that tells more can be given more weight.
+        return np.column_stack([*free, *own.values(), *leads, _tamed(odds[:, :_DRAWS_WEIGHED])])
 
 
 def _tamed(odds: Array) -> Array:

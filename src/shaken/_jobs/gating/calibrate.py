@@ -135,7 +135,7 @@ def calibrate(
     ):
 
         def run(title: str, rows: Any, reducer: Observe | Decide) -> tuple[Json, dict[int, str]]:
-            blocks = folder and folder / "blocks" / title.lower()
+            blocks = folder and folder / "blocks" / f"{title.lower()}{reducer.key}"
             return gather(runner.run(title, images.take(rows), reducer, blocks))
 
         if folder is not None and earlier is None:
@@ -174,11 +174,8 @@ def calibrate(
         # The very procedure that will run on new images is what gets certified.
         decide = Decide(procedure, setting)
         fitted = Part(fitting, targets[fitting], evidence, procedure(evidence))
-        fresh = Part(
-            certifying,
-            targets[certifying],
-            *decide.outcome(run("Certifying", certifying, decide)[0]),
-        )
+        tested, _ = run("Certifying", certifying, decide)
+        fresh = Part(certifying, targets[certifying], *decide.outcome(tested))
         cut = certify(fitted.judged, fresh.judged, promise)
 
         summary = summarise(fitted, fresh, cut, promise, candidates, chosen, classes.ids) | {

@@ -1,5 +1,6 @@
 """The gate's reducers: all candidates' evidence for fitting, and the chosen procedure itself."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -41,6 +42,7 @@ def evidence_of(state: Arrays, setting: Setting | None = None, draws: int = 0) -
 class Observe:
     settings: Sequence[Setting] = ()
     draws: int = 0
+    key = ""  # its cells hold whole blocks, so any saved work serves
 
     @property
     def needs_pictures(self) -> bool:
@@ -57,6 +59,11 @@ class Observe:
 class Decide:
     procedure: Procedure
     setting: Setting | None
+
+    @property
+    def key(self) -> str:
+        """Saved work holds only the rows that one procedure shook, and serves no other."""
+        return "-" + hashlib.sha256(repr(self.procedure).encode()).hexdigest()[:12]
 
     @property
     def needs_pictures(self) -> bool:
