@@ -124,16 +124,19 @@ for name, train, source, limit in [
         spoilt = mixed(model, source, study.pick(100, 4000, None))
         rate(f"{name}-mixed", model, spoilt, limit, **few_noises)
 
-for name, spec, thrifty in [
-    ("resnet-18", RESNET18, {"noise": ["weights-relative:0.05", "views-mirrored:0.3"], "draws": 8}),
-    ("vit", VIT, {"noise": "views-mirrored:0.3", "draws": 3}),
+for name, spec, count, thrifty in [
+    (
+        "resnet-18",
+        RESNET18,
+        500,
+        {"noise": ["weights-relative:0.05", "views-mirrored:0.3"], "draws": 8},
+    ),
+    ("vit", VIT, 250, {"noise": "views-mirrored:0.3", "draws": 3}),
 ]:
-    options, count = (
-        study.pick(few_noises, thrifty, {}) | {"fit_share": 0.99},
-        study.pick(30, 500, 500),
-    )
+    options = study.pick(few_noises, thrifty, {}) | {"fit_share": 0.99}
     if study.wants(name):
-        rate(name, study.pretrained(spec), study.pictures("imagenet-500", count), 0.1, **options)
+        data = study.pictures("imagenet-500", study.pick(30, count, 500))
+        rate(name, study.pretrained(spec), data, 0.1, **options)
     if study.wants(f"{name}-mixed"):
         model = shaken.Classifier(study.pretrained(spec))
         spoilt = mixed(model, "imagenet-500", study.pick(30, 250, 500))
