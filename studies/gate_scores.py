@@ -121,6 +121,8 @@ for name, train, source, limit in [
         model, data = train(), study.pictures(source, study.pick(100, None, None))
         gate = rate(name, model, data, limit, **few_noises)
         certified(name, model, data, gate, limit, draws=few_noises.get("draws", 10))
+    if study.wants(f"{name}-mixed"):
+        model = train()
         spoilt = mixed(model, source, study.pick(100, 4000, None))
         rate(f"{name}-mixed", model, spoilt, limit, **few_noises)
 

@@ -138,7 +138,7 @@ def test_tables_as_spreadsheets_and_other_frameworks_save_them(tables):
         Path("s.csv").write_bytes(text.encode())
         Path("t.csv").write_bytes(forms[1].get(name, TRUTH).encode())
         assert shaken.threshold("s.csv", "t.csv").to_dict() == expected, name
-    frame = pd.read_csv("scores.csv", float_precision="round_trip")
+    frame = pd.read_csv("scores.csv")
     frame[::-1].to_parquet("s.parquet")
     assert shaken.threshold("s.parquet", "truth.csv").to_dict() == expected
     np.save("s.npy", frame.to_numpy()[:, 1:].astype(float))

@@ -48,14 +48,16 @@ def test_timm_logits_equal_its_own_pipeline(photos):
 
 
 @torch.no_grad()
-def test_hugging_face_logits_equal_its_own_pipeline(photos):
+def test_hugging_face_logits_equal_its_own_pipeline(photos, capsys):
     from transformers import AutoImageProcessor, AutoModelForImageClassification
 
     name = "google/vit-base-patch16-224"
     inputs = AutoImageProcessor.from_pretrained(name)(photos[1], return_tensors="pt")
     expected = AutoModelForImageClassification.from_pretrained(name)(**inputs).logits
+    capsys.readouterr()
     # Its resizing differs from Pillow's by one grey level in a few pixels.
     assert_same_logits(scores(f"hf:{name}", photos[0]), expected, 0.03)
+    assert "Loading weights" not in capsys.readouterr().err
 
 
 @torch.no_grad()

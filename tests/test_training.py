@@ -1,8 +1,10 @@
+import warnings
+
 import numpy as np
 import pytest
 import timm
 import torch
-from helpers import SmallNet
+from helpers import SmallNet, write_folders
 from safetensors.torch import load_file
 
 import shaken
@@ -82,3 +84,24 @@ def test_training_refuses_what_it_cannot_do(few, tmp_path):
     ]:
         with pytest.raises(shaken.ShakenError, match=message):
             shaken.train("linear", data, out=tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda data, **options: shaken.train("linear", data, epochs=1, **options),
+        lambda data, **options: shaken.mosaic(data, count=2, layout="scatter", **options),
+    ],
+)
+def test_the_top_of_nested_folders_is_not_silently_taken_for_classes(job, few, tmp_path):
+    write_folders(tmp_path / "data", few[0], few[1] % 2, ["north/camera", "south/camera"])
+    with pytest.warns(shaken.ShakenWarning, match="'north', 'south', are taken as the classes"):
+        job(tmp_path / "data", out=tmp_path / "a")
+    with warnings.catch_warnings(action="error", category=shaken.ShakenWarning):
+        job(tmp_path / "data", out=tmp_path / "b", labels="folders")
+
+
+def test_a_backslash_in_a_folders_name_merges_no_classes(few, tmp_path):
+    names = ["cat\\black", "cat\\white", "dog"]
+    write_folders(tmp_path / "data", few[0], few[1] % 3, names)
+    assert shaken.train("linear", tmp_path / "data", out=tmp_path / "m", epochs=1).classes == names

@@ -1,8 +1,9 @@
 """Image files under a folder."""
 
 import os
+import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -51,9 +52,11 @@ def read_folder(root: Path, paths: list[str], split: Split, labels: str | None) 
         prefix = split.choose(splits) + "/"
         paths = [path for path in paths if path.startswith(prefix)]
     # A name that isn't valid text can't go into a table as it is.
-    ids = [image_key(path.encode(errors="backslashreplace").decode()) for path in paths]
-    below = [name.split("/")[bool(splits) :] for name in ids]
-    loose = [name for name, parts in zip(ids, below, strict=True) if len(parts) == 1]
+    names = [path.encode(errors="backslashreplace").decode() for path in paths]
+    ids = list(map(image_key, names))
+    # Not from the ids: here a backslash is part of a class's name, and separates nothing.
+    below = [unicodedata.normalize("NFC", name).split("/")[bool(splits) :] for name in names]
+    loose = [name for name, parts in zip(names, below, strict=True) if len(parts) == 1]
     if labels == "none" or (labels is None and len(loose) == len(ids)):
         found = None
     elif loose:
@@ -61,5 +64,6 @@ def read_folder(root: Path, paths: list[str], split: Split, labels: str | None) 
             f"{root / loose[0]} lies in no class folder. Move it into one, or pass --labels none."
         )
     else:
-        found = Labels.of([parts[0] for parts in below])
+        nested = labels is None and max(map(len, below)) > 2
+        found = replace(Labels.of([parts[0] for parts in below]), guessed=nested)
     return Images(Files(root.resolve(), paths), np.arange(len(paths)), ids, found, splits)

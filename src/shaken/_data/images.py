@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from shaken._errors import ShakenError, listed
+from shaken._errors import ShakenError, listed, warn
 
 # Height × width × channels; uint8, or float32 that is meant to lie in [0, 1].
 Picture = NDArray[Any]
@@ -36,6 +36,7 @@ class Labels:
     codes: Rows  # for each image, an index into `names`
     names: tuple[str, ...]
     numbers: tuple[int, ...] | None = None  # each name's class number, where the data gives one
+    guessed: bool = False  # the top folders of a deeper tree, which may be no classes at all
 
     @classmethod
     def of(cls, values: Any, names: Sequence[str] | None = None) -> "Labels":
@@ -57,6 +58,14 @@ class Labels:
         ordered = tuple(texts[index] for index in order)
         numbers = tuple(map(int, ordered)) if all(name.isdecimal() for name in ordered) else None
         return cls(np.argsort(order)[codes], ordered, numbers)
+
+    def warn_if_guessed(self) -> None:
+        """For jobs that have no model whose classes would show a wrong guess."""
+        if self.guessed:
+            warn(
+                f"The top folders, {listed(self.names)}, are taken as the classes, though they "
+                "hold other folders. If that is right pass --labels folders, else --labels FILE."
+            )
 
     @property
     def nameless(self) -> bool:

@@ -87,6 +87,7 @@ def mosaic(
     images = open_images(data, labels=labels, split=split, limit=limit, seed=seed)
     if images.labels is None:
         raise ShakenError("Mosaics need labels. Use one folder a class, or pass --labels FILE.")
+    images.labels.warn_if_guessed()
     names = images.labels.names
     require_joinable(names)
     pools = _pools(images.labels.codes, part)
@@ -122,16 +123,20 @@ def mosaic(
                 for code, row, place in zip(classes, rows, places, strict=True)
             ]
             advance(1)
-        tables = {
-            "labels.csv": [["image", "labels"], *sets],
-            "objects.csv": [list(objects[0]), *(list(row.values()) for row in objects)],
-        }
-        for name, lines in tables.items():
-            write_bytes(folder / name, "".join(map(csv_line, lines)).encode())
+        _write_tables(folder, sets, objects)
         summary = {"images": int(count), "layout": layout, "objects": len(objects), "side": side}
         summary["unreadable"] = name_unreadable(images, sources.unreadable)
         write_manifest(folder, "mosaics", identity, {"record": summary}, finished=True)
     return Mosaics(folder, summary, objects)
+
+
+def _write_tables(folder: Path, sets: list[list[str]], objects: list[Json]) -> None:
+    tables = {
+        "labels.csv": [["image", "labels"], *sets],
+        "objects.csv": [list(objects[0]), *(list(row.values()) for row in objects)],
+    }
+    for name, lines in tables.items():
+        write_bytes(folder / name, "".join(map(csv_line, lines)).encode())
 
 
 def _pools(codes: Rows, part: str | None) -> dict[int, list[int]]:

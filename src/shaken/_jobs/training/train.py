@@ -167,11 +167,7 @@ def train(
                         save(folder / f"epoch-{epoch}", training | {"losses": trainer.losses})
             module.eval()
             accuracy = None
-            if (
-                split is None
-                and len(images.splits) > 1
-                and set(map(str.casefold, images.splits)) & set(SPLITS["test"])
-            ):
+            if split is None and _has_test_split(images):
                 held_out = open_images(data, labels=labels, limit=limit, seed=seed)
                 accuracy = _accuracy(forward, held_out, preprocess, classes)
             save(folder, training | {"losses": trainer.losses, "test_accuracy": accuracy})
@@ -189,10 +185,15 @@ def _targets(images: Images, order: Any) -> tuple[np.ndarray, Classes]:
         return match_labels(labels, named, len(named))
     if len(np.unique(labels.codes)) < 2:
         raise ShakenError("All the images have one class. Training needs two or more.")
+    labels.warn_if_guessed()
     folded = Labels.of([name.casefold() for name in labels.names])
     if len(folded.names) < len(labels.names):
         warn("Some class names differ only in letter case. They are trained as separate classes.")
     return labels.codes, Classes.named(labels.names)
+
+
+def _has_test_split(images: Images) -> bool:
+    return len(images.splits) > 1 and any(s.casefold() in SPLITS["test"] for s in images.splits)
 
 
 def _pooled(logits: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """`hf:REPO_OR_FOLDER`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,23 @@ def _transformers() -> Any:
     return transformers
 
 
+@contextmanager
+def _without_loading_bar(logging: Any) -> Iterator[None]:
+    """transformers 5 draws a bar for every load, also where our progress is switched off."""
+    set_hook = getattr(logging, "set_tqdm_hook", lambda hook: None)
+    earlier = set_hook(lambda bar, args, keywords: bar(*args, **keywords | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_hook(earlier)
+
+
 def load_hf(name: str, pretrained: bool, new_head: bool = False) -> Loaded:
     transformers = _transformers()
-    with explained(f"Could not load hf:{name}", OFFLINE_MEND):
+    with (
+        explained(f"Could not load hf:{name}", OFFLINE_MEND),
+        _without_loading_bar(transformers.logging),
+    ):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         builder = transformers.AutoModelForImageClassification
         if pretrained:
