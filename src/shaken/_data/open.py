@@ -54,7 +54,7 @@ def open_images(
 
 def describe_data(data: Any) -> str:
     is_path = isinstance(data, str | os.PathLike)
-    return Path(data).absolute().name if is_path else type(data).__name__
+    return Path(data).absolute().name if is_path else f"the given {type(data).__name__}"
 
 
 def _read_path(data: Location, split: Split, labels: str | None) -> Images:
