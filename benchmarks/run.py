@@ -31,10 +31,13 @@ def networks(given):
         model, light = loops.MODELS[name], name == "resnet-18"
         images, draws = (256, 10) if light else (given.images, 2)
         for dtype in ["fp32"] + ["bf16"] * has_fast_bf16(torch.device("cpu")):
-            floor = alone(loops.floor, model, given.data, dtype, 12)
+            after = alone(loops.floor, model, given.data, dtype, 8)
             for noise in ("weights", "pixels"):
                 plain = alone(loops.plain, model, given.data, noise, draws)
                 ours = alone(loops.ours, model, given.data, noise, images, dtype)
+                # A shared machine's speed drifts, so the floor is taken on both sides.
+                before, after = after, alone(loops.floor, model, given.data, dtype, 8)
+                floor = (before + after) / 2
                 show(
                     f"{name}, {noise}, {dtype}, {images} images: plain {plain:.1f}, floor "
                     f"{floor:.1f}, ours {ours:.1f}: {ours / plain:.2f}× plain, {floor / ours:.2f}× "
