@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import SmallNet, write_folders
+from helpers import SmallNet, Wrapped, write_folders
 from safetensors.torch import load_file
 
 import shaken
+from shaken._jobs.training.inputs import HeadFeatures
 from shaken._models import training
 from shaken._models.architectures import build
+from shaken._models.preprocess import Preprocess
 from shaken._models.recipes import orthogonalised
 
 
@@ -65,6 +67,23 @@ def test_head_only_keeps_the_backbone_and_learns_new_classes(net, digits, tmp_pa
     with pytest.raises(shaken.ShakenError, match="your own code"):
         shaken.load(tmp_path)
     assert shaken.load(tmp_path, model=SmallNet()).classes == ["even", "odd"]
+
+
+@pytest.mark.parametrize(
+    "flatten",
+    [
+        lambda maps: maps.flatten(1),
+        lambda maps: maps.view(len(maps), -1),  # fails in channels-last
+        lambda maps: maps.as_strided((len(maps), 256), (256, 1)),  # silently differs in it
+    ],
+)
+def test_head_features_are_the_plain_models_whatever_layout_it_needs(flatten):
+    torch.manual_seed(0)
+    backbone = Wrapped(torch.nn.Conv2d(3, 4, 3, padding=1), after=flatten)
+    model = torch.nn.Sequential(backbone, torch.nn.Linear(256, 64), torch.nn.Linear(64, 2))
+    pixels = torch.rand(11, 3, 8, 8)
+    found = HeadFeatures(model, model[2], Preprocess(mean=(0.5,) * 3, std=(0.25,) * 3))(pixels)
+    assert np.allclose(found, model[:2]((pixels - 0.5) / 0.25).detach(), atol=1e-5)
 
 
 def test_a_convnext_gets_a_head_and_its_folder_opens_again(few, tmp_path):

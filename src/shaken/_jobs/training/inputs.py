@@ -2,7 +2,8 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,9 @@ from torch import nn
 
 from shaken._data.images import Images
 from shaken._engine.blocks import Block, read_block
+from shaken._engine.shortcuts import Shortcuts, agree
 from shaken._jobs.unreadable import name_unreadable
-from shaken._models.preprocess import Preprocess
+from shaken._models.preprocess import Preprocess, normalise
 from shaken._progress import progress_bar
 from shaken._store.files import Json, writing
 
@@ -21,18 +23,39 @@ def compact_pixels(pixels: torch.Tensor) -> np.ndarray:
     return (pixels.clamp(0, 1) * 65535).round().numpy().astype(np.uint16)
 
 
-def head_features(
-    forward: Callable[[torch.Tensor], torch.Tensor], head: nn.Module
-) -> Callable[[torch.Tensor], np.ndarray]:
-    @torch.no_grad()
-    def features(pixels: torch.Tensor) -> np.ndarray:
-        seen: list[torch.Tensor] = []
-        with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].cpu())):
-            for batch in pixels.split(8 if head.weight.device.type == "cpu" else 64):
-                forward(batch.contiguous())
-        return torch.cat(seen).numpy()
+class HeadFeatures:
+    """What the head receives, from a faster copy of the model if that gives the same."""
 
-    return features
+    def __init__(self, module: nn.Module, head: nn.Module, preprocess: Preprocess) -> None:
+        self._module, self._preprocess = module, preprocess
+        self._head = next(name for name, part in module.named_modules() if part is head)
+        self._device = next(head.parameters()).device
+        self._chosen: Callable[[torch.Tensor], torch.Tensor] | None = None
+
+    def __call__(self, pixels: torch.Tensor) -> np.ndarray:
+        self._chosen = self._chosen or self._fastest(pixels[:2])
+        return self._chosen(pixels).numpy()
+
+    def _fastest(self, trial: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+        plain = partial(self._features, self._module, torch.contiguous_format)
+        with suppress(Exception):  # a model's own code may reject a layout in any way
+            copy = Shortcuts(channels_last=True, onednn=True).rewritten(self._module)
+            fast = partial(self._features, copy, torch.channels_last)
+            if agree(fast(trial), plain(trial)):
+                return fast
+        return plain
+
+    @torch.no_grad()
+    def _features(
+        self, module: nn.Module, layout: torch.memory_format, pixels: torch.Tensor
+    ) -> torch.Tensor:
+        seen: list[torch.Tensor] = []
+        head = module.get_submodule(self._head)
+        with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].cpu())):
+            for batch in pixels.split(8 if self._device.type == "cpu" else 64):
+                normalised = normalise(batch.to(self._device), self._preprocess)
+                module(normalised.contiguous(memory_format=layout))
+        return torch.cat(seen)
 
 
 def in_blocks(images: Images, preprocess: Preprocess, strict: bool) -> Iterator[Block]:

@@ -16,7 +16,7 @@ from shaken._data.open import describe_data, open_images
 from shaken._data.randomness import private_randomness
 from shaken._engine.hardware import choose_device
 from shaken._errors import ShakenError, require_count, warn
-from shaken._jobs.training.inputs import compact_pixels, head_features, in_blocks, stored_inputs
+from shaken._jobs.training.inputs import HeadFeatures, compact_pixels, in_blocks, stored_inputs
 from shaken._jobs.training.start import fresh_model, with_new_head
 from shaken._models.architectures import ARCHITECTURES
 from shaken._models.classifier import Classifier, ModelOptions
@@ -134,7 +134,7 @@ def train(
 
     # A finished folder only needs its pixels checked, not its features computed again.
     finished = (earlier_work(folder, "model", identity) or {}).get("finished")
-    keep = head_features(forward, head) if head_only and not finished else compact_pixels
+    keep = HeadFeatures(module, head, preprocess) if head_only and not finished else compact_pixels
     with (
         claim(folder, "model", identity) as earlier,
         stored_inputs(images, preprocess, keep, strict, progress) as (
