@@ -108,6 +108,10 @@ heavy = study.pick(20, 200, None), study.pick(TINY, THRIFTY, WHOLE)
 
 if study.wants("linear"):
     repeat("linear", study.linear(), "linear", study.pick(100, None, None), light[1])
+    still = shaken.audit(study.linear(), mnist, noise="pixels:0", limit=study.pick(100, None, None))
+    for title, figure in still.figures().items():
+        if title.startswith("EAC"):
+            study.figure(f"linear-{title.replace(',', '').split()[1]}-clean", figure)
 if study.wants("convnext"):
     try:
         convnext = None if study.size == "tiny" else shaken.Classifier("timm:convnext_base.fb_in1k")
