@@ -62,10 +62,9 @@ def repeat(name, model, paper, images, plan):
         out = study.work(f"table-{name}-{draws}")
         audit = shaken.audit(model, mnist, out=out, noise=noises, draws=draws, limit=images)
         rows |= {(r["noise"], r["sigma"]): row(r, draws, paper) for r in audit.results}
-        for title, figure in audit.figures().items():
-            if title.startswith("EAC") and title.endswith(("= 0.1", "= 10")):
-                words = title.replace(",", "").split()
-                study.figure(f"{name}-{words[1]}-{words[2]}-{words[-1]}", figure)
+        for kind, noise, sigma, figure in eac_figures(audit):
+            if sigma in ("0.1", "10"):
+                study.figure(f"{name}-{kind}-{noise}-{sigma}", figure)
     summary = audit.to_dict()
     study.table(
         f"{name}: ours / the paper's {paper} ({summary['images']} images, {summary['dtype']}, "
@@ -73,6 +72,13 @@ def repeat(name, model, paper, images, plan):
         ["noise", "σ", "draws", "PI", "PSI(0.1)", "PSI(0.5)", "PSI(1)", "PSI(2)", "collapses onto"],
         [rows[key] for key in sorted(rows)],
     )
+
+
+def eac_figures(audit):
+    for title, figure in audit.figures().items():
+        if title.startswith("EAC"):
+            _, kind, noise, *_, sigma = title.replace(",", "").split()
+            yield kind, noise, sigma, figure
 
 
 def row(result, draws, paper):
@@ -107,11 +113,11 @@ light = study.pick(20, 1000, None), study.pick(TINY, WHOLE, WHOLE)
 heavy = study.pick(20, 200, None), study.pick(TINY, THRIFTY, WHOLE)
 
 if study.wants("linear"):
-    repeat("linear", study.linear(), "linear", study.pick(100, None, None), light[1])
-    still = shaken.audit(study.linear(), mnist, noise="pixels:0", limit=study.pick(100, None, None))
-    for title, figure in still.figures().items():
-        if title.startswith("EAC"):
-            study.figure(f"linear-{title.replace(',', '').split()[1]}-clean", figure)
+    linear, limit = study.linear(), study.pick(100, None, None)
+    repeat("linear", linear, "linear", limit, light[1])
+    still = shaken.audit(linear, mnist, noise="pixels:0", limit=limit)
+    for kind, _, _, figure in eac_figures(still):
+        study.figure(f"linear-{kind}-clean", figure)
 if study.wants("convnext"):
     try:
         convnext = None if study.size == "tiny" else shaken.Classifier("timm:convnext_base.fb_in1k")
