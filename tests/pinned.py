@@ -1,0 +1,95 @@
+"""What the first release is pinned on: generated images, a small network, and its interface.
+
+`tests/stored/format-1/pinned/make.py` ran these under that release. Keep their results.
+"""
+
+import inspect
+
+import numpy as np
+import typer.main
+from torch import nn
+
+import shaken
+from shaken._cli.commands import app
+
+CLASSES = ["ring", "bar", "cross", "dot"]
+GATES = {
+    "weights": {"score": "probability:weights:0.02", "draws": 4},
+    "weights-relative-head": {"score": "margin:weights-relative:0.3", "draws": 4, "layers": "head"},
+    "pixels": {"score": "entropy:pixels:0.05", "draws": 6},
+    "views": {"score": "fusion:views:0.2", "draws": 4, "passes": 5},
+    "early-stopping": {"score": "fusion:views-mirrored:0.2"},
+    "free": {"score": "free-fusion"},
+}
+AUDIT = {
+    "noise": ["weights:0.02", "weights-relative:0.2", "pixels:0.1", "views:0.3", "views-mirrored"],
+    "draws": 3,
+}
+
+
+def shapes(count, seed):
+    """Faint, noisy 12 × 12 colour pictures of four shapes, and their class names."""
+    random, labels = np.random.RandomState(seed), np.arange(count) % 4
+    down, across = (
+        np.mgrid[:12, :12][axis] - random.uniform(4, 7, (count, 1, 1)) for axis in (0, 1)
+    )
+    distance = np.hypot(down, across)
+    masks = [
+        abs(distance - 3.5) < 0.8,
+        abs(down) < 1.2,
+        (abs(down) < 0.7) | (abs(across) < 0.7),
+        distance < 2.5,
+    ]
+    shape = np.choose(labels[:, None, None], masks)[..., None]
+    colour = random.uniform(15, 75, (count, 1, 1, 3))
+    images = random.randint(30, 170, (count, 12, 12, 3)) + shape * colour
+    return images.astype(np.uint8), np.array(CLASSES)[labels]
+
+
+def network():
+    def block(before, after):
+        return nn.Sequential(
+            nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU()
+        )
+
+    return nn.Sequential(
+        block(3, 8),
+        nn.MaxPool2d(2),
+        block(8, 16),
+        block(16, 16),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(16, 4),
+    )
+
+
+def parameters(function):
+    return [
+        [
+            each.name,
+            each.kind.name,
+            "required" if each.default is each.empty else repr(each.default),
+        ]
+        for each in inspect.signature(function).parameters.values()
+        if not each.name.startswith("_")
+    ]
+
+
+def interface():
+    """Each public name's parameters and members, and each command's arguments and flags."""
+    signatures, members = {}, {}
+    for name in shaken.__all__:
+        thing = getattr(shaken, name)
+        if inspect.isfunction(thing) or name in ("Classifier", "Decision", "Window"):
+            signatures[name] = parameters(thing)
+        if inspect.isclass(thing) and not issubclass(thing, Exception):
+            fields = getattr(thing, "__dataclass_fields__", ())
+            members[name] = sorted(key for key in {*dir(thing), *fields} if key[0] != "_")
+            for member in members[name]:
+                if inspect.isfunction(getattr(thing, member, None)):
+                    signatures[f"{name}.{member}"] = parameters(getattr(thing, member))
+    flags = {
+        name: [flag for each in command.params for flag in (*each.opts, *each.secondary_opts)]
+        for name, command in typer.main.get_command(app).commands.items()
+    }
+    return {"names": shaken.__all__, "signatures": signatures, "members": members, "flags": flags}

@@ -1,0 +1,119 @@
+"""The first release's interface and results, as `stored/format-1/pinned` holds them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT
+from pinned import AUDIT, GATES, interface, network, shapes
+
+import shaken
+
+PINNED = ROOT / "tests/stored/format-1/pinned"
+EXPECTED = json.loads((PINNED / "expected.json").read_text())
+KNOWN, NEW = shapes(800, 1), shapes(300, 2)
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    shutil.copytree(PINNED, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(shaken.Audit, "to_html", lambda self: "")  # drawing is tested elsewhere
+    return shaken.Classifier(network(), weights="model")
+
+
+def assert_holds(found, expected, where="result"):
+    """All that was there is still there. More may have been added."""
+    if isinstance(expected, dict):
+        for key, value in expected.items():
+            assert_holds(found[key], value, f"{where}.{key}")
+    elif isinstance(expected, list):
+        assert len(found) == len(expected), where
+        for at, value in enumerate(expected):
+            assert_holds(found[at], value, f"{where}[{at}]")
+    elif isinstance(expected, float):
+        assert found == pytest.approx(expected, rel=1e-3, abs=1e-4), where
+    else:
+        assert found == expected, where
+
+
+def test_every_released_name_parameter_and_flag_is_still_there():
+    now, released = interface(), EXPECTED["interface"]
+    assert set(released["names"]) <= set(now["names"])
+    for part in ("members", "flags"):
+        for name, items in released[part].items():
+            assert set(items) <= set(now[part][name]), name
+    for name, parameters in released["signatures"].items():
+        current = now["signatures"][name]
+        for at, parameter in enumerate(parameters):
+            by_position = parameter[1] == "POSITIONAL_OR_KEYWORD"
+            assert parameter in (current[at : at + 1] if by_position else current), name
+        added = [parameter for parameter in current if parameter not in parameters]
+        assert all(default != "required" for _, _, default in added), name
+
+
+@pytest.mark.parametrize("name", GATES)
+def test_a_released_gate_decides_as_it_did(model, name):
+    gate, expected = shaken.load(f"gate-{name}", model=model), EXPECTED["gates"][name]
+    found = shaken.triage(gate, NEW)
+    assert found.label == expected["label"] and found.passes.tolist() == expected["passes"]
+    assert found.accepted.tolist() == expected["accepted"]
+    assert found.p_correct == pytest.approx(expected["p_correct"], abs=1e-4)
+    assert_holds(found.to_dict(), expected["summary"])
+    stored = json.loads(Path(f"gate-{name}/shaken.json").read_text())
+    assert_holds(gate.to_dict(), stored["record"]["summary"])
+
+
+def test_audits_give_the_released_figures(model):
+    stored, fresh = shaken.load("audit"), shaken.audit(model, NEW, **AUDIT)
+    assert np.array_equal(fresh.votes, stored.votes)
+    assert_holds(stored.to_dict(), EXPECTED["audit"])
+    other = shaken.audit(model, NEW, like=stored, seed=1)
+    assert_holds(shaken.compare(fresh, other).to_dict(), EXPECTED["compare"])
+    unlabelled = shaken.audit(model, NEW[0], noise="pixels:0.1", draws=3)
+    assert_holds(unlabelled.to_dict()["results"], EXPECTED["unlabelled"]["results"])
+
+
+def test_labelling_gives_the_released_figures(model):
+    mosaics = shaken.mosaic(KNOWN, out="mosaics", count=150, layout="scatter")
+    scores = shaken.predict(model, mosaics, views=12)
+    cuts = shaken.threshold(scores, mosaics)
+    sets = shaken.label(scores, rule="tuned", thresholds=cuts, truth=mosaics, adapt=True)
+    results = {"mosaic": mosaics, "predict": scores, "threshold": cuts, "label": sets}
+    for name, result in results.items():
+        assert_holds(result.to_dict(), EXPECTED[name], name)
+    guaranteed = shaken.threshold(scores, mosaics, min_recall=0.6)
+    assert_holds(guaranteed.to_dict()["tuned"], EXPECTED["guarantee"])
+
+
+@pytest.mark.parametrize("job", ["audit", "triage", "predict"])
+def test_released_work_resumes_without_repeating_its_first_block(model, job):
+    sizes = []
+    model.module.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    gate = shaken.load("gate-early-stopping", model=model)
+    quiet = {"progress": False}
+    run, name = {
+        "audit": (lambda out: shaken.audit(model, NEW, out=out, **AUDIT, **quiet), "audit"),
+        "triage": (lambda out: shaken.triage(gate, NEW, out=out), "decisions.csv"),
+        "predict": (
+            lambda out: shaken.predict(model, NEW, out=out, views=3, **quiet),
+            "scores.csv",
+        ),
+    }[job]
+    resumed = run(f"unfinished/{name}")
+    assert 256 not in sizes
+    assert_holds(resumed.to_arrow().to_pydict(), run(None).to_arrow().to_pydict())
+    assert 256 in sizes
+
+
+def test_a_released_calibration_and_a_released_training_resume(model):
+    asked = {"max_error": 0.1, **GATES["views"]}
+    resumed = shaken.calibrate(model, KNOWN, out="unfinished/gate", **asked)
+    assert resumed.coverage == shaken.calibrate(model, KNOWN, **asked).coverage > 0.8
+    losses = [
+        shaken.train("linear", NEW, out=out, epochs=4).to_dict()["losses"]
+        for out in ("unfinished/model", "whole")
+    ]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
