@@ -66,6 +66,7 @@ def plain(model, data, noise, draws, head=False):
 
 def ours(model, data, noise, images, dtype, head=False):
     """The whole audit: decoding, probing, the passes and the statistics."""
+    shaken.tune_allocator()  # as the command does
     loaded, sigmas = classifier(model), [0.001, 0.002, 0.004, 0.008] if head else [0.001]
     started = time.perf_counter()
     shaken.audit(
@@ -84,12 +85,14 @@ def ours(model, data, noise, images, dtype, head=False):
 def floor(model, data, dtype, seconds):
     """Bare forward passes at our fastest settings."""
     from shaken._data.open import open_images
-    from shaken._jobs.start import start_engine
     from shaken._models.probe import probe, readable_sample
+    from shaken._workspace.options import RunOptions
+    from shaken._workspace.workspace import start_engine
 
+    shaken.tune_allocator()
     with torch.inference_mode(False):
-        probed = probe(classifier(model), readable_sample(open_images(photos(data, 4))))
-    engine = start_engine(probed, 0, None, None, dtype=dtype)
+        probed = probe(classifier(model).loaded, readable_sample(open_images(photos(data, 4))))
+    engine = start_engine(probed, 0, RunOptions(), dtype)
     batch = engine.network.prepare(decoded(photos(data, engine.batch_size)).to(engine.device))
     engine.network(batch).cpu()
     started, passes = time.perf_counter(), 0

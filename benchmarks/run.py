@@ -16,7 +16,7 @@ from shaken._engine.hardware import has_fast_bf16
 
 
 def alone(function, *arguments, **keywords):
-    """shaken tunes its process's allocator, which the baselines must not profit from."""
+    """shaken is timed with the allocator tuned, as the command runs; the baselines are not."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *arguments, **keywords).result()
 

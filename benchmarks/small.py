@@ -56,12 +56,14 @@ def grid_plain(model, data):
 
 
 def grid_ours(model, data):
+    shaken.tune_allocator()
     asked = {"noise": ["weights", "pixels"], "sigma": SIGMAS, "progress": False}
     return best_of(3, lambda: shaken.audit(model, Path(data, "mnist"), **asked).to_dict())
 
 
 def scaling(model, data, images):
     """Seconds and peak megabytes."""
+    shaken.tune_allocator()
     asked = {"noise": ["weights-relative:0.1", "pixels:0.05"], "progress": False, "dtype": "fp32"}
     seconds = best_of(1, lambda: shaken.audit(model, Path(data, "cifar10"), limit=images, **asked))
     return seconds, peak_megabytes()
@@ -80,11 +82,12 @@ def knees():
 
 def latency(gate, data):
     """Milliseconds for one image (median, mean, 99th percentile, bare pass), and megabytes."""
+    shaken.tune_allocator()
     images = open_images(Path(data, "cifar10"), split="train", limit=500)
     pictures, before = images.readable(range(len(images))), peak_megabytes()
     loaded = shaken.load(gate)
     times = 1000 * np.array([best_of(1, lambda one=one: loaded(one)) for one in pictures])
-    module, batch = loaded._live.engine.probed.module, torch.zeros(1, 3, 32, 32)
+    module, batch = loaded.running.engine.probed.module, torch.zeros(1, 3, 32, 32)
     bare = 1000 * np.median([best_of(1, lambda: module(batch)) for _ in range(200)])
     return np.median(times), times.mean(), np.percentile(times, 99), bare, before, peak_megabytes()
 

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,27 +17,33 @@ from shaken._data.open import open_images
 from shaken._engine import choices, shortcuts
 from shaken._engine.choices import sample_block
 from shaken._engine.engine import Cell
-from shaken._jobs.start import start_engine
 from shaken._models.probe import probe, readable_sample
 from shaken._noise.keys import pixel_normal, view_uniform, weight_normal
 from shaken._noise.settings import NOISES, Setting, aim
+from shaken._store.running import FastPath
+from shaken._workspace.options import RunOptions
+from shaken._workspace.workspace import start_engine
 
 ALL_NOISES = ["weights:0.05", "weights-relative:0.3", "pixels:0.3", "views:0.4"]
 
 
 def engine_for(model, data, dtype="fp32", device="cpu", **options):
     images = open_images(data)
-    probed = probe(shaken.Classifier(model, **options), readable_sample(images))
-    engine = start_engine(probed, 0, device, None, dtype=dtype)
+    probed = probe(shaken.Classifier(model, **options).loaded, readable_sample(images))
+    engine = start_engine(probed, 0, RunOptions(device=device), dtype)
     return engine, sample_block(engine, images, 64)
 
 
 def shaken_logits(engine, block, noise, sigma, layers=None):
     """For draws 0 and 1, and the parameters that were shaken."""
     part = aim(engine.probed, NOISES[noise], layers)[-1]
-    setting = Setting(part.noise, sigma, part.layers, part.parameters)
+    setting = Setting(part.noise, sigma, part.reach)
     answers = engine.run(block, [Cell(setting, 0), Cell(setting, 1)])
-    return [logits.cpu() for _, logits in answers], part.parameters
+    return [logits.cpu() for _, logits in answers], part.reach.parameters
+
+
+def shaking(engine, layers):
+    return [replace(aim(engine.probed, NOISES["weights"], layers)[0], sigma=0.1)]
 
 
 @torch.no_grad()
@@ -74,9 +81,9 @@ def test_weight_noise_matches_a_plain_loop(net, few, noise, layers):
 
 def test_which_parameters_each_noise_reaches(net, few):
     engine, _ = engine_for(net, few)
-    everything = aim(engine.probed, NOISES["weights"], None)[0].parameters
+    everything = aim(engine.probed, NOISES["weights"], None)[0].reach.parameters
     assert everything == tuple(dict(net.named_parameters()))
-    assert aim(engine.probed, NOISES["weights-relative"], None)[0].parameters == tuple(
+    assert aim(engine.probed, NOISES["weights-relative"], None)[0].reach.parameters == tuple(
         f"{layer}.weight" for layer in ("stem.0", "inner.0", "narrow", "first", "head")
     )
 
@@ -90,9 +97,11 @@ def test_real_architectures_match_a_plain_loop_and_skip_their_clean_layers(name,
     for layers in (None, "head"):
         found, names = shaken_logits(engine, block, "weights-relative", 0.1, layers)
         assert_close(found[1], plain_weights(module, block.pixels, names, 0.1, 1, True))
-    assert engine._cuts[names] is not None
+    assert all(path.used for path in engine.fast_paths(shaking(engine, "head"))[-1:])
     for part in aim(engine.probed, NOISES["weights-relative"], "each")[-3:-1]:
-        found, names = shaken_logits(engine, block, "weights-relative", 0.1, f"glob:{part.layers}")
+        found, names = shaken_logits(
+            engine, block, "weights-relative", 0.1, f"glob:{part.reach.layers}"
+        )
         assert_close(found[1], plain_weights(module, block.pixels, names, 0.1, 1, True))
 
 
@@ -106,10 +115,54 @@ def test_a_model_that_cannot_be_split_is_run_whole(net, few):
     assert_close(found[0], plain_weights(Bypass(net), block.pixels, names, 0.1, 0, False))
 
 
+def test_results_say_which_fast_paths_ran_and_why_the_others_did_not(net, few):
+    class ReadsBeforeTheNorm(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.head = net.stem, nn.Linear(512, 10)
+
+        def forward(self, pixels):
+            raw = self.stem[0](pixels)
+            return self.head((raw + self.stem[1](raw)).flatten(1)) + pixels.flatten(1)[:, 20:30]
+
+    def paths(model):
+        found = shaken.audit(model, few, noise="weights:0.1", layers="head", draws=1).to_dict()
+        return {path["name"]: path["used"] or path["reason"] for path in found["fast_paths"]}
+
+    usual, odd = paths(net), paths(ReadsBeforeTheNorm())
+    assert usual["folded batch norm"] is usual["cached layers ahead of head"] is True
+    assert odd["channels last"] is True and "tiny model" in odd["stacked draws"]
+    assert "changed the answers" in odd["folded batch norm"]
+    assert "in a trial" in odd["cached layers ahead of head"]
+
+
+@pytest.mark.parametrize("name", ["resnet18", "test_vit"])
+def test_named_outputs_are_the_plain_models_and_cost_no_pass(name):
+    module, passes = fresh(name), []
+    module.register_forward_pre_hook(lambda *_: passes.append(1))
+    images = np.random.default_rng(0).integers(0, 256, (4, 160, 160, 3), np.uint8)
+    engine, block = engine_for(module, images)
+    names = list(engine.probed.taps)
+    passes.clear()
+    found = engine.inspect(block, Cell(), names)
+    assert len(passes) == 1 and set(engine.inspect(block, Cell(), [])) == {"logits"}
+    with torch.no_grad():
+        last = module.forward_features(block.pixels)
+        assert_close(found["logits"], module(block.pixels))
+        assert_close(found["features"], module.forward_head(last, pre_logits=True))
+    blocks = [each for each in names if each.startswith("block/")]
+    places = (2, 3) if name == "resnet18" else (1,)
+    pooled = torch.cat([last.mean(places), last.std(places, correction=0)], 1)
+    assert len(blocks) >= 4
+    assert_close(found[blocks[-1]], pooled, 1e-3)
+    if name == "resnet18":
+        assert_close(found["map"], last)
+
+
 def test_stacked_draws_of_a_tiny_model_match_a_plain_loop(linear, few):
     engine, block = engine_for(linear, few)
     found, names = shaken_logits(engine, block, "weights", 0.5)
-    assert engine._stacks
+    assert engine.fast_paths(shaking(engine, None))[3] == FastPath("stacked draws", True)
     module = shaken.Classifier(linear).module
     assert_close(found[1], plain_weights(module, block.pixels, names, 0.5, 1, False))
 

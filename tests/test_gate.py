@@ -11,8 +11,9 @@ from PIL import Image
 from torch import nn
 
 import shaken
-from shaken._jobs.gating.split import split
-from shaken._stats.scores import Evidence, observe
+from shaken._stats.evidence import Evidence, sight
+from shaken._stats.scores import SCORES
+from shaken._stats.split import split
 
 SHAKING = {"max_error": 0.04, "score": "fusion:views:0.3", "progress": False}
 
@@ -167,7 +168,7 @@ def test_groups_come_from_folders_names_or_a_column(net, few, tmp_path, how):
 def test_certifying_images_play_no_part_in_the_score(net, known, gate):
     fresh = (gate.to_pandas().part == "certifying").to_numpy()
     spoilt = shaken.calibrate(net, (known[0], (known[1] + fresh) % 10), **SHAKING)
-    assert spoilt._record["procedure"] == gate._record["procedure"]
+    assert spoilt.record.procedure == gate.record.procedure
     assert not spoilt.certified
 
 
@@ -192,9 +193,10 @@ def test_shaking_is_taken_only_where_it_earns_its_cost():
 
 
 def test_agreement_on_another_class_is_no_confidence(net, known):
-    clean = observe(np.array([[3.0, 0, 0]] * 2), None, False)
-    shaken_once = observe(np.array([[3.0, 0, 0], [0, 9, 0]]), np.zeros(2, int), False)
-    loyal, collapsed = Evidence(clean, shaken_once[:, None].repeat(5, 1)).features("entropy", 2)
+    clean = sight(np.array([[3.0, 0, 0]] * 2), None, False)
+    shaken_once = sight(np.array([[3.0, 0, 0], [0, 9, 0]]), np.zeros(2, int), False)
+    evidence = Evidence(clean, shaken_once[:, None].repeat(5, 1))
+    loyal, collapsed = SCORES["entropy"].features(evidence, 2)["agreement"]
     assert loyal == 0 and collapsed < -np.log(5)
 
     class Blank(shaken.PixelNoise):

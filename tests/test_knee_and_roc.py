@@ -55,27 +55,27 @@ def test_the_binormal_curve_against_a_fine_grid(spread):
     cuts = np.linspace(3, -3, 600_001)
     tpr, fpr = stats.norm(0.5, spread).sf(cuts), stats.norm(0.3, 0.1).sf(cuts)
     top = np.argmax(tpr - fpr)
-    assert curve["auc"] == pytest.approx(stats.norm.cdf(0.2 / np.hypot(spread, 0.1)))
-    assert curve["auc"] == pytest.approx(np.trapezoid(tpr, fpr))
-    assert [*curve["knee"], curve["score_threshold"]] == pytest.approx(
+    assert curve.auc == pytest.approx(stats.norm.cdf(0.2 / np.hypot(spread, 0.1)))
+    assert curve.auc == pytest.approx(np.trapezoid(tpr, fpr))
+    assert [*curve.knee, curve.score_threshold] == pytest.approx(
         [fpr[top], tpr[top], cuts[top]], abs=1e-4
     )
 
 
 def test_where_method_1_has_no_cut_it_says_why():
-    assert "AUC ≤ 0.5" in binormal(np.array([0.1, 0.2]), np.array([0.5, 0.7]))["no_cut"]
-    assert "zero variance" in binormal(np.ones(3), np.array([0.1, 0.2]))["no_cut"]
+    assert "AUC ≤ 0.5" in binormal(np.array([0.1, 0.2]), np.array([0.5, 0.7])).no_cut
+    assert "zero variance" in binormal(np.ones(3), np.array([0.1, 0.2])).no_cut
 
 
 def test_method_2_counts_and_winners():
     high, low = np.array([0.02, 0.3, 0.8, 0.9]), np.array([0.01, 0.04, 0.05, 0.07, 0.1])
     curves = sweep(high, low)
-    assert [curve["split"] for curve in curves] == [0.05, 0.06, 0.07]
+    assert [curve.split for curve in curves] == [0.05, 0.06, 0.07]
     counts = ("true_positives", "false_positives", "false_negatives", "true_negatives")
-    assert [curves[0][name] for name in counts] == [3, 3, 1, 2]
-    assert curves[1]["auc"] == binormal(high[1:], low[3:])["auc"]
-    assert best_curve(binormal(high, low), curves)["method"] == 2
-    assert best_curve(binormal(high, low), curves, 30)["method"] == 1
+    assert [getattr(curves[0], name) for name in counts] == [3, 3, 1, 2]
+    assert curves[1].auc == binormal(high[1:], low[3:]).auc
+    assert best_curve(binormal(high, low), curves).method == 2
+    assert best_curve(binormal(high, low), curves, 30).method == 1
 
 
 def test_the_empirical_curve_and_set_scores_equal_scikit_learn():
@@ -83,15 +83,15 @@ def test_the_empirical_curve_and_set_scores_equal_scikit_learn():
     flat, named = scores.round(1).ravel(), scores > 0.4
     fpr, tpr, cuts = metrics.roc_curve(present.ravel(), flat)
     curve = empirical(flat, present.ravel())
-    assert curve["auc"] == pytest.approx(metrics.auc(fpr, tpr))
-    assert curve["score_threshold"] == cuts[np.argmax(tpr - fpr)]
+    assert curve.auc == pytest.approx(metrics.auc(fpr, tpr))
+    assert curve.score_threshold == cuts[np.argmax(tpr - fpr)]
     found = SetScore(6).add(named[:50], present[:50]).add(named[50:], present[50:]).figures()
     for prefix, average in (("", "micro"), ("macro_", "macro")):
         expected = metrics.precision_recall_fscore_support(present, named, average=average)[:3]
-        assert [found[prefix + key] for key in ("precision", "recall", "f1")] == pytest.approx(
-            expected
-        )
-    assert found["exact_match"] == metrics.accuracy_score(present, named)
+        assert [
+            getattr(found, prefix + key) for key in ("precision", "recall", "f1")
+        ] == pytest.approx(expected)
+    assert found.exact_match == metrics.accuracy_score(present, named)
 
 
 @pytest.mark.parametrize("seed", range(3))

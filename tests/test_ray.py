@@ -1,5 +1,6 @@
 import os
 import sys
+from contextlib import closing
 
 import numpy as np
 import psutil
@@ -7,18 +8,9 @@ import pytest
 import torch
 
 import shaken
-from shaken._engine.cluster import start_private_cluster
+from shaken._workspace.private_cluster import PrivatePool
 
 ASKED = {"noise": ["weights-relative:0.3", "pixels:0.3", "views:0.3"], "draws": 3}
-
-
-@pytest.fixture(scope="module")
-def ray():
-    import ray
-
-    start_private_cluster(workers=2)
-    yield ray
-    ray.shutdown()
 
 
 @pytest.fixture
@@ -47,7 +39,7 @@ def watched(tmp_path):
 
 
 @pytest.mark.parametrize("killed", [False, True])
-def test_two_workers_give_the_votes_of_a_local_run(ray, watched, digits_file, tmp_path, killed):
+def test_two_workers_give_the_votes_of_a_local_run(watched, digits_file, tmp_path, killed):
     if killed:
         (tmp_path / "doom").touch()
     found = shaken.audit(watched, digits_file, ray="local", **ASKED)
@@ -56,28 +48,35 @@ def test_two_workers_give_the_votes_of_a_local_run(ray, watched, digits_file, tm
     assert len(list(tmp_path.glob("*.pid"))) >= 2
 
 
-def test_gates_and_scores_are_the_same_on_ray(ray, linear, digits_file):
+def test_gates_and_scores_are_the_same_on_ray(linear, digits_file):
     def results(**where):
         asked = {"max_error": 0.05, "score": "fusion:pixels:0.1"}
         gate = shaken.calibrate(linear, digits_file, **asked, **where)
         scores = shaken.predict(linear, digits_file, views=4, limit=50, **where)
-        return shaken.triage(gate, digits_file, **where).p_correct, scores.values
+        return shaken.triage(gate, digits_file).p_correct, scores.values
 
     for found, expected in zip(results(ray="local"), results(), strict=True):
         assert found == pytest.approx(expected, abs=1e-4)
 
 
-def test_the_private_cluster_stays_on_loopback_and_has_no_dashboard(ray):
-    processes = psutil.Process().children(recursive=True)
-    listening = [
-        socket.laddr.ip
-        for process in processes
-        if process.status() != psutil.STATUS_ZOMBIE
-        for socket in process.net_connections()
-        if socket.status == psutil.CONN_LISTEN
-    ]
-    assert listening and {ip.removeprefix("::ffff:") for ip in listening} <= {"127.0.0.1", "::1"}
-    assert not any("dashboard.py" in " ".join(p.cmdline()) for p in processes if p.is_running())
+def test_the_private_cluster_stays_on_loopback_and_out_of_this_process():
+    import ray
+
+    untouched = dict(os.environ), ray._private.node.Node.start_api_server
+    before = set(psutil.Process().children(recursive=True))
+    with closing(PrivatePool("cpu")) as pool:
+        assert pool.workers() >= 1 and not ray.is_initialized()
+        assert (dict(os.environ), ray._private.node.Node.start_api_server) == untouched
+        processes = set(psutil.Process().children(recursive=True)) - before
+        alive = [process for process in processes if process.status() != psutil.STATUS_ZOMBIE]
+        sockets = [socket for process in alive for socket in process.net_connections()]
+        assert not any("dashboard.py" in " ".join(process.cmdline()) for process in alive)
+    listening = [socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN]
+    peers = [socket.raddr.ip for socket in sockets if socket.raddr]
+    assert listening
+    assert {ip.removeprefix("::ffff:") for ip in listening + peers} <= {"127.0.0.1", "::1"}
+    _, left = psutil.wait_procs(alive, 20)
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
 
 
 def test_a_missing_extra_is_named(net, few, monkeypatch):

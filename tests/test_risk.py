@@ -14,9 +14,9 @@ from sklearn.linear_model import LogisticRegression
 from shaken._stats.bounds import binomial_p, upper_bound
 from shaken._stats.certify import Judged, Promise, certify
 from shaken._stats.drift import distance
+from shaken._stats.evidence import sight
 from shaken._stats.logistic import fit_logistic
 from shaken._stats.ranking import augrc, aurc, auroc, reliability
-from shaken._stats.scores import NORMED, ODDS, observe
 
 
 def population(count, random):
@@ -36,14 +36,14 @@ def test_aurc_is_the_mean_over_all_orders_of_ties(rows):
 
 def test_auroc_augrc_and_brier_match_their_references():
     seen = population(500, np.random.default_rng(0))
-    scores, right = seen.odds.round(), ~seen.wrong
+    scores, right = seen.log_odds.round(), ~seen.wrong
     area, accuracy = metrics.roc_auc_score(right, scores), right.mean()
     assert auroc(scores, right) == pytest.approx(area)
     closed = (1 - area) * accuracy * (1 - accuracy) + (1 - accuracy) ** 2 / 2
     assert augrc(scores, right) == pytest.approx(closed)
     brier = metrics.brier_score_loss(right, expit(scores))
-    assert reliability(expit(scores), right)["brier"] == pytest.approx(brier)
-    assert reliability(np.full(4, 0.95), np.array([1, 1, 1, 0]))["ece"] == pytest.approx(0.2)
+    assert reliability(expit(scores), right).brier == pytest.approx(brier)
+    assert reliability(np.full(4, 0.95), np.array([1, 1, 1, 0])).ece == pytest.approx(0.2)
 
 
 def test_bounds_drift_and_the_logistic_fit_match_their_references():
@@ -53,19 +53,19 @@ def test_bounds_drift_and_the_logistic_fit_match_their_references():
     exact = stats.binomtest(3, 200, alternative="less").proportion_ci(0.95).high
     assert upper_bound(3, 200, 0.95) == pytest.approx(exact)
     seen = population(3000, np.random.default_rng(0))
-    one, other = seen.odds[:100].round(1), seen.odds[100:].round(1) + 0.5
+    one, other = seen.log_odds[:100].round(1), seen.log_odds[100:].round(1) + 0.5
     assert distance(one, other) == pytest.approx(stats.ks_2samp(one, other.round(1)).statistic)
-    expected = LogisticRegression().fit(seen.odds[:, None], ~seen.wrong).coef_[0]
-    assert fit_logistic(seen.odds[:, None], ~seen.wrong).weights == pytest.approx(
+    expected = LogisticRegression().fit(seen.log_odds[:, None], ~seen.wrong).coef_[0]
+    assert fit_logistic(seen.log_odds[:, None], ~seen.wrong).weights == pytest.approx(
         expected, rel=0.03
     )
 
 
 def test_the_free_scores_follow_their_definitions():
     logits = np.array([[2.0, 0.0, -1.0, 3.0]])
-    seen, centred = observe(logits, None, False)[0], logits[0] - 1
-    assert expit(seen[ODDS]) == pytest.approx(np.exp(3) / np.exp(logits).sum())
-    assert seen[NORMED + 2] == pytest.approx(2 / np.sum(np.abs(centred) ** 3) ** (1 / 3))
+    seen, centred = sight(logits, None, False)[0], logits[0] - 1
+    assert expit(seen["log_odds"]) == pytest.approx(np.exp(3) / np.exp(logits).sum())
+    assert seen["normed_logit"][2] == pytest.approx(2 / np.sum(np.abs(centred) ** 3) ** (1 / 3))
 
 
 def test_a_95_percent_bound_is_broken_at_most_17_times_in_200():
@@ -93,7 +93,7 @@ def test_coverage_is_within_3_points_of_mapies():
         ours.append(0 if cut is None else np.mean(odds >= cut))
         control = BinaryClassificationController(
             lambda rows: np.hstack([expit(-rows), expit(rows)]), "precision", 0.96, 0.95
-        ).calibrate(fresh.odds[:, None], 1 - fresh.wrong)
+        ).calibrate(fresh.log_odds[:, None], 1 - fresh.wrong)
         valid = control.valid_predict_params
         theirs.append(np.mean(expit(odds) >= np.min(valid)) if len(valid) else 0)
     assert np.mean(theirs) > 0.4

@@ -45,14 +45,14 @@ def test_pi_and_psi_follow_their_formulas():
 def test_psi_is_the_accuracy_where_the_correlation_is_undefined():
     labels = np.array([0, 1, 1, 1])
     found = estimates(np.ones((4, 5), int), labels, labels)
-    assert found["correlation"] is None
+    assert "correlation" not in found
     assert found["psi(2)"].value == 0.75
 
 
 def test_windows_and_their_regression():
     means = windows(np.array([0, 0.05, 0.3, 0.35]), np.array([1, 0.8, 0.4, 0.2]))
-    assert [(m["from"], m["images"]) for m in means] == [(0, 2), (0.3, 2)]
-    assert regression(means) == pytest.approx({"slope": -2, "intercept": 0.95})
+    assert [(m.start, m.images) for m in means] == [(0, 2), (0.3, 2)]
+    assert (regression(means).slope, regression(means).intercept) == pytest.approx((-2, 0.95))
 
 
 def test_swings_count_both_directions():

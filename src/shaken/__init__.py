@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from shaken._errors import ShakenError, ShakenWarning
 
 if TYPE_CHECKING:
+    from shaken._engine.allocator import tune_allocator
     from shaken._jobs.auditing.audit import audit
     from shaken._jobs.auditing.compare import Comparison, compare
     from shaken._jobs.auditing.result import Audit
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
     from shaken._jobs.labelling.scores import Scores
     from shaken._jobs.labelling.threshold import Thresholds, threshold
     from shaken._jobs.stored import load, report
-    from shaken._jobs.training.train import Trained, train
+    from shaken._jobs.training.train import train
+    from shaken._jobs.training.trained import Trained
     from shaken._models.classifier import Classifier
     from shaken._models.preprocess import Window
     from shaken._noise.kinds import PixelNoise, ViewNoise, WeightNoise
@@ -31,10 +33,12 @@ __all__ = [
     "Mosaics", "PixelNoise", "Scores", "ShakenError", "ShakenWarning", "Thresholds", "Trained",
     "ViewNoise", "WeightNoise", "Window", "audit", "calibrate", "compare", "demo", "knee", "label",
     "load", "mosaic", "predict", "report", "threshold", "train", "triage",
+    "tune_allocator",
 ]  # fmt: skip
 
 # Imported on first use, so that jobs which only read tables never load torch.
 _HOMES = {
+    "_engine.allocator": ["tune_allocator"],
     "_jobs.auditing.audit": ["audit"],
     "_jobs.auditing.compare": ["Comparison", "compare"],
     "_jobs.auditing.result": ["Audit"],
@@ -49,7 +53,8 @@ _HOMES = {
     "_jobs.labelling.scores": ["Scores"],
     "_jobs.labelling.threshold": ["Thresholds", "threshold"],
     "_jobs.stored": ["load", "report"],
-    "_jobs.training.train": ["Trained", "train"],
+    "_jobs.training.train": ["train"],
+    "_jobs.training.trained": ["Trained"],
     "_models.classifier": ["Classifier"],
     "_models.preprocess": ["Window"],
     "_noise.kinds": ["PixelNoise", "ViewNoise", "WeightNoise"],

@@ -5,7 +5,8 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
-from typing import Any
+
+Numbers = float | str | Iterable[float]
 
 
 class ShakenError(Exception):
@@ -60,13 +61,13 @@ def require_share(option: str, value: float | None) -> None:
         raise ShakenError(f"{option} must lie between 0 and 1 (0.05 means 5%), not {value!r}.")
 
 
-def parse_numbers(option: str, given: Any) -> tuple[float, ...]:
+def parse_numbers(option: str, given: Numbers) -> tuple[float, ...]:
     """From one number, several, or a text with commas."""
     with explained(f"{option} takes numbers", "Separate them with commas, as in 0.1,0.5."):
-        if isinstance(given, str):
-            given = given.split(",")
-        given = given.tolist() if hasattr(given, "tolist") else given
-        numbers = tuple(map(float, given if isinstance(given, Iterable) else [given]))
+        values = given.split(",") if isinstance(given, str) else given
+        if hasattr(values, "tolist"):
+            values = values.tolist()
+        numbers = tuple(map(float, values)) if isinstance(values, Iterable) else (float(values),)
     if not numbers or not all(map(math.isfinite, numbers)):
         raise ShakenError(f"{option} takes finite numbers, not {given!r}.")
     return numbers

@@ -4,9 +4,11 @@ import io
 import sys
 
 from shaken._cli.commands import app
+from shaken._engine.allocator import tune_allocator
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a redirected Windows console has no σ
+    tune_allocator()  # the command owns its process
     app(prog_name="shaken")

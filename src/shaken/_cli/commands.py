@@ -1,5 +1,7 @@
 """The commands. Each option is a keyword of the function of the same name."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +9,7 @@ import typer
 
 from shaken._cli import options as o
 from shaken._cli.options import option
-from shaken._cli.run import run
+from shaken._cli.run import Met, run
 
 app = typer.Typer(
     help="Know when to trust an image classifier: shake it and count the votes.",
@@ -18,17 +20,37 @@ app = typer.Typer(
 )
 
 
-@app.command()
+def command(*shared: type, met: Met | None = None) -> Callable[[Callable[..., None]], None]:
+    """Make a command of a function's name, help and options, and the `shared` groups' options.
+
+    It exits with 3 unless its result has `met` what was asked.
+    """
+
+    def register(declared: Callable[..., None]) -> None:
+        parameters = dict(inspect.signature(declared).parameters)
+        for group in (*shared, o.OfOutput):
+            for name, parameter in inspect.signature(group).parameters.items():
+                parameters.setdefault(name, parameter)
+
+        def call(**given: object) -> None:
+            run(declared.__name__, given, met)
+
+        vars(call)["__signature__"] = inspect.Signature(list(parameters.values()))
+        call.__annotations__ = {name: each.annotation for name, each in parameters.items()}
+        app.command(declared.__name__, help=declared.__doc__)(call)
+
+    return register
+
+
+@command()
 def demo(
     out: o.Folder = Path("shaken-demo"),
     progress: o.Progress = True,
-    as_json: o.AsJson = False,
 ) -> None:
     """Try every job on bundled digits, offline, and write a report."""
-    run("demo", locals())
 
 
-@app.command()
+@command(o.OfModel, o.OfData)
 def train(
     arch: Annotated[str, typer.Argument(help="linear, cct-2, cct-7, or a MODEL.", metavar="ARCH")],
     data: o.Data,
@@ -47,26 +69,13 @@ def train(
     keep_checkpoints: Annotated[
         bool, option("Keep each epoch in DIR/epoch-N.", None, None, "--keep-checkpoints")
     ] = False,
-    weights: o.Weights = None,
-    classes: o.Classes = None,
-    size: o.Size = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    resize: o.Resize = None,
-    labels: o.Labels = None,
-    split: o.Split = None,
-    limit: o.Limit = None,
-    strict: o.Strict = False,
-    seed: o.Seed = None,
     device: o.Device = None,
     progress: o.Progress = True,
-    as_json: o.AsJson = False,
 ) -> None:
     """Train one of the papers' models, fine-tune another, or give it a new head."""
-    run("train", locals())
 
 
-@app.command()
+@command(o.OfModel, o.OfData, o.OfRun, met=lambda result: not result.failures)
 def audit(
     model: o.Model,
     data: o.Data,
@@ -79,30 +88,12 @@ def audit(
     fail_if: Annotated[
         list[str] | None, option("Exit 3 if, say, 'pi>0.05'. May repeat.", "TEST")
     ] = None,
-    weights: o.Weights = None,
-    classes: o.Classes = None,
-    size: o.Size = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    resize: o.Resize = None,
-    outputs: o.Outputs = None,
-    labels: o.Labels = None,
-    split: o.Split = None,
-    limit: o.Limit = None,
-    strict: o.Strict = False,
-    seed: o.Seed = None,
-    batch_size: o.BatchSize = None,
-    device: o.Device = None,
-    dtype: o.Dtype = "auto",
-    ray: o.Ray = None,
-    progress: o.Progress = True,
-    as_json: o.AsJson = False,
+    seed: o.Seed = None,  # so that --like can fill it in
 ) -> None:
     """Measure how stable a model is, and where it is fragile."""
-    run("audit", locals(), met=lambda result: not result.failures)
 
 
-@app.command()
+@command(o.OfModel, o.OfData, o.OfRun, met=lambda gate: gate.certified)
 def calibrate(
     model: o.Model,
     data: o.Data,
@@ -139,32 +130,13 @@ def calibrate(
     ] = None,
     noise: o.Noise = None,
     sigma: o.Sigma = None,
-    draws: o.Draws = None,
+    draws: o.Draws = 10,
     layers: o.Layers = None,
-    weights: o.Weights = None,
-    classes: o.Classes = None,
-    size: o.Size = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    resize: o.Resize = None,
-    outputs: o.Outputs = None,
-    labels: o.Labels = None,
-    split: o.Split = None,
-    limit: o.Limit = None,
-    strict: o.Strict = False,
-    seed: o.Seed = None,
-    batch_size: o.BatchSize = None,
-    device: o.Device = None,
-    dtype: o.Dtype = "auto",
-    ray: o.Ray = None,
-    progress: o.Progress = True,
-    as_json: o.AsJson = False,
 ) -> None:
     """Make a gate that accepts answers at a guaranteed error rate."""
-    run("calibrate", locals(), met=lambda gate: gate.certified)
 
 
-@app.command()
+@command(o.OfModel, o.OfData, o.OfRun)
 def triage(
     gate: Annotated[Path, typer.Argument(help="A folder that calibrate wrote.", metavar="GATE")],
     data: o.Data,
@@ -176,30 +148,11 @@ def triage(
     report: Annotated[
         Path | None, option("Also write a page with the review queue.", "FILE.html")
     ] = None,
-    weights: o.Weights = None,
-    classes: o.Classes = None,
-    size: o.Size = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    resize: o.Resize = None,
-    outputs: o.Outputs = None,
-    labels: o.Labels = None,
-    split: o.Split = None,
-    limit: o.Limit = None,
-    strict: o.Strict = False,
-    seed: o.Seed = None,
-    batch_size: o.BatchSize = None,
-    device: o.Device = None,
-    dtype: o.Dtype = "auto",
-    ray: o.Ray = None,
-    progress: o.Progress = True,
-    as_json: o.AsJson = False,
 ) -> None:
     """Accept each new image's answer, or send it to review."""
-    run("triage", locals())
 
 
-@app.command()
+@command(o.OfData)
 def mosaic(
     data: o.Data,
     out: o.Folder,
@@ -212,19 +165,12 @@ def mosaic(
     tile: Annotated[
         int | None, option("A source's side. By default its own, up to 224.", "PIXELS")
     ] = None,
-    labels: o.Labels = None,
-    split: o.Split = None,
-    limit: o.Limit = None,
-    strict: o.Strict = False,
-    seed: o.Seed = None,
     progress: o.Progress = True,
-    as_json: o.AsJson = False,
 ) -> None:
     """Make pictures of several classes from pictures of one."""
-    run("mosaic", locals())
 
 
-@app.command()
+@command(o.OfModel, o.OfData, o.OfRun)
 def predict(
     model: o.Model,
     data: o.Data,
@@ -232,30 +178,11 @@ def predict(
     views: Annotated[
         int, option("Pool this many crops, to find several objects. Try 64.", "N")
     ] = 1,
-    weights: o.Weights = None,
-    classes: o.Classes = None,
-    size: o.Size = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    resize: o.Resize = None,
-    outputs: o.Outputs = None,
-    labels: o.Labels = None,
-    split: o.Split = None,
-    limit: o.Limit = None,
-    strict: o.Strict = False,
-    seed: o.Seed = None,
-    batch_size: o.BatchSize = None,
-    device: o.Device = None,
-    dtype: o.Dtype = "auto",
-    ray: o.Ray = None,
-    progress: o.Progress = True,
-    as_json: o.AsJson = False,
 ) -> None:
     """Write a model's score for each image and class."""
-    run("predict", locals())
 
 
-@app.command()
+@command(met=lambda cuts: cuts.certified)
 def threshold(
     scores: o.ScoreTable,
     truth: Annotated[
@@ -270,13 +197,11 @@ def threshold(
         Path | None, option("The pictures, for the report. By default beside TRUTH.", "DIR")
     ] = None,
     classes: o.Classes = None,
-    as_json: o.AsJson = False,
 ) -> None:
     """Choose cuts on the scores: by ROC, and tuned for F1 or a guarantee."""
-    run("threshold", locals(), met=lambda cuts: cuts.certified)
 
 
-@app.command()
+@command()
 def label(
     scores: o.ScoreTable,
     rule: Annotated[str, option("How to cut.", "knee|roc|hybrid|tuned|NUMBER")],
@@ -290,13 +215,11 @@ def label(
         ),
     ] = False,
     classes: o.Classes = None,
-    as_json: o.AsJson = False,
 ) -> None:
     """Name the classes in each picture."""
-    run("label", locals())
 
 
-@app.command()
+@command()
 def report(
     runs: Annotated[
         list[Path], typer.Argument(help="Audits, gates or thresholds.", metavar="DIR...")
@@ -304,7 +227,5 @@ def report(
     out: Annotated[
         Path | None, option("By default DIR/report.html, or report.html here.", "FILE.html")
     ] = None,
-    as_json: o.AsJson = False,
 ) -> None:
     """Write one HTML page for some results, and compare audits."""
-    run("report", locals())

@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -62,7 +63,8 @@ Strict = Annotated[bool, option("Stop at an unreadable image.", None, "Data", "-
 Noise = Annotated[
     list[str] | None,
     option(
-        "weights, weights-relative, pixels, views or views-mirrored. May repeat.", "NAME[:0.1,0.5]"
+        "weights, weights-relative, pixels, views, views-mirrored or dropout. May repeat.",
+        "NAME[:0.1,0.5]",
     ),
 ]
 Sigma = Annotated[
@@ -74,10 +76,44 @@ Layers = Annotated[
 ]
 Confidence = Annotated[float, option("The chance that the guarantee holds.", "SHARE")]
 
-Seed = Annotated[int | None, _running("Decides samples and draws. By default 0.", "N")]
+Seed = Annotated[int | None, _running("Decides samples and draws.", "N")]
 BatchSize = Annotated[int | None, _running("By default as many images as fit the cache.", "N")]
 Device = Annotated[Text, _running("By default cuda or mps if present, else cpu.", "NAME")]
 Dtype = Annotated[str, _running("auto takes bf16 where it is fast and harmless.", "fp32|bf16|auto")]
 Ray = Annotated[Text, _running("Run on this Ray cluster, or on a private one.", "ADDRESS|local")]
 Progress = Annotated[bool, _running("Show progress on standard error.")]
 AsJson = Annotated[bool, _running("Print one JSON document.", None, "--json")]
+
+
+@dataclass
+class OfModel:
+    weights: Weights = None
+    classes: Classes = None
+    size: Size = None
+    mean: Mean = None
+    std: Std = None
+    resize: Resize = None
+    outputs: Outputs = None
+
+
+@dataclass
+class OfData:
+    labels: Labels = None
+    split: Split = None
+    limit: Limit = None
+    strict: Strict = False
+    seed: Seed = 0
+
+
+@dataclass
+class OfRun:
+    batch_size: BatchSize = None
+    device: Device = None
+    dtype: Dtype = "auto"
+    ray: Ray = None
+    progress: Progress = True
+
+
+@dataclass
+class OfOutput:
+    as_json: AsJson = False

@@ -14,12 +14,14 @@ import shaken
 
 BAD_INPUT, NOT_MET, INTERRUPTED = 2, 3, 130
 
+Met = Callable[[Any], bool]  # of a job's result
+
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"Warning: {message}", file=sys.stderr)
 
 
-def run(job: str, given: dict[str, Any], met: Callable[[Any], bool] = lambda result: True) -> None:
+def run(job: str, given: dict[str, Any], met: Met | None) -> None:
     from shaken._store.files import to_json
 
     keywords = {name: value for name, value in given.items() if value is not None}
@@ -52,5 +54,5 @@ def run(job: str, given: dict[str, Any], met: Callable[[Any], bool] = lambda res
         print(result, file=sys.stderr if table_on_stdout else sys.stdout)
         if job in ("audit", "calibrate", "threshold"):
             print(f"Open {keywords['out'] / 'report.html'} in a browser.")
-    if not met(result):
+    if met is not None and not met(result):
         raise typer.Exit(NOT_MET)

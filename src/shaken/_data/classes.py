@@ -15,6 +15,8 @@ from shaken._data.images import Labels, Rows
 from shaken._errors import ShakenError, explained, listed
 from shaken._store.files import Location
 
+Names = Location | Sequence[str]  # a list, "a,b,c", or a file with one a line
+
 
 @dataclass(frozen=True)
 class Classes:
@@ -128,7 +130,7 @@ def match_labels(labels: Labels, classes: Classes | None, outputs: int) -> tuple
     return table[labels.codes], classes or Classes.numbered(outputs)
 
 
-def parse_class_names(given: Location | Sequence[str]) -> list[str]:
+def parse_class_names(given: Names) -> list[str]:
     if not isinstance(given, str | os.PathLike):
         names = [str(name) for name in given]
     elif os.path.isfile(given):  # noqa: PTH113 - Path.is_file raises on a long list of names

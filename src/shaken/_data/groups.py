@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from shaken._data.table import TABLE_SUFFIXES, read_column
 from shaken._errors import ShakenError, explained, listed
 
 
-def read_groups(group: Any, images: Images, tables: list[Any]) -> Rows:
+def read_groups(group: object, images: Images, tables: Sequence[Any]) -> Rows:
     """A number for each image, the same within a group.
 
     `group` is "folder", "regex:PATTERN", a table with a `group` column, the name of a column in
@@ -34,7 +35,7 @@ def read_groups(group: Any, images: Images, tables: list[Any]) -> Rows:
         matches = map(pattern.search, images.ids)
         names = [match[min(pattern.groups, 1)] if match else "" for match in matches]
     else:
-        cells = _column(group, tables)
+        cells = _column(str(group), tables)
         names = [cells.get(name) or cells.get(name.rpartition("/")[2], "") for name in images.ids]
     missing = [image for image, name in zip(images.ids, names, strict=True) if not name]
     if missing:
@@ -42,11 +43,11 @@ def read_groups(group: Any, images: Images, tables: list[Any]) -> Rows:
     return np.unique(names, return_inverse=True)[1]
 
 
-def _is_table(given: Any) -> bool:
+def _is_table(given: object) -> bool:
     return isinstance(given, str | os.PathLike) and Path(given).suffix.lower() in TABLE_SUFFIXES
 
 
-def _column(group: Any, tables: list[Any]) -> dict[str, str]:
+def _column(group: str, tables: Sequence[Any]) -> dict[str, str]:
     if _is_table(group):
         return read_column(Path(group), ["group"])[0]
     table = next(filter(_is_table, tables), None)

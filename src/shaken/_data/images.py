@@ -138,6 +138,15 @@ class Images:
         return digest.hexdigest()[:32]
 
 
+def name_unreadable(images: Images, reasons: dict[int, str]) -> dict[str, str]:
+    """The reasons by the images' ids, of which the user is warned."""
+    named = {images.ids[row]: reason for row, reason in sorted(reasons.items())}
+    if named:
+        first = "; ".join(f"{name} ({reason})" for name, reason in list(named.items())[:5])
+        warn(f"Could not read {len(named)} of {len(images)} images: {first}.")
+    return named
+
+
 def as_uint8(picture: Picture) -> Picture:
     if picture.dtype == np.uint8:
         return picture

@@ -16,7 +16,6 @@ from shaken._data.arrays import Stack, from_array, to_numpy
 from shaken._data.decode import decode, from_pil
 from shaken._data.download import class_names
 from shaken._data.images import Images, Labels, Picture, Split, Unreadable, check_size, sample_rows
-from shaken._data.randomness import private_randomness
 from shaken._errors import ShakenError, cause, listed, warn
 from shaken._store.tables import LABEL_COLUMNS
 
@@ -85,17 +84,10 @@ def _picture(image: Any) -> Picture:
 @dataclass(frozen=True)
 class _Items:
     items: Any
-    seeded: bool = False
-
-    def item(self, row: int) -> tuple[Any, Any]:
-        if not self.seeded:
-            return _unpack(self.items[row])
-        with private_randomness(row):
-            return _unpack(self.items[row])
 
     def __getitem__(self, row: int) -> Picture:
         try:
-            return _picture(self.item(row)[0])
+            return _picture(_unpack(self.items[row])[0])
         except OSError as error:
             raise Unreadable(cause(error)) from error
 
@@ -126,26 +118,26 @@ def _from_dataset(
 ) -> Images:
     rows = rows[sample_rows(len(rows), limit, seed)]
     # Only a data set with code of its own can draw random numbers.
-    items = _Items(dataset, seeded=not isinstance(dataset, list | tuple | torch_data.TensorDataset))
-    if items.seeded and len(rows):
+    if len(rows) and not isinstance(dataset, list | tuple | torch_data.TensorDataset):
         _warn_if_random(dataset, int(rows[0]))
-    values = _label_values(items, rows.tolist()) if labelled and len(rows) else None
+    values = _label_values(dataset, rows.tolist()) if labelled and len(rows) else None
     labels = None if values is None else Labels.of(values, _names(dataset))
-    return Images(items, rows, [str(row) for row in rows], labels)
+    return Images(_Items(dataset), rows, [str(row) for row in rows], labels)
 
 
 def _warn_if_random(dataset: Any, row: int) -> None:
     try:
-        with private_randomness(0):
-            reads = [_picture(_unpack(dataset[row])[0]) for _ in range(6)]
+        reads = [_picture(_unpack(dataset[row])[0]) for _ in range(6)]
     except (OSError, Unreadable):
         return
     if not all(np.array_equal(reads[0], read) for read in reads):
-        warn("The data set has a random transform. Use the one for evaluation instead.")
+        warn(
+            "The data set has a random transform, so results will not repeat. Use the one for "
+            "evaluation instead."
+        )
 
 
-def _label_values(items: _Items, rows: list[int]) -> list[Any] | None:
-    dataset = items.items
+def _label_values(dataset: Any, rows: list[int]) -> list[Any] | None:
     # Where the labels can be had without decoding every image, take them there.
     from_torchvision = type(dataset).__module__.startswith("torchvision.")
     if from_torchvision and hasattr(dataset, "targets") and dataset.target_transform is None:
@@ -154,10 +146,9 @@ def _label_values(items: _Items, rows: list[int]) -> list[Any] | None:
         key = next((key for key in _LABEL_KEYS if key in dataset.column_names), None)
         values = [] if key is None else dataset.select_columns(key).with_format(None)[rows][key]
         return None if all(value == -1 for value in values) else values
-    with private_randomness(0):
-        if _unpack(dataset[rows[0]])[1] is None:
-            return None
-        return [to_numpy(_unpack(dataset[row])[1]) for row in rows]
+    if _unpack(dataset[rows[0]])[1] is None:
+        return None
+    return [to_numpy(_unpack(dataset[row])[1]) for row in rows]
 
 
 def _from_loader(loader: Any, labelled: bool, limit: int | None, seed: int) -> Images:
@@ -187,12 +178,11 @@ def _from_stream(
     items: Iterable[tuple[Any, Any]], labelled: bool, names: Sequence[str] | None
 ) -> Images:
     pictures, values, size = [], [], 0
-    with private_randomness(0):
-        for image, label in items:
-            pictures.append(_picture(image).copy())
-            size += pictures[-1].nbytes
-            check_size("A data set that can only be read in order", size)
-            if label is not None:
-                values.append(to_numpy(label))
+    for image, label in items:
+        pictures.append(_picture(image).copy())
+        size += pictures[-1].nbytes
+        check_size("A data set that can only be read in order", size)
+        if label is not None:
+            values.append(to_numpy(label))
     labels = Labels.of(values, names) if labelled and values else None
     return Images.numbered(pictures, len(pictures), labels)

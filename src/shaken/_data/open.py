@@ -3,7 +3,6 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from shaken._data.cifar import cifar_splits, read_cifar
 from shaken._data.download import DOWNLOADS, download
@@ -20,7 +19,7 @@ _FORMS = "a folder of images, a table, IDX files, Parquet, .npz or CIFAR's binar
 
 
 def open_images(
-    data: Any,
+    data: object,
     *,
     labels: Location | None = None,
     split: str | None = None,
@@ -52,9 +51,10 @@ def open_images(
     return images if limit is None else images.sample(limit, seed)
 
 
-def describe_data(data: Any) -> str:
-    is_path = isinstance(data, str | os.PathLike)
-    return Path(data).absolute().name if is_path else f"the given {type(data).__name__}"
+def describe_data(data: object) -> str:
+    if isinstance(data, str | os.PathLike):
+        return Path(data).absolute().name
+    return f"the given {type(data).__name__}"
 
 
 def _read_path(data: Location, split: Split, labels: str | None) -> Images:

@@ -13,8 +13,9 @@ from shaken._engine.engine import Cell, Engine
 from shaken._engine.hardware import has_fast_bf16
 from shaken._errors import ShakenError, cause, listed, warn
 from shaken._models.preprocess import Window
-from shaken._noise.settings import Setting, share_shaken
-from shaken._store.files import Json
+from shaken._noise.parts import share_shaken
+from shaken._noise.settings import Setting
+from shaken._store.running import Precision
 
 RUNGS = 5
 MOST_ROUNDING = 0.25  # of the lightest noise's effect; the two add in squares, so 3% more
@@ -42,8 +43,8 @@ def find_ladder(engine: Engine, images: Images, aimed: Setting) -> tuple[float, 
 
     def flips(sigma: float) -> float:
         cells = [Cell(replace(aimed, sigma=sigma), draw) for draw in draws]
-        left = [(z.argmax(1) != clean) | ~z.isfinite().all(1) for _, z in engine.run(block, cells)]
-        return float(torch.cat(left).float().mean())
+        logits = torch.stack([each for _, each in engine.run(block, cells)])
+        return float(((logits.argmax(2) != clean) | ~logits.isfinite().all(2)).float().mean())
 
     curve = {aimed.noise.heaviest: flips(aimed.noise.heaviest)}
     while len(curve) < 3 or (
@@ -63,8 +64,8 @@ def find_ladder(engine: Engine, images: Images, aimed: Setting) -> tuple[float, 
 
 def only_felt(engine: Engine, block: Block, settings: Sequence[Setting]) -> list[Setting]:
     """Weight noise that changes no output must not pass for stability."""
-    by_size = sorted((s for s in settings if s.parameters and s.sigma), key=lambda s: s.sigma)
-    heaviest = {(s.noise.name, s.layers): s for s in by_size}
+    on_weights = [setting for setting in settings if setting.reach.parameters and setting.sigma]
+    heaviest = {_place(s): s for s in sorted(on_weights, key=lambda setting: setting.sigma)}
     if not heaviest:
         return list(settings)
     two = block.take(np.arange(min(len(block), 2)))
@@ -72,7 +73,7 @@ def only_felt(engine: Engine, block: Block, settings: Sequence[Setting]) -> list
     clean = next(answers)[1]
     # Stacked draws round otherwise than the clean pass does.
     unfelt = {
-        (cell.setting.noise.name, cell.setting.layers)
+        _place(cell.setting)
         for cell, logits in answers
         if cell.setting and (logits - clean).abs().max() <= 1e-6 * clean.abs().max()
     }
@@ -87,37 +88,40 @@ def only_felt(engine: Engine, block: Block, settings: Sequence[Setting]) -> list
             f"Left out {listed(sorted({str(part) for _, part in unfelt}))}: they change no output."
         )
     for setting in heaviest.values():
-        if setting.layers == "all" and (share := share_shaken(engine.probed, setting)) < 0.5:
+        share = share_shaken(engine.probed, setting.reach.parameters)
+        if setting.reach.layers == "all" and share < 0.5:
             warn(
                 f"{setting.noise.name} reaches only {share:.1%} of the model's weights, so the "
                 "model looks more stable than it is. Are the others quantised or frozen?"
             )
-    return [s for s in settings if (s.noise.name, s.layers) not in unfelt]
+    return [s for s in settings if _place(s) not in unfelt]
+
+
+def _place(setting: Setting) -> tuple[str, str | None]:
+    return setting.noise.name, setting.reach.layers
 
 
 def choose_precision(
-    exact: Engine, block: Block, settings: Sequence[Setting], asked: str, stored: Json | None
-) -> tuple[Engine, Json]:
+    exact: Engine, block: Block, settings: Sequence[Setting], asked: str, stored: Precision | None
+) -> tuple[Engine, Precision]:
     """The engine to run, and a record of why. Saved work keeps the precision that it began in."""
     if stored is None:
         return _precision(exact, block, settings, asked)
-    if asked not in ("auto", stored["dtype"]):
+    if asked not in ("auto", stored.dtype):
         raise ShakenError(
-            f"The saved work is in {stored['dtype']}. Pass that --dtype, or write to another place."
+            f"The saved work is in {stored.dtype}. Pass that --dtype, or write to another place."
         )
-    return _precision(exact, block, settings, stored["dtype"])[0], stored
+    return _precision(exact, block, settings, stored.dtype)[0], stored
 
 
 def _precision(
     exact: Engine, block: Block, settings: Sequence[Setting], asked: str
-) -> tuple[Engine, Json]:
+) -> tuple[Engine, Precision]:
     probed = exact.probed
-    lightest = {
-        (s.noise.name, s.layers): s for s in sorted(settings, key=lambda s: -s.sigma) if s.sigma
-    }
+    lightest = {_place(s): s for s in sorted(settings, key=lambda s: -s.sigma) if s.sigma}
 
-    def stay(reason: str, rounding: float | None = None) -> tuple[Engine, Json]:
-        return exact, {"dtype": "fp32", "reason": reason, "rounding": rounding}
+    def stay(reason: str, rounding: float | None = None) -> tuple[Engine, Precision]:
+        return exact, Precision("fp32", reason, rounding)
 
     if asked == "fp32":
         return stay("asked for")
@@ -147,13 +151,13 @@ def _precision(
             "does, so it blurs the result. Pass --dtype fp32."
         )
     reason = "asked for" if asked == "bf16" else "its rounding is small against the lightest noise"
-    return rounded, {"dtype": "bf16", "reason": reason, "rounding": rounding}
+    return rounded, Precision("bf16", reason, rounding)
 
 
 def _distance(logits: torch.Tensor, clean: torch.Tensor) -> float:
     """Of centred logits, since a shift of them all changes no vote."""
-    spread = float((logits - clean).double().var(1).mean().sqrt())
-    return spread if np.isfinite(spread) else 1e30
+    distance = float((logits - clean).double().var(1).mean().sqrt())
+    return distance if np.isfinite(distance) else 1e30
 
 
 def seconds_a_pass(engine: Engine, block: Block, views: float) -> float:

@@ -1,11 +1,10 @@
 """A block of images and a list of draws -> logits."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -13,17 +12,22 @@ from shaken._engine.blocks import Block
 from shaken._engine.network import Network
 from shaken._engine.normals import Normals
 from shaken._engine.prefix import Cut, find_cut
-from shaken._engine.shortcuts import Shortcuts, agree, trial_inputs
+from shaken._engine.shortcuts import Shortcuts, trial_inputs
 from shaken._engine.sizes import batch_size, draws_at_once
+from shaken._engine.stacking import Stack, why_not_stacked
 from shaken._errors import ShakenError
-from shaken._models.outputs import scores_of
-from shaken._models.preprocess import Window, normalise, to_pixels
+from shaken._models.preprocess import Window, normalise, view_pixels
 from shaken._models.probe import Probed
-from shaken._noise.keys import pixel_normal, view_uniform
-from shaken._noise.kinds import PixelNoise, ViewNoise, WeightNoise
+from shaken._models.taps import tapped
+from shaken._noise.draw import Change, Draw, Reach
 from shaken._noise.settings import Setting
+from shaken._store.running import FastPath
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+LOGITS = "logits"
+
+_Result = TypeVar("_Result")
+_Forward = Callable[[slice], torch.Tensor]  # some of a block's rows -> their logits
 
 
 class Cell(NamedTuple):
@@ -35,6 +39,14 @@ class Cell(NamedTuple):
     @property
     def name(self) -> str:
         return "clean" if self.setting is None else f"{self.setting.key}/{self.draw}"
+
+    @property
+    def is_clean(self) -> bool:
+        return self.setting is None or not self.setting.sigma
+
+    @property
+    def reach(self) -> Reach:
+        return Reach() if self.setting is None or self.is_clean else self.setting.reach
 
 
 Answers = Iterator[tuple[Cell, torch.Tensor]]
@@ -60,181 +72,204 @@ class Engine:
         self.network = Network(probed, blueprint.shortcuts, device, dtype)
         self.batch_size = blueprint.batch_size or batch_size(probed, device, dtype)
         self._normals = Normals(blueprint.seed, self.network.clean, device)
-        self._cuts: dict[tuple[str, ...], Cut | None] = {}
+        self._cuts: dict[Reach, Cut | str] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Another process builds its own working copy of the weights."""
+        return Engine, (self.blueprint, self.device)
 
     @torch.inference_mode()
     def run(self, block: Block, cells: Sequence[Cell]) -> Answers:
         """Each cell with its logits: clean ones and σ = 0 first, the rest in the cheapest order."""
         pixels = self._on_device(block.pixels)
-        still = [cell for cell in cells if cell.setting is None or not cell.setting.sigma]
-        shaken = [cell for cell in cells if cell.setting is not None and cell.setting.sigma]
-        by_layers: dict[str | None, list[Cell]] = {}
-        for cell in sorted(shaken, key=lambda cell: cell.draw):
-            by_layers.setdefault(_setting(cell).layers, []).append(cell)
-        on_input = by_layers.pop(None, [])
-        if still or by_layers:
-            inputs = self._inputs(pixels)
-            for group in by_layers.values() or [[]]:
-                yield from self._on_weights(inputs, still, group)
+        still = [cell for cell in cells if cell.is_clean]
+        groups = _grouped([cell for cell in cells if not cell.is_clean])
+        for reach, group in groups or [(Reach(), [])]:
+            from_clean = self._from_clean_input(pixels, reach)
+            if still:
+                self.network.load()
+                clean = self._logits(from_clean(), len(block))
+                yield from ((cell, clean) for cell in still)
                 still = []
-        for draw, same_draw in groupby(on_input, lambda cell: cell.draw):
-            yield from self._on_input(block, pixels, draw, list(same_draw))
+            changes = self._changes(block, pixels, reach, group)
+            if reach.parameters and not self._why_not_stacked:
+                yield from self._stacked(self._inputs(pixels), reach, changes, len(group))
+                continue
+            for cell, change in changes:
+                yield cell, self._logits(self._forward(cell, change, from_clean), len(block))
 
     def clean(self, block: Block) -> torch.Tensor:
         return next(self.run(block, [Cell()]))[1]
 
     @torch.inference_mode()
+    def inspect(self, block: Block, cell: Cell, names: Collection[str]) -> dict[str, torch.Tensor]:
+        """One pass's logits, and these of the outputs that `probed.taps` offers."""
+        pixels = self._on_device(block.pixels)
+        _, change = next(self._changes(block, pixels, cell.reach, [cell]))
+        forward = self._forward(cell, change, self._from_clean_input(pixels, Reach()))
+
+        def outputs(rows: slice) -> dict[str, torch.Tensor]:
+            with tapped(self.network.module, {n: self.probed.taps[n] for n in names}) as seen:
+                logits = forward(rows).clone()
+            return seen | {LOGITS: logits}
+
+        batches = self._in_batches(outputs, len(block))
+        return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+
+    @torch.inference_mode()
     def look(self, block: Block, windows: Sequence[Window]) -> torch.Tensor:
         """The logits for one part of each picture."""
-        preprocess = self.probed.preprocess
 
-        def part(rows: slice) -> torch.Tensor:
-            views = list(map(preprocess.view, block.pictures[rows], windows[rows]))
-            return self.network(self._inputs(self._on_device(to_pixels(views))))
+        def forward(rows: slice) -> torch.Tensor:
+            views = view_pixels(self.probed.preprocess, block.pictures[rows], windows[rows])
+            return self.network(self._inputs(views))
 
         self.network.load()
-        return self._batched(part, len(block))
+        return self._logits(forward, len(block))
 
-    def _on_weights(self, inputs: torch.Tensor, still: list[Cell], cells: list[Cell]) -> Answers:
-        names = tuple(
-            dict.fromkeys(n for s in {_setting(c): 0 for c in cells} for n in s.parameters)
-        )
-        forward = self._from_first_change(inputs, names)
-        if still:
-            clean = self._batched(forward, len(inputs))
-            yield from ((cell, clean) for cell in still)
-        if cells and self._stacks:
-            yield from self._stacked(inputs, names, cells)
-            return
-        for draw, same_draw in groupby(cells, lambda cell: cell.draw):
-            normals = self._normals.of(draw, names)
+    @torch.inference_mode()
+    def shown(self, block: Block, cell: Cell) -> torch.Tensor | None:
+        """The pixels that this cell shows the model, if they are not the clean ones."""
+        _, change = next(self._changes(block, block.pixels, Reach(), [cell]))
+        return None if change.pixels is None else change.pixels(slice(None))
+
+    @torch.inference_mode()
+    def fast_paths(self, settings: Sequence[Setting]) -> list[FastPath]:
+        """Which ones these settings run on, and why not on the others."""
+        paths = list(self.blueprint.shortcuts.paths)
+        reaches = [reach for reach, _ in _grouped([Cell(s) for s in settings if s.sigma])]
+        if any(reach.parameters for reach in reaches):
+            paths.append(
+                FastPath("stacked draws", not self._why_not_stacked, self._why_not_stacked)
+            )
+        for reach in reaches:
+            if reach.parameters or reach.inputs_of:
+                cut, part = self._cut(reach), reach.layers or reach.inputs_of[0]
+                reason = cut if isinstance(cut, str) else None
+                paths.append(FastPath(f"cached layers ahead of {part}", reason is None, reason))
+        return paths
+
+    def _changes(
+        self, block: Block, pixels: torch.Tensor, reach: Reach, cells: Sequence[Cell]
+    ) -> Iterator[tuple[Cell, Change]]:
+        """Each is valid until the next. Neighbouring cells of one draw share its random values."""
+        for number, same_draw in groupby(cells, lambda cell: cell.draw):
+            draw = Draw(
+                self.blueprint.seed,
+                number,
+                self.probed,
+                pixels,
+                block.hashes,
+                block.pictures,
+                self.network.clean,
+                self._normals.of(number, reach.parameters),
+            )
             for cell in same_draw:
-                self.network.load(_setting(cell).parameters, self._shaker(cell, normals))
-                yield cell, self._batched(forward, len(inputs))
+                if cell.setting is None or cell.is_clean:
+                    yield cell, Change()
+                else:
+                    yield cell, cell.setting.noise.change_for(draw, cell.setting.sigma)
 
-    def _from_first_change(
-        self, inputs: torch.Tensor, names: tuple[str, ...]
-    ) -> Callable[[slice], torch.Tensor]:
-        """Rows -> logits, where all that precedes the named parameters is computed just once."""
-        if names and names not in self._cuts and not self.probed.is_tiny:
+    def _forward(self, cell: Cell, change: Change, from_clean: Callable[[], _Forward]) -> _Forward:
+        """Set the network up for this change."""
+        shaken_pixels = change.pixels
+
+        def from_shaken(rows: slice) -> torch.Tensor:
+            assert shaken_pixels is not None
+            return self.network(self._inputs(shaken_pixels(rows)))
+
+        start = from_clean() if shaken_pixels is None else from_shaken
+        self.network.load(cell.reach.parameters, change.weight)
+
+        def forward(rows: slice) -> torch.Tensor:
+            with self.network.changing_inputs(cell.reach.inputs_of, change, rows):
+                return start(rows)
+
+        return forward
+
+    def _from_clean_input(self, pixels: torch.Tensor, reach: Reach) -> Callable[[], _Forward]:
+        """All that lies ahead of `reach` is computed just once, when it is first needed."""
+
+        @cache
+        def prepared() -> _Forward:
+            inputs, cut = self._inputs(pixels), self._cut(reach)
+
+            def batch(rows: slice) -> torch.Tensor:
+                return inputs[rows].clone() if self.probed.writes_into_input else inputs[rows]
+
+            if isinstance(cut, str):
+                return lambda rows: self.network(batch(rows))
+            self.network.load()
+            ahead = torch.cat(self._in_batches(lambda rows: cut.features(batch(rows)), len(inputs)))
+            return lambda rows: cut(ahead[rows])
+
+        return prepared
+
+    def _cut(self, reach: Reach) -> Cut | str:
+        """Or why there is none."""
+        if reach not in self._cuts:
             trial = self.network.prepare(trial_inputs(self.probed).to(self.device))
-            self._cuts[names] = find_cut(self.network, self.probed.calls, names, trial)
-        self.network.load()
-
-        def fresh(rows: slice) -> torch.Tensor:
-            return inputs[rows].clone() if self.probed.writes_into_input else inputs[rows]
-
-        cut = self._cuts.get(names)
-        if cut is None:
-            return lambda rows: self.network(fresh(rows))
-        features = self._batched(lambda rows: cut.features(fresh(rows)), len(inputs))
-        return lambda rows: cut(features[rows])
-
-    def _shaker(
-        self, cell: Cell, normals: dict[str, torch.Tensor]
-    ) -> Callable[[str, torch.Tensor], torch.Tensor]:
-        noise, sigma = _setting(cell).noise, _setting(cell).sigma
-        assert isinstance(noise, WeightNoise)
-        return lambda name, out: noise.shake_into(
-            out, self.network.clean[name], normals[name], sigma
-        )
-
-    def _stacked(self, inputs: torch.Tensor, names: tuple[str, ...], cells: list[Cell]) -> Answers:
-        """Many draws of a tiny model in one pass."""
-        clean, step = self.network.clean, min(draws_at_once(self.probed, len(inputs)), len(cells))
-        stack = {name: clean[name].new_empty(step, *clean[name].shape) for name in names}
-        for start in range(0, len(cells), step):
-            chunk = cells[start : start + step]
-            for at, cell in enumerate(chunk):
-                shake = self._shaker(cell, self._normals.of(cell.draw, names))
-                for name in names:
-                    if name in _setting(cell).parameters:
-                        shake(name, stack[name][at])
-                    else:
-                        stack[name][at] = clean[name]
-            weights = {name: values[: len(chunk)] for name, values in stack.items()}
-            parts = [self._all_at_once(weights, part) for part in inputs.split(self.batch_size)]
-            yield from zip(chunk, parts[0] if len(parts) == 1 else torch.cat(parts, 1), strict=True)
-
-    def _all_at_once(self, stack: dict[str, torch.Tensor], inputs: torch.Tensor) -> torch.Tensor:
-        def scores(weights: dict[str, torch.Tensor]) -> torch.Tensor:
-            return scores_of(torch.func.functional_call(self.network.module, weights, inputs))
-
-        answers = torch.vmap(scores)(stack)
-        logits = self.probed.reading.logits(answers.flatten(0, 1))
-        return logits.reshape(*answers.shape[:2], -1)
+            self._cuts[reach] = find_cut(self.network, self.probed, reach, trial)
+            self.network.load()
+        return self._cuts[reach]
 
     @cached_property
-    def _stacks(self) -> bool:
-        probed, network = self.probed, self.network
-        if probed.is_tiny and network.dtype == torch.float32 and not probed.writes_into_input:
-            with suppress(Exception):  # vmap rejects many kinds of code
-                trial = trial_inputs(probed).to(self.device)
-                twice = {name: torch.stack([w, w]) for name, w in network.clean.items()}
-                return agree(self._all_at_once(twice, trial)[1], network(trial))
-        return False
+    def _why_not_stacked(self) -> str | None:
+        return why_not_stacked(self.network, self.probed, self.device)
 
-    def _on_input(
-        self, block: Block, pixels: torch.Tensor, draw: int, cells: list[Cell]
+    def _stacked(
+        self, inputs: torch.Tensor, reach: Reach, changes: Iterator[tuple[Cell, Change]], count: int
     ) -> Answers:
-        normal = None
-        for cell in cells:
-            noise, sigma = _setting(cell).noise, _setting(cell).sigma
-            if isinstance(noise, PixelNoise):
-                if normal is None:
-                    normal = pixel_normal(self.blueprint.seed, draw, block.hashes, _like(pixels))
-                yield cell, self._noisy(noise, pixels, normal, sigma)
-            else:
-                assert isinstance(noise, ViewNoise)
-                uniform = view_uniform(self.blueprint.seed, draw)
-                shapes = [picture.shape for picture in block.pictures]
-                usual = self.probed.preprocess.clean_window
-                moved = {shape: noise.shake(usual(shape), uniform, sigma) for shape in set(shapes)}
-                yield cell, self.look(block, [moved[shape] for shape in shapes])
-
-    def _noisy(
-        self, noise: PixelNoise, pixels: torch.Tensor, normal: torch.Tensor, sigma: float
-    ) -> torch.Tensor:
-        scratch = _like(pixels[: self.batch_size])
-
-        def part(rows: slice) -> torch.Tensor:
-            out = scratch[: len(pixels[rows])]
-            noise.shake_into(out, pixels[rows], normal[rows], sigma)
-            return self.network(self._inputs(out))
-
+        """Many draws of a tiny model in one pass."""
+        size = min(draws_at_once(self.probed, len(inputs)), count)
+        stack, waiting = Stack(self.network, reach.parameters, size), list[Cell]()
         self.network.load()
-        return self._batched(part, len(pixels))
+        for done, (cell, change) in enumerate(changes, 1):
+            stack.put(len(waiting), cell.reach.parameters, change)
+            waiting.append(cell)
+            if len(waiting) == size or done == count:
+                parts = [stack(len(waiting), part) for part in inputs.split(self.batch_size)]
+                logits = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+                yield from zip(waiting, logits, strict=True)
+                waiting = []
 
     def _inputs(self, pixels: torch.Tensor) -> torch.Tensor:
-        return self.network.prepare(normalise(pixels, self.probed.preprocess))
+        return self.network.prepare(normalise(self._on_device(pixels), self.probed.preprocess))
 
     def _on_device(self, pixels: torch.Tensor) -> torch.Tensor:
-        if self.device.type == "cuda":
+        if self.device.type == "cuda" and pixels.is_cpu:
             return pixels.pin_memory().to(self.device, non_blocking=True)
         return pixels.to(self.device)
 
-    def _batched(self, part: Callable[[slice], torch.Tensor], count: int) -> torch.Tensor:
+    def _logits(self, forward: _Forward, count: int) -> torch.Tensor:
+        # Cloned as they come, since a model may reuse its output buffer.
+        return torch.cat(self._in_batches(lambda rows: forward(rows).clone(), count))
+
+    def _in_batches(self, compute: Callable[[slice], _Result], count: int) -> list[_Result]:
         while True:
+            step = self.batch_size
             try:
-                # Cloned as they come, since a model may reuse its output buffer.
-                return torch.cat([part(rows).clone() for rows in _slices(count, self.batch_size)])
+                return [compute(slice(start, start + step)) for start in range(0, count, step)]
             except torch.OutOfMemoryError as error:
-                if min(self.batch_size, count) == 1:
+                if min(step, count) == 1:
                     raise ShakenError(
                         "The device has no memory for even one image. Pass --device cpu."
                     ) from error
-                self.batch_size = min(self.batch_size, count) // 2
+                self.batch_size = min(step, count) // 2
 
 
-def _setting(cell: Cell) -> Setting:
-    assert cell.setting is not None
-    return cell.setting
+def _grouped(cells: Sequence[Cell]) -> list[tuple[Reach, list[Cell]]]:
+    """Cells that reach the same part of the network, by draw, with all that they reach.
 
-
-def _slices(count: int, step: int) -> Iterable[slice]:
-    return (slice(start, start + step) for start in range(0, count, step))
-
-
-def _like(pixels: torch.Tensor) -> torch.Tensor:
-    count, channels, height, width = pixels.shape
-    return pixels.new_empty(count, height, width, channels).permute(0, 3, 1, 2)
+    Those that change only the input come last, so that the clean pass shares another's work.
+    """
+    groups: dict[Reach, list[Cell]] = {}
+    for cell in sorted(cells, key=lambda cell: cell.draw):
+        groups.setdefault(cell.reach._replace(parameters=()), []).append(cell)
+    found = []
+    for part in sorted(groups, key=lambda part: part == Reach()):
+        names: dict[str, None] = {}
+        for setting in dict.fromkeys(cell.setting for cell in groups[part] if cell.setting):
+            names |= dict.fromkeys(setting.reach.parameters)
+        found.append((part._replace(parameters=tuple(names)), groups[part]))
+    return found

@@ -1,14 +1,8 @@
 """What this machine can do."""
 
-import ctypes
-import platform
-from functools import cache
-
 import torch
 
 from shaken._errors import explained
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -17,8 +11,6 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     with explained(f"The device {name!r} can't be used", "Pass --device cpu, cuda or mps."):
         device = torch.zeros(1, device=name).device
         torch.zeros(1, device=device).item()
-    if device.type == "cpu":
-        keep_freed_memory()
     return device
 
 
@@ -32,12 +24,3 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 def has_avx512() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
-
-
-@cache
-def keep_freed_memory() -> None:
-    """Have glibc reuse activations' memory. Otherwise each pass faults it in afresh."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 512 * 2**20)

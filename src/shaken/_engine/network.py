@@ -1,15 +1,18 @@
 """The working copy of a model. Its weights are always rebuilt from the clean ones."""
 
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from shaken._engine.shortcuts import Shortcuts, agree, nudged, possible_shortcuts, trial_inputs
+from shaken._engine.shortcuts import Shortcuts, failure_of, fastest_shortcuts, nudged, trial_inputs
 from shaken._models.probe import Probed
 from shaken._models.structure import find_head
+from shaken._noise.draw import Change
 
 Shake = Callable[[str, torch.Tensor], object]  # writes the named parameter, shaken, into a tensor
 
@@ -69,6 +72,25 @@ class Network:
                 fold.write(value)
         self._changed = shaken
 
+    @contextmanager
+    def changing_inputs(
+        self, layers: Collection[str], change: Change, rows: slice
+    ) -> Iterator[None]:
+        """For one pass over these rows."""
+        runs = Counter[str]()
+
+        def changed(name: str, _: nn.Module, inputs: tuple[torch.Tensor, ...]) -> object:
+            assert change.layer_input is not None
+            first = change.layer_input(rows, name, runs[name], inputs[0])
+            runs[name] += 1
+            return first, *inputs[1:]
+
+        with ExitStack() as hooks:
+            for name in layers:
+                layer = self.module.get_submodule(name)
+                hooks.enter_context(layer.register_forward_pre_hook(partial(changed, name)))
+            yield
+
     def prepare(self, normalised: torch.Tensor) -> torch.Tensor:
         return normalised.to(self.dtype).contiguous(memory_format=self.layout)
 
@@ -83,7 +105,7 @@ class _Fold:
         self.layer: Any = module.get_submodule(convolution)
         statistics: Any = module.get_submodule(norm)
         self.mean = statistics.running_mean.clone()
-        self.inverse_spread = (statistics.running_var + statistics.eps).rsqrt()
+        self.inverse_deviation = (statistics.running_var + statistics.eps).rsqrt()
         self.aliases = [
             f"{part}.{kind}" for part in (convolution, norm) for kind in ("weight", "bias")
         ]
@@ -92,7 +114,7 @@ class _Fold:
 
     def write(self, value: Callable[[str], torch.Tensor]) -> None:
         small = {role: value(name).clone() for role, name in self.names.items() if role != "weight"}
-        scale = small.get("gain", 1) * self.inverse_spread
+        scale = small.get("gain", 1) * self.inverse_deviation
         self.layer.bias.copy_((small.get("bias", 0) - self.mean) * scale + small.get("shift", 0))
         torch.mul(value(self.names["weight"]), scale.view(-1, 1, 1, 1), out=self.layer.weight)
 
@@ -112,13 +134,14 @@ def _lower_precision(module: nn.Module, head: str | None, dtype: torch.dtype) ->
 @torch.inference_mode()
 def choose_shortcuts(probed: Probed) -> Shortcuts:
     """The fastest rewrite that answers as the plain model does, under changed weights."""
-    *tried, none = possible_shortcuts(probed)
-    for shortcuts in tried:
-        with suppress(Exception):  # a model's own code may reject a layout in any way
-            network = Network(probed, shortcuts, torch.device("cpu"), probed.dtype)
-            changed = {name: nudged(w) for name, w in network.clean.items() if w.ndim < 2}
-            plain = torch.func.functional_call(probed.module, changed, trial_inputs(probed))
-            network.load(changed, lambda name, out, new=changed: out.copy_(new[name]))  # type: ignore[misc]
-            if agree(network(network.prepare(trial_inputs(probed))), probed.reading.logits(plain)):
-                return shortcuts
-    return none
+
+    def trial(shortcuts: Shortcuts) -> tuple[torch.Tensor, torch.Tensor]:
+        network = Network(probed, shortcuts, torch.device("cpu"), probed.dtype)
+        changed = {
+            name: nudged(weight) for name, weight in network.clean.items() if weight.ndim < 2
+        }
+        plain = torch.func.functional_call(probed.module, changed, trial_inputs(probed))
+        network.load(changed, lambda name, out: out.copy_(changed[name]))
+        return network(network.prepare(trial_inputs(probed))), probed.reading.logits(plain)
+
+    return fastest_shortcuts(probed, lambda shortcuts: failure_of(partial(trial, shortcuts)))

@@ -11,7 +11,9 @@ from torch.utils._pytree import tree_map_only
 
 from shaken._engine.network import Network
 from shaken._engine.shortcuts import nudged
+from shaken._models.probe import Probed
 from shaken._models.structure import Call
+from shaken._noise.draw import Reach
 
 _MOST_TRIES = 4
 
@@ -63,19 +65,31 @@ def _skipping(outputs: dict[nn.Module, Any]) -> Iterator[None]:
             del vars(layer)["forward"]
 
 
-def find_cut(
-    network: Network, calls: list[Call], shaken: Collection[str], inputs: torch.Tensor
-) -> Cut | None:
-    """The latest cut that gives the whole network's answers, or None. Needs two `inputs`."""
-    owners = {name.rpartition(".")[0] for name in shaken}
+def find_cut(network: Network, probed: Probed, reach: Reach, inputs: torch.Tensor) -> Cut | str:
+    """The latest cut that gives the whole network's answers, or why there is none.
+
+    It is tried on the two `inputs`.
+    """
+    calls, shaken = probed.calls, reach.parameters
+    owners = {name.rpartition(".")[0] for name in shaken} | set(reach.inputs_of)
+    if not owners:
+        return "the input changes"
+    if not calls:
+        return "the model hides its layers"
+    if probed.is_tiny:
+        return "the model is too small to gain"
     called = {call.name for call in calls}
     # A folded batch norm does its work in the convolution before it.
-    owners |= {c.takes_output_of for c in calls if c.name in owners and _is_norm(c)} - {None}  # type: ignore[arg-type]
+    for call in calls:
+        if call.name in owners and _is_norm(call) and call.takes_output_of is not None:
+            owners.add(call.takes_output_of)
     for owner in list(owners):
         while owner and owner not in called:
             owners.add(owner := owner.rpartition(".")[0])
     first = min((call.start for call in calls if call.name in owners), default=0)
     places = [call for call in calls if call.start <= first and _finished_before(calls, call)]
+    if not places:
+        return "the first layer is shaken"
     # Inside a residual block no cut works, so go on to the blocks around the first shaken layer.
     places.sort(key=lambda call: (call.end < first, -call.start))
     for place in places[: _MOST_TRIES + sum(call.end > first for call in places)]:
@@ -83,7 +97,7 @@ def find_cut(
             cut = _cut_at(network, place, _finished_before(calls, place), inputs[:1])
             if _holds(cut, shaken, inputs):
                 return cut
-    return None
+    return "no cut gave the same answers in a trial"
 
 
 def _is_norm(call: Call) -> bool:

@@ -1,18 +1,22 @@
 """Rewrites that make a network faster, each kept only if the answers stay the same."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from shaken._engine.hardware import has_avx512
+from shaken._errors import cause
 from shaken._models.copying import private_copy
 from shaken._models.preprocess import normalise
 from shaken._models.probe import Probed
+from shaken._store.running import FastPath
 
 Folds = tuple[tuple[str, str], ...]  # convolutions, each with the batch norm that follows it
 
+_LAYOUT, _ONEDNN, _FOLDS = "channels last", "oneDNN products", "folded batch norm"
 _LEAST_WEIGHTS_FOR_ONEDNN = 2**13
 
 
@@ -21,6 +25,7 @@ class Shortcuts:
     channels_last: bool = False
     onednn: bool = False
     folds: Folds = ()
+    paths: tuple[FastPath, ...] = ()  # the same, as results record it
 
     def rewritten(self, original: nn.Module) -> nn.Module:
         """A copy whose folded convolutions still await their weights."""
@@ -32,9 +37,8 @@ class Shortcuts:
             layer.bias = nn.Parameter(torch.empty(layer.out_channels), False)
             module.get_submodule(norm).__class__ = _FoldedNorm
         for part in module.modules():
-            if self.onednn and type(part) is nn.Linear and has_avx512():
-                if part.weight.numel() >= _LEAST_WEIGHTS_FOR_ONEDNN:
-                    part.__class__ = _OneDnnLinear
+            if self.onednn and has_avx512() and _is_large_linear(part):
+                part.__class__ = _OneDnnLinear
             elif self.channels_last and type(part) is nn.Conv2d:
                 part.weight.data = part.weight.data.contiguous(memory_format=torch.channels_last)
         return module
@@ -55,10 +59,52 @@ class _OneDnnLinear(nn.Linear):
         return product(features, self.weight, self.bias, "none", [], "")  # type: ignore[no-any-return]
 
 
-def possible_shortcuts(probed: Probed) -> list[Shortcuts]:
-    """From the fastest to none."""
-    if probed.dtype != torch.float32 or not probed.calls or probed.is_tiny:
-        return [Shortcuts()]
+def _is_large_linear(part: nn.Module) -> bool:
+    return type(part) is nn.Linear and part.weight.numel() >= _LEAST_WEIGHTS_FOR_ONEDNN
+
+
+def fastest_shortcuts(probed: Probed, fails: Callable[[Shortcuts], str | None]) -> Shortcuts:
+    """The most that pass a trial together. `fails` says why some don't."""
+    folds, reasons = _foldable(probed), _ruled_out(probed)
+    if not folds:
+        reasons.setdefault(_FOLDS, "no batch norm follows a convolution")
+    rungs = [(), (_FOLDS,), (_LAYOUT,), (_ONEDNN,), (_LAYOUT, _ONEDNN, _FOLDS)]
+    failure, tried = None, set()
+    for left_out in rungs:
+        why_not = dict.fromkeys(left_out, failure) | reasons
+        shortcuts = Shortcuts(
+            _LAYOUT not in why_not,
+            _ONEDNN not in why_not,
+            () if _FOLDS in why_not else folds,
+            tuple(FastPath(name, name not in why_not, why_not.get(name)) for name in rungs[-1]),
+        )
+        if len(why_not) == len(rungs[-1]):
+            break
+        if frozenset(why_not) not in tried:
+            tried.add(frozenset(why_not))
+            if (found := fails(shortcuts)) is None:
+                break
+            failure = failure or found
+    return shortcuts
+
+
+def _ruled_out(probed: Probed) -> dict[str, str]:
+    """The shortcuts that need no trial, with the reasons."""
+    everything = (_LAYOUT, _ONEDNN, _FOLDS)
+    if probed.dtype != torch.float32:
+        return dict.fromkeys(everything, "the model doesn't run in fp32")
+    if not probed.calls:
+        return dict.fromkeys(everything, "the model hides its layers")
+    if probed.is_tiny:
+        return dict.fromkeys(everything, "the model is too small to gain")
+    if not has_avx512():
+        return {_ONEDNN: "the processor has no AVX-512"}
+    if not any(map(_is_large_linear, probed.module.modules())):
+        return {_ONEDNN: "the model has no large linear layer"}
+    return {}
+
+
+def _foldable(probed: Probed) -> Folds:
     counts = Counter(call.name for call in probed.calls)
 
     def plain(name: str, kind: type[nn.Module]) -> bool:
@@ -66,7 +112,7 @@ def possible_shortcuts(probed: Probed) -> list[Shortcuts]:
         hooked = part._forward_hooks or part._forward_pre_hooks
         return type(part) is kind and counts[name] == 1 and not hooked
 
-    folds = tuple(
+    return tuple(
         (call.takes_output_of, call.name)
         for call in probed.calls
         if call.takes_output_of is not None
@@ -74,8 +120,6 @@ def possible_shortcuts(probed: Probed) -> list[Shortcuts]:
         and plain(call.takes_output_of, nn.Conv2d)
         and call.module.running_var is not None
     )
-    ladder = [(True, True, folds), (True, True, ()), (False, True, folds), (True, False, folds)]
-    return [*dict.fromkeys(Shortcuts(*choice) for choice in ladder), Shortcuts()]
 
 
 def trial_inputs(probed: Probed) -> torch.Tensor:
@@ -87,8 +131,15 @@ def nudged(weight: torch.Tensor) -> torch.Tensor:
     return weight * 1.05 + (0.05 if weight.ndim < 2 else 0)
 
 
-def agree(found: torch.Tensor, expected: torch.Tensor) -> bool:
+def failure_of(trial: Callable[[], tuple[torch.Tensor, torch.Tensor]]) -> str | None:
+    """Why a fast path can't be used, if so. `trial` gives its answers and the plain ones."""
+    try:
+        found, expected = trial()
+    except Exception as error:  # a model's own code may reject a fast path in any way
+        return f"the model fails on it ({cause(error)})"
     tolerance = 1e-4 if expected.is_cpu else 1e-2  # CUDA convolves in TF32
-    return found.shape == expected.shape and bool(
-        (found - expected).abs().max() <= tolerance * expected.abs().max()
-    )
+    if found.shape == expected.shape:
+        distance = (found - expected).abs().max()
+        if distance <= tolerance * expected.abs().max():
+            return None
+    return "it changed the answers in a trial"

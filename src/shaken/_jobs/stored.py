@@ -1,31 +1,38 @@
 """Opening what a job stored."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from shaken._errors import ShakenError, warn
 from shaken._jobs.auditing.compare import compare
-from shaken._jobs.auditing.result import Audit
+from shaken._jobs.auditing.result import Audit, open_audit
 from shaken._jobs.gating.gate import Gate
-from shaken._jobs.labelling.threshold import Thresholds
-from shaken._jobs.result import REPORT, Stored
+from shaken._jobs.labelling.threshold import Thresholds, open_thresholds
+from shaken._jobs.result import Stored
 from shaken._report.html import to_html
 from shaken._report.page import Page
+from shaken._store.contents import REPORT, read_contents
 from shaken._store.files import Location
-from shaken._store.manifest import read_manifest
+from shaken._store.gate import GateManifest
+from shaken._store.manifest import finished_kind
 from shaken._store.output import REPORT_MARK, require_replaceable, write_report
+from shaken._workspace.options import RunOptions
 
-_KINDS: dict[str, type[Stored]] = {kind._KIND: kind for kind in (Audit, Gate, Thresholds)}
+if TYPE_CHECKING:
+    from shaken._models.classifier import ModelOptions
+    from shaken._noise.settings import Noises
+
+Reportable = Audit | Gate | Thresholds
 
 
 def load(
     folder: Location,
     *,
-    model: Any = None,
-    noise: Any = None,
+    model: object = None,
+    noise: "Noises | None" = None,
     device: str | None = None,
     batch_size: int | None = None,
-    **model_options: Any,
+    **model_options: "Unpack[ModelOptions]",
 ) -> Any:
     """The Audit, Gate, Thresholds or trained model in `folder`. No code in it is ever run.
 
@@ -33,30 +40,33 @@ def load(
     `noise` if the gate uses one of your own.
     """
     path = Path(folder)
-    if read_manifest(path)["kind"] == "model":
-        from shaken._jobs.training.train import Trained
+    kind = finished_kind(path)
+    if kind == "model":
+        from shaken._jobs.training.trained import Trained
 
-        options: Any = model_options if model is None else {"weights": path} | model_options
-        return Trained(path if model is None else model, path, **options)
-    result = _read(path)
-    if isinstance(result, Gate):
-        from shaken._jobs.gating.live import bring_to_life
+        if model is not None:
+            model_options.setdefault("weights", path)
+        return Trained(path if model is None else model, path, **model_options)
+    if kind == "gate":
+        from shaken._jobs.gating.starting import start_gate
 
-        options = model_options
-        result._live = bring_to_life(
-            result._identity, result._record, model, options, noise, device, batch_size
-        )
-    return result
-
-
-def _read(folder: Path) -> Stored:
-    kind = read_manifest(folder)["kind"]
-    if kind not in _KINDS:
-        raise ShakenError(f"{folder} is of kind {kind!r}. Name an audit, a gate or thresholds.")
-    return _KINDS[kind]._read(folder)
+        stored, run = read_contents(path, GateManifest), RunOptions(batch_size, device)
+        return Gate(stored, start_gate(stored, model, noise, model_options, run))
+    return _read(path)
 
 
-def report(*runs: Stored | Location, out: Location | None = None) -> Path:
+def _read(folder: Path) -> Reportable:
+    kind = finished_kind(folder)
+    if kind == "audit":
+        return open_audit(folder)
+    if kind == "gate":
+        return Gate(read_contents(folder, GateManifest))
+    if kind == "thresholds":
+        return open_thresholds(folder)
+    raise ShakenError(f"{folder} is of kind {kind!r}. Name an audit, a gate or thresholds.")
+
+
+def report(*runs: Reportable | Location, out: Location | None = None) -> Path:
     """Write one HTML page for these results or folders. Audits are compared with the first audit.
 
     By default the page is the folder's own `report.html`, or for several `report.html` here.
@@ -71,11 +81,11 @@ def report(*runs: Stored | Location, out: Location | None = None) -> Path:
     pages = []
     for other in audits[1:]:
         try:
-            pages.append(compare(audits[0], other)._page())
+            pages.append(compare(audits[0], other).page())
         except ShakenError as error:
             warn(str(error))
             pages.append(
                 Page("Comparison", "", ["These runs can't be paired."], cautions=[str(error)])
             )
-    write_report(path, to_html([*pages, *(result._page() for result in results)]))
+    write_report(path, to_html([*pages, *(result.page() for result in results)]))
     return path

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from shaken._data.classes import parse_class_names
-from shaken._data.randomness import private_randomness
-from shaken._errors import ShakenError, parse_numbers, require_choice
+from shaken._errors import Numbers, ShakenError, parse_numbers, require_choice
 from shaken._models.copying import private_copy
 from shaken._models.imagenet import recognise
 from shaken._models.outputs import OUTPUTS
 from shaken._models.preprocess import Preprocess, Size
+from shaken._models.randomness import seeded_torch
 from shaken._models.sources.from_factory import call_factory
 from shaken._models.sources.from_folder import load_folder, with_folder
 from shaken._models.sources.from_hf import load_hf
@@ -24,9 +24,10 @@ from shaken._models.sources.from_timm import load_timm
 from shaken._models.sources.from_torchvision import load_torchvision
 from shaken._models.sources.loaded import Loaded
 from shaken._models.weights import load_weights
-from shaken._store.files import Json, Location
+from shaken._store.files import Location
+from shaken._store.model import Origin
 
-Numbers = float | str | Sequence[float]
+Weights = Location | Mapping[str, torch.Tensor]
 
 _HUBS = ("timm:", "hf:", "torchvision:")
 
@@ -34,7 +35,7 @@ _HUBS = ("timm:", "hf:", "torchvision:")
 class ModelOptions(TypedDict, total=False):
     """The keywords of `Classifier`, which every job that takes a model takes too."""
 
-    weights: Location | Mapping[str, torch.Tensor] | None
+    weights: Weights | None
     classes: Location | Sequence[str] | None
     preprocess: Callable[[Any], Any] | None
     size: int | str | Sequence[int] | None
@@ -63,7 +64,7 @@ class Classifier:
         self,
         model: Any,
         *,
-        weights: Location | Mapping[str, torch.Tensor] | None = None,
+        weights: Weights | None = None,
         classes: Location | Sequence[str] | None = None,
         preprocess: Callable[[Any], Any] | None = None,
         size: int | str | Sequence[int] | None = None,
@@ -81,32 +82,26 @@ class Classifier:
         sides = None if size is None else _size(size)
         names = None if classes is None else recognise(parse_class_names(classes))
         normalisation = None if mean is None or std is None else _normalisation(mean, std)
-        with private_randomness(0):
-            if isinstance(model, str | os.PathLike) and (built := _from_spec(str(model), weights)):
-                loaded, inner = built, None
-            else:
-                inner = call_factory(str(model)) if isinstance(model, str) else model
-                loaded = _from_object(inner)
-            if weights is not None:
-                loaded = _with_weights(loaded, weights, borrowed=inner is not None)
+        loaded = _load(model, weights)
         steps = _resized(loaded.preprocess, sides, resize)
         if normalisation is not None:
             steps = replace(steps, mean=normalisation[0], std=normalisation[1])
+        self.name: str = model.name if isinstance(model, Classifier) else _name(model)
         self._loaded: Loaded = replace(
             loaded,
             preprocess=steps,
             classes=names or loaded.classes,
             outputs=outputs or loaded.outputs,
             function=preprocess or (None if sides or resize else loaded.function),
+            origin=_origin(model, loaded, weights) if preprocess is None else None,
+            states_normalisation=mean is not None or loaded.states_normalisation,
+            states_resize=resize is not None or loaded.states_resize,
         )
-        # Only a mean and std from the user may be undone on data that is already normalised.
-        self._states_normalisation: bool = mean is not None
-        self._states_resize: bool = resize is not None
-        if isinstance(inner, Classifier):
-            self._states_normalisation |= inner._states_normalisation
-            self._states_resize |= inner._states_resize
-        self._origin: Json | None = _origin(model, weights, preprocess)
-        self.name: str = model.name if isinstance(model, Classifier) else _name(model)
+
+    @property
+    def loaded(self) -> Loaded:
+        """For shaken's own jobs."""
+        return replace(self._loaded, name=self.name)
 
     @property
     def module(self) -> nn.Module:
@@ -120,35 +115,41 @@ class Classifier:
         return f"Classifier({self.name!r})"
 
 
-def load_backbone(model: Any, options: ModelOptions) -> Classifier:
+def load_backbone(model: object, options: ModelOptions) -> Loaded:
     """As `Classifier`, for a model whose head is about to be replaced and so may be missing."""
     if isinstance(model, str) and model.startswith("hf:") and options.get("weights") is None:
-        with private_randomness(0):
-            classifier = Classifier(load_hf(model[3:], True, new_head=True), **options)
-        classifier.name = model
-        return classifier
-    return Classifier(model, **options)
+        model = load_hf(model.removeprefix("hf:"), True, new_head=True)
+    return Classifier(model, **options).loaded
 
 
-def _name(model: Any) -> str:
+def _load(model: object, weights: Weights | None) -> Loaded:
+    is_spec = isinstance(model, str | os.PathLike)
+    if not is_spec and weights is None:
+        return _from_object(model)
+    with seeded_torch(0):
+        built = _from_spec(str(model), weights) if is_spec else None
+        loaded = built or _from_object(call_factory(model) if isinstance(model, str) else model)
+        return loaded if weights is None else _with_weights(loaded, weights, borrowed=built is None)
+
+
+def _name(model: object) -> str:
     if not isinstance(model, str | os.PathLike):
         return type(model).__name__
     hub = str(model).startswith(_HUBS)
     return str(model) if hub else Path(model).absolute().name
 
 
-def _origin(model: Any, weights: Any, preprocess: object) -> Json | None:
-    """How to load the same weights again, unless that would run the user's code."""
-    if preprocess is not None or isinstance(weights, Mapping):
+def _origin(model: object, loaded: Loaded, weights: Weights | None) -> Origin | None:
+    if isinstance(weights, Mapping):
         return None
-    stored = {} if weights is None else {"weights": str(Path(weights).absolute())}
+    path = None if weights is None else str(Path(weights).absolute())
     if isinstance(model, Classifier):
-        return model._origin and model._origin | stored
+        return loaded.origin and Origin(loaded.origin.model, path or loaded.origin.weights)
     if not isinstance(model, str | os.PathLike) or runs_code(spec := str(model)):
         return None
     if spec.startswith("hf:") and Path(spec[3:]).is_dir():
         spec = f"hf:{Path(spec[3:]).absolute()}"
-    return {"model": spec if spec.startswith(_HUBS) else str(Path(spec).absolute())} | stored
+    return Origin(spec if spec.startswith(_HUBS) else str(Path(spec).absolute()), path)
 
 
 def runs_code(spec: str) -> bool:
@@ -182,17 +183,15 @@ def _from_spec(spec: str, weights: object) -> Loaded | None:
     )
 
 
-def _from_object(model: Any) -> Loaded:
+def _from_object(model: object) -> Loaded:
     if isinstance(model, Classifier):
-        return model._loaded
+        return model.loaded
     if isinstance(model, Loaded):
         return model
     return Loaded(model) if isinstance(model, nn.Module) else load_predictor(model)
 
 
-def _with_weights(
-    loaded: Loaded, weights: Location | Mapping[str, torch.Tensor], borrowed: bool
-) -> Loaded:
+def _with_weights(loaded: Loaded, weights: Weights, borrowed: bool) -> Loaded:
     if borrowed:
         loaded = replace(loaded, module=private_copy(loaded.module))
     source = weights if isinstance(weights, Mapping) else Path(weights)
@@ -216,7 +215,7 @@ def _resized(steps: Preprocess, size: Size | None, resize: str | None) -> Prepro
     return steps
 
 
-def _size(given: Any) -> Size:
+def _size(given: Numbers) -> Size:
     sides = parse_numbers(
         "--size", given.lower().replace("x", ",") if isinstance(given, str) else given
     )

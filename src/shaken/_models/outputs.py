@@ -52,6 +52,10 @@ class Reading:
     classes: Classes | None
 
     @property
+    def names(self) -> Classes:
+        return self.classes or Classes.numbered(self.count)
+
+    @property
     def independent(self) -> bool:
         """Whether each class has a score of its own, and not a share of 1."""
         return self.kind in ("sigmoids", "sigmoid-logits")

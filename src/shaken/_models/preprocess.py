@@ -1,16 +1,17 @@
 """Pictures -> pixels in [0, 1] at the model's input size. Normalisation comes after the noise."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import asdict
 from PIL import Image
 
 from shaken._data.images import Picture
 from shaken._errors import ShakenError
-from shaken._store.files import Json
+from shaken._store.identity import Preprocessing
 
 Size = tuple[int, int]  # height, width
 
@@ -41,15 +42,14 @@ class Preprocess:
     input_is_normalised: bool = False
     transform: Callable[[Picture], Picture] | None = None  # replaces our own resizing
 
-    def to_json(self) -> Json:
-        stored = {field.name: getattr(self, field.name) for field in fields(self)}
-        return stored | {"transform": self.transform is not None}
+    def to_record(self) -> Preprocessing:
+        fields = dict(vars(self))
+        fields["transform"] = self.transform is not None
+        return Preprocessing(**fields)
 
     @classmethod
-    def from_json(cls, stored: Json) -> "Preprocess":
-        values: Json = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
-        values["transform"] = None
-        return cls(**values)
+    def from_record(cls, stored: Preprocessing) -> "Preprocess":
+        return replace(cls(**asdict(stored)), transform=None)
 
     def standardise(self, picture: Picture) -> Picture:
         """The picture with the model's channels and, if it is floats, in [0, 1]."""
@@ -137,11 +137,11 @@ def resample(
     )
     method = Image.Resampling[interpolation.upper()]
 
-    def resized(plane: Picture) -> Any:
+    def resized(plane: Picture) -> Picture:
         return np.asarray(Image.fromarray(plane).resize(size[::-1], method, box))
 
     if picture.dtype == np.uint8 and channels == 3:
-        return np.asarray(resized(picture))
+        return resized(picture)
     planes = np.stack([resized(picture[..., channel]) for channel in range(channels)], 2)
     return planes if picture.dtype == np.uint8 else planes.clip(0, 1)
 
@@ -161,7 +161,15 @@ def to_pixels(pictures: Sequence[Picture]) -> torch.Tensor:
     )
 
 
-def denormalise(picture: Picture, mean: Any, std: Any) -> Picture:
+def view_pixels(
+    preprocess: Preprocess, pictures: Sequence[Picture], windows: Sequence[Window]
+) -> torch.Tensor:
+    return to_pixels(list(map(preprocess.view, pictures, windows)))
+
+
+def denormalise(
+    picture: Picture, mean: Sequence[float] | None, std: Sequence[float] | None
+) -> Picture:
     return np.asarray(picture * np.array(std, np.float32) + np.array(mean, np.float32))
 
 

@@ -9,16 +9,16 @@ import torch
 from torch import nn
 
 from shaken._data.images import Images, Picture, Unreadable
-from shaken._data.randomness import private_randomness
 from shaken._errors import ShakenError, cause, warn
-from shaken._models.classifier import Classifier
 from shaken._models.copying import private_copy
 from shaken._models.outputs import Reading, decide_reading, scores_of
 from shaken._models.preprocess import OVERSHOOT, RANGE_SLACK, Preprocess, normalise, to_pixels
+from shaken._models.sources.loaded import Loaded
 from shaken._models.structure import Call, trace
+from shaken._models.taps import Tap, find_taps
 from shaken._models.transform import from_function
 from shaken._models.weights import fingerprint
-from shaken._store.files import Json
+from shaken._store.identity import ModelIdentity
 
 _PICTURES_LOOKED_AT = 16
 _PICTURES_RUN = 4
@@ -41,6 +41,11 @@ class Probed:
     def calls(self) -> list[Call]:
         inputs = normalise(self.example[:1], self.preprocess).to(self.dtype).contiguous()
         return trace(self.module, inputs)
+
+    @cached_property
+    def taps(self) -> dict[str, Tap]:
+        """The outputs that the engine can give besides logits."""
+        return find_taps(self.module, self.calls)
 
     @cached_property
     def multiplications(self) -> int:
@@ -86,12 +91,12 @@ class Probed:
         ours, theirs = (np.array(text.removeprefix(_BY_ANSWERS).split(), float) for text in pair)
         return bool(np.allclose(ours, theirs, rtol=1e-3, atol=1e-3))
 
-    def identity(self) -> Json:
-        return {
-            "weights": self.weights_fingerprint,
-            "preprocessing": self.preprocess.to_json(),
-            "outputs": self.reading.kind,
-        }
+    def identity(self) -> ModelIdentity:
+        return ModelIdentity(
+            weights=self.weights_fingerprint,
+            preprocessing=self.preprocess.to_record(),
+            outputs=self.reading.kind,
+        )
 
 
 def readable_sample(images: Images, count: int = _PICTURES_LOOKED_AT) -> list[Picture]:
@@ -110,30 +115,27 @@ def readable_sample(images: Images, count: int = _PICTURES_LOOKED_AT) -> list[Pi
     return pictures[:count]
 
 
-def settle_preprocess(classifier: Classifier, pictures: Sequence[Picture]) -> Preprocess:
+def settle_preprocess(loaded: Loaded, pictures: Sequence[Picture]) -> Preprocess:
     """Fill in what the model left open from what the data looks like."""
-    loaded = classifier._loaded
     steps = loaded.preprocess
     channels = steps.channels or _channels(loaded.module, steps, pictures)
     if loaded.function is not None:
         like = replace(steps, channels=max(channels, pictures[0].shape[2])).standardise(pictures[0])
         measured = from_function(loaded.function, like)
-        if measured.mean is None and classifier._states_normalisation:
+        if measured.mean is None and loaded.states_normalisation:
             measured = replace(measured, mean=steps.mean, std=steps.std)
         return replace(measured, channels=like.shape[2])
     if steps.mean and steps.std and {len(steps.mean), len(steps.std)} - {1, channels}:
         raise ShakenError(
             f"--mean and --std need one value, or one for each of {channels} channels."
         )
-    return replace(
-        steps, channels=channels, input_is_normalised=is_normalised(classifier, pictures)
-    )
+    return replace(steps, channels=channels, input_is_normalised=is_normalised(loaded, pictures))
 
 
-def is_normalised(classifier: Classifier, pictures: Sequence[Picture]) -> bool:
+def is_normalised(loaded: Loaded, pictures: Sequence[Picture]) -> bool:
     floats = [picture for picture in pictures if picture.dtype != np.uint8]
     excess = max((float(max(-p.min(), p.max() - 1)) for p in floats), default=0.0)
-    if not classifier._states_normalisation or not excess > RANGE_SLACK:
+    if not loaded.states_normalisation or not excess > RANGE_SLACK:
         return False
     if excess <= OVERSHOOT:
         raise ShakenError(
@@ -150,33 +152,31 @@ def _channels(module: nn.Module, steps: Preprocess, pictures: Sequence[Picture])
     return max(len(steps.mean or ()), *(int(picture.shape[2]) for picture in pictures))
 
 
-def probe(classifier: Classifier, pictures: Sequence[Picture]) -> Probed:
-    with private_randomness(0):
-        preprocess = settle_preprocess(classifier, pictures)
-        pixels = to_pixels([preprocess.fit(preprocess.standardise(p)) for p in pictures])
-        example = pixels[:_PICTURES_RUN]
-        if len(example) == 1:  # dependence on the batch shows only beside another image
-            example = torch.cat([example, 1 - example])
-        module, dtype = runnable_copy(classifier.module, normalise(example, preprocess))
-        stated = classifier._loaded
+def probe(loaded: Loaded, pictures: Sequence[Picture]) -> Probed:
+    preprocess = settle_preprocess(loaded, pictures)
+    pixels = to_pixels([preprocess.fit(preprocess.standardise(p)) for p in pictures])
+    example = pixels[:_PICTURES_RUN]
+    if len(example) == 1:  # dependence on the batch shows only beside another image
+        example = torch.cat([example, 1 - example])
+    module, dtype = runnable_copy(loaded.module, normalise(example, preprocess))
 
-        @torch.inference_mode()
-        def answer(inputs: torch.Tensor) -> torch.Tensor:
-            return scores_of(module(inputs), stated.classes).clone()
+    @torch.inference_mode()
+    def answer(inputs: torch.Tensor) -> torch.Tensor:
+        return scores_of(module(inputs), loaded.classes).clone()
 
-        def fresh(rows: torch.Tensor) -> torch.Tensor:
-            return normalise(rows, preprocess).to(dtype).contiguous().clone()
+    def fresh(rows: torch.Tensor) -> torch.Tensor:
+        return normalise(rows, preprocess).to(dtype).contiguous().clone()
 
-        inputs = fresh(example)
-        scores = answer(inputs)
-        _check(scores, answer(fresh(example)), answer(fresh(example[:1])), len(example), dtype)
-        writes_into_input = not torch.equal(inputs, fresh(example))
-        if writes_into_input:
-            warn("The model writes into its input, so each pass gets a copy of the images.")
-        if stated.outputs is None and len(pixels) > len(example):
-            scores = answer(fresh(pixels))
-        reading = decide_reading(scores, stated.outputs, stated.classes)
-    return Probed(classifier.name, module, dtype, preprocess, reading, example, writes_into_input)
+    inputs = fresh(example)
+    scores = answer(inputs)
+    _check(scores, answer(fresh(example)), answer(fresh(example[:1])), len(example), dtype)
+    writes_into_input = not torch.equal(inputs, fresh(example))
+    if writes_into_input:
+        warn("The model writes into its input, so each pass gets a copy of the images.")
+    if loaded.outputs is None and len(pixels) > len(example):
+        scores = answer(fresh(pixels))
+    reading = decide_reading(scores, loaded.outputs, loaded.classes)
+    return Probed(loaded.name, module, dtype, preprocess, reading, example, writes_into_input)
 
 
 def runnable_copy(original: nn.Module, inputs: torch.Tensor) -> tuple[nn.Module, torch.dtype]:

@@ -1,8 +1,8 @@
 """Which parts a network has, and in which order they run."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -18,36 +18,55 @@ class Call:
     module: nn.Module
     start: int
     end: int = 0
-    outputs_per_image: int = 0
+    input_shape: tuple[int, ...] = ()  # of the first tensor, if there is one
+    output_shape: tuple[int, ...] = ()
     takes_output_of: str | None = None
+
+    @property
+    def outputs_per_image(self) -> int:
+        return math.prod(self.output_shape)
+
+
+def first_tensor(values: object) -> torch.Tensor | None:
+    """A layer may take and give several values. The first is the one that flows on."""
+    if isinstance(values, tuple) and values:
+        values = values[0]
+    return values if isinstance(values, torch.Tensor) else None
+
+
+def _shape(values: object) -> tuple[int, ...]:
+    tensor = first_tensor(values)
+    return () if tensor is None or tensor.is_nested else tuple(tensor.shape)
 
 
 def trace(module: nn.Module, inputs: torch.Tensor) -> list[Call]:
-    """The calls of one forward pass as they start. Empty for TorchScript, which has no hooks."""
+    """The calls as they start, in a pass of one image. Empty for TorchScript: it has no hooks."""
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         return []
     names = {part: name for name, part in module.named_modules()}
     calls: list[Call] = []
     running: list[Call] = []
-    last: tuple[Any, str | None] = (None, None)
+    last: tuple[object, str | None] = (None, None)
 
     def clock() -> int:
         return 2 * len(calls) - len(running)
 
-    def before(part: nn.Module, arguments: tuple[Any, ...]) -> None:
+    def before(part: nn.Module, arguments: tuple[object, ...]) -> None:
         source = last[1] if arguments and arguments[0] is last[0] else None
-        call = Call(names[part], part, clock(), takes_output_of=source)
+        call = Call(
+            names[part], part, clock(), input_shape=_shape(arguments), takes_output_of=source
+        )
         calls.append(call)
         running.append(call)
 
-    def after(part: nn.Module, arguments: object, output: Any) -> None:
+    def after(part: nn.Module, arguments: object, output: object) -> None:
         nonlocal last
         running[-1].end = clock()
         call = running.pop()
-        if isinstance(output, torch.Tensor):
-            call.outputs_per_image = output.numel() // len(inputs)
-            if output is not last[0] or not list(part.children()):
-                last = output, call.name
+        call.output_shape = _shape(output)
+        only_passes_on = output is last[0] and list(part.children())
+        if isinstance(output, torch.Tensor) and not only_passes_on:
+            last = output, call.name
 
     hooks = [part.register_forward_pre_hook(before) for part in names]
     hooks += [part.register_forward_hook(after) for part in names]

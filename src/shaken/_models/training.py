@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from shaken._data.randomness import private_randomness
 from shaken._errors import ShakenError
+from shaken._models.randomness import seeded_torch
 from shaken._models.recipes import Recipe
 from shaken._models.weights import State, read_state, write_state
 
@@ -36,7 +36,7 @@ class Trainer:
         """Yields the number of each epoch that ends; the checkpoint is written after that."""
         advance(len(self.losses) * len(self.targets))
         for epoch in range(len(self.losses), self.epochs):
-            with private_randomness(self.seed * 100_003 + epoch), torch.enable_grad():
+            with seeded_torch(self.seed * 100_003 + epoch), torch.enable_grad():
                 self.losses.append(self._epoch(epoch, advance))
             yield epoch + 1
             write_state(self.checkpoint, self._state())

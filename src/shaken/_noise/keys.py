@@ -30,23 +30,30 @@ def view_uniform(seed: int, draw: int) -> tuple[float, ...]:
 def pixel_normal(
     seed: int, draw: int, hashes: NDArray[np.uint64], out: torch.Tensor
 ) -> torch.Tensor:
-    """Fill channels-last `out` with normal values that each image's hash decides.
+    """Fill channels-last `out` with normal values that each image's hash decides."""
+    flat = out.permute(0, 2, 3, 1).view(len(out), math.prod(out.shape[1:]))
+    image_normal("pixels", seed, draw, hashes, flat)
+    return out
+
+
+def image_normal(
+    purpose: str, seed: int, draw: int, hashes: NDArray[np.uint64], out: torch.Tensor
+) -> torch.Tensor:
+    """Fill each row of `out` with normal values that an image's hash decides.
 
     Seeding a generator for each image costs more than a small model's whole pass. So a draw makes
     one long run of values, and each image takes a stretch of it that starts where its hash says.
     """
-    size = math.prod(out.shape[1:])
-    run, multiplier = _pixel_run(seed, draw, size, out.device)
+    size = out.shape[1]
+    run, multiplier = _run(purpose, seed, draw, size, out.device)
     starts = torch.from_numpy(((hashes * multiplier) >> (64 - _OFFSET_BITS)).astype(np.int64))
-    flat = out.permute(0, 2, 3, 1).view(len(out), size)
-    torch.index_select(run.unfold(0, size, 1), 0, starts.to(out.device), out=flat)
-    return out
+    return torch.index_select(run.unfold(0, size, 1), 0, starts.to(out.device), out=out)
 
 
 @lru_cache(maxsize=16)
-def _pixel_run(
-    seed: int, draw: int, size: int, device: torch.device
+def _run(
+    purpose: str, seed: int, draw: int, size: int, device: torch.device
 ) -> tuple[torch.Tensor, np.uint64]:
     multiplier = np.uint64(int.from_bytes(_digest("offsets", seed, draw)[:8]) | 1)
     run = torch.empty(size + 2**_OFFSET_BITS, dtype=torch.float32, device="cpu")
-    return _normal(run, "pixels", seed, draw).to(device), multiplier
+    return _normal(run, purpose, seed, draw).to(device), multiplier

@@ -22,8 +22,9 @@ from shaken._report.words import (
     skipped,
     with_interval,
 )
+from shaken._stats.audit_summary import Figures, SettingResult
 from shaken._stats.stability import LAMBDAS, PerImage, Votes
-from shaken._store.files import Json
+from shaken._store.audit import AuditSummary
 
 _MOST_PANELS = 24
 _MOST_CURVES = 7
@@ -31,16 +32,16 @@ _MOST_CLASS_ROWS = 200
 
 
 def audit_page(
-    summary: Json,
+    summary: AuditSummary,
     names: Sequence[str],
     found: Votes,
     images: list[PerImage],
     shown: Shown,
     pictures: dict[str, bytes],
 ) -> Page:
-    results, blocks = summary["results"], summary["fragility"]
+    results, blocks = summary.results, summary.fragility
     curves = curves_of(results)
-    worst = sorted(curves, key=lambda name: -curves[name][-1]["flips"])
+    worst = sorted(curves, key=lambda name: -curves[name][-1].flips)
     drawn = {name: curve for name, curve in curves.items() if name in worst[:_MOST_CURVES]}
     overview: list[Part] = [
         Plot(
@@ -51,10 +52,10 @@ def audit_page(
         ),
         *figure_tables(results),
     ]
-    if summary["best_sigma"] and len(results) > len(curves):
+    if summary.best_sigma and len(results) > len(curves):
         rows = [
-            [noise_name(best), *(f"{best['sigma'][w]:g}" for w in LAMBDAS)]
-            for best in summary["best_sigma"]
+            [noise_name(best), *(f"{best.sigma[w]:g}" for w in LAMBDAS)]
+            for best in summary.best_sigma
         ]
         note = "The best σ, with the highest PSI, for each λ. PSIs of different λ don't compare."
         overview.append(Table(note, ["noise", *(f"λ = {weight}" for weight in LAMBDAS)], rows))
@@ -64,7 +65,7 @@ def audit_page(
             "Each block shaken alone, on average over σ.",
             ["block", "flips", "PI", "weights"],
             [
-                [noise_name(b), percent(b["flips"]), number(b["pi"]), percent(b["weights_shaken"])]
+                [noise_name(b), percent(b.flips), number(b.pi), percent(b.weights_shaken)]
                 for b in blocks
             ],
         )
@@ -83,7 +84,7 @@ def audit_page(
     panels = [
         Panel(
             noise_name(results[at]),
-            f"{results[at]['sigma']:g}",
+            f"{results[at].sigma:g}",
             _detail(results[at], images[at], found, names),
             at == shown.focus,
         )
@@ -91,61 +92,60 @@ def audit_page(
     ]
     sections.append(Section("Entropy, accuracy and certainty", panels=panels))
     return Page(
-        f"Audit of {summary['model']}",
-        f"{summary['images']:,} images of {summary['data']}, {summary['draws']} draws, "
-        f"seed {summary['seed']}, {summary['dtype']}",
+        f"Audit of {summary.model}",
+        f"{summary.images:,} images of {summary.data}, {summary.draws} draws, "
+        f"seed {summary.seed}, {summary.dtype}",
         findings(summary, results[shown.focus]),
         headline,
         [*sections, *galleries(summary, names, found, shown, pictures)],
-        cautions(results) + skipped(summary["unreadable"]),
+        cautions(results) + skipped(summary.unreadable),
     )
 
 
-def _cells(result: Json) -> dict[str, str]:
+def _cells(result: Figures) -> dict[str, str]:
     def figure(key: str) -> str:
-        return with_interval(result[key], result["intervals"][key])
+        return with_interval(getattr(result, key), getattr(result.intervals, key))
 
-    row = {"noise": noise_name(result), "σ": f"{result['sigma']:g}"}
+    row = {"noise": noise_name(result), "σ": f"{result.sigma:g}"}
     row |= {key: figure(key) for key in ("entropy", "flips")}
-    if labelled := result["pi"] is not None:
-        row |= {"accuracy": number(result["accuracy"]), "PI": figure("pi")}
-        row["corr(a, H)"] = "undefined" if result["correlation"] is None else figure("correlation")
-        for weight, psi in result["psi"].items():
-            row[f"PSI({weight})"] = with_interval(psi, result["intervals"]["psi"][weight])
-    if "invalid_votes" not in result:  # a comparison has only the differences
+    if labelled := result.pi is not None:
+        row |= {"accuracy": number(result.accuracy), "PI": figure("pi")}
+        row["corr(a, H)"] = "undefined" if result.correlation is None else figure("correlation")
+        for weight, psi in result.psi.items():
+            row[f"PSI({weight})"] = with_interval(psi, result.intervals.psi[weight])
+    if not isinstance(result, SettingResult):  # a comparison has only the differences
         return row
     if labelled:
-        row["per draw"] = number(result["draw_correlation"])
-    flags = {
-        "collapse": result["fallback_classes"],
-        f"{result['invalid_votes']:,} invalid": result["invalid_votes"],
-        "corr undefined": labelled and result["correlation"] is None,
-    }
-    return row | {
-        "shaken": percent(result["weights_shaken"]),
-        "": ", ".join(filter(flags.get, flags)),
-    }
+        row["per draw"] = number(result.draw_correlation)
+    flags = []
+    if result.fallback_classes:
+        flags.append("collapse")
+    if result.invalid_votes:
+        flags.append(f"{result.invalid_votes:,} invalid")
+    if labelled and result.correlation is None:
+        flags.append("corr undefined")
+    return row | {"shaken": percent(result.weights_shaken), "": ", ".join(flags)}
 
 
-def _table(note: str, results: list[Json], columns: Sequence[str]) -> Table:
+def _table(note: str, results: Sequence[Figures], columns: Sequence[str]) -> Table:
     rows = list(map(_cells, results))
     header = [column for column in ("noise", "σ", *columns) if column in rows[0]]
     return Table(note, header, [[row[column] for column in header] for row in rows])
 
 
-def headline_table(results: list[Json]) -> Table:
-    figures = ["flips"] if results[0]["pi"] is None else ["accuracy", "PI", "PSI(1)"]
+def headline_table(results: Sequence[Figures]) -> Table:
+    figures = ["flips"] if results[0].pi is None else ["accuracy", "PI", "PSI(1)"]
     return _table("", results, [*figures, "entropy", "shaken", ""])
 
 
-def figure_tables(results: list[Json]) -> list[Table]:
+def figure_tables(results: Sequence[Figures]) -> list[Table]:
     votes = _table(
         "Flips is the share of votes that leave the clean answer, and shaken the share of weights "
         "that get noise. ± gives 95% intervals over images and draws. Click a heading to sort.",
         results,
         ["entropy", "flips", "corr(a, H)", "per draw", "shaken", ""],
     )
-    if results[0]["pi"] is None:
+    if results[0].pi is None:
         return [votes]
     indices = _table(
         "PI is the accuracy lost; lower is better. PSI adds how well entropy shows the errors; "
@@ -156,11 +156,19 @@ def figure_tables(results: list[Json]) -> list[Table]:
     return [indices, votes]
 
 
-def _detail(result: Json, images: PerImage, found: Votes, names: Sequence[str]) -> list[Part]:
+def _detail(
+    result: SettingResult, images: PerImage, found: Votes, names: Sequence[str]
+) -> list[Part]:
     weakest, where = weakest_first(result), setting_name(result)
-    bars = result["classes"] if len(weakest) <= MOST_BARS else weakest[:MOST_BARS]
-    groups = found.clean if found.labels is None else found.labels
+    bars = result.classes if len(weakest) <= MOST_BARS else weakest[:MOST_BARS]
+    groups = found.groups
     figures = ("accuracy", "certainty", "entropy", "flips")
+    bars_note = "A stable class has high accuracy and certainty, and low entropy."
+    if len(weakest) > MOST_BARS:
+        bars_note += f" These are the {MOST_BARS} weakest classes."
+    table_note = "The weakest classes first."
+    if len(weakest) > _MOST_CLASS_ROWS:
+        table_note += " The JSON has them all."
     parts: list[Part] = [
         Plot(
             f"EAC graph, {where}",
@@ -170,25 +178,20 @@ def _detail(result: Json, images: PerImage, found: Votes, names: Sequence[str]) 
         ),
         Plot(
             f"EAC bars, {where}",
-            "A stable class has high accuracy and certainty, and low entropy."
-            + f" These are the {MOST_BARS} weakest classes." * (len(weakest) > MOST_BARS),
+            bars_note,
             partial(eac_bars, bars, len(names)),
         ),
         Table(
-            "The weakest classes first."
-            + " The JSON has them all." * (len(weakest) > _MOST_CLASS_ROWS),
+            table_note,
             ["class", "images", *figures],
             [
-                [row["class"], str(row["images"]), *(number(row.get(key)) for key in figures)]
+                [row.name, str(row.images), *(number(getattr(row, key)) for key in figures)]
                 for row in weakest[:_MOST_CLASS_ROWS]
             ],
         ),
     ]
-    if result["swings"]:
-        rows = [
-            [f" {MISSING} ".join(swing["classes"]), str(swing["votes"])]
-            for swing in result["swings"]
-        ]
+    if result.swings:
+        rows = [[f" {MISSING} ".join(swing.classes), str(swing.votes)] for swing in result.swings]
         parts.append(
             Table("The pairs of classes that votes swing between.", ["pair", "votes"], rows)
         )

@@ -1,40 +1,44 @@
 """An audit's figures."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import chain
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from shaken._report.canvas import COLOURS, MARKERS, canvas, class_ticks, legend, literal, style
 from shaken._stats import Array
+from shaken._stats.audit_summary import ClassFigures, Fragility, SettingResult
 from shaken._stats.stability import PerImage
-from shaken._store.files import Json
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MOST_BARS = 25
 
 
-def against_sigma(curves: dict[str, list[Json]]) -> Any:
-    labelled = all(result["pi"] is not None for results in curves.values() for result in results)
+def against_sigma(curves: dict[str, list[SettingResult]]) -> "Figure":
+    every = list(chain.from_iterable(curves.values()))
+    labelled = all(result.pi is not None for result in every)
     shown = {"pi": "PI (accuracy lost)", "psi": "PSI(1)"}
     if not labelled:
         shown = {"flips": "share of votes that flip", "entropy": "mean entropy"}
     figure, plots = canvas(*(("σ", label) for label in shown.values()))
-    sigmas = [result["sigma"] for results in curves.values() for result in results]
+    sigmas = [result.sigma for result in every]
     for plot, key in zip(plots, shown, strict=True):
         for at, (name, results) in enumerate(curves.items()):
-            results = sorted(results, key=lambda result: result["sigma"])
-            across = [result["sigma"] for result in results]
-            values, bands = (
-                [part[key] for part in parts]
-                for parts in (results, [r["intervals"] for r in results])
-            )
+            results = sorted(results, key=lambda result: result.sigma)
+            across = [result.sigma for result in results]
             if key == "psi":
-                values, bands = [value["1"] for value in values], [band["1"] for band in bands]
+                values = np.array([result.psi["1"] for result in results])
+                bands = [result.intervals.psi["1"] for result in results]
+            else:
+                values = np.array([getattr(result, key) for result in results])
+                bands = [getattr(result.intervals, key) for result in results]
             plot.plot(across, values, label=literal(name, 44), markersize=5, **style(at))
             if None not in bands:
-                plot.fill_between(
-                    across, *np.transpose(bands), color=style(at)["color"], alpha=0.15, lw=0
-                )
+                low, high = np.array(bands).T
+                plot.fill_between(across, low, high, color=style(at)["color"], alpha=0.15, lw=0)
         if min(sigmas) > 0:
             plot.set_xscale("log")
             plot.xaxis.set_major_formatter("{x:g}")
@@ -43,7 +47,9 @@ def against_sigma(curves: dict[str, list[Json]]) -> Any:
     return figure
 
 
-def eac_graph(result: Json, images: PerImage, groups: Array, names: Sequence[str]) -> Any:
+def eac_graph(
+    result: SettingResult, images: PerImage, groups: Array, names: Sequence[str]
+) -> "Figure":
     """Images of a class that share a spot are one marker, whose area counts them."""
     height = 1 - images.flips if images.accuracy is None else images.accuracy
     up = "share of votes for the clean answer" if images.accuracy is None else "accuracy"
@@ -84,11 +90,11 @@ def eac_graph(result: Json, images: PerImage, groups: Array, names: Sequence[str
         if totals[spot] > 1:
             place = spot // 101 * 0.02 + 0.03 * width, spot % 101 / 100 + 0.025
             plot.text(*place, f"{totals[spot]:,}", fontsize=8)
-    if result["windows"]:
-        across, means = np.transpose([[w["entropy"], w["accuracy"]] for w in result["windows"]])
+    if result.windows:
+        across, means = np.transpose([[w.entropy, w.accuracy] for w in result.windows])
         plot.plot(across, means, "x", color=COLOURS[1], markersize=9, mew=2, label="window means")
-        if line := result["regression"]:
-            fitted = line["intercept"] + line["slope"] * across
+        if line := result.regression:
+            fitted = line.intercept + line.slope * across
             plot.plot(across, fitted, "--", color=COLOURS[1], label="regression")
     plot.set(ylim=(-0.07, 1.09), xlim=(-0.05 * width, 1.08 * width))
     figure.colorbar(dots, label="certainty", pad=0.01, aspect=30)
@@ -96,28 +102,28 @@ def eac_graph(result: Json, images: PerImage, groups: Array, names: Sequence[str
     return figure
 
 
-def eac_bars(classes: list[Json], class_count: int) -> Any:
+def eac_bars(classes: list[ClassFigures], class_count: int) -> "Figure":
     figure, (plot,) = canvas(("", "mean over the class's images"))
-    bars = {
-        "accuracy": [row.get("accuracy") for row in classes],
-        "certainty": [row["certainty"] for row in classes],
-        "entropy / ln(classes)": [row["entropy"] / np.log(class_count) for row in classes],
+    bars: dict[str, list[float | None]] = {
+        "accuracy": [row.accuracy for row in classes],
+        "certainty": [row.certainty for row in classes],
+        "entropy / ln(classes)": [row.entropy / np.log(class_count) for row in classes],
     }
     for at, (label, values) in enumerate(bars.items()):
         if None not in values:
             places = np.arange(len(classes)) + 0.27 * (at - 1)
-            plot.bar(places, values, 0.27, label=label, color=COLOURS[(0, 5, 1)[at]])
-    class_ticks(plot, [row["class"] for row in classes])
+            plot.bar(places, np.array(values), 0.27, label=label, color=COLOURS[(0, 5, 1)[at]])
+    class_ticks(plot, [row.name for row in classes])
     legend(figure, plot)
     return figure
 
 
-def fragility_bars(blocks: list[Json]) -> Any:
+def fragility_bars(blocks: list[Fragility]) -> "Figure":
     blocks = blocks[:MOST_BARS]
     figure, (plot,) = canvas(("share of votes that flip", ""), height=1 + 0.24 * len(blocks))
-    plot.barh(range(len(blocks)), [block["flips"] for block in blocks], color=COLOURS[0])
+    plot.barh(range(len(blocks)), [block.flips for block in blocks], color=COLOURS[0])
     plot.set_yticks(
-        range(len(blocks)), [literal(block["layers"], 44) for block in blocks], fontsize=9
+        range(len(blocks)), [literal(str(block.layers), 44) for block in blocks], fontsize=9
     )
     plot.invert_yaxis()
     return figure

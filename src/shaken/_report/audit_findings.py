@@ -2,101 +2,103 @@
 
 from shaken._report.audit_gallery import is_sound
 from shaken._report.words import noise_name, percent, series, setting_name
-from shaken._store.files import Json
+from shaken._stats.audit_summary import ClassFigures, SettingResult
+from shaken._store.audit import AuditSummary
 
 _BEARABLE = 0.02  # of accuracy lost, or without labels twice that share of flipped votes
 
 
-def curves_of(results: list[Json]) -> dict[str, list[Json]]:
-    curves: dict[str, list[Json]] = {}
+def curves_of(results: list[SettingResult]) -> dict[str, list[SettingResult]]:
+    curves: dict[str, list[SettingResult]] = {}
     for result in results:
         curves.setdefault(noise_name(result), []).append(result)
-    return {name: sorted(group, key=lambda r: r["sigma"]) for name, group in curves.items()}
+    return {name: sorted(group, key=lambda r: r.sigma) for name, group in curves.items()}
 
 
-def weakest_first(result: Json) -> list[Json]:
-    return sorted(result["classes"], key=lambda row: (row.get("accuracy", 0), -row["flips"]))
+def weakest_first(result: SettingResult) -> list[ClassFigures]:
+    return sorted(result.classes, key=lambda row: (row.accuracy or 0, -row.flips))
 
 
-def cautions(results: list[Json]) -> list[str]:
-    collapsed = [result for result in results if result["fallback_classes"]]
-    invalid = [result for result in results if result["invalid_votes"]]
+def cautions(results: list[SettingResult]) -> list[str]:
+    collapsed = [result for result in results if result.fallback_classes]
+    invalid = [result for result in results if result.invalid_votes]
     found = []
     if collapsed:
-        cases = [f"{series(r['fallback_classes'])} under {setting_name(r)}" for r in collapsed]
+        cases = [f"{series(r.fallback_classes)} under {setting_name(r)}" for r in collapsed]
+        more = f", and in {len(cases) - 3} more settings" if len(cases) > 3 else ""
         found.append(
-            f"The votes collapse onto {'; onto '.join(cases[:3])}"
-            f"{f', and in {len(cases) - 3} more settings' if len(cases) > 3 else ''}. "
+            f"The votes collapse onto {'; onto '.join(cases[:3])}{more}. "
             "Low entropy there is no sign of confidence."
         )
     if invalid:
         found.append(
-            f"{sum(result['invalid_votes'] for result in invalid):,} votes were NaN or infinite, "
+            f"{sum(result.invalid_votes for result in invalid):,} votes were NaN or infinite, "
             f"first under {setting_name(invalid[0])}. They count as wrong, and low entropy among "
             "them is no sign of stability."
         )
     return found
 
 
-def findings(summary: Json, focus: Json) -> list[str]:
-    results, accuracy = summary["results"], summary["clean_accuracy"]
-    found = [f"Failed {failure}." for failure in summary["failures"][:5]]
+def findings(summary: AuditSummary, focus: SettingResult) -> list[str]:
+    results, accuracy = summary.results, summary.clean_accuracy
+    found = [f"Failed {failure}." for failure in summary.failures[:5]]
     if accuracy is not None:
         found.append(f"Without noise the model is right on {percent(accuracy)} of the images.")
-    blocks = summary["fragility"]
-    whole = [result for result in results if not blocks or result["layers"] is None]
+    blocks = summary.fragility
+    whole = [result for result in results if not blocks or result.layers is None]
     found += [_bearing(name, curve) for name, curve in curves_of(whole).items()]
     if blocks:
-        named = [f"{block['layers']} ({percent(block['flips'])})" for block in blocks[:3]]
+        named = [f"{block.layers} ({percent(block.flips)})" for block in blocks[:3]]
         found.append(f"The most fragile blocks, by the votes that flip, are {series(named)}.")
-    sizeable = [row for row in weakest_first(focus) if row["images"] >= 5]
-    if len(sizeable) > 1 and focus["flips"]:
+    sizeable = [row for row in weakest_first(focus) if row.images >= 5]
+    if len(sizeable) > 1 and focus.flips:
         key, verb = ("flips", "flip") if accuracy is None else ("accuracy", "right")
         named = [
-            f"{r['class']} ({percent(r[key])} {verb})"
+            f"{r.name} ({percent(getattr(r, key))} {verb})"
             for r in sizeable[: min(3, len(sizeable) // 2)]
         ]
         found.append(f"Weakest under {setting_name(focus)}: {series(named)}.")
-    if focus["swings"]:
-        found.append(f"Votes swing most between {series(focus['swings'][0]['classes'])}.")
+    if focus.swings:
+        found.append(f"Votes swing most between {series(focus.swings[0].classes)}.")
     return found + _trust(summary) + [_next_step(summary)]
 
 
-def _bearing(name: str, curve: list[Json]) -> str:
-    labelled = curve[0]["pi"] is not None
+def _bearing(name: str, curve: list[SettingResult]) -> str:
+    labelled = curve[0].pi is not None
 
-    def harm(result: Json) -> str:
+    def harm(result: SettingResult) -> str:
         if labelled:
-            return f"accuracy is {percent(result['accuracy'])}"
-        return f"{percent(result['flips'])} of the votes flip"
+            return f"accuracy is {percent(result.accuracy)}"
+        return f"{percent(result.flips)} of the votes flip"
 
-    hurt = [r for r in curve if (r["pi"] if labelled else r["flips"] / 2) > _BEARABLE]
-    borne = [r for r in curve if r["sigma"] and (not hurt or r["sigma"] < hurt[0]["sigma"])]
-    parts = [f"it bears σ = {borne[-1]['sigma']:g} ({harm(borne[-1])})"] if borne else []
+    hurt = [r for r in curve if (r.flips / 2 if r.pi is None else r.pi) > _BEARABLE]
+    borne = [r for r in curve if r.sigma and (not hurt or r.sigma < hurt[0].sigma)]
+    parts = [f"it bears σ = {borne[-1].sigma:g} ({harm(borne[-1])})"] if borne else []
     for result in [*hurt[:1], *hurt[1:][-1:]] or ([] if borne else curve[:1]):
-        parts.append(f"at σ = {result['sigma']:g}, {harm(result)}")
+        parts.append(f"at σ = {result.sigma:g}, {harm(result)}")
     return f"Under {name}: {'; '.join(parts)}."
 
 
-def _trust(summary: Json) -> list[str]:
-    baseline = summary["max_softmax_auroc"]
-    sound = [r for r in summary["results"] if is_sound(r) and r["entropy_auroc"] is not None]
+def _trust(summary: AuditSummary) -> list[str]:
+    baseline = summary.max_softmax_auroc
+    sound = [
+        (r.entropy_auroc, r) for r in summary.results if is_sound(r) and r.entropy_auroc is not None
+    ]
     if baseline is None or not sound:
         return []
-    best = max(sound, key=lambda result: result["entropy_auroc"])
-    found = best["entropy_auroc"]
+    found, best = max(sound, key=lambda pair: pair[0])
     worth = "can't be trusted to find" if found < 0.6 else "finds"
-    rival = (
-        "better" if baseline > found + 0.005 else "worse" if baseline < found - 0.005 else "as well"
-    )
+    rival = "better" if baseline > found else "worse"
+    if abs(baseline - found) <= 0.005:
+        rival = "as well"
     return [
         f"Vote entropy {worth} the clean model's errors: its AUROC is at best {found:.3f}, under "
         f"{setting_name(best)}. Max softmax, which is free, does {rival} ({baseline:.3f})."
     ]
 
 
-def _next_step(summary: Json) -> str:
-    if summary["clean_accuracy"] is None:
+def _next_step(summary: AuditSummary) -> str:
+    if summary.clean_accuracy is None:
         return "Next: look at the least stable images, and add labels to get PI and PSI."
-    layers = "" if summary["fragility"] else "`--layers each` finds the fragile blocks, and "
+    layers = "" if summary.fragility else "`--layers each` finds the fragile blocks, and "
     return f"Next: {layers}`shaken calibrate` says which answers to accept unseen."

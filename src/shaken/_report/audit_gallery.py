@@ -9,9 +9,10 @@ import numpy as np
 from shaken._report.page import Gallery, Section, Tile
 from shaken._report.words import noise_name, setting_name
 from shaken._stats import Array
+from shaken._stats.audit_summary import SettingResult
 from shaken._stats.stability import PerImage, Votes
 from shaken._stats.votes import INVALID
-from shaken._store.files import Json
+from shaken._store.audit import AuditSummary
 
 _MOST_PICTURES = 600
 _MOST_SUSPECTS = 18
@@ -25,27 +26,27 @@ class Shown:
     example: int
 
     def rows(self) -> list[int]:
-        by_class = [row for least, most in self.extremes.values() for row in least + most]
-        return [*by_class, *self.suspects, self.example]
+        rows = [*self.suspects, self.example]
+        for least, most in self.extremes.values():
+            rows += least + most
+        return rows
 
 
 def shaken_picture_name(setting: int) -> str:
     return f"/shaken/{setting}"
 
 
-def is_sound(result: Json) -> bool:
+def is_sound(result: SettingResult) -> bool:
     """Whether low entropy here can mean stability."""
-    return result["sigma"] > 0 and not result["fallback_classes"] and not result["invalid_votes"]
+    return result.sigma > 0 and not result.fallback_classes and not result.invalid_votes
 
 
-def choose_shown(summary: Json, found: Votes, images: list[PerImage]) -> Shown:
-    results = summary["results"]
-    sound = [at for at, result in enumerate(results) if is_sound(result)] or list(
-        range(len(results))
-    )
+def choose_shown(results: list[SettingResult], found: Votes, images: list[PerImage]) -> Shown:
+    sound = [at for at, result in enumerate(results) if is_sound(result)]
+    sound = sound or list(range(len(results)))
     # Where about a fifth of the votes flip, stable and unstable images are both plentiful.
-    focus = min(sound, key=lambda at: abs(results[at]["flips"] - 0.2))
-    here, groups = images[focus], found.clean if found.labels is None else found.labels
+    focus = min(sound, key=lambda at: abs(results[at].flips - 0.2))
+    here, groups = images[focus], found.groups
     order = np.lexsort((here.certainty, -here.entropy, -here.flips, groups))
     members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
     members.sort(key=lambda rows: -here.flips[rows].mean())
@@ -67,33 +68,33 @@ def choose_shown(summary: Json, found: Votes, images: list[PerImage]) -> Shown:
 def _tally(votes: Array, names: Sequence[str]) -> str:
     counts = Counter(votes.tolist()).most_common()
     parts = [f"{count}× {'invalid' if at == INVALID else names[at]}" for at, count in counts[:3]]
-    return ", ".join(parts + ["…"] * (len(counts) > 3))
+    if len(counts) > 3:
+        parts.append("…")
+    return ", ".join(parts)
 
 
 def galleries(
-    summary: Json, names: Sequence[str], found: Votes, shown: Shown, pictures: dict[str, bytes]
+    summary: AuditSummary,
+    names: Sequence[str],
+    found: Votes,
+    shown: Shown,
+    pictures: dict[str, bytes],
 ) -> list[Section]:
-    results = summary["results"]
+    results = summary.results
     where = setting_name(results[shown.focus])
 
     def tile(row: int, heading: str) -> Tile:
         votes = _tally(found.votes[shown.focus][row], names)
         return Tile(pictures.get(found.ids[row]), found.ids[row], [heading, votes])
 
-    by_class = [
-        (
-            names[at],
-            [
-                *(tile(row, "least stable") for row in least),
-                *(tile(r, "most stable") for r in most),
-            ],
-        )
-        for at, (least, most) in shown.extremes.items()
-    ]
+    by_class = []
+    for at, (least, most) in shown.extremes.items():
+        tiles = [tile(row, "least stable") for row in least]
+        by_class.append((names[at], tiles + [tile(row, "most stable") for row in most]))
     example, strips = found.ids[shown.example], dict[str, list[Tile]]()
-    for at, result in sorted(enumerate(results), key=lambda pair: pair[1]["sigma"]):
+    for at, result in sorted(enumerate(results), key=lambda pair: pair[1].sigma):
         picture = pictures.get(shaken_picture_name(at), pictures.get(example))
-        lines = [f"σ = {result['sigma']:g}", _tally(found.votes[at][shown.example], names)]
+        lines = [f"σ = {result.sigma:g}", _tally(found.votes[at][shown.example], names)]
         strips.setdefault(noise_name(result), []).append(Tile(picture, "", lines))
     sections = [
         Section(

@@ -1,6 +1,10 @@
 """Figures in one style, without pyplot's global state."""
 
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, which stay apart under colour blindness. Markers differ as well.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -8,7 +12,7 @@ MARKERS = ("o", "s", "^", "D", "v", "P", "*", "<", ">", "h")
 GREY = "#8a929c"
 
 
-def canvas(*axes: tuple[str, str], height: float = 3.4) -> tuple[Any, list[Any]]:
+def canvas(*axes: tuple[str, str], height: float = 3.4) -> "tuple[Figure, list[Axes]]":
     """A figure with one plot for each pair of axis labels."""
     from matplotlib.figure import Figure
 
@@ -21,26 +25,35 @@ def canvas(*axes: tuple[str, str], height: float = 3.4) -> tuple[Any, list[Any]]
     return figure, plots
 
 
-def style(index: int) -> dict[str, Any]:
+class Style(TypedDict):
+    color: str
+    marker: str
+
+
+def style(index: int) -> Style:
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
 
 
 def literal(text: str, most: int = 34) -> str:
     """A user's text, safe from Matplotlib's maths, and from legends that hide `_names`."""
     text = text if len(text) <= most else text[: most - 1] + "…"
-    return ("\u200b" if text.startswith("_") else "") + text.replace("$", r"\$")
+    if text.startswith("_"):
+        text = "\u200b" + text
+    return text.replace("$", r"\$")
 
 
-def legend(figure: Any, plot: Any) -> None:
+def legend(figure: "Figure", plot: "Axes") -> None:
     figure.legend(
         *plot.get_legend_handles_labels(), loc="outside right upper", frameon=False, fontsize=8
     )
 
 
-def class_ticks(plot: Any, classes: list[str]) -> None:
+def class_ticks(plot: "Axes", classes: list[str]) -> None:
     """For bars of shares, one place a class."""
     names = [literal(name, 18) for name in classes]
-    slanted = {"rotation": 40, "ha": "right"} if max(map(len, names)) * len(names) > 70 else {}
-    plot.set_xticks(range(len(names)), names, fontsize=9, **slanted)
+    plot.set_xticks(range(len(names)), names, fontsize=9)
+    if max(map(len, names)) * len(names) > 70:
+        for label in plot.get_xticklabels():
+            label.set(rotation=40, ha="right")
     plot.set_ylim(0, 1.02)
     plot.xaxis.grid(False)

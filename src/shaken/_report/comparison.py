@@ -8,42 +8,23 @@ from shaken._report.audit_figures import against_sigma
 from shaken._report.audit_findings import curves_of
 from shaken._report.page import Page, Plot, Section
 from shaken._report.words import setting_name, with_interval
-from shaken._store.files import Json
+from shaken._stats.audit_summary import Figures
+from shaken._store.audit import AuditSummary, ComparisonSummary
 
 _MOST_CURVES_A_RUN = 3
 
 
-def comparison_page(summary: Json, audits: list[Json]) -> Page:
-    results = summary["results"]
-    key, harm = (
-        ("flips", "flips {} votes") if results[0]["pi"] is None else ("pi", "loses {} accuracy")
-    )
+def comparison_page(summary: ComparisonSummary, audits: list[AuditSummary]) -> Page:
+    results = summary.results
     findings = []
-    if summary["clean_accuracy"] is not None:
-        gain = with_interval(summary["clean_accuracy"], summary["clean_accuracy_interval"])
+    if summary.clean_accuracy is not None:
+        gain = with_interval(summary.clean_accuracy, summary.clean_accuracy_interval)
         findings.append(f"B's clean accuracy differs from A's by {gain}.")
-    bounded = [(result, result["intervals"][key]) for result in results if result["intervals"][key]]
-    clear = {
-        "more": [result for result, (low, _) in bounded if low > 0],
-        "fewer" if key == "flips" else "less": [
-            result for result, (_, high) in bounded if high < 0
-        ],
-    }
-    for word, cases in clear.items():
-        if cases:
-            most = max(cases, key=lambda result: abs(result[key]))
-            findings.append(
-                f"B {harm.format(word)} than A in {len(cases)} of {len(results)} settings, most "
-                f"clearly under {setting_name(most)} "
-                f"({with_interval(most[key], most['intervals'][key])})."
-            )
-    if not any(clear.values()):
-        findings.append("Under noise, no difference between them is beyond sampling error.")
-    curves = {
-        f"{letter}: {name}": curve
-        for letter, audit in zip("AB", audits, strict=True)
-        for name, curve in list(curves_of(audit["results"]).items())[:_MOST_CURVES_A_RUN]
-    }
+    findings += _clear_differences(results)
+    curves = {}
+    for letter, audit in zip("AB", audits, strict=True):
+        for name, curve in list(curves_of(audit.results).items())[:_MOST_CURVES_A_RUN]:
+            curves[f"{letter}: {name}"] = curve
     note = (
         "B minus A, with paired 95% intervals. A difference beyond its ± is unlikely to be chance."
     )
@@ -54,10 +35,30 @@ def comparison_page(summary: Json, audits: list[Json]) -> Page:
     )
     return Page(
         "Comparison",
-        f"B ({summary['models'][1]}) minus A ({summary['models'][0]}), on {summary['images']:,} "
-        "images",
+        f"B ({summary.models[1]}) minus A ({summary.models[0]}), on {summary.images:,} images",
         findings,
         [headline_table(results)],
         [Section("Differences", [plot, *(replace(t, note=note) for t in figure_tables(results))])],
-        summary["warnings"],
+        summary.warnings,
     )
+
+
+def _clear_differences(results: list[Figures]) -> list[str]:
+    more, less = "loses more accuracy", "loses less accuracy"
+    if results[0].pi is None:
+        more, less = "flips more votes", "flips fewer votes"
+    clear: dict[str, list[tuple[float, str]]] = {more: [], less: []}
+    for result in results:
+        value, interval = result.pi, result.intervals.pi
+        if value is None:
+            value, interval = result.flips, result.intervals.flips
+        if interval is not None and not interval[0] <= 0 <= interval[1]:
+            where = f"{setting_name(result)} ({with_interval(value, interval)})"
+            clear[more if value > 0 else less].append((abs(value), where))
+    findings = [
+        f"B {harm} than A in {len(cases)} of {len(results)} settings, most clearly under "
+        f"{max(cases)[1]}."
+        for harm, cases in clear.items()
+        if cases
+    ]
+    return findings or ["Under noise, no difference between them is beyond sampling error."]

@@ -1,6 +1,7 @@
 """The pages of a gate and of a triage."""
 
 from functools import partial
+from typing import NamedTuple
 
 from shaken._report.gate_figures import (
     MOST_CLASSES,
@@ -11,34 +12,40 @@ from shaken._report.gate_figures import (
 )
 from shaken._report.page import Gallery, Page, Part, Plot, Section, Table, Tile
 from shaken._report.words import number, percent, series, skipped
-from shaken._store.files import Json
+from shaken._stats.gate_summary import ClassMisses, RatedScore
+from shaken._store.gate import CheckedTriage, GateSummary, TriageSummary
 
 _CLASSES_IN_A_TERMINAL = 12
 
 
-def gate_page(summary: Json, queue: list[Json], pictures: dict[str, bytes]) -> Page:
-    candidates = sorted(summary["candidates"], key=lambda candidate: candidate["aurc"])
+class Queued(NamedTuple):
+    """An image in the review queue."""
+
+    image: str
+    prediction: str | None
+    p_correct: float | None
+    label: str | None = None
+
+
+def gate_page(summary: GateSummary, queue: list[Queued], pictures: dict[str, bytes]) -> Page:
+    candidates = sorted(summary.candidates, key=lambda candidate: candidate.aurc)
     classes = sorted(
-        summary["classes"],
-        key=lambda row: (row["max_miss"] is None, -(row["miss_rate"] or 0), not row["images"]),
+        summary.classes,
+        key=lambda row: (row.max_miss is None, -(row.miss_rate or 0), not row.images),
     )
-    notable = [
-        c
-        for at, c in enumerate(candidates)
-        if at < 3 or c["free"] or c["score"] == summary["score"]
-    ]
-    reliability = summary["reliability"]
+    notable = [c for at, c in enumerate(candidates) if at < 3 or c.free or c.score == summary.score]
+    reliability = summary.reliability
     chances: list[Part] = [
         Plot(
             "reliability",
             f"On the diagonal, p_correct means what it says. On the certifying images, ECE is "
-            f"{number(reliability['ece'])} and the Brier score {number(reliability['brier'])}.",
+            f"{number(reliability.ece)} and the Brier score {number(reliability.brier)}.",
             partial(reliability_diagram, reliability),
         )
     ]
-    if summary["entropy_map"]:
-        note = f"The accuracy to expect at each entropy, for {summary['entropy_map']['score']}."
-        chances.append(Plot("entropy map", note, partial(entropy_map, summary["entropy_map"])))
+    if summary.entropy_map:
+        note = f"The accuracy to expect at each entropy, for {summary.entropy_map.score}."
+        chances.append(Plot("entropy map", note, partial(entropy_map, summary.entropy_map)))
     sections = [
         Section(
             "Misses for each true class",
@@ -47,9 +54,7 @@ def gate_page(summary: Json, queue: list[Json], pictures: dict[str, bytes]) -> P
                     "coverage per class",
                     "The share of each class that is accepted, rightly or wrongly; the rest is "
                     "reviewed.",
-                    partial(
-                        class_coverage, [row for row in classes if row["images"]][:MOST_CLASSES]
-                    ),
+                    partial(class_coverage, [row for row in classes if row.images][:MOST_CLASSES]),
                 ),
                 _misses(classes, summary),
             ],
@@ -69,74 +74,78 @@ def gate_page(summary: Json, queue: list[Json], pictures: dict[str, bytes]) -> P
         Section("What p_correct is worth", chances),
         *_queue(queue, pictures),
     ]
+    findings = [*_verdict(summary), _about_score(summary), *_about_classes(classes)]
+    if summary.certified:
+        findings.append("Next: run `shaken triage` on new images.")
+    others = "others, one of each group," if summary.grouped else "others"
     return Page(
-        f"Gate for {summary['model']}",
-        f"{summary['fitting_images']:,} images of {summary['data']} fit the score and "
-        f"{summary['certifying_images']:,} others{', one of each group,' * summary['grouped']} "
-        f"test the cut; {summary['duplicates']:,} duplicates dropped",
-        [
-            *_verdict(summary),
-            _about_score(summary),
-            *_about_classes(classes),
-            *["Next: run `shaken triage` on new images."] * summary["certified"],
-        ],
+        f"Gate for {summary.model}",
+        f"{summary.fitting_images:,} images of {summary.data} fit the score and "
+        f"{summary.certifying_images:,} {others} "
+        f"test the cut; {summary.duplicates:,} duplicates dropped",
+        findings,
         [_scores(notable, summary), _misses(classes[:_CLASSES_IN_A_TERMINAL], summary)],
         sections,
-        gate_cautions(summary) + skipped(summary["unreadable"]),
+        gate_cautions(summary) + skipped(summary.unreadable),
     )
 
 
-def _scores(candidates: list[Json], summary: Json) -> Table:
+def _scores(candidates: list[RatedScore], summary: GateSummary) -> Table:
+    def remark(row: RatedScore) -> str:
+        if row.score == summary.score:
+            return "free, chosen" if row.free else "chosen"
+        return "free" if row.free else ""
+
     return Table(
         "Cross-validated on the fitting images, with all draws. Lower AURC and AUGRC and higher "
         "AUROC are better.",
         ["score", "AURC", "AUGRC", "AUROC", ""],
         [
             [
-                row["score"],
-                *(number(row[key], 4) for key in ("aurc", "augrc", "auroc")),
-                ", ".join(["free"] * row["free"] + ["chosen"] * (row["score"] == summary["score"])),
+                row.score,
+                *(number(getattr(row, key), 4) for key in ("aurc", "augrc", "auroc")),
+                remark(row),
             ]
             for row in candidates
         ],
     )
 
 
-def _misses(classes: list[Json], summary: Json) -> Table:
+def _misses(classes: list[ClassMisses], summary: GateSummary) -> Table:
     return Table(
         "A miss is an image of the class that is accepted as another. Each bound holds alone with "
-        f"{summary['confidence']:.0%} confidence; only a limit is certified with the gate.",
+        f"{summary.confidence:.0%} confidence; only a limit is certified with the gate.",
         ["true class", "images", "accepted", "misses", "rate", "bound", "limit"],
         [
             [
-                row["class"],
-                str(row["images"]),
-                percent(row["coverage"]),
-                str(row["misses"]),
-                *(percent(row[key]) for key in ("miss_rate", "miss_bound", "max_miss")),
+                row.name,
+                str(row.images),
+                percent(row.coverage),
+                str(row.misses),
+                *(percent(getattr(row, key)) for key in ("miss_rate", "miss_bound", "max_miss")),
             ]
             for row in classes
         ],
     )
 
 
-def _verdict(summary: Json) -> list[str]:
+def _verdict(summary: GateSummary) -> list[str]:
     misses = [
-        f"at most {percent(rate)} of {name} is missed" for name, rate in summary["max_miss"].items()
+        f"at most {percent(rate)} of {name} is missed" for name, rate in summary.max_miss.items()
     ]
     promise = series(
-        [f"at most {percent(summary['max_error'])} of accepted answers are wrong", *misses]
+        [f"at most {percent(summary.max_error)} of accepted answers are wrong", *misses]
     )
-    if summary["certified"]:
+    if summary.certified:
         return [
-            f"Certified: with {100 * summary['confidence']:g}% confidence, {promise}, on images "
+            f"Certified: with {100 * summary.confidence:g}% confidence, {promise}, on images "
             "like these.",
-            f"It accepts {percent(summary['coverage'])} of the images, of which "
-            f"{percent(summary['error'])} were wrong here. Accepting all would make that "
-            f"{percent(1 - summary['clean_accuracy'])}.",
+            f"It accepts {percent(summary.coverage)} of the images, of which "
+            f"{percent(summary.error)} were wrong here. Accepting all would make that "
+            f"{percent(1 - summary.clean_accuracy)}.",
         ]
     aside = ", leaving the misses aside" if misses else ""
-    lowest, needed = summary["lowest_certifiable_error"], summary["labels_needed"]
+    lowest, needed = summary.lowest_certifiable_error, summary.labels_needed
     return [
         f"Not certified: these images can't show that {promise}. The gate reviews everything.",
         f"The lowest error that they can certify is {percent(lowest)}{aside}."
@@ -149,38 +158,35 @@ def _verdict(summary: Json) -> list[str]:
     ]
 
 
-def _about_score(summary: Json) -> str:
-    by_name = {candidate["score"]: candidate for candidate in summary["candidates"]}
-    chosen, passes = by_name[summary["score"]], summary["passes_per_image"]
-    if not chosen["free"]:
+def _about_score(summary: GateSummary) -> str:
+    by_name = {candidate.score: candidate for candidate in summary.candidates}
+    chosen, passes = by_name[summary.score], summary.passes_per_image
+    if not chosen.free:
         return (
-            f"The score is {summary['score']}, at {passes:.2f} passes an image. Its AURC on the "
-            f"certifying images is {number(summary['aurc'], 4)}, against "
-            f"{number(summary['baseline_aurc'], 4)} for max softmax."
+            f"The score is {summary.score}, at {passes:.2f} passes an image. Its AURC on the "
+            f"certifying images is {number(summary.aurc, 4)}, against "
+            f"{number(summary.baseline_aurc, 4)} for max softmax."
         )
-    tried = not all(candidate["free"] for candidate in by_name.values())
-    why = " Shaking did not clearly earn its cost." * tried
-    return f"The score is {summary['score']}, which takes one pass.{why}"
+    tried = not all(candidate.free for candidate in by_name.values())
+    why = " Shaking did not clearly earn its cost." if tried else ""
+    return f"The score is {summary.score}, which takes one pass.{why}"
 
 
-def _about_classes(classes: list[Json]) -> list[str]:
-    worst = max(classes, key=lambda row: row["miss_rate"] or 0)
-    if not worst["misses"]:
+def _about_classes(classes: list[ClassMisses]) -> list[str]:
+    worst = max(classes, key=lambda row: row.miss_rate or 0)
+    if not worst.misses:
         return []
     return [
-        f"The class missed most is {worst['class']}: {worst['misses']} of {worst['images']} "
-        "images, "
-        f"so its true rate may be up to {percent(worst['miss_bound'])}.",
+        f"The class missed most is {worst.name}: {worst.misses} of {worst.images} images, "
+        f"so its true rate may be up to {percent(worst.miss_bound)}.",
     ]
 
 
-def gate_cautions(summary: Json) -> list[str]:
+def gate_cautions(summary: GateSummary) -> list[str]:
     hidden = [
-        f"{row['class']} ({row['misses']} of {row['images']})"
-        for row in summary["classes"]
-        if row["max_miss"] is None
-        and row["misses"] >= 2
-        and row["miss_rate"] > 3 * summary["max_error"]
+        f"{row.name} ({row.misses} of {row.images})"
+        for row in summary.classes
+        if row.max_miss is None and row.misses >= 2 and (row.miss_rate or 0) > 3 * summary.max_error
     ]
     if not hidden:
         return []
@@ -190,41 +196,32 @@ def gate_cautions(summary: Json) -> list[str]:
     ]
 
 
-def _queue(queue: list[Json], pictures: dict[str, bytes]) -> list[Section]:
-    tiles = [
-        Tile(
-            pictures.get(row["image"]),
-            row["image"],
-            [
-                f"{row['prediction']}? {percent(row['p_correct'])}"
-                if row["prediction"]
-                else "no answer",
-                *([f"labelled {row['label']}"] if "label" in row else []),
-            ],
-        )
-        for row in queue
-    ]
+def _queue(queue: list[Queued], pictures: dict[str, bytes]) -> list[Section]:
+    tiles = []
+    for row in queue:
+        lines = [f"{row.prediction}? {percent(row.p_correct)}" if row.prediction else "no answer"]
+        if row.label is not None:
+            lines.append(f"labelled {row.label}")
+        tiles.append(Tile(pictures.get(row.image), row.image, lines))
     note = "The least trusted images, with the model's answer and the chance that it is right."
     return [Section("The review queue", [Gallery(note, [("", tiles)])])] if tiles else []
 
 
-def triage_page(summary: Json, queue: list[Json], pictures: dict[str, bytes]) -> Page:
+def triage_page(summary: TriageSummary, queue: list[Queued], pictures: dict[str, bytes]) -> Page:
+    doubt = ", but drift makes that unreliable" if summary.drift else ""
     findings = [
-        f"{percent(summary['coverage'])} are accepted and the rest go to review, at "
-        f"{summary['passes_per_image']:.2f} passes an image.",
-        f"The estimated accuracy of all answers is {percent(summary['estimated_accuracy'])}"
-        + ", but drift makes that unreliable." * summary["drift"]
-        + "." * (not summary["drift"]),
+        f"{percent(summary.coverage)} are accepted and the rest go to review, at "
+        f"{summary.passes_per_image:.2f} passes an image.",
+        f"The estimated accuracy of all answers is {percent(summary.estimated_accuracy)}{doubt}.",
     ]
-    if "aurc" in summary:
+    if isinstance(summary, CheckedTriage):
         findings.append(
-            f"By the labels it is {percent(summary['accuracy'])}, and {percent(summary['error'])} "
-            "of the "
-            f"accepted answers are wrong, against a limit of {percent(summary['max_error'])}. AURC "
-            "is "
-            f"{number(summary['aurc'], 4)}; max softmax has {number(summary['baseline_aurc'], 4)}."
+            f"By the labels it is {percent(summary.accuracy)}, and {percent(summary.error)} "
+            f"of the accepted answers are wrong, against a limit of {percent(summary.max_error)}. "
+            f"AURC is {number(summary.aurc, 4)}; "
+            f"max softmax has {number(summary.baseline_aurc, 4)}."
         )
-    cautions = summary["warnings"] + skipped(summary["unreadable"])
+    cautions = summary.warnings + skipped(summary.unreadable)
     return Page(
-        "Triage", f"{summary['images']:,} images", findings, (), _queue(queue, pictures), cautions
+        "Triage", f"{summary.images:,} images", findings, (), _queue(queue, pictures), cautions
     )

@@ -1,41 +1,45 @@
 """A gate's figures."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from shaken._report.canvas import COLOURS, GREY, canvas, class_ticks, legend, literal
-from shaken._store.files import Json
+from shaken._stats.gate_summary import ClassMisses, EntropyMap, GateFigures
+from shaken._stats.ranking import Reliability
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MOST_CLASSES = 25
 
 
-def risk_coverage_curves(summary: Json) -> Any:
+def risk_coverage_curves(summary: GateFigures) -> "Figure":
     figure, (plot,) = canvas(("coverage", "error among accepted images"), height=4.2)
-    ranked = sorted(summary["candidates"], key=lambda candidate: candidate["aurc"])
-    best_entropy = next((c["score"] for c in ranked if c["score"].startswith("entropy")), None)
-    named = [summary["score"], "max-softmax", "max-logit-pnorm", best_entropy, ranked[0]["score"]]
+    ranked = sorted(summary.candidates, key=lambda candidate: candidate.aurc)
+    best_entropy = next((c.score for c in ranked if c.score.startswith("entropy")), None)
+    named = [summary.score, "max-softmax", "max-logit-pnorm", best_entropy, ranked[0].score]
     named = list(dict.fromkeys(filter(None, named)))
     for candidate in ranked:
-        curve, name = np.transpose(candidate["risk_coverage"]), candidate["score"]
+        curve, name = np.transpose(candidate.risk_coverage), candidate.score
         if name in named:
             at = named.index(name)
-            label = f"{literal(name, 40)} ({candidate['aurc']:.4f})"
+            label = f"{literal(name, 40)} ({candidate.aurc:.4f})"
             dashes = ("-", "--", "-.", ":", "-")[at]
             plot.plot(*curve, dashes, color=COLOURS[at], label=label, lw=2, zorder=9 - at)
         else:
             plot.plot(*curve, color=GREY, lw=0.5, alpha=0.4)
-    plot.axhline(summary["max_error"], color="black", lw=1, label="the limit")
+    plot.axhline(summary.max_error, color="black", lw=1, label="the limit")
     plot.set(xlim=(0, 1), ylim=(0, None))
     legend(figure, plot)
     return figure
 
 
-def reliability_diagram(reliability: Json) -> Any:
+def reliability_diagram(reliability: Reliability) -> "Figure":
     figure, (plot, counts) = canvas(("p_correct", "share that is right"), ("p_correct", "images"))
-    stated, seen, images = (
-        [row[key] for row in reliability["bins"]] for key in ("p_correct", "accuracy", "images")
-    )
+    stated = [row.p_correct for row in reliability.bins]
+    seen = [row.accuracy for row in reliability.bins]
+    images = [row.images for row in reliability.bins]
     plot.plot([0, 1], [0, 1], "--", color=GREY)
     plot.plot(stated, seen, "o-", color=COLOURS[0])
     counts.bar(
@@ -49,15 +53,15 @@ def reliability_diagram(reliability: Json) -> Any:
     return figure
 
 
-def entropy_map(fitted: Json) -> Any:
+def entropy_map(fitted: EntropyMap) -> "Figure":
     figure, (plot,) = canvas(("entropy of the votes (nats)", "accuracy"))
-    across, means = np.transpose([[w["entropy"], w["accuracy"]] for w in fitted["windows"]])
+    across, means = np.transpose([[w.entropy, w.accuracy] for w in fitted.windows])
     plot.plot(across, means, "x", color=COLOURS[1], markersize=9, mew=2, label="window means")
-    plot.plot(*np.transpose(fitted["monotone"]), color=COLOURS[0], label="monotone fit")
-    if line := fitted["regression"]:
+    plot.plot(*np.transpose(fitted.monotone), color=COLOURS[0], label="monotone fit")
+    if line := fitted.regression:
         plot.plot(
             across,
-            line["intercept"] + line["slope"] * across,
+            line.intercept + line.slope * across,
             "--",
             color=COLOURS[1],
             label="regression",
@@ -67,12 +71,12 @@ def entropy_map(fitted: Json) -> Any:
     return figure
 
 
-def class_coverage(classes: list[Json]) -> Any:
+def class_coverage(classes: list[ClassMisses]) -> "Figure":
     figure, (plot,) = canvas(("", "share of the class's images"))
-    missed = np.array([row["miss_rate"] for row in classes])
-    places, covered = range(len(classes)), np.array([row["coverage"] for row in classes])
+    missed = np.array([row.miss_rate for row in classes])
+    places, covered = range(len(classes)), np.array([row.coverage for row in classes])
     plot.bar(places, covered - missed, bottom=missed, color=COLOURS[5], label="accepted and right")
     plot.bar(places, missed, color=COLOURS[1], hatch="//", label="accepted and wrong")
-    class_ticks(plot, [row["class"] for row in classes])
+    class_ticks(plot, [row.name for row in classes])
     legend(figure, plot)
     return figure

@@ -1,6 +1,9 @@
 """The pages of thresholds and of label sets."""
 
+from collections.abc import Mapping
 from functools import partial
+
+import pyarrow as pa
 
 from shaken._report.page import Gallery, Page, Part, Plot, Section, Table, Tile
 from shaken._report.threshold_figures import (
@@ -11,7 +14,9 @@ from shaken._report.threshold_figures import (
     two_normals,
 )
 from shaken._report.words import number, percent
-from shaken._store.files import Json
+from shaken._stats.sets import MaybeSetFigures, SetFigures
+from shaken._stats.thresholds import ThresholdSummary
+from shaken._store.labelling import LabelSummary, ThresholdsRecord
 
 _FIGURES = {
     "F1": "f1",
@@ -22,54 +27,50 @@ _FIGURES = {
 }
 
 
-def _rules_table(note: str, rules: dict[str, Json]) -> Table:
+def _rules_table(note: str, rules: Mapping[str, SetFigures | MaybeSetFigures]) -> Table:
     rows = [
-        [rule, *(number(figures[key]) for key in _FIGURES.values())]
+        [rule, *(number(getattr(figures, key)) for key in _FIGURES.values())]
         for rule, figures in rules.items()
     ]
     return Table(note, ["rule", *_FIGURES], rows)
 
 
-def label_page(summary: Json) -> Page:
-    findings = [
-        ", ".join(f"{count:,} {status}" for status, count in summary["status"].items()) + "."
-    ]
+def label_page(summary: LabelSummary) -> Page:
+    findings = [", ".join(f"{count:,} {status}" for status, count in summary.status.items()) + "."]
     tables = []
-    if "f1" in summary:
-        trivial = {
-            name.replace("_", " "): figures for name, figures in summary["baselines"].items()
-        }
+    if summary.f1 is not None and summary.baselines is not None:
+        trivial = {name.replace("_", " "): figures for name, figures in summary.baselines.items()}
         tables = [
-            _rules_table("Beside the trivial rules.", {str(summary["rule"]): summary} | trivial)
+            _rules_table("Beside the trivial rules.", {str(summary.rule): summary, **trivial})
         ]
-        best = max(trivial, key=lambda name: trivial[name]["f1"])
-        verdict = "beats" if summary["f1"] > trivial[best]["f1"] else "does not beat"
+        best = max(trivial, key=lambda name: trivial[name].f1)
+        verdict = "beats" if summary.f1 > trivial[best].f1 else "does not beat"
         findings.append(
-            f"On {summary['labelled']:,} labelled pictures its F1 {verdict} naming {best}."
+            f"On {summary.labelled:,} labelled pictures its F1 {verdict} naming {best}."
         )
-    sections = [Section("Against the truth", tables)] * len(tables)
+    sections = [Section("Against the truth", tables)] if tables else []
     return Page(
         "Label sets",
-        f"{summary['images']:,} pictures, rule {summary['rule']}",
+        f"{summary.images:,} pictures, rule {summary.rule}",
         findings,
         tables,
         sections,
     )
 
 
-def thresholds_page(record: Json, table: Json, pictures: dict[str, bytes]) -> Page:
-    summary = record["summary"]
-    roc, tuned = summary["roc"], summary["tuned"]
+def thresholds_page(record: ThresholdsRecord, table: pa.Table, pictures: dict[str, bytes]) -> Page:
+    summary = record.summary
+    roc, tuned = summary.roc, summary.tuned
     rules = _rules_table(
         "Each rule on the labelled pictures themselves, micro-averaged unless marked.",
-        summary["rules"],
+        summary.rules,
     )
     first: list[Part] = [
         Plot(
             "two normals",
             "Method 1 fits a normal to each group of scores. Where a curve misses its bars, the "
             "fit is poor.",
-            partial(two_normals, roc, record["histograms"]),
+            partial(two_normals, roc, record.histograms),
         ),
         Plot(
             "ROC family",
@@ -77,9 +78,9 @@ def thresholds_page(record: Json, table: Json, pictures: dict[str, bytes]) -> Pa
             partial(roc_family, summary),
         ),
     ]
-    if summary["best"]:
+    if summary.best:
         note = "The paper's T is 0.5 plus this distance. It rates the curve, and is no cut."
-        first.append(Plot("knee", note, partial(knee_of_best, summary["best"])))
+        first.append(Plot("knee", note, partial(knee_of_best, summary.best)))
     counts = ("true_positives", "false_positives", "false_negatives", "true_negatives")
     first.append(
         Table(
@@ -87,30 +88,31 @@ def thresholds_page(record: Json, table: Json, pictures: dict[str, bytes]) -> Pa
             "by luck.",
             ["T", *(name.replace("_", " ") for name in counts), "AUC"],
             [
-                [f"{c['split']:.2f}", *(str(c[name]) for name in counts), number(c["auc"])]
-                for c in summary["roc_sweep"]
+                [f"{c.split:.2f}", *(str(getattr(c, name)) for name in counts), number(c.auc)]
+                for c in summary.roc_sweep
             ],
         )
     )
+    knees = table["knee"].to_pylist()
     third = [
         Plot(
             "sorted scores",
             "Six pictures' scores, from low to high. The classes to the right of a ring are named.",
-            partial(sorted_scores, record["sorted_scores"], table["knee"]),
+            partial(sorted_scores, record.sorted_scores, knees),
         ),
         Plot(
             "knee against top score",
             "Each dot is a picture. The paper trusts the knee to the right of the line.",
-            partial(knee_against_top, table["top_score"], table["knee"], len(record["classes"])),
+            partial(knee_against_top, table["top_score"].to_pylist(), knees, len(record.classes)),
         ),
     ]
     overview: list[Part] = [rules]
-    if tuned["cuts"] and tuned["kind"] != "shared":
+    if tuned.cuts and tuned.kind != "shared":
         overview.append(
             Table(
                 "The tuned cuts.",
                 ["class", "cut"],
-                [[k, f"{v:.4g}"] for k, v in tuned["cuts"].items()],
+                [[k, f"{v:.4g}"] for k, v in tuned.cuts.items()],
             )
         )
     sections = [
@@ -119,17 +121,15 @@ def thresholds_page(record: Json, table: Json, pictures: dict[str, bytes]) -> Pa
         Section("Method 3: the knee", third),
     ]
     tiles = [
-        Tile(pictures[image], image, _verdicts(truth, named))
-        for image, truth, named in zip(table["image"], table["labels"], table["named"], strict=True)
-        if image in pictures
+        Tile(pictures[row["image"]], row["image"], _verdicts(row["labels"], row["named"]))
+        for row in table.to_pylist()
+        if row["image"] in pictures
     ]
     if tiles:
-        note = (
-            f"What the rule {record['shown_rule']} names: ✓ rightly, ✗ wrongly; and what it misses."
-        )
+        note = f"What the rule {record.shown_rule} names: ✓ rightly, ✗ wrongly; and what it misses."
         sections.append(Section("Pictures and their label sets", [Gallery(note, [("", tiles)])]))
-    subtitle = f"{summary['images']:,} labelled pictures, {len(record['classes']):,} classes"
-    views = (record["origin"] or {}).get("views")
+    subtitle = f"{summary.images:,} labelled pictures, {len(record.classes):,} classes"
+    views = None if record.origin is None else record.origin.views
     return Page("Thresholds", subtitle, _findings(summary, views), [rules], sections)
 
 
@@ -138,51 +138,50 @@ def _verdicts(truth: list[str], named: list[str]) -> list[str]:
     return (lines + [f"missed {name}" for name in truth if name not in named])[:10]
 
 
-def _findings(summary: Json, views: int | None) -> list[str]:
-    roc, tuned, best, large = (summary[key] for key in ("roc", "tuned", "best", "best_of_large"))
-    trivial = max(("all classes", "top 1"), key=lambda rule: summary["rules"][rule]["f1"])
-    rival = f"naming {trivial} gives {number(summary['rules'][trivial]['f1'])}"
+def _findings(summary: ThresholdSummary, views: int | None) -> list[str]:
+    roc, tuned, best, large = summary.roc, summary.tuned, summary.best, summary.best_of_large
+    trivial = max(("all classes", "top 1"), key=lambda rule: summary.rules[rule].f1)
+    rival = f"naming {trivial} gives {number(summary.rules[trivial].f1)}"
     found = []
-    if promise := tuned["guarantee"]:
-        measure = "recall" if "min_recall" in promise else "precision"
-        least, sure = percent(promise[f"min_{measure}"]), 100 * promise["confidence"]
-        count = f"{promise['pictures']:,}"
+    if promise := tuned.guarantee:
+        measure = "precision" if promise.min_recall is None else "recall"
+        least, sure = percent(promise.min_recall or promise.min_precision), 100 * promise.confidence
+        count = f"{promise.pictures:,}"
         claim = f"with {sure:g}% confidence that the {measure} is at least {least}"
         found.append(
-            f"Certified: {count} pictures show {claim}. F1 is {number(tuned['f1'])}; {rival}."
-            if promise["certified"]
+            f"Certified: {count} pictures show {claim}. F1 is {number(tuned.f1)}; {rival}."
+            if promise.certified
             else f"Not certified: {count} pictures can't show {claim}. Label more, or ask for less."
         )
     else:
         found.append(
-            f"The tuned cut ({tuned['kind']}) has a cross-validated F1 of "
-            f"{number(tuned['held_out_f1'])}; {rival}."
+            f"The tuned cut ({tuned.kind}) has a cross-validated F1 of "
+            f"{number(tuned.held_out_f1)}; {rival}."
         )
-    areas = number(roc["auc"]), number(summary["empirical_roc"]["auc"])
+    areas = number(roc.auc), number(summary.empirical_roc.auc)
     cut = (
-        "It has no cut: {no_cut}."
-        if roc["no_cut"]
-        else "Its knee cuts at {score_threshold:.3g}; the paper's T is {paper_threshold:.3f}."
+        f"It has no cut: {roc.no_cut}."
+        if roc.no_cut
+        else f"Its knee cuts at {roc.score_threshold:.3g}; "
+        f"the paper's T is {roc.paper_threshold:.3f}."
     )
-    found.append(
-        f"Method 1's AUC is {areas[0]}, the empirical one {areas[1]}. {cut.format_map(roc)}"
-    )
-    if best and best["method"] == 2:
+    found.append(f"Method 1's AUC is {areas[0]}, the empirical one {areas[1]}. {cut}")
+    if best and best.method == 2:
         among = "none"
         if large is not None:
-            among = "Method 1" if large["method"] == 1 else f"T = {large['split']:g}"
+            among = "Method 1" if large.method == 1 else f"T = {large.split:g}"
         found.append(
-            f"Method 2 wins at T = {best['split']:g} (AUC {number(best['auc'])}), from "
-            f"{best['true_positives']} "
-            f"and {best['false_positives']} values. With at least 30 a side, {among} wins."
+            f"Method 2 wins at T = {best.split:g} (AUC {number(best.auc)}), from "
+            f"{best.true_positives} and {best.false_positives} values. "
+            f"With at least 30 a side, {among} wins."
         )
     elif best:
         found.append("No curve of Method 2 beats Method 1.")
     found.append(
         "The top score reaches 0.35, where the paper trusts the knee, in "
-        f"{percent(summary['knee']['trusted'])} of the pictures."
+        f"{percent(summary.knee.trusted)} of the pictures."
     )
-    if tuned["cuts"]:
+    if tuned.cuts:
         found.append("Next: `shaken label --rule tuned` with these thresholds.")
     if views == 1:
         found.append("Next: `shaken predict --views 64` finds far more than one look does.")

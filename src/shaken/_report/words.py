@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shaken._store.files import Json
+from shaken._stats.audit_summary import Level, Place
 
 MISSING = "–"
 
@@ -23,13 +23,14 @@ def with_interval(value: float | None, interval: Sequence[float] | None) -> str:
     return f"{number(value)} ±{number((interval[1] - interval[0]) / 2)}"
 
 
-def noise_name(setting: Json) -> str:
-    whole = setting["layers"] in (None, "all")
-    return str(setting["noise"] if whole else f"{setting['noise']} on {setting['layers']}")
+def noise_name(setting: Place) -> str:
+    if setting.layers in (None, "all"):
+        return setting.noise
+    return f"{setting.noise} on {setting.layers}"
 
 
-def setting_name(setting: Json) -> str:
-    return f"{noise_name(setting)} at σ = {setting['sigma']:g}"
+def setting_name(setting: Level) -> str:
+    return f"{noise_name(setting)} at σ = {setting.sigma:g}"
 
 
 def series(names: Sequence[str]) -> str:

@@ -27,14 +27,21 @@ class Promise:
 class Judged:
     """Labelled images under a score."""
 
-    odds: Array  # the log-odds that the answer is right
+    log_odds: Array  # that the answer is right
     wrong: Array  # 0 or 1, or the chance of it
     labels: Array
 
+    def joined(self, other: "Judged") -> "Judged":
+        return Judged(
+            np.append(self.log_odds, other.log_odds),
+            np.append(self.wrong, other.wrong),
+            np.append(self.labels, other.labels),
+        )
+
     def p_values(self, cuts: Array, promise: Promise, scale: float = 1.0) -> Array:
         """For each cut, the largest p-value among the promise's parts, with counts scaled."""
-        order = np.argsort(-self.odds)
-        accepted = np.searchsorted(-self.odds[order], -cuts, "right")
+        order = np.argsort(-self.log_odds)
+        accepted = np.searchsorted(-self.log_odds[order], -cuts, "right")
 
         def errors(wrong: Array) -> Array:
             return np.asarray(np.append(0, np.cumsum(wrong[order]))[accepted] * scale)
@@ -47,9 +54,13 @@ class Judged:
         return worst
 
 
-def candidate_cuts(odds: Array) -> Array:
+def accepted_at(log_odds: Array, cut: float | None) -> Array:
+    return log_odds >= (math.inf if cut is None else cut)
+
+
+def candidate_cuts(log_odds: Array) -> Array:
     """From strict to lenient. Each lies between two scores, so float noise flips no tie."""
-    ranked = np.sort(odds[np.isfinite(odds)])[::-1]
+    ranked = np.sort(log_odds[np.isfinite(log_odds)])[::-1]
     gaps = np.flatnonzero(ranked[:-1] - ranked[1:] > 1e-6)
     wanted = np.searchsorted(gaps, np.linspace(0, len(ranked), _CUTS, endpoint=False))
     chosen = gaps[np.unique(wanted[wanted < len(gaps)])]
@@ -58,12 +69,12 @@ def candidate_cuts(odds: Array) -> Array:
 
 def _forecast(fitting: Judged, cuts: Array, promise: Promise, images: int) -> Array:
     """The p-values to expect from so many fresh images. The fitted chances smooth the errors."""
-    smoothed = replace(fitting, wrong=(fitting.wrong + expit(-fitting.odds)) / 2)
-    return smoothed.p_values(cuts, promise, images / len(fitting.odds))
+    smoothed = replace(fitting, wrong=(fitting.wrong + expit(-fitting.log_odds)) / 2)
+    return smoothed.p_values(cuts, promise, images / len(fitting.log_odds))
 
 
 def likely_cut(fitting: Judged, promise: Promise, images: int) -> float:
-    cuts = candidate_cuts(fitting.odds)
+    cuts = candidate_cuts(fitting.log_odds)
     expected = _forecast(fitting, cuts, promise, images)
     passing = np.flatnonzero(expected <= 1 - promise.confidence)
     return float(cuts[passing[-1] if len(passing) else np.argmin(expected)])
@@ -75,9 +86,11 @@ def certify(fitting: Judged, fresh: Judged, promise: Promise) -> float | None:
     The fitting images settle which cuts are tested and at what level; only `fresh` ones test them.
     Most of the level starts where a pass is likeliest, and the rest is spread in case that fails.
     """
-    cuts = candidate_cuts(fitting.odds)
+    cuts = candidate_cuts(fitting.log_odds)
     shares = np.full(len(cuts), (1 - _LEVEL_AT_BEST_START) / len(cuts))
-    shares[np.argmin(_forecast(fitting, cuts, promise, len(fresh.odds)))] += _LEVEL_AT_BEST_START
+    shares[np.argmin(_forecast(fitting, cuts, promise, len(fresh.log_odds)))] += (
+        _LEVEL_AT_BEST_START
+    )
     passed = passed_in_turn(fresh.p_values(cuts, promise), shares * (1 - promise.confidence))
     return float(cuts[passed][-1]) if passed.any() else None
 
@@ -94,12 +107,12 @@ def lowest_error(fitting: Judged, fresh: Judged, promise: Promise) -> float | No
 
 def images_needed(seen: Judged, promise: Promise, at_least: int) -> int | None:
     """About how many certifying images would do, if they erred as those seen; or None."""
-    cuts = candidate_cuts(seen.odds)
+    cuts = candidate_cuts(seen.log_odds)
     # A clean run at the top of a small sample is mostly luck, so count half an error more.
-    wrong = seen.wrong + 0.5 * (np.arange(len(seen.odds)) == np.argmax(seen.odds))
+    wrong = seen.wrong + 0.5 * (np.arange(len(seen.log_odds)) == np.argmax(seen.log_odds))
     level = _LEVEL_AT_BEST_START * (1 - promise.confidence)
     for judged in (replace(seen, wrong=wrong), seen):
         for images in at_least * 1.1 ** np.arange(1, 120):
-            if judged.p_values(cuts, promise, images / len(seen.odds)).min() <= level:
+            if judged.p_values(cuts, promise, images / len(seen.log_odds)).min() <= level:
                 return math.ceil(float(images))
     return None

@@ -7,6 +7,8 @@ from scipy.special import stdtrit
 
 from shaken._stats import Array
 
+Interval = tuple[float, float]
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -36,12 +38,14 @@ class Estimate:
         """Pearson's r between the terms of two means. None where either is constant."""
         if min(np.ptp(x.terms), np.ptp(y.terms)) < 1e-12:
             return None
-        x_spread, y_spread = float(x.terms.std()), float(y.terms.std())
-        value = float(np.mean((x.terms - x.value) * (y.terms - y.value)) / x_spread / y_spread)
+        x_deviation, y_deviation = float(x.terms.std()), float(y.terms.std())
+        value = float(
+            np.mean((x.terms - x.value) * (y.terms - y.value)) / x_deviation / y_deviation
+        )
 
         def influence(xs: Array, ys: Array) -> Array:
             # Centred anew for each draw left out, since a shift of all images changes no r.
-            u, v = (xs - xs.mean(0)) / x_spread, (ys - ys.mean(0)) / y_spread
+            u, v = (xs - xs.mean(0)) / x_deviation, (ys - ys.mean(0)) / y_deviation
             return np.asarray(u * v - value / 2 * (u * u + v * v))
 
         return cls(value, influence(x.terms, y.terms), influence(x.without, y.without))
@@ -53,7 +57,7 @@ class Estimate:
             self.without - times * other.without,
         )
 
-    def interval(self, *, cautious: bool = False) -> list[float] | None:
+    def interval(self, *, cautious: bool = False) -> Interval | None:
         """The 95% interval, or None with one image or one draw.
 
         The spread over images holds all the noise that is particular to an image. The jackknife
@@ -72,8 +76,8 @@ class Estimate:
         by_draws = max(jackknife - counted_twice, 0)
         variance = by_images + by_draws
         if variance < 1e-18:
-            return [self.value, self.value]
+            return self.value, self.value
         # Satterthwaite's degrees of freedom: ten draws measure their own spread poorly.
         freedom = variance**2 / (by_images**2 / (images - 1) + by_draws**2 / (draws - 1))
         reach = float(stdtrit(freedom, 0.975)) * variance**0.5
-        return [self.value - reach, self.value + reach]
+        return self.value - reach, self.value + reach

@@ -1,8 +1,7 @@
 """A small logistic model that can only rise with its features."""
 
-from dataclasses import dataclass
-
 import numpy as np
+from msgspec import Struct
 from scipy.special import expit, logit
 
 from shaken._stats import Array
@@ -14,8 +13,7 @@ def log_odds(shares: Array, margin: float = 1e-7) -> Array:
     return np.asarray(logit(np.clip(np.asarray(shares, np.float64), margin, 1 - margin)))
 
 
-@dataclass(frozen=True)
-class Logistic:
+class Logistic(Struct, frozen=True):
     weights: tuple[float, ...]
     bias: float
 
@@ -27,22 +25,22 @@ class Logistic:
 def fit_logistic(features: Array, positive: Array) -> Logistic:
     from scipy.optimize import minimize
 
-    centre, spread = features.mean(0), features.std(0)
-    spread = np.where(spread > 1e-9, spread, 1.0)
-    scaled = (features - centre) / spread
+    centre, deviation = features.mean(0), features.std(0)
+    deviation = np.where(deviation > 1e-9, deviation, 1.0)
+    scaled = (features - centre) / deviation
     # Platt's softened targets keep the fit finite when a class is rare or absent.
     hits = int(positive.sum())
     targets = np.where(positive, (hits + 1) / (hits + 2), 1 / (len(positive) - hits + 2))
 
     def loss(values: Array) -> tuple[float, Array]:
         weights = values[1:]
-        odds = scaled @ weights + values[0]
-        residual = expit(odds) - targets
-        total = np.sum(np.logaddexp(0, odds) - targets * odds) + 0.25 * weights @ weights
+        predicted = scaled @ weights + values[0]
+        residual = expit(predicted) - targets
+        total = np.sum(np.logaddexp(0, predicted) - targets * predicted) + 0.25 * weights @ weights
         return float(total), np.append(residual.sum(), residual @ scaled + 0.5 * weights)
 
     others = features.shape[1] - 1
     bounds = [(None, None), (_LEAST_FIRST_WEIGHT, None), *[(0, None)] * others]
     best = minimize(loss, np.full(others + 2, 0.1), jac=True, method="L-BFGS-B", bounds=bounds).x
-    weights = best[1:] / spread
+    weights = best[1:] / deviation
     return Logistic(tuple(weights.tolist()), float(best[0] - weights @ centre))

@@ -1,8 +1,7 @@
 """How well a score ranks. Ties count as a group, so the order of rows changes nothing."""
 
-from typing import Any
-
 import numpy as np
+from msgspec import Struct
 
 from shaken._stats import Array
 
@@ -52,20 +51,28 @@ def aurc_gain_error(scores: Array, baseline: Array, right: Array, repeats: int =
     return float(np.std([aurc(baseline[s], right[s]) - aurc(scores[s], right[s]) for s in samples]))
 
 
-def reliability(p_correct: Array, right: Array, bins: int = 10) -> dict[str, Any]:
-    """The diagram's bins (of equal width), the expected calibration error and the Brier score."""
+class ReliabilityBin(Struct, frozen=True):
+    images: int
+    p_correct: float
+    accuracy: float
+
+
+class Reliability(Struct, frozen=True):
+    ece: float  # the expected calibration error
+    brier: float
+    bins: list[ReliabilityBin]  # of equal width
+
+
+def reliability(p_correct: Array, right: Array, bins: int = 10) -> Reliability:
     which = np.minimum((p_correct * bins).astype(int), bins - 1)
-    counts = np.bincount(which)
+    counts = np.bincount(which).tolist()
     stated, seen = np.bincount(which, p_correct), np.bincount(which, right)
-    return {
-        "ece": float(np.abs(stated - seen).sum() / len(right)),
-        "brier": float(np.mean((p_correct - right) ** 2)),
-        "bins": [
-            {
-                "images": int(counts[at]),
-                "p_correct": float(stated[at] / counts[at]),
-                "accuracy": float(seen[at] / counts[at]),
-            }
-            for at in np.flatnonzero(counts)
+    return Reliability(
+        float(np.abs(stated - seen).sum() / len(right)),
+        float(np.mean((p_correct - right) ** 2)),
+        [
+            ReliabilityBin(count, float(stated[at] / count), float(seen[at] / count))
+            for at, count in enumerate(counts)
+            if count
         ],
-    }
+    )

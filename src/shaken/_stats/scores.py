@@ -1,94 +1,122 @@
-"""The gate's candidate scores. Each is a few features of an image; higher is more confident."""
+"""The gate's candidate scores. Each is a few named features; higher is more confident."""
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
 
 import numpy as np
 from scipy.special import log_expit, logsumexp
 
 from shaken._stats import Array
-from shaken._stats.votes import INVALID, entropy, majority
+from shaken._stats.evidence import POWERS, Evidence
+from shaken._stats.votes import entropy, majority
 
-FREE = ("max-softmax", "max-logit-pnorm", "free-fusion")
-SHAKEN = ("entropy", "probability", "margin", "fusion")
-POWERS = (1, 2, 3, 4, 5, 6, 7, 8)
+Features = dict[str, Array]
 
 _DRAWS_WEIGHED = 12
 
-# The last axis of an observation: what one pass says about the clean model's answer.
-VOTE, ODDS, MARGIN, SCALED_MARGIN, NORMED = range(5)
+
+class Score(ABC):
+    name: str
+    shakes = True  # if not, the clean pass is all that it needs
+    needs_fitting = False  # if not, its one feature ranks the images as it is
+
+    @abstractmethod
+    def features(self, evidence: Evidence, power: int) -> Features:
+        """One value an image for each name. `power` is the p of MaxLogit-pNorm."""
 
 
-def observe(logits: Array, answers: Array | None, independent: bool) -> Array:
-    """A few numbers an image. The clean pass has no `answers` yet, and adds one for each power."""
-    valid = np.asarray(np.isfinite(logits).all(1))
-    logits = np.where(valid[:, None], logits, 0).astype(np.float64)
-    rows, votes = np.arange(len(logits)), logits.argmax(1)
-    chosen = votes if answers is None else answers.clip(0)
-    own, others = logits[rows, chosen], logits.copy()
-    others[rows, chosen] = -np.inf
-    best = others.max(1)
-    rest = best + np.log(np.exp(others - best[:, None]).sum(1))
-    centred = logits - logits.mean(1, keepdims=True)
+class MaxSoftmax(Score):
+    name = "max-softmax"
+    shakes = False
 
-    def norm(power: int) -> Array:
-        return np.asarray(np.linalg.norm(centred, power, 1).clip(1e-30))
-
-    columns = [
-        np.where(valid, votes, INVALID),
-        own if independent else own - rest,
-        own - best,
-        (own - best) / norm(2),
-        *(centred[rows, chosen] / norm(power) for power in (POWERS if answers is None else ())),
-    ]
-    return np.stack(columns, 1).clip(-1e6, 1e6).astype(np.float32)
+    def features(self, evidence: Evidence, power: int) -> Features:
+        return {"log_odds": _tamed(evidence.clean["log_odds"])}
 
 
-@dataclass(frozen=True)
-class Evidence:
-    clean: Array  # (images, observation)
-    shaken: Array  # (images, draws, observation), under one setting
+class MaxLogitNorm(Score):
+    """Cattelan and Silva, arXiv 2305.15508."""
 
-    def __getitem__(self, rows: Array) -> "Evidence":
-        return Evidence(self.clean[rows], self.shaken[rows])
+    name = "max-logit-pnorm"
+    shakes = False
+    needs_fitting = True
 
-    def first(self, draws: int) -> "Evidence":
-        return Evidence(self.clean, self.shaken[:, :draws])
+    def features(self, evidence: Evidence, power: int) -> Features:
+        return {"normed_logit": evidence.clean["normed_logit"][:, POWERS.index(power)]}
 
-    @property
-    def answers(self) -> Array:
-        return self.clean[:, VOTE].astype(np.int64)
 
-    @property
-    def votes(self) -> Array:
-        return self.shaken[..., VOTE].astype(np.int64)
+class FreeFusion(Score):
+    name = "free-fusion"
+    shakes = False
+    needs_fitting = True
 
-    @property
-    def invalid(self) -> Array:
-        return np.asarray((self.answers == INVALID) | (self.votes == INVALID).any(1))
-
-    def features(self, kind: str, power: int) -> Array:
-        clean, shaken = self.clean.astype(np.float64), self.shaken.astype(np.float64)
-        free = [_tamed(clean[:, ODDS]), clean[:, NORMED + POWERS.index(power)]]
-        if kind in FREE[:2]:
-            return free[FREE.index(kind)][:, None]
-        free += [_tamed(clean[:, MARGIN]), clean[:, SCALED_MARGIN]]
-        if kind == "free-fusion":
-            return np.stack(free, 1)
-        odds, margins = shaken[..., ODDS], shaken[..., MARGIN]
-        # Votes that agree on another class are no sign of confidence in the clean answer.
-        loyal = majority(self.votes) == self.answers
-        own = {
-            "entropy": -np.where(loyal, entropy(self.votes).terms, np.log(odds.shape[1] + 1)),
-            "probability": _tamed(logsumexp(log_expit(odds), 1) - logsumexp(log_expit(-odds), 1)),
-            "margin": shaken[..., SCALED_MARGIN].mean(1),
+    def features(self, evidence: Evidence, power: int) -> Features:
+        return {
+            **MaxSoftmax().features(evidence, power),
+            **MaxLogitNorm().features(evidence, power),
+            "margin": _tamed(evidence.clean["margin"]),
+            "scaled_margin": evidence.clean["scaled_margin"],
         }
-        if kind != "fusion":
-            return np.asarray(own[kind][:, None])
-        leads = _tamed(margins.mean(1)), _tamed(margins.min(1))
+
+
+class VoteEntropy(Score):
+    name = "entropy"
+
+    def features(self, evidence: Evidence, power: int) -> Features:
+        # Votes that agree on another class are no sign of confidence in the clean answer.
+        loyal = majority(evidence.votes) == evidence.answers
+        worst = np.log(evidence.draws + 1)
+        return {"agreement": -np.where(loyal, entropy(evidence.votes).terms, worst)}
+
+
+class MeanProbability(Score):
+    name = "probability"
+
+    def features(self, evidence: Evidence, power: int) -> Features:
+        each = evidence.shaken["log_odds"].astype(np.float64)
+        of_the_mean = logsumexp(log_expit(each), 1) - logsumexp(log_expit(-each), 1)
+        return {"mean_probability": _tamed(of_the_mean)}
+
+
+class MeanMargin(Score):
+    name = "margin"
+
+    def features(self, evidence: Evidence, power: int) -> Features:
+        return {"mean_scaled_margin": evidence.shaken["scaled_margin"].mean(1, np.float64)}
+
+
+class Fusion(Score):
+    name = "fusion"
+    needs_fitting = True
+
+    def features(self, evidence: Evidence, power: int) -> Features:
+        found: Features = {}
+        for part in (FreeFusion(), VoteEntropy(), MeanProbability(), MeanMargin()):
+            found |= part.features(evidence, power)
+        found["mean_margin"] = _tamed(evidence.shaken["margin"].mean(1, np.float64))
+        found["least_margin"] = _tamed(evidence.shaken["margin"].min(1))
         # A draw is the same for all images, so one that tells more can be given more weight.
-        return np.column_stack([*free, *own.values(), *leads, _tamed(odds[:, :_DRAWS_WEIGHED])])
+        for draw in range(min(evidence.draws, _DRAWS_WEIGHED)):
+            found[f"log_odds_{draw}"] = _tamed(evidence.shaken["log_odds"][:, draw])
+        return found
 
 
-def _tamed(odds: Array) -> Array:
+SCORES: dict[str, Score] = {
+    score.name: score
+    for score in (
+        MaxSoftmax(),
+        MaxLogitNorm(),
+        FreeFusion(),
+        VoteEntropy(),
+        MeanProbability(),
+        MeanMargin(),
+        Fusion(),
+    )
+}
+
+
+def as_columns(features: Features) -> Array:
+    return np.stack(list(features.values()), 1, dtype=np.float64)
+
+
+def _tamed(log_odds: Array) -> Array:
     """The same order, but a saturated softmax no longer dominates a linear fit."""
-    return np.asarray(8 * np.arcsinh(odds / 8))
+    return np.asarray(8 * np.arcsinh(log_odds.astype(np.float64) / 8))

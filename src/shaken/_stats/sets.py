@@ -1,8 +1,31 @@
 """Scoring label sets against the truth."""
 
 import numpy as np
+from msgspec import Struct
 
 from shaken._stats import Array
+
+
+class SetFigures(Struct, frozen=True):
+    f1: float
+    precision: float
+    recall: float
+    macro_f1: float
+    macro_precision: float
+    macro_recall: float
+    exact_match: float
+
+
+class MaybeSetFigures(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """For a record that holds `SetFigures` among its own fields, where there is a truth."""
+
+    f1: float | None = None
+    precision: float | None = None
+    recall: float | None = None
+    macro_f1: float | None = None
+    macro_precision: float | None = None
+    macro_recall: float | None = None
+    exact_match: float | None = None
 
 
 def micro_f1(named: Array, present: Array) -> float:
@@ -24,7 +47,7 @@ class SetScore:
         self.exact += int((named == present).all(1).sum())
         return self
 
-    def figures(self) -> dict[str, float]:
+    def figures(self) -> SetFigures:
         """Macro averages run over the classes that are present or named somewhere."""
         hits, named, present = self.hits, self.named, self.present
         seen = named + present > 0
@@ -35,12 +58,12 @@ class SetScore:
         def macro(part: Array, whole: Array) -> float:
             return float((part / whole.clip(1))[seen].sum() / max(seen.sum(), 1))
 
-        return {
-            "f1": micro(2 * hits, named + present),
-            "precision": micro(hits, named),
-            "recall": micro(hits, present),
-            "macro_f1": macro(2 * hits, named + present),
-            "macro_precision": macro(hits, named),
-            "macro_recall": macro(hits, present),
-            "exact_match": self.exact / max(self.pictures, 1),
-        }
+        return SetFigures(
+            f1=micro(2 * hits, named + present),
+            precision=micro(hits, named),
+            recall=micro(hits, present),
+            macro_f1=macro(2 * hits, named + present),
+            macro_precision=macro(hits, named),
+            macro_recall=macro(hits, present),
+            exact_match=self.exact / max(self.pictures, 1),
+        )

@@ -1,9 +1,9 @@
 """PI, PSI and the map from entropy to accuracy, for one noise at one σ."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from msgspec import Struct, field
 
 from shaken._stats import Array
 from shaken._stats.estimate import Estimate
@@ -24,6 +24,21 @@ class Votes:
     votes: list[Array]  # for each setting, (images, draws)
     certainty: list[Array]  # for each setting
 
+    def take(self, rows: Array) -> "Votes":
+        return Votes(
+            [self.ids[row] for row in rows.tolist()],
+            None if self.labels is None else self.labels[rows],
+            self.clean[rows],
+            self.confidence[rows],
+            [votes[rows] for votes in self.votes],
+            [certainty[rows] for certainty in self.certainty],
+        )
+
+    @property
+    def groups(self) -> Array:
+        """Each image's class: its label, or else the clean answer."""
+        return self.clean if self.labels is None else self.labels
+
 
 @dataclass(frozen=True)
 class PerImage:
@@ -33,71 +48,67 @@ class PerImage:
     flips: Array
 
 
-def estimates(votes: Array, clean: Array, labels: Array | None) -> dict[str, Estimate | None]:
+class EntropyWindow(Struct, frozen=True):
+    start: float = field(name="from")
+    images: int
+    entropy: float
+    accuracy: float
+
+
+class Line(Struct, frozen=True):
+    slope: float
+    intercept: float
+
+
+def estimates(votes: Array, clean: Array, labels: Array | None) -> dict[str, Estimate]:
     """PI = α − α_σ and PSI(λ) = α_σ − λ·corr(a, H), with the figures that they rest on.
 
-    Where the correlation is undefined it is None, and PSI = α_σ.
+    Where the correlation is undefined it is left out, and PSI = α_σ.
     """
-    spread = entropy(votes)
-    found: dict[str, Estimate | None] = {
-        "entropy": spread,
-        "flips": Estimate.share(votes != clean[:, None]),
-    }
+    found = {"entropy": entropy(votes), "flips": Estimate.share(votes != clean[:, None])}
     if labels is None:
         return found
     accuracy = Estimate.share(votes == labels[:, None])
     right = (clean == labels).astype(np.float32)
     clean_accuracy = Estimate.mean(right.astype(np.float64), right[:, None])
-    correlation = Estimate.correlation(accuracy, spread)
-    found |= {
-        "accuracy": accuracy,
-        "pi": clean_accuracy.minus(accuracy),
-        "correlation": correlation,
-    }
+    found |= {"accuracy": accuracy, "pi": clean_accuracy.minus(accuracy)}
+    correlation = Estimate.correlation(accuracy, found["entropy"])
+    if correlation is not None:
+        found["correlation"] = correlation
     for weight in LAMBDAS:
         psi = accuracy if correlation is None else accuracy.minus(correlation, float(weight))
         found[f"psi({weight})"] = psi
     return found
 
 
-def draw_correlation(accuracy: Array, spread: Array) -> float | None:
+def draw_correlation(accuracies: Array, entropies: Array) -> float | None:
     """The correlation of H with each single draw's 0/1 correctness, as equation 3.10 reads."""
-    mean = accuracy.mean()
-    if np.ptp(spread) < 1e-12 or not 0 < mean < 1:
+    mean = accuracies.mean()
+    if np.ptp(entropies) < 1e-12 or not 0 < mean < 1:
         return None
-    covariance = np.mean((accuracy - mean) * (spread - spread.mean()))
-    return float(covariance / np.sqrt(mean * (1 - mean)) / spread.std())
+    covariance = np.mean((accuracies - mean) * (entropies - entropies.mean()))
+    return float(covariance / np.sqrt(mean * (1 - mean)) / entropies.std())
 
 
-def windows(spread: Array, accuracy: Array) -> list[dict[str, Any]]:
+def windows(entropies: Array, accuracies: Array) -> list[EntropyWindow]:
     """p_σ(h): the mean accuracy within each entropy window that holds an image."""
-    which = (spread / WINDOW + 1e-9).astype(np.int64)
-    counts = np.bincount(which)
-    entropies, accuracies = np.bincount(which, spread), np.bincount(which, accuracy)
+    which = (entropies / WINDOW + 1e-9).astype(np.int64)
+    entropy_sums, accuracy_sums = np.bincount(which, entropies), np.bincount(which, accuracies)
     return [
-        {
-            "from": round(at * WINDOW, 6),
-            "images": int(counts[at]),
-            "entropy": float(entropies[at] / counts[at]),
-            "accuracy": float(accuracies[at] / counts[at]),
-        }
-        for at in np.flatnonzero(counts).tolist()
+        EntropyWindow(
+            round(at * WINDOW, 6),
+            count,
+            float(entropy_sums[at] / count),
+            float(accuracy_sums[at] / count),
+        )
+        for at, count in enumerate(np.bincount(which).tolist())
+        if count
     ]
 
 
-def regression(means: list[dict[str, Any]]) -> dict[str, float] | None:
+def regression(means: list[EntropyWindow]) -> Line | None:
     """The least-squares line through the window means."""
     if len(means) < 2:
         return None
-    slope, intercept = np.polyfit([m["entropy"] for m in means], [m["accuracy"] for m in means], 1)
-    return {"slope": float(slope), "intercept": float(intercept)}
-
-
-def class_means(groups: Array, columns: dict[str, Array]) -> dict[int, dict[str, float]]:
-    counts = np.bincount(groups)
-    sums = {name: np.bincount(groups, values) for name, values in columns.items()}
-    return {
-        at: {"images": int(counts[at])}
-        | {name: float(sums[name][at] / counts[at]) for name in sums}
-        for at in np.flatnonzero(counts).tolist()
-    }
+    slope, intercept = np.polyfit([m.entropy for m in means], [m.accuracy for m in means], 1)
+    return Line(float(slope), float(intercept))

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from shaken._errors import ShakenError, explained
 
 Location = str | os.PathLike[str]
-Json = dict[str, Any]
+Json = dict[str, Any]  # only at the edge: what `to_dict` returns, or another library wrote
 Arrays = dict[str, NDArray[Any]]
 
 UNFINISHED_SUFFIX = ".partial"
@@ -52,12 +53,28 @@ def write_bytes(path: Path, content: bytes) -> None:
         scratch.write_bytes(content)
 
 
+def _plain(value: object) -> object:
+    if isinstance(value, np.generic):
+        return value.item()
+    raise NotImplementedError(type(value))
+
+
+def encoded(record: object) -> bytes:
+    return msgspec.json.encode(record, enc_hook=_plain)
+
+
+def as_dict(record: msgspec.Struct) -> Json:
+    """A fresh copy, as its JSON would be read."""
+    plain: Json = msgspec.json.decode(encoded(record))
+    return plain
+
+
 def to_json(document: object) -> str:
-    return json.dumps(document, indent=1, allow_nan=False)
+    return json.dumps(msgspec.json.decode(encoded(document)), indent=1)
 
 
-def write_json(path: Path, document: Json) -> None:
-    write_bytes(path, (to_json(document) + "\n").encode())
+def write_json(path: Path, record: msgspec.Struct) -> None:
+    write_bytes(path, (to_json(record) + "\n").encode())
 
 
 def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:

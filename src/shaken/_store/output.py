@@ -7,14 +7,21 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TextIO
 
+from msgspec import Struct
+
 from shaken._errors import ShakenError
-from shaken._store.files import Json, replacing, write_bytes, writing
-from shaken._store.manifest import claim, write_manifest
+from shaken._store.files import replacing, write_bytes, writing
+from shaken._store.manifest import Manifest, claim, write_manifest
 from shaken._store.tables import STANDARD_STREAM, csv_line
 
 AddRows = Callable[[Iterable[Iterable[object]]], None]
 
 REPORT_MARK = b"<title>shaken: "
+
+
+def is_plain_file(path: Path) -> bool:
+    """Now or once it is written, and so no standard output, pipe or device."""
+    return str(path) != STANDARD_STREAM and (path.is_file() or not path.exists())
 
 
 def require_replaceable(path: Path, mark: bytes) -> None:
@@ -55,7 +62,7 @@ def growing_table(
         yield adding_to(sys.stdout)
     else:
         require_replaceable(path, csv_line(header).encode())
-        direct = live or (path.exists() and not path.is_file())  # a pipe or a device
+        direct = live or not is_plain_file(path)
         with (
             writing(path),
             nullcontext(path) if direct else replacing(path) as target,
@@ -65,15 +72,15 @@ def growing_table(
 
 
 @contextmanager
-def work_beside(path: Path | None, kind: str, identity: Json) -> Iterator[Path | None]:
+def work_beside(path: Path | None, begun: Manifest[Struct]) -> Iterator[Path | None]:
     """A folder for the blocks of the job that writes `path`. It goes once the job is done."""
-    if path is None or str(path) == STANDARD_STREAM or (path.exists() and not path.is_file()):
+    if path is None or not is_plain_file(path):
         yield None
         return
     folder, done = path.with_name(path.name + ".work"), False
-    with claim(folder, kind, identity):
+    with claim(folder, type(begun), begun.identity):
         try:
-            write_manifest(folder, kind, identity, {}, finished=False)
+            write_manifest(folder, begun)
             yield folder / "blocks"
             done = True
         finally:

@@ -2,19 +2,25 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from shaken._errors import explained
+from shaken._stats import Array
 from shaken._store.files import replacing
 
 
-def named_column(numbers: NDArray[Any], names: Sequence[str]) -> pa.Array:
+def named_column(numbers: Array, names: Sequence[str]) -> pa.Array:
     """Class numbers as names. A negative one is null."""
     return pa.array(names, pa.string()).take(pa.array(numbers, mask=numbers < 0))
+
+
+def class_numbers(column: pa.ChunkedArray, names: Sequence[str]) -> Array:
+    """The reverse of `named_column`."""
+    return np.asarray(pc.index_in(column, pa.array(names, pa.string())).fill_null(-1))
 
 
 def write_parquet(path: Path, table: pa.Table) -> None:

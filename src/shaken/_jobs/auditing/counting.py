@@ -6,13 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from shaken._data.images import Rows
 from shaken._engine.blocks import Block
 from shaken._engine.engine import Cell, Engine
+from shaken._errors import ShakenError
 from shaken._models.outputs import Reading
-from shaken._noise.settings import Setting
+from shaken._noise.settings import Setting, need_pictures
 from shaken._stats import Array
+from shaken._stats.stability import Votes
 from shaken._stats.votes import INVALID
 from shaken._store.files import Arrays
+from shaken._workspace.workspace import Workspace
 
 CLEAN = Cell().name
 
@@ -40,10 +44,12 @@ class CountVotes:
 
     @property
     def needs_pictures(self) -> bool:
-        return any(setting.needs_pictures for setting in self.settings)
+        return need_pictures(self.settings)
 
     def __call__(self, engine: Engine, block: Block, state: Arrays) -> Iterator[float]:
-        cells = [Cell(), *(Cell(s, draw) for s in self.settings for draw in range(self.draws))]
+        cells = [Cell()]
+        for setting in self.settings:
+            cells += [Cell(setting, draw) for draw in range(self.draws)]
         missing = [cell for cell in cells if f"{cell.name}/vote" not in state]
         answers = engine.run(block, missing)
         for done, (cell, logits) in enumerate(answers, len(cells) - len(missing) + 1):
@@ -59,6 +65,28 @@ class CountVotes:
             yield done / len(cells)
 
 
-def by_draw(state: Arrays, setting: Setting, draws: int, what: str) -> Array:
-    """(images, draws)."""
-    return np.stack([state[f"{Cell(setting, draw).name}/{what}"] for draw in range(draws)], 1)
+def count_votes(work: Workspace, settings: Sequence[Setting], draws: int) -> tuple[Rows, Votes]:
+    """The images that have votes, and their votes."""
+    shaken = sum(setting.sigma > 0 for setting in settings)
+    work.announce(len(work.images) * (1 + draws * shaken), settings)
+    state = work.run("Shaking", CountVotes(settings, draws, work.targets))
+    broken = state[f"{CLEAN}/vote"] == INVALID
+    if broken.all():
+        raise ShakenError(
+            "The model gives NaN or infinity on every clean image. Pass --dtype fp32."
+        )
+    state = work.drop(state, broken)
+    rows, clean = state["rows"], state[f"{CLEAN}/vote"]
+    work.warn_if_at_chance(rows, clean)
+
+    def by_draw(setting: Setting, what: str) -> Array:
+        return np.stack([state[f"{Cell(setting, draw).name}/{what}"] for draw in range(draws)], 1)
+
+    return rows, Votes(
+        list(work.images.take(rows).ids),
+        None if work.targets is None else work.targets[rows],
+        clean,
+        state[f"{CLEAN}/probability"],
+        [by_draw(setting, "vote") for setting in settings],
+        [by_draw(setting, "probability").mean(1, dtype=np.float64) for setting in settings],
+    )

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from shaken._errors import ShakenError, listed
 from shaken._report.words import setting_name
+from shaken._stats.audit_summary import SettingResult
 from shaken._stats.stability import LAMBDAS
-from shaken._store.files import Json
 
 _WITHOUT_LABELS = ("entropy", "flips", "invalid_votes")
 _FIGURES = (
@@ -41,23 +41,22 @@ def parse_criteria(given: str | Sequence[str] | None, labelled: bool) -> list[st
 
 
 def failures(
-    criteria: Sequence[str], clean_accuracy: float | None, results: list[Json]
+    criteria: Sequence[str], clean_accuracy: float | None, results: Sequence[SettingResult]
 ) -> list[str]:
     """One line for each setting at which a criterion is met."""
     met = []
     for criterion in criteria:
         figure, comparison, limit = _CRITERION.findall(criterion)[0]
+        values: dict[str, float | None]
         if figure == "clean_accuracy":
-            values: Json = {"clean images": clean_accuracy}
+            values = {"clean images": clean_accuracy}
         elif figure.startswith("psi"):
-            values = {
-                setting_name(result): result["psi"][figure[4:-1] or "1"] for result in results
-            }
+            values = {setting_name(result): result.psi[figure[4:-1] or "1"] for result in results}
         else:
-            values = {setting_name(result): result[figure] for result in results}
+            values = {setting_name(result): getattr(result, figure) for result in results}
         met += [
             f"{criterion}: it is {value:.4g} for {where}"
             for where, value in values.items()
-            if _COMPARISONS[comparison](value, float(limit))
+            if value is not None and _COMPARISONS[comparison](value, float(limit))
         ]
     return met

@@ -1,6 +1,5 @@
 """What a gate decides. No torch."""
 
-import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from shaken._jobs.result import Result
-from shaken._report.gate import triage_page
+from shaken._report.gate import Queued, triage_page
 from shaken._report.page import Page
 from shaken._stats import Array
-from shaken._store.files import Json
+from shaken._store.gate import TriageSummary
 
 
 class Decision(NamedTuple):
@@ -37,7 +36,7 @@ class Decisions(Result):
     accepted: Array
     entropy: Array
     passes: Array
-    _summary: Json = field(default_factory=dict)
+    _figures: TriageSummary | None = None  # None for a part of a triage that still runs
     _pictures: dict[str, bytes] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -50,30 +49,34 @@ class Decisions(Result):
         """An image's `Decision` by its position, or a whole field by its name."""
         if isinstance(key, str):
             return {name: getattr(self, name) for name in Decision._fields}[key]
-        chance, spread = (
-            None if math.isnan(v[key]) else float(v[key]) for v in (self.p_correct, self.entropy)
-        )
         return Decision(
             self.image[key],
             self.label[key],
-            chance,
+            _or_none(self.p_correct[key]),
             bool(self.accepted[key]),
-            spread,
+            _or_none(self.entropy[key]),
             int(self.passes[key]),
         )
 
-    def to_dict(self) -> Json:
-        return copy.deepcopy(self._summary)
+    @property
+    def _summary(self) -> TriageSummary:
+        assert self._figures is not None
+        return self._figures
 
     def to_arrow(self) -> pa.Table:
         return pa.table({name: pa.array(self[name], from_pandas=True) for name in Decision._fields})
 
-    def _queue(self, most: int) -> list[int]:
+    def queue(self, most: int) -> list[int]:
+        """The positions of the least trusted among the images that go to review."""
         reviewed = np.flatnonzero(~self.accepted)
         order = np.argsort(np.nan_to_num(self.p_correct[reviewed], nan=-1), kind="stable")
         return list(reviewed[order[:most]].tolist())
 
-    def _page(self) -> Page:
-        queue = [self[at] for at in self._queue(len(self._pictures) or 24)]
-        rows = [{"image": d.image, "prediction": d.label, "p_correct": d.p_correct} for d in queue]
-        return triage_page(self._summary, rows, self._pictures)
+    def page(self) -> Page:
+        least = [self[at] for at in self.queue(len(self._pictures) or 24)]
+        queue = [Queued(each.image, each.label, each.p_correct) for each in least]
+        return triage_page(self._summary, queue, self._pictures)
+
+
+def _or_none(value: float) -> float | None:
+    return None if math.isnan(value) else float(value)

@@ -8,11 +8,11 @@ import numpy as np
 
 from shaken._engine.blocks import Block
 from shaken._engine.engine import Cell, Engine
-from shaken._noise.settings import Setting
+from shaken._noise.settings import Setting, need_pictures
 from shaken._stats import Array
+from shaken._stats.evidence import CLEAN_SIGHTING, SIGHTING, Evidence, as_matrix, from_matrix, sight
 from shaken._stats.procedure import Outcome, Procedure
-from shaken._stats.scores import NORMED, VOTE, Evidence, observe
-from shaken._store.files import Arrays
+from shaken._store.files import Arrays, encoded
 
 
 def _observed(
@@ -22,19 +22,20 @@ def _observed(
     missing = [cell for cell in cells if cell.name not in state]
     chosen = slice(None) if rows is None else rows
     for cell, logits in engine.run(block if rows is None else block.take(rows), missing):
-        answers = None if cell.setting is None else state[Cell().name][chosen, VOTE].astype(int)
-        seen = observe(logits.cpu().numpy(), answers, engine.probed.reading.independent)
-        values = np.zeros((len(block), seen.shape[1]), np.float32)
-        values[chosen] = seen
-        state[cell.name] = values
+        answers = None if cell.setting is None else evidence_of(state).answers[chosen]
+        seen = sight(logits.cpu().numpy(), answers, engine.probed.reading.independent)
+        whole = np.zeros(len(block), seen.dtype)
+        whole[chosen] = seen
+        state[cell.name] = as_matrix(whole)
         yield
 
 
 def evidence_of(state: Arrays, setting: Setting | None = None, draws: int = 0) -> Evidence:
-    clean = state[Cell().name]
-    shaken = np.zeros((len(clean), draws, NORMED), np.float32)
+    clean = from_matrix(state[Cell().name], CLEAN_SIGHTING)
+    shaken = np.zeros((len(clean), draws), SIGHTING)
     for draw in range(draws):
-        shaken[:, draw] = state.get(Cell(setting, draw).name, 0)
+        if (name := Cell(setting, draw).name) in state:  # else no image got that far
+            shaken[:, draw] = from_matrix(state[name], SIGHTING)
     return Evidence(clean, shaken)
 
 
@@ -42,14 +43,15 @@ def evidence_of(state: Arrays, setting: Setting | None = None, draws: int = 0) -
 class Observe:
     settings: Sequence[Setting] = ()
     draws: int = 0
-    key = ""  # its cells hold whole blocks, so any saved work serves
 
     @property
     def needs_pictures(self) -> bool:
-        return any(setting.needs_pictures for setting in self.settings)
+        return need_pictures(self.settings)
 
     def __call__(self, engine: Engine, block: Block, state: Arrays) -> Iterator[float]:
-        cells = [Cell(), *(Cell(s, draw) for s in self.settings for draw in range(self.draws))]
+        cells = [Cell()]
+        for setting in self.settings:
+            cells += [Cell(setting, draw) for draw in range(self.draws)]
         done = sum(cell.name in state for cell in cells)
         for at, _ in enumerate(_observed(engine, block, cells, state), done + 1):
             yield at / len(cells)
@@ -61,21 +63,27 @@ class Decide:
     setting: Setting | None
 
     @property
+    def settings(self) -> list[Setting]:
+        return [] if self.setting is None else [self.setting]
+
+    @property
     def key(self) -> str:
         """Saved work holds only the rows that one procedure shook, and serves no other."""
-        return "-" + hashlib.sha256(repr(self.procedure).encode()).hexdigest()[:12]
+        return hashlib.sha256(encoded(self.procedure)).hexdigest()[:12]
 
     @property
     def needs_pictures(self) -> bool:
-        return self.setting is not None and self.setting.needs_pictures
+        return need_pictures(self.settings)
 
     def __call__(self, engine: Engine, block: Block, state: Arrays) -> Iterator[float]:
-        yield from (0.0 for _ in _observed(engine, block, [Cell()], state))
+        for _ in _observed(engine, block, [Cell()], state):
+            yield 0.0
         rows, stages = np.arange(len(block)), self.procedure.stages
         for at, stage in enumerate(stages):
             cells = [Cell(self.setting, draw) for draw in range(stage.draws)]
             if cells and len(rows):
-                yield from (at / len(stages) for _ in _observed(engine, block, cells, state, rows))
+                for _ in _observed(engine, block, cells, state, rows):
+                    yield at / len(stages)
             rows = self.procedure(evidence_of(state, self.setting, stage.draws)).unclear
 
     def outcome(self, state: Arrays) -> tuple[Evidence, Outcome]:

@@ -1,49 +1,36 @@
 """Accept or review new images."""
 
 import hashlib
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
+import json
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
-import numpy as np
-from scipy.special import expit
-
-from shaken._data.classes import match_labels
-from shaken._data.images import Images
-from shaken._data.open import describe_data, open_images
-from shaken._engine.runner import Runner, Work
+from shaken._data.classes import Classes, match_labels
+from shaken._data.images import Images, Rows
 from shaken._errors import ShakenError, warn
 from shaken._jobs.gating.decisions import Decision, Decisions
 from shaken._jobs.gating.gate import Gate
-from shaken._jobs.gating.live import Live, bring_to_life, stored_classes
-from shaken._jobs.gating.summary import accepted_at
-from shaken._jobs.start import running
-from shaken._jobs.thumbnails import thumbnails
-from shaken._jobs.unreadable import name_unreadable
+from shaken._jobs.gating.running import RunningGate
+from shaken._jobs.gating.starting import start_gate
 from shaken._models.classifier import ModelOptions
 from shaken._noise.settings import Noises
-from shaken._stats import Array
-from shaken._stats.ranking import aurc
-from shaken._stats.scores import ODDS
-from shaken._store.files import Json, Location, to_json
-from shaken._store.output import (
-    REPORT_MARK,
-    growing_table,
-    require_replaceable,
-    work_beside,
-    write_report,
-)
+from shaken._store.contents import Contents, read_contents
+from shaken._store.files import Location, as_dict
+from shaken._store.gate import BegunTriage, GateManifest, GateModel, TriageIdentity
+from shaken._store.output import REPORT_MARK, require_replaceable, write_report
+from shaken._workspace.options import DataOptions, RunOptions
+from shaken._workspace.workspace import Options, Workspace
 
 _QUEUE = 120
 
 
 def triage(
     gate: Gate | Location,
-    data: Any,
+    data: object,
     *,
     out: Location | None = None,
-    model: Any = None,
+    model: object = None,
     report: Location | None = None,
     noise: Noises | None = None,
     labels: Location | None = None,
@@ -66,181 +53,70 @@ def triage(
         report: An HTML file that shows the review queue.
         seed: Of the sample that `limit` takes. The draws are the gate's own.
     """
-    opened = gate if isinstance(gate, Gate) else Gate._read(Path(gate))
-    identity, record = opened._identity, opened._record
-    if dtype not in ("auto", identity["precision"]):
-        raise ShakenError(f"The gate was certified in {identity['precision']}. Leave out --dtype.")
+    run = RunOptions(batch_size, device, dtype, ray, progress)
+    options = Options(DataOptions(labels, split, limit, seed, strict), run, model_options)
     if report is not None:
         require_replaceable(Path(report), REPORT_MARK)
-    images = open_images(data, labels=labels, split=split, limit=limit, seed=seed)
-    targets = None
-    if images.labels is not None:
-        classes = stored_classes(record["model"])
-        # The gate knows the classes as calibration did: by their names, or else by number.
-        by_name = record["model"]["named"] or images.labels.numbers is None
-        targets, _ = match_labels(images.labels, classes if by_name else None, len(classes))
-    if isinstance(gate, Gate) and model is None and not model_options:
-        live = gate._live
-        if device is not None or batch_size is not None:
-            live = live.moved(device, batch_size, ray)
-    else:
-        live = bring_to_life(identity, record, model, model_options, noise, device, batch_size, ray)
-    if not opened.certified:
-        warn("The gate is not certified, so every image goes to review.")
+    running = _running(gate, model, noise, options)
 
-    path = None if out is None else Path(out)
-    made_from = to_json([identity, record["procedure"], record["setting"]]).encode()
-    job = {"gate": hashlib.sha256(made_from).hexdigest(), "data": images.fingerprint()}
-    with (
-        work_beside(path, "triage", job) as blocks,
-        growing_table(path, Decision._fields) as add,
-        live.lock,
-        running(live.engine, ray, device, strict, progress) as runner,
-    ):
-        works = runner.run("Deciding", images, live.decide, blocks)
-        seen = _collect(opened, live, images, works, lambda part: add(map(_cells, part)))
-    decisions = _conclude(opened, images, seen, targets, opened._watch.drift)
-    decisions._summary["data"] = describe_data(data)
-    decisions._pictures = thumbnails(
-        images, decisions._queue(_QUEUE), live.engine.probed.preprocess
-    )
+    with Workspace(running.engine, data, options, out) as work:
+        targets = _targets(work.images, running.record.model)
+        identity = TriageIdentity(_key(running.stored), work.images.fingerprint())
+        add = work.table(BegunTriage(identity=identity), Decision._fields)
+        seen = running.decide_all(work, lambda part: add(map(_cells, part)))
+    summary = running.checked(running.summarise(work, seen), seen, targets)
+    decisions = running.decisions(work.images, seen, summary=summary)
+    decisions = replace(decisions, _pictures=work.thumbnails(decisions.queue(_QUEUE)))
     if report is not None:
         write_report(Path(report), decisions.to_html())
     return decisions
 
 
-def decide_in_memory(gate: Gate, given: Any) -> Decisions:
-    live = gate._live
-    shape = tuple(getattr(given, "shape", ()))
-    colour = live.engine.probed.preprocess.channels == 3
-    if len(shape) == 2 or (len(shape) == 3 and (shape[2] == 3 or (colour and shape[0] == 3))):
-        given = [given]
-    images = open_images(given, labels="none")
-    with live.lock:
-        seen = _collect(gate, live, images, Runner(live.engine).run("", images, live.decide))
-    return _conclude(gate, images, seen, None, gate._watch.drift_so_far)
+def _running(
+    gate: Gate | Location, model: object, noise: Noises | None, options: Options
+) -> RunningGate:
+    stored = gate.contents if isinstance(gate, Gate) else read_contents(Path(gate), GateManifest)
+    precision, run = stored.manifest.identity.precision, options.run
+    if run.dtype not in ("auto", precision):
+        raise ShakenError(f"The gate was certified in {precision}. Leave out --dtype.")
+    if stored.manifest.record.cut is None:
+        warn("The gate is not certified, so every image goes to review.")
+    if not isinstance(gate, Gate) or model is not None or options.model:
+        return start_gate(stored, model, noise, options.model, run)
+    if run.device is None and run.batch_size is None:
+        return gate.running
+    return gate.running.moved(run)
 
 
-@dataclass
-class _Seen:
-    """One entry for each image, readable or not."""
-
-    answers: Array
-    odds: Array
-    baseline: Array
-    entropy: Array
-    passes: Array
-    hashes: Array
-
-    def decisions(self, gate: Gate, ids: Iterable[str], span: slice = slice(None)) -> Decisions:
-        names = gate._record["model"]["classes"]
-        return Decisions(
-            list(ids),
-            [names[at] if at >= 0 else None for at in self.answers[span].tolist()],
-            expit(self.odds[span]),
-            accepted_at(self.odds[span], gate._record["cut"]),
-            self.entropy[span],
-            self.passes[span],
-        )
+def _key(stored: Contents[GateManifest]) -> str:
+    """Covers all that decides a gate's passes."""
+    manifest = as_dict(stored.manifest)
+    record = manifest["record"]
+    setting = record["setting"] and {
+        key: record["setting"][key] for key in ("noise", "sigma", "layers", "key", "parameters")
+    }
+    made_from = json.dumps([manifest["identity"], record["procedure"], setting], indent=1)
+    return hashlib.sha256(made_from.encode()).hexdigest()
 
 
-def _collect(
-    gate: Gate,
-    live: Live,
-    images: Images,
-    works: Iterable[Work],
-    as_they_come: Callable[[Decisions], None] | None = None,
-) -> tuple[_Seen, dict[int, str]]:
-    _check_range(live, images)
-    seen = _Seen(*(np.full(len(images), empty) for empty in (-1, np.nan, np.nan, np.nan, 0, 0)))
-    unreadable: dict[int, str] = {}
-    for work in works:
-        unreadable |= work.unreadable
-        if len(rows := work.state["rows"]):
-            evidence, outcome = live.decide.outcome(work.state)
-            found = _Seen(
-                evidence.answers,
-                outcome.odds,
-                evidence.clean[:, ODDS],
-                outcome.entropy,
-                1 + outcome.draws,
-                work.state["hashes"],
-            )
-            for column in fields(_Seen):
-                getattr(seen, column.name)[rows] = getattr(found, column.name)
-        if as_they_come is not None:
-            span = slice(work.span.start, work.span.stop)
-            as_they_come(seen.decisions(gate, images.ids[span], span))
-    return seen, unreadable
-
-
-def _check_range(live: Live, images: Images) -> None:
-    if live.engine.probed.preprocess.input_is_normalised:
-        first = images.readable(range(min(len(images), 16)))
-        if first and all(p.dtype != np.uint8 and 0 <= p.min() <= p.max() <= 1 for p in first):
-            warn(
-                "The gate was calibrated on normalised floats and reads these as such, but they "
-                "lie in [0, 1]. Normalise them as in calibration, or pass uint8 images."
-            )
+def _targets(images: Images, model: GateModel) -> Rows | None:
+    if images.labels is None:
+        return None
+    # The gate knows the classes as calibration did: by their names, or else by number.
+    by_name = model.named or images.labels.numbers is None
+    classes = Classes(model.classes, model.aliases) if by_name else None
+    return match_labels(images.labels, classes, len(model.classes))[0]
 
 
 def _cells(decision: Decision) -> list[object]:
-    chance, spread = (
-        None if v is None else round(v, 6) for v in (decision.p_correct, decision.entropy)
-    )
+    def rounded(value: float | None) -> float | None:
+        return None if value is None else round(value, 6)
+
     return [
         decision.image,
         decision.label,
-        chance,
+        rounded(decision.p_correct),
         str(decision.accepted).lower(),
-        spread,
+        rounded(decision.entropy),
         decision.passes,
     ]
-
-
-def _conclude(
-    gate: Gate,
-    images: Images,
-    collected: tuple[_Seen, dict[int, str]],
-    targets: Array | None,
-    drift: Callable[[Array, Array], str | None],
-) -> Decisions:
-    seen, unreadable = collected
-    decisions = seen.decisions(gate, images.ids)
-    read, accepted, chances = seen.passes > 0, decisions.accepted, decisions.p_correct
-    lapse, known = drift(seen.odds[read], seen.answers[read]), gate._watch.seen(seen.hashes[read])
-    cautions = [lapse] if lapse else []
-    if known:
-        cautions.append(
-            f"{known} of these images were used in calibration, so they are no fresh test of the "
-            "gate."
-        )
-    for caution in cautions:
-        warn(caution)
-
-    def mean(values: Array) -> float | None:
-        return float(values.mean()) if len(values) else None
-
-    summary: Json = {
-        "images": len(images),
-        "coverage": mean(accepted),
-        "passes_per_image": mean(seen.passes[read]) or 0.0,
-        "estimated_accuracy": mean(chances[read]),
-        "estimated_error": mean(1 - chances[accepted]),
-        "certified": gate.certified,
-        "max_error": gate._record["summary"]["max_error"],
-        "drift": lapse is not None,
-        "seen_in_calibration": known,
-        "unreadable": name_unreadable(images, unreadable),
-        "warnings": cautions,
-    }
-    if targets is not None and read.any():
-        right = seen.answers == targets
-        summary |= {
-            "accuracy": mean(right[read]),
-            "error": mean(~right[accepted]),
-            "aurc": aurc(seen.odds[read], right[read]),
-            "baseline_aurc": aurc(seen.baseline[read], right[read]),
-        }
-    decisions._summary = summary
-    return decisions

@@ -2,26 +2,27 @@
 
 import io
 import math
-import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import asdict, astuple
 
-from shaken._data.images import Images, Picture, Rows, Unreadable, as_uint8
-from shaken._data.layouts import LAYOUTS, MOST_OBJECTS, Place, arrange, paint
-from shaken._data.open import describe_data, open_images
+from shaken._data.dealing import Sources
+from shaken._data.images import Images, name_unreadable
+from shaken._data.layouts import LAYOUTS, MOST_OBJECTS, arrange, paint
+from shaken._data.open import describe_data
+from shaken._data.truth import SEPARATOR, require_joinable
 from shaken._errors import ShakenError, require_choice, require_count
-from shaken._jobs.labelling.truth import SEPARATOR, require_joinable
 from shaken._jobs.result import Result
-from shaken._jobs.unreadable import name_unreadable
 from shaken._progress import progress_bar
 from shaken._report.page import Page
-from shaken._store.files import Json, Location, write_bytes, writing
+from shaken._store.files import Location, write_bytes, writing
+from shaken._store.labelling import MosaicIdentity, MosaicManifest, MosaicObject, MosaicSummary
 from shaken._store.manifest import claim, earlier_work, write_manifest
 from shaken._store.tables import csv_line
+from shaken._workspace.options import DataOptions
 
 _MOST_PICTURES = 1_000_000
 _LARGEST_DEFAULT_TILE = 224
@@ -32,8 +33,8 @@ class Mosaics(Result):
     """A folder of mosaics. Its table has a row for each object. It can stand for its folder."""
 
     folder: Path
-    _summary: Json
-    _objects: list[Json]
+    _figures: MosaicSummary
+    _objects: list[MosaicObject]
 
     @property
     def truth(self) -> Path:
@@ -42,19 +43,21 @@ class Mosaics(Result):
     def __fspath__(self) -> str:
         return str(self.folder)
 
-    def to_dict(self) -> Json:
-        return dict(self._summary)
+    @property
+    def _summary(self) -> MosaicSummary:
+        return self._figures
 
     def to_arrow(self) -> pa.Table:
-        return pa.Table.from_pylist(self._objects)
+        return pa.Table.from_pylist([asdict(each) for each in self._objects])
 
-    def _page(self) -> Page:
-        made = "{images:,} {layout} pictures with {objects:,} objects".format_map(self._summary)
+    def page(self) -> Page:
+        told = self._figures
+        made = f"{told.images:,} {told.layout} pictures with {told.objects:,} objects"
         return Page("Mosaics", made, [f"Their classes are in {self.truth}."])
 
 
 def mosaic(
-    data: Any,
+    data: object,
     *,
     out: Location,
     count: int = 500,
@@ -83,107 +86,81 @@ def mosaic(
     if not 0 <= skew <= 10 or math.isnan(skew):
         raise ShakenError(f"--skew must lie from 0 to 10, not {skew!r}.")
     folder = Path(out)
-    earlier_work(folder, "mosaics")
-    images = open_images(data, labels=labels, split=split, limit=limit, seed=seed)
-    if images.labels is None:
-        raise ShakenError("Mosaics need labels. Use one folder a class, or pass --labels FILE.")
-    images.labels.warn_if_guessed()
-    names = images.labels.names
-    require_joinable(names)
-    pools = _pools(images.labels.codes, part)
-    if layout == "grid" and len(pools) < MOST_OBJECTS:
-        raise ShakenError(
-            f"A grid needs 4 classes, and there are {len(pools)}. Use --layout scatter."
-        )
-    sources = _Sources(images, pools, strict, random := np.random.default_rng(seed))
-    shares = random.permutation(np.arange(1.0, len(pools) + 1) ** -skew)
-    tile = int(
-        tile or np.clip(min(sources.draw(min(pools))[1].shape[:2]), 4, _LARGEST_DEFAULT_TILE)
+    earlier_work(folder, MosaicManifest)
+    images = DataOptions(labels, split, limit, seed).open(data)
+    painter = _Painter(images, part, layout, skew, tile, seed, strict)
+    identity = MosaicIdentity(
+        images.fingerprint(),
+        describe_data(data),
+        layout,
+        int(count),
+        skew,
+        part,
+        painter.tile,
+        seed,
     )
-    identity: Json = {"data": images.fingerprint(), "source": describe_data(data), "layout": layout}
-    identity |= {"count": int(count), "skew": skew, "part": part, "tile": tile, "seed": int(seed)}
 
-    objects, sets = [], []
-    with claim(folder, "mosaics", identity), progress_bar("Painting", count, progress) as advance:
-        write_manifest(folder, "mosaics", identity, {}, finished=False)
-        for number in range(count):
-            side, places = arrange(layout, tile, min(len(pools), MOST_OBJECTS), random)
-            classes = random.choice(
-                list(pools), len(places), replace=False, p=shares / shares.sum()
-            )
-            rows, pictures = zip(*map(sources.draw, classes.tolist()), strict=True)
-            name, png = f"{number:0{max(len(str(count)), 5)}}.png", io.BytesIO()
-            paint(side, places, pictures).save(png, "PNG", compress_level=1)
-            with writing(folder / name):
-                (folder / name).write_bytes(png.getvalue())
-            sets.append([name, SEPARATOR.join(names[code] for code in sorted(classes))])
-            objects += [
-                {"image": name, "label": names[code], "source": images.ids[row]}
-                | Place._asdict(place)
-                for code, row, place in zip(classes, rows, places, strict=True)
-            ]
-            advance(1)
-        _write_tables(folder, sets, objects)
-        summary = {"images": int(count), "layout": layout, "objects": len(objects), "side": side}
-        summary["unreadable"] = name_unreadable(images, sources.unreadable)
-        write_manifest(folder, "mosaics", identity, {"record": summary}, finished=True)
-    return Mosaics(folder, summary, objects)
-
-
-def _write_tables(folder: Path, sets: list[list[str]], objects: list[Json]) -> None:
-    tables = {
-        "labels.csv": [["image", "labels"], *sets],
-        "objects.csv": [list(objects[0]), *(list(row.values()) for row in objects)],
-    }
-    for name, lines in tables.items():
-        write_bytes(folder / name, "".join(map(csv_line, lines)).encode())
-
-
-def _pools(codes: Rows, part: str | None) -> dict[int, list[int]]:
-    """Each class's rows. A part takes every n-th image, class by class."""
-    match = re.fullmatch(r"(\d+)/(\d+)", "1/1" if part is None else str(part).replace(" ", ""))
-    if match is None or not 1 <= int(match[1]) <= int(match[2]):
-        raise ShakenError(f"--part takes K/N, as in 1/2 and 2/2, not {part!r}.")
-    pools: dict[int, list[int]] = {}
-    for row in np.argsort(codes, kind="stable")[int(match[1]) - 1 :: int(match[2])].tolist():
-        pools.setdefault(int(codes[row]), []).append(row)
-    if not pools:
-        raise ShakenError(f"Part {part} of the data is empty. Use fewer parts.")
-    return pools
-
-
-class _Sources:
-    """Deals each class's images in a random order, and repeats none until all are used."""
-
-    def __init__(
-        self, images: Images, pools: dict[int, list[int]], strict: bool, random: np.random.Generator
-    ) -> None:
-        self._images, self._pools, self._strict, self._random = images, pools, strict, random
-        self._decks: dict[int, list[int]] = {code: [] for code in pools}
-        self.unreadable: dict[int, str] = {}
-
-    def draw(self, code: int) -> tuple[int, Picture]:
-        while True:
-            if not self._decks[code]:
-                left = [row for row in self._pools[code] if row not in self.unreadable]
-                if not left:
-                    first = self._images.ids[self._pools[code][0]]
-                    raise ShakenError(f"No image of the class of {first} can be read. Mend them.")
-                self._decks[code] = self._random.permutation(left).tolist()
-            row = self._decks[code].pop()
-            try:
-                return row, _as_bytes(self._images[row])
-            except Unreadable as error:
-                if self._strict:
-                    raise error.stops(self._images.ids[row]) from error
-                self.unreadable[row] = str(error)
-
-
-def _as_bytes(picture: Picture) -> Picture:
-    if picture.shape[2] not in (1, 3) or not (
-        picture.dtype == np.uint8 or -0.02 <= picture.min() <= picture.max() <= 1.02
+    with (
+        claim(folder, MosaicManifest, identity),
+        progress_bar("Painting", count, progress) as advance,
     ):
-        raise ShakenError(
-            "Mosaics need grey or colour images, not normalised. Pass them in [0, 1]."
-        )
-    return as_uint8(picture)
+        write_manifest(folder, MosaicManifest(identity=identity))
+        for number in range(count):
+            painter.paint(folder / f"{number:0{max(len(str(count)), 5)}}.png")
+            advance(1)
+        painter.write_tables(folder)
+        unreadable = name_unreadable(images, painter.sources.unreadable)
+        summary = MosaicSummary(int(count), layout, len(painter.objects), painter.side, unreadable)
+        write_manifest(folder, MosaicManifest(identity=identity, record=summary, finished=True))
+    return Mosaics(folder, summary, painter.objects)
+
+
+class _Painter:
+    def __init__(
+        self,
+        images: Images,
+        part: str | None,
+        layout: str,
+        skew: float,
+        tile: int | None,
+        seed: int,
+        strict: bool,
+    ) -> None:
+        self._ids, self._layout, self._random = images.ids, layout, np.random.default_rng(seed)
+        self.sources = Sources(images, part, strict, self._random)
+        require_joinable(self.sources.names)
+        classes = self.sources.classes
+        if layout == "grid" and len(classes) < MOST_OBJECTS:
+            raise ShakenError(
+                f"A grid needs 4 classes, and there are {len(classes)}. Use --layout scatter."
+            )
+        shares = self._random.permutation(np.arange(1.0, len(classes) + 1) ** -skew)
+        self._shares = shares / shares.sum()
+        if tile is None:
+            _, first = self.sources.draw(min(classes))
+            tile = int(np.clip(min(first.shape[:2]), 4, _LARGEST_DEFAULT_TILE))
+        self.tile, self.side = int(tile), 0
+        self.objects: list[MosaicObject] = []
+        self._sets: list[tuple[str, str]] = []
+
+    def paint(self, path: Path) -> None:
+        names, classes = self.sources.names, self.sources.classes
+        most = min(len(classes), MOST_OBJECTS)
+        self.side, places = arrange(self._layout, self.tile, most, self._random)
+        codes = self._random.choice(classes, len(places), replace=False, p=self._shares).tolist()
+        rows, pictures = zip(*map(self.sources.draw, codes), strict=True)
+        png = io.BytesIO()
+        paint(self.side, places, pictures).save(png, "PNG", compress_level=1)
+        with writing(path):
+            path.write_bytes(png.getvalue())
+        self._sets.append((path.name, SEPARATOR.join(names[code] for code in sorted(codes))))
+        for code, row, place in zip(codes, rows, places, strict=True):
+            self.objects.append(MosaicObject(path.name, names[code], self._ids[row], *place))
+
+    def write_tables(self, folder: Path) -> None:
+        tables = {
+            "labels.csv": [("image", "labels"), *self._sets],
+            "objects.csv": [MosaicObject.__struct_fields__, *map(astuple, self.objects)],
+        }
+        for name, lines in tables.items():
+            write_bytes(folder / name, "".join(map(csv_line, lines)).encode())

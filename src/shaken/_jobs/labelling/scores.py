@@ -1,32 +1,18 @@
-"""SCORES: one row an image and one column a class, from any framework. No torch."""
+"""What `predict` returns. No torch."""
 
-import os
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import count, islice
-from pathlib import Path
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+from numpy.typing import DTypeLike
 
-from shaken._data.arrays import to_numpy
-from shaken._data.classes import Classes, parse_class_names
-from shaken._errors import ShakenError, explained, listed
+from shaken._data.classes import Names
+from shaken._data.score_tables import ScoreStream, checked_stream, open_score_table
 from shaken._jobs.result import Result
 from shaken._report.page import Page
 from shaken._stats import Array
-from shaken._store.files import Json
-from shaken._store.manifest import read_versioned
-from shaken._store.tables import IMAGE_COLUMNS, STANDARD_STREAM, Table, image_key, open_table
-
-Chunk = tuple[list[str], Array]  # images and their scores; a row of NaN is an unreadable image
-
-_ROWS_AT_ONCE = 512
-_SLACK = 1e-3
+from shaken._store.labelling import ScoresNote, ScoresSummary
 
 
 @dataclass(repr=False, eq=False)
@@ -36,14 +22,19 @@ class Scores(Result):
     images: list[str]
     classes: list[str]
     values: Array
-    _about: Json = field(default_factory=dict)
+    note: ScoresNote | None = None  # what made them
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(self.values, dtype, copy=copy)
 
-    def to_dict(self) -> Json:
-        told = {key: self._about.get(key) for key in ("model", "views", "dtype", "unreadable")}
-        return {"images": len(self.images), "classes": len(self.classes), **told}
+    @property
+    def _summary(self) -> ScoresSummary:
+        images, classes, note = len(self.images), len(self.classes), self.note
+        if note is None:
+            return ScoresSummary(images, classes)
+        return ScoresSummary(
+            images, classes, note.model, note.views, note.dtype, note.unreadable, note.fast_paths
+        )
 
     def to_arrow(self) -> pa.Table:
         columns = [
@@ -51,181 +42,15 @@ class Scores(Result):
         ]
         return pa.table([pa.array(self.images), *columns], ["image", *self.classes])
 
-    def _page(self) -> Page:
-        looks = f"{self._about['views']} views" if self._about.get("views", 1) > 1 else "one look"
-        return Page(
-            "Scores",
-            f"{len(self.images):,} images, {len(self.classes):,} classes, {looks} each",
-            [],
-        )
+    def page(self) -> Page:
+        views = self._summary.views or 1
+        looks = f"{views} views" if views > 1 else "one look"
+        size = f"{len(self.images):,} images, {len(self.classes):,} classes"
+        return Page("Scores", f"{size}, {looks} each", [])
 
 
-def sidecar(path: Path) -> Path:
-    return path.with_name(path.name + ".json")
-
-
-@dataclass(frozen=True)
-class ScoreStream:
-    name: str
-    classes: Classes
-    origin: Json | None  # the model and views, where we wrote the table
-    chunks: Iterator[Chunk]
-    live: bool = False
-
-
-@contextmanager
-def open_scores(given: Any, classes: Any = None) -> Iterator[ScoreStream]:
-    """`classes` names the columns of an array, which has no header."""
-    name, about, live = "the scores", {}, False
-    names = None if classes is None else parse_class_names(classes)
-    if isinstance(given, Scores):
-        about, given = given._about, (given.classes, iter([(given.images, given.values)]))
-    elif isinstance(given, str | os.PathLike):
-        path, live = Path(given), str(given) == STANDARD_STREAM
-        name = "Standard input" if live else str(path)
-        if not live and sidecar(path).is_file():
-            about = read_versioned(sidecar(path))
-        if path.suffix.lower() == ".npy":
-            with explained(
-                f"{path} is missing, cut short or no array of numbers", "Save it again."
-            ):
-                given = _from_array(np.load(path, "r"), name, names)
-        elif path.suffix.lower() == ".parquet":
-            with explained(f"{path} is missing, cut short or not Parquet", "Copy it again."):
-                file = pq.ParquetFile(path)
-            given = _from_arrow(file.schema_arrow, file.iter_batches(_ROWS_AT_ONCE), name)
-        else:
-            with open_table(path) as table:
-                yield _stream(name, *_from_text(table, live), about, names, live)
-            return
-    elif hasattr(given, "__arrow_c_stream__"):
-        arrow = pa.table(given)
-        given = _from_arrow(arrow.schema, iter(arrow.to_batches(_ROWS_AT_ONCE)), name)
-    else:
-        with explained("The scores are not a table of numbers", "Give (rows, classes)."):
-            given = _from_array(to_numpy(given), name, names)
-    yield _stream(name, given[0], given[1], about, names, live)
-
-
-def _stream(
-    name: str,
-    header: list[str],
-    chunks: Iterator[Chunk],
-    about: Json,
-    names: list[str] | None,
-    live: bool,
-) -> ScoreStream:
-    if names is not None and names != header:
-        raise ShakenError(f"{name} names its classes in its header. Leave out --classes.")
-    if repeated := [column for column, times in Counter(header).items() if times > 1]:
-        raise ShakenError(f"{name} has several columns named {listed(repeated)}. Rename them.")
-    if len(header) < 2:
-        raise ShakenError(f"{name} needs a column for each of two or more classes. Add them.")
-    aliases = dict(zip(about.get("classes", ()), about.get("aliases", ()), strict=False))
-    classes = Classes(tuple(header), tuple(tuple(aliases.get(column, ())) for column in header))
-    return ScoreStream(
-        name, classes, about.get("origin"), _checked(name, header, chunks, live), live
-    )
-
-
-def _checked(name: str, header: list[str], chunks: Iterator[Chunk], live: bool) -> Iterator[Chunk]:
-    seen: set[str] = set()
-    for images, values in chunks:
-        for image in () if live else images:  # an endless stream can't be remembered
-            if image in seen:
-                raise ShakenError(f"{name} has two rows for {image!r}. Keep one.")
-            seen.add(image)
-        values = np.asarray(values, np.float64)
-        missing = np.isnan(values)
-        for bad, fault in (
-            (missing & ~missing.all(1, keepdims=True), "Fill it in, or empty the whole row."),
-            (
-                np.abs(values - 0.5) > 0.5 + _SLACK,
-                "Scores lie in [0, 1]: put logits through a softmax or sigmoid first.",
-            ),
-        ):
-            if bad.any():
-                row, column = np.argwhere(bad)[0]
-                raise ShakenError(
-                    f"{name} gives {images[row]!r} the score {values[row, column]:g} for "
-                    f"{header[column]!r}. {fault}".replace("score nan", "score NaN")
-                )
-        yield images, values.clip(0, 1)
-    if not seen and not live:
-        raise ShakenError(f"{name} has no rows. Add one row an image.")
-
-
-def _from_array(
-    array: Array, name: str, names: list[str] | None
-) -> tuple[list[str], Iterator[Chunk]]:
-    if array.ndim != 2 or array.dtype.kind not in "fiub":
-        raise ShakenError(f"{name} must be numbers in (rows, classes), not {array.shape}.")
-    if names is not None and len(names) != array.shape[1]:
-        raise ShakenError(
-            f"{name} has {array.shape[1]} columns and {len(names)} names. Mend --classes."
-        )
-    spans = (
-        range(at, min(at + _ROWS_AT_ONCE, len(array))) for at in range(0, len(array), _ROWS_AT_ONCE)
-    )
-    chunks = ((list(map(str, span)), array[span.start : span.stop]) for span in spans)
-    return names or list(Classes.numbered(array.shape[1]).ids), chunks
-
-
-def _image_column(table: Table) -> int | None:
-    """The first column if its name fits, since a class too may be called "file" or "path"."""
-    first = Table(table.name, table.header[:1], table.rows).find(IMAGE_COLUMNS)
-    return table.find(IMAGE_COLUMNS) if first is None else first
-
-
-def _from_arrow(
-    schema: pa.Schema, batches: Iterator[Any], name: str
-) -> tuple[list[str], Iterator[Chunk]]:
-    image = _image_column(Table(name, schema.names, iter(())))
-    columns = [
-        at for at, n in enumerate(schema.names) if at != image and not n.startswith("__index")
-    ]
-    for kind in map(schema.field, columns):
-        if not (pa.types.is_floating(kind.type) or pa.types.is_integer(kind.type)):
-            raise ShakenError(f"{name} has a column {kind.name!r} that holds no scores. Drop it.")
-
-    def chunks() -> Iterator[Chunk]:
-        numbers = count()
-        with explained(f"{name} is damaged", "Copy it again."):
-            for batch in batches:
-                ids = islice(numbers, len(batch)) if image is None else batch[image].to_pylist()
-                values = [batch[at].to_numpy(zero_copy_only=False) for at in columns]
-                yield [image_key(str(each)) for each in ids], np.stack(values, 1)
-
-    return [schema.names[at] for at in columns], chunks()
-
-
-def _from_text(table: Table, live: bool) -> tuple[list[str], Iterator[Chunk]]:
-    found = _image_column(table)
-    image = table.require(IMAGE_COLUMNS) if found is None else found
-    # A column without a name is the row index that pandas writes.
-    columns = [at for at, name in enumerate(table.header) if name and at != image]
-
-    def numbers(line: int, row: Sequence[str]) -> list[float]:
-        if not row[image]:
-            raise ShakenError(f"{table.name}, line {line} names no image. Mend or delete that row.")
-        values = []
-        for at in columns:
-            # No score reaches 1,000, so a comma can only be a decimal one.
-            cell = row[at].replace(",", ".") or "nan"
-            try:
-                values.append(float(cell[:-1]) / 100 if cell.endswith("%") else float(cell))
-            except ValueError:
-                raise ShakenError(
-                    f"{table.name}, line {line} has {row[at]!r} under {table.header[at]!r}, which "
-                    "is no number. Mend it, or drop that column or row."
-                ) from None
-        return values
-
-    def chunks() -> Iterator[Chunk]:
-        while rows := list(islice(table.rows, 1 if live else _ROWS_AT_ONCE)):
-            yield (
-                [image_key(row[image]) for _, row in rows],
-                np.array([numbers(*row) for row in rows]),
-            )
-
-    return [table.header[at] for at in columns], chunks()
+def open_scores(given: object, classes: Names | None) -> AbstractContextManager[ScoreStream]:
+    if not isinstance(given, Scores):
+        return open_score_table(given, classes)
+    table = given.classes, iter([(given.images, given.values)])
+    return nullcontext(checked_stream("the scores", table, classes, given.note))

@@ -2,7 +2,8 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -10,13 +11,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from shaken._data.images import Images
+from shaken._data.images import Images, Rows, name_unreadable
 from shaken._engine.blocks import Block, read_block
-from shaken._engine.shortcuts import Shortcuts, agree
-from shaken._jobs.unreadable import name_unreadable
+from shaken._engine.shortcuts import Shortcuts, failure_of
 from shaken._models.preprocess import Preprocess, normalise
 from shaken._progress import progress_bar
-from shaken._store.files import Json, writing
+from shaken._store.files import writing
+from shaken._store.running import FastPath
 
 
 def compact_pixels(pixels: torch.Tensor) -> np.ndarray:
@@ -31,6 +32,7 @@ class HeadFeatures:
         self._head = next(name for name, part in module.named_modules() if part is head)
         self._device = next(head.parameters()).device
         self._chosen: Callable[[torch.Tensor], torch.Tensor] | None = None
+        self.fast_paths: list[FastPath] = []
 
     def __call__(self, pixels: torch.Tensor) -> np.ndarray:
         self._chosen = self._chosen or self._fastest(pixels[:2])
@@ -38,12 +40,11 @@ class HeadFeatures:
 
     def _fastest(self, trial: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
         plain = partial(self._features, self._module, torch.contiguous_format)
-        with suppress(Exception):  # a model's own code may reject a layout in any way
-            copy = Shortcuts(channels_last=True, onednn=True).rewritten(self._module)
-            fast = partial(self._features, copy, torch.channels_last)
-            if agree(fast(trial), plain(trial)):
-                return fast
-        return plain
+        copy = Shortcuts(channels_last=True, onednn=True).rewritten(self._module)
+        fast = partial(self._features, copy, torch.channels_last)
+        failure = failure_of(lambda: (fast(trial), plain(trial)))
+        self.fast_paths.append(FastPath("channels last", failure is None, failure))
+        return plain if failure else fast
 
     @torch.no_grad()
     def _features(
@@ -64,6 +65,14 @@ def in_blocks(images: Images, preprocess: Preprocess, strict: bool) -> Iterator[
         yield read_block(images, rows, preprocess, views=False, strict=strict)
 
 
+@dataclass(frozen=True)
+class Inputs:
+    values: np.ndarray  # pixels or features, mapped from the file
+    rows: Rows  # of the readable images
+    unreadable: dict[str, str]
+    checksum: str  # of the pixels
+
+
 @contextmanager
 def stored_inputs(
     images: Images,
@@ -71,8 +80,7 @@ def stored_inputs(
     keep: Callable[[torch.Tensor], np.ndarray],
     strict: bool,
     progress: bool,
-) -> Iterator[tuple[np.ndarray, np.ndarray, Json, str]]:
-    """Decode once, into a temporary file. Yields it, its rows, what was skipped, and a checksum."""
+) -> Iterator[Inputs]:
     rows, unreadable, checksum = [], dict[int, str](), 0
     with tempfile.TemporaryFile() as file:
         with progress_bar("Reading", len(images), progress) as advance:
@@ -87,7 +95,7 @@ def stored_inputs(
                     checksum += int(block.hashes.sum())
                 advance(len(block) + len(block.unreadable))
         inputs = np.memmap(file, kept.dtype, "r", shape=(len(rows), *kept.shape[1:]))
-        yield (
+        yield Inputs(
             np.asarray(inputs),
             np.array(rows),
             name_unreadable(images, unreadable),

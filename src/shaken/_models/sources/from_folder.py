@@ -13,34 +13,39 @@ from shaken._models.sources.from_torchvision import load_torchvision
 from shaken._models.sources.loaded import Loaded
 from shaken._models.weights import load_weights
 from shaken._store.manifest import read_manifest
-
-WEIGHTS = "weights.safetensors"
+from shaken._store.model import (
+    WEIGHTS,
+    HfArchitecture,
+    ModelManifest,
+    OwnArchitecture,
+    TimmArchitecture,
+)
 
 
 def load_folder(folder: Path) -> Loaded:
-    architecture = read_manifest(folder, "model")["architecture"]
+    architecture = read_manifest(folder, ModelManifest).architecture
     if architecture is None:
         raise ShakenError(
             f"{folder} was trained from your own code, which opening a folder never runs. "
             f"Name that model again, with --weights {folder}."
         )
-    if architecture["source"] == "shaken":
-        empty = Loaded(build(architecture["name"], architecture["shape"], architecture["outputs"]))
-    elif architecture["source"] == "hf":
+    if isinstance(architecture, OwnArchitecture):
+        empty = Loaded(build(architecture.name, architecture.shape, architecture.outputs))
+    elif isinstance(architecture, HfArchitecture):
         empty = build_hf(architecture)
     else:
-        load = load_timm if architecture["source"] == "timm" else load_torchvision
-        empty = load(architecture["name"], False)
+        load = load_timm if isinstance(architecture, TimmArchitecture) else load_torchvision
+        empty = load(architecture.name, False)
     return with_folder(replace(empty, architecture=architecture), folder)
 
 
 def with_folder(loaded: Loaded, folder: Path) -> Loaded:
     """`loaded` with the folder's weights, preprocessing and classes."""
-    manifest = read_manifest(folder, "model")
+    manifest = read_manifest(folder, ModelManifest)
     load_weights(loaded.module, folder / WEIGHTS)
     return replace(
         loaded,
-        preprocess=Preprocess.from_json(manifest["preprocess"]),
-        classes=Classes(tuple(manifest["classes"])),
-        outputs=manifest["outputs"],
+        preprocess=Preprocess.from_record(manifest.preprocess),
+        classes=Classes(manifest.classes),
+        outputs=manifest.outputs,
     )

@@ -11,7 +11,7 @@ from shaken._errors import ShakenError, explained, listed
 from shaken._models.imagenet import recognise
 from shaken._models.preprocess import Preprocess, normalise, to_pixels
 from shaken._models.sources.loaded import OFFLINE_MEND, Loaded
-from shaken._store.files import Json
+from shaken._store.model import HfArchitecture
 
 
 def _transformers() -> Any:
@@ -69,14 +69,14 @@ def load_hf(name: str, pretrained: bool, new_head: bool = False) -> Loaded:
         preprocess,
         None if unnamed or len(names) == 1 else recognise(names),
         "sigmoids" if config.problem_type == "multi_label_classification" else "logits",
-        {"source": "hf", "config": config.to_dict() | {"_name_or_path": ""}},
+        HfArchitecture(config.to_dict() | {"_name_or_path": ""}),
         None if described else processor,
     )
 
 
-def build_hf(architecture: Json) -> Loaded:
+def build_hf(architecture: HfArchitecture) -> Loaded:
     transformers = _transformers()
-    config = transformers.AutoConfig.for_model(**architecture["config"])
+    config = transformers.AutoConfig.for_model(**architecture.config)
     return Loaded(transformers.AutoModelForImageClassification.from_config(config))
 
 

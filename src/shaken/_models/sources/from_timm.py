@@ -7,6 +7,7 @@ from shaken._errors import explained
 from shaken._models.imagenet import imagenet_classes
 from shaken._models.preprocess import Preprocess
 from shaken._models.sources.loaded import OFFLINE_MEND, Loaded
+from shaken._store.model import TimmArchitecture
 
 
 def load_timm(name: str, pretrained: bool) -> Loaded:
@@ -34,4 +35,4 @@ def load_timm(name: str, pretrained: bool) -> Loaded:
     names = module.pretrained_cfg.get("label_names")
     subset = timm.data.infer_imagenet_subset(module)
     classes = Classes.named(names) if names else imagenet_classes(subset) if subset else None
-    return Loaded(module, preprocess, classes, "logits", {"source": "timm", "name": name}, function)
+    return Loaded(module, preprocess, classes, "logits", TimmArchitecture(name), function)

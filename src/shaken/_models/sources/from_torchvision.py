@@ -7,6 +7,7 @@ from shaken._errors import explained
 from shaken._models.imagenet import recognise
 from shaken._models.preprocess import Preprocess
 from shaken._models.sources.loaded import OFFLINE_MEND, Loaded
+from shaken._store.model import TorchvisionArchitecture
 
 # Their published weights switch on a step inside the model that an empty one lacks.
 _RESCALE_INPUT = ("googlenet", "inception_v3")
@@ -37,4 +38,4 @@ def load_torchvision(name: str, pretrained: bool) -> Loaded:
             std=tuple(steps.std),
         )
     classes = recognise(weights.meta["categories"])
-    return Loaded(module, preprocess, classes, "logits", {"source": "torchvision", "name": name})
+    return Loaded(module, preprocess, classes, "logits", TorchvisionArchitecture(name))

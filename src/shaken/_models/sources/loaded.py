@@ -8,7 +8,7 @@ from torch import nn
 
 from shaken._data.classes import Classes
 from shaken._models.preprocess import Preprocess
-from shaken._store.files import Json
+from shaken._store.model import Architecture, Origin
 
 OFFLINE_MEND = "Check the name and the network, or pass --weights with a local file."
 
@@ -19,5 +19,12 @@ class Loaded:
     preprocess: Preprocess = field(default_factory=Preprocess)
     classes: Classes | None = None
     outputs: str | None = None
-    architecture: Json | None = None  # enough to build the module again without the user's code
+    architecture: Architecture | None = (
+        None  # enough to build the module again without the user's code
+    )
     function: Callable[[Any], Any] | None = None  # preprocessing that only code can describe
+    name: str = ""
+    origin: Origin | None = None  # None where loading it again would run the user's code
+    # Only a mean and std from the user may be undone on data that is already normalised.
+    states_normalisation: bool = False
+    states_resize: bool = False

@@ -6,8 +6,8 @@ import numpy as np
 
 from shaken._errors import ShakenError
 from shaken._stats import Array
-from shaken._stats.selection import FOLDS
 
+FOLDS = 5
 FIT_SHARE = 0.4
 MOST_FITTING_IMAGES = 4000
 

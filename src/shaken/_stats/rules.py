@@ -1,14 +1,7 @@
 """The rules that turn scores into label sets."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
-
 import numpy as np
 
-from shaken._data.decode import decode
-from shaken._data.images import Unreadable
-from shaken._data.thumbnails import thumbnail
 from shaken._stats import Array
 from shaken._stats.knee import NO_KNEE, TRUSTED_TOP_SCORE, above_knee, knee
 
@@ -38,13 +31,3 @@ def apply_rule(
     status[(status == "ok") & ~named.any(1)] = "empty"
     named[unreadable], status[unreadable] = False, "unreadable"
     return named, status
-
-
-def example_pictures(folder: Path | None, ids: Sequence[str]) -> dict[str, bytes]:
-    """Of those that lie in `folder`. A report does without the others."""
-    pictures = {}
-    for image in ids:
-        if folder is not None and not Path(image).is_absolute() and ".." not in Path(image).parts:
-            with suppress(Unreadable):
-                pictures[image] = thumbnail(decode(folder / image))
-    return pictures

@@ -1,7 +1,6 @@
 """The model that training begins with."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -17,6 +16,7 @@ from shaken._models.probe import settle_preprocess
 from shaken._models.sources.loaded import Loaded
 from shaken._models.structure import find_head, trace
 from shaken._models.weights import resize_head
+from shaken._store.model import OwnArchitecture
 
 _LARGEST_NATIVE_SIDE = 64
 _DEFAULT_SIDE = 32
@@ -29,7 +29,7 @@ def fresh_model(
         raise ShakenError(
             f"{arch} starts afresh. To go on from a trained folder, name that folder."
         )
-    steps = settle_preprocess(Classifier(nn.Identity(), **options), pictures)
+    steps = settle_preprocess(Classifier(nn.Identity(), **options).loaded, pictures)
     if steps.size is None:
         height, width = pictures[0].shape[:2]
         native = (
@@ -43,21 +43,16 @@ def fresh_model(
             steps, mean=tuple(round(m, 3) for m in mean), std=tuple(round(s, 3) for s in std)
         )
     module = build(arch, pixels.shape[1:], outputs)
-    architecture = {
-        "source": "shaken",
-        "name": arch,
-        "shape": list(pixels.shape[1:]),
-        "outputs": outputs,
-    }
+    architecture = OwnArchitecture(arch, tuple(pixels.shape[1:]), outputs)
     return Loaded(module, steps, None, "logits", architecture), module.get_submodule("head")
 
 
 def with_new_head(
-    model: Any, pictures: list[Picture], outputs: int, options: ModelOptions
+    model: object, pictures: list[Picture], outputs: int, options: ModelOptions
 ) -> tuple[Loaded, nn.Module]:
-    classifier = load_backbone(model, options)
-    steps = settle_preprocess(classifier, pictures)
-    module = private_copy(classifier.module).to("cpu", torch.float32).eval().requires_grad_()
+    backbone = load_backbone(model, options)
+    steps = settle_preprocess(backbone, pictures)
+    module = private_copy(backbone.module).to("cpu", torch.float32).eval().requires_grad_()
     example = normalise(to_pixels([steps.fit(steps.standardise(pictures[0]))]), steps).contiguous()
     if hasattr(module, "reset_classifier"):  # a timm backbone may come without a head
         module.reset_classifier(outputs)  # type: ignore[operator]
@@ -71,6 +66,6 @@ def with_new_head(
         answer = scores_of(module(example))
     if answer.shape[1] != outputs or (answer.min() >= 0 and abs(answer.sum() - 1) < 1e-5):
         raise ShakenError("The model doesn't return its last layer's logits. Make it return them.")
-    function = classifier._loaded.function
-    architecture = None if function else classifier._loaded.architecture
+    function = backbone.function
+    architecture = None if function else backbone.architecture
     return Loaded(module, steps, None, "logits", architecture, function), head

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,7 @@ def require_joinable(names: Sequence[str]) -> None:
         )
 
 
-def truth_path(given: Any) -> Path | None:
+def truth_path(given: object) -> Path | None:
     if not isinstance(given, str | os.PathLike):
         return None
     return Path(given) / "labels.csv" if Path(given).is_dir() else Path(given)
@@ -32,7 +31,7 @@ def truth_path(given: Any) -> Path | None:
 class Truth:
     """From a table, a folder of mosaics, a mapping from image to names, or an array of 0 and 1."""
 
-    def __init__(self, given: Any, classes: Classes) -> None:
+    def __init__(self, given: object, classes: Classes) -> None:
         path = truth_path(given)
         self.name = "the truth" if path is None else str(path)
         if path is not None:
@@ -41,7 +40,7 @@ class Truth:
             named = {image_key(str(image)): _names(names) for image, names in given.items()}
         else:
             named = _from_mask(to_numpy(given), classes)
-        names = sorted({name for each in named.values() for name in each})
+        names = sorted(frozenset().union(*named.values()))
         # As for images' labels: bare numbers are positions, unless the classes are numbers too.
         numbered = all(name.isdecimal() and int(name) < len(classes) for name in names)
         if numbered and not any(map(str.isdecimal, classes.ids)):
@@ -84,8 +83,7 @@ def _read(path: Path) -> dict[str, frozenset[str]]:
             if named.setdefault(image_key(row[image]), _names(row[column])) != _names(row[column]):
                 raise ShakenError(
                     f"{path}, line {line} repeats {row[image]!r} with other labels. Keep one row "
-                    "an "
-                    f"image, with its names joined by {SEPARATOR}."
+                    f"an image, with its names joined by {SEPARATOR}."
                 )
     if not named:
         raise ShakenError(f"{path} has a header but no rows. Add one row an image.")

@@ -1,0 +1,169 @@
+"""A gate at work: its engine, its procedure, and what it has seen so far."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec.structs import asdict
+from scipy.special import expit
+
+from shaken._data.images import Images
+from shaken._engine.engine import Engine
+from shaken._engine.task import Work
+from shaken._errors import warn
+from shaken._jobs.gating.decisions import Decisions
+from shaken._jobs.gating.observing import Decide
+from shaken._jobs.gating.watch import Watch
+from shaken._stats import Array
+from shaken._stats.certify import accepted_at
+from shaken._stats.ranking import aurc
+from shaken._store.contents import Contents
+from shaken._store.gate import CheckedTriage, GateManifest, TriageSummary
+from shaken._workspace.options import DataOptions, RunOptions
+from shaken._workspace.workspace import Options, Workspace, start_engine
+
+_IN_MEMORY = Options(DataOptions(labels="none"), RunOptions(), {})
+
+
+@dataclass(frozen=True)
+class Seen:
+    """One entry for each image. An unreadable one has taken no passes."""
+
+    answers: Array
+    log_odds: Array
+    baseline: Array  # max softmax's log-odds
+    entropy: Array
+    passes: Array
+    hashes: Array
+
+    @classmethod
+    def nothing(cls, count: int) -> "Seen":
+        return cls(*(np.full(count, empty) for empty in (-1, np.nan, np.nan, np.nan, 0, 0)))
+
+
+class RunningGate:
+    def __init__(self, stored: Contents[GateManifest], engine: Engine, decide: Decide) -> None:
+        self.stored, self.engine, self.decide = stored, engine, decide
+        self.record = stored.manifest.record
+        self.watch = Watch(stored.table, self.record.model.classes)
+        self._fast_paths = engine.fast_paths(decide.settings)
+        # An engine has one working copy of the weights, and one pass uses all cores anyway.
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """For a service's worker processes, each of which needs its own lock and watch."""
+        return RunningGate, (self.stored, self.engine, self.decide)
+
+    def moved(self, run: RunOptions) -> "RunningGate":
+        plan = self.engine.blueprint
+        engine = start_engine(plan.probed, plan.seed, run, plan.dtype)
+        return RunningGate(self.stored, engine, self.decide)
+
+    def __call__(self, given: object) -> Decisions:
+        shape = tuple(getattr(given, "shape", ()))
+        in_colour = self.engine.probed.preprocess.channels == 3
+        one_colour_image = len(shape) == 3 and (shape[2] == 3 or (in_colour and shape[0] == 3))
+        if len(shape) == 2 or one_colour_image:
+            given = [given]
+        with Workspace(self.engine, given, _IN_MEMORY) as work:
+            seen = self.decide_all(work)
+        return self.decisions(work.images, seen, summary=self.summarise(work, seen, pooled=True))
+
+    def decide_all(
+        self, work: Workspace, as_they_come: Callable[[Decisions], None] | None = None
+    ) -> Seen:
+        self._check_range(work.images)
+        seen = Seen.nothing(len(work.images))
+        with self._lock:
+            for block in work.stream("Deciding", self.decide):
+                self._enter(block, seen)
+                if as_they_come is not None:
+                    span = slice(block.span.start, block.span.stop)
+                    as_they_come(self.decisions(work.images, seen, span))
+        return seen
+
+    def _enter(self, block: Work, seen: Seen) -> None:
+        if len(rows := block.state["rows"]):
+            evidence, outcome = self.decide.outcome(block.state)
+            seen.answers[rows] = evidence.answers
+            seen.log_odds[rows] = outcome.log_odds
+            seen.baseline[rows] = evidence.clean["log_odds"]
+            seen.entropy[rows] = outcome.entropy
+            seen.passes[rows] = 1 + outcome.draws
+            seen.hashes[rows] = block.state["hashes"]
+
+    def _check_range(self, images: Images) -> None:
+        if self.engine.probed.preprocess.input_is_normalised:
+            first = images.readable(range(min(len(images), 16)))
+            if first and all(p.dtype != np.uint8 and 0 <= p.min() <= p.max() <= 1 for p in first):
+                warn(
+                    "The gate was calibrated on normalised floats and reads these as such, but "
+                    "they lie in [0, 1]. Normalise them as in calibration, or pass uint8 images."
+                )
+
+    def decisions(
+        self,
+        images: Images,
+        seen: Seen,
+        span: slice = slice(None),
+        summary: TriageSummary | None = None,
+    ) -> Decisions:
+        names = self.record.model.classes
+        return Decisions(
+            list(images.ids[span]),
+            [names[at] if at >= 0 else None for at in seen.answers[span].tolist()],
+            expit(seen.log_odds[span]),
+            accepted_at(seen.log_odds[span], self.record.cut),
+            seen.entropy[span],
+            seen.passes[span],
+            summary,
+        )
+
+    def summarise(self, work: Workspace, seen: Seen, pooled: bool = False) -> TriageSummary:
+        """Warns of what the guarantee doesn't cover. Small `pooled` calls are judged together."""
+        read, chances = seen.passes > 0, expit(seen.log_odds)
+        accepted = accepted_at(seen.log_odds, self.record.cut)
+        drift = self.watch.drift_so_far if pooled else self.watch.drift
+        lapse = drift(seen.log_odds[read], seen.answers[read])
+        cautions = [lapse] if lapse else []
+        if known := self.watch.seen(seen.hashes[read]):
+            cautions.append(
+                f"{known} of these images were used in calibration, so they are no fresh test of "
+                "the gate."
+            )
+        for caution in cautions:
+            warn(caution)
+        return TriageSummary(
+            data=work.data_name,
+            images=len(read),
+            coverage=_mean(accepted),
+            passes_per_image=_mean(seen.passes[read]) or 0.0,
+            estimated_accuracy=_mean(chances[read]),
+            estimated_error=_mean(1 - chances[accepted]),
+            certified=self.record.cut is not None,
+            max_error=self.record.summary.max_error,
+            drift=lapse is not None,
+            seen_in_calibration=known,
+            unreadable=work.name_unreadable(),
+            warnings=cautions,
+            fast_paths=self._fast_paths,
+        )
+
+    def checked(self, summary: TriageSummary, seen: Seen, targets: Array | None) -> TriageSummary:
+        """With the true figures, if there are labels."""
+        read = seen.passes > 0
+        if targets is None or not read.any():
+            return summary
+        right = seen.answers == targets
+        return CheckedTriage(
+            **asdict(summary),
+            accuracy=float(right[read].mean()),
+            error=_mean(~right[accepted_at(seen.log_odds, self.record.cut)]),
+            aurc=aurc(seen.log_odds[read], right[read]),
+            baseline_aurc=aurc(seen.baseline[read], right[read]),
+        )
+
+
+def _mean(values: Array) -> float | None:
+    return float(values.mean()) if len(values) else None

@@ -1,0 +1,106 @@
+"""A stored gate and its model -> a running gate. Any other model is refused."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from shaken._data.classes import Classes
+from shaken._errors import ShakenError
+from shaken._jobs.gating.observing import Decide
+from shaken._jobs.gating.running import RunningGate
+from shaken._models.classifier import Classifier, ModelOptions, runs_code
+from shaken._models.outputs import Reading
+from shaken._models.preprocess import Preprocess, normalise
+from shaken._models.probe import Probed, runnable_copy, settle_preprocess
+from shaken._models.sources.loaded import Loaded
+from shaken._noise.draw import Reach
+from shaken._noise.settings import Noises, Setting, find_noise
+from shaken._store.contents import Contents
+from shaken._store.gate import GateManifest, GateSetting
+from shaken._store.identity import Preprocessing
+from shaken._store.model import Origin
+from shaken._workspace.options import RunOptions
+from shaken._workspace.workspace import start_engine
+
+
+def start_gate(
+    stored: Contents[GateManifest],
+    model: object,
+    noise: Noises | None,
+    options: ModelOptions,
+    run: RunOptions,
+) -> RunningGate:
+    identity, record = stored.manifest.identity, stored.manifest.record
+    probed = _probed(stored.manifest, _loaded(record.model.origin, model, options), options)
+    setting = None if record.setting is None else _setting(record.setting, noise)
+    engine = start_engine(probed, identity.seed, run, identity.precision)
+    return RunningGate(stored, engine, Decide(record.procedure, setting))
+
+
+def _loaded(origin: Origin | None, model: object, options: ModelOptions) -> Loaded:
+    if model is None:
+        if origin is None:
+            raise ShakenError(
+                "The gate was made from your own code, which opening it never runs. "
+                "Name that model again, with --model."
+            )
+        if runs_code(origin.model):
+            raise ShakenError(f"The gate's model is no longer at {origin.model}. Pass --model.")
+        model = origin.model if ":" in origin.model else Path(origin.model)
+        options = options | {"weights": options.get("weights") or origin.weights}
+    return Classifier(model, **options).loaded
+
+
+def _probed(manifest: GateManifest, loaded: Loaded, options: ModelOptions) -> Probed:
+    identity, described = manifest.identity, manifest.record.model
+    preprocess = _preprocess(identity.preprocessing, loaded, options)
+    classes = Classes(described.classes, described.aliases)
+    if options.get("classes") is not None and loaded.classes and loaded.classes.ids != classes.ids:
+        raise ShakenError("The gate was calibrated with other classes. Leave out --classes.")
+    shape = (2, *described.input_shape)
+    example = torch.from_numpy(np.random.default_rng(0).random(shape, np.float32))
+    module, dtype = runnable_copy(loaded.module, normalise(example, preprocess))
+    reading = Reading(identity.outputs, len(classes), classes)
+    probed = Probed(
+        loaded.name, module, dtype, preprocess, reading, example, described.writes_into_input
+    )
+    if not probed.has_fingerprint(identity.weights):
+        raise ShakenError(
+            "The gate was calibrated for other weights, and its guarantee doesn't carry over. "
+            "Pass that model, or calibrate again."
+        )
+    return probed
+
+
+def _preprocess(stored: Preprocessing, loaded: Loaded, options: ModelOptions) -> Preprocess:
+    """The gate's own, but for a function, which has to be passed again."""
+    preprocess, given = Preprocess.from_record(stored), loaded.preprocess
+    if stored.transform != (loaded.function is not None):
+        mend = "Pass its preprocess function again" if stored.transform else "Drop preprocess"
+        raise ShakenError(f"The gate was calibrated with other preprocessing. {mend}.")
+    stated = [name for name in ("size", "mean", "std", "resize") if options.get(name) is not None]
+    if stored.transform:
+        shape = (*(preprocess.size or (32, 32)), preprocess.channels or 3)
+        given = settle_preprocess(loaded, [np.zeros(shape, np.uint8)])
+        stated = ["size"] if given.mean is None else ["size", "mean", "std"]
+    elif loaded.states_normalisation:
+        stated += ["mean", "std"]
+    for name in stated:
+        if getattr(given, name) != getattr(preprocess, name):
+            raise ShakenError(
+                f"The gate was calibrated with the {name} {getattr(preprocess, name)}, not "
+                f"{getattr(given, name)}. Use that, or calibrate again."
+            )
+    return replace(preprocess, transform=given.transform)
+
+
+def _setting(stored: GateSetting, own: Noises | None) -> Setting:
+    noise = find_noise(stored.noise, own)
+    setting = Setting(
+        noise, stored.sigma, Reach(stored.layers, stored.parameters, stored.inputs_of)
+    )
+    if setting.key != stored.key:
+        raise ShakenError(f"The gate was calibrated with another {noise.name}. Pass that one.")
+    return setting

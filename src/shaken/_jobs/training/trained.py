@@ -1,0 +1,33 @@
+"""What `train` returns."""
+
+from pathlib import Path
+from typing import Unpack
+
+from shaken._models.classifier import Classifier, ModelOptions
+from shaken._store.files import Json, as_dict
+from shaken._store.manifest import read_manifest
+from shaken._store.model import ModelManifest
+
+
+class Trained(Classifier):
+    """A model that `train` wrote, ready to hand to any job."""
+
+    def __init__(self, model: object, folder: Path, **options: Unpack[ModelOptions]) -> None:
+        super().__init__(model, **options)
+        self.name = folder.absolute().name
+        self.folder = folder
+
+    def to_dict(self) -> Json:
+        manifest = read_manifest(self.folder, ModelManifest)
+        return {"classes": list(manifest.classes), **as_dict(manifest.training)}
+
+    def __repr__(self) -> str:
+        manifest = read_manifest(self.folder, ModelManifest)
+        training = manifest.training
+        text = (
+            f"{self.folder}: {len(manifest.classes)} classes, {len(training.losses)} epochs on "
+            f"{training.images:,} images, loss {training.losses[-1]:.4f}"
+        )
+        if training.test_accuracy is None:
+            return text
+        return f"{text}, test accuracy {training.test_accuracy:.1%}"

@@ -1,0 +1,76 @@
+"""Named outputs of a network besides its logits, taken from the same pass."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from shaken._models.structure import Call, find_blocks, find_head, first_tensor
+
+FEATURES = "features"  # what the head receives: (images, channels)
+FEATURE_MAP = "map"  # the last one: (images, channels, height, width)
+BLOCK = "block/"  # and a block's name: its channels' means, then their standard deviations
+
+
+class Tap(NamedTuple):
+    layer: str
+    of_input: bool = False
+
+
+def find_taps(module: nn.Module, calls: Sequence[Call]) -> dict[str, Tap]:
+    """Those that this network offers, with its blocks in the order in which they run."""
+    head = find_head(module, list(calls))
+    names = [call.name for call in calls]
+    once = [call for call in calls if names.count(call.name) == 1]
+    last = next((call for call in once if call.name == head), None)
+    if last is None or last.input_shape[:1] != (1,):
+        return {}
+    # Where a batch norm is folded into a convolution, that gives other values.
+    normed = {c.takes_output_of for c in calls if isinstance(c.module, nn.BatchNorm2d)}
+    ahead = [
+        call
+        for call in sorted(once, key=lambda call: call.end)
+        if call.end < last.start and call.output_shape[:1] == (1,) and call.name not in normed
+    ]
+    blocks = find_blocks(module)
+    taps = {BLOCK + call.name: Tap(call.name) for call in ahead if call.name in blocks}
+    maps = [call for call in ahead if len(call.output_shape) == 4 and call.output_shape[2] > 1]
+    if maps:
+        taps[FEATURE_MAP] = Tap(maps[-1].name)
+    return taps | {FEATURES: Tap(last.name, of_input=True)}
+
+
+@contextmanager
+def tapped(module: nn.Module, taps: Mapping[str, Tap]) -> Iterator[dict[str, torch.Tensor]]:
+    """Yield a dictionary that a pass through `module` fills."""
+    seen: dict[str, torch.Tensor] = {}
+
+    def keep(name: str, _: nn.Module, *inputs_and_output: object) -> None:
+        values = first_tensor(inputs_and_output[-1])
+        assert values is not None
+        seen[name] = _reduced(name, values.float())
+
+    with ExitStack() as hooks:
+        for name, tap in taps.items():
+            layer = module.get_submodule(tap.layer)
+            attach = (
+                layer.register_forward_pre_hook if tap.of_input else layer.register_forward_hook
+            )
+            hooks.enter_context(attach(partial(keep, name)))
+        yield seen
+
+
+def _reduced(name: str, values: torch.Tensor) -> torch.Tensor:
+    """Always a copy, since the next layer may write into `values`."""
+    if name == FEATURE_MAP or values.ndim < 3:
+        return values.clone()
+    places = (1,) if values.ndim == 3 else tuple(range(2, values.ndim))  # tokens, or a map
+    mean = values.mean(places)
+    if name == FEATURES:
+        return mean
+    # Several times as fast as torch.std on a CPU.
+    variance = values.square().mean(places) - mean.square()
+    return torch.cat([mean, variance.clamp_min(0).sqrt()], 1)

@@ -1,0 +1,114 @@
+"""An audit's records and its table."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
+
+from shaken._stats import Array
+from shaken._stats.audit_summary import BestSigma, Figures, Fragility, Level, SettingResult
+from shaken._stats.estimate import Interval
+from shaken._stats.stability import PerImage, Votes
+from shaken._stats.votes import INVALID
+from shaken._store.identity import RunIdentity
+from shaken._store.manifest import Manifest
+from shaken._store.parquet import class_numbers, named_column
+from shaken._store.running import FastPath, Precision
+
+Ladders = dict[str, list[float]]  # the σ that were found for each noise
+
+
+class AuditedSetting(Level, frozen=True, kw_only=True):
+    key: str  # names its saved work
+    weights_shaken: float | None
+
+
+class AuditRecord(Struct, frozen=True, kw_only=True):
+    model: str
+    data: str
+    split: str | None
+    limit: int | None
+    seed: int
+    draws: int
+    layers: str | None
+    ladders: Ladders
+    precision: Precision
+    classes: list[str]
+    criteria: list[str]
+    settings: list[AuditedSetting]
+    unreadable: dict[str, str] = {}
+    fast_paths: list[FastPath] = []
+
+
+class AuditManifest(Manifest[RunIdentity], frozen=True, kw_only=True, tag="audit"):
+    record: AuditRecord
+
+
+class AuditSummary(Struct, frozen=True, kw_only=True):
+    model: str
+    data: str
+    draws: int
+    seed: int
+    precision: Precision
+    dtype: str
+    fast_paths: list[FastPath]
+    images: int
+    unreadable: dict[str, str]
+    clean_accuracy: float | None
+    max_softmax_auroc: float | None
+    results: list[SettingResult]
+    best_sigma: list[BestSigma]
+    fragility: list[Fragility]
+    failures: list[str]
+
+
+class ComparisonSummary(Struct, frozen=True):
+    models: list[str]
+    images: int
+    clean_accuracy: float | None
+    clean_accuracy_interval: Interval | None
+    results: list[Figures]
+    warnings: list[str]
+
+
+def votes_table(record: AuditRecord, found: Votes, images: Sequence[PerImage]) -> pa.Table:
+    """A row for each setting and image."""
+    settings, count = record.settings, len(found.ids)
+    setting_of_row = np.repeat(np.arange(len(settings)), count)
+    image_of_row = np.tile(np.arange(count), len(settings))
+    labels = np.full(count, -1) if found.labels is None else found.labels
+    accuracies = [each.accuracy for each in images if each.accuracy is not None]
+    votes = np.concatenate(found.votes)
+    return pa.table(
+        {
+            "image": pa.array(found.ids, pa.string()).take(image_of_row),
+            "noise": pa.array([s.noise for s in settings], pa.string()).take(setting_of_row),
+            "sigma": pa.array([s.sigma for s in settings], pa.float64()).take(setting_of_row),
+            "layers": pa.array([s.layers for s in settings], pa.string()).take(setting_of_row),
+            "label": named_column(labels[image_of_row], record.classes),
+            "prediction": named_column(found.clean[image_of_row], record.classes),
+            "confidence": found.confidence[image_of_row],
+            "entropy": np.concatenate([each.entropy for each in images]),
+            "accuracy": np.concatenate(accuracies) if accuracies else pa.nulls(len(votes), "f8"),
+            "certainty": np.concatenate([each.certainty for each in images]),
+            "flips": np.concatenate([each.flips for each in images]),
+            "invalid_votes": (votes == INVALID).sum(1),
+            "votes": pa.FixedSizeListArray.from_arrays(votes.ravel(), votes.shape[1]),
+        }
+    )
+
+
+def table_votes(record: AuditRecord, table: pa.Table) -> Votes:
+    settings = len(record.settings)
+    first = table.slice(0, len(table) // settings)
+    votes: Array = np.asarray(pc.list_flatten(table["votes"])).reshape(settings, len(first), -1)
+    return Votes(
+        first["image"].to_pylist(),
+        None if first["label"].null_count else class_numbers(first["label"], record.classes),
+        class_numbers(first["prediction"], record.classes),
+        np.asarray(first["confidence"]),
+        list(votes),
+        list(np.asarray(table["certainty"]).reshape(settings, -1)),
+    )

@@ -1,0 +1,137 @@
+"""The records of mosaics, score tables, thresholds and label sets."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from msgspec import Struct
+
+from shaken._stats import Array
+from shaken._stats.knee import knee
+from shaken._stats.prevalence import Prevalence
+from shaken._stats.sets import MaybeSetFigures, SetFigures
+from shaken._stats.thresholds import ThresholdSummary
+from shaken._store.identity import ModelIdentity
+from shaken._store.manifest import Document, Manifest
+from shaken._store.running import FastPath
+
+
+class MosaicIdentity(Struct, frozen=True):
+    data: str
+    source: str
+    layout: str
+    count: int
+    skew: float
+    part: str | None
+    tile: int
+    seed: int
+
+
+class MosaicSummary(Struct, frozen=True):
+    images: int
+    layout: str
+    objects: int
+    side: int
+    unreadable: dict[str, str]
+
+
+class MosaicObject(Struct, frozen=True):
+    image: str
+    label: str
+    source: str
+    left: int
+    top: int
+    side: int
+
+
+class MosaicManifest(Manifest[MosaicIdentity], frozen=True, kw_only=True, tag="mosaics"):
+    record: MosaicSummary | None = None
+
+
+class ScoreOrigin(ModelIdentity, frozen=True, kw_only=True):
+    views: int
+
+
+class ScoresIdentity(ScoreOrigin, frozen=True, kw_only=True):
+    data: str
+    seed: int
+    precision: str
+
+
+class BegunScores(Manifest[ScoresIdentity], frozen=True, kw_only=True, tag="scores"):
+    pass
+
+
+class ScoresNote(Document, frozen=True, kw_only=True, tag="scores"):
+    """Lies beside a table of scores, and says what made it."""
+
+    model: str
+    views: int
+    dtype: str
+    origin: ScoreOrigin
+    unreadable: dict[str, str]
+    classes: tuple[str, ...]
+    aliases: tuple[tuple[str, ...], ...]
+    fast_paths: list[FastPath] = []
+
+
+class ScoresSummary(Struct, frozen=True):
+    images: int
+    classes: int
+    model: str | None = None
+    views: int | None = None
+    dtype: str | None = None
+    unreadable: dict[str, str] | None = None
+    fast_paths: list[FastPath] = []
+
+
+def note_path(table: Path) -> Path:
+    return table.with_name(table.name + ".json")
+
+
+class ThresholdsIdentity(Struct, frozen=True):
+    scores: str
+    truth: str
+    guarantee: tuple[float | None, float | None, float, str]  # recall, precision, confidence, cut
+
+
+class ThresholdsRecord(Struct, frozen=True, kw_only=True):
+    summary: ThresholdSummary
+    classes: tuple[str, ...]
+    origin: ScoreOrigin | None
+    prevalence: Prevalence
+    histograms: list[list[float]]  # of the scores of present and of absent classes
+    sorted_scores: list[list[float]]
+    shown_rule: str
+
+
+class ThresholdsManifest(Manifest[ThresholdsIdentity], frozen=True, kw_only=True, tag="thresholds"):
+    record: ThresholdsRecord
+
+
+def scored_table(
+    record: ThresholdsRecord, ids: list[str], scores: Array, present: Array
+) -> pa.Table:
+    names = np.array(record.classes, object)
+
+    def sets(masks: Array) -> pa.Array:
+        return pa.array([names[mask].tolist() for mask in masks], pa.list_(pa.string()))
+
+    return pa.table(
+        {
+            "image": ids,
+            "labels": sets(present),
+            "named": sets(record.summary.named(record.shown_rule, scores)),
+            "top_score": scores.max(1),
+            "knee": knee(scores),
+        }
+    )
+
+
+class LabelSummary(MaybeSetFigures, frozen=True, kw_only=True):
+    rule: str | float
+    images: int
+    status: dict[str, int]
+    frequencies: dict[str, float] | None = None
+    labelled: int | None = None
+    baselines: dict[str, SetFigures] | None = None

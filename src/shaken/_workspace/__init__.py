@@ -1,0 +1,1 @@
+"""Opens model, data and folder once. Owns identity, resuming, progress and Ray."""

@@ -1,0 +1,42 @@
+"""The options that jobs share. No torch."""
+
+from dataclasses import dataclass
+
+from shaken._data.images import Images
+from shaken._data.open import open_images
+from shaken._errors import require_choice, require_count
+from shaken._store.files import Location
+
+MOST_DRAWS = 100_000
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    labels: Location | None = None
+    split: str | None = None
+    limit: int | None = None
+    seed: int = 0
+    strict: bool = False
+
+    def open(self, data: object, preferred_split: str = "test") -> Images:
+        return open_images(
+            data,
+            labels=self.labels,
+            split=self.split,
+            limit=self.limit,
+            seed=self.seed,
+            preferred_split=preferred_split,
+        )
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    batch_size: int | None = None
+    device: str | None = None
+    dtype: str = "auto"
+    ray: str | None = None
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        require_count("--batch-size", self.batch_size)
+        require_choice("--dtype", self.dtype, ("fp32", "bf16", "auto"))

@@ -1,0 +1,241 @@
+"""A job's model, data and output, each opened once, when it is first needed."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from shaken._data.classes import Classes, match_labels
+from shaken._data.images import Images, Rows, name_unreadable
+from shaken._data.open import describe_data
+from shaken._data.thumbnails import thumbnail
+from shaken._engine.blocks import Block, read_block
+from shaken._engine.choices import choose_precision, sample_block, seconds_a_pass
+from shaken._engine.engine import Blueprint, Engine
+from shaken._engine.hardware import choose_device
+from shaken._engine.network import choose_shortcuts
+from shaken._engine.task import Reducer, Task, Work
+from shaken._errors import warn
+from shaken._models.classifier import Classifier, ModelOptions
+from shaken._models.probe import Probed, probe, readable_sample
+from shaken._models.sources.loaded import Loaded
+from shaken._noise.settings import Setting
+from shaken._progress import duration, say
+from shaken._stats import Array
+from shaken._stats.bounds import binomial_p
+from shaken._store.files import Arrays, Location
+from shaken._store.identity import RunIdentity
+from shaken._store.manifest import AnyManifest, Manifest, claim, earlier_work, write_manifest
+from shaken._store.output import AddRows, growing_table, work_beside
+from shaken._store.running import Precision
+from shaken._workspace.cluster import cluster
+from shaken._workspace.options import DataOptions, RunOptions
+from shaken._workspace.runner import Workers, gather, run_blocks, run_here
+
+_SAMPLE = 8  # images that quick checks run on
+
+
+@dataclass(frozen=True)
+class Options:
+    data: DataOptions
+    run: RunOptions
+    model: ModelOptions
+
+
+def start_engine(probed: Probed, seed: int, run: RunOptions, dtype: str = "fp32") -> Engine:
+    """With Ray, the device is the workers'; this machine only runs the first checks."""
+    here = choose_device(None if run.ray and run.device != "cpu" else run.device)
+    blueprint = Blueprint(probed, choose_shortcuts(probed), int(seed), dtype, run.batch_size)
+    return Engine(blueprint, here)
+
+
+class Workspace:
+    """Use it in a `with`, which ends by closing the table, the lock and the cluster.
+
+    `model` is what the user gave, or an engine that runs already. With a `form`, `out` is a
+    folder of that kind, and else a table.
+    """
+
+    def __init__(
+        self,
+        model: object,
+        data: object,
+        options: Options,
+        out: Location | None = None,
+        form: type[Manifest[Struct]] | None = None,
+    ) -> None:
+        self.options, self.out = options, None if out is None else Path(out)
+        self.data_name = describe_data(data)
+        self.unreadable: dict[int, str] = {}  # by row, with the reasons
+        self._model, self._data = model, data
+        self._closing = ExitStack()
+        self._blocks: Path | None = None
+        self._resumed = self._was_finished = False
+        self._rounded: Engine | None = None
+        if self.out is not None and form is not None:
+            earlier_work(self.out, form)  # before anything slow
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._closing.__exit__(*failure)  # type: ignore[arg-type]
+
+    @cached_property
+    def images(self) -> Images:
+        return self.options.data.open(self._data)
+
+    @cached_property
+    def loaded(self) -> Loaded:
+        return Classifier(self._model, **self.options.model).loaded
+
+    @cached_property
+    def probed(self) -> Probed:
+        if isinstance(self._model, Engine):
+            return self._model.probed
+        pictures = readable_sample(self.images)
+        return probe(self.loaded, pictures)
+
+    @cached_property
+    def exact(self) -> Engine:
+        """In full precision, for the choices that are made on a sample."""
+        if isinstance(self._model, Engine):
+            return self._model
+        return start_engine(self.probed, self.options.data.seed, self.options.run)
+
+    @property
+    def engine(self) -> Engine:
+        return self._rounded or self.exact
+
+    @cached_property
+    def sample(self) -> Block:
+        return sample_block(self.exact, self.images, _SAMPLE)
+
+    @cached_property
+    def _matched(self) -> tuple[Rows | None, Classes]:
+        reading = self.probed.reading
+        if self.images.labels is None:
+            return None, reading.names
+        return match_labels(self.images.labels, reading.classes, reading.count)
+
+    @property
+    def targets(self) -> Rows | None:
+        """Each image's label, as an output of the model."""
+        return self._matched[0]
+
+    @property
+    def classes(self) -> Classes:
+        return self._matched[1]
+
+    def identity(self, groups: Rows | None = None) -> RunIdentity:
+        return RunIdentity(
+            **asdict(self.probed.identity()),
+            data=self.images.fingerprint(groups),
+            classes=self.classes.fingerprint(),
+            seed=int(self.options.data.seed),
+        )
+
+    def claim(self, form: type[AnyManifest], identity: Struct) -> AnyManifest | None:
+        """Be the folder's only writer. Returns the manifest of the work to go on with, if any."""
+        if self.out is None:
+            return None
+        earlier = self._closing.enter_context(claim(self.out, form, identity))
+        self._blocks = self.out / "blocks"
+        self._resumed = earlier is not None
+        self._was_finished = earlier is not None and earlier.finished
+        return earlier
+
+    def begin(self, manifest: Manifest[Struct]) -> None:
+        """Store the choices that saved work rests on. A finished result keeps its own manifest."""
+        if self.out is not None and not self._was_finished:
+            write_manifest(self.out, manifest)
+
+    def table(self, begun: Manifest[Struct], header: Sequence[str]) -> AddRows:
+        """Write `out` row by row, and keep the work beside it until the table is whole."""
+        self._blocks = self._closing.enter_context(work_beside(self.out, begun))
+        return self._closing.enter_context(growing_table(self.out, header))
+
+    def choose_precision(
+        self, settings: Sequence[Setting], stored: Precision | None = None
+    ) -> Precision:
+        self._rounded, precision = choose_precision(
+            self.exact, self.sample, settings, self.options.run.dtype, stored
+        )
+        return precision
+
+    def say(self, message: str) -> None:
+        say(message, self.options.run.progress)
+
+    def announce(self, passes: int, settings: Sequence[Setting]) -> None:
+        if not self.options.run.progress:
+            return
+        views = sum(setting.noise.needs_pictures for setting in settings) / max(len(settings), 1)
+        expected = duration(passes * seconds_a_pass(self.engine, self.sample, views))
+        in_part = any(setting.reach.layers not in (None, "all") for setting in settings)
+        about = "at most about" if in_part or self._resumed or self.options.run.ray else "about"
+        where = f"{self.engine.device.type} in {self.engine.blueprint.dtype}"
+        self.say(f"{passes:,} passes on {where}: {about} {expected}.")
+
+    @cached_property
+    def _workers(self) -> Workers:
+        run = self.options.run
+        if run.ray is None:
+            return run_here
+        return self._closing.enter_context(cluster(run.ray, run.device))
+
+    def stream(
+        self, title: str, reducer: Reducer, rows: Rows | None = None, name: str = ""
+    ) -> Iterator[Work]:
+        """Each block's work in turn, for all images or these rows. It is saved under `name`."""
+        images = self.images if rows is None else self.images.take(rows)
+        task = Task(images, reducer, self.options.data.strict)
+        folder = self._blocks and self._blocks / name
+        shown = self.options.run.progress
+        for work in run_blocks(self._workers, self.engine, task, folder, title, shown):
+            for row, reason in work.unreadable.items():
+                self.unreadable[row if rows is None else int(rows[row])] = reason
+            yield work
+
+    def run(self, title: str, reducer: Reducer, rows: Rows | None = None, name: str = "") -> Arrays:
+        """As `stream`, with all blocks' arrays joined."""
+        return gather(self.stream(title, reducer, rows, name))
+
+    def drop(self, state: Arrays, broken: Array) -> Arrays:
+        """`state` without the images that the clean model has no finite answer for."""
+        if not broken.any():
+            return state
+        for row in state["rows"][broken].tolist():
+            self.unreadable[row] = "the model gives NaN or infinity for it"
+        return {name: values[~broken] for name, values in state.items()}
+
+    def name_unreadable(self) -> dict[str, str]:
+        return name_unreadable(self.images, self.unreadable)
+
+    def warn_if_at_chance(self, rows: Rows, answers: Array) -> None:
+        if self.targets is None:
+            return
+        right, classes = answers == self.targets[rows], len(self.classes)
+        by_luck = binomial_p((~right).sum(), np.array(right.size), 1 - 1 / classes)
+        if by_luck > 0.01 and right.mean() < 1.5 / classes:
+            warn(
+                f"The clean accuracy, {right.mean():.1%}, is at chance. Check the labels, "
+                "--classes, the weights and the preprocessing."
+            )
+
+    def read(self, row: int, views: bool = False) -> Block:
+        """One image, or none if it is unreadable."""
+        return read_block(self.images, [row], self.probed.preprocess, views=views, strict=False)
+
+    def thumbnails(self, rows: Iterable[int]) -> dict[str, bytes]:
+        """What the model saw, by the images' ids. One at a time, so memory stays small."""
+        pictures = {}
+        for row in sorted(set(rows)):
+            for pixels in self.read(row).pixels:
+                pictures[self.images.ids[row]] = thumbnail(pixels.permute(1, 2, 0).numpy())
+        return pictures
