@@ -8,6 +8,7 @@ from functools import cached_property
 from shaken._errors import Numbers, ShakenError, listed, parse_numbers
 from shaken._models.probe import Probed
 from shaken._noise.draw import Reach
+from shaken._noise.dropout import Dropout
 from shaken._noise.kinds import Noise
 from shaken._noise.pixels import Pixels
 from shaken._noise.views import MirroredViews, Views
@@ -15,7 +16,7 @@ from shaken._noise.weights import RelativeWeights, Weights
 
 NOISES: dict[str, Noise] = {
     noise.name: noise
-    for noise in (Weights(), RelativeWeights(), Pixels(), Views(), MirroredViews())
+    for noise in (Weights(), RelativeWeights(), Pixels(), Views(), MirroredViews(), Dropout())
 }
 
 Noises = str | Noise | Sequence[str | Noise]
