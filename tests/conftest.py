@@ -8,11 +8,17 @@ import torch
 from helpers import SmallNet
 from hypothesis import settings
 from sklearn.datasets import load_digits
+from threadpoolctl import threadpool_limits
 from typer.testing import CliRunner
 
 import shaken
 from shaken._cli.commands import app
+from shaken._report import html
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+    threadpool_limits(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -77,6 +83,12 @@ def net(all_digits):
         torch.nn.functional.cross_entropy(module(pixels), torch.tensor(labels[:400])).backward()
         adam.step()
     return module.eval()
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Reports without their figures, which are slow and tested elsewhere."""
+    monkeypatch.setattr(html, "_drawn", lambda plot: "")
 
 
 @pytest.fixture

@@ -152,8 +152,9 @@ def test_duplicates_and_related_shots_do_not_pass_for_evidence(net, few):
     assert found["duplicates"] == 19 * 60 and not found["certified"]
     groups = np.arange(600) % 50
     parts = split(np.arange(600), groups, None, 0)
-    assert not set(groups[parts.fitting]) & set(groups[parts.certifying])
-    assert len(parts.certifying) == len(set(groups[parts.certifying])) == 30
+    evidence = parts.certifying[~parts.repeated]
+    assert not set(groups[parts.fitting]) & set(groups[evidence])
+    assert len(evidence) == len(set(groups[evidence])) == 30
 
 
 @pytest.mark.parametrize("how", ["folder", r"regex:^(\d)/", "shot"])

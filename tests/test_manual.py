@@ -28,9 +28,8 @@ def test_the_demo_does_all_three_jobs(cli):
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_the_examples_run(cli, page, linear, digits, monkeypatch):
+def test_the_examples_run(cli, page, linear, digits, undrawn):
     """In a folder with the `model`, `labelled` and `new` that the manual speaks of."""
-    monkeypatch.setattr(shaken.Audit, "to_html", lambda self: "")  # drawing is tested elsewhere
     shutil.copytree(linear, "model")
     shutil.copytree(ROOT / "examples", "examples")
     write_folders(Path("labelled"), digits[0][:1200], digits[1][:1200])
@@ -59,10 +58,8 @@ def test_the_example_with_an_own_noise(capsys):
     "name", [path.stem for path in sorted(ROOT.glob("studies/*.py")) if path.stem != "common"]
 )
 @pytest.mark.filterwarnings("ignore")
-def test_the_studies_run_at_a_tiny_size(public_data, tmp_path_factory, monkeypatch, name):
+def test_the_studies_run_at_a_tiny_size(public_data, tmp_path_factory, monkeypatch, undrawn, name):
     out = tmp_path_factory.getbasetemp() / "studies"  # shared, so that each model is trained once
-    for result in (shaken.Audit, shaken.Gate):
-        monkeypatch.setattr(result, "to_html", lambda self: "")
     monkeypatch.syspath_prepend(ROOT / "studies")
     monkeypatch.setattr(sys, "argv", ["", "--size", "tiny", "--out", str(out)])
     runpy.run_path(str(ROOT / f"studies/{name}.py"), run_name="__main__")

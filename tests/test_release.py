@@ -13,14 +13,15 @@ import shaken
 
 PINNED = ROOT / "tests/stored/format-1/pinned"
 EXPECTED = json.loads((PINNED / "expected.json").read_text())
+POSSIBLE = {"accuracy": (0, 1), "flips": (0, 1), "entropy": (0, np.log(3)), "correlation": (-1, 1)}
+POSSIBLE |= {f"psi.{weight}": (-weight, 1 + weight) for weight in (0.1, 0.5, 1, 2)}
 KNOWN, NEW = shapes(800, 1), shapes(300, 2)
 
 
 @pytest.fixture
-def model(tmp_path, monkeypatch):
+def model(tmp_path, monkeypatch, undrawn):
     shutil.copytree(PINNED, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(shaken.Audit, "to_html", lambda self: "")  # drawing is tested elsewhere
     return shaken.Classifier(network(), weights="model")
 
 
@@ -34,6 +35,11 @@ def assert_holds(found, expected, where="result"):
         for at, value in enumerate(expected):
             assert_holds(found[at], value, f"{where}[{at}]")
     elif isinstance(expected, float):
+        figure = where.partition(".intervals.")[2].partition("[")[0]
+        if figure in POSSIBLE:  # the release's intervals could go past these
+            low, high = POSSIBLE[figure]
+            ends = (low - high, high - low) if "compare" in where else (low, high)
+            expected = np.clip(expected, *ends)
         assert found == pytest.approx(expected, rel=1e-3, abs=1e-4), where
     else:
         assert found == expected, where
@@ -71,7 +77,7 @@ def test_audits_give_the_released_figures(model):
     assert np.array_equal(fresh.votes, stored.votes)
     assert_holds(stored.to_dict(), EXPECTED["audit"])
     other = shaken.audit(model, NEW, like=stored, seed=1)
-    assert_holds(shaken.compare(fresh, other).to_dict(), EXPECTED["compare"])
+    assert_holds(shaken.compare(fresh, other).to_dict(), EXPECTED["compare"], "compare")
     unlabelled = shaken.audit(model, NEW[0], noise="pixels:0.1", draws=3)
     assert_holds(unlabelled.to_dict()["results"], EXPECTED["unlabelled"]["results"])
 
@@ -106,6 +112,21 @@ def test_released_work_resumes_without_repeating_its_first_block(model, job):
     assert 256 not in sizes
     assert_holds(resumed.to_arrow().to_pydict(), run(None).to_arrow().to_pydict())
     assert 256 in sizes
+
+
+def test_a_released_gate_says_once_that_it_knows_its_model_less_well(model):
+    with pytest.warns(shaken.ShakenWarning, match="format 1") as said:
+        gate = shaken.load("gate-free", model=model)
+        gate(NEW[0][:3]), gate(NEW[0][3:6])
+    assert len(said) == 1
+    gate.save("again")
+    assert list(shaken.load("again", model=model)(NEW[0])) == list(gate(NEW[0]))
+
+
+def test_released_work_is_not_resumed_by_a_model_with_other_code(model):
+    model.module.register_forward_hook(lambda _, inputs, logits: -logits)
+    with pytest.raises(shaken.ShakenError, match="no longer gives the answers"):
+        shaken.audit(model, NEW, out="unfinished/audit", **AUDIT)
 
 
 def test_a_released_calibration_and_a_released_training_resume(model):

@@ -1,5 +1,6 @@
 """The source images of mosaics."""
 
+import hashlib
 import re
 
 import numpy as np
@@ -36,6 +37,21 @@ class Sources:
         self._decks: dict[int, list[int]] = {code: [] for code in self._pools}
         self.classes = list(self._pools)
         self.unreadable: dict[int, str] = {}
+        self.copies: dict[str, str] = {}  # an image -> the first one dealt with the same pixels
+        self._firsts: dict[bytes, str] = {}
+        self._dealt = hashlib.sha256()
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the pixels dealt so far."""
+        return self._dealt.hexdigest()[:32]
+
+    def _note(self, image: str, picture: Picture) -> Picture:
+        digest = hashlib.sha256(picture.tobytes()).digest()
+        self._dealt.update(digest)
+        if self._firsts.setdefault(digest, image) != image:
+            self.copies[image] = self._firsts[digest]
+        return picture
 
     def draw(self, code: int) -> tuple[int, Picture]:
         while True:
@@ -47,7 +63,7 @@ class Sources:
                 self._decks[code] = self._random.permutation(left).tolist()
             row = self._decks[code].pop()
             try:
-                return row, _as_bytes(self._images[row])
+                return row, self._note(self._images.ids[row], _as_bytes(self._images[row]))
             except Unreadable as error:
                 if self._strict:
                     raise error.stops(self._images.ids[row]) from error

@@ -25,11 +25,11 @@ _MOST_HALVINGS = 24
 _LEAST_MULTIPLICATIONS_FOR_BF16 = 1e7
 
 
-def sample_block(engine: Engine, images: Images, count: int) -> Block:
+def sample_block(engine: Engine, images: Images, count: int, views: bool = True) -> Block:
     """Up to `count` readable images."""
     while True:
         rows = sample_rows(len(images), count, 0).tolist()
-        block = read_block(images, rows, engine.probed.preprocess, views=True, strict=False)
+        block = read_block(images, rows, engine.probed.preprocess, views=views, strict=False)
         if len(block) or count >= len(images):
             return block
         count *= 4
@@ -37,8 +37,11 @@ def sample_block(engine: Engine, images: Images, count: int) -> Block:
 
 def find_ladder(engine: Engine, images: Images, aimed: Setting) -> tuple[float, ...]:
     """σ from barely felt to near collapse, found by halving from the heaviest."""
-    large = engine.probed.multiplications > 5e8
-    block, draws = sample_block(engine, images, 24 if large else 128), range(2 if large else 4)
+    large = engine.probed.is_slow
+    block, draws = (
+        sample_block(engine, images, 24 if large else 128, aimed.noise.needs_pictures),
+        range(2 if large else 4),
+    )
     clean = engine.clean(block).argmax(1)
 
     def flips(sigma: float) -> float:

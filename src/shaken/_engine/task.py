@@ -1,8 +1,8 @@
 """One block's way from files to a reducer's numbers."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,15 +10,26 @@ from shaken._data.images import Images
 from shaken._engine.blocks import Block, read_block
 from shaken._engine.engine import Engine
 from shaken._errors import ShakenError
+from shaken._noise.settings import Setting, need_pictures
 from shaken._store.files import Arrays
 
+_IMAGES_CHECKED = 8
 
-class Reducer(Protocol):
+
+class Reducer(ABC):
     """Turns a block's passes into a few numbers an image."""
 
-    @property
-    def needs_pictures(self) -> bool: ...
+    settings: Sequence[Setting]
 
+    @property
+    def needs_pictures(self) -> bool:
+        return need_pictures(self.settings)
+
+    def bytes_an_image(self, classes: int) -> int:
+        """What it holds while it works on a block, if that can be much."""
+        return 0
+
+    @abstractmethod
     def __call__(self, engine: Engine, block: Block, state: Arrays) -> Iterator[float]:
         """Add to `state` what it lacks. Yield the share done wherever `state` may be saved."""
 
@@ -32,6 +43,13 @@ class Work:
     unreadable: dict[int, str]
     share: float = 0.0
     finished: bool = False
+    needs_a_check: bool = False  # it is from format 1, which knew a model by its weights alone
+
+    def part(self, span: range) -> "Work":
+        if span == self.span or not self.state:
+            return replace(self, span=span)
+        inside = (span.start <= self.state["rows"]) & (self.state["rows"] < span.stop)
+        return replace(self, span=span, state={k: v[inside] for k, v in self.state.items()})
 
 
 @dataclass(frozen=True)
@@ -39,10 +57,21 @@ class Task:
     images: Images
     reducer: Reducer
     strict: bool
+    one_size: bool = False  # whether an image of another input size counts as unreadable
 
-    def read(self, engine: Engine, span: range) -> Block:
-        preprocess, views = engine.probed.preprocess, self.reducer.needs_pictures
-        return read_block(self.images, span, preprocess, views=views, strict=self.strict)
+    def read(self, engine: Engine, work: Work) -> tuple[Block, Work]:
+        """With the part of the work that the block had room for."""
+        probed = engine.probed
+        block = read_block(
+            self.images,
+            work.span,
+            probed.preprocess,
+            views=self.reducer.needs_pictures,
+            strict=self.strict,
+            only_shape=probed.input_shape if self.one_size else None,
+            bytes_an_image=self.reducer.bytes_an_image(probed.reading.count),
+        )
+        return block, work.part(work.span[: block.rows_read])
 
     def steps(self, engine: Engine, block: Block, work: Work) -> Iterator[None]:
         state, hashes = work.state, block.hashes.view(np.int64)
@@ -54,6 +83,21 @@ class Task:
             )
         state["rows"], work.unreadable = block.rows, block.unreadable
         if len(block):
+            if work.needs_a_check:
+                self._check(engine, block, work)
             for work.share in self.reducer(engine, block, state):
                 yield
         work.share, work.finished = 1.0, True
+
+    def _check(self, engine: Engine, block: Block, work: Work) -> None:
+        """The first pass over a few images must give what was saved."""
+        few, again = np.arange(min(len(block), _IMAGES_CHECKED)), Arrays()
+        next(self.reducer(engine, block.take(few), again), None)
+        for name in again.keys() & work.state.keys():
+            close = np.isclose(again[name], work.state[name][few], 0.02, 0.02, equal_nan=True)
+            if close.mean() < 0.75:
+                raise ShakenError(
+                    "The model no longer gives the answers that the saved work holds. Delete that "
+                    "work, or write to another place."
+                )
+        work.needs_a_check = False

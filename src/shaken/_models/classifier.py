@@ -25,7 +25,8 @@ from shaken._models.sources.from_torchvision import load_torchvision
 from shaken._models.sources.loaded import Loaded
 from shaken._models.weights import load_weights
 from shaken._store.files import Location
-from shaken._store.model import Origin
+from shaken._store.manifest import MANIFEST, checked_file, read_manifest
+from shaken._store.model import WEIGHTS, ModelManifest, Origin
 
 Weights = Location | Mapping[str, torch.Tensor]
 
@@ -197,6 +198,9 @@ def _with_weights(loaded: Loaded, weights: Weights, borrowed: bool) -> Loaded:
     source = weights if isinstance(weights, Mapping) else Path(weights)
     if isinstance(source, Path) and source.is_dir():
         return with_folder(loaded, source)
+    if isinstance(source, Path) and source.name == WEIGHTS and source.with_name(MANIFEST).exists():
+        checked_file(source.parent, read_manifest(source.parent, ModelManifest), WEIGHTS)
+    loaded = replace(loaded, trained_on=None)
     return replace(loaded, classes=None) if load_weights(loaded.module, source) else loaded
 
 

@@ -69,6 +69,9 @@ class Reading:
                 )
             scores = F.one_hot(scores[:, 0].long(), self.count)
         scores = scores.float()
+        if self.kind in ("probabilities", "sigmoids"):
+            # Clamping must not make a good value of one that is no probability.
+            scores = scores.where((scores - 0.5).abs() < 0.51, torch.nan)
         if scores.shape[1] == 1:
             if self.kind == "logits":
                 return F.pad(scores, (1, 0))
@@ -78,7 +81,9 @@ class Reading:
         return scores.clamp_min(_TINY).log() if self.kind in ("probabilities", "class") else scores
 
     def probabilities(self, logits: torch.Tensor) -> torch.Tensor:
-        return logits.sigmoid() if self.independent else logits.softmax(-1)
+        """NaN for an image with any output that isn't finite."""
+        shares = logits.sigmoid() if self.independent else logits.softmax(-1)
+        return shares.where(logits.isfinite().all(-1, keepdim=True), torch.nan)
 
 
 def decide_reading(scores: torch.Tensor, stated: str | None, classes: Classes | None) -> Reading:

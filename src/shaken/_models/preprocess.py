@@ -17,6 +17,7 @@ Size = tuple[int, int]  # height, width
 
 RANGE_SLACK = 0.02  # rounding and resampling may leave floats a little outside [0, 1]
 OVERSHOOT = 0.25  # the most that bicubic resampling adds; anything beyond is normalised
+_MOST_SCALED_PIXELS = 2**24  # of a picture so thin that it grows past this, only the crop is scaled
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -93,8 +94,10 @@ class Preprocess:
         if self.size is None:
             return picture
         scaled, top, left = self._geometry(picture.shape[:2], self.size)
+        if scaled[0] * scaled[1] > _MOST_SCALED_PIXELS:
+            return self.view(picture, self.clean_window(picture.shape))
         picture = resample(picture, scaled, self.interpolation)
-        return picture[top : top + self.size[0], left : left + self.size[1]]
+        return np.ascontiguousarray(picture[top : top + self.size[0], left : left + self.size[1]])
 
     def clean_window(self, shape: tuple[int, ...]) -> Window:
         """The part of a picture of this shape that `fit` shows the model."""

@@ -1,6 +1,6 @@
 """Try a model on a few clean images before trusting it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -18,11 +18,13 @@ from shaken._models.structure import Call, trace
 from shaken._models.taps import Tap, find_taps
 from shaken._models.transform import from_function
 from shaken._models.weights import fingerprint
-from shaken._store.identity import ModelIdentity
+from shaken._store.identity import BY_ANSWERS
 
 _PICTURES_LOOKED_AT = 16
 _PICTURES_RUN = 4
-_BY_ANSWERS = "answers "
+_SAMPLE_BYTES = 2**26
+_MOST_INPUT_VALUES = 2**25  # in the sample, at the model's input size
+_LONGEST_INPUT_SIDE = 4096
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,17 @@ class Probed:
         return bool(self.calls) and not convolves and 0 < self.multiplications < 200_000
 
     @property
+    def is_slow(self) -> bool:
+        """Whether trials should spare their passes."""
+        return self.multiplications > 5e8
+
+    @property
+    def input_shape(self) -> tuple[int, int, int]:
+        """That of a fitted picture: height, width, channels."""
+        channels, height, width = self.example.shape[1:]
+        return height, width, channels
+
+    @property
     def has_weights(self) -> bool:
         """Whether there is a matrix that noise can reach."""
         return any(weight.ndim > 1 for weight in self.module.parameters())
@@ -72,7 +85,7 @@ class Probed:
     @cached_property
     def weights_fingerprint(self) -> str:
         if self.module.state_dict():
-            return fingerprint(self.module)
+            return fingerprint(self.module.state_dict())
         # A model that hides its weights is known by what it answers.
         shape = (8, *self.example.shape[1:])
         inputs = torch.from_numpy(np.random.default_rng(0).random(shape, np.float32))
@@ -81,38 +94,35 @@ class Probed:
             answer = self.module(normalise(inputs, self.preprocess).to(self.dtype))
         top = self.reading.logits(answer).topk(2)
         known_by = torch.cat([top.indices[:, 0], top.values[:, 0] - top.values[:, 1]])
-        return _BY_ANSWERS + " ".join(f"{value:.5g}" for value in known_by.tolist())
-
-    def has_fingerprint(self, stored: str) -> bool:
-        """Answers may differ in their last digits from one machine to the next."""
-        pair = self.weights_fingerprint, stored
-        if not all(text.startswith(_BY_ANSWERS) for text in pair):
-            return pair[0] == pair[1]
-        ours, theirs = (np.array(text.removeprefix(_BY_ANSWERS).split(), float) for text in pair)
-        return bool(np.allclose(ours, theirs, rtol=1e-3, atol=1e-3))
-
-    def identity(self) -> ModelIdentity:
-        return ModelIdentity(
-            weights=self.weights_fingerprint,
-            preprocessing=self.preprocess.to_record(),
-            outputs=self.reading.kind,
-        )
+        return BY_ANSWERS + " ".join(f"{value:.5g}" for value in known_by.tolist())
 
 
-def readable_sample(images: Images, count: int = _PICTURES_LOOKED_AT) -> list[Picture]:
-    pictures, failure = [], ""
-    order = np.random.default_rng(0).permutation(len(images))
+def sampled_pictures(images: Images, count: int) -> Iterator[Picture]:
+    """A seeded sample of the readable ones, decoded one at a time."""
+    order, found, failure = np.random.default_rng(0).permutation(len(images)), 0, ""
     for start in range(0, len(order), count):
         for index in sorted(order[start : start + count].tolist()):
             try:
-                pictures.append(images[index])
+                yield images[index]
             except Unreadable as error:
                 failure = f"{images.ids[index]}: {error}"
-        if len(pictures) >= count:
-            break
-    if not pictures:
+                continue
+            found += 1
+            if found == count:
+                return
+    if not found:
         raise ShakenError(f"None of the images can be read ({failure}). Check the files.")
-    return pictures[:count]
+
+
+def readable_sample(images: Images, count: int = _PICTURES_LOOKED_AT) -> list[Picture]:
+    """Fewer where they are large."""
+    pictures, room = [], _SAMPLE_BYTES
+    for picture in sampled_pictures(images, count):
+        pictures.append(picture)
+        room -= picture.nbytes
+        if room <= 0:
+            break
+    return pictures
 
 
 def settle_preprocess(loaded: Loaded, pictures: Sequence[Picture]) -> Preprocess:
@@ -154,7 +164,7 @@ def _channels(module: nn.Module, steps: Preprocess, pictures: Sequence[Picture])
 
 def probe(loaded: Loaded, pictures: Sequence[Picture]) -> Probed:
     preprocess = settle_preprocess(loaded, pictures)
-    pixels = to_pixels([preprocess.fit(preprocess.standardise(p)) for p in pictures])
+    pixels = _fitted(preprocess, pictures)
     example = pixels[:_PICTURES_RUN]
     if len(example) == 1:  # dependence on the batch shows only beside another image
         example = torch.cat([example, 1 - example])
@@ -177,6 +187,21 @@ def probe(loaded: Loaded, pictures: Sequence[Picture]) -> Probed:
         scores = answer(fresh(pixels))
     reading = decide_reading(scores, loaded.outputs, loaded.classes)
     return Probed(loaded.name, module, dtype, preprocess, reading, example, writes_into_input)
+
+
+def _fitted(preprocess: Preprocess, pictures: Sequence[Picture]) -> torch.Tensor:
+    fitted: list[Picture] = []
+    for picture in pictures:
+        fitted.append(preprocess.fit(preprocess.standardise(picture)))
+        height, width, _ = fitted[-1].shape
+        if height * width > _LONGEST_INPUT_SIDE**2:
+            raise ShakenError(
+                f"The model would get images of {height} × {width} pixels, past the limit of "
+                f"{_LONGEST_INPUT_SIDE} × {_LONGEST_INPUT_SIDE}. Pass --size."
+            )
+        if sum(each.size for each in fitted) >= _MOST_INPUT_VALUES:
+            break
+    return to_pixels(fitted)
 
 
 def runnable_copy(original: nn.Module, inputs: torch.Tensor) -> tuple[nn.Module, torch.dtype]:

@@ -13,7 +13,14 @@ from torch import nn
 from shaken._errors import ShakenError
 from shaken._models.randomness import seeded_torch
 from shaken._models.recipes import Recipe
-from shaken._models.weights import State, read_state, write_state
+from shaken._models.weights import State, fingerprint, read_state, state_bytes
+from shaken._store.files import write_bytes
+
+_CHECKSUM = "checksum/"
+
+
+def _checksum(state: State) -> torch.Tensor:
+    return torch.tensor(list(fingerprint(state).encode()), dtype=torch.uint8)
 
 
 @dataclass
@@ -39,7 +46,7 @@ class Trainer:
             with seeded_torch(self.seed * 100_003 + epoch), torch.enable_grad():
                 self.losses.append(self._epoch(epoch, advance))
             yield epoch + 1
-            write_state(self.checkpoint, self._state())
+            write_bytes(self.checkpoint, state_bytes(self._state()))
 
     def _epoch(self, epoch: int, advance: Callable[[int], None]) -> float:
         self.module.train()
@@ -68,12 +75,16 @@ class Trainer:
         for which, optimiser in enumerate(self.optimisers):
             for index, slots in optimiser.state_dict()["state"].items():
                 state |= {f"{which}/{index}/{slot}": value for slot, value in slots.items()}
-        return state | {"losses/": torch.tensor(self.losses, dtype=torch.float64)}
+        state["losses/"] = torch.tensor(self.losses, dtype=torch.float64)
+        return state | {_CHECKSUM: _checksum(state)}
 
     def _restore(self, state: State) -> None:
         def under(prefix: str) -> State:
             return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
 
+        stated = state.pop(_CHECKSUM, None)  # format 1 has none
+        if stated is not None and not torch.equal(stated, _checksum(state)):
+            raise ShakenError(f"{self.checkpoint} is damaged. Delete it, and training begins anew.")
         self.module.load_state_dict(under("model/"))
         self.losses = state["losses/"].tolist()
         for which, optimiser in enumerate(self.optimisers):

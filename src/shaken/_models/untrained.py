@@ -5,14 +5,14 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from shaken._data.images import Picture
+from shaken._data.images import Images, Picture
 from shaken._errors import ShakenError, explained
 from shaken._models.architectures import build
 from shaken._models.classifier import Classifier, ModelOptions, load_backbone
 from shaken._models.copying import private_copy
 from shaken._models.outputs import scores_of
 from shaken._models.preprocess import normalise, to_pixels
-from shaken._models.probe import settle_preprocess
+from shaken._models.probe import readable_sample, sampled_pictures, settle_preprocess
 from shaken._models.sources.loaded import Loaded
 from shaken._models.structure import find_head, trace
 from shaken._models.weights import resize_head
@@ -20,15 +20,17 @@ from shaken._store.model import OwnArchitecture
 
 _LARGEST_NATIVE_SIDE = 64
 _DEFAULT_SIDE = 32
+_SAMPLE = 256
 
 
 def fresh_model(
-    arch: str, pictures: list[Picture], outputs: int, options: ModelOptions
+    arch: str, images: Images, outputs: int, options: ModelOptions
 ) -> tuple[Loaded, nn.Module]:
     if options.get("weights") is not None or options.get("preprocess") is not None:
         raise ShakenError(
             f"{arch} starts afresh. To go on from a trained folder, name that folder."
         )
+    pictures = readable_sample(images, _SAMPLE)
     steps = settle_preprocess(Classifier(nn.Identity(), **options).loaded, pictures)
     if steps.size is None:
         height, width = pictures[0].shape[:2]
@@ -36,7 +38,8 @@ def fresh_model(
             len({p.shape[:2] for p in pictures}) == 1 and max(height, width) <= _LARGEST_NATIVE_SIDE
         )
         steps = replace(steps, size=(height, width) if native else (_DEFAULT_SIDE, _DEFAULT_SIDE))
-    pixels = to_pixels([steps.fit(steps.standardise(picture)) for picture in pictures])
+    sample = sampled_pictures(images, _SAMPLE)
+    pixels = to_pixels([steps.fit(steps.standardise(picture)) for picture in sample])
     if steps.mean is None and arch != "linear":
         mean, std = pixels.mean((0, 2, 3)).tolist(), pixels.std((0, 2, 3)).clamp_min(0.01).tolist()
         steps = replace(

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from shaken._errors import ShakenError, explained, listed
-from shaken._store.files import write_bytes
+from shaken._store.files import UNFINISHED_SUFFIX
 
 State = dict[str, torch.Tensor]
 
@@ -24,7 +24,7 @@ def read_state(path: Path) -> State:
     mend = "Copy it again, or save model.state_dict() alone."
     state: Any
     with explained(problem, mend):
-        if path.suffix.lower() == ".safetensors":
+        if path.name.lower().removesuffix(UNFINISHED_SUFFIX).endswith(".safetensors"):
             return safetensors.torch.load(path.read_bytes())
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
@@ -39,10 +39,10 @@ def read_state(path: Path) -> State:
     return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
 
 
-def write_state(path: Path, state: State) -> None:
+def state_bytes(state: State) -> bytes:
     # Cloned, since safetensors refuses tied tensors.
     plain = {name: value.detach().cpu().contiguous().clone() for name, value in state.items()}
-    write_bytes(path, safetensors.torch.save(plain))
+    return safetensors.torch.save(plain)
 
 
 def load_weights(module: nn.Module, weights: Path | Mapping[str, torch.Tensor]) -> bool:
@@ -110,9 +110,9 @@ def resize_head(head: Any, outputs: int) -> None:
     head.reset_parameters()
 
 
-def fingerprint(module: nn.Module) -> str:
+def fingerprint(state: State) -> str:
     digest = hashlib.sha256()
-    for name, value in sorted(module.state_dict().items()):
+    for name, value in sorted(state.items()):
         for tensor in value if isinstance(value, tuple) else (value,):
             if isinstance(tensor, torch.Tensor):
                 plain = tensor.dequantize() if tensor.is_quantized else tensor.detach()

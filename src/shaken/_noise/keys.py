@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+SAMPLER = 1  # any change to these values needs a new version, and must keep the old one
+
 _OFFSET_BITS = 18
 
 

@@ -5,7 +5,9 @@ The engine supplies all randomness, so a noise is a pure function of its argumen
 
 import math
 from abc import ABC, abstractmethod
+from itertools import product
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -13,7 +15,11 @@ from shaken._errors import ShakenError, listed
 from shaken._models.preprocess import Window, view_pixels
 from shaken._models.probe import Probed
 from shaken._noise.draw import Change, Draw, Reach, empty_pixels
+from shaken._noise.keys import image_normal, pixel_normal, view_uniform, weight_normal
 from shaken._noise.parts import parameters_by_part
+
+_TRIAL_HASHES = np.array([1, 2], np.uint64)
+_TRIAL_SHAPES, _TRIAL_DRAWS = 8, 16
 
 
 class Noise(ABC):
@@ -34,6 +40,10 @@ class Noise(ABC):
 
     @abstractmethod
     def change_for(self, draw: Draw, sigma: float) -> Change: ...
+
+    def trial_changes(self, probed: Probed, reach: Reach, sigma: float) -> list[torch.Tensor]:
+        """What it does to fixed values, by which it is known again."""
+        return [image_normal("trial", 0, 0, _TRIAL_HASHES, torch.empty(2, 16, dtype=torch.float32))]
 
 
 class WeightNoise(Noise):
@@ -84,6 +94,20 @@ class WeightNoise(Noise):
 
         return Change(weight=write)
 
+    def trial_changes(self, probed: Probed, reach: Reach, sigma: float) -> list[torch.Tensor]:
+        weights = dict(probed.module.named_parameters())
+        reached = set(reach.parameters)
+        changes = [torch.tensor([float(name in reached) for name in weights])]
+        one_of_each_shape = {weights[name].shape: name for name in reach.parameters}
+        for shape in sorted(one_of_each_shape, key=math.prod)[:_TRIAL_SHAPES]:
+            name = one_of_each_shape[shape]
+            clean = weights[name].to(torch.promote_types(weights[name].dtype, torch.float32))
+            normal = weight_normal(0, 0, name, torch.empty(shape, dtype=torch.float32))
+            shaken = torch.empty_like(clean)
+            self.shake_into(shaken, clean, normal, sigma)
+            changes.append(shaken - clean)
+        return changes
+
 
 class PixelNoise(Noise):
     @abstractmethod
@@ -103,6 +127,13 @@ class PixelNoise(Noise):
             return out
 
         return Change(pixels=shaken)
+
+    def trial_changes(self, probed: Probed, reach: Reach, sigma: float) -> list[torch.Tensor]:
+        like = probed.example[:2]
+        clean = pixel_normal(0, 0, _TRIAL_HASHES, empty_pixels(like)).sigmoid()
+        normal, shaken = pixel_normal(0, 1, _TRIAL_HASHES, empty_pixels(like)), empty_pixels(like)
+        self.shake_into(shaken, clean, normal, sigma)
+        return list(shaken - clean)
 
 
 class ViewNoise(Noise):
@@ -124,3 +155,9 @@ class ViewNoise(Noise):
             return view_pixels(preprocess, pictures, [windows[each.shape] for each in pictures])
 
         return Change(pixels=shaken)
+
+    def trial_changes(self, probed: Probed, reach: Reach, sigma: float) -> list[torch.Tensor]:
+        usual = Window(), Window(0.2, 0.05, 0.8, 0.95)
+        draws = [view_uniform(0, draw) for draw in range(_TRIAL_DRAWS)]
+        windows = [self.shake(clean, uniform, sigma) for clean, uniform in product(usual, draws)]
+        return list(torch.tensor(windows, dtype=torch.float64))

@@ -82,7 +82,7 @@ def gate_page(summary: GateSummary, queue: list[Queued], pictures: dict[str, byt
         f"Gate for {summary.model}",
         f"{summary.fitting_images:,} images of {summary.data} fit the score and "
         f"{summary.certifying_images:,} {others} "
-        f"test the cut; {summary.duplicates:,} duplicates dropped",
+        f"test the cut; {summary.duplicates:,} copies",
         findings,
         [_scores(notable, summary), _misses(classes[:_CLASSES_IN_A_TERMINAL], summary)],
         sections,
@@ -183,6 +183,22 @@ def _about_classes(classes: list[ClassMisses]) -> list[str]:
 
 
 def gate_cautions(summary: GateSummary) -> list[str]:
+    return _about_repeats(summary) + _hidden_misses(summary)
+
+
+def _about_repeats(summary: GateSummary) -> list[str]:
+    repeats = summary.repeats
+    if repeats is None or abs(repeats.coverage_if_accidental - repeats.coverage_if_traffic) < 0.01:
+        return []
+    return [
+        f"{repeats.images:,} certifying images are copies or related shots. If they are "
+        f"accidental, {percent(repeats.coverage_if_accidental)} could be accepted; if traffic "
+        f"repeats like this, {percent(repeats.coverage_if_traffic)}. The gate keeps its promise "
+        "either way. Remove accidental ones, or look at why a picture repeats."
+    ]
+
+
+def _hidden_misses(summary: GateSummary) -> list[str]:
     hidden = [
         f"{row.name} ({row.misses} of {row.images})"
         for row in summary.classes

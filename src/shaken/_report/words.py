@@ -20,7 +20,8 @@ def percent(value: float | None) -> str:
 def with_interval(value: float | None, interval: Sequence[float] | None) -> str:
     if value is None or interval is None:
         return number(value)
-    return f"{number(value)} ±{number((interval[1] - interval[0]) / 2)}"
+    reach = max(value - interval[0], interval[1] - value)  # one end may stop at what is possible
+    return f"{number(value)} ±{number(reach)}"
 
 
 def noise_name(setting: Place) -> str:

@@ -30,6 +30,10 @@ class Judged:
     log_odds: Array  # that the answer is right
     wrong: Array  # 0 or 1, or the chance of it
     labels: Array
+    repeated: Array | None = None  # a mask of copies, and of groups' other shots
+
+    def __getitem__(self, rows: Array) -> "Judged":
+        return Judged(self.log_odds[rows], self.wrong[rows], self.labels[rows])
 
     def joined(self, other: "Judged") -> "Judged":
         return Judged(
@@ -37,6 +41,12 @@ class Judged:
             np.append(self.wrong, other.wrong),
             np.append(self.labels, other.labels),
         )
+
+    def readings(self) -> "list[Judged]":
+        """Without repeats, as accidents, and with them, as traffic. A promise must hold in both."""
+        if self.repeated is None or not self.repeated.any():
+            return [self]
+        return [self[~self.repeated], replace(self, repeated=None)]
 
     def p_values(self, cuts: Array, promise: Promise, scale: float = 1.0) -> Array:
         """For each cut, the largest p-value among the promise's parts, with counts scaled."""
@@ -88,10 +98,11 @@ def certify(fitting: Judged, fresh: Judged, promise: Promise) -> float | None:
     """
     cuts = candidate_cuts(fitting.log_odds)
     shares = np.full(len(cuts), (1 - _LEVEL_AT_BEST_START) / len(cuts))
-    shares[np.argmin(_forecast(fitting, cuts, promise, len(fresh.log_odds)))] += (
-        _LEVEL_AT_BEST_START
-    )
-    passed = passed_in_turn(fresh.p_values(cuts, promise), shares * (1 - promise.confidence))
+    readings = fresh.readings()
+    expected = _forecast(fitting, cuts, promise, len(readings[0].labels))
+    shares[np.argmin(expected)] += _LEVEL_AT_BEST_START
+    p_values = np.max([reading.p_values(cuts, promise) for reading in readings], 0)
+    passed = passed_in_turn(p_values, shares * (1 - promise.confidence))
     return float(cuts[passed][-1]) if passed.any() else None
 
 

@@ -54,30 +54,40 @@ def held_out_f1(scores: Array, present: Array) -> dict[str, float]:
 
 
 def guaranteed_cuts(
-    scores: Array, present: Array, base: Array, measure: str, least: float, confidence: float
+    scores: Array,
+    present: Array,
+    base: Array,
+    measure: str,
+    least: float,
+    confidence: float,
+    independent: Array | None = None,
 ) -> Array | None:
     """The shift of `base` with the best F1 among those certified to reach `least`.
 
     `measure` is "recall", averaged over pictures that hold a class, or "precision", averaged over
-    pictures that are given one. `base` must not come from these pictures.
+    pictures that are given one. `base` must not come from these pictures. Where only some are
+    `independent`, both those and all must pass.
     """
+    alone = np.ones(len(scores), bool) if independent is None else independent
     family = expit(log_odds(base) + _SHIFTS[:, None])
     if measure == "recall":
         family = np.vstack([np.zeros_like(base), family[::-1]])
     held = present.sum(1)
-    losses, pictures, f1, pooled = np.zeros((4, len(family)))
+    p_values, f1, pooled = np.zeros((3, len(family)))
     for at, cuts in enumerate(family):
         named = scores >= cuts
         hits, given = (named & present).sum(1), named.sum(1)
         whole = held if measure == "recall" else given
-        pictures[at] = np.count_nonzero(whole)
-        losses[at] = np.sum((whole - hits) / whole.clip(1))
+        losses, counted = (whole - hits) / whole.clip(1), whole > 0
+        sums = np.array([losses.sum(), losses[alone].sum()])
+        pictures = np.array([counted.sum(), counted[alone].sum()])
+        p_values[at] = bounded_mean_p(sums, pictures, 1 - least).max()
         f1[at] = 2 * hits.sum() / (given.sum() + held.sum())
         pooled[at] = _pooled_lower_bound(hits, whole, confidence)
     # Recall only falls along the family, so its first test can hold the whole level.
     shares = np.arange(len(family)) == 0 if measure == "recall" else np.ones(len(family))
     levels = (1 - confidence) * shares / shares.sum()
-    passed = passed_in_turn(bounded_mean_p(losses, pictures, 1 - least), levels)
+    passed = passed_in_turn(p_values, levels)
     # Users also see the micro-average, which counts crowded pictures more.
     passed &= pooled >= least
     return family[np.argmax(np.where(passed, f1, -1))] if passed.any() else None

@@ -1,5 +1,6 @@
 """Intervals that cover both the sample of images and the sample of draws."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,10 +21,11 @@ class Estimate:
     value: float
     terms: Array  # (images,): to first order, the value is their mean plus a constant
     without: Array  # (images, draws): each term with one draw left out
+    possible: Interval = (-math.inf, math.inf)
 
     @classmethod
-    def mean(cls, terms: Array, without: Array) -> "Estimate":
-        return cls(float(terms.mean()), terms, without)
+    def mean(cls, terms: Array, without: Array, possible: Interval) -> "Estimate":
+        return cls(float(terms.mean()), terms, without, possible)
 
     @classmethod
     def share(cls, hits: Array) -> "Estimate":
@@ -31,7 +33,7 @@ class Estimate:
         draws = hits.shape[1]
         totals = hits.sum(1)
         without = np.subtract(totals[:, None], hits, dtype=np.float32) / max(draws - 1, 1)
-        return cls.mean(totals / draws, without)
+        return cls.mean(totals / draws, without, (0, 1))
 
     @classmethod
     def correlation(cls, x: "Estimate", y: "Estimate") -> "Estimate | None":
@@ -48,13 +50,17 @@ class Estimate:
             u, v = (xs - xs.mean(0)) / x_deviation, (ys - ys.mean(0)) / y_deviation
             return np.asarray(u * v - value / 2 * (u * u + v * v))
 
-        return cls(value, influence(x.terms, y.terms), influence(x.without, y.without))
+        return cls(value, influence(x.terms, y.terms), influence(x.without, y.without), (-1, 1))
 
     def minus(self, other: "Estimate", times: float = 1.0) -> "Estimate":
         return Estimate(
             self.value - times * other.value,
             self.terms - times * other.terms,
             self.without - times * other.without,
+            (
+                self.possible[0] - times * other.possible[1],
+                self.possible[1] - times * other.possible[0],
+            ),
         )
 
     def interval(self, *, cautious: bool = False) -> Interval | None:
@@ -80,4 +86,6 @@ class Estimate:
         # Satterthwaite's degrees of freedom: ten draws measure their own spread poorly.
         freedom = variance**2 / (by_images**2 / (images - 1) + by_draws**2 / (draws - 1))
         reach = float(stdtrit(freedom, 0.975)) * variance**0.5
-        return self.value - reach, self.value + reach
+        low = max(self.value - reach, min(self.possible[0], self.value))
+        high = min(self.value + reach, max(self.possible[1], self.value))
+        return float(low), float(high)

@@ -65,7 +65,7 @@ def fit_gate(
     whole = Procedure(power, (Stage.fit(chosen.score, evidence, right, power),))
     if passes is None:
         passes = PASSES if forced is None or isinstance(chosen.score, Fusion) else math.inf
-    certifying = len(parts.certifying)
+    certifying = int((~parts.repeated).sum())
     staged = with_early_stops(whole, evidence, observed.labels, promise, certifying, passes)
     return Fit(staged, evidence, chosen, candidates)
 

@@ -9,7 +9,7 @@ from scipy.special import expit
 
 from shaken._stats import Array
 from shaken._stats.bounds import upper_bound
-from shaken._stats.certify import Judged, Promise, accepted_at, images_needed, lowest_error
+from shaken._stats.certify import Judged, Promise, accepted_at, certify, images_needed, lowest_error
 from shaken._stats.evidence import Evidence
 from shaken._stats.fitting import Fit, Observed
 from shaken._stats.procedure import Outcome
@@ -26,6 +26,7 @@ class Decided:
     labels: Array
     evidence: Evidence
     outcome: Outcome
+    repeated: Array | None = None  # a mask of copies, and of groups' other shots
 
     @property
     def right(self) -> Array:
@@ -33,7 +34,13 @@ class Decided:
 
     @property
     def judged(self) -> Judged:
-        return Judged(self.outcome.log_odds, ~self.right, self.labels)
+        return Judged(self.outcome.log_odds, ~self.right, self.labels, self.repeated)
+
+    def without_repeats(self) -> "Decided":
+        if self.repeated is None:
+            return self
+        rows = ~self.repeated
+        return Decided(self.labels[rows], self.evidence[rows], self.outcome[rows])
 
 
 class ClassMisses(Struct, frozen=True):
@@ -66,6 +73,14 @@ class EntropyMap(Struct, frozen=True):
     monotone: list[list[float]]
 
 
+class Repeats(Struct, frozen=True):
+    """What each reading of repeated images would accept by itself, of the distinct ones."""
+
+    images: int
+    coverage_if_accidental: float
+    coverage_if_traffic: float
+
+
 class GateFigures(Struct, frozen=True, kw_only=True):
     certified: bool
     max_error: float
@@ -88,22 +103,24 @@ class GateFigures(Struct, frozen=True, kw_only=True):
     classes: list[ClassMisses]
     candidates: list[RatedScore]
     entropy_map: EntropyMap | None
+    repeats: Repeats | None = None
 
 
 def gate_figures(
     observed: Observed,
     fit: Fit,
     fitted: Decided,
-    fresh: Decided,
+    tested: Decided,
     cut: float | None,
     promise: Promise,
     names: Sequence[str],
 ) -> GateFigures:
+    fresh = tested.without_repeats()
     log_odds, right = fresh.outcome.log_odds, fresh.right
     accepted = accepted_at(log_odds, cut)
     lowest = needed = None
     if cut is None:
-        lowest = lowest_error(fitted.judged, fresh.judged, promise)
+        lowest = lowest_error(fitted.judged, tested.judged, promise)
         needed = _labels_needed(fitted.judged, fresh.judged, promise)
     return GateFigures(
         certified=cut is not None,
@@ -137,7 +154,16 @@ def gate_figures(
             for candidate in fit.candidates
         ],
         entropy_map=_entropy_map(observed, fit),
+        repeats=_repeats(fitted.judged, tested.judged, promise),
     )
+
+
+def _repeats(fitted: Judged, tested: Judged, promise: Promise) -> Repeats | None:
+    if len(readings := tested.readings()) < 2:
+        return None
+    distinct, traffic = readings
+    shares = [accepted_at(distinct.log_odds, certify(fitted, each, promise)) for each in readings]
+    return Repeats(len(traffic.labels) - len(distinct.labels), *np.mean(shares, 1).tolist())
 
 
 def _labels_needed(fitted: Judged, fresh: Judged, promise: Promise) -> int | None:

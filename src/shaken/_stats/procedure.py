@@ -34,7 +34,12 @@ class Outcome:
     log_odds: Array  # that the answer is right; −inf where a vote is invalid
     draws: Array
     entropy: Array  # NaN for an image that wasn't shaken
-    unclear: Array  # the rows that want the next stage
+    unclear: Array  # a mask of the images that want the next stage
+
+    def __getitem__(self, rows: Array) -> "Outcome":
+        return Outcome(
+            self.log_odds[rows], self.draws[rows], self.entropy[rows], self.unclear[rows]
+        )
 
 
 class Procedure(Struct, frozen=True):
@@ -57,4 +62,4 @@ class Procedure(Struct, frozen=True):
                 entropies[rows] = entropy(seen.votes).terms
             low, high = stage.unclear
             rows = rows[(low < log_odds[rows]) & (log_odds[rows] < high)]
-        return Outcome(log_odds, draws, entropies, rows)
+        return Outcome(log_odds, draws, entropies, np.isin(np.arange(len(evidence)), rows))

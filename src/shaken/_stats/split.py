@@ -19,14 +19,15 @@ class Parts:
     fitting: Array
     folds: Array  # of the fitting images
     certifying: Array
+    repeated: Array  # a mask of those that are copies, or a group's other shots
     duplicates: int
 
 
 def split(hashes: Array, groups: Array | None, fit_share: float | None, seed: int) -> Parts:
     """By the images' pixels, so that neither their names nor their order matter."""
-    _, distinct = np.unique(hashes, return_index=True)
+    _, first_copy, copy_of = np.unique(hashes, return_index=True, return_inverse=True)
     generator = np.random.default_rng(seed)
-    distinct = generator.permutation(distinct)
+    distinct = generator.permutation(first_copy)
     # A group stands in the draw through its first image, which is a random one.
     units = np.arange(len(distinct)) if groups is None else groups[distinct]
     _, firsts, unit_of = np.unique(units, return_index=True, return_inverse=True)
@@ -38,11 +39,21 @@ def split(hashes: Array, groups: Array | None, fit_share: float | None, seed: in
     rank[np.argsort(firsts)] = generator.permutation(len(firsts))
     share = fit_share or min(FIT_SHARE, MOST_FITTING_IMAGES / len(distinct))
     fitting_units = int(np.clip(round(share * len(firsts)), 2, len(firsts) - 1))
-    fits = rank[unit_of] < fitting_units
-    order = np.argsort(distinct[fits])
+    # A repeat certifies as often as any image does, wherever the first of its kind went.
+    # Otherwise one frame that fills the traffic could hide on the fitting side.
+    unit = np.empty(len(hashes), np.int64)
+    unit[distinct] = unit_of
+    unit = unit[first_copy][copy_of]
+    repeats = np.setdiff1d(np.arange(len(hashes)), distinct[firsts])
+    repeats = repeats[np.lexsort((hashes[repeats], rank[unit[repeats]]))]
+    passed_on = np.round(np.arange(len(repeats) + 1) * (1 - fitting_units / len(firsts)))
+    tested = distinct[firsts[rank >= fitting_units]]
+    certifying = np.union1d(tested, repeats[np.diff(passed_on) > 0])
+    fitting = np.setdiff1d(distinct[rank[unit_of] < fitting_units], certifying)
     return Parts(
-        distinct[fits][order],
-        (rank[unit_of][fits] % FOLDS)[order],
-        np.sort(distinct[firsts[rank >= fitting_units]]),
+        fitting,
+        rank[unit[fitting]] % FOLDS,
+        certifying,
+        ~np.isin(certifying, tested),
         len(hashes) - len(distinct),
     )

@@ -70,7 +70,7 @@ def estimates(votes: Array, clean: Array, labels: Array | None) -> dict[str, Est
         return found
     accuracy = Estimate.share(votes == labels[:, None])
     right = (clean == labels).astype(np.float32)
-    clean_accuracy = Estimate.mean(right.astype(np.float64), right[:, None])
+    clean_accuracy = Estimate.mean(right.astype(np.float64), right[:, None], (0, 1))
     found |= {"accuracy": accuracy, "pi": clean_accuracy.minus(accuracy)}
     correlation = Estimate.correlation(accuracy, found["entropy"])
     if correlation is not None:

@@ -71,9 +71,14 @@ class ThresholdSummary(Struct, frozen=True):
 
 
 def tune(
-    scores: Array, present: Array, names: Sequence[str], kind: str, goal: Goal | None
+    scores: Array,
+    present: Array,
+    names: Sequence[str],
+    kind: str,
+    goal: Goal | None,
+    independent: Array,
 ) -> Tuned:
-    """`kind` is "shared", "per-class" or "auto"."""
+    """`kind` is "shared", "per-class" or "auto". Only `independent` pictures count as evidence."""
     cuts: Array | None
     f1 = guarantee = None
     if goal is None:
@@ -84,7 +89,7 @@ def tune(
         f1 = held_out[kind]
     else:
         kind = "shared" if kind == "auto" else kind
-        cuts, guarantee = _guaranteed(scores, present, kind, goal)
+        cuts, guarantee = _guaranteed(scores, present, kind, goal, independent)
     if cuts is None:
         return Tuned(kind=kind, threshold=None, held_out_f1=f1, guarantee=guarantee, cuts=None)
     return Tuned(
@@ -98,21 +103,28 @@ def tune(
 
 
 def _guaranteed(
-    scores: Array, present: Array, kind: str, goal: Goal
+    scores: Array, present: Array, kind: str, goal: Goal, independent: Array
 ) -> tuple[Array | None, Guarantee]:
     base, certifying = np.full(scores.shape[1], 0.5), np.ones(len(scores), bool)
     if kind == "per-class":
         # Cuts for each class must be fitted on other pictures than those that certify them.
-        certifying = np.random.default_rng(0).permutation(len(scores)) >= len(scores) / 3
+        rows = np.flatnonzero(independent)
+        certifying[rows[np.random.default_rng(0).permutation(len(rows)) < len(rows) / 3]] = False
         base = class_cuts(scores[~certifying], present[~certifying])
     cuts = guaranteed_cuts(
-        scores[certifying], present[certifying], base, goal.measure, goal.least, goal.confidence
+        scores[certifying],
+        present[certifying],
+        base,
+        goal.measure,
+        goal.least,
+        goal.confidence,
+        independent[certifying],
     )
     return cuts, Guarantee(
         min_recall=goal.least if goal.measure == "recall" else None,
         min_precision=goal.least if goal.measure == "precision" else None,
         confidence=goal.confidence,
-        pictures=int(certifying.sum()),
+        pictures=int(independent[certifying].sum()),
         certified=cuts is not None,
     )
 

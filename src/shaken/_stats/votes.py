@@ -34,8 +34,9 @@ def entropy(votes: Array) -> Estimate:
     fewer = max(draws - 1, 1)
     lost = np.diff(xlogy(sizes, sizes), prepend=0).astype(np.float32)[counts]
     offset = np.log(fewer) - draws * (np.log(draws) - terms) / fewer
+    without = offset.astype(np.float32)[:, None] + lost / fewer
     # Rounded so that images with the same shares tie, whatever the order of their votes.
-    return Estimate.mean(terms.round(12), offset.astype(np.float32)[:, None] + lost / fewer)
+    return Estimate.mean(terms.round(12), without, (0, float(np.log(draws))))
 
 
 def majority(votes: Array) -> Array:

@@ -12,6 +12,7 @@ from shaken._stats.audit_summary import BestSigma, Figures, Fragility, Level, Se
 from shaken._stats.estimate import Interval
 from shaken._stats.stability import PerImage, Votes
 from shaken._stats.votes import INVALID
+from shaken._store.behaviour import Response
 from shaken._store.identity import RunIdentity
 from shaken._store.manifest import Manifest
 from shaken._store.parquet import class_numbers, named_column
@@ -23,6 +24,12 @@ Ladders = dict[str, list[float]]  # the σ that were found for each noise
 class AuditedSetting(Level, frozen=True, kw_only=True):
     key: str  # names its saved work
     weights_shaken: float | None
+    response: Response | None = None  # format 1 has none
+
+    def is_same_as(self, other: "AuditedSetting") -> bool:
+        if self.response is None or other.response is None:
+            return self.key == other.key
+        return self.key == other.key and self.response.matches(other.response)
 
 
 class AuditRecord(Struct, frozen=True, kw_only=True):

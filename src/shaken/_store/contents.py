@@ -7,9 +7,16 @@ from typing import Generic
 import pyarrow as pa
 from msgspec.structs import replace
 
-from shaken._store.files import write_bytes
-from shaken._store.manifest import AnyManifest, read_manifest, write_manifest
-from shaken._store.parquet import read_parquet, write_parquet
+from shaken._store.manifest import (
+    MANIFEST,
+    AnyManifest,
+    checked_file,
+    read_manifest,
+    write_manifest,
+    write_result,
+)
+from shaken._store.output import REPORT_MARK, replacing_own
+from shaken._store.parquet import parquet_bytes, read_parquet
 
 REPORT = "report.html"
 
@@ -32,15 +39,19 @@ class Contents(Generic[AnyManifest]):
             "name": pa.array(list(self.pictures), pa.string()),
             "jpeg": pa.array(list(self.pictures.values()), pa.binary()),
         }
-        write_manifest(folder, replace(self.manifest, finished=False))
-        write_parquet(folder / _TABLES[self.manifest.kind()], self.table)
-        write_parquet(folder / _PICTURES, pa.table(pictures))
-        write_bytes(folder / REPORT, report.encode())
-        write_manifest(folder, replace(self.manifest, finished=True))
+        files = {
+            _TABLES[self.manifest.kind()]: parquet_bytes(self.table),
+            _PICTURES: parquet_bytes(pa.table(pictures)),
+        }
+        if not (folder / MANIFEST).exists():  # so that the folder is known as ours after a crash
+            write_manifest(folder, replace(self.manifest, finished=False, files={}))
+        with replacing_own(folder / REPORT, REPORT_MARK) as scratch:
+            scratch.write_bytes(report.encode())
+            write_result(folder, self.manifest, files)
 
 
 def read_contents(folder: Path, form: type[AnyManifest]) -> Contents[AnyManifest]:
     manifest = read_manifest(folder, form)
-    pictures = read_parquet(folder / _PICTURES).to_pydict()
-    by_name = dict(zip(pictures["name"], pictures["jpeg"], strict=True))
-    return Contents(manifest, read_parquet(folder / _TABLES[form.kind()]), by_name)
+    table = read_parquet(checked_file(folder, manifest, _TABLES[form.kind()]))
+    pictures = read_parquet(checked_file(folder, manifest, _PICTURES)).to_pydict()
+    return Contents(manifest, table, dict(zip(pictures["name"], pictures["jpeg"], strict=True)))

@@ -1,18 +1,19 @@
 """Writes that leave the old file or the whole new one, never half of one."""
 
+import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
-import safetensors.numpy
+from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from shaken._errors import ShakenError, explained
+from shaken._errors import ShakenError
 
 Location = str | os.PathLike[str]
 Json = dict[str, Any]  # only at the edge: what `to_dict` returns, or another library wrote
@@ -33,19 +34,59 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, which takes the place of `path` once the block ends well."""
-    scratch = path.with_name(path.name + UNFINISHED_SUFFIX)
+def locked(path: Path, lock_file: Path) -> Iterator[None]:
+    """Be the only writer of `path`."""
+    lock = FileLock(lock_file, timeout=0)
+    with writing(path):
+        lock_file.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise ShakenError(
+                f"Another process is writing to {path}. Wait for it, or name another place."
+            ) from None
     try:
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            yield scratch
-            with scratch.open("rb+") as file:
-                os.fsync(file.fileno())
-            scratch.replace(path)
+        yield
     finally:
         with suppress(OSError):
-            scratch.unlink()
+            lock_file.unlink()
+        lock.release()
+
+
+def scratch_of(path: Path) -> Path:
+    return path.with_name(path.name + UNFINISHED_SUFFIX)
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a scratch path beside `path`. It is removed if the block fails."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch_of(path)
+        except BaseException:
+            with suppress(OSError):
+                scratch_of(path).unlink()
+            raise
+
+
+def sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, which takes the place of `path` once the block ends well."""
+    with staged(path) as scratch:
+        yield scratch
+        sync(scratch)
+        scratch.replace(path)
+
+
+def checksum_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -71,17 +112,3 @@ def as_dict(record: msgspec.Struct) -> Json:
 
 def to_json(document: object) -> str:
     return json.dumps(msgspec.json.decode(encoded(document)), indent=1)
-
-
-def write_json(path: Path, record: msgspec.Struct) -> None:
-    write_bytes(path, (to_json(record) + "\n").encode())
-
-
-def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
-    packed = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    write_bytes(path, safetensors.numpy.save(packed))
-
-
-def read_arrays(path: Path) -> Arrays:
-    with explained(f"{path} is missing or damaged", "Delete it and run the job again."):
-        return safetensors.numpy.load(path.read_bytes())

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from scipy.special import expit
 
 from shaken._stats import Array
@@ -15,6 +15,7 @@ from shaken._stats.gate_summary import Decided, GateFigures
 from shaken._stats.procedure import Procedure
 from shaken._stats.split import Parts
 from shaken._store.audit import Ladders
+from shaken._store.behaviour import Response
 from shaken._store.identity import RunIdentity
 from shaken._store.manifest import Manifest
 from shaken._store.model import Origin
@@ -22,25 +23,18 @@ from shaken._store.parquet import named_column
 from shaken._store.running import FastPath
 
 
-class AskedPromise(Struct, frozen=True, array_like=True):
+class GateIdentity(RunIdentity, frozen=True, kw_only=True):
     max_error: float
     confidence: float
     max_miss: list[tuple[int, float]]
-
-
-class AskedScore(Struct, frozen=True, array_like=True):
     score: str | None
-    passes: int | float | None
+    passes: float | None
     fit_share: float | None
     draws: int
     layers: str | None
-
-
-class GateIdentity(RunIdentity, frozen=True, kw_only=True):
-    promise: AskedPromise
-    score: AskedScore
     noises: list[tuple[str, tuple[float, ...] | None]]
     precision: str
+    noise_behaviour: Response | UnsetType = UNSET
 
 
 class GateSummary(GateFigures, frozen=True, kw_only=True):
@@ -60,6 +54,7 @@ class GateSetting(Level, frozen=True, kw_only=True):
     key: str
     parameters: tuple[str, ...]
     inputs_of: tuple[str, ...] = ()
+    response: Response | None = None  # format 1 has none
 
 
 class GateModel(Struct, frozen=True):
@@ -82,6 +77,7 @@ class GateRecord(GateSearch, frozen=True, kw_only=True):
     setting: GateSetting | None
     model: GateModel
     queue: list[str]  # the images that the report shows
+    key: str  # covers all that decides its passes, and names a triage's saved work
 
 
 class BegunGate(Manifest[GateIdentity], frozen=True, kw_only=True, tag="gate"):
@@ -136,7 +132,7 @@ def calibration_table(
     candidates: Sequence[Candidate],
     names: Sequence[str],
 ) -> pa.Table:
-    """A row for each readable image. Duplicates, and a group's other shots, are `unused`."""
+    """A row for each readable image. Copies that neither fit nor certify are `unused`."""
     used = np.append(parts.fitting, parts.certifying)
 
     def column(values: Array | pa.Array) -> pa.Array:
@@ -147,7 +143,8 @@ def calibration_table(
 
     log_odds = np.append(fitted.outcome.log_odds, fresh.outcome.log_odds)
     answers = np.append(fitted.evidence.answers, fresh.evidence.answers)
-    part = np.repeat(["fitting", "certifying"], [len(parts.fitting), len(parts.certifying)])
+    tests = np.where(parts.repeated, "repeat", "certifying")
+    part = np.append(np.full(len(parts.fitting), "fitting"), tests)
     return pa.table(
         {
             "image": pa.array(ids, pa.string()),

@@ -1,7 +1,12 @@
 """What makes a model, and work done with it, the same as another."""
 
-from msgspec import UNSET, Struct
+import numpy as np
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import fields
+
+from shaken._store.behaviour import Behaviour, Response
+
+BY_ANSWERS = "answers "  # begins the fingerprint of a model that hides its weights
 
 
 class Preprocessing(Struct, frozen=True):
@@ -22,6 +27,7 @@ class ModelIdentity(Struct, frozen=True, kw_only=True):
     weights: str
     preprocessing: Preprocessing
     outputs: str
+    behaviour: Behaviour | UnsetType = UNSET  # format 1 has none
 
 
 class RunIdentity(ModelIdentity, frozen=True, kw_only=True):
@@ -30,6 +36,8 @@ class RunIdentity(ModelIdentity, frozen=True, kw_only=True):
     data: str
     classes: str
     seed: int
+    sampler: int = 1  # the version of the random values behind the draws
+    pixels: str | UnsetType = UNSET  # known once all images are read
 
 
 def differences(one: Struct, other: Struct) -> list[str]:
@@ -37,6 +45,20 @@ def differences(one: Struct, other: Struct) -> list[str]:
     found = []
     for field in fields(other):
         ours, theirs = getattr(one, field.name, UNSET), getattr(other, field.name)
-        if ours is not UNSET and theirs is not UNSET and ours != theirs:
+        if ours is UNSET or theirs is UNSET:
+            continue
+        if isinstance(ours, Behaviour | Response):
+            same = ours.matches(theirs)
+        else:
+            same = same_weights(ours, theirs) if field.name == "weights" else ours == theirs
+        if not same:
             found.append(field.encode_name)
     return found
+
+
+def same_weights(one: str, other: str) -> bool:
+    """Answers may differ in their last digits from one machine to the next."""
+    if not (one.startswith(BY_ANSWERS) and other.startswith(BY_ANSWERS)):
+        return one == other
+    ours, theirs = (np.array(text.removeprefix(BY_ANSWERS).split(), float) for text in (one, other))
+    return bool(np.allclose(ours, theirs, rtol=1e-3, atol=1e-3))

@@ -1,19 +1,23 @@
 """The records of mosaics, score tables, thresholds and label sets."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from shaken._stats import Array
 from shaken._stats.knee import knee
 from shaken._stats.prevalence import Prevalence
 from shaken._stats.sets import MaybeSetFigures, SetFigures
 from shaken._stats.thresholds import ThresholdSummary
+from shaken._store.files import staged, sync
 from shaken._store.identity import ModelIdentity
-from shaken._store.manifest import Document, Manifest
+from shaken._store.manifest import Document, Manifest, document_bytes, read_document
+from shaken._store.output import require_replaceable
 from shaken._store.running import FastPath
+from shaken._store.tables import csv_line
 
 
 class MosaicIdentity(Struct, frozen=True):
@@ -25,6 +29,7 @@ class MosaicIdentity(Struct, frozen=True):
     part: str | None
     tile: int
     seed: int
+    pixels: str | UnsetType = UNSET  # of the source images, known once they are drawn
 
 
 class MosaicSummary(Struct, frozen=True):
@@ -46,6 +51,7 @@ class MosaicObject(Struct, frozen=True):
 
 class MosaicManifest(Manifest[MosaicIdentity], frozen=True, kw_only=True, tag="mosaics"):
     record: MosaicSummary | None = None
+    copies: dict[str, str] = {}  # a source image -> an earlier one with the same pixels
 
 
 class ScoreOrigin(ModelIdentity, frozen=True, kw_only=True):
@@ -87,6 +93,23 @@ class ScoresSummary(Struct, frozen=True):
 
 def note_path(table: Path) -> Path:
     return table.with_name(table.name + ".json")
+
+
+def require_replaceable_note(table: Path) -> None:
+    require_replaceable(note_path(table), b'"kind": "scores"')
+    if note_path(table).is_file() and note_path(table).stat().st_size:
+        read_document(note_path(table), ScoresNote)  # an edited one fails its checksum
+
+
+def write_note(table: Path, header: Sequence[str], note: ScoresNote) -> None:
+    """While the new table is whole but still staged."""
+    with staged(note_path(table)) as scratch:
+        scratch.write_bytes(document_bytes(note))
+        sync(scratch)
+        # An older table must not stand beside the new model's description, even for a moment.
+        require_replaceable(table, csv_line(header).encode())
+        table.unlink(missing_ok=True)
+        scratch.replace(note_path(table))
 
 
 class ThresholdsIdentity(Struct, frozen=True):

@@ -1,19 +1,34 @@
 """The `shaken.json` that says what a folder holds, and who may write to that folder."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
 import msgspec
-from filelock import FileLock, Timeout
 from msgspec import Struct
+from msgspec.structs import replace
 
 from shaken._errors import ShakenError, explained
-from shaken._store.files import UNFINISHED_SUFFIX, write_json, writing
+from shaken._store.files import (
+    UNFINISHED_SUFFIX,
+    Json,
+    as_dict,
+    checksum_of,
+    locked,
+    scratch_of,
+    staged,
+    sync,
+    to_json,
+    write_bytes,
+    writing,
+)
 from shaken._store.identity import differences
+from shaken._store.migrations import from_format_1
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "shaken.json"
 _LOCK = ".lock"
 _HARMLESS = {_LOCK, ".DS_Store", "Thumbs.db", MANIFEST + UNFINISHED_SUFFIX}
@@ -34,6 +49,7 @@ class Document(Struct, frozen=True, kw_only=True, tag_field="kind"):
 class Manifest(Document, Generic[Identity], frozen=True, kw_only=True):
     finished: bool = False
     identity: Identity  # what work in one folder must share
+    files: dict[str, str] = {}  # each one's SHA-256; format 1 has none
 
 
 class _Head(Struct, frozen=True):
@@ -62,9 +78,26 @@ def _read_head(path: Path) -> _Head:
 
 
 def read_document(path: Path, form: type[AnyDocument]) -> AnyDocument:
-    _read_head(path)
+    head = _read_head(path)
     with _damage_explained(path):
-        return msgspec.json.decode(path.read_bytes(), type=form)
+        document: Json = json.loads(path.read_bytes())
+        if head.format == 1 and "checksum" not in document:
+            return msgspec.convert(from_format_1(document) | {"format": FORMAT}, form)
+        stated = document.pop("checksum", None)
+        record = msgspec.convert(document, form)  # first, since it names the field at fault
+        if stated != _checksum(document):
+            raise ValueError("its checksum is wrong")
+        return record
+
+
+def document_bytes(document: Document) -> bytes:
+    plain = as_dict(document)
+    return (to_json(plain | {"checksum": _checksum(plain)}) + "\n").encode()
+
+
+def _checksum(document: Json) -> str:
+    """Of its values, so that other line ends or indents are no damage."""
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 
 def finished_kind(folder: Path, wanted: str | None = None) -> str:
@@ -86,7 +119,50 @@ def read_manifest(folder: Path, form: type[AnyManifest]) -> AnyManifest:
 
 
 def write_manifest(folder: Path, manifest: Manifest[Struct]) -> None:
-    write_json(folder / MANIFEST, manifest)
+    write_bytes(folder / MANIFEST, document_bytes(manifest))
+
+
+def write_result(folder: Path, manifest: Manifest[Struct], files: Mapping[str, bytes]) -> None:
+    """All or nothing. The files are staged, and the new manifest then makes them the result."""
+    with ExitStack() as staging:
+        for name, content in files.items():
+            scratch = staging.enter_context(staged(folder / name))
+            scratch.write_bytes(content)
+            sync(scratch)
+        checksums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+        write_manifest(folder, replace(manifest, finished=True, files=checksums))
+    _settle(folder, checksums)
+
+
+def _is_staged(path: Path, checksum: str) -> bool:
+    return scratch_of(path).is_file() and checksum_of(scratch_of(path)) == checksum
+
+
+def _settle(folder: Path, checksums: Mapping[str, str]) -> None:
+    with writing(folder):
+        for name, checksum in checksums.items():
+            if _is_staged(folder / name, checksum):
+                scratch_of(folder / name).replace(folder / name)
+
+
+def checked_file(folder: Path, manifest: Manifest[Struct], name: str) -> Path:
+    """Where the file of this name lies: a crash may have left it staged."""
+    path, checksum = folder / name, manifest.files.get(name)
+    if checksum is None or (path.is_file() and checksum_of(path) == checksum):
+        return path
+    if _is_staged(path, checksum):
+        return scratch_of(path)
+    raise ShakenError(
+        f"{path} is missing, cut short or changed. Restore it, or run the job again into a new "
+        "folder."
+    )
+
+
+def changed_since_written(path: Path) -> ShakenError:
+    return ShakenError(
+        f"{path} has been changed since shaken wrote it, so it is kept. Move or delete it, or "
+        "write to another place."
+    )
 
 
 def earlier_work(
@@ -123,20 +199,17 @@ def earlier_work(
 def claim(folder: Path, form: type[AnyManifest], identity: Struct) -> Iterator[AnyManifest | None]:
     """Be the only writer of `folder`. Yields the manifest of the work to go on with, if any."""
     earlier_work(folder, form, identity)  # before the lock, whose file would litter the folder
-    lock, is_new = FileLock(folder / _LOCK, timeout=0), not folder.exists()
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise ShakenError(
-                f"Another process is writing to {folder}. Wait for it, or name another place."
-            ) from None
+    is_new = not folder.exists()
     try:
-        yield earlier_work(folder, form, identity)
+        with locked(folder, folder / _LOCK):
+            earlier = earlier_work(folder, form, identity)
+            if earlier is not None:
+                _settle(folder, earlier.files)
+                for name, checksum in earlier.files.items():
+                    if (folder / name).is_file() and checksum_of(folder / name) != checksum:
+                        raise changed_since_written(folder / name)
+            yield earlier
     finally:
-        lock.release()
-        if is_new and not (folder / MANIFEST).exists():  # the job was refused before it began
+        if is_new:
             with suppress(OSError):
-                (folder / _LOCK).unlink(missing_ok=True)
-                folder.rmdir()
+                folder.rmdir()  # if the job was refused before it began

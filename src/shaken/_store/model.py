@@ -2,6 +2,7 @@
 
 from msgspec import UNSET, Struct, UnsetType, field
 
+from shaken._store.behaviour import Behaviour
 from shaken._store.files import Json
 from shaken._store.identity import Preprocessing
 from shaken._store.manifest import Manifest
@@ -47,6 +48,8 @@ class TrainingIdentity(Struct, frozen=True, kw_only=True):
     epochs: int
     seed: int
     pixels: str | UnsetType = UNSET  # known once the images are read
+    classes: tuple[str, ...] | UnsetType = UNSET
+    behaviour: Behaviour | UnsetType = UNSET  # of a model that is not ours, at the start
 
 
 class Training(Struct, frozen=True):

@@ -1,17 +1,17 @@
-"""Tables that a job writes to a file of the user's choice."""
+"""Tables and reports that people may edit. One is replaced only while it is as we wrote it."""
 
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
 from msgspec import Struct
 
 from shaken._errors import ShakenError
-from shaken._store.files import replacing, write_bytes, writing
-from shaken._store.manifest import Manifest, claim, write_manifest
+from shaken._store.files import checksum_of, locked, staged, sync, write_bytes, writing
+from shaken._store.manifest import Manifest, changed_since_written, claim, write_manifest
 from shaken._store.tables import STANDARD_STREAM, csv_line
 
 AddRows = Callable[[Iterable[Iterable[object]]], None]
@@ -24,19 +24,63 @@ def is_plain_file(path: Path) -> bool:
     return str(path) != STANDARD_STREAM and (path.is_file() or not path.exists())
 
 
+def _checksums_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.shaken")
+
+
 def require_replaceable(path: Path, mark: bytes) -> None:
-    """Only an earlier output of the same kind, known by `mark` near its start, is overwritten."""
+    """It must be our output of the same kind, known by `mark`: a table's header, or a title.
+
+    Format 1 kept no checksum, so there the mark alone decides.
+    """
     if path.is_dir():
         raise ShakenError(f"{path} is a folder. Name a file.")
-    if path.is_file() and path.stat().st_size:
-        with writing(path), path.open("rb") as file:
-            if mark not in file.read(len(mark) + 1000):
-                raise ShakenError(f"{path} already holds something else. Name another file.")
+    if not path.is_file() or not path.stat().st_size:
+        return
+    with writing(path):
+        with path.open("rb") as file:
+            start = file.read(len(mark) + 1000)
+        is_header = mark.endswith(b"\n")
+        if not (start.startswith(mark) if is_header else mark in start):
+            raise ShakenError(f"{path} already holds something else. Name another file.")
+        known = _checksums_of(path)
+        if known.exists() and checksum_of(path).encode() not in known.read_bytes():
+            raise changed_since_written(path)
+
+
+@contextmanager
+def _only_writer(path: Path, mark: bytes) -> Iterator[None]:
+    with locked(path, path.with_name(f".{path.name}.lock")):
+        require_replaceable(path, mark)
+        yield
+
+
+@contextmanager
+def replacing_own(path: Path, mark: bytes) -> Iterator[Path]:
+    """Yield a scratch path, which takes the place of `path` once the block ends well."""
+    with _only_writer(path, mark), staged(path) as scratch:
+        yield scratch
+        sync(scratch)
+        require_replaceable(path, mark)  # again, since a job can take hours
+        # The old one too, since a crash may leave either file.
+        checksums = [checksum_of(each) for each in (scratch, path) if each.exists()]
+        write_bytes(_checksums_of(path), "\n".join(checksums).encode())
+        scratch.replace(path)
 
 
 def write_report(path: Path, html: str) -> None:
-    require_replaceable(path, REPORT_MARK)
-    write_bytes(path, html.encode())
+    with replacing_own(path, REPORT_MARK) as scratch:
+        scratch.write_bytes(html.encode())
+
+
+@contextmanager
+def _writing_live(path: Path, mark: bytes) -> Iterator[Path]:
+    with _only_writer(path, mark), writing(path):
+        _checksums_of(path).unlink(missing_ok=True)
+        try:
+            yield path
+        finally:  # a stream is often ended by Ctrl-C
+            write_bytes(_checksums_of(path), checksum_of(path).encode())
 
 
 @contextmanager
@@ -56,18 +100,18 @@ def growing_table(
         add([header])
         return add
 
+    mark = csv_line(header).encode()
     if path is None:
         yield lambda rows: None
     elif str(path) == STANDARD_STREAM:
         yield adding_to(sys.stdout)
+    elif not is_plain_file(path):
+        require_replaceable(path, mark)
+        with writing(path), path.open("w", encoding="utf-8", newline="") as file:
+            yield adding_to(file)
     else:
-        require_replaceable(path, csv_line(header).encode())
-        direct = live or not is_plain_file(path)
-        with (
-            writing(path),
-            nullcontext(path) if direct else replacing(path) as target,
-            target.open("w", encoding="utf-8", newline="") as file,
-        ):
+        place = _writing_live(path, mark) if live else replacing_own(path, mark)
+        with place as target, target.open("w", encoding="utf-8", newline="") as file:
             yield adding_to(file)
 
 

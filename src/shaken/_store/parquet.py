@@ -10,7 +10,6 @@ import pyarrow.parquet as pq
 
 from shaken._errors import explained
 from shaken._stats import Array
-from shaken._store.files import replacing
 
 
 def named_column(numbers: Array, names: Sequence[str]) -> pa.Array:
@@ -23,9 +22,10 @@ def class_numbers(column: pa.ChunkedArray, names: Sequence[str]) -> Array:
     return np.asarray(pc.index_in(column, pa.array(names, pa.string())).fill_null(-1))
 
 
-def write_parquet(path: Path, table: pa.Table) -> None:
-    with replacing(path) as scratch:
-        pq.write_table(table, scratch, compression="zstd")
+def parquet_bytes(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd")
+    return bytes(sink.getvalue())
 
 
 def read_parquet(path: Path) -> pa.Table:

@@ -1,7 +1,7 @@
 """The same blocks on a Ray cluster."""
 
 import logging
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 
@@ -10,7 +10,8 @@ from shaken._engine.task import Task, Work
 from shaken._errors import explained
 from shaken._workspace.private_cluster import PrivatePool
 from shaken._workspace.ray_pool import RayPool, import_ray, packed_job
-from shaken._workspace.runner import Report, Saved, Workers
+from shaken._workspace.runner import Report, Workers, span_from
+from shaken._workspace.saved import Saved
 
 
 @contextmanager
@@ -35,28 +36,37 @@ def _run_on(
     pool: RayPool | PrivatePool,
     engine: Engine,
     task: Task,
-    spans: Sequence[range],
     saved: Saved,
     report: Report,
 ) -> Generator[Work, None, None]:
     pool.start(packed_job(engine, task))
-    finished: dict[range, Work] = {}
-    submitted = 0
+    out: dict[int, range] = {}  # what was sent, by its first row
+    finished: dict[int, Work] = {}
+    sent_to = given_to = 0
+
+    def send(work: Work) -> int:
+        pool.submit(work)
+        out[work.span.start] = work.span
+        return work.span.stop
+
     try:
-        for at, span in enumerate(spans):
+        while given_to < len(task.images):
             # Twice the workers keeps them busy, and lets a cluster that scales see the demand.
-            ahead = at + 2 * pool.workers()
-            for each in spans[submitted:ahead]:
-                pool.submit(saved.open(each))
-            submitted = max(submitted, ahead)
-            while span not in finished:
-                work = pool.next_back()
-                saved.write(work)
-                report(work)
-                if work.finished:
-                    finished[work.span] = work
-                else:
-                    pool.submit(work)
-            yield finished.pop(span)
+            while sent_to < len(task.images) and len(out) + len(finished) < 2 * pool.workers():
+                sent_to = send(saved.open(span_from(sent_to, engine, task)))
+            work = pool.next_back()
+            rest = out.pop(work.span.start)[len(work.span) :]  # what the worker had no room for
+            while rest:
+                rest = range(send(saved.open(rest)), rest.stop)
+            saved.write(work)
+            report(work)
+            if work.finished:
+                finished[work.span.start] = work
+            else:
+                send(work)
+            while given_to in finished:
+                work = finished.pop(given_to)
+                given_to = work.span.stop
+                yield work
     finally:
         pool.cancel()

@@ -8,6 +8,7 @@ from shaken._errors import require_choice, require_count
 from shaken._store.files import Location
 
 MOST_DRAWS = 100_000
+MOST_VOTES = 2**28  # a job keeps some tens of bytes for each
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,7 @@ def _work_a_while(token: str, job: list[object], device: str, work: Work) -> Wor
         _loaded[token] = Engine(blueprint, choose_device(device)), task
     engine, task = _loaded[token]
     started, known = time.monotonic(), set(work.state) | {"rows", "hashes"}
-    block = task.read(engine, work.span)
+    block, work = task.read(engine, work)
     if not len(block) and all("No such file" in reason for reason in block.unreadable.values()):
         raise ShakenError(
             "A Ray worker can't find the images. Put them at the same path on every node."

@@ -1,15 +1,16 @@
 """A job's model, data and output, each opened once, when it is first needed."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from shaken._data.classes import Classes, match_labels
 from shaken._data.images import Images, Rows, name_unreadable
@@ -21,24 +22,38 @@ from shaken._engine.engine import Blueprint, Engine
 from shaken._engine.hardware import choose_device
 from shaken._engine.network import choose_shortcuts
 from shaken._engine.task import Reducer, Task, Work
-from shaken._errors import warn
+from shaken._errors import ShakenError, warn
 from shaken._models.classifier import Classifier, ModelOptions
 from shaken._models.probe import Probed, probe, readable_sample
 from shaken._models.sources.loaded import Loaded
+from shaken._models.trials import behaviour_of, choose_trials
+from shaken._noise.keys import SAMPLER
 from shaken._noise.settings import Setting
+from shaken._noise.trials import response_of
 from shaken._progress import duration, say
 from shaken._stats import Array
 from shaken._stats.bounds import binomial_p
+from shaken._store.behaviour import Response
+from shaken._store.contents import REPORT
 from shaken._store.files import Arrays, Location
-from shaken._store.identity import RunIdentity
+from shaken._store.identity import ModelIdentity, RunIdentity
 from shaken._store.manifest import AnyManifest, Manifest, claim, earlier_work, write_manifest
-from shaken._store.output import AddRows, growing_table, work_beside
+from shaken._store.output import (
+    REPORT_MARK,
+    AddRows,
+    growing_table,
+    require_replaceable,
+    work_beside,
+)
 from shaken._store.running import Precision
 from shaken._workspace.cluster import cluster
-from shaken._workspace.options import DataOptions, RunOptions
+from shaken._workspace.options import MOST_VOTES, DataOptions, RunOptions
 from shaken._workspace.runner import Workers, gather, run_blocks, run_here
+from shaken._workspace.saved import Saved
 
 _SAMPLE = 8  # images that quick checks run on
+
+AnyRun = TypeVar("AnyRun", bound=RunIdentity)
 
 
 @dataclass(frozen=True)
@@ -53,6 +68,14 @@ def start_engine(probed: Probed, seed: int, run: RunOptions, dtype: str = "fp32"
     here = choose_device(None if run.ray and run.device != "cpu" else run.device)
     blueprint = Blueprint(probed, choose_shortcuts(probed), int(seed), dtype, run.batch_size)
     return Engine(blueprint, here)
+
+
+def require_room(images: int, settings: int, draws: int) -> None:
+    if images * settings * draws > MOST_VOTES:
+        raise ShakenError(
+            f"{images:,} images × {settings} settings × {draws:,} draws is past the limit of "
+            f"{MOST_VOTES:,} votes. Pass --limit, or fewer --draws."
+        )
 
 
 class Workspace:
@@ -73,11 +96,13 @@ class Workspace:
         self.options, self.out = options, None if out is None else Path(out)
         self.data_name = describe_data(data)
         self.unreadable: dict[int, str] = {}  # by row, with the reasons
-        self._model, self._data = model, data
+        self.one_size = False  # whether an image of another input size counts as unreadable
+        self._model, self._data, self._form = model, data, form
         self._closing = ExitStack()
         self._blocks: Path | None = None
         self._resumed = self._was_finished = False
         self._rounded: Engine | None = None
+        self._responses: dict[Setting, Response] = {}
         if self.out is not None and form is not None:
             earlier_work(self.out, form)  # before anything slow
 
@@ -133,12 +158,28 @@ class Workspace:
     def classes(self) -> Classes:
         return self._matched[1]
 
+    def model_identity(self, sketches: bool = True) -> ModelIdentity:
+        """Without `sketches` it holds nothing of the images, and compares across data sets."""
+        probed = self.probed
+        return ModelIdentity(
+            weights=probed.weights_fingerprint,
+            preprocessing=probed.preprocess.to_record(),
+            outputs=probed.reading.kind,
+            behaviour=behaviour_of(probed, choose_trials(probed, self.images, sketches)),
+        )
+
+    def response(self, setting: Setting) -> Response:
+        if setting not in self._responses:
+            self._responses[setting] = response_of(self.probed, setting)
+        return self._responses[setting]
+
     def identity(self, groups: Rows | None = None) -> RunIdentity:
         return RunIdentity(
-            **asdict(self.probed.identity()),
+            **asdict(self.model_identity()),
             data=self.images.fingerprint(groups),
             classes=self.classes.fingerprint(),
             seed=int(self.options.data.seed),
+            sampler=SAMPLER,
         )
 
     def claim(self, form: type[AnyManifest], identity: Struct) -> AnyManifest | None:
@@ -146,6 +187,7 @@ class Workspace:
         if self.out is None:
             return None
         earlier = self._closing.enter_context(claim(self.out, form, identity))
+        require_replaceable(self.out / REPORT, REPORT_MARK)
         self._blocks = self.out / "blocks"
         self._resumed = earlier is not None
         self._was_finished = earlier is not None and earlier.finished
@@ -155,6 +197,13 @@ class Workspace:
         """Store the choices that saved work rests on. A finished result keeps its own manifest."""
         if self.out is not None and not self._was_finished:
             write_manifest(self.out, manifest)
+
+    def with_pixels(self, identity: AnyRun, hashes: Array) -> AnyRun:
+        """`identity` with the images' pixels, which an earlier result here must share."""
+        whole = replace(identity, pixels=hashlib.sha256(hashes.tobytes()).hexdigest()[:32])
+        if self.out is not None and self._form is not None:
+            earlier_work(self.out, self._form, whole)
+        return whole
 
     def table(self, begun: Manifest[Struct], header: Sequence[str]) -> AddRows:
         """Write `out` row by row, and keep the work beside it until the table is whole."""
@@ -194,10 +243,13 @@ class Workspace:
     ) -> Iterator[Work]:
         """Each block's work in turn, for all images or these rows. It is saved under `name`."""
         images = self.images if rows is None else self.images.take(rows)
-        task = Task(images, reducer, self.options.data.strict)
-        folder = self._blocks and self._blocks / name
+        task = Task(images, reducer, self.options.data.strict, self.one_size)
+        saved = Saved(None, {})
+        if self._blocks is not None:
+            noises = {setting.key: self.response(setting) for setting in reducer.settings}
+            saved = Saved(self._blocks / name, noises)
         shown = self.options.run.progress
-        for work in run_blocks(self._workers, self.engine, task, folder, title, shown):
+        for work in run_blocks(self._workers, self.engine, task, saved, title, shown):
             for row, reason in work.unreadable.items():
                 self.unreadable[row if rows is None else int(rows[row])] = reason
             yield work

@@ -53,7 +53,7 @@ def audit(
             weights-relative and pixels.
         sigma: For each noise that names none. By default a ladder found on a sample.
         layers: "head", "backbone", "each" or "glob:PATTERN", for noise on weights.
-        like: Another audit, whose settings, draws and sample fill in what is not given here.
+        like: Another audit, whose settings, sample and precision fill in what is not given here.
         fail_if: Criteria such as "pi>0.05". Those that are met are listed in `failures`.
     """
     other = None if like is None else open_audit(like)
@@ -61,19 +61,22 @@ def audit(
     sample = DataOptions(labels, split, limit, seed or 0, strict)
     if other is not None:
         sample = sample_like(other, data, sample, seed)
+        dtype = other.record.precision.dtype if dtype == "auto" else dtype
     options = Options(sample, RunOptions(batch_size, device, dtype, ray, progress), model_options)
 
     with Workspace(model, data, options, out, AuditManifest) as work:
         settings, begun = plan_audit(work, request)
         work.begin(begun)
-        rows, votes = count_votes(work, settings, request.draws)
+        rows, hashes, votes = count_votes(work, settings, request.draws)
         record = replace(begun.record, unreadable=work.name_unreadable())
         measured = Measured(record, votes)
         for caution in cautions(measured.summary.results):
             warn(caution)
         contents = Contents(
-            replace(begun, record=record),
+            AuditManifest(identity=work.with_pixels(begun.identity, hashes), record=record),
             votes_table(record, votes, measured.images),
             audit_pictures(work, rows, measured.shown, settings),
         )
-        return Audit(contents, measured).written_to(work.out)
+        return Audit(contents, measured, [setting.noise for setting in settings]).written_to(
+            work.out
+        )

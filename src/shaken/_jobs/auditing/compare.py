@@ -85,6 +85,12 @@ def _differences(one: Audit, other: Audit) -> list[str]:
         found.append("The runs differ in their data. Only images with the same name are compared.")
     if _places(one).keys() != _places(other).keys():
         found.append("The runs differ in their noises, σ or layers. Only shared ones are compared.")
+    theirs = _places(other)
+    for level, at in _places(one).items():
+        ours = one.record.settings[at]
+        if level in theirs and ours.key != other.record.settings[theirs[level]].key:
+            found.append(f"The runs differ in what their noise {level.noise} does.")
+            break
     if one.record.seed != other.record.seed:
         found.append(
             "The runs differ in their seed, so their draws differ and intervals are wider."
@@ -109,4 +115,5 @@ def _clean_gain(before: Votes, after: Votes) -> Estimate | None:
     if before.labels is None or after.labels is None:
         return None
     gain: Array = (after.clean == after.labels).astype(float) - (before.clean == before.labels)
-    return Estimate.mean(gain, np.stack([gain, gain], 1))  # no draw changes a clean answer
+    # No draw changes a clean answer.
+    return Estimate.mean(gain, np.stack([gain, gain], 1), (-1, 1))

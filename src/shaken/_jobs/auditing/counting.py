@@ -9,9 +9,10 @@ import torch
 from shaken._data.images import Rows
 from shaken._engine.blocks import Block
 from shaken._engine.engine import Cell, Engine
-from shaken._errors import ShakenError
+from shaken._engine.task import Reducer
+from shaken._errors import ShakenError, warn
 from shaken._models.outputs import Reading
-from shaken._noise.settings import Setting, need_pictures
+from shaken._noise.settings import Setting
 from shaken._stats import Array
 from shaken._stats.stability import Votes
 from shaken._stats.votes import INVALID
@@ -19,6 +20,8 @@ from shaken._store.files import Arrays
 from shaken._workspace.workspace import Workspace
 
 CLEAN = Cell().name
+
+_FEW_COPIES = 0.05
 
 
 def votes_of(logits: torch.Tensor) -> Array:
@@ -37,14 +40,13 @@ def probability_of(logits: torch.Tensor, classes: Array, votes: Array, reading: 
 
 
 @dataclass(frozen=True)
-class CountVotes:
+class CountVotes(Reducer):
     settings: Sequence[Setting]
     draws: int
     labels: Array | None  # without them, the clean answer stands in
 
-    @property
-    def needs_pictures(self) -> bool:
-        return need_pictures(self.settings)
+    def bytes_an_image(self, classes: int) -> int:
+        return 8 * len(self.settings) * self.draws
 
     def __call__(self, engine: Engine, block: Block, state: Arrays) -> Iterator[float]:
         cells = [Cell()]
@@ -65,8 +67,10 @@ class CountVotes:
             yield done / len(cells)
 
 
-def count_votes(work: Workspace, settings: Sequence[Setting], draws: int) -> tuple[Rows, Votes]:
-    """The images that have votes, and their votes."""
+def count_votes(
+    work: Workspace, settings: Sequence[Setting], draws: int
+) -> tuple[Rows, Array, Votes]:
+    """The images that have votes, their hashes and their votes."""
     shaken = sum(setting.sigma > 0 for setting in settings)
     work.announce(len(work.images) * (1 + draws * shaken), settings)
     state = work.run("Shaking", CountVotes(settings, draws, work.targets))
@@ -78,15 +82,25 @@ def count_votes(work: Workspace, settings: Sequence[Setting], draws: int) -> tup
     state = work.drop(state, broken)
     rows, clean = state["rows"], state[f"{CLEAN}/vote"]
     work.warn_if_at_chance(rows, clean)
+    copies = len(rows) - len(np.unique(state["hashes"]))
+    if copies > _FEW_COPIES * len(rows):
+        warn(
+            f"{copies:,} of the {len(rows):,} images are copies of others, and count as often as "
+            "they come. If they are accidental, the intervals are too narrow: remove them."
+        )
 
     def by_draw(setting: Setting, what: str) -> Array:
         return np.stack([state[f"{Cell(setting, draw).name}/{what}"] for draw in range(draws)], 1)
 
-    return rows, Votes(
-        list(work.images.take(rows).ids),
-        None if work.targets is None else work.targets[rows],
-        clean,
-        state[f"{CLEAN}/probability"],
-        [by_draw(setting, "vote") for setting in settings],
-        [by_draw(setting, "probability").mean(1, dtype=np.float64) for setting in settings],
+    return (
+        rows,
+        state["hashes"],
+        Votes(
+            list(work.images.take(rows).ids),
+            None if work.targets is None else work.targets[rows],
+            clean,
+            state[f"{CLEAN}/probability"],
+            [by_draw(setting, "vote") for setting in settings],
+            [by_draw(setting, "probability").mean(1, dtype=np.float64) for setting in settings],
+        ),
     )

@@ -13,7 +13,7 @@ from shaken._noise.settings import Asked, Noises, Setting, check_layers, find_no
 from shaken._store.audit import AuditedSetting, AuditManifest, AuditRecord
 from shaken._workspace.ladders import choose_settings
 from shaken._workspace.options import MOST_DRAWS, DataOptions
-from shaken._workspace.workspace import Workspace
+from shaken._workspace.workspace import Workspace, require_room
 
 DRAWS = 10
 
@@ -51,7 +51,7 @@ def _noises_like(like: Audit, asked: Asked | None, sigma: Numbers | None) -> Ask
     theirs: dict[str, dict[float, None]] = {}
     for setting in like.record.settings:
         theirs.setdefault(setting.noise, {})[setting.sigma] = None
-    asked = asked or parse_noises([find_noise(name) for name in theirs], sigma)
+    asked = asked or parse_noises([find_noise(name, like.noises) for name in theirs], sigma)
     return {noise: own or tuple(theirs.get(noise.name, ())) or None for noise, own in asked.items()}
 
 
@@ -70,6 +70,7 @@ def plan_audit(work: Workspace, request: Request) -> tuple[list[Setting], AuditM
     settings, ladders = choose_settings(
         work, work.images, asked, request.layers, stored, rungs_to_use
     )
+    require_room(len(work.images), len(settings), request.draws)
     precision = work.choose_precision(
         settings, None if earlier is None else earlier.record.precision
     )
@@ -110,6 +111,7 @@ def _described(work: Workspace, setting: Setting) -> AuditedSetting:
         sigma=setting.sigma,
         layers=setting.reach.layers,
         key=setting.key,
+        response=work.response(setting),
         weights_shaken=share_shaken(work.probed, parameters) if parameters else None,
     )
 

@@ -1,7 +1,9 @@
 """An audit's votes, and the figures that follow from them. No torch."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,6 +21,9 @@ from shaken._stats.stability import Votes
 from shaken._store.audit import AuditManifest, AuditRecord, AuditSummary, table_votes
 from shaken._store.contents import Contents, read_contents
 from shaken._store.files import Json, Location, as_dict
+
+if TYPE_CHECKING:
+    from shaken._noise.kinds import Noise
 
 
 class Measured:
@@ -60,10 +65,19 @@ class Measured:
 class Audit(Stored[AuditManifest]):
     """The result of `shaken.audit`. Its table has one row for each image and setting."""
 
-    def __init__(self, contents: Contents[AuditManifest], measured: Measured | None = None) -> None:
+    def __init__(
+        self,
+        contents: Contents[AuditManifest],
+        measured: Measured | None = None,
+        noises: "Sequence[Noise]" = (),
+    ) -> None:
         super().__init__(contents)
+        self.noises = noises  # for `like`. A folder can't hold the user's own.
         self.record = contents.manifest.record
         self.measured = measured or Measured(self.record, table_votes(self.record, contents.table))
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"noises": ()}  # which may not be picklable
 
     @property
     def _summary(self) -> AuditSummary:
@@ -111,8 +125,11 @@ def open_audit(given: Audit | Location) -> Audit:
 
 def refuse_to_shrink(earlier: AuditRecord, record: AuditRecord, folder: str) -> None:
     """A finished audit may grow by more settings or draws. Anything else would lose results."""
-    keys = {setting.key for setting in record.settings}
-    lost = [setting_name(setting) for setting in earlier.settings if setting.key not in keys]
+    lost = []
+    for old in earlier.settings:
+        if not any(map(old.is_same_as, record.settings)):
+            namesake = setting_name(old) in map(setting_name, record.settings)
+            lost.append(f"another {setting_name(old)}" if namesake else setting_name(old))
     if earlier.draws > record.draws:
         lost.append(f"{earlier.draws} draws")
     if lost:

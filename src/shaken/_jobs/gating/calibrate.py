@@ -74,6 +74,6 @@ def calibrate(
         fit = fit_gate(observed, parts, steps.promise, score, passes)
         fitted = Decided(observed.labels, fit.evidence, fit.procedure(fit.evidence))
         # The very procedure that will run on new images is what gets certified.
-        fresh = steps.decide(parts.certifying, fit)
+        fresh = steps.decide(parts, fit)
         cut = certify(fitted.judged, fresh.judged, steps.promise)
         return steps.gate(parts, observed, fit, fitted, fresh, cut).written_to(work.out)

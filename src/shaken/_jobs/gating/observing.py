@@ -8,7 +8,8 @@ import numpy as np
 
 from shaken._engine.blocks import Block
 from shaken._engine.engine import Cell, Engine
-from shaken._noise.settings import Setting, need_pictures
+from shaken._engine.task import Reducer
+from shaken._noise.settings import Setting
 from shaken._stats import Array
 from shaken._stats.evidence import CLEAN_SIGHTING, SIGHTING, Evidence, as_matrix, from_matrix, sight
 from shaken._stats.procedure import Outcome, Procedure
@@ -40,13 +41,9 @@ def evidence_of(state: Arrays, setting: Setting | None = None, draws: int = 0) -
 
 
 @dataclass(frozen=True)
-class Observe:
+class Observe(Reducer):
     settings: Sequence[Setting] = ()
     draws: int = 0
-
-    @property
-    def needs_pictures(self) -> bool:
-        return need_pictures(self.settings)
 
     def __call__(self, engine: Engine, block: Block, state: Arrays) -> Iterator[float]:
         cells = [Cell()]
@@ -58,22 +55,18 @@ class Observe:
 
 
 @dataclass(frozen=True)
-class Decide:
+class Decide(Reducer):
     procedure: Procedure
-    setting: Setting | None
+    settings: Sequence[Setting]
 
     @property
-    def settings(self) -> list[Setting]:
-        return [] if self.setting is None else [self.setting]
+    def setting(self) -> Setting | None:
+        return self.settings[0] if self.settings else None
 
     @property
     def key(self) -> str:
         """Saved work holds only the rows that one procedure shook, and serves no other."""
         return hashlib.sha256(encoded(self.procedure)).hexdigest()[:12]
-
-    @property
-    def needs_pictures(self) -> bool:
-        return need_pictures(self.settings)
 
     def __call__(self, engine: Engine, block: Block, state: Arrays) -> Iterator[float]:
         for _ in _observed(engine, block, [Cell()], state):
@@ -84,7 +77,9 @@ class Decide:
             if cells and len(rows):
                 for _ in _observed(engine, block, cells, state, rows):
                     yield at / len(stages)
-            rows = self.procedure(evidence_of(state, self.setting, stage.draws)).unclear
+            rows = np.flatnonzero(
+                self.procedure(evidence_of(state, self.setting, stage.draws)).unclear
+            )
 
     def outcome(self, state: Arrays) -> tuple[Evidence, Outcome]:
         evidence = evidence_of(state, self.setting, self.procedure.stages[-1].draws)

@@ -11,7 +11,8 @@ from shaken._errors import Numbers, ShakenError, explained, listed, require_coun
 from shaken._noise.settings import Asked, Noises, check_layers, find_noise, parse_noises
 from shaken._stats.certify import Promise
 from shaken._stats.scores import SCORES
-from shaken._store.gate import AskedPromise, AskedScore, GateIdentity
+from shaken._store.behaviour import Response
+from shaken._store.gate import GateIdentity
 from shaken._store.identity import RunIdentity
 from shaken._workspace.options import MOST_DRAWS
 
@@ -82,13 +83,19 @@ class Search:
         return {} if self.passes == 1 and self.score is None else asked
 
     def identity(
-        self, run: RunIdentity, promise: Promise, asked: Asked, dtype: str
+        self, run: RunIdentity, promise: Promise, asked: Asked, noises: Response, dtype: str
     ) -> GateIdentity:
-        misses = sorted(promise.max_miss.items())
         return GateIdentity(
             **asdict(run),
-            promise=AskedPromise(promise.max_error, promise.confidence, misses),
-            score=AskedScore(self.score, self.passes, self.fit_share, int(self.draws), self.layers),
+            max_error=promise.max_error,
+            confidence=promise.confidence,
+            max_miss=sorted(promise.max_miss.items()),
+            score=self.score,
+            passes=None if self.passes is None else float(self.passes),
+            fit_share=self.fit_share,
+            draws=int(self.draws),
+            layers=self.layers,
             noises=[(noise.name, sigmas) for noise, sigmas in asked.items()],
+            noise_behaviour=noises,
             precision=dtype,
         )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec import UNSET
 from msgspec.structs import asdict
 from scipy.special import expit
 
@@ -74,6 +75,9 @@ class RunningGate:
         self, work: Workspace, as_they_come: Callable[[Decisions], None] | None = None
     ) -> Seen:
         self._check_range(work.images)
+        work.one_size = self.stored.manifest.identity.behaviour is not UNSET
+        if not work.one_size:
+            self._check_size(work.images)
         seen = Seen.nothing(len(work.images))
         with self._lock:
             for block in work.stream("Deciding", self.decide):
@@ -92,6 +96,15 @@ class RunningGate:
             seen.entropy[rows] = outcome.entropy
             seen.passes[rows] = 1 + outcome.draws
             seen.hashes[rows] = block.state["hashes"]
+
+    def _check_size(self, images: Images) -> None:
+        """A gate from format 1 decides on any size, as it did."""
+        probed = self.engine.probed
+        if probed.preprocess.size is None:
+            height, width, _ = probed.input_shape
+            first = images.readable(range(min(len(images), 16)))
+            if any(picture.shape[:2] != (height, width) for picture in first):
+                warn(f"The guarantee holds only for images of the size {height} × {width}.")
 
     def _check_range(self, images: Images) -> None:
         if self.engine.probed.preprocess.input_is_normalised:

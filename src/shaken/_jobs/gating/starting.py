@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from msgspec import UNSET
 
 from shaken._data.classes import Classes
-from shaken._errors import ShakenError
+from shaken._errors import ShakenError, explained, warn
 from shaken._jobs.gating.observing import Decide
 from shaken._jobs.gating.running import RunningGate
 from shaken._models.classifier import Classifier, ModelOptions, runs_code
@@ -15,11 +16,14 @@ from shaken._models.outputs import Reading
 from shaken._models.preprocess import Preprocess, normalise
 from shaken._models.probe import Probed, runnable_copy, settle_preprocess
 from shaken._models.sources.loaded import Loaded
+from shaken._models.trials import behaviour_of
 from shaken._noise.draw import Reach
+from shaken._noise.keys import SAMPLER
 from shaken._noise.settings import Noises, Setting, find_noise
+from shaken._noise.trials import response_of
 from shaken._store.contents import Contents
-from shaken._store.gate import GateManifest, GateSetting
-from shaken._store.identity import Preprocessing
+from shaken._store.gate import GateIdentity, GateManifest, GateSetting
+from shaken._store.identity import Preprocessing, same_weights
 from shaken._store.model import Origin
 from shaken._workspace.options import RunOptions
 from shaken._workspace.workspace import start_engine
@@ -34,9 +38,10 @@ def start_gate(
 ) -> RunningGate:
     identity, record = stored.manifest.identity, stored.manifest.record
     probed = _probed(stored.manifest, _loaded(record.model.origin, model, options), options)
-    setting = None if record.setting is None else _setting(record.setting, noise)
+    _require_same_model(identity, probed)
+    settings = [] if record.setting is None else [_setting(record.setting, noise, probed)]
     engine = start_engine(probed, identity.seed, run, identity.precision)
-    return RunningGate(stored, engine, Decide(record.procedure, setting))
+    return RunningGate(stored, engine, Decide(record.procedure, settings))
 
 
 def _loaded(origin: Origin | None, model: object, options: ModelOptions) -> Loaded:
@@ -63,15 +68,35 @@ def _probed(manifest: GateManifest, loaded: Loaded, options: ModelOptions) -> Pr
     example = torch.from_numpy(np.random.default_rng(0).random(shape, np.float32))
     module, dtype = runnable_copy(loaded.module, normalise(example, preprocess))
     reading = Reading(identity.outputs, len(classes), classes)
-    probed = Probed(
+    return Probed(
         loaded.name, module, dtype, preprocess, reading, example, described.writes_into_input
     )
-    if not probed.has_fingerprint(identity.weights):
+
+
+def _require_same_model(identity: GateIdentity, probed: Probed) -> None:
+    if identity.sampler > SAMPLER:
+        raise ShakenError("The gate's draws come from a newer sampler. Upgrade shaken.")
+    if not same_weights(probed.weights_fingerprint, identity.weights):
         raise ShakenError(
             "The gate was calibrated for other weights, and its guarantee doesn't carry over. "
             "Pass that model, or calibrate again."
         )
-    return probed
+    stored = identity.behaviour
+    if stored is UNSET:
+        warn(
+            "This gate is from format 1, so only its weights and its stated preprocessing can be "
+            "checked, and not that the model still answers as it did. Calibrate again for that."
+        )
+        return
+    problem = "The model fails on the images that the gate knows it by"
+    with explained(problem, "Pass the model and the preprocessing that were calibrated."):
+        now = behaviour_of(probed, stored.trials)
+    if not stored.matches(now):
+        raise ShakenError(
+            "The model has the gate's weights, but answers otherwise than in calibration, so the "
+            "guarantee doesn't carry over. Its code, a setting, a buffer or its preprocessing has "
+            "changed. Pass it as it was, or calibrate again."
+        )
 
 
 def _preprocess(stored: Preprocessing, loaded: Loaded, options: ModelOptions) -> Preprocess:
@@ -96,11 +121,14 @@ def _preprocess(stored: Preprocessing, loaded: Loaded, options: ModelOptions) ->
     return replace(preprocess, transform=given.transform)
 
 
-def _setting(stored: GateSetting, own: Noises | None) -> Setting:
+def _setting(stored: GateSetting, own: Noises | None, probed: Probed) -> Setting:
     noise = find_noise(stored.noise, own)
     setting = Setting(
         noise, stored.sigma, Reach(stored.layers, stored.parameters, stored.inputs_of)
     )
-    if setting.key != stored.key:
+    same = setting.key == stored.key
+    if stored.response is not None and stored.response.rows:
+        same = stored.response.matches(response_of(probed, setting))
+    if not same:
         raise ShakenError(f"The gate was calibrated with another {noise.name}. Pass that one.")
     return setting

@@ -1,7 +1,5 @@
 """Accept or review new images."""
 
-import hashlib
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
@@ -15,8 +13,8 @@ from shaken._jobs.gating.running import RunningGate
 from shaken._jobs.gating.starting import start_gate
 from shaken._models.classifier import ModelOptions
 from shaken._noise.settings import Noises
-from shaken._store.contents import Contents, read_contents
-from shaken._store.files import Location, as_dict
+from shaken._store.contents import read_contents
+from shaken._store.files import Location
 from shaken._store.gate import BegunTriage, GateManifest, GateModel, TriageIdentity
 from shaken._store.output import REPORT_MARK, require_replaceable, write_report
 from shaken._workspace.options import DataOptions, RunOptions
@@ -61,7 +59,7 @@ def triage(
 
     with Workspace(running.engine, data, options, out) as work:
         targets = _targets(work.images, running.record.model)
-        identity = TriageIdentity(_key(running.stored), work.images.fingerprint())
+        identity = TriageIdentity(running.record.key, work.images.fingerprint())
         add = work.table(BegunTriage(identity=identity), Decision._fields)
         seen = running.decide_all(work, lambda part: add(map(_cells, part)))
     summary = running.checked(running.summarise(work, seen), seen, targets)
@@ -86,17 +84,6 @@ def _running(
     if run.device is None and run.batch_size is None:
         return gate.running
     return gate.running.moved(run)
-
-
-def _key(stored: Contents[GateManifest]) -> str:
-    """Covers all that decides a gate's passes."""
-    manifest = as_dict(stored.manifest)
-    record = manifest["record"]
-    setting = record["setting"] and {
-        key: record["setting"][key] for key in ("noise", "sigma", "layers", "key", "parameters")
-    }
-    made_from = json.dumps([manifest["identity"], record["procedure"], setting], indent=1)
-    return hashlib.sha256(made_from.encode()).hexdigest()
 
 
 def _targets(images: Images, model: GateModel) -> Rows | None:

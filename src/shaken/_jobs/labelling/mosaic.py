@@ -1,24 +1,26 @@
 """Pictures of several classes, made from pictures of one. No torch."""
 
-import io
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from msgspec.structs import asdict, astuple
+from msgspec import UNSET
+from msgspec.structs import asdict, astuple, replace
 
 from shaken._data.dealing import Sources
 from shaken._data.images import Images, name_unreadable
 from shaken._data.layouts import LAYOUTS, MOST_OBJECTS, arrange, paint
 from shaken._data.open import describe_data
 from shaken._data.truth import SEPARATOR, require_joinable
-from shaken._errors import ShakenError, require_choice, require_count
+from shaken._errors import ShakenError, require_choice, require_count, warn
 from shaken._jobs.result import Result
 from shaken._progress import progress_bar
 from shaken._report.page import Page
-from shaken._store.files import Location, write_bytes, writing
+from shaken._store.files import Location, staged, write_bytes
 from shaken._store.labelling import MosaicIdentity, MosaicManifest, MosaicObject, MosaicSummary
 from shaken._store.manifest import claim, earlier_work, write_manifest
 from shaken._store.tables import csv_line
@@ -88,7 +90,8 @@ def mosaic(
     folder = Path(out)
     earlier_work(folder, MosaicManifest)
     images = DataOptions(labels, split, limit, seed).open(data)
-    painter = _Painter(images, part, layout, skew, tile, seed, strict)
+    new_painter = partial(_Painter, images, part, layout, skew, tile, seed, strict)
+    painter, names = new_painter(), [f"{at:0{max(len(str(count)), 5)}}.png" for at in range(count)]
     identity = MosaicIdentity(
         images.fingerprint(),
         describe_data(data),
@@ -100,18 +103,23 @@ def mosaic(
         seed,
     )
 
-    with (
-        claim(folder, MosaicManifest, identity),
-        progress_bar("Painting", count, progress) as advance,
-    ):
-        write_manifest(folder, MosaicManifest(identity=identity))
-        for number in range(count):
-            painter.paint(folder / f"{number:0{max(len(str(count)), 5)}}.png")
-            advance(1)
-        painter.write_tables(folder)
-        unreadable = name_unreadable(images, painter.sources.unreadable)
-        summary = MosaicSummary(int(count), layout, len(painter.objects), painter.side, unreadable)
-        write_manifest(folder, MosaicManifest(identity=identity, record=summary, finished=True))
+    with claim(folder, MosaicManifest, identity) as earlier:
+        finished = earlier is not None and earlier.finished
+        if not finished:
+            write_manifest(folder, MosaicManifest(identity=identity))
+        # A finished folder may have been corrected by hand, so it only gets what it lacks.
+        keeps_pictures = earlier is not None and earlier.identity.pixels is not UNSET
+        if keeps_pictures:
+            pixels = new_painter().rehearse(names)
+            earlier_work(folder, MosaicManifest, replace(identity, pixels=pixels))
+        with progress_bar("Painting", count, progress) as advance:
+            for name in names:
+                painter.add(name, None if keeps_pictures and (folder / name).exists() else folder)
+                advance(1)
+        painter.write_tables(folder, keep=finished)
+        summary = painter.finish(
+            folder, identity, name_unreadable(images, painter.sources.unreadable)
+        )
     return Mosaics(folder, summary, painter.objects)
 
 
@@ -143,24 +151,46 @@ class _Painter:
         self.objects: list[MosaicObject] = []
         self._sets: list[tuple[str, str]] = []
 
-    def paint(self, path: Path) -> None:
+    def rehearse(self, names: Sequence[str]) -> str:
+        """The fingerprint of the pixels that these pictures would be made of."""
+        for name in names:
+            self.add(name, None)
+        return self.sources.fingerprint
+
+    def add(self, name: str, folder: Path | None) -> None:
+        """Deal the next picture's objects, and paint it if there is a folder."""
         names, classes = self.sources.names, self.sources.classes
         most = min(len(classes), MOST_OBJECTS)
         self.side, places = arrange(self._layout, self.tile, most, self._random)
         codes = self._random.choice(classes, len(places), replace=False, p=self._shares).tolist()
         rows, pictures = zip(*map(self.sources.draw, codes), strict=True)
-        png = io.BytesIO()
-        paint(self.side, places, pictures).save(png, "PNG", compress_level=1)
-        with writing(path):
-            path.write_bytes(png.getvalue())
-        self._sets.append((path.name, SEPARATOR.join(names[code] for code in sorted(codes))))
+        if folder is not None:
+            with staged(folder / name) as scratch:
+                paint(self.side, places, pictures).save(scratch, "PNG", compress_level=1)
+                scratch.replace(folder / name)
+        self._sets.append((name, SEPARATOR.join(names[code] for code in sorted(codes))))
         for code, row, place in zip(codes, rows, places, strict=True):
-            self.objects.append(MosaicObject(path.name, names[code], self._ids[row], *place))
+            self.objects.append(MosaicObject(name, names[code], self._ids[row], *place))
 
-    def write_tables(self, folder: Path) -> None:
+    def write_tables(self, folder: Path, keep: bool) -> None:
         tables = {
             "labels.csv": [("image", "labels"), *self._sets],
             "objects.csv": [MosaicObject.__struct_fields__, *map(astuple, self.objects)],
         }
         for name, lines in tables.items():
-            write_bytes(folder / name, "".join(map(csv_line, lines)).encode())
+            path, content = folder / name, "".join(map(csv_line, lines)).encode()
+            if not keep or not path.exists():
+                write_bytes(path, content)
+            elif path.read_bytes() != content:
+                warn(f"{path} has been changed since shaken wrote it, so it is kept as it is.")
+
+    def finish(
+        self, folder: Path, begun: MosaicIdentity, unreadable: dict[str, str]
+    ) -> MosaicSummary:
+        summary = MosaicSummary(begun.count, begun.layout, len(self.objects), self.side, unreadable)
+        identity = replace(begun, pixels=self.sources.fingerprint)
+        copies = self.sources.copies
+        write_manifest(
+            folder, MosaicManifest(identity=identity, record=summary, copies=copies, finished=True)
+        )
+        return summary

@@ -10,15 +10,24 @@ from shaken._errors import ShakenError, require_count
 from shaken._jobs.labelling.looking import Look
 from shaken._jobs.labelling.scores import Scores
 from shaken._models.classifier import Classifier, ModelOptions
+from shaken._models.outputs import Reading
 from shaken._noise.settings import NOISES, Setting
 from shaken._stats import Array
-from shaken._store.files import Location, write_json, writing
-from shaken._store.labelling import BegunScores, ScoreOrigin, ScoresIdentity, ScoresNote, note_path
-from shaken._store.output import AddRows, is_plain_file, require_replaceable
+from shaken._store.files import Location
+from shaken._store.labelling import (
+    BegunScores,
+    ScoreOrigin,
+    ScoresIdentity,
+    ScoresNote,
+    require_replaceable_note,
+    write_note,
+)
+from shaken._store.output import AddRows, is_plain_file
 from shaken._workspace.options import DataOptions, RunOptions
 from shaken._workspace.workspace import Options, Workspace
 
 _MOST_VIEWS = 1024
+_MOST_SCORES = 2**25  # views × classes, which one picture needs at once
 _DIGITS = 7  # all that fp32 holds
 
 
@@ -53,29 +62,32 @@ def predict(
     options = Options(sample, RunOptions(batch_size, device, dtype, ray, progress), {})
     file = Path(out) if out is not None and is_plain_file(Path(out)) else None
     if file is not None:
-        require_replaceable(note_path(file), b'"kind": "scores"')
+        require_replaceable_note(file)
 
     with Workspace(_seeing_all(model, model_options), data, options, out) as work:
-        if views > 1 and work.probed.reading.kind == "class":
-            raise ShakenError(
-                "Views are pooled by their scores, and this model returns only a class."
-            )
+        _check_views(views, work.probed.reading)
         about_as_strong = [Setting(NOISES["views"], 0.2)] if views > 1 else []
         precision = work.choose_precision(about_as_strong).dtype
-        origin = ScoreOrigin(**asdict(work.probed.identity()), views=int(views))
+        origin = ScoreOrigin(**asdict(work.model_identity(sketches=False)), views=int(views))
         identity = ScoresIdentity(
             **asdict(origin), data=work.images.fingerprint(), seed=int(seed), precision=precision
         )
         work.announce(len(work.images) * views, about_as_strong)
-        add = work.table(BegunScores(identity=identity), ["image", *work.probed.reading.names.ids])
+        header = ["image", *work.probed.reading.names.ids]
+        add = work.table(BegunScores(identity=identity), header)
         values = _look(work, views, add)
         note = _note(work, origin, precision)
         if file is not None:
-            # An older table must not stand beside the new model's description, even for a moment.
-            with writing(file):
-                file.unlink(missing_ok=True)
-            write_json(note_path(file), note)
+            write_note(file, header, note)
     return Scores(list(work.images.ids), list(note.classes), values, note)
+
+
+def _check_views(views: int, reading: Reading) -> None:
+    if views > 1 and reading.kind == "class":
+        raise ShakenError("Views are pooled by their scores, and this model returns only a class.")
+    require_count(
+        f"With {reading.count:,} classes, --views", views, most=_MOST_SCORES // reading.count
+    )
 
 
 def _seeing_all(model: object, options: ModelOptions) -> Classifier:
@@ -91,6 +103,7 @@ def _look(work: Workspace, views: int, add: AddRows) -> Array:
     for block in work.stream("Looking", Look(views)):
         if len(block.state["rows"]):
             values[block.state["rows"]] = block.state["scores"]
+            work.drop(block.state, np.isnan(block.state["scores"].sum(1)))
         add([work.images.ids[row], *_cells(values[row])] for row in block.span)
     return values
 

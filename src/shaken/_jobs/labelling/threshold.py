@@ -10,6 +10,7 @@ import numpy as np
 from shaken._data.classes import Names
 from shaken._data.decode import decode
 from shaken._data.images import Unreadable
+from shaken._data.independence import independent_pictures
 from shaken._data.score_tables import ScoreStream
 from shaken._data.thumbnails import thumbnail
 from shaken._data.truth import Truth, truth_path
@@ -87,9 +88,11 @@ def threshold(
         earlier_work(Path(out), ThresholdsManifest)
     with open_scores(scores, classes) as stream:
         ids, values, present = _joined(stream, Truth(truth, stream.classes))
-    names = stream.classes.ids
+    names, folders = stream.classes.ids, _picture_folders(images, truth)
 
-    summary = summarise_thresholds(values, present, tune(values, present, names, cut, goal))
+    independent = _independent(ids, values, folders) if goal else np.ones(len(ids), bool)
+    tuned = tune(values, present, names, cut, goal, independent)
+    summary = summarise_thresholds(values, present, tuned)
     if summary.roc.no_cut:
         warn(f"Method 1 gives no cut: {summary.roc.no_cut}.")
     record = _record(summary, stream, values, present)
@@ -101,7 +104,7 @@ def threshold(
     contents = Contents(
         ThresholdsManifest(identity=identity, record=record),
         scored_table(record, ids, values, present),
-        _example_pictures(images, truth, ids[:_EXAMPLES]),
+        _example_pictures(folders, ids[:_EXAMPLES]),
     )
     return Thresholds(contents) if out is None else Thresholds(contents).save(out)
 
@@ -159,15 +162,28 @@ def _record(
     )
 
 
-def _example_pictures(
-    folder: Location | None, truth: object, ids: Sequence[str]
-) -> dict[str, bytes]:
-    """Of those that lie in `folder`, or else beside the truth. A report does without the others."""
+def _picture_folders(given: Location | None, truth: object) -> list[Path]:
+    folders = [Path(given)] if given else []
     table = truth_path(truth)
-    root = Path(folder) if folder else table and table.parent
+    return folders if table is None else [*folders, table.parent]
+
+
+def _independent(ids: Sequence[str], values: Array, folders: Sequence[Path]) -> Array:
+    independent = independent_pictures(ids, values, folders)
+    if not independent.all():
+        warn(
+            f"Only {independent.sum():,} of the {len(ids):,} pictures count as evidence for the "
+            "guarantee: the others are copies, or mosaics that reuse a source image. Label other "
+            "pictures, or make the mosaics from more images."
+        )
+    return independent
+
+
+def _example_pictures(folders: Sequence[Path], ids: Sequence[str]) -> dict[str, bytes]:
+    """Of those that lie in the first folder. A report does without the others."""
     pictures = {}
-    for image in ids:
-        if root is not None and not Path(image).is_absolute() and ".." not in Path(image).parts:
+    for image in ids if folders else ():
+        if not Path(image).is_absolute() and ".." not in Path(image).parts:
             with suppress(Unreadable):
-                pictures[image] = thumbnail(decode(root / image))
+                pictures[image] = thumbnail(decode(folders[0] / image))
     return pictures

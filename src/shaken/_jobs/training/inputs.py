@@ -62,7 +62,17 @@ class HeadFeatures:
 def in_blocks(images: Images, preprocess: Preprocess, strict: bool) -> Iterator[Block]:
     for start in range(0, len(images), 64):
         rows = range(start, min(start + 64, len(images)))
-        yield read_block(images, rows, preprocess, views=False, strict=strict)
+        while rows:
+            block = read_block(images, rows, preprocess, views=False, strict=strict)
+            rows = rows[block.rows_read :]
+            yield block
+
+
+def _checksum(rows: Rows, hashes: np.ndarray) -> str:
+    """As stored folders have it: each 64 rows' hashes are summed in 64 bits."""
+    sums = np.zeros(rows[-1] // 64 + 1, np.uint64)
+    np.add.at(sums, rows // 64, hashes)
+    return f"{sum(sums.tolist()):x}"
 
 
 @dataclass(frozen=True)
@@ -81,7 +91,7 @@ def stored_inputs(
     strict: bool,
     progress: bool,
 ) -> Iterator[Inputs]:
-    rows, unreadable, checksum = [], dict[int, str](), 0
+    rows, hashes, unreadable = [], [], dict[int, str]()
     with tempfile.TemporaryFile() as file:
         with progress_bar("Reading", len(images), progress) as advance:
             for block in in_blocks(images, preprocess, strict):
@@ -92,12 +102,12 @@ def stored_inputs(
                         file.write(kept.tobytes())
                         file.flush()
                     rows += block.rows.tolist()
-                    checksum += int(block.hashes.sum())
-                advance(len(block) + len(block.unreadable))
+                    hashes.append(block.hashes)
+                advance(block.rows_read)
         inputs = np.memmap(file, kept.dtype, "r", shape=(len(rows), *kept.shape[1:]))
         yield Inputs(
             np.asarray(inputs),
             np.array(rows),
             name_unreadable(images, unreadable),
-            f"{checksum:x}",
+            _checksum(np.array(rows), np.concatenate(hashes)),
         )

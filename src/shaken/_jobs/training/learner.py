@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from msgspec import UNSET
 
 from shaken._data.classes import Classes, Names, match_labels, parse_class_names
-from shaken._data.images import Images, Labels, Rows
+from shaken._data.images import Images, Labels, Picture, Rows
 from shaken._errors import ShakenError, warn
 from shaken._jobs.training.inputs import HeadFeatures, Inputs, in_blocks
 from shaken._models.architectures import ARCHITECTURES
@@ -19,10 +20,12 @@ from shaken._models.probe import readable_sample
 from shaken._models.randomness import seeded_torch
 from shaken._models.recipes import CCT_RECIPE, Recipe
 from shaken._models.training import Trainer
+from shaken._models.trials import behaviour_in, pattern_trials
 from shaken._models.untrained import fresh_model, with_new_head
-from shaken._models.weights import fingerprint, write_state
+from shaken._models.weights import fingerprint, state_bytes
 from shaken._progress import progress_bar, say
-from shaken._store.manifest import write_manifest
+from shaken._store.behaviour import Behaviour
+from shaken._store.manifest import write_result
 from shaken._store.model import CHECKPOINT, WEIGHTS, ModelManifest, Training, TrainingIdentity
 
 
@@ -55,13 +58,11 @@ class Learner:
         self._targets, self.classes = _targets(images, options.pop("classes", None))
         with seeded_torch(course.seed):
             if self._ours:
-                pictures = readable_sample(images, 256)
-                self.loaded, self._head = fresh_model(
-                    str(arch), pictures, len(self.classes), options
-                )
+                self.loaded, self._head = fresh_model(str(arch), images, len(self.classes), options)
             else:
                 pictures = readable_sample(images)
                 self.loaded, self._head = with_new_head(arch, pictures, len(self.classes), options)
+        behaviour = UNSET if self._ours else self._behaviour(pictures[0])
         self._module = self.loaded.module.to(device)
         self.head_features = HeadFeatures(self._module, self._head, self.loaded.preprocess)
         recipe = CCT_RECIPE if self._ours and arch != "linear" else Recipe()
@@ -74,13 +75,20 @@ class Learner:
             mirror=mirrors if course.mirror is None else course.mirror,
         )
         self.identity = TrainingIdentity(
-            starting_weights=fingerprint(self._module),
+            starting_weights=fingerprint(self._module.state_dict()),
             data=images.fingerprint(),
             preprocessing=self.loaded.preprocess.to_record(),
             recipe=asdict(self._recipe) | {"head_only": course.head_only},
             epochs=course.epochs,
             seed=course.seed,
+            classes=self.classes.ids,
+            behaviour=behaviour,
         )
+
+    def _behaviour(self, like: Picture) -> Behaviour:
+        preprocess, module = self.loaded.preprocess, self.loaded.module
+        trials = pattern_trials(preprocess, like)
+        return behaviour_in(trials, preprocess, lambda inputs: scores_of(module(inputs)))
 
     def learn(
         self, inputs: Inputs, data: str, folder: Path, keep_epochs: bool, progress: bool
@@ -131,13 +139,12 @@ class Learner:
         for block in in_blocks(images, self.loaded.preprocess, strict=False):
             if len(block):
                 logits = self._forward(block.pixels.contiguous()).cpu().numpy()
-                right.append(logits.argmax(1) == targets[block.rows])
+                answers = np.where(np.isfinite(logits).all(1), logits.argmax(1), -2)
+                right.append(answers == targets[block.rows])
         return float(np.concatenate(right).mean()) if right else None
 
     def save(self, folder: Path, training: Training) -> None:
-        write_state(folder / WEIGHTS, self._module.state_dict())
         manifest = ModelManifest(
-            finished=True,
             identity=self.identity,
             architecture=self.loaded.architecture,
             preprocess=replace(self.loaded.preprocess, input_is_normalised=False).to_record(),
@@ -145,7 +152,7 @@ class Learner:
             outputs=self.loaded.outputs,
             training=training,
         )
-        write_manifest(folder, manifest)
+        write_result(folder, manifest, {WEIGHTS: state_bytes(self._module.state_dict())})
 
 
 def _targets(images: Images, order: Names | None) -> tuple[Rows, Classes]:

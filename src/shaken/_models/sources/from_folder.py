@@ -12,7 +12,7 @@ from shaken._models.sources.from_timm import load_timm
 from shaken._models.sources.from_torchvision import load_torchvision
 from shaken._models.sources.loaded import Loaded
 from shaken._models.weights import load_weights
-from shaken._store.manifest import read_manifest
+from shaken._store.manifest import checked_file, read_manifest
 from shaken._store.model import (
     WEIGHTS,
     HfArchitecture,
@@ -42,10 +42,11 @@ def load_folder(folder: Path) -> Loaded:
 def with_folder(loaded: Loaded, folder: Path) -> Loaded:
     """`loaded` with the folder's weights, preprocessing and classes."""
     manifest = read_manifest(folder, ModelManifest)
-    load_weights(loaded.module, folder / WEIGHTS)
+    load_weights(loaded.module, checked_file(folder, manifest, WEIGHTS))
     return replace(
         loaded,
         preprocess=Preprocess.from_record(manifest.preprocess),
         classes=Classes(manifest.classes),
         outputs=manifest.outputs,
+        trained_on=manifest.identity.pixels or None,
     )

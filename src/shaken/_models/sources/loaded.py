@@ -24,6 +24,7 @@ class Loaded:
     )
     function: Callable[[Any], Any] | None = None  # preprocessing that only code can describe
     name: str = ""
+    trained_on: str | None = None  # the sum of the images' hashes, where `train` made it
     origin: Origin | None = None  # None where loading it again would run the user's code
     # Only a mean and std from the user may be undone on data that is already normalised.
     states_normalisation: bool = False

@@ -1,0 +1,28 @@
+"""Older formats, as they were written -> the current one. Stored files are never changed."""
+
+import hashlib
+import json
+
+from shaken._store.files import Json
+
+
+def from_format_1(document: Json) -> Json:
+    """Format 2 adds checksums, behaviour and pixels. What format 1 did not record stays unset."""
+    if document["kind"] == "gate":
+        return _gate_from_format_1(document)
+    if document["kind"] == "model" and "classes" in document:
+        return document | {"identity": document["identity"] | {"classes": document["classes"]}}
+    return document
+
+
+def _gate_from_format_1(manifest: Json) -> Json:
+    identity, record = dict(manifest["identity"]), dict(manifest["record"])
+    if "procedure" in record:
+        # The name under which an unfinished triage keeps its work.
+        made_from = json.dumps([identity, record["procedure"], record["setting"]], indent=1)
+        record["key"] = hashlib.sha256(made_from.encode()).hexdigest()
+    promise = zip(("max_error", "confidence", "max_miss"), identity.pop("promise"), strict=True)
+    search = zip(
+        ("score", "passes", "fit_share", "draws", "layers"), identity["score"], strict=True
+    )
+    return manifest | {"identity": identity | dict(promise) | dict(search), "record": record}

@@ -1,0 +1,93 @@
+"""Guarantees by repetition, where copies and reused images break their assumptions."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.special import expit
+
+import shaken
+from shaken._data.independence import independent_pictures
+from shaken._stats.certify import Judged, Promise, certify
+from shaken._stats.split import split
+from shaken._stats.thresholds import Goal, tune
+
+POPULATION = np.random.default_rng(0).normal(3, 2.2, 50_000)
+
+
+def certified_cut(log_odds, wrong, hashes, groups, seed):
+    parts, labels = split(hashes, groups, None, seed), np.zeros(len(hashes), int)
+    every = Judged(log_odds, wrong, labels)
+    fresh = Judged(*list(vars(every[parts.certifying]).values())[:3], parts.repeated)
+    return certify(every[parts.fitting], fresh, Promise(0.04, 0.95))
+
+
+def true_error(cut, stuck_share=0.0, stuck_score=4.0):
+    accepted = (cut <= POPULATION) * (1 - stuck_share)
+    stuck = stuck_share * (cut <= stuck_score)
+    return (np.mean(accepted * expit(-POPULATION)) + stuck) / (accepted.mean() + stuck)
+
+
+@pytest.mark.parametrize("reading", ["a stuck camera", "accidental copies", "a burst of shots"])
+def test_a_gate_keeps_its_promise_whatever_repeats_mean(reading):
+    false = certified = 0
+    for seed in range(200):
+        random = np.random.default_rng(seed)
+        log_odds = random.normal(3, 2.2, 4000)
+        wrong, hashes, groups = random.random(4000) > expit(log_odds), np.arange(4000), None
+        if reading == "accidental copies":  # of right answers, which would flatter the model
+            rows = np.append(np.arange(4000), np.flatnonzero(~wrong)[:500].repeat(8))
+            log_odds, wrong, hashes = log_odds[rows], wrong[rows], hashes[rows]
+        else:
+            stuck = random.random(4000) < 0.015
+            log_odds[stuck], wrong[stuck] = 4.0, True
+            hashes[stuck] = -1
+        if reading == "a burst of shots":
+            hashes, groups = np.arange(4000), hashes + 1
+        cut = certified_cut(log_odds, wrong, hashes, groups, seed)
+        certified += cut is not None
+        false += cut is not None and true_error(cut, 0.015 * ("copies" not in reading)) > 0.04
+    assert false <= 17 and certified > 150  # 10 are allowed on average
+
+
+def test_calibrate_says_when_the_two_readings_differ(net, digits):
+    wrong_frame = np.full(100, (digits[1][0] + 1) % 10)
+    data = np.append(digits[0], digits[0][[0] * 100], 0), np.append(digits[1], wrong_frame)
+    with pytest.warns(shaken.ShakenWarning, match="if traffic repeats like this"):
+        found = shaken.calibrate(net, data, max_error=0.04, score="max-softmax").to_dict()
+    assert found["coverage"] < found["repeats"]["coverage_if_accidental"] - 0.1
+    with pytest.warns(shaken.ShakenWarning, match="100 of the 1,497 images are copies"):
+        shaken.audit(net, data, noise="pixels:0.1", draws=1)
+
+
+def test_calibrating_on_the_training_images_is_warned_of(linear, all_digits):
+    with pytest.warns(shaken.ShakenWarning, match="trained on these very images"):
+        shaken.calibrate(
+            linear, (all_digits[0][:400], all_digits[1][:400]), max_error=0.1, passes=1
+        )
+
+
+@pytest.mark.parametrize("kind", ["shared", "per-class"])
+def test_a_recall_holds_on_copies_of_few_pictures(kind):
+    false = 0
+    for seed in range(40):
+        random = np.random.default_rng(seed)
+        present = np.eye(2, dtype=bool)[np.arange(6) % 2].repeat(30, 0)
+        # A present class's score is uniform, so a cut's true recall is 1 − cut.
+        scores = random.random((6, 2)).repeat(30, 0) * np.where(present, 1, 0.6)
+        independent = independent_pictures(list(map(str, range(180))), scores, [])
+        assert independent.sum() == 6
+        cuts = tune(scores, present, "ab", kind, Goal("recall", 0.7, 0.95), independent).cuts
+        false += cuts is not None and 1 - np.mean(list(cuts.values())) < 0.7
+    assert false <= 4
+
+
+@pytest.mark.parametrize("copies", [1, 20])
+def test_mosaics_that_share_a_source_count_once(few, tmp_path, copies):
+    sources = np.tile(few[0][:8], (copies, 1, 1)), np.tile(np.arange(8) % 4, copies)
+    made = shaken.mosaic(sources, out=tmp_path / "known", count=40)
+    scores = np.random.default_rng(0).random((40, 6)) / 4 + [0.7, 0.7, 0.7, 0.7, 0, 0]
+    names = sorted(path.name for path in Path(made).glob("*.png"))
+    table = shaken.Scores(names, list("012345"), scores)
+    with pytest.warns(shaken.ShakenWarning, match="Only [12] of the 40 pictures count"):
+        assert not shaken.threshold(table, made, min_recall=0.7).certified
