@@ -58,6 +58,20 @@ class Study:
             keep_checkpoints=True,
         )
 
+    def fine_tuned(self):
+        """ResNet-18 on the first 5,000 of CIFAR-10's training images, at 64 pixels."""
+        table = pq.read_table(next((self.data / "cifar10").glob("train*")))
+        rows = table.slice(0, self.pick(64, 5000, 5000)).to_pydict()
+        images = [np.asarray(Image.open(io.BytesIO(cell["bytes"]))) for cell in rows["img"]]
+        return shaken.train(
+            self.pretrained(RESNET18),
+            (np.stack(images), rows["label"]),
+            out=self.work("resnet-18-cifar10"),
+            epochs=self.pick(1, 5, 5),
+            size=64,
+            resize="squash",
+        )
+
     def linear(self):
         return shaken.train(
             "linear",

@@ -13,7 +13,7 @@ from torch import nn
 import shaken
 from shaken._stats.evidence import Evidence, sight
 from shaken._stats.scores import SCORES
-from shaken._stats.split import split
+from shaken._stats.split import Needs, split
 
 SHAKING = {"max_error": 0.04, "score": "fusion:views:0.3", "progress": False}
 
@@ -78,6 +78,13 @@ def test_new_images_get_the_procedure_that_was_certified(gate, known):
         found = gate(known[0])
     assert found.p_correct == pytest.approx(table.p_correct.to_numpy(), abs=1e-4)
     assert np.array_equal(found.accepted, table.accepted)
+
+
+def test_a_block_whose_images_all_stop_early_spoils_no_other(net, known):
+    # 257 certify, so the last block holds one image.
+    gate = shaken.calibrate(net, known, fit_share=0.743, **SHAKING)
+    assert gate.to_dict()["certifying_images"] == 257
+    assert gate(known[0]).p_correct == pytest.approx(gate.to_pandas().p_correct, abs=1e-4)
 
 
 def test_an_answer_depends_on_neither_batch_nor_name_nor_thread(gate, new, tmp_path):
@@ -151,7 +158,7 @@ def test_duplicates_and_related_shots_do_not_pass_for_evidence(net, few):
     found = shaken.calibrate(net, copies, **options).to_dict()
     assert found["duplicates"] == 19 * 60 and not found["certified"]
     groups = np.arange(600) % 50
-    parts = split(np.arange(600), groups, None, 0)
+    parts = split(np.arange(600), groups, Needs(True, False), 0)
     evidence = parts.certifying[~parts.repeated]
     assert not set(groups[parts.fitting]) & set(groups[evidence])
     assert len(evidence) == len(set(groups[evidence])) == 30
@@ -163,7 +170,7 @@ def test_groups_come_from_folders_names_or_a_column(net, few, tmp_path, how):
     rows = "".join(f"{path},{path[0]},s{path[0]}\n" for path in paths)
     (tmp_path / "all.csv").write_text("image,label,shot\n" + rows)
     gate = shaken.calibrate(net, tmp_path / "all.csv", max_error=0.1, passes=1, group=how)
-    assert gate.to_dict()["certifying_images"] == 6
+    assert gate.to_dict()["certifying_images"] == 10
 
 
 def test_certifying_images_play_no_part_in_the_score(net, known, gate):

@@ -1,5 +1,6 @@
 """Guarantees by repetition, where copies and reused images break their assumptions."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,17 +10,17 @@ from scipy.special import expit
 import shaken
 from shaken._data.independence import independent_pictures
 from shaken._stats.certify import Judged, Promise, certify
-from shaken._stats.split import split
+from shaken._stats.split import Needs, split
 from shaken._stats.thresholds import Goal, tune
 
 POPULATION = np.random.default_rng(0).normal(3, 2.2, 50_000)
 
 
-def certified_cut(log_odds, wrong, hashes, groups, seed):
-    parts, labels = split(hashes, groups, None, seed), np.zeros(len(hashes), int)
+def certified_cut(log_odds, wrong, hashes, groups, seed, fits):
+    parts, labels = split(hashes, groups, Needs(fits, False), seed), np.zeros(len(hashes), int)
     every = Judged(log_odds, wrong, labels)
-    fresh = Judged(*list(vars(every[parts.certifying]).values())[:3], parts.repeated)
-    return certify(every[parts.fitting], fresh, Promise(0.04, 0.95))
+    fresh = replace(every[parts.certifying], repeated=parts.repeated)
+    return certify(every[parts.fitting] if fits else None, fresh, Promise(0.04, 0.95))
 
 
 def true_error(cut, stuck_share=0.0, stuck_score=4.0):
@@ -28,8 +29,9 @@ def true_error(cut, stuck_share=0.0, stuck_score=4.0):
     return (np.mean(accepted * expit(-POPULATION)) + stuck) / (accepted.mean() + stuck)
 
 
+@pytest.mark.parametrize("fits", [True, False], ids=["split", "every label"])
 @pytest.mark.parametrize("reading", ["a stuck camera", "accidental copies", "a burst of shots"])
-def test_a_gate_keeps_its_promise_whatever_repeats_mean(reading):
+def test_a_gate_keeps_its_promise_whatever_repeats_mean(reading, fits):
     false = certified = 0
     for seed in range(200):
         random = np.random.default_rng(seed)
@@ -44,7 +46,7 @@ def test_a_gate_keeps_its_promise_whatever_repeats_mean(reading):
             hashes[stuck] = -1
         if reading == "a burst of shots":
             hashes, groups = np.arange(4000), hashes + 1
-        cut = certified_cut(log_odds, wrong, hashes, groups, seed)
+        cut = certified_cut(log_odds, wrong, hashes, groups, seed, fits)
         certified += cut is not None
         false += cut is not None and true_error(cut, 0.015 * ("copies" not in reading)) > 0.04
     assert false <= 17 and certified > 150  # 10 are allowed on average

@@ -55,7 +55,12 @@ def test_the_example_with_an_own_noise(capsys):
 
 
 @pytest.mark.parametrize(
-    "name", [path.stem for path in sorted(ROOT.glob("studies/*.py")) if path.stem != "common"]
+    "name",
+    [
+        path.stem
+        for path in sorted(ROOT.glob("studies/*.py"))
+        if path.stem not in ("common", "replay")
+    ],
 )
 @pytest.mark.filterwarnings("ignore")
 def test_the_studies_run_at_a_tiny_size(public_data, tmp_path_factory, monkeypatch, undrawn, name):

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from shaken._jobs.gating.calibrate import calibrate
     from shaken._jobs.gating.decisions import Decision, Decisions
     from shaken._jobs.gating.gate import Gate
+    from shaken._jobs.gating.recalibrate import recalibrate
     from shaken._jobs.gating.triage import triage
     from shaken._jobs.labelling.label import LabelSets, label
     from shaken._jobs.labelling.mosaic import Mosaics, mosaic
@@ -32,7 +33,7 @@ __all__ = [
     "Audit", "Classifier", "Comparison", "Decision", "Decisions", "Demo", "Gate", "LabelSets",
     "Mosaics", "PixelNoise", "Scores", "ShakenError", "ShakenWarning", "Thresholds", "Trained",
     "ViewNoise", "WeightNoise", "Window", "audit", "calibrate", "compare", "demo", "knee", "label",
-    "load", "mosaic", "predict", "report", "threshold", "train", "triage",
+    "load", "mosaic", "predict", "recalibrate", "report", "threshold", "train", "triage",
     "tune_allocator",
 ]  # fmt: skip
 
@@ -46,6 +47,7 @@ _HOMES = {
     "_jobs.gating.calibrate": ["calibrate"],
     "_jobs.gating.decisions": ["Decision", "Decisions"],
     "_jobs.gating.gate": ["Gate"],
+    "_jobs.gating.recalibrate": ["recalibrate"],
     "_jobs.gating.triage": ["triage"],
     "_jobs.labelling.label": ["LabelSets", "label"],
     "_jobs.labelling.mosaic": ["Mosaics", "mosaic"],

@@ -101,16 +101,17 @@ def calibrate(
     max_error: Annotated[
         float, option("The most errors among accepted answers, as 0.02.", "SHARE")
     ],
-    max_miss: Annotated[
-        list[str] | None,
-        option("The most of a class that may pass as another. May repeat.", "CLASS=RATE"),
-    ] = None,
+    max_miss: o.MaxMiss = None,
     confidence: o.Confidence = 0.95,
+    answer: Annotated[
+        str, option("The model's own class, or the likeliest after shaking.", "model|best")
+    ] = "model",
+    sets: o.Sets = None,
     score: Annotated[
         str | None,
         option(
-            "Force one: max-softmax, max-logit-pnorm, free-fusion, or entropy, probability, "
-            "margin or fusion, perhaps with :NOISE:SIGMA.",
+            "Force one: max-softmax, max-logit-pnorm, free-fusion or refit; or pooled, "
+            "pooled-refit, entropy, probability, margin or fusion, perhaps with :NOISE:SIGMA.",
             "NAME",
         ),
     ] = None,
@@ -126,7 +127,8 @@ def calibrate(
         ),
     ] = None,
     fit_share: Annotated[
-        float | None, option("The images that fit the score. By default 0.4.", "SHARE")
+        float | None,
+        option("The images that fit the score. By default 0.4, of 1,200 or more.", "SHARE"),
     ] = None,
     noise: o.Noise = None,
     sigma: o.Sigma = None,
@@ -136,9 +138,21 @@ def calibrate(
     """Make a gate that accepts answers at a guaranteed error rate."""
 
 
+@command(met=lambda gate: gate.certified)
+def recalibrate(
+    gate: o.Gate,
+    out: o.Folder,
+    max_error: Annotated[float | None, option("By default the gate's own.", "SHARE")] = None,
+    max_miss: o.MaxMiss = None,
+    confidence: Annotated[float | None, option("By default the gate's own.", "SHARE")] = None,
+    sets: o.Sets = None,
+) -> None:
+    """Make a gate for another promise from a stored one, without model or images."""
+
+
 @command(o.OfModel, o.OfData, o.OfRun)
 def triage(
-    gate: Annotated[Path, typer.Argument(help="A folder that calibrate wrote.", metavar="GATE")],
+    gate: o.Gate,
     data: o.Data,
     out: o.CsvFile,
     model: Annotated[

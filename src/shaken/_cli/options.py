@@ -37,6 +37,7 @@ Data = Annotated[
 ScoreTable = Annotated[
     str, Argument(help="A CSV, Parquet or .npy table, or - for standard input.", metavar="SCORES")
 ]
+Gate = Annotated[Path, Argument(help="A folder that calibrate wrote.", metavar="GATE")]
 Folder = Annotated[Path, option("A new or empty folder, or one with this job's saved work.", "DIR")]
 CsvFile = Annotated[Path, option("The table to write, or - for standard output.", "FILE.csv")]
 
@@ -73,6 +74,13 @@ Sigma = Annotated[
 Draws = Annotated[int | None, option("Draws for each noise and σ. By default 10.", "N")]
 Layers = Annotated[
     Text, option("Shake only head, backbone, each block in turn, or glob:PATTERN.", "WHICH")
+]
+MaxMiss = Annotated[
+    list[str] | None,
+    option("The most of a class that may pass as another. May repeat.", "CLASS=RATE"),
+]
+Sets = Annotated[
+    float | None, option("List candidate classes that hold the true one this often.", "SHARE")
 ]
 Confidence = Annotated[float, option("The chance that the guarantee holds.", "SHARE")]
 

@@ -52,7 +52,7 @@ def run(job: str, given: dict[str, Any], met: Met | None) -> None:
         print(to_json(result.to_dict()))
     else:
         print(result, file=sys.stderr if table_on_stdout else sys.stdout)
-        if job in ("audit", "calibrate", "threshold"):
+        if job in ("audit", "calibrate", "recalibrate", "threshold"):
             print(f"Open {keywords['out'] / 'report.html'} in a browser.")
     if met is not None and not met(result):
         raise typer.Exit(NOT_MET)

@@ -67,9 +67,8 @@ def demo(*, out: Location = "shaken-demo", progress: bool = True) -> Demo:
         say("Auditing it on 1,297 others.", progress)
         audited = audit(model, data, out=folder / "audit", dtype="fp32", progress=False)
         say("Calibrating a gate.", progress)
-        noises = ["weights-relative", "views"]
         gate = calibrate(
-            model, data, out=folder / "gate", max_error=0.02, noise=noises, progress=False
+            model, data, out=folder / "gate", max_error=0.02, answer="best", progress=False
         )
         say("Naming the digits in mosaics.", progress)
         cuts, sets = _label_mosaics(model, data, folder)

@@ -18,6 +18,7 @@ BLOCK = "block/"  # and a block's name: its channels' means, then their standard
 class Tap(NamedTuple):
     layer: str
     of_input: bool = False
+    width: int = 0  # of the head's features
 
 
 def find_taps(module: nn.Module, calls: Sequence[Call]) -> dict[str, Tap]:
@@ -40,7 +41,10 @@ def find_taps(module: nn.Module, calls: Sequence[Call]) -> dict[str, Tap]:
     maps = [call for call in ahead if len(call.output_shape) == 4 and call.output_shape[2] > 1]
     if maps:
         taps[FEATURE_MAP] = Tap(maps[-1].name)
-    return taps | {FEATURES: Tap(last.name, of_input=True)}
+    shape = last.input_shape
+    if len(shape) > 1:
+        taps[FEATURES] = Tap(last.name, True, shape[2] if len(shape) == 3 else shape[1])
+    return taps
 
 
 @contextmanager

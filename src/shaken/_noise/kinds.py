@@ -18,7 +18,7 @@ from shaken._noise.draw import Change, Draw, Reach, empty_pixels
 from shaken._noise.keys import image_normal, pixel_normal, view_uniform, weight_normal
 from shaken._noise.parts import parameters_by_part
 
-_TRIAL_HASHES = np.array([1, 2], np.uint64)
+TRIAL_HASHES = np.array([1, 2], np.uint64)
 _TRIAL_SHAPES, _TRIAL_DRAWS = 8, 16
 
 
@@ -43,7 +43,7 @@ class Noise(ABC):
 
     def trial_changes(self, probed: Probed, reach: Reach, sigma: float) -> list[torch.Tensor]:
         """What it does to fixed values, by which it is known again."""
-        return [image_normal("trial", 0, 0, _TRIAL_HASHES, torch.empty(2, 16, dtype=torch.float32))]
+        return [image_normal("trial", 0, 0, TRIAL_HASHES, torch.empty(2, 16, dtype=torch.float32))]
 
 
 class WeightNoise(Noise):
@@ -130,8 +130,8 @@ class PixelNoise(Noise):
 
     def trial_changes(self, probed: Probed, reach: Reach, sigma: float) -> list[torch.Tensor]:
         like = probed.example[:2]
-        clean = pixel_normal(0, 0, _TRIAL_HASHES, empty_pixels(like)).sigmoid()
-        normal, shaken = pixel_normal(0, 1, _TRIAL_HASHES, empty_pixels(like)), empty_pixels(like)
+        clean = pixel_normal(0, 0, TRIAL_HASHES, empty_pixels(like)).sigmoid()
+        normal, shaken = pixel_normal(0, 1, TRIAL_HASHES, empty_pixels(like)), empty_pixels(like)
         self.shake_into(shaken, clean, normal, sigma)
         return list(shaken - clean)
 

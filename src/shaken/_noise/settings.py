@@ -1,7 +1,7 @@
 """What users ask for (noises, σ, layers) -> settings that the engine can run."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -47,8 +47,12 @@ def need_pictures(settings: Sequence[Setting]) -> bool:
     return any(setting.noise.needs_pictures for setting in settings)
 
 
-def find_noise(name: str, own: Noises | None = None) -> Noise:
-    known = NOISES | {each.name: each for each in _as_list(own) if isinstance(each, Noise)}
+def find_noise(
+    name: str, own: Noises | None = None, more: Mapping[str, Noise] | None = None
+) -> Noise:
+    known = {**(more or {}), **NOISES} | {
+        each.name: each for each in _as_list(own) if isinstance(each, Noise)
+    }
     if name not in known:
         raise ShakenError(
             f"There is no noise {name!r}. Use {listed(NOISES)}, or pass your own object as noise=."

@@ -6,16 +6,19 @@ from typing import NamedTuple
 from shaken._report.gate_figures import (
     MOST_CLASSES,
     class_coverage,
+    coverage_by_limit,
     entropy_map,
     reliability_diagram,
     risk_coverage_curves,
 )
 from shaken._report.page import Gallery, Page, Part, Plot, Section, Table, Tile
 from shaken._report.words import number, percent, series, skipped
-from shaken._stats.gate_summary import ClassMisses, RatedScore
+from shaken._stats.cut_figures import ClassMisses, Limit
+from shaken._stats.gate_summary import RatedScore
 from shaken._store.gate import CheckedTriage, GateSummary, TriageSummary
 
 _CLASSES_IN_A_TERMINAL = 12
+_CANDIDATES_SHOWN = 8
 
 
 class Queued(NamedTuple):
@@ -25,6 +28,7 @@ class Queued(NamedTuple):
     prediction: str | None
     p_correct: float | None
     label: str | None = None
+    candidates: list[str] | None = None
 
 
 def gate_page(summary: GateSummary, queue: list[Queued], pictures: dict[str, bytes]) -> Page:
@@ -47,6 +51,7 @@ def gate_page(summary: GateSummary, queue: list[Queued], pictures: dict[str, byt
         note = f"The accuracy to expect at each entropy, for {summary.entropy_map.score}."
         chances.append(Plot("entropy map", note, partial(entropy_map, summary.entropy_map)))
     sections = [
+        *_other_limits(summary),
         Section(
             "Misses for each true class",
             [
@@ -74,20 +79,57 @@ def gate_page(summary: GateSummary, queue: list[Queued], pictures: dict[str, byt
         Section("What p_correct is worth", chances),
         *_queue(queue, pictures),
     ]
-    findings = [*_verdict(summary), _about_score(summary), *_about_classes(classes)]
+    findings = [
+        *_verdict(summary),
+        _about_score(summary),
+        *_about_answers(summary),
+        *_about_classes(classes),
+    ]
     if summary.certified:
         findings.append("Next: run `shaken triage` on new images.")
-    others = "others, one of each group," if summary.grouped else "others"
     return Page(
         f"Gate for {summary.model}",
-        f"{summary.fitting_images:,} images of {summary.data} fit the score and "
-        f"{summary.certifying_images:,} {others} "
-        f"test the cut; {summary.duplicates:,} copies",
+        _about_images(summary),
         findings,
-        [_scores(notable, summary), _misses(classes[:_CLASSES_IN_A_TERMINAL], summary)],
+        [
+            *_limits_table(summary),
+            _scores(notable, summary),
+            _misses(classes[:_CLASSES_IN_A_TERMINAL], summary),
+        ],
         sections,
         gate_cautions(summary) + skipped(summary.unreadable),
     )
+
+
+def _about_images(summary: GateSummary) -> str:
+    text = f"{summary.certifying_images:,} images of {summary.data}"
+    text += ", one of each group, test the cut" if summary.grouped else " test the cut"
+    if summary.fitting_images:
+        role = "fit the score" if summary.fitted else "choose the views"
+        text += f", and {summary.fitting_images:,} others {role}"
+    return f"{text}; {summary.duplicates:,} are copies" if summary.duplicates else text
+
+
+def _limits_table(summary: GateSummary) -> list[Table]:
+    """From the last limit that accepts nothing to the first that accepts all."""
+    shown: list[Limit] = []
+    for limit in summary.limits:
+        shown = [*shown, limit] if limit.coverage else [limit]
+        if limit.coverage == 1:
+            break
+    if not shown:
+        return []
+    header = ["limit on the error", *(f"{100 * limit.max_error:g}%" for limit in shown)]
+    row = ["accepted", *(percent(limit.coverage) for limit in shown)]
+    return [Table("shaken recalibrate makes any of these gates in seconds.", header, [row])]
+
+
+def _other_limits(summary: GateSummary) -> list[Section]:
+    if not summary.limits:
+        return []
+    note = "The share of the images that a gate certified at each limit would accept."
+    plot = Plot("coverage against the limit", note, partial(coverage_by_limit, summary))
+    return [Section("Other limits", [plot, *_limits_table(summary)])]
 
 
 def _scores(candidates: list[RatedScore], summary: GateSummary) -> Table:
@@ -97,8 +139,8 @@ def _scores(candidates: list[RatedScore], summary: GateSummary) -> Table:
         return "free" if row.free else ""
 
     return Table(
-        "Cross-validated on the fitting images, with all draws. Lower AURC and AUGRC and higher "
-        "AUROC are better.",
+        f"Cross-validated on {'the fitting' if summary.fitted else 'all'} images, with all draws. "
+        "Lower AURC and AUGRC and higher AUROC are better.",
         ["score", "AURC", "AUGRC", "AUROC", ""],
         [
             [
@@ -142,7 +184,7 @@ def _verdict(summary: GateSummary) -> list[str]:
             "like these.",
             f"It accepts {percent(summary.coverage)} of the images, of which "
             f"{percent(summary.error)} were wrong here. Accepting all would make that "
-            f"{percent(1 - summary.clean_accuracy)}.",
+            f"{percent(1 - (summary.accuracy or summary.clean_accuracy))}.",
         ]
     aside = ", leaving the misses aside" if misses else ""
     lowest, needed = summary.lowest_certifiable_error, summary.labels_needed
@@ -162,14 +204,35 @@ def _about_score(summary: GateSummary) -> str:
     by_name = {candidate.score: candidate for candidate in summary.candidates}
     chosen, passes = by_name[summary.score], summary.passes_per_image
     if not chosen.free:
+        views = f" ({', '.join(summary.views)})" if summary.views else ""
         return (
-            f"The score is {summary.score}, at {passes:.2f} passes an image. Its AURC on the "
-            f"certifying images is {number(summary.aurc, 4)}, against "
+            f"The score is {summary.score}{views}, at {passes:.2f} passes an image. "
+            f"Its AURC on the certifying images is {number(summary.aurc, 4)}, against "
             f"{number(summary.baseline_aurc, 4)} for max softmax."
         )
     tried = not all(candidate.free for candidate in by_name.values())
     why = " Shaking did not clearly earn its cost." if tried else ""
     return f"The score is {summary.score}, which takes one pass.{why}"
+
+
+def _about_answers(summary: GateSummary) -> list[str]:
+    found, best = [], summary.best_would_give
+    if summary.answer == "best":
+        found.append(
+            f"Its answers are right on {percent(summary.accuracy)} of all images, and the model's "
+            f"own on {percent(summary.clean_accuracy)}."
+        )
+    elif best is not None and best.coverage > summary.coverage:
+        found.append(
+            f"With --answer best it would accept about {percent(best.coverage)}, and be right on "
+            f"{percent(best.accuracy)} of all images instead of {percent(summary.accuracy)}."
+        )
+    elif best is not None:
+        found.append("With --answer best, the same passes would accept no more.")
+    if sets := summary.sets:
+        size = "" if sets.size is None else f", {sets.size:.2f} on average,"
+        found.append(f"Its candidate classes{size} hold the true one for {percent(sets.level)}.")
+    return found
 
 
 def _about_classes(classes: list[ClassMisses]) -> list[str]:
@@ -216,6 +279,8 @@ def _queue(queue: list[Queued], pictures: dict[str, bytes]) -> list[Section]:
     tiles = []
     for row in queue:
         lines = [f"{row.prediction}? {percent(row.p_correct)}" if row.prediction else "no answer"]
+        if row.candidates:
+            lines.append("one of " + ", ".join(row.candidates[:_CANDIDATES_SHOWN]))
         if row.label is not None:
             lines.append(f"labelled {row.label}")
         tiles.append(Tile(pictures.get(row.image), row.image, lines))
@@ -237,6 +302,8 @@ def triage_page(summary: TriageSummary, queue: list[Queued], pictures: dict[str,
             f"AURC is {number(summary.aurc, 4)}; "
             f"max softmax has {number(summary.baseline_aurc, 4)}."
         )
+    if summary.sets_size is not None:
+        findings.append(f"An image has {summary.sets_size:.2f} candidate classes on average.")
     cautions = summary.warnings + skipped(summary.unreadable)
     return Page(
         "Triage", f"{summary.images:,} images", findings, (), _queue(queue, pictures), cautions

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shaken._report.canvas import COLOURS, GREY, canvas, class_ticks, legend, literal
-from shaken._stats.gate_summary import ClassMisses, EntropyMap, GateFigures
+from shaken._stats.cut_figures import ClassMisses
+from shaken._stats.gate_summary import EntropyMap, GateFigures
 from shaken._stats.ranking import Reliability
 
 if TYPE_CHECKING:
@@ -31,6 +32,18 @@ def risk_coverage_curves(summary: GateFigures) -> "Figure":
             plot.plot(*curve, color=GREY, lw=0.5, alpha=0.4)
     plot.axhline(summary.max_error, color="black", lw=1, label="the limit")
     plot.set(xlim=(0, 1), ylim=(0, None))
+    legend(figure, plot)
+    return figure
+
+
+def coverage_by_limit(summary: GateFigures) -> "Figure":
+    figure, (plot,) = canvas(("limit on the error among accepted answers", "share accepted"))
+    limits = [limit.max_error for limit in summary.limits]
+    plot.plot(limits, [limit.coverage for limit in summary.limits], "o-", color=COLOURS[0])
+    plot.plot(summary.max_error, summary.coverage, "D", color=COLOURS[1], ms=9, label="this gate")
+    plot.set(xscale="log", ylim=(-0.03, 1.03))
+    plot.set_xticks(limits, [f"{100 * limit:g}%" for limit in limits], fontsize=9)
+    plot.minorticks_off()
     legend(figure, plot)
     return figure
 

@@ -68,11 +68,11 @@ def accepted_at(log_odds: Array, cut: float | None) -> Array:
     return log_odds >= (math.inf if cut is None else cut)
 
 
-def candidate_cuts(log_odds: Array) -> Array:
+def candidate_cuts(log_odds: Array, most: int = _CUTS) -> Array:
     """From strict to lenient. Each lies between two scores, so float noise flips no tie."""
     ranked = np.sort(log_odds[np.isfinite(log_odds)])[::-1]
     gaps = np.flatnonzero(ranked[:-1] - ranked[1:] > 1e-6)
-    wanted = np.searchsorted(gaps, np.linspace(0, len(ranked), _CUTS, endpoint=False))
+    wanted = np.searchsorted(gaps, np.linspace(0, len(ranked), most, endpoint=False))
     chosen = gaps[np.unique(wanted[wanted < len(gaps)])]
     return np.append((ranked[chosen] + ranked[chosen + 1]) / 2, ACCEPT_ALL)
 
@@ -83,17 +83,33 @@ def _forecast(fitting: Judged, cuts: Array, promise: Promise, images: int) -> Ar
     return smoothed.p_values(cuts, promise, images / len(fitting.log_odds))
 
 
-def likely_cut(fitting: Judged, promise: Promise, images: int) -> float:
-    cuts = candidate_cuts(fitting.log_odds)
-    expected = _forecast(fitting, cuts, promise, images)
-    passing = np.flatnonzero(expected <= 1 - promise.confidence)
-    return float(cuts[passing[-1] if len(passing) else np.argmin(expected)])
+def certify(fitting: Judged | None, fresh: Judged, promise: Promise) -> float | None:
+    """The most lenient cut that keeps the promise, or None. Only `fresh` images test it."""
+    if fitting is None:
+        return _by_rank(fresh, promise)
+    return _by_forecast(fitting, fresh, promise)
 
 
-def certify(fitting: Judged, fresh: Judged, promise: Promise) -> float | None:
-    """The most lenient cut that keeps the promise, or None.
+def _by_rank(fresh: Judged, promise: Promise) -> float | None:
+    """Test every gap between the scores, from strict to lenient, until one fails.
 
-    The fitting images settle which cuts are tested and at what level; only `fresh` ones test them.
+    It starts where enough images are accepted to pass with a quarter of the allowed errors.
+    """
+    readings, level = fresh.readings(), 1 - promise.confidence
+    cuts = candidate_cuts(fresh.log_odds, len(fresh.log_odds))
+    ascending = np.sort(readings[0].log_odds)
+    accepted = len(ascending) - np.searchsorted(ascending, cuts)
+    allowed = np.floor(accepted * promise.max_error / 4)
+    enough = binomial_p(allowed, accepted, promise.max_error) <= level
+    cuts = cuts[np.argmax(enough) if enough.any() else -1 :]
+    p_values = np.max([reading.p_values(cuts, promise) for reading in readings], 0)
+    passed = np.logical_and.accumulate(p_values <= level)
+    return float(cuts[passed][-1]) if passed.any() else None
+
+
+def _by_forecast(fitting: Judged, fresh: Judged, promise: Promise) -> float | None:
+    """The fitting images settle which cuts are tested, and at what level.
+
     Most of the level starts where a pass is likeliest, and the rest is spread in case that fails.
     """
     cuts = candidate_cuts(fitting.log_odds)
@@ -106,7 +122,7 @@ def certify(fitting: Judged, fresh: Judged, promise: Promise) -> float | None:
     return float(cuts[passed][-1]) if passed.any() else None
 
 
-def lowest_error(fitting: Judged, fresh: Judged, promise: Promise) -> float | None:
+def lowest_error(fitting: Judged | None, fresh: Judged, promise: Promise) -> float | None:
     """The lowest limit on the error, to two digits, that these images would certify."""
     for power in range(-5, -1):
         for limit in (round(digits * 10.0**power, 6) for digits in range(10, 100)):

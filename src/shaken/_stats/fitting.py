@@ -1,146 +1,118 @@
 """Fitting a gate: evidence and labels in, the procedure that will be certified out."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shaken._errors import ShakenError, listed, warn
 from shaken._stats import Array
-from shaken._stats.certify import Promise
+from shaken._stats.candidates import Candidate, Observed, best_power, choose, find, rate
 from shaken._stats.evidence import POWERS, Evidence
+from shaken._stats.neighbours import Neighbours, held_out_nearness
 from shaken._stats.procedure import Procedure, Stage
-from shaken._stats.ranking import aurc, aurc_gain_error
-from shaken._stats.scores import SCORES, Fusion, Score, as_columns
-from shaken._stats.split import Parts
-from shaken._stats.stopping import with_early_stops
-from shaken._stats.votes import fallback_classes
+from shaken._stats.scores import FreeFusion, Fusion, MaxSoftmax, Pooled, Score
+from shaken._stats.split import FOLDS
+from shaken._stats.stopping import checkpoints, with_early_stops
 
 PASSES = 3.0
 
-_LEAST_GAIN = 0.02  # of the free score's AURC
-_SURE_OF_SHAKING, _SURE_OF_FREE = 1.645, 1.0  # standard errors
-
 
 @dataclass(frozen=True)
-class Observed:
-    """The fitting images."""
+class Wish:
+    """What the user asks of the procedure."""
 
-    clean: Evidence
-    shaken: Mapping[str, Evidence]  # by the setting's name
-    labels: Array
-    classes: int
-
-
-@dataclass(frozen=True)
-class Candidate:
-    score: Score
-    setting: str | None
-    held_out: Array  # each image's score, from a fit that did not see it
-    aurc: float
+    score: str | None = None
+    passes: float | None = None
+    best: bool = False  # whether it may answer otherwise than the model does
 
     @property
-    def name(self) -> str:
-        return self.score.name if self.setting is None else f"{self.score.name}:{self.setting}"
+    def views_for_all(self) -> int:
+        """What the budget allows where no image stops early."""
+        return int(self.passes or PASSES) - 1
 
 
 @dataclass(frozen=True)
 class Fit:
     procedure: Procedure
-    evidence: Evidence  # what it was fitted on
+    neighbours: Neighbours | None
+    observed: Observed
     chosen: Candidate
     candidates: Sequence[Candidate]
 
-
-def fit_gate(
-    observed: Observed, parts: Parts, promise: Promise, forced: str | None, passes: float | None
-) -> Fit:
-    """Cross-validate each score, take the best or the `forced` one, and stop clear cases early."""
-    right = observed.clean.answers == observed.labels
-    candidates = _rate(observed, right, parts.folds)
-    chosen = _choose(candidates, right) if forced is None else _find(candidates, forced)
-    evidence = observed.clean if chosen.setting is None else observed.shaken[chosen.setting]
-    power = _best_power(evidence, right)
-    whole = Procedure(power, (Stage.fit(chosen.score, evidence, right, power),))
-    if passes is None:
-        passes = PASSES if forced is None or isinstance(chosen.score, Fusion) else math.inf
-    certifying = int((~parts.repeated).sum())
-    staged = with_early_stops(whole, evidence, observed.labels, promise, certifying, passes)
-    return Fit(staged, evidence, chosen, candidates)
+    @property
+    def evidence(self) -> Evidence:
+        return self.observed.under(self.chosen.source)
 
 
-def _best_power(evidence: Evidence, right: Array) -> int:
-    areas = [aurc(scores, right) for scores in evidence.clean["normed_logit"].T]
-    return POWERS[int(np.argmin(areas))]
+def fit_gate(observed: Observed, folds: Array, wish: Wish) -> Fit:
+    """Cross-validate each score, take the best or the one asked for, and stop clear cases early."""
+    neighbours, observed = _with_nearness(observed, folds)
+    candidates = rate(observed, folds, wish.best)
+    chosen = choose(candidates) if wish.score is None else find(candidates, wish.score)
+    evidence, labels = observed.under(chosen.source), observed.labels
+    power, passes = best_power(evidence, labels), _budget(wish, chosen.score)
+    stages = []
+    for draws in checkpoints(evidence.draws, passes):
+        score = chosen.score if draws == evidence.draws else _early(chosen.score, draws)
+        seen = evidence.first(draws)
+        stages.append(Stage.fit(score, seen, labels, observed.classes, power, wish.best))
+    stops = with_early_stops(stages, [stage(evidence, power) for stage in stages], labels, passes)
+    procedure = Procedure(power, stops, _shortlist(evidence))
+    uses_neighbours = chosen.score.pools and chosen.score.needs_fitting
+    return Fit(procedure, neighbours if uses_neighbours else None, observed, chosen, candidates)
 
 
-def _rate(observed: Observed, right: Array, folds: Array) -> list[Candidate]:
-    powers = {
-        fold: _best_power(observed.clean[folds != fold], right[folds != fold])
-        for fold in np.unique(folds).tolist()
-    }
-    sources: dict[str | None, Evidence] = {None: observed.clean}
-    collapsed = []
-    for setting, evidence in observed.shaken.items():
-        if fallback_classes(evidence.votes, evidence.answers, observed.classes):
-            collapsed.append(setting)
-        else:
-            sources[setting] = evidence
-    if collapsed:
-        warn(
-            f"No score is taken from {listed(collapsed)}: the votes collapse onto a fallback class."
+def unfitted_procedure(evidence: Evidence, labels: Array, wish: Wish) -> Procedure:
+    """The plain mean of the views, or max softmax without any. Every label can then certify.
+
+    The labels only turn its score into a probability, which changes no decision.
+    """
+    score = Pooled() if evidence.draws else MaxSoftmax()
+    stage = Stage.fit(score, evidence, labels, 0, POWERS[0], wish.best)
+    return Procedure(POWERS[0], (stage,), _shortlist(evidence))
+
+
+def unfitted_gate(observed: Observed, wish: Wish, views_suit: bool) -> Fit:
+    """With the other scores rated as well, but only for the report."""
+    candidates = rate(observed, np.arange(len(observed.labels)) % FOLDS, wish.best)
+    # The votes may have collapsed, which leaves no pooled score.
+    views_suit &= any(isinstance(candidate.score, Pooled) for candidate in candidates)
+    chosen = find(candidates, wish.score or (Pooled if views_suit else MaxSoftmax).name)
+    procedure = unfitted_procedure(observed.under(chosen.source), observed.labels, wish)
+    return Fit(procedure, None, observed, chosen, candidates)
+
+
+def _with_nearness(observed: Observed, folds: Array) -> tuple[Neighbours | None, Observed]:
+    rivals = observed.clean.rivals
+    if observed.features is None or rivals is None:
+        return None, observed
+    neighbours, nearness = held_out_nearness(
+        observed.features, observed.labels, folds, rivals.classes
+    )
+
+    def near(evidence: Evidence) -> Evidence:
+        return replace(
+            evidence, rivals=evidence.rivals and replace(evidence.rivals, nearness=nearness)
         )
-    candidates = []
-    for name, evidence in sources.items():
-        for score in SCORES.values():
-            if score.shakes == (name is not None):
-                held_out = _held_out(score, evidence, right, folds, powers)
-                candidates.append(Candidate(score, name, held_out, aurc(held_out, right)))
-    return candidates
+
+    shaken = {source: near(evidence) for source, evidence in observed.shaken.items()}
+    return neighbours, replace(observed, clean=near(observed.clean), shaken=shaken)
 
 
-def _held_out(
-    score: Score, evidence: Evidence, right: Array, folds: Array, powers: dict[int, int]
-) -> Array:
-    if not score.needs_fitting:
-        ranking = as_columns(score.features(evidence, POWERS[0]))[:, 0]
-        return np.where(evidence.invalid, -np.inf, ranking)
-    scores = np.zeros(len(right))
-    for fold, power in powers.items():
-        held = folds == fold
-        stage = Stage.fit(score, evidence[~held], right[~held], power)
-        scores[held] = stage.log_odds(evidence[held], power)
-    return scores
+def _budget(wish: Wish, score: Score) -> float:
+    if wish.passes is not None:
+        return wish.passes
+    stops_early = wish.score is None or score.pools or isinstance(score, Fusion)
+    return PASSES if stops_early else math.inf
 
 
-def _choose(candidates: Sequence[Candidate], right: Array) -> Candidate:
-    """Max softmax, unless another free score beats it; shaking only if it clearly beats that."""
-
-    def better(holder: Candidate, rivals: list[Candidate], sure: float) -> Candidate:
-        best = min(rivals, key=lambda rival: rival.aurc, default=holder)
-        gain = holder.aurc - best.aurc
-        if gain <= _LEAST_GAIN * holder.aurc:
-            return holder
-        error = aurc_gain_error(best.held_out, holder.held_out, right)
-        return best if gain > sure * error else holder
-
-    free = [candidate for candidate in candidates if not candidate.score.shakes]
-    shaken = [candidate for candidate in candidates if candidate.score.shakes]
-    return better(better(free[0], free[1:], _SURE_OF_FREE), shaken, _SURE_OF_SHAKING)
+def _early(score: Score, draws: int) -> Score:
+    """The score for a stage that has only some of the draws."""
+    if score.pools:
+        return score
+    return Fusion() if draws else FreeFusion()
 
 
-def _find(candidates: Sequence[Candidate], forced: str) -> Candidate:
-    """A noise and a σ in its name have already narrowed the candidates."""
-    kind, layers = forced.partition(":")[0], forced.partition("@")[2]
-    matching = [
-        candidate
-        for candidate in candidates
-        if candidate.score.name == kind and layers in ("", candidate.name.partition("@")[2])
-    ]
-    if not matching:
-        raise ShakenError(
-            f"The score {forced!r} is not among the candidates, or its votes collapse onto a "
-            f"fallback class. Lower σ, or use one of {listed(c.name for c in candidates)}."
-        )
-    return min(matching, key=lambda candidate: candidate.aurc)
+def _shortlist(evidence: Evidence) -> int:
+    return 0 if evidence.rivals is None else evidence.rivals.classes.shape[1]

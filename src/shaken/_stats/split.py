@@ -10,6 +10,9 @@ from shaken._stats import Array
 FOLDS = 5
 FIT_SHARE = 0.4
 MOST_FITTING_IMAGES = 4000
+FEWEST_TO_FIT = 1200  # with fewer, the labels are worth more as tests than as a fit
+
+_SCOUTING_SHARE, _FEWEST_SCOUTS, _MOST_SCOUTS = 0.1, 12, 60
 
 
 @dataclass(frozen=True)
@@ -21,10 +24,33 @@ class Parts:
     certifying: Array
     repeated: Array  # a mask of those that are copies, or a group's other shots
     duplicates: int
+    fits_a_score: bool  # if not, the few fitting images only say which views suit the data
+
+    @property
+    def used(self) -> Array:
+        return np.append(self.fitting, self.certifying)
 
 
-def split(hashes: Array, groups: Array | None, fit_share: float | None, seed: int) -> Parts:
-    """By the images' pixels, so that neither their names nor their order matter."""
+@dataclass(frozen=True)
+class Needs:
+    """What the scores that may be taken need of the images."""
+
+    fitting: bool | None  # None where a score with and one without would both do
+    scouting: bool
+    fit_share: float | None = None
+
+
+def every_so_often(count: int, share: float) -> Array:
+    """A mask of this share, evenly spread."""
+    return np.diff(np.round(np.arange(count + 1) * share)) > 0
+
+
+def split(hashes: Array, groups: Array | None, needs: Needs, seed: int) -> Parts:
+    """By the images' pixels, so that neither their names nor their order matter.
+
+    Whether a score is fitted follows from their number alone. A choice that looked at the labels
+    would be a second try at the certificate.
+    """
     _, first_copy, copy_of = np.unique(hashes, return_index=True, return_inverse=True)
     generator = np.random.default_rng(seed)
     distinct = generator.permutation(first_copy)
@@ -37,8 +63,8 @@ def split(hashes: Array, groups: Array | None, fit_share: float | None, seed: in
     # Shuffled again, since large groups tend to come first.
     rank = np.empty(len(firsts), np.int64)
     rank[np.argsort(firsts)] = generator.permutation(len(firsts))
-    share = fit_share or min(FIT_SHARE, MOST_FITTING_IMAGES / len(distinct))
-    fitting_units = int(np.clip(round(share * len(firsts)), 2, len(firsts) - 1))
+    fits = len(firsts) >= FEWEST_TO_FIT if needs.fitting is None else needs.fitting
+    fitting_units = _fitting_units(len(firsts), len(distinct), fits, needs)
     # A repeat certifies as often as any image does, wherever the first of its kind went.
     # Otherwise one frame that fills the traffic could hide on the fitting side.
     unit = np.empty(len(hashes), np.int64)
@@ -46,9 +72,9 @@ def split(hashes: Array, groups: Array | None, fit_share: float | None, seed: in
     unit = unit[first_copy][copy_of]
     repeats = np.setdiff1d(np.arange(len(hashes)), distinct[firsts])
     repeats = repeats[np.lexsort((hashes[repeats], rank[unit[repeats]]))]
-    passed_on = np.round(np.arange(len(repeats) + 1) * (1 - fitting_units / len(firsts)))
+    passed_on = every_so_often(len(repeats), 1 - fitting_units / len(firsts))
     tested = distinct[firsts[rank >= fitting_units]]
-    certifying = np.union1d(tested, repeats[np.diff(passed_on) > 0])
+    certifying = np.union1d(tested, repeats[passed_on])
     fitting = np.setdiff1d(distinct[rank[unit_of] < fitting_units], certifying)
     return Parts(
         fitting,
@@ -56,4 +82,14 @@ def split(hashes: Array, groups: Array | None, fit_share: float | None, seed: in
         certifying,
         ~np.isin(certifying, tested),
         len(hashes) - len(distinct),
+        fits,
     )
+
+
+def _fitting_units(units: int, images: int, fits: bool, needs: Needs) -> int:
+    if fits:
+        share = needs.fit_share or min(FIT_SHARE, MOST_FITTING_IMAGES / images)
+        return int(np.clip(round(share * units), 2, units - 1))
+    if not needs.scouting:
+        return 0
+    return min(int(np.clip(_SCOUTING_SHARE * units, _FEWEST_SCOUTS, _MOST_SCOUTS)), units // 3)

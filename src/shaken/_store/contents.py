@@ -1,12 +1,15 @@
 """A result's folder: a manifest, one table, small pictures and a report."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic
 
+import numpy as np
 import pyarrow as pa
+import safetensors.numpy
 from msgspec.structs import replace
 
+from shaken._store.files import Arrays
 from shaken._store.manifest import (
     MANIFEST,
     AnyManifest,
@@ -21,6 +24,7 @@ from shaken._store.parquet import parquet_bytes, read_parquet
 REPORT = "report.html"
 
 _PICTURES = "pictures.parquet"
+_ARRAYS = "neighbours.safetensors"
 _TABLES = {
     "audit": "images.parquet",
     "gate": "calibration.parquet",
@@ -33,6 +37,7 @@ class Contents(Generic[AnyManifest]):
     manifest: AnyManifest
     table: pa.Table
     pictures: dict[str, bytes]  # JPEG files, by the images' names
+    arrays: Arrays = field(default_factory=dict)  # a gate's neighbours
 
     def write(self, folder: Path, report: str) -> None:
         pictures = {
@@ -43,6 +48,9 @@ class Contents(Generic[AnyManifest]):
             _TABLES[self.manifest.kind()]: parquet_bytes(self.table),
             _PICTURES: parquet_bytes(pa.table(pictures)),
         }
+        if self.arrays:
+            plain = {name: np.ascontiguousarray(each) for name, each in self.arrays.items()}
+            files[_ARRAYS] = safetensors.numpy.save(plain)
         if not (folder / MANIFEST).exists():  # so that the folder is known as ours after a crash
             write_manifest(folder, replace(self.manifest, finished=False, files={}))
         with replacing_own(folder / REPORT, REPORT_MARK) as scratch:
@@ -54,4 +62,8 @@ def read_contents(folder: Path, form: type[AnyManifest]) -> Contents[AnyManifest
     manifest = read_manifest(folder, form)
     table = read_parquet(checked_file(folder, manifest, _TABLES[form.kind()]))
     pictures = read_parquet(checked_file(folder, manifest, _PICTURES)).to_pydict()
-    return Contents(manifest, table, dict(zip(pictures["name"], pictures["jpeg"], strict=True)))
+    arrays = {}
+    if _ARRAYS in manifest.files:
+        arrays = safetensors.numpy.load(checked_file(folder, manifest, _ARRAYS).read_bytes())
+    by_name = dict(zip(pictures["name"], pictures["jpeg"], strict=True))
+    return Contents(manifest, table, by_name, arrays)

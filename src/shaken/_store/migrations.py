@@ -21,8 +21,11 @@ def _gate_from_format_1(manifest: Json) -> Json:
         # The name under which an unfinished triage keeps its work.
         made_from = json.dumps([identity, record["procedure"], record["setting"]], indent=1)
         record["key"] = hashlib.sha256(made_from.encode()).hexdigest()
+        record["settings"] = [record["setting"]] if record["setting"] else []
     promise = zip(("max_error", "confidence", "max_miss"), identity.pop("promise"), strict=True)
     search = zip(
         ("score", "passes", "fit_share", "draws", "layers"), identity["score"], strict=True
     )
+    if identity["score"][0] is None and all(sigmas is None for _, sigmas in identity["noises"]):
+        del identity["noises"]  # these may have been the default search, which has changed
     return manifest | {"identity": identity | dict(promise) | dict(search), "record": record}

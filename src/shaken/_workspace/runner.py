@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import chain
 
 import numpy as np
 
@@ -11,7 +12,6 @@ from shaken._engine.engine import Engine
 from shaken._engine.sizes import block_size
 from shaken._engine.task import Task, Work
 from shaken._progress import progress_bar
-from shaken._stats import Array
 from shaken._store.files import Arrays
 from shaken._workspace.saved import Saved
 
@@ -66,14 +66,15 @@ def run_blocks(
 
 
 def gather(works: Iterator[Work]) -> Arrays:
-    """All blocks' arrays joined."""
-    parts: dict[str, list[Array]] = {}
-    blocks = 0
-    for work in works:
-        if len(work.state["rows"]):
-            blocks += 1
-            for name, values in work.state.items():
-                parts.setdefault(name, []).append(values)
-    # An earlier, unfinished request may have left arrays in some blocks only.
-    whole = [name for name, values in parts.items() if len(values) == blocks]
-    return {name: np.concatenate(parts.pop(name)) for name in whole}
+    """All blocks' arrays joined. Where all of a block's images stopped early, it gives zeros."""
+    states = [work.state for work in works if len(work.state["rows"])]
+    counts, joined = [len(state["rows"]) for state in states], Arrays()
+    examples = dict(chain.from_iterable(state.items() for state in states))
+    while examples:
+        name, like = examples.popitem()
+        parts = [
+            state.pop(name) if name in state else np.zeros((count, *like.shape[1:]), like.dtype)
+            for state, count in zip(states, counts, strict=True)
+        ]
+        joined[name] = np.concatenate(parts)
+    return joined

@@ -221,13 +221,14 @@ class Workspace:
     def say(self, message: str) -> None:
         say(message, self.options.run.progress)
 
-    def announce(self, passes: int, settings: Sequence[Setting]) -> None:
+    def announce(self, passes: int, settings: Sequence[Setting], at_most: bool = False) -> None:
         if not self.options.run.progress:
             return
         views = sum(setting.noise.needs_pictures for setting in settings) / max(len(settings), 1)
         expected = duration(passes * seconds_a_pass(self.engine, self.sample, views))
         in_part = any(setting.reach.layers not in (None, "all") for setting in settings)
-        about = "at most about" if in_part or self._resumed or self.options.run.ray else "about"
+        less = at_most or in_part or self._resumed or self.options.run.ray
+        about = "at most about" if less else "about"
         where = f"{self.engine.device.type} in {self.engine.blueprint.dtype}"
         self.say(f"{passes:,} passes on {where}: {about} {expected}.")
 

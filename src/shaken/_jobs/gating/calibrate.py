@@ -5,12 +5,14 @@ from typing import Unpack
 from shaken._errors import Numbers
 from shaken._jobs.gating.calibration import Calibration
 from shaken._jobs.gating.gate import Gate
-from shaken._jobs.gating.request import Limits, Misses, Search
+from shaken._jobs.gating.limits import Limits, Misses
+from shaken._jobs.gating.recording import recorded_gate
+from shaken._jobs.gating.request import Search
 from shaken._models.classifier import ModelOptions
 from shaken._noise.settings import Noises
 from shaken._stats.certify import certify
-from shaken._stats.fitting import fit_gate
-from shaken._stats.gate_summary import Decided
+from shaken._stats.fitting import fit_gate, unfitted_gate
+from shaken._stats.gate_summary import Decided, decided_parts
 from shaken._stats.split import split as split_images
 from shaken._store.files import Location
 from shaken._store.gate import BegunGate
@@ -26,6 +28,8 @@ def calibrate(
     out: Location | None = None,
     max_miss: Misses | None = None,
     confidence: float = 0.95,
+    answer: str = "model",
+    sets: float | None = None,
     score: str | None = None,
     passes: float | None = None,
     group: object = None,
@@ -53,27 +57,36 @@ def calibrate(
     Args:
         max_miss: For a true class, the largest share of its images that may be accepted as
             another class: {"defect": 0.05} or "defect=0.05".
+        answer: "model" keeps the model's own class. "best" lets the views and the image's
+            neighbours change it, which accepts more.
+        sets: Also give each image candidate classes, which hold its true one this often.
         score: Use this score, such as "max-softmax", "entropy" or "fusion:views:0.2".
-        passes: The most passes an image may cost on average. By default 3, but a forced score
-            other than "fusion" gets all its draws.
+        passes: The most passes an image may cost on average. By default 3, but a forced
+            "entropy", "probability" or "margin" gets all its draws.
         group: What makes images related: "folder", "regex:PATTERN", a column of the label table,
             a table with a `group` column, or one value an image.
-        fit_share: The share of images that fit the score. By default 0.4, up to 4,000 images.
+        fit_share: The share of images that fit the score. By default 0.4, up to 4,000 images;
+            with fewer than 1,200 images no score is fitted, and nearly all of them certify.
         dtype: "auto" means fp32 here, since a gate may run on other machines.
     """
     limits = Limits(max_error, confidence, max_miss)
-    search = Search(score, passes, fit_share, noise, sigma, draws, layers)
+    search = Search(score, passes, fit_share, noise, sigma, draws, layers, answer, sets)
     run = RunOptions(batch_size, device, "fp32" if dtype == "auto" else dtype, ray, progress)
     options = Options(DataOptions(labels, split, limit, seed, strict), run, model_options)
 
     with Workspace(model, data, options, out, BegunGate) as work:
         steps = Calibration(work, limits, search, group, data)
-        parts = split_images(steps.readable.hashes, steps.readable.groups, fit_share, seed)
-        # All that shapes the score sees the fitting images only.
-        observed = steps.observe(parts)
-        fit = fit_gate(observed, parts, steps.promise, score, passes)
-        fitted = Decided(observed.labels, fit.evidence, fit.procedure(fit.evidence))
-        # The very procedure that will run on new images is what gets certified.
-        fresh = steps.decide(parts, fit)
-        cut = certify(fitted.judged, fresh.judged, steps.promise)
-        return steps.gate(parts, observed, fit, fitted, fresh, cut).written_to(work.out)
+        parts = split_images(steps.readable.hashes, steps.readable.groups, search.needs, seed)
+        steps.narrow(parts)
+        if parts.fits_a_score:
+            # All that shapes the score sees the fitting images only.
+            fit = fit_gate(steps.observe(parts.fitting, features=True), parts.folds, search.wish)
+            fitted = Decided.by(fit.procedure, fit.evidence, fit.observed.labels)
+            # The very procedure that will run on new images is what gets certified.
+            tested = steps.decide(parts, fit)
+            cut = certify(fitted.judged, tested.judged, steps.promise)
+        else:
+            fit = unfitted_gate(steps.observe(parts.used), search.wish, steps.views_suit)
+            fitted, tested = decided_parts(fit, parts)
+            cut = certify(None, tested.judged, steps.promise)
+        return recorded_gate(steps, parts, fit, fitted, tested, cut).written_to(work.out)

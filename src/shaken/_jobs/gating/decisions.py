@@ -15,15 +15,22 @@ from shaken._stats import Array
 from shaken._store.gate import TriageSummary
 
 
-class Decision(NamedTuple):
-    """An unreadable image has no label and no `p_correct`; one that wasn't shaken, no entropy."""
-
+class _Columns(NamedTuple):
     image: str
     label: str | None
     p_correct: float | None
     accepted: bool
     entropy: float | None
     passes: int
+
+
+class Decision(_Columns):
+    """An unreadable image has no label and no `p_correct`; one that wasn't shaken, no entropy.
+
+    It unpacks into six values. A gate made with `sets` also gives `candidates`.
+    """
+
+    candidates: list[str] | None = None
 
 
 @dataclass(repr=False, eq=False)
@@ -38,6 +45,7 @@ class Decisions(Result):
     passes: Array
     _figures: TriageSummary | None = None  # None for a part of a triage that still runs
     _pictures: dict[str, bytes] = field(default_factory=dict)
+    candidates: list[list[str]] | None = None  # from a gate made with `sets`
 
     def __len__(self) -> int:
         return len(self.image)
@@ -48,8 +56,8 @@ class Decisions(Result):
     def __getitem__(self, key: int | str) -> Any:
         """An image's `Decision` by its position, or a whole field by its name."""
         if isinstance(key, str):
-            return {name: getattr(self, name) for name in Decision._fields}[key]
-        return Decision(
+            return {name: getattr(self, name) for name in self.columns}[key]
+        decision = Decision(
             self.image[key],
             self.label[key],
             _or_none(self.p_correct[key]),
@@ -57,6 +65,12 @@ class Decisions(Result):
             _or_none(self.entropy[key]),
             int(self.passes[key]),
         )
+        decision.candidates = None if self.candidates is None else self.candidates[key]
+        return decision
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return columns(self.candidates is not None)
 
     @property
     def _summary(self) -> TriageSummary:
@@ -64,7 +78,7 @@ class Decisions(Result):
         return self._figures
 
     def to_arrow(self) -> pa.Table:
-        return pa.table({name: pa.array(self[name], from_pandas=True) for name in Decision._fields})
+        return pa.table({name: pa.array(self[name], from_pandas=True) for name in self.columns})
 
     def queue(self, most: int) -> list[int]:
         """The positions of the least trusted among the images that go to review."""
@@ -74,8 +88,14 @@ class Decisions(Result):
 
     def page(self) -> Page:
         least = [self[at] for at in self.queue(len(self._pictures) or 24)]
-        queue = [Queued(each.image, each.label, each.p_correct) for each in least]
+        queue = [
+            Queued(each.image, each.label, each.p_correct, None, each.candidates) for each in least
+        ]
         return triage_page(self._summary, queue, self._pictures)
+
+
+def columns(with_sets: bool) -> tuple[str, ...]:
+    return (*Decision._fields, "candidates") if with_sets else Decision._fields
 
 
 def _or_none(value: float) -> float | None:

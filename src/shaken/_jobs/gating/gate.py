@@ -37,6 +37,10 @@ class Gate(Stored[GateManifest]):
             self._running = start_gate(self.contents, None, None, {}, RunOptions())
         return self._running
 
+    def with_record(self, stored: Contents[GateManifest]) -> "Gate":
+        """The same procedure on the same model, with another promise."""
+        return Gate(stored, None if self._running is None else self._running.with_record(stored))
+
     def __call__(self, images: object) -> Decisions:
         """Decide on one image or many: PIL images, paths, arrays, tensors, or any other data."""
         return self.running(images)
@@ -66,5 +70,8 @@ class Gate(Stored[GateManifest]):
     def page(self) -> Page:
         table = self.contents.table
         rows = table.take(pc.index_in(pa.array(self.record.queue, pa.string()), table["image"]))
-        queue = [Queued(**row) for row in rows.select(Queued._fields).to_pylist()]
+        queue = [
+            Queued(**row)
+            for row in rows.select(["image", "prediction", "p_correct", "label"]).to_pylist()
+        ]
         return gate_page(self._summary, queue, self.contents.pictures)

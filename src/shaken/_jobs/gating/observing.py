@@ -7,61 +7,127 @@ from dataclasses import dataclass
 import numpy as np
 
 from shaken._engine.blocks import Block
-from shaken._engine.engine import Cell, Engine
+from shaken._engine.engine import LOGITS, Cell, Engine
 from shaken._engine.task import Reducer
+from shaken._models.taps import FEATURES
 from shaken._noise.settings import Setting
 from shaken._stats import Array
-from shaken._stats.evidence import CLEAN_SIGHTING, SIGHTING, Evidence, as_matrix, from_matrix, sight
-from shaken._stats.procedure import Outcome, Procedure
+from shaken._stats.evidence import (
+    CLEAN_SIGHTING,
+    SIGHTING,
+    Evidence,
+    Rivals,
+    as_matrix,
+    from_matrix,
+    glance,
+    glance_fields,
+    shortlist_of,
+    sight,
+)
+from shaken._stats.neighbours import Neighbours
+from shaken._stats.procedure import Procedure
 from shaken._store.files import Arrays, encoded
 
+CLEAN = Cell().name
+HEAD_FEATURES = f"{CLEAN}/{FEATURES}"
+_SHORTLIST, _NEARNESS = f"{CLEAN}/shortlist", f"{CLEAN}/nearness"
 
-def _observed(
+
+def in_turn(settings: Sequence[Setting], draws: int) -> list[Cell]:
+    """The draws of one noise, or one of each fixed view."""
+    return [Cell(settings[at % len(settings)], at // len(settings)) for at in range(draws)]
+
+
+def _glance_name(cell: Cell) -> str:
+    return f"{cell.name}/glance"
+
+
+def _see_clean(
+    engine: Engine, block: Block, state: Arrays, shortlist: int, features: bool
+) -> Array | None:
+    """Returns the head's features, if they are asked for."""
+    outputs = engine.inspect(block, Cell(), [FEATURES] if features else [])
+    logits = outputs[LOGITS].cpu().numpy()
+    state[CLEAN] = as_matrix(sight(logits, None, engine.probed.reading.independent))
+    if shortlist:
+        state[_SHORTLIST] = shortlist_of(logits, shortlist)
+        state[_glance_name(Cell())] = as_matrix(glance(logits, state[_SHORTLIST]))
+    return outputs[FEATURES].cpu().numpy() if features else None
+
+
+def _see_shaken(
     engine: Engine, block: Block, cells: Sequence[Cell], state: Arrays, rows: Array | None = None
 ) -> Iterator[None]:
     """Fill in the cells that `state` lacks, for these rows of the block only."""
-    missing = [cell for cell in cells if cell.name not in state]
+    glances = _SHORTLIST in state
+    missing = [
+        cell for cell in cells if (_glance_name(cell) if glances else cell.name) not in state
+    ]
     chosen = slice(None) if rows is None else rows
-    for cell, logits in engine.run(block if rows is None else block.take(rows), missing):
-        answers = None if cell.setting is None else evidence_of(state).answers[chosen]
-        seen = sight(logits.cpu().numpy(), answers, engine.probed.reading.independent)
+    answers = evidence_of(state).answers[chosen]
+
+    def keep(name: str, seen: Array) -> None:
         whole = np.zeros(len(block), seen.dtype)
         whole[chosen] = seen
-        state[cell.name] = as_matrix(whole)
+        state[name] = as_matrix(whole)
+
+    for cell, output in engine.run(block if rows is None else block.take(rows), missing):
+        logits = output.cpu().numpy()
+        keep(cell.name, sight(logits, answers, engine.probed.reading.independent))
+        if glances:
+            keep(_glance_name(cell), glance(logits, state[_SHORTLIST][chosen]))
         yield
 
 
-def evidence_of(state: Arrays, setting: Setting | None = None, draws: int = 0) -> Evidence:
-    clean = from_matrix(state[Cell().name], CLEAN_SIGHTING)
-    shaken = np.zeros((len(clean), draws), SIGHTING)
-    for draw in range(draws):
-        if (name := Cell(setting, draw).name) in state:  # else no image got that far
-            shaken[:, draw] = from_matrix(state[name], SIGHTING)
-    return Evidence(clean, shaken)
+def evidence_of(state: Arrays, cells: Sequence[Cell] = ()) -> Evidence:
+    clean = from_matrix(state[CLEAN], CLEAN_SIGHTING)
+
+    def side_by_side(names: Sequence[str], fields: np.dtype[np.void]) -> Array:
+        found = np.zeros((len(clean), len(names)), fields)
+        for at, name in enumerate(names):
+            if name in state:  # else no image got that far
+                found[:, at] = from_matrix(state[name], fields)
+        return found
+
+    rivals = None
+    if _SHORTLIST in state:
+        fields = glance_fields(state[_SHORTLIST].shape[1])
+        glances = side_by_side([_glance_name(cell) for cell in (Cell(), *cells)], fields)
+        rivals = Rivals(state[_SHORTLIST], glances, state.get(_NEARNESS))
+    return Evidence(clean, side_by_side([cell.name for cell in cells], SIGHTING), rivals)
 
 
 @dataclass(frozen=True)
 class Observe(Reducer):
+    """All these cells on every image."""
+
     settings: Sequence[Setting] = ()
-    draws: int = 0
+    cells: Sequence[Cell] = ()
+    shortlist: int = 0
+    features: bool = False
+
+    def bytes_an_image(self, classes: int) -> int:
+        return 8 * (self.shortlist + 3) * len(self.cells)
 
     def __call__(self, engine: Engine, block: Block, state: Arrays) -> Iterator[float]:
-        cells = [Cell()]
-        for setting in self.settings:
-            cells += [Cell(setting, draw) for draw in range(self.draws)]
-        done = sum(cell.name in state for cell in cells)
-        for at, _ in enumerate(_observed(engine, block, cells, state), done + 1):
-            yield at / len(cells)
+        needed = {CLEAN: True, _SHORTLIST: self.shortlist, HEAD_FEATURES: self.features}
+        if any(wanted and name not in state for name, wanted in needed.items()):
+            features = _see_clean(engine, block, state, self.shortlist, self.features)
+            if features is not None:
+                state[HEAD_FEATURES] = features
+            yield 0.0
+        done = sum(_glance_name(cell) in state for cell in self.cells)
+        for at, _ in enumerate(_see_shaken(engine, block, self.cells, state), done + 1):
+            yield at / len(self.cells)
 
 
 @dataclass(frozen=True)
 class Decide(Reducer):
+    """Only the passes that the procedure asks for."""
+
     procedure: Procedure
     settings: Sequence[Setting]
-
-    @property
-    def setting(self) -> Setting | None:
-        return self.settings[0] if self.settings else None
+    neighbours: Neighbours | None
 
     @property
     def key(self) -> str:
@@ -69,18 +135,24 @@ class Decide(Reducer):
         return hashlib.sha256(encoded(self.procedure)).hexdigest()[:12]
 
     def __call__(self, engine: Engine, block: Block, state: Arrays) -> Iterator[float]:
-        for _ in _observed(engine, block, [Cell()], state):
+        if CLEAN not in state:
+            neighbours, shortlist = self.neighbours, self.procedure.shortlist
+            features = _see_clean(engine, block, state, shortlist, neighbours is not None)
+            if neighbours is not None and features is not None:
+                state[_NEARNESS] = neighbours.nearness(features, state[_SHORTLIST])
             yield 0.0
         rows, stages = np.arange(len(block)), self.procedure.stages
         for at, stage in enumerate(stages):
-            cells = [Cell(self.setting, draw) for draw in range(stage.draws)]
-            if cells and len(rows):
-                for _ in _observed(engine, block, cells, state, rows):
+            cells = in_turn(self.settings, stage.draws)
+            if cells:
+                for _ in _see_shaken(engine, block, cells, state, rows):
                     yield at / len(stages)
-            rows = np.flatnonzero(
-                self.procedure(evidence_of(state, self.setting, stage.draws)).unclear
-            )
+            if stage is stages[-1]:
+                break
+            verdict = stage(evidence_of(state, cells)[rows], self.procedure.power)
+            rows = rows[stage.is_unclear(verdict.log_odds)]
+            if not len(rows):
+                break
 
-    def outcome(self, state: Arrays) -> tuple[Evidence, Outcome]:
-        evidence = evidence_of(state, self.setting, self.procedure.stages[-1].draws)
-        return evidence, self.procedure(evidence)
+    def evidence(self, state: Arrays) -> Evidence:
+        return evidence_of(state, in_turn(self.settings, self.procedure.stages[-1].draws))

@@ -1,47 +1,31 @@
-"""What a calibration is asked for."""
+"""Which scores a calibration is asked to try."""
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import asdict
 
-from shaken._data.classes import Classes
-from shaken._errors import Numbers, ShakenError, explained, listed, require_count, require_share
+from shaken._errors import (
+    Numbers,
+    ShakenError,
+    listed,
+    require_choice,
+    require_count,
+    require_share,
+)
 from shaken._noise.settings import Asked, Noises, check_layers, find_noise, parse_noises
+from shaken._stats.candidates import CHOSEN_VIEWS
 from shaken._stats.certify import Promise
-from shaken._stats.scores import SCORES
+from shaken._stats.fitting import Wish
+from shaken._stats.scores import SCORES, Score
+from shaken._stats.split import Needs
 from shaken._store.behaviour import Response
 from shaken._store.gate import GateIdentity
 from shaken._store.identity import RunIdentity
 from shaken._workspace.options import MOST_DRAWS
 
-Misses = Mapping[str, float] | Mapping[int, float] | Sequence[str] | str
-
+_SHORTLIST, _SHORTLIST_FOR_SETS = 20, 200
 _DEFAULT_NOISES = ["pixels", "views", "views-mirrored"]
-
-
-class Limits:
-    """A promise, before the classes are known."""
-
-    def __init__(self, max_error: float, confidence: float, max_miss: Misses | None) -> None:
-        for option, share in (("--max-error", max_error), ("--confidence", confidence)):
-            require_share(option, math.nan if share is None else share)
-        self._max_error, self._confidence = float(max_error), float(confidence)
-        with explained("--max-miss takes CLASS=RATE", "Write it as in defect=0.05."):
-            if isinstance(max_miss, Mapping):
-                self._misses = {str(name): float(rate) for name, rate in max_miss.items()}
-            else:
-                texts = [max_miss] if isinstance(max_miss, str) else max_miss or []
-                pairs = [text.rsplit("=", 1) for text in texts]
-                self._misses = {name.strip(): float(rate) for name, rate in pairs}
-        for rate in self._misses.values():
-            require_share("--max-miss", rate)
-
-    def promise(self, classes: Classes) -> Promise:
-        outputs = classes.require(list(self._misses), "--max-miss")
-        by_output = dict(zip(outputs, self._misses.values(), strict=True))
-        return Promise(self._max_error, self._confidence, by_output)
 
 
 @dataclass(frozen=True)
@@ -55,13 +39,61 @@ class Search:
     sigma: Numbers | None
     draws: int
     layers: str | None
+    answer: str
+    sets: float | None
 
     def __post_init__(self) -> None:
         require_share("--fit-share", self.fit_share)
+        require_share("--sets", self.sets)
+        require_choice("--answer", self.answer, ("model", "best"))
         require_count("--draws", self.draws, most=MOST_DRAWS)
         if self.passes is not None and not 1 <= self.passes < math.inf:
             raise ShakenError(f"--passes must be 1 or more, not {self.passes!r}.")
         self.noises(has_weights=True)  # a bad name is refused before anything slow
+
+    @property
+    def wish(self) -> Wish:
+        return Wish(self.score, self.passes, self.answer == "best")
+
+    @property
+    def shortlist(self) -> int:
+        """How many of an image's likeliest classes are weighed."""
+        return _SHORTLIST if self.sets is None else _SHORTLIST_FOR_SETS
+
+    @property
+    def _kind(self) -> Score | None:
+        return None if self.score is None else SCORES[self.score.partition(":")[0]]
+
+    @property
+    def _shakes(self) -> bool:
+        return self.passes != 1 if self._kind is None else self._kind.shakes
+
+    @property
+    def _means_views(self) -> bool:
+        if named := (self.score or "").partition(":")[2]:
+            return named == CHOSEN_VIEWS
+        names_a_noise = any(each is not None for each in (self.noise, self.sigma, self.layers))
+        return not names_a_noise and (self._kind is None or self._kind.pools)
+
+    @property
+    def chooses_views(self) -> bool:
+        """Unless noises are asked for, or a score that is made for them."""
+        return self._shakes and self._means_views
+
+    @property
+    def may_drop(self) -> bool:
+        """Noises are dropped by the pooled score, which says little of another, forced one."""
+        return self._kind is None or self._kind.pools
+
+    @property
+    def needs(self) -> Needs:
+        compares_noises = self._shakes and not self.chooses_views
+        fitting: bool | None = None
+        if self.fit_share is not None or compares_noises:
+            fitting = True
+        elif self._kind is not None:
+            fitting = self._kind.needs_fitting or (self._kind.shakes and not self._kind.pools)
+        return Needs(fitting, self.chooses_views, self.fit_share)
 
     def noises(self, has_weights: bool) -> Asked:
         """A score is named KIND, KIND:NOISE or KIND:NOISE:SIGMA."""
@@ -71,7 +103,7 @@ class Search:
                 f"There is no score {self.score!r}. Use {listed(SCORES, 20)}; those that shake "
                 "may add a noise and a σ, as in probability:views:0.2."
             )
-        if not SCORES[kind].shakes:
+        if not SCORES[kind].shakes or self._means_views:
             return {}
         defaults = ["weights-relative", *_DEFAULT_NOISES] if has_weights else _DEFAULT_NOISES
         asked = parse_noises(defaults if self.noise is None else self.noise, self.sigma)
@@ -80,7 +112,7 @@ class Search:
             only = find_noise(name, self.noise)
             asked = parse_noises(only, own or asked.get(only) or self.sigma)
         check_layers(self.layers, asked)
-        return {} if self.passes == 1 and self.score is None else asked
+        return asked if self._shakes else {}
 
     def identity(
         self, run: RunIdentity, promise: Promise, asked: Asked, noises: Response, dtype: str
@@ -98,4 +130,6 @@ class Search:
             noises=[(noise.name, sigmas) for noise, sigmas in asked.items()],
             noise_behaviour=noises,
             precision=dtype,
+            answer=self.answer,
+            sets=self.sets,
         )

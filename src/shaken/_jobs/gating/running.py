@@ -1,7 +1,7 @@
 """A gate at work: its engine, its procedure, and what it has seen so far."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,10 @@ from shaken._jobs.gating.observing import Decide
 from shaken._jobs.gating.watch import Watch
 from shaken._stats import Array
 from shaken._stats.certify import accepted_at
+from shaken._stats.evidence import Evidence
+from shaken._stats.procedure import Outcome
 from shaken._stats.ranking import aurc
+from shaken._stats.votes import INVALID
 from shaken._store.contents import Contents
 from shaken._store.gate import CheckedTriage, GateManifest, TriageSummary
 from shaken._workspace.options import DataOptions, RunOptions
@@ -33,14 +36,25 @@ class Seen:
 
     answers: Array
     log_odds: Array
+    model_answers: Array
     baseline: Array  # max softmax's log-odds
     entropy: Array
     passes: Array
     hashes: Array
+    candidates: list[list[int]]  # the likeliest first
 
     @classmethod
     def nothing(cls, count: int) -> "Seen":
-        return cls(*(np.full(count, empty) for empty in (-1, np.nan, np.nan, np.nan, 0, 0)))
+        return cls(
+            answers=np.full(count, -1),
+            log_odds=np.full(count, np.nan),
+            model_answers=np.full(count, -1),
+            baseline=np.full(count, np.nan),
+            entropy=np.full(count, np.nan),
+            passes=np.zeros(count, np.int64),
+            hashes=np.zeros(count, np.int64),
+            candidates=[[]] * count,
+        )
 
 
 class RunningGate:
@@ -55,6 +69,9 @@ class RunningGate:
     def __reduce__(self) -> tuple[object, ...]:
         """For a service's worker processes, each of which needs its own lock and watch."""
         return RunningGate, (self.stored, self.engine, self.decide)
+
+    def with_record(self, stored: Contents[GateManifest]) -> "RunningGate":
+        return RunningGate(stored, Engine(self.engine.blueprint, self.engine.device), self.decide)
 
     def moved(self, run: RunOptions) -> "RunningGate":
         plan = self.engine.blueprint
@@ -89,13 +106,27 @@ class RunningGate:
 
     def _enter(self, block: Work, seen: Seen) -> None:
         if len(rows := block.state["rows"]):
-            evidence, outcome = self.decide.outcome(block.state)
-            seen.answers[rows] = evidence.answers
+            evidence = self.decide.evidence(block.state)
+            outcome = self.decide.procedure(evidence)
+            seen.answers[rows] = outcome.answers
+            seen.model_answers[rows] = evidence.answers
             seen.log_odds[rows] = outcome.log_odds
             seen.baseline[rows] = evidence.clean["log_odds"]
             seen.entropy[rows] = outcome.entropy
             seen.passes[rows] = 1 + outcome.draws
             seen.hashes[rows] = block.state["hashes"]
+            for row, classes in zip(rows, self._candidates(evidence, outcome), strict=False):
+                seen.candidates[row] = classes
+
+    def _candidates(self, evidence: Evidence, outcome: Outcome) -> Iterator[list[int]]:
+        sets, rivals = self.record.summary.sets, evidence.rivals
+        if sets is None or rivals is None:
+            return
+        log_p = self.decide.procedure.likeliest(evidence, outcome).log_p
+        members = sets.members(rivals.classes, log_p, outcome.answers)
+        members[outcome.answers == INVALID] = False
+        for classes, mask, order in zip(rivals.classes, members, np.argsort(-log_p), strict=True):
+            yield classes[order[mask[order]]].tolist()
 
     def _check_size(self, images: Images) -> None:
         """A gate from format 1 decides on any size, as it did."""
@@ -123,6 +154,9 @@ class RunningGate:
         summary: TriageSummary | None = None,
     ) -> Decisions:
         names = self.record.model.classes
+        candidates = None
+        if self.record.summary.sets is not None:
+            candidates = [_named(each, names) for each in seen.candidates[span]]
         return Decisions(
             list(images.ids[span]),
             [names[at] if at >= 0 else None for at in seen.answers[span].tolist()],
@@ -131,6 +165,7 @@ class RunningGate:
             seen.entropy[span],
             seen.passes[span],
             summary,
+            candidates=candidates,
         )
 
     def summarise(self, work: Workspace, seen: Seen, pooled: bool = False) -> TriageSummary:
@@ -161,6 +196,7 @@ class RunningGate:
             unreadable=work.name_unreadable(),
             warnings=cautions,
             fast_paths=self._fast_paths,
+            sets_size=self._over_sets(np.array(list(map(len, seen.candidates))), read),
         )
 
     def checked(self, summary: TriageSummary, seen: Seen, targets: Array | None) -> TriageSummary:
@@ -169,13 +205,24 @@ class RunningGate:
         if targets is None or not read.any():
             return summary
         right = seen.answers == targets
+        listed = np.array(
+            [label in own for label, own in zip(targets, seen.candidates, strict=True)]
+        )
         return CheckedTriage(
             **asdict(summary),
             accuracy=float(right[read].mean()),
             error=_mean(~right[accepted_at(seen.log_odds, self.record.cut)]),
             aurc=aurc(seen.log_odds[read], right[read]),
-            baseline_aurc=aurc(seen.baseline[read], right[read]),
+            baseline_aurc=aurc(seen.baseline[read], (seen.model_answers == targets)[read]),
+            sets_coverage=self._over_sets(listed, read),
         )
+
+    def _over_sets(self, values: Array, read: Array) -> float | None:
+        return None if self.record.summary.sets is None else _mean(values[read])
+
+
+def _named(classes: list[int], names: tuple[str, ...]) -> list[str]:
+    return [names[at] for at in classes]
 
 
 def _mean(values: Array) -> float | None:

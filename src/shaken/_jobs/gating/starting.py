@@ -18,9 +18,11 @@ from shaken._models.probe import Probed, runnable_copy, settle_preprocess
 from shaken._models.sources.loaded import Loaded
 from shaken._models.trials import behaviour_of
 from shaken._noise.draw import Reach
+from shaken._noise.fixed_views import FIXED_VIEWS
 from shaken._noise.keys import SAMPLER
 from shaken._noise.settings import Noises, Setting, find_noise
 from shaken._noise.trials import response_of
+from shaken._stats.neighbours import Neighbours
 from shaken._store.contents import Contents
 from shaken._store.gate import GateIdentity, GateManifest, GateSetting
 from shaken._store.identity import Preprocessing, same_weights
@@ -39,9 +41,10 @@ def start_gate(
     identity, record = stored.manifest.identity, stored.manifest.record
     probed = _probed(stored.manifest, _loaded(record.model.origin, model, options), options)
     _require_same_model(identity, probed)
-    settings = [] if record.setting is None else [_setting(record.setting, noise, probed)]
+    settings = [_setting(each, noise, probed) for each in record.settings]
+    neighbours = Neighbours(stored.arrays) if stored.arrays else None
     engine = start_engine(probed, identity.seed, run, identity.precision)
-    return RunningGate(stored, engine, Decide(record.procedure, settings))
+    return RunningGate(stored, engine, Decide(record.procedure, settings, neighbours))
 
 
 def _loaded(origin: Origin | None, model: object, options: ModelOptions) -> Loaded:
@@ -122,7 +125,7 @@ def _preprocess(stored: Preprocessing, loaded: Loaded, options: ModelOptions) ->
 
 
 def _setting(stored: GateSetting, own: Noises | None, probed: Probed) -> Setting:
-    noise = find_noise(stored.noise, own)
+    noise = find_noise(stored.noise, own, FIXED_VIEWS)
     setting = Setting(
         noise, stored.sigma, Reach(stored.layers, stored.parameters, stored.inputs_of)
     )

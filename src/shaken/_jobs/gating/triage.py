@@ -6,8 +6,9 @@ from typing import Unpack
 
 from shaken._data.classes import Classes, match_labels
 from shaken._data.images import Images, Rows
+from shaken._data.truth import SEPARATOR
 from shaken._errors import ShakenError, warn
-from shaken._jobs.gating.decisions import Decision, Decisions
+from shaken._jobs.gating.decisions import Decision, Decisions, columns
 from shaken._jobs.gating.gate import Gate
 from shaken._jobs.gating.running import RunningGate
 from shaken._jobs.gating.starting import start_gate
@@ -60,7 +61,9 @@ def triage(
     with Workspace(running.engine, data, options, out) as work:
         targets = _targets(work.images, running.record.model)
         identity = TriageIdentity(running.record.key, work.images.fingerprint())
-        add = work.table(BegunTriage(identity=identity), Decision._fields)
+        add = work.table(
+            BegunTriage(identity=identity), columns(running.record.summary.sets is not None)
+        )
         seen = running.decide_all(work, lambda part: add(map(_cells, part)))
     summary = running.checked(running.summarise(work, seen), seen, targets)
     decisions = running.decisions(work.images, seen, summary=summary)
@@ -99,7 +102,7 @@ def _cells(decision: Decision) -> list[object]:
     def rounded(value: float | None) -> float | None:
         return None if value is None else round(value, 6)
 
-    return [
+    cells: list[object] = [
         decision.image,
         decision.label,
         rounded(decision.p_correct),
@@ -107,3 +110,4 @@ def _cells(decision: Decision) -> list[object]:
         rounded(decision.entropy),
         decision.passes,
     ]
+    return cells if decision.candidates is None else [*cells, SEPARATOR.join(decision.candidates)]
