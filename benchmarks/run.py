@@ -89,9 +89,9 @@ def knee(given):
 
 
 def gate(given):
-    folder, score = given.work / "timed-gate", "fusion:views-mirrored:0.2"
+    folder = given.work / "timed-best-gate"
     shaken.calibrate(
-        cct(given), given.data / "cifar10", out=folder, max_error=0.05, score=score, limit=2000
+        cct(given), given.data / "cifar10", out=folder, max_error=0.05, answer="best"
     )
     median, mean, slow, bare, before, peak = alone(small.latency, folder, given.data)
     show(

@@ -1,4 +1,4 @@
-"""Which score finds a model's errors, on clean images and with spoilt and foreign ones mixed in."""
+"""Which noise's score finds a model's errors, also with spoilt and foreign images mixed in."""
 
 import numpy as np
 from common import RESNET18, VIT, bootstrap, start
@@ -51,14 +51,15 @@ def candidate_row(scores, baseline, wrong, limit):
 
 
 def rate(name, model, data, limit, **options):
-    gate = shaken.calibrate(model, data, out=study.work(f"gate-{name}"), max_error=limit, **options)
+    # A forced score keeps every noise among the candidates.
+    folder = study.work(f"gate-{name}")
+    gate = shaken.calibrate(model, data, out=folder, max_error=limit, score="fusion", **options)
     summary, table = gate.to_dict(), gate.to_pandas().query("part == 'fitting'")
     wrong = (table.label != table.prediction).to_numpy()
     ranked = [c["score"] for c in sorted(summary["candidates"], key=lambda c: c["aurc"])]
     baseline = min(FREE, key=ranked.index)
     study.table(
-        f"{name}: {len(table)} images, cross-fitted, accuracy {1 - wrong.mean():.3f}; the gate "
-        f"takes {gate.score}",
+        f"{name}: {len(table)} images, cross-fitted, accuracy {1 - wrong.mean():.3f}",
         ["score", "AURC", f"% against {baseline}", f"coverage at {limit:.0%} error"],
         [
             [
@@ -69,47 +70,6 @@ def rate(name, model, data, limit, **options):
         ],
     )
     study.figure(name, gate.figures()["risk-coverage"])
-    return gate
-
-
-def certified(name, model, data, gate, limit, **options):
-    """The whole procedure on its certifying images, beside all draws and beside max softmax."""
-    gates = {"as chosen": gate} | {
-        title: shaken.calibrate(
-            model, data, out=study.work(f"gate-{name}-{at}"), max_error=limit, **options, **more
-        )
-        for at, (title, more) in enumerate(
-            {
-                "all draws": {"score": gate.score, "passes": 11},
-                "max softmax": {"score": "max-softmax"},
-            }.items()
-        )
-    }
-    accepted = {
-        t: g.to_pandas().query("part == 'certifying'").accepted.to_numpy(float)
-        for t, g in gates.items()
-    }
-    rows = []
-    for title, each in gates.items():
-        own, summary = accepted[title], each.to_dict()
-        gain = own - accepted["as chosen"]
-        shares = [
-            bootstrap(lambda rows, v=values: v[rows].mean(), len(own)) for values in (own, gain)
-        ]
-        rows.append(
-            [
-                title,
-                *shares,
-                summary["error"],
-                summary["passes_per_image"],
-                f"{summary['aurc']:.4f}",
-            ]
-        )
-    study.table(
-        f"{name}: certified at {limit:.0%} on {len(own)} other images",
-        ["gate", "coverage", "against the chosen", "error", "passes", "AURC"],
-        rows,
-    )
 
 
 few_noises = study.pick({"noise": "views:0.2", "draws": 2}, {}, {})
@@ -119,8 +79,7 @@ for name, train, source, limit in [
 ]:
     if study.wants(name):
         model, data = train(), study.pictures(source, study.pick(100, None, None))
-        gate = rate(name, model, data, limit, **few_noises)
-        certified(name, model, data, gate, limit, draws=few_noises.get("draws", 10))
+        rate(name, model, data, limit, **few_noises)
     if study.wants(f"{name}-mixed"):
         model = train()
         spoilt = mixed(model, source, study.pick(100, 4000, None))
