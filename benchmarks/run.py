@@ -90,9 +90,7 @@ def knee(given):
 
 def gate(given):
     folder = given.work / "timed-best-gate"
-    shaken.calibrate(
-        cct(given), given.data / "cifar10", out=folder, max_error=0.05, answer="best"
-    )
+    shaken.calibrate(cct(given), given.data / "cifar10", out=folder, max_error=0.05, answer="best")
     median, mean, slow, bare, before, peak = alone(small.latency, folder, given.data)
     show(
         f"cct-2's gate, one image: median {median:.1f} ms, mean {mean:.1f}, 99th percentile "

@@ -86,7 +86,7 @@ class Passes:
             self.features[fitting],
         )
         fit = fit_gate(observed, parts.folds, wish)
-        fitted = Decided.by(fit.procedure, fit.evidence, observed.labels).judged
+        fitted = Decided.by(fit.procedure, fit.evidence, observed.labels, None).judged
         return Replayed(self, fit.procedure, views, fit.neighbours, fitted, rows[parts.certifying])
 
 
@@ -104,7 +104,7 @@ class Replayed:
         if self.neighbours is not None:
             near = self.neighbours.nearness(self.passes.features[rows], evidence.rivals.classes)
             evidence = replace(evidence, rivals=replace(evidence.rivals, nearness=near))
-        return Decided.by(self.procedure, evidence, self.passes.labels[rows])
+        return Decided.by(self.procedure, evidence, self.passes.labels[rows], None)
 
     def accepts(self, tested, new, limit):
         """Which of the `new` judged images a cut that `tested` certifies accepts."""

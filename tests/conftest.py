@@ -1,12 +1,14 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import SmallNet
+from helpers import ROOT, SmallNet
 from hypothesis import settings
+from pinned import network, shapes
 from sklearn.datasets import load_digits
 from threadpoolctl import threadpool_limits
 from typer.testing import CliRunner
@@ -83,6 +85,33 @@ def net(all_digits):
         torch.nn.functional.cross_entropy(module(pixels), torch.tensor(labels[:400])).backward()
         adam.step()
     return module.eval()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        pytest.skip("there is no chromium on PATH")
+    with sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture(scope="session")
+def shapes_model():
+    return shaken.Classifier(network(), weights=ROOT / "tests/stored/format-1/pinned/model")
+
+
+@pytest.fixture(scope="session")
+def shapes_gate(shapes_model):
+    """Read it only. Its drift state belongs to `fresh_gate`."""
+    return shaken.calibrate(shapes_model, shapes(1500, 1), max_error=0.05, passes=1, progress=False)
+
+
+@pytest.fixture
+def fresh_gate(shapes_gate):
+    return shaken.recalibrate(shapes_gate)
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import csv
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -73,3 +74,17 @@ def as_people_save(text):
             ", ".join(f'"{cell}"' for cell in line.split(",")) for line in (header, *rows)
         ),
     }
+
+
+@contextmanager
+def opened(browser, path):
+    """A page in a browser. Whatever it logs or asks the network for fails the test."""
+    url, faults = Path(path).resolve().as_uri(), []
+    with browser.new_context() as context:
+        page = context.new_page()
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda happened: faults.append(happened))
+        page.on("request", lambda r: r.url.startswith((url, "data:")) or faults.append(r.url))
+        page.goto(url)
+        yield page
+    assert not faults

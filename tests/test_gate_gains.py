@@ -69,7 +69,7 @@ def test_the_default_keeps_the_models_answer_and_says_what_best_would_gain(model
 def test_a_stored_gate_keeps_its_views_neighbours_and_sets(model, best):
     best.save("gate")
     assert best.score == "pooled-refit:chosen-views"
-    assert Path("gate/neighbours.safetensors").stat().st_size < 100_000
+    assert Path("gate/arrays.safetensors").stat().st_size < 200_000
     again, together = shaken.load("gate", model=model), best(NEW[0][:60])
     alone = [again(image)[0] for image in NEW[0][:60]]
     assert [each.p_correct for each in alone] == pytest.approx(together.p_correct, abs=1e-4)
@@ -125,7 +125,7 @@ def test_neighbours_mend_a_head_that_is_wrong(net, digits):
     found = shaken.calibrate(blind, digits, **asked).to_dict()
     assert found["score"] == "refit" and found["accuracy"] > found["clean_accuracy"] + 0.04
     hidden = shaken.calibrate(lambda pixels: blind(pixels), digits, **asked)
-    assert not hidden.contents.arrays and hidden.certified
+    assert not hidden.contents.arrays_of("neighbours") and hidden.certified
 
 
 def test_nearness_matches_a_plain_search_and_scikit_learn():

@@ -1,10 +1,9 @@
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import read_rows, write_folders
+from helpers import opened, read_rows, write_folders
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -30,22 +29,10 @@ def results(net, digits, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def page(results, tmp_path_factory):
-    """The report in a browser. Whatever it logs or asks the network for fails the tests."""
-    from playwright.sync_api import sync_playwright
-
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        pytest.skip("there is no chromium on PATH")
-    url = shaken.report(*results, out=tmp_path_factory.mktemp("page") / "report.html").as_uri()
-    with sync_playwright() as driver:
-        page, faults = driver.chromium.launch(executable_path=chromium).new_page(), []
-        for event in ("console", "pageerror", "dialog"):
-            page.on(event, lambda happened: faults.append(happened))
-        page.on("request", lambda r: r.url == url or r.url[:5] == "data:" or faults.append(r.url))
-        page.goto(url)
+def page(browser, results, tmp_path_factory):
+    path = shaken.report(*results, out=tmp_path_factory.mktemp("page") / "report.html")
+    with opened(browser, path) as page:
         yield page
-    assert not faults
 
 
 def test_the_page_opens_with_findings_and_warns_where_runs_differ(page):

@@ -13,7 +13,6 @@ from sklearn.linear_model import LogisticRegression
 
 from shaken._stats.bounds import binomial_p, upper_bound
 from shaken._stats.certify import Judged, Promise, certify
-from shaken._stats.drift import distance
 from shaken._stats.evidence import sight
 from shaken._stats.logistic import fit_logistic
 from shaken._stats.ranking import augrc, aurc, auroc, reliability
@@ -46,15 +45,13 @@ def test_auroc_augrc_and_brier_match_their_references():
     assert reliability(np.full(4, 0.95), np.array([1, 1, 1, 0])).ece == pytest.approx(0.2)
 
 
-def test_bounds_drift_and_the_logistic_fit_match_their_references():
+def test_bounds_and_the_logistic_fit_match_their_references():
     assert binomial_p(np.array(3), np.array(200), 0.04) == pytest.approx(
         stats.binom.cdf(3, 200, 0.04)
     )
     exact = stats.binomtest(3, 200, alternative="less").proportion_ci(0.95).high
     assert upper_bound(3, 200, 0.95) == pytest.approx(exact)
     seen = population(3000, np.random.default_rng(0))
-    one, other = seen.log_odds[:100].round(1), seen.log_odds[100:].round(1) + 0.5
-    assert distance(one, other) == pytest.approx(stats.ks_2samp(one, other.round(1)).statistic)
     expected = LogisticRegression().fit(seen.log_odds[:, None], ~seen.wrong).coef_[0]
     assert fit_logistic(seen.log_odds[:, None], ~seen.wrong).weights == pytest.approx(
         expected, rel=0.03

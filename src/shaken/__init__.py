@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from shaken._jobs.gating.calibrate import calibrate
     from shaken._jobs.gating.decisions import Decision, Decisions
     from shaken._jobs.gating.gate import Gate
+    from shaken._jobs.gating.monitor import Monitoring, monitor
     from shaken._jobs.gating.recalibrate import recalibrate
     from shaken._jobs.gating.triage import triage
     from shaken._jobs.labelling.label import LabelSets, label
@@ -28,13 +29,14 @@ if TYPE_CHECKING:
     from shaken._models.preprocess import Window
     from shaken._noise.kinds import PixelNoise, ViewNoise, WeightNoise
     from shaken._stats.knee import knee
+    from shaken._store.gate import Drift
 
 __all__ = [
-    "Audit", "Classifier", "Comparison", "Decision", "Decisions", "Demo", "Gate", "LabelSets",
-    "Mosaics", "PixelNoise", "Scores", "ShakenError", "ShakenWarning", "Thresholds", "Trained",
-    "ViewNoise", "WeightNoise", "Window", "audit", "calibrate", "compare", "demo", "knee", "label",
-    "load", "mosaic", "predict", "recalibrate", "report", "threshold", "train", "triage",
-    "tune_allocator",
+    "Audit", "Classifier", "Comparison", "Decision", "Decisions", "Demo", "Drift", "Gate",
+    "LabelSets", "Monitoring", "Mosaics", "PixelNoise", "Scores", "ShakenError", "ShakenWarning",
+    "Thresholds", "Trained", "ViewNoise", "WeightNoise", "Window", "audit", "calibrate", "compare",
+    "demo", "knee", "label", "load", "monitor", "mosaic", "predict", "recalibrate", "report",
+    "threshold", "train", "triage", "tune_allocator",
 ]  # fmt: skip
 
 # Imported on first use, so that jobs which only read tables never load torch.
@@ -47,6 +49,7 @@ _HOMES = {
     "_jobs.gating.calibrate": ["calibrate"],
     "_jobs.gating.decisions": ["Decision", "Decisions"],
     "_jobs.gating.gate": ["Gate"],
+    "_jobs.gating.monitor": ["Monitoring", "monitor"],
     "_jobs.gating.recalibrate": ["recalibrate"],
     "_jobs.gating.triage": ["triage"],
     "_jobs.labelling.label": ["LabelSets", "label"],
@@ -61,6 +64,7 @@ _HOMES = {
     "_models.preprocess": ["Window"],
     "_noise.kinds": ["PixelNoise", "ViewNoise", "WeightNoise"],
     "_stats.knee": ["knee"],
+    "_store.gate": ["Drift"],
 }
 
 if not TYPE_CHECKING:  # so that a type checker still catches a misspelt name

@@ -107,6 +107,9 @@ def calibrate(
         str, option("The model's own class, or the likeliest after shaking.", "model|best")
     ] = "model",
     sets: o.Sets = None,
+    foreign: Annotated[
+        str | None, option("Images that must be refused, to fit the screen and test it.", "DATA")
+    ] = None,
     score: Annotated[
         str | None,
         option(
@@ -150,7 +153,7 @@ def recalibrate(
     """Make a gate for another promise from a stored one, without model or images."""
 
 
-@command(o.OfModel, o.OfData, o.OfRun)
+@command(o.OfModel, o.OfData, o.OfRun, met=lambda found: not found.to_dict()["all_reviewed"])
 def triage(
     gate: o.Gate,
     data: o.Data,
@@ -160,10 +163,38 @@ def triage(
         option("The gate's model, if it is your own code or has moved.", "MODEL", None, "--model"),
     ] = None,
     report: Annotated[
-        Path | None, option("Also write a page with the review queue.", "FILE.html")
+        Path | None, option("Also write a page in which the queue is reviewed.", "FILE.html")
+    ] = None,
+    tasks: Annotated[
+        Path | None, option("Also write the queue for Label Studio.", "FILE.json")
+    ] = None,
+    explain: Annotated[
+        bool, option("Add why each image goes to review.", None, None, "--explain")
+    ] = False,
+    spot_check: Annotated[
+        float | None, option("Mix this share of the accepted images into the queue.", "SHARE")
+    ] = None,
+    on_drift: Annotated[
+        str | None, option("Warn (the default), or accept nothing and exit 3.", "warn|review")
     ] = None,
 ) -> None:
     """Accept each new image's answer, or send it to review."""
+
+
+@command(met=lambda found: found.status != "broken")
+def monitor(
+    gate: o.Gate,
+    decisions: Annotated[
+        list[Path],
+        typer.Argument(help="Tables that triage wrote, oldest first.", metavar="DECISIONS.csv..."),
+    ],
+    labels: Annotated[
+        list[Path],
+        option("A table image,label or Label Studio's export. May repeat.", "REVIEWED.csv"),
+    ],
+    report: Annotated[Path | None, option("Also write a page.", "FILE.html")] = None,
+) -> None:
+    """Say from spot checks whether a gate's promise still holds."""
 
 
 @command(o.OfData)

@@ -25,7 +25,9 @@ def run(job: str, given: dict[str, Any], met: Met | None) -> None:
     from shaken._store.files import to_json
 
     keywords = {name: value for name, value in given.items() if value is not None}
-    as_json, folders = keywords.pop("as_json"), keywords.pop("runs", ())
+    as_json, positional = keywords.pop("as_json"), keywords.pop("runs", ())
+    if "decisions" in keywords:
+        positional = keywords.pop("gate"), *keywords.pop("decisions")
     table_on_stdout = str(keywords.get("out")) == "-"
     if not keywords.get("progress", True) or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -39,7 +41,7 @@ def run(job: str, given: dict[str, Any], met: Met | None) -> None:
         ):
             warnings.showwarning = _show_warning
             warnings.filterwarnings("ignore", module="PIL")  # such images are named, or harmless
-            result = getattr(shaken, job)(*folders, **keywords)
+            result = getattr(shaken, job)(*positional, **keywords)
     except shaken.ShakenError as error:
         print(f"Error: {error}", file=sys.stderr)
         raise typer.Exit(BAD_INPUT) from None

@@ -13,9 +13,16 @@ import numpy as np
 
 from shaken._data.images import Labels, Rows
 from shaken._errors import ShakenError, explained, listed
+from shaken._stats.votes import NO_CLASS
 from shaken._store.files import Location
+from shaken._store.tables import NONE
 
 Names = Location | Sequence[str]  # a list, "a,b,c", or a file with one a line
+
+_OTHER_MENDS = (
+    f"Label images that no class fits as {NONE!r}. If these folders aren't classes, pass "
+    "--labels none."
+)
 
 
 @dataclass(frozen=True)
@@ -95,7 +102,21 @@ def _index(spell: Callable[[str], str], groups: Iterable[Iterable[str]]) -> dict
 
 
 def match_labels(labels: Labels, classes: Classes | None, outputs: int) -> tuple[Rows, Classes]:
-    """Each image's label as an output of the model, and the names to show for the outputs."""
+    """Each image's label as an output of the model or `NO_CLASS`, and the outputs' names."""
+    none = [code for code, name in enumerate(labels.names) if name.casefold() == NONE]
+    classless = np.isin(labels.codes, none)
+    numbered = classes is None and labels.numbers is not None and len(labels.names) <= outputs
+    if not classless.any() or numbered or (classes is not None and classes.find([NONE])):
+        return _match(labels, classes, outputs)
+    targets = np.full(len(classless), NO_CLASS)
+    if classless.all():
+        return targets, classes or Classes.numbered(outputs)
+    others = Labels.of(np.array(labels.names)[labels.codes[~classless]])
+    targets[~classless], names = _match(others, classes, outputs)
+    return targets, names
+
+
+def _match(labels: Labels, classes: Classes | None, outputs: int) -> tuple[Rows, Classes]:
     used = np.unique(labels.codes).tolist()
     names = [labels.names[code] for code in used]
     # Bare numbers are positions, unless the model's own classes are numbers: those are names.
@@ -113,8 +134,7 @@ def match_labels(labels: Labels, classes: Classes | None, outputs: int) -> tuple
     elif classes is None:
         raise ShakenError(
             f"The data has the classes {listed(names)}, but the model doesn't name its {outputs} "
-            "outputs. Pass --classes with their names in order. If these folders aren't classes, "
-            "pass --labels none."
+            f"outputs. Pass --classes with their names in order. {_OTHER_MENDS}"
         )
     else:
         found = classes.find(names)
@@ -122,7 +142,7 @@ def match_labels(labels: Labels, classes: Classes | None, outputs: int) -> tuple
             raise ShakenError(
                 f"The model has no class named {listed(n for n in names if n not in found)}; it "
                 f"has {listed(classes.ids)}. Rename them, or pass --classes with the data's name "
-                "for each output in order. If these folders aren't classes, pass --labels none."
+                f"for each output in order. {_OTHER_MENDS}"
             )
         targets = [found[name] for name in names]
     table = np.zeros(len(labels.names), np.int64)

@@ -19,6 +19,7 @@ from shaken._data.images import Images, Labels, Picture, Split, Unreadable, chec
 from shaken._errors import ShakenError, cause, listed, warn
 from shaken._store.tables import LABEL_COLUMNS
 
+_ENCODED = bytes | bytearray | memoryview
 _IMAGE_KEYS = ("pixel_values", "image", "images", "img", "x", "input", "inputs")
 _LABEL_KEYS = (*LABEL_COLUMNS, "targets", "fine_label", "y")
 
@@ -27,8 +28,10 @@ def read_object(data: Any, split: Split, labelled: bool, limit: int | None, seed
     if isinstance(data, Mapping) and data and all(hasattr(v, "features") for v in data.values()):
         images = read_object(data[split.choose(data)], split, labelled, limit, seed)
         return replace(images, splits=tuple(data))
-    if isinstance(data, Image.Image):
+    if isinstance(data, Image.Image | _ENCODED) or hasattr(data, "read"):
         data = [data]
+    if isinstance(data, list) and any(hasattr(item, "read") for item in data):
+        data = [item.read() if hasattr(item, "read") else item for item in data]  # just once
     if isinstance(data, torch_data.DataLoader):
         return _from_loader(data, labelled, limit, seed)
     if isinstance(data, np.ndarray | torch.Tensor | Mapping) or _is_pair(data):
@@ -76,6 +79,8 @@ def _unpack(item: Any) -> tuple[Any, Any]:
 def _picture(image: Any) -> Picture:
     if isinstance(image, Mapping):  # a Hugging Face image that is not decoded yet
         return decode(io.BytesIO(image["bytes"]) if image.get("bytes") else Path(image["path"]))
+    if isinstance(image, _ENCODED):
+        return decode(io.BytesIO(image))
     if isinstance(image, str | os.PathLike):
         return decode(Path(image))
     return from_pil(image) if isinstance(image, Image.Image) else from_array(to_numpy(image))

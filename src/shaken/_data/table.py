@@ -9,6 +9,7 @@ import numpy as np
 from shaken._data.folder import Files
 from shaken._data.images import Images, Labels, Split
 from shaken._errors import ShakenError, listed, warn
+from shaken._store.review import read_export
 from shaken._store.tables import IMAGE_COLUMNS, LABEL_COLUMNS, image_key, open_table
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt"}
@@ -30,7 +31,7 @@ def read_table(path: Path, split: Split, labelled: bool) -> Images:
 
 def label_from_table(images: Images, path: Path, split: Split) -> Images:
     """Those of `images` that the table labels."""
-    labels, splits = read_column(path, LABEL_COLUMNS, split)
+    labels, splits = _read_labels(path, split)
     if images.splits:
         # The table may cover the other splits too.
         labels = {
@@ -44,6 +45,15 @@ def label_from_table(images: Images, path: Path, split: Split) -> Images:
         warn(f"{len(images) - len(rows)} images have no row in {path} and are left out.")
     labelled = replace(images.take(rows), labels=_labels(path, labels))
     return replace(labelled.take(np.argsort(rows)), splits=images.splits or splits)
+
+
+def _read_labels(path: Path, split: Split) -> tuple[dict[str, str], tuple[str, ...]]:
+    if path.suffix.lower() != ".json":
+        return read_column(path, LABEL_COLUMNS, split)
+    labels = read_export(path)
+    if not labels:
+        raise ShakenError(f"{path} holds no annotation. Label some tasks, and export them again.")
+    return labels, ()
 
 
 def locate(ids: Sequence[str], names: Sequence[str], path: Path) -> np.ndarray:

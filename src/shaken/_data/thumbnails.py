@@ -6,13 +6,11 @@ from PIL import Image
 
 from shaken._data.images import Picture, as_uint8
 
-_SIDE = 96
 
-
-def thumbnail(picture: Picture) -> bytes:
+def thumbnail(picture: Picture, side: int = 96) -> bytes:
     picture = as_uint8(picture)
     image = Image.fromarray(picture if picture.shape[2] == 3 else picture[..., 0])
-    image.thumbnail((_SIDE, _SIDE))
+    image.thumbnail((side, side))
     jpeg = io.BytesIO()
     image.save(jpeg, "JPEG", quality=75 if max(image.size) > 48 else 92)
     return jpeg.getvalue()

@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from shaken._errors import ShakenError, warn
+from shaken._errors import ShakenError, require_choice, warn
 from shaken._jobs.auditing.compare import compare
 from shaken._jobs.auditing.result import Audit, open_audit
 from shaken._jobs.gating.gate import Gate
+from shaken._jobs.gating.seen import ON_DRIFT
 from shaken._jobs.labelling.threshold import Thresholds, open_thresholds
 from shaken._jobs.result import Stored
 from shaken._report.html import to_html
@@ -32,13 +33,16 @@ def load(
     noise: "Noises | None" = None,
     device: str | None = None,
     batch_size: int | None = None,
+    on_drift: str = "warn",
     **model_options: "Unpack[ModelOptions]",
 ) -> Any:
     """The Audit, Gate, Thresholds or trained model in `folder`. No code in it is ever run.
 
     A gate finds its model again, unless that came from your own code: then pass `model`, and
-    `noise` if the gate uses one of your own.
+    `noise` if the gate uses one of your own. With `on_drift="review"` it accepts nothing once its
+    images have drifted.
     """
+    require_choice("on_drift", on_drift, ON_DRIFT)
     path = Path(folder)
     kind = finished_kind(path)
     if kind == "model":
@@ -51,7 +55,9 @@ def load(
         from shaken._jobs.gating.starting import start_gate
 
         stored, run = read_contents(path, GateManifest), RunOptions(batch_size, device)
-        return Gate(stored, start_gate(stored, model, noise, model_options, run))
+        gate = Gate(stored, start_gate(stored, model, noise, model_options, run))
+        gate.on_drift = on_drift
+        return gate
     return _read(path)
 
 

@@ -1,4 +1,4 @@
-"""The pages of a gate and of a triage."""
+"""A gate's page."""
 
 from functools import partial
 from typing import NamedTuple
@@ -15,10 +15,9 @@ from shaken._report.page import Gallery, Page, Part, Plot, Section, Table, Tile
 from shaken._report.words import number, percent, series, skipped
 from shaken._stats.cut_figures import ClassMisses, Limit
 from shaken._stats.gate_summary import RatedScore
-from shaken._store.gate import CheckedTriage, GateSummary, TriageSummary
+from shaken._store.gate import GateSummary
 
 _CLASSES_IN_A_TERMINAL = 12
-_CANDIDATES_SHOWN = 8
 
 
 class Queued(NamedTuple):
@@ -28,7 +27,6 @@ class Queued(NamedTuple):
     prediction: str | None
     p_correct: float | None
     label: str | None = None
-    candidates: list[str] | None = None
 
 
 def gate_page(summary: GateSummary, queue: list[Queued], pictures: dict[str, bytes]) -> Page:
@@ -83,6 +81,7 @@ def gate_page(summary: GateSummary, queue: list[Queued], pictures: dict[str, byt
         *_verdict(summary),
         _about_score(summary),
         *_about_answers(summary),
+        *_about_screen(summary),
         *_about_classes(classes),
     ]
     if summary.certified:
@@ -235,6 +234,20 @@ def _about_answers(summary: GateSummary) -> list[str]:
     return found
 
 
+def _about_screen(summary: GateSummary) -> list[str]:
+    if summary.screened_layers is None:
+        return []
+    text = f"Its screen for foreign images turns away {percent(summary.turned_away)} of these."
+    if not summary.screened_layers:
+        text += " The model shows no layers, so it sees only brightness, contrast and the like."
+    if tried := summary.foreign:
+        text += (
+            f" It accepted {tried.accepted:,} of {tried.images:,} unseen foreign examples, so at "
+            f"most {percent(tried.bound)} of such images get through."
+        )
+    return [text]
+
+
 def _about_classes(classes: list[ClassMisses]) -> list[str]:
     worst = max(classes, key=lambda row: row.miss_rate or 0)
     if not worst.misses:
@@ -279,32 +292,8 @@ def _queue(queue: list[Queued], pictures: dict[str, bytes]) -> list[Section]:
     tiles = []
     for row in queue:
         lines = [f"{row.prediction}? {percent(row.p_correct)}" if row.prediction else "no answer"]
-        if row.candidates:
-            lines.append("one of " + ", ".join(row.candidates[:_CANDIDATES_SHOWN]))
         if row.label is not None:
             lines.append(f"labelled {row.label}")
         tiles.append(Tile(pictures.get(row.image), row.image, lines))
     note = "The least trusted images, with the model's answer and the chance that it is right."
     return [Section("The review queue", [Gallery(note, [("", tiles)])])] if tiles else []
-
-
-def triage_page(summary: TriageSummary, queue: list[Queued], pictures: dict[str, bytes]) -> Page:
-    doubt = ", but drift makes that unreliable" if summary.drift else ""
-    findings = [
-        f"{percent(summary.coverage)} are accepted and the rest go to review, at "
-        f"{summary.passes_per_image:.2f} passes an image.",
-        f"The estimated accuracy of all answers is {percent(summary.estimated_accuracy)}{doubt}.",
-    ]
-    if isinstance(summary, CheckedTriage):
-        findings.append(
-            f"By the labels it is {percent(summary.accuracy)}, and {percent(summary.error)} "
-            f"of the accepted answers are wrong, against a limit of {percent(summary.max_error)}. "
-            f"AURC is {number(summary.aurc, 4)}; "
-            f"max softmax has {number(summary.baseline_aurc, 4)}."
-        )
-    if summary.sets_size is not None:
-        findings.append(f"An image has {summary.sets_size:.2f} candidate classes on average.")
-    cautions = summary.warnings + skipped(summary.unreadable)
-    return Page(
-        "Triage", f"{summary.images:,} images", findings, (), _queue(queue, pictures), cautions
-    )

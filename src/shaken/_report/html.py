@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 from shaken._report.page import Page, Plot
+from shaken._store.files import as_dict
 
 
 def _data_url(kind: str, content: bytes) -> str:
@@ -38,6 +39,7 @@ def to_html(pages: Sequence[Page]) -> str:
     environment.filters |= {
         "drawn": _drawn,
         "jpeg": lambda content: _data_url("jpeg", content),
+        "plain": as_dict,
         "kind": lambda part: type(part).__name__,
     }
     return environment.get_template("report.html").render(pages=pages)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from shaken._store.review import Queue
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -35,7 +37,7 @@ class Gallery:
     strips: Sequence[tuple[str, Sequence[Tile]]]
 
 
-Part = Table | Plot | Gallery
+Part = Table | Plot | Gallery | Queue
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class Observed:
     labels: Array
     classes: int
     features: Array | None = None  # what the model's head received
+    traits: Sequence[Array] = ()  # their looks, and what each screened layer gave
 
     def under(self, source: str | None) -> Evidence:
         return self.clean if source is None else self.shaken[source]

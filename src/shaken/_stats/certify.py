@@ -68,6 +68,11 @@ def accepted_at(log_odds: Array, cut: float | None) -> Array:
     return log_odds >= (math.inf if cut is None else cut)
 
 
+def past_the_screen(log_odds: Array, foreign: Array) -> Array:
+    """The scores that a cut is tested on and applied to."""
+    return np.where(foreign, -np.inf, log_odds)
+
+
 def candidate_cuts(log_odds: Array, most: int = _CUTS) -> Array:
     """From strict to lenient. Each lies between two scores, so float noise flips no tie."""
     ranked = np.sort(log_odds[np.isfinite(log_odds)])[::-1]

@@ -21,12 +21,14 @@ class Sets(Struct, frozen=True):
 
 
 def fit_sets(level: float, log_p_of_label: Array, repeated: Array, all_listed: bool) -> Sets:
-    """From images that no fit has seen. A label outside the shortlist has −inf.
+    """From images that no fit has seen. A label outside the shortlist has −inf,
+    and an image without a class NaN.
 
     A new image's label is as likely to rank anywhere among these n, so it falls below the k-th
     lowest with a chance of at most k / (n + 1).
     """
-    least = math.inf
+    in_a_class = ~np.isnan(log_p_of_label)
+    log_p_of_label, repeated, least = log_p_of_label[in_a_class], repeated[in_a_class], math.inf
     for values in (log_p_of_label[~repeated], log_p_of_label):
         rank = math.floor((len(values) + 1) * (1 - level) + 1e-9)
         least = min(least, float(np.sort(values)[rank - 1]) if rank else -math.inf)

@@ -39,6 +39,19 @@ class Repeats(Struct, frozen=True):
     coverage_if_traffic: float
 
 
+class ForeignExamples(Struct, frozen=True):
+    """Those of `--foreign` that no fit has seen."""
+
+    images: int
+    accepted: int
+    bound: float  # on the share of such images that gets through
+
+
+def foreign_examples(log_odds: Array, cut: float | None, confidence: float) -> ForeignExamples:
+    through = int(accepted_at(log_odds, cut).sum())
+    return ForeignExamples(len(log_odds), through, upper_bound(through, len(log_odds), confidence))
+
+
 class CutFigures(Struct, frozen=True, kw_only=True):
     certified: bool
     max_error: float
@@ -100,6 +113,8 @@ def _labels_needed(fitted: Judged | None, tested: Judged, promise: Promise) -> i
 def _class_misses(
     tested: Judged, accepted: Array, promise: Promise, names: Sequence[str]
 ) -> list[ClassMisses]:
+    in_a_class = tested.labels >= 0
+    tested, accepted = tested[in_a_class], accepted[in_a_class]
     images = np.bincount(tested.labels, minlength=len(names)).tolist()
     passed = np.bincount(tested.labels[accepted], minlength=len(names)).tolist()
     missed = np.bincount(tested.labels[accepted & tested.wrong], minlength=len(names)).tolist()

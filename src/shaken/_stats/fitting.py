@@ -12,6 +12,7 @@ from shaken._stats.evidence import POWERS, Evidence
 from shaken._stats.neighbours import Neighbours, held_out_nearness
 from shaken._stats.procedure import Procedure, Stage
 from shaken._stats.scores import FreeFusion, Fusion, MaxSoftmax, Pooled, Score
+from shaken._stats.screen import Screen, Screened
 from shaken._stats.split import FOLDS
 from shaken._stats.stopping import checkpoints, with_early_stops
 
@@ -39,6 +40,8 @@ class Fit:
     observed: Observed
     chosen: Candidate
     candidates: Sequence[Candidate]
+    screen: Screen | None = None
+    screened: Screened | None = None  # the observed images, held out
 
     @property
     def evidence(self) -> Evidence:

@@ -8,16 +8,17 @@ from msgspec.structs import asdict
 from scipy.special import expit
 
 from shaken._stats import Array
-from shaken._stats.certify import Judged, Promise, accepted_at, certify
+from shaken._stats.certify import Judged, Promise, accepted_at, certify, past_the_screen
 from shaken._stats.cut_figures import CutFigures
 from shaken._stats.evidence import Belief, Evidence
 from shaken._stats.fitting import Fit
 from shaken._stats.procedure import Outcome, Procedure
 from shaken._stats.ranking import Reliability, augrc, aurc, auroc, reliability, risk_coverage
 from shaken._stats.scores import VoteEntropy
+from shaken._stats.screen import Screened
 from shaken._stats.split import Parts
 from shaken._stats.stability import EntropyWindow, Line, regression, windows
-from shaken._stats.votes import entropy
+from shaken._stats.votes import NO_CLASS, entropy
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,20 @@ class Decided:
     evidence: Evidence
     outcome: Outcome
     repeated: Array  # a mask of copies, and of groups' other shots
+    screened: Screened
 
     @classmethod
     def by(
-        cls, procedure: Procedure, evidence: Evidence, labels: Array, repeated: Array | None = None
+        cls,
+        procedure: Procedure,
+        evidence: Evidence,
+        labels: Array,
+        screened: Screened | None,
+        repeated: Array | None = None,
     ) -> "Decided":
         mask = np.zeros(len(labels), bool) if repeated is None else repeated
-        return cls(procedure, labels, evidence, procedure(evidence), mask)
+        screened = screened or Screened.not_at_all(len(labels))
+        return cls(procedure, labels, evidence, procedure(evidence), mask, screened)
 
     @property
     def right(self) -> Array:
@@ -43,7 +51,8 @@ class Decided:
 
     @property
     def judged(self) -> Judged:
-        return Judged(self.outcome.log_odds, ~self.right, self.labels, self.repeated)
+        log_odds = past_the_screen(self.outcome.log_odds, self.screened.foreign)
+        return Judged(log_odds, ~self.right, self.labels, self.repeated)
 
     @property
     def belief(self) -> Belief:
@@ -51,23 +60,28 @@ class Decided:
 
     @property
     def log_p_of_label(self) -> Array:
-        """−inf for a label outside the shortlist."""
+        """−inf for a label outside the shortlist, and NaN where no class fits."""
         assert self.evidence.rivals is not None
         places = self.evidence.rivals.place_of(self.labels)
-        return np.where(places < 0, -np.inf, self.belief.log_p[np.arange(len(places)), places])
+        missing = np.where(self.labels == NO_CLASS, np.nan, -np.inf)
+        return np.where(places < 0, missing, self.belief.log_p[np.arange(len(places)), places])
 
     def without_repeats(self) -> "Decided":
         rows = ~self.repeated
-        return Decided.by(self.procedure, self.evidence[rows], self.labels[rows])
+        return Decided.by(
+            self.procedure, self.evidence[rows], self.labels[rows], self.screened[rows]
+        )
 
 
 def decided_parts(fit: Fit, parts: Parts) -> tuple[Decided, Decided]:
     """For a fit whose evidence covers all of `parts.used`."""
-    scouts, labels = np.arange(len(parts.used)) < len(parts.fitting), fit.observed.labels
-    return (
-        Decided.by(fit.procedure, fit.evidence[scouts], labels[scouts]),
-        Decided.by(fit.procedure, fit.evidence[~scouts], labels[~scouts], parts.repeated),
-    )
+    scouts = np.arange(len(parts.used)) < len(parts.fitting)
+
+    def decided(rows: Array, repeated: Array | None) -> Decided:
+        labels, screened = fit.observed.labels[rows], fit.screened and fit.screened[rows]
+        return Decided.by(fit.procedure, fit.evidence[rows], labels, screened, repeated)
+
+    return decided(scouts, None), decided(~scouts, parts.repeated)
 
 
 class RatedScore(Struct, frozen=True):
@@ -149,7 +163,7 @@ def best_answer(tested: Decided, promise: Promise) -> BestAnswer:
     belief, rivals = fresh.belief, fresh.evidence.rivals
     assert rivals is not None
     right = rivals.place_of(fresh.labels) == belief.choice
-    log_odds = np.where(np.isfinite(fresh.outcome.log_odds), belief.log_odds, -np.inf)
+    log_odds = np.where(np.isfinite(fresh.judged.log_odds), belief.log_odds, -np.inf)
     cut = certify(None, Judged(log_odds, ~right, fresh.labels), promise)
     coverage = float(accepted_at(log_odds, cut).mean())
     return BestAnswer(float(right.mean()), aurc(log_odds, right), coverage)

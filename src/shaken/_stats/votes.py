@@ -7,6 +7,7 @@ from shaken._stats import Array
 from shaken._stats.estimate import Estimate
 
 INVALID = -1  # the vote of a draw whose output isn't finite
+NO_CLASS = -2  # the label of an image that no class fits
 
 _CELLS_AT_ONCE = 2**22
 _COLLAPSE = 0.6

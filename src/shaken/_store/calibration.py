@@ -9,12 +9,15 @@ from scipy.special import expit
 
 from shaken._stats import Array
 from shaken._stats.candidates import Candidate
-from shaken._stats.certify import Judged, accepted_at
+from shaken._stats.certify import Judged, accepted_at, past_the_screen
+from shaken._stats.drift import sign_names
 from shaken._stats.gate_summary import Decided
 from shaken._stats.split import Parts, every_so_often
-from shaken._store.parquet import class_numbers, named_column
+from shaken._store.parquet import class_numbers, label_column, named_column
 
-LOG_P_OF_LABEL = "log_p_of_label"  # format 1 has none
+LOG_P_OF_LABEL = "log_p_of_label"  # format 1 has none of these
+FOREIGN = "foreign"
+SIGN = "sign/"
 
 
 def calibration_table(
@@ -37,6 +40,8 @@ def calibration_table(
 
     log_odds = np.append(fitted.outcome.log_odds, tested.outcome.log_odds)
     answers = np.append(fitted.outcome.answers, tested.outcome.answers)
+    foreign = np.append(fitted.screened.foreign, tested.screened.foreign)
+    signs = np.vstack([fitted.screened.signs, tested.screened.signs]).T
     tests = np.where(parts.repeated, "repeat", "certifying")
     part = np.append(np.full(len(parts.fitting), "fitting"), tests)
     return pa.table(
@@ -44,13 +49,15 @@ def calibration_table(
             "image": pa.array(ids, pa.string()),
             "hash": hashes,
             "part": column(part).fill_null("unused"),
-            "label": column(named_column(np.append(fitted.labels, tested.labels), names)),
+            "label": column(label_column(np.append(fitted.labels, tested.labels), names)),
             "prediction": column(named_column(answers, names)),
             "log_odds": column(log_odds),
             "p_correct": column(expit(log_odds)),
-            "accepted": column(accepted_at(log_odds, cut)),
+            "accepted": column(accepted_at(past_the_screen(log_odds, foreign), cut)),
+            FOREIGN: column(foreign),
             LOG_P_OF_LABEL: column(np.append(fitted.log_p_of_label, tested.log_p_of_label)),
             **{candidate.name: column(candidate.held_out) for candidate in candidates},
+            **{SIGN + name: column(signs[at]) for at, name in enumerate(sign_names(len(signs)))},
         }
     )
 
@@ -74,9 +81,14 @@ def table_parts(table: pa.Table) -> tuple[pa.Table, pa.Table]:
 def judged_rows(rows: pa.Table, names: Sequence[str]) -> Judged:
     labels = class_numbers(rows["label"], names)
     wrong = class_numbers(rows["prediction"], names) != labels
-    return Judged(np.asarray(rows["log_odds"]), wrong, labels, np.asarray(rows["part"]) == "repeat")
+    log_odds = np.asarray(rows["log_odds"])
+    if FOREIGN in rows.column_names:
+        log_odds = past_the_screen(log_odds, np.asarray(rows[FOREIGN]))
+    return Judged(log_odds, wrong, labels, np.asarray(rows["part"]) == "repeat")
 
 
 def with_cut(table: pa.Table, cut: float | None) -> pa.Table:
     accepted = pc.greater_equal(table["log_odds"], np.inf if cut is None else cut)
+    if FOREIGN in table.column_names:
+        accepted = pc.and_not(accepted, table[FOREIGN])
     return table.set_column(table.column_names.index("accepted"), "accepted", accepted)

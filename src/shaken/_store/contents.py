@@ -24,7 +24,7 @@ from shaken._store.parquet import parquet_bytes, read_parquet
 REPORT = "report.html"
 
 _PICTURES = "pictures.parquet"
-_ARRAYS = "neighbours.safetensors"
+_ARRAYS = "arrays.safetensors"
 _TABLES = {
     "audit": "images.parquet",
     "gate": "calibration.parquet",
@@ -37,7 +37,11 @@ class Contents(Generic[AnyManifest]):
     manifest: AnyManifest
     table: pa.Table
     pictures: dict[str, bytes]  # JPEG files, by the images' names
-    arrays: Arrays = field(default_factory=dict)  # a gate's neighbours
+    arrays: Arrays = field(default_factory=dict)  # a gate's, each named PART/NAME
+
+    def arrays_of(self, part: str) -> Arrays:
+        start = part + "/"
+        return {n.removeprefix(start): v for n, v in self.arrays.items() if n.startswith(start)}
 
     def write(self, folder: Path, report: str) -> None:
         pictures = {

@@ -4,6 +4,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from shaken._stats.audit_summary import Level
 from shaken._stats.conformal import Sets
+from shaken._stats.cut_figures import ForeignExamples
 from shaken._stats.gate_summary import GateFigures
 from shaken._stats.procedure import Procedure
 from shaken._store.audit import Ladders
@@ -12,6 +13,8 @@ from shaken._store.identity import RunIdentity
 from shaken._store.manifest import Manifest
 from shaken._store.model import Origin
 from shaken._store.running import FastPath
+
+NEIGHBOURS, SCREEN, EXAMPLES = "neighbours", "screen", "examples"  # the parts of its arrays
 
 
 class GateIdentity(RunIdentity, frozen=True, kw_only=True):
@@ -27,6 +30,7 @@ class GateIdentity(RunIdentity, frozen=True, kw_only=True):
     precision: str
     answer: str = "model"
     sets: float | None = None
+    foreign: str | None = None
     noise_behaviour: Response | UnsetType = UNSET
 
 
@@ -45,6 +49,9 @@ class GateSummary(GateFigures, frozen=True, kw_only=True):
     fitted: bool = True  # whether the fitting images shaped the score, or only chose its views
     views: list[str] = []
     sets: Sets | None = None
+    screened_layers: list[str] | None = None  # None where it has no screen
+    turned_away: float | None = None  # by the screen, of the certifying images that have a class
+    foreign: ForeignExamples | None = None
 
 
 class GateSetting(Level, frozen=True, kw_only=True):
@@ -74,6 +81,7 @@ class GateRecord(GateSearch, frozen=True, kw_only=True):
     settings: list[GateSetting]  # one noise, or fixed views in their order
     model: GateModel
     queue: list[str]  # the images that the report shows
+    ordinary: list[str] = []  # and some to show beside images that have drifted
     key: str  # covers all that decides its passes, and names a triage's saved work
 
 
@@ -94,6 +102,25 @@ class BegunTriage(Manifest[TriageIdentity], frozen=True, kw_only=True, tag="tria
     pass
 
 
+class Change(Struct, frozen=True):
+    """One way in which new images differ from the calibration's."""
+
+    what: str  # in words, such as "darker"
+    size: float  # the shift of their mean rank, up to 0.5, or the growth of a class's share
+    examples: list[str]
+
+
+class Drift(Struct, frozen=True):
+    """What a running gate has seen since it was opened or reset."""
+
+    images: int = 0
+    lapsed: bool = False
+    lapsed_after: int | None = None  # so many images
+    changes: list[Change] = []
+    message: str | None = None
+    pictures: list[bytes] = []  # small JPEG files of images that show it
+
+
 class TriageSummary(Struct, frozen=True, kw_only=True):
     data: str
     images: int
@@ -109,6 +136,10 @@ class TriageSummary(Struct, frozen=True, kw_only=True):
     warnings: list[str]
     fast_paths: list[FastPath]
     sets_size: float | None = None
+    changes: list[Change] = []
+    foreign: int = 0
+    spot_checks: int = 0
+    all_reviewed: bool = False  # for drift
 
 
 class CheckedTriage(TriageSummary, frozen=True, kw_only=True):

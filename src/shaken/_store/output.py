@@ -17,6 +17,7 @@ from shaken._store.tables import STANDARD_STREAM, csv_line
 AddRows = Callable[[Iterable[Iterable[object]]], None]
 
 REPORT_MARK = b"<title>shaken: "
+DECISIONS_MARK = b"image,label,p_correct,accepted,entropy,passes"
 
 
 def is_plain_file(path: Path) -> bool:
@@ -28,35 +29,41 @@ def _checksums_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.shaken")
 
 
-def require_replaceable(path: Path, mark: bytes) -> None:
+def require_replaceable(path: Path, mark: bytes | None) -> None:
     """It must be our output of the same kind, known by `mark`: a table's header, or a title.
 
-    Format 1 kept no checksum, so there the mark alone decides.
+    Format 1 kept no checksum, so there the mark alone decides. A kind without a mark is younger.
     """
     if path.is_dir():
         raise ShakenError(f"{path} is a folder. Name a file.")
     if not path.is_file() or not path.stat().st_size:
         return
     with writing(path):
-        with path.open("rb") as file:
-            start = file.read(len(mark) + 1000)
-        is_header = mark.endswith(b"\n")
-        if not (start.startswith(mark) if is_header else mark in start):
-            raise ShakenError(f"{path} already holds something else. Name another file.")
         known = _checksums_of(path)
+        if not (known.exists() if mark is None else _has_mark(path, mark)):
+            raise ShakenError(f"{path} already holds something else. Name another file.")
         if known.exists() and checksum_of(path).encode() not in known.read_bytes():
             raise changed_since_written(path)
 
 
+def _has_mark(path: Path, mark: bytes) -> bool:
+    with path.open("rb") as file:
+        start = file.read(len(mark) + 1000)
+    # Options add columns to decisions. Without a checksum, they may be somebody's own.
+    if mark.startswith(DECISIONS_MARK) and _checksums_of(path).exists():
+        return start.startswith(DECISIONS_MARK)
+    return start.startswith(mark) if mark.endswith(b"\n") else mark in start
+
+
 @contextmanager
-def _only_writer(path: Path, mark: bytes) -> Iterator[None]:
+def _only_writer(path: Path, mark: bytes | None) -> Iterator[None]:
     with locked(path, path.with_name(f".{path.name}.lock")):
         require_replaceable(path, mark)
         yield
 
 
 @contextmanager
-def replacing_own(path: Path, mark: bytes) -> Iterator[Path]:
+def replacing_own(path: Path, mark: bytes | None) -> Iterator[Path]:
     """Yield a scratch path, which takes the place of `path` once the block ends well."""
     with _only_writer(path, mark), staged(path) as scratch:
         yield scratch

@@ -19,6 +19,7 @@ IMAGE_COLUMNS = (
 )  # fmt: skip
 LABEL_COLUMNS = ("label", "labels", "class", "classes", "classname", "category", "target")
 STANDARD_STREAM = "-"
+NONE = "none"  # the label that says that no class fits, unless the model has such a class
 
 _SEPARATORS = (",", ";", "\t", "|")
 _MOST_LINES_ABOVE_HEADER = 50

@@ -1,5 +1,6 @@
 """A job's model, data and output, each opened once, when it is first needed."""
 
+import copy
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -33,6 +34,7 @@ from shaken._noise.trials import response_of
 from shaken._progress import duration, say
 from shaken._stats import Array
 from shaken._stats.bounds import binomial_p
+from shaken._stats.votes import NO_CLASS
 from shaken._store.behaviour import Response
 from shaken._store.contents import REPORT
 from shaken._store.files import Arrays, Location
@@ -46,6 +48,7 @@ from shaken._store.output import (
     work_beside,
 )
 from shaken._store.running import Precision
+from shaken._store.tables import NONE
 from shaken._workspace.cluster import cluster
 from shaken._workspace.options import MOST_VOTES, DataOptions, RunOptions
 from shaken._workspace.runner import Workers, gather, run_blocks, run_here
@@ -97,7 +100,7 @@ class Workspace:
         self.data_name = describe_data(data)
         self.unreadable: dict[int, str] = {}  # by row, with the reasons
         self.one_size = False  # whether an image of another input size counts as unreadable
-        self._model, self._data, self._form = model, data, form
+        self._model, self.data, self._form = model, data, form
         self._closing = ExitStack()
         self._blocks: Path | None = None
         self._resumed = self._was_finished = False
@@ -114,7 +117,7 @@ class Workspace:
 
     @cached_property
     def images(self) -> Images:
-        return self.options.data.open(self._data)
+        return self.options.data.open(self.data)
 
     @cached_property
     def loaded(self) -> Loaded:
@@ -157,6 +160,16 @@ class Workspace:
     @property
     def classes(self) -> Classes:
         return self._matched[1]
+
+    def leave_out_classless(self) -> None:
+        """For jobs that measure accuracy, which an image without a class can't have."""
+        if self.targets is None or not (classless := self.targets == NO_CLASS).any():
+            return
+        if classless.all():
+            raise ShakenError(f"Every image is labelled {NONE!r}. Pass --labels none.")
+        warn(f"{classless.sum():,} images are labelled {NONE!r}, and are left out.")
+        self.images = self.images.take(np.flatnonzero(~classless))
+        self._matched = self.targets[~classless], self.classes
 
     def model_identity(self, sketches: bool = True) -> ModelIdentity:
         """Without `sketches` it holds nothing of the images, and compares across data sets."""
@@ -258,6 +271,12 @@ class Workspace:
     def run(self, title: str, reducer: Reducer, rows: Rows | None = None, name: str = "") -> Arrays:
         """As `stream`, with all blocks' arrays joined."""
         return gather(self.stream(title, reducer, rows, name))
+
+    def on(self, images: Images) -> Self:
+        """The same model, folder and workers, for other images."""
+        other = copy.copy(self)
+        other.images, other.unreadable = images, {}
+        return other
 
     def drop(self, state: Arrays, broken: Array) -> Arrays:
         """`state` without the images that the clean model has no finite answer for."""

@@ -58,6 +58,7 @@ def _noises_like(like: Audit, asked: Asked | None, sigma: Numbers | None) -> Ask
 def plan_audit(work: Workspace, request: Request) -> tuple[list[Setting], AuditManifest]:
     """Claim the folder, and settle the settings and the precision. Saved work keeps its own."""
     criteria = parse_criteria(request.fail_if, labelled=work.images.labels is not None)
+    work.leave_out_classless()
     identity = work.identity()
     earlier = work.claim(AuditManifest, identity)
 

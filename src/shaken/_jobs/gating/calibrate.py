@@ -30,6 +30,7 @@ def calibrate(
     confidence: float = 0.95,
     answer: str = "model",
     sets: float | None = None,
+    foreign: object = None,
     score: str | None = None,
     passes: float | None = None,
     group: object = None,
@@ -60,6 +61,8 @@ def calibrate(
         answer: "model" keeps the model's own class. "best" lets the views and the image's
             neighbours change it, which accepts more.
         sets: Also give each image candidate classes, which hold its true one this often.
+        foreign: Images that must be refused. Half of them fit the screen, and the others bound
+            the share that gets through.
         score: Use this score, such as "max-softmax", "entropy" or "fusion:views:0.2".
         passes: The most passes an image may cost on average. By default 3, but a forced
             "entropy", "probability" or "margin" gets all its draws.
@@ -75,18 +78,20 @@ def calibrate(
     options = Options(DataOptions(labels, split, limit, seed, strict), run, model_options)
 
     with Workspace(model, data, options, out, BegunGate) as work:
-        steps = Calibration(work, limits, search, group, data)
+        steps = Calibration(work, limits, search, group, foreign)
         parts = split_images(steps.readable.hashes, steps.readable.groups, search.needs, seed)
         steps.narrow(parts)
         if parts.fits_a_score:
             # All that shapes the score sees the fitting images only.
             fit = fit_gate(steps.observe(parts.fitting, features=True), parts.folds, search.wish)
-            fitted = Decided.by(fit.procedure, fit.evidence, fit.observed.labels)
+            fit = steps.screened(fit, parts)
+            fitted = Decided.by(fit.procedure, fit.evidence, fit.observed.labels, fit.screened)
             # The very procedure that will run on new images is what gets certified.
             tested = steps.decide(parts, fit)
             cut = certify(fitted.judged, tested.judged, steps.promise)
         else:
             fit = unfitted_gate(steps.observe(parts.used), search.wish, steps.views_suit)
+            fit = steps.screened(fit, parts)
             fitted, tested = decided_parts(fit, parts)
             cut = certify(None, tested.judged, steps.promise)
         return recorded_gate(steps, parts, fit, fitted, tested, cut).written_to(work.out)

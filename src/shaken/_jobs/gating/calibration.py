@@ -9,9 +9,12 @@ from shaken._data.images import Rows
 from shaken._data.truth import require_joinable
 from shaken._engine.engine import Cell
 from shaken._errors import ShakenError, warn
+from shaken._jobs.gating.bias import warn_of_a_queue
 from shaken._jobs.gating.limits import Limits
 from shaken._jobs.gating.observing import HEAD_FEATURES, Decide, Observe, evidence_of, in_turn
 from shaken._jobs.gating.request import Search
+from shaken._jobs.gating.screening import Examples, open_examples, with_screen
+from shaken._jobs.gating.traits import screened_layers
 from shaken._models.taps import FEATURES
 from shaken._noise.fixed_views import FIXED_VIEWS
 from shaken._noise.kinds import Noise
@@ -47,7 +50,7 @@ class Readable:
 
 class Calibration:
     def __init__(
-        self, work: Workspace, limits: Limits, search: Search, group: object, data: object
+        self, work: Workspace, limits: Limits, search: Search, group: object, foreign: object
     ) -> None:
         """Claims the folder, and makes one clean pass over all images."""
         self.work, self.search = work, search
@@ -55,15 +58,21 @@ class Calibration:
             raise ShakenError(
                 "Calibration needs labels. Use one folder a class, or pass --labels FILE."
             )
-        tables = [work.options.data.labels, data]
+        tables = [work.options.data.labels, work.data]
         groups = None if group is None else read_groups(group, work.images, tables)
         self.promise = limits.promise(work.classes)
         if search.sets is not None:
             require_joinable(work.classes.ids)
         self._asked = search.noises(work.probed.has_weights)
         dtype = work.choose_precision([]).dtype
+        examples = None if foreign is None else open_examples(foreign, work.options.data.seed)
         self.identity = search.identity(
-            work.identity(groups), self.promise, self._asked, self._noise_behaviour(), dtype
+            work.identity(groups),
+            self.promise,
+            self._asked,
+            self._noise_behaviour(),
+            dtype,
+            None if examples is None else examples.fingerprint(),
         )
         work.one_size = True
         earlier = work.claim(BegunGate, self.identity)
@@ -72,6 +81,7 @@ class Calibration:
         self.views_suit = False
         self._begin()
         self.readable = self._read(groups)
+        self.examples = None if examples is None else Examples(work, examples, self.readable.hashes)
 
     def _noise_behaviour(self) -> Response:
         rows, tolerance = list[list[float]](), 0.0
@@ -91,6 +101,7 @@ class Calibration:
         state = work.drop(state, evidence_of(state).answers == INVALID)
         rows, hashes, trained_on = state["rows"], state["hashes"], work.loaded.trained_on
         work.warn_if_at_chance(rows, evidence_of(state).answers)
+        warn_of_a_queue(work, evidence_of(state).clean["log_odds"])
         if trained_on is not None and int(trained_on, 16) % 2**64 == hashes.view("u8").sum():
             warn(
                 "The model was trained on these very images, so the guarantee will not hold for "
@@ -153,13 +164,19 @@ class Calibration:
         """All the passes that were kept, on these images."""
         tap = self.work.probed.taps.get(FEATURES)
         shows_features = tap is not None and tap.width <= MOST_FEATURES
-        return self._observe("Shaking", places, self._sources, features and shows_features)
+        layers = screened_layers(self.work.probed)
+        return self._observe("Shaking", places, self._sources, features and shows_features, layers)
 
     def _observe(
-        self, title: str, places: Array, sources: Sources, features: bool = False
+        self,
+        title: str,
+        places: Array,
+        sources: Sources,
+        features: bool = False,
+        layers: Sequence[str] | None = None,
     ) -> Observed:
         cells = _all_cells(sources)
-        reducer = Observe(_settings_of(cells), cells, self.search.shortlist, features)
+        reducer = Observe(_settings_of(cells), cells, self.search.shortlist, features, layers)
         rows, name = self.readable.rows[places], title.split()[0].lower()
         state = self.work.run(title, reducer, rows, name)
         return Observed(
@@ -168,17 +185,26 @@ class Calibration:
             self.readable.labels[places],
             len(self.work.classes),
             state[HEAD_FEATURES] if features else None,
+            reducer.traits(state),
         )
+
+    def screened(self, fit: Fit, parts: Parts) -> Fit:
+        """With a screen from the same images as the fit."""
+        readable, few = self.readable, not parts.fits_a_score
+        units = readable.hashes if readable.groups is None else readable.groups
+        own = units[parts.used if few else parts.fitting]
+        return with_screen(fit, screened_layers(self.work.probed), own, self.examples, few)
 
     def reducer(self, fit: Fit) -> Decide:
         cells = [] if fit.chosen.source is None else self._sources[fit.chosen.source]
-        return Decide(fit.procedure, _settings_of(cells), fit.neighbours)
+        return Decide(fit.procedure, _settings_of(cells), fit.neighbours, fit.screen)
 
     def decide(self, parts: Parts, fit: Fit) -> Decided:
         decide, rows = self.reducer(fit), self.readable.rows[parts.certifying]
         state = self.work.run("Certifying", decide, rows, f"certifying-{decide.key}")
         labels = self.readable.labels[parts.certifying]
-        return Decided.by(fit.procedure, decide.evidence(state), labels, parts.repeated)
+        evidence, screened = decide.evidence(state), decide.screened(state)
+        return Decided.by(fit.procedure, evidence, labels, screened, parts.repeated)
 
 
 def _all_cells(sources: Sources) -> list[Cell]:

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from shaken._jobs.result import Result
-from shaken._report.gate import Queued, triage_page
 from shaken._report.page import Page
+from shaken._report.triage import Shown, triage_page
 from shaken._stats import Array
 from shaken._store.gate import TriageSummary
 
@@ -27,9 +27,12 @@ class _Columns(NamedTuple):
 class Decision(_Columns):
     """An unreadable image has no label and no `p_correct`; one that wasn't shaken, no entropy.
 
-    It unpacks into six values. A gate made with `sets` also gives `candidates`.
+    It unpacks into six values. `reason` says why it goes to review, `spot_check` whether it was
+    drawn for one, and a gate made with `sets` also gives `candidates`.
     """
 
+    reason: str | None = None
+    spot_check: bool = False
     candidates: list[str] | None = None
 
 
@@ -44,8 +47,11 @@ class Decisions(Result):
     entropy: Array
     passes: Array
     _figures: TriageSummary | None = None  # None for a part of a triage that still runs
-    _pictures: dict[str, bytes] = field(default_factory=dict)
+    _shown: Shown = field(default_factory=Shown)
     candidates: list[list[str]] | None = None  # from a gate made with `sets`
+    reason: list[str | None] | None = None
+    spot_check: Array | None = None  # where a share was asked for
+    _explained: bool = False
 
     def __len__(self) -> int:
         return len(self.image)
@@ -56,7 +62,7 @@ class Decisions(Result):
     def __getitem__(self, key: int | str) -> Any:
         """An image's `Decision` by its position, or a whole field by its name."""
         if isinstance(key, str):
-            return {name: getattr(self, name) for name in self.columns}[key]
+            return {name: getattr(self, name) for name in (*self.columns, "reason")}[key]
         decision = Decision(
             self.image[key],
             self.label[key],
@@ -65,12 +71,14 @@ class Decisions(Result):
             _or_none(self.entropy[key]),
             int(self.passes[key]),
         )
+        decision.reason = None if self.reason is None else self.reason[key]
+        decision.spot_check = self.spot_check is not None and bool(self.spot_check[key])
         decision.candidates = None if self.candidates is None else self.candidates[key]
         return decision
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return columns(self.candidates is not None)
+        return columns(self._explained, self.spot_check is not None, self.candidates is not None)
 
     @property
     def _summary(self) -> TriageSummary:
@@ -87,15 +95,12 @@ class Decisions(Result):
         return list(reviewed[order[:most]].tolist())
 
     def page(self) -> Page:
-        least = [self[at] for at in self.queue(len(self._pictures) or 24)]
-        queue = [
-            Queued(each.image, each.label, each.p_correct, None, each.candidates) for each in least
-        ]
-        return triage_page(self._summary, queue, self._pictures)
+        return triage_page(self._summary, self._shown)
 
 
-def columns(with_sets: bool) -> tuple[str, ...]:
-    return (*Decision._fields, "candidates") if with_sets else Decision._fields
+def columns(explained: bool, spot_checked: bool, with_sets: bool) -> tuple[str, ...]:
+    more = {"reason": explained, "spot_check": spot_checked, "candidates": with_sets}
+    return (*Decision._fields, *(name for name, wanted in more.items() if wanted))
 
 
 def _or_none(value: float) -> float | None:

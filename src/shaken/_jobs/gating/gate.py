@@ -1,31 +1,39 @@
 """A calibrated gate. Reading one for its report needs no torch; calling it does."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shaken._data.classes import Classes, match_labels
+from shaken._data.images import Labels, Rows
 from shaken._jobs.gating.decisions import Decisions
+from shaken._jobs.gating.seen import Handling
 from shaken._jobs.result import Stored
 from shaken._report.gate import Queued, gate_page
 from shaken._report.page import Page
 from shaken._store.contents import Contents
-from shaken._store.gate import GateManifest, GateSummary
+from shaken._store.gate import Drift, GateManifest, GateModel, GateSummary
 from shaken._workspace.options import RunOptions
 
 if TYPE_CHECKING:
     from shaken._jobs.gating.running import RunningGate
+
+Callback = TypeVar("Callback", bound=Callable[[Drift], object])
 
 
 class Gate(Stored[GateManifest]):
     """The result of `shaken.calibrate`. Call it on images, from any number of threads.
 
     Its table has a row for each calibration image, with each candidate's cross-validated score.
+    With `on_drift` set to "review", it accepts nothing while its guarantee has lapsed.
     """
 
     def __init__(self, stored: Contents[GateManifest], running: "RunningGate | None" = None):
         super().__init__(stored)
         self.record = stored.manifest.record
+        self.on_drift = "warn"
         self._running = running
 
     @property
@@ -39,11 +47,27 @@ class Gate(Stored[GateManifest]):
 
     def with_record(self, stored: Contents[GateManifest]) -> "Gate":
         """The same procedure on the same model, with another promise."""
-        return Gate(stored, None if self._running is None else self._running.with_record(stored))
+        gate = Gate(stored, None if self._running is None else self._running.with_record(stored))
+        gate.on_drift = self.on_drift
+        return gate
 
-    def __call__(self, images: object) -> Decisions:
-        """Decide on one image or many: PIL images, paths, arrays, tensors, or any other data."""
-        return self.running(images)
+    def __call__(self, images: object, *, spot_check: float | None = None) -> Decisions:
+        """Decide on one image or many: PIL images, paths, bytes, arrays, or any other data."""
+        return self.running(images, Handling(self.on_drift, spot_check))
+
+    @property
+    def drift(self) -> Drift:
+        """Whether the images so far have differed from the calibration's. A lapse stays."""
+        return self.running.watch.state
+
+    def when_drifted(self, callback: Callback) -> Callback:
+        """Call this with `drift` when the guarantee lapses, in the thread that noticed."""
+        self.running.watch.callbacks.append(callback)
+        return callback
+
+    def reset_drift(self) -> None:
+        """Forget the images so far, once the cause is mended."""
+        self.running.watch.reset()
 
     @property
     def _summary(self) -> GateSummary:
@@ -75,3 +99,10 @@ class Gate(Stored[GateManifest]):
             for row in rows.select(["image", "prediction", "p_correct", "label"]).to_pylist()
         ]
         return gate_page(self._summary, queue, self.contents.pictures)
+
+
+def as_targets(labels: Labels, model: GateModel) -> Rows:
+    """The gate knows the classes as calibration did: by their names, or else by number."""
+    by_name = model.named or labels.numbers is None
+    classes = Classes(model.classes, model.aliases) if by_name else None
+    return match_labels(labels, classes, len(model.classes))[0]

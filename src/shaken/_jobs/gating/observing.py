@@ -1,14 +1,16 @@
 """The gate's reducers: all candidates' evidence for fitting, and the chosen procedure itself."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from shaken._engine.blocks import Block
 from shaken._engine.engine import LOGITS, Cell, Engine
 from shaken._engine.task import Reducer
+from shaken._jobs.gating.traits import traits_of
 from shaken._models.taps import FEATURES
 from shaken._noise.settings import Setting
 from shaken._stats import Array
@@ -26,11 +28,13 @@ from shaken._stats.evidence import (
 )
 from shaken._stats.neighbours import Neighbours
 from shaken._stats.procedure import Procedure
+from shaken._stats.screen import Screen, Screened
 from shaken._store.files import Arrays, encoded
 
 CLEAN = Cell().name
 HEAD_FEATURES = f"{CLEAN}/{FEATURES}"
 _SHORTLIST, _NEARNESS = f"{CLEAN}/shortlist", f"{CLEAN}/nearness"
+_TRAITS, _SIGNS, _FOREIGN = f"{CLEAN}/traits", f"{CLEAN}/signs", f"{CLEAN}/foreign"
 
 
 def in_turn(settings: Sequence[Setting], draws: int) -> list[Cell]:
@@ -43,16 +47,20 @@ def _glance_name(cell: Cell) -> str:
 
 
 def _see_clean(
-    engine: Engine, block: Block, state: Arrays, shortlist: int, features: bool
-) -> Array | None:
-    """Returns the head's features, if they are asked for."""
-    outputs = engine.inspect(block, Cell(), [FEATURES] if features else [])
+    engine: Engine, block: Block, state: Arrays, shortlist: int, taps: Collection[str]
+) -> dict[str, torch.Tensor]:
+    """Returns these outputs of the pass."""
+    outputs = engine.inspect(block, Cell(), taps)
     logits = outputs[LOGITS].cpu().numpy()
     state[CLEAN] = as_matrix(sight(logits, None, engine.probed.reading.independent))
     if shortlist:
         state[_SHORTLIST] = shortlist_of(logits, shortlist)
         state[_glance_name(Cell())] = as_matrix(glance(logits, state[_SHORTLIST]))
-    return outputs[FEATURES].cpu().numpy() if features else None
+    return outputs
+
+
+def _taps(features: bool, layers: Sequence[str] | None) -> set[str]:
+    return {*(layers or ()), *([FEATURES] if features else [])}
 
 
 def _see_shaken(
@@ -105,20 +113,30 @@ class Observe(Reducer):
     cells: Sequence[Cell] = ()
     shortlist: int = 0
     features: bool = False
+    layers: Sequence[str] | None = None  # whose traits are kept, after the looks
 
     def bytes_an_image(self, classes: int) -> int:
         return 8 * (self.shortlist + 3) * len(self.cells)
 
     def __call__(self, engine: Engine, block: Block, state: Arrays) -> Iterator[float]:
         needed = {CLEAN: True, _SHORTLIST: self.shortlist, HEAD_FEATURES: self.features}
+        needed[f"{_TRAITS}/0"] = self.layers is not None
         if any(wanted and name not in state for name, wanted in needed.items()):
-            features = _see_clean(engine, block, state, self.shortlist, self.features)
-            if features is not None:
-                state[HEAD_FEATURES] = features
+            taps = _taps(self.features, self.layers)
+            outputs = _see_clean(engine, block, state, self.shortlist, taps)
+            if self.features:
+                state[HEAD_FEATURES] = outputs[FEATURES].cpu().numpy()
+            if self.layers is not None:
+                for at, values in enumerate(traits_of(block.pixels, outputs, self.layers)):
+                    state[f"{_TRAITS}/{at}"] = values.contiguous().numpy()
             yield 0.0
         done = sum(_glance_name(cell) in state for cell in self.cells)
         for at, _ in enumerate(_see_shaken(engine, block, self.cells, state), done + 1):
             yield at / len(self.cells)
+
+    def traits(self, state: Arrays) -> list[Array]:
+        count = 0 if self.layers is None else 1 + len(self.layers)
+        return [state[f"{_TRAITS}/{at}"] for at in range(count)]
 
 
 @dataclass(frozen=True)
@@ -128,18 +146,30 @@ class Decide(Reducer):
     procedure: Procedure
     settings: Sequence[Setting]
     neighbours: Neighbours | None
+    screen: Screen | None
+
+    @property
+    def taps(self) -> set[str]:
+        return _taps(self.neighbours is not None, self.screen.layers if self.screen else None)
 
     @property
     def key(self) -> str:
         """Saved work holds only the rows that one procedure shook, and serves no other."""
-        return hashlib.sha256(encoded(self.procedure)).hexdigest()[:12]
+        digest = hashlib.sha256(encoded(self.procedure))
+        for values in self.screen.arrays.values() if self.screen else ():
+            digest.update(values.tobytes())
+        return digest.hexdigest()[:12]
 
     def __call__(self, engine: Engine, block: Block, state: Arrays) -> Iterator[float]:
         if CLEAN not in state:
-            neighbours, shortlist = self.neighbours, self.procedure.shortlist
-            features = _see_clean(engine, block, state, shortlist, neighbours is not None)
-            if neighbours is not None and features is not None:
-                state[_NEARNESS] = neighbours.nearness(features, state[_SHORTLIST])
+            outputs = _see_clean(engine, block, state, self.procedure.shortlist, self.taps)
+            if self.neighbours is not None:
+                features = outputs[FEATURES].cpu().numpy()
+                state[_NEARNESS] = self.neighbours.nearness(features, state[_SHORTLIST])
+            if self.screen is not None:
+                traits = traits_of(block.pixels, outputs, self.screen.layers)
+                screened = self.screen(torch.cat(traits, 1).numpy())
+                state[_SIGNS], state[_FOREIGN] = screened.signs, screened.foreign
             yield 0.0
         rows, stages = np.arange(len(block)), self.procedure.stages
         for at, stage in enumerate(stages):
@@ -156,3 +186,8 @@ class Decide(Reducer):
 
     def evidence(self, state: Arrays) -> Evidence:
         return evidence_of(state, in_turn(self.settings, self.procedure.stages[-1].draws))
+
+    def screened(self, state: Arrays) -> Screened:
+        if self.screen is None:
+            return Screened.not_at_all(len(state[CLEAN]))
+        return Screened(state[_SIGNS], state[_FOREIGN])

@@ -17,11 +17,11 @@ from shaken._report.gate import gate_cautions
 from shaken._stats import Array
 from shaken._stats.certify import Promise, certify
 from shaken._stats.conformal import Sets, fit_sets
-from shaken._stats.cut_figures import cut_figures
+from shaken._stats.cut_figures import cut_figures, foreign_examples
 from shaken._store.calibration import LOG_P_OF_LABEL, judged_rows, table_parts, with_cut
 from shaken._store.contents import Contents, read_contents
 from shaken._store.files import Location
-from shaken._store.gate import GateManifest, GateRecord, GateSummary
+from shaken._store.gate import EXAMPLES, GateManifest, GateRecord, GateSummary
 
 
 def recalibrate(
@@ -49,6 +49,9 @@ def recalibrate(
     summary = replace(record.summary, **asdict(cut_figures(fitted, tested, cut, promise, names)))
     if sets is not None:
         summary = replace(summary, sets=_sets(sets, record, certifying, tested.repeated))
+    if summary.foreign is not None:
+        tried = stored.arrays_of(EXAMPLES)["log_odds"]
+        summary = replace(summary, foreign=foreign_examples(tried, cut, promise.confidence))
     for caution in gate_cautions(summary):
         warn(caution)
 

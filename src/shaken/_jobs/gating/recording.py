@@ -14,17 +14,29 @@ from shaken._report.gate import gate_cautions
 from shaken._stats import Array
 from shaken._stats.certify import accepted_at
 from shaken._stats.conformal import Sets, fit_sets
-from shaken._stats.cut_figures import cut_figures
+from shaken._stats.cut_figures import cut_figures, foreign_examples
 from shaken._stats.fitting import Fit
 from shaken._stats.gate_summary import Decided, best_answer, gate_figures
+from shaken._stats.neighbours import Neighbours
+from shaken._stats.screen import Screen
 from shaken._stats.split import Parts
+from shaken._stats.votes import NO_CLASS
 from shaken._store.calibration import calibration_table
 from shaken._store.contents import Contents
-from shaken._store.files import encoded
-from shaken._store.gate import GateManifest, GateModel, GateRecord, GateSetting, GateSummary
+from shaken._store.files import Arrays, encoded
+from shaken._store.gate import (
+    EXAMPLES,
+    NEIGHBOURS,
+    SCREEN,
+    GateManifest,
+    GateModel,
+    GateRecord,
+    GateSetting,
+    GateSummary,
+)
 from shaken._workspace.workspace import Workspace
 
-_QUEUE = 24
+_QUEUE, _ORDINARY = 24, 6
 
 
 def recorded_gate(
@@ -32,9 +44,14 @@ def recorded_gate(
 ) -> Gate:
     work, readable, decide = steps.work, steps.readable, steps.reducer(fit)
     summary = _summary(steps, parts, fit, fitted, tested, cut)
+    arrays = _named(NEIGHBOURS, fit.neighbours) | _named(SCREEN, fit.screen)
+    if steps.examples is not None:
+        tried = arrays[f"{EXAMPLES}/log_odds"] = steps.examples.log_odds(decide)
+        summary = replace(summary, foreign=foreign_examples(tried, cut, summary.confidence))
     for caution in gate_cautions(summary):
         warn(caution)
     queue = readable.rows[parts.certifying[_least_trusted(tested, cut)]].tolist()
+    ordinary = readable.rows[parts.certifying[_ordinary(tested)]].tolist()
     identity = work.with_pixels(steps.identity, readable.hashes)
     settings = [_described(work, setting) for setting in decide.settings]
     record = GateRecord(
@@ -45,14 +62,15 @@ def recorded_gate(
         ladders=steps.ladders,
         model=_model_of(work),
         queue=[work.images.ids[row] for row in queue],
-        key=hashlib.sha256(encoded([identity, fit.procedure, settings])).hexdigest(),
+        ordinary=[work.images.ids[row] for row in ordinary],
+        key=hashlib.sha256(encoded([identity, decide.key, settings])).hexdigest(),
     )
     ids, names = work.images.take(readable.rows).ids, work.classes.ids
     stored = Contents(
         GateManifest(identity=identity, record=record),
         calibration_table(ids, readable.hashes, parts, fitted, tested, cut, fit.candidates, names),
-        work.thumbnails(queue),
-        {} if fit.neighbours is None else fit.neighbours.arrays,
+        work.thumbnails(queue + ordinary),
+        arrays,
     )
     return Gate(stored, RunningGate(stored, work.engine, decide))
 
@@ -80,7 +98,23 @@ def _summary(
         fitted=parts.fits_a_score,
         views=[setting.noise.name for setting in settings] if search.chooses_views else [],
         sets=None if search.sets is None else _sets(search.sets, tested, len(work.classes)),
+        screened_layers=None if fit.screen is None else list(fit.screen.layers),
+        turned_away=None if fit.screen is None else _turned_away(tested),
     )
+
+
+def _named(part: str, fitted: Neighbours | Screen | None) -> Arrays:
+    return {} if fitted is None else {f"{part}/{name}": v for name, v in fitted.arrays.items()}
+
+
+def _turned_away(tested: Decided) -> float:
+    own = tested.screened.foreign[~tested.repeated & (tested.labels != NO_CLASS)]
+    return float(own.sum() / max(len(own), 1))
+
+
+def _ordinary(tested: Decided) -> Array:
+    usual = np.flatnonzero(~tested.screened.foreign & tested.right)
+    return usual[:: len(usual) // _ORDINARY + 1]
 
 
 def _sets(level: float, tested: Decided, classes: int) -> Sets:

@@ -115,7 +115,13 @@ class Search:
         return asked if self._shakes else {}
 
     def identity(
-        self, run: RunIdentity, promise: Promise, asked: Asked, noises: Response, dtype: str
+        self,
+        run: RunIdentity,
+        promise: Promise,
+        asked: Asked,
+        noises: Response,
+        dtype: str,
+        foreign: str | None,
     ) -> GateIdentity:
         return GateIdentity(
             **asdict(run),
@@ -132,4 +138,5 @@ class Search:
             precision=dtype,
             answer=self.answer,
             sets=self.sets,
+            foreign=foreign,
         )

@@ -1,8 +1,7 @@
 """A gate at work: its engine, its procedure, and what it has seen so far."""
 
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from msgspec import UNSET
@@ -13,48 +12,24 @@ from shaken._data.images import Images
 from shaken._engine.engine import Engine
 from shaken._engine.task import Work
 from shaken._errors import warn
-from shaken._jobs.gating.decisions import Decisions
+from shaken._jobs.gating.decisions import Decisions, columns
 from shaken._jobs.gating.observing import Decide
+from shaken._jobs.gating.seen import Handling, Seen, lots
 from shaken._jobs.gating.watch import Watch
+from shaken._report.drift import drift_message
 from shaken._stats import Array
-from shaken._stats.certify import accepted_at
+from shaken._stats.drift import LOOKS, SCORE, sign_names
 from shaken._stats.evidence import Evidence
 from shaken._stats.procedure import Outcome
 from shaken._stats.ranking import aurc
-from shaken._stats.votes import INVALID
+from shaken._stats.votes import INVALID, NO_CLASS
 from shaken._store.contents import Contents
-from shaken._store.gate import CheckedTriage, GateManifest, TriageSummary
+from shaken._store.gate import Change, CheckedTriage, GateManifest, TriageSummary
 from shaken._workspace.options import DataOptions, RunOptions
 from shaken._workspace.workspace import Options, Workspace, start_engine
 
 _IN_MEMORY = Options(DataOptions(labels="none"), RunOptions(), {})
-
-
-@dataclass(frozen=True)
-class Seen:
-    """One entry for each image. An unreadable one has taken no passes."""
-
-    answers: Array
-    log_odds: Array
-    model_answers: Array
-    baseline: Array  # max softmax's log-odds
-    entropy: Array
-    passes: Array
-    hashes: Array
-    candidates: list[list[int]]  # the likeliest first
-
-    @classmethod
-    def nothing(cls, count: int) -> "Seen":
-        return cls(
-            answers=np.full(count, -1),
-            log_odds=np.full(count, np.nan),
-            model_answers=np.full(count, -1),
-            baseline=np.full(count, np.nan),
-            entropy=np.full(count, np.nan),
-            passes=np.zeros(count, np.int64),
-            hashes=np.zeros(count, np.int64),
-            candidates=[[]] * count,
-        )
+_FEWEST_CHOICES, _MOST_CHOICES = 3, 9  # a lone candidate would give a spot check away
 
 
 class RunningGate:
@@ -76,57 +51,81 @@ class RunningGate:
     def moved(self, run: RunOptions) -> "RunningGate":
         plan = self.engine.blueprint
         engine = start_engine(plan.probed, plan.seed, run, plan.dtype)
-        return RunningGate(self.stored, engine, self.decide)
+        moved = RunningGate(self.stored, engine, self.decide)
+        moved.watch = self.watch
+        return moved
 
-    def __call__(self, given: object) -> Decisions:
+    def columns(self, handling: Handling) -> tuple[str, ...]:
+        with_sets = self.record.summary.sets is not None
+        return columns(handling.explain, handling.spot_check is not None, with_sets)
+
+    def __call__(self, given: object, handling: Handling) -> Decisions:
         shape = tuple(getattr(given, "shape", ()))
         in_colour = self.engine.probed.preprocess.channels == 3
         one_colour_image = len(shape) == 3 and (shape[2] == 3 or (in_colour and shape[0] == 3))
         if len(shape) == 2 or one_colour_image:
             given = [given]
         with Workspace(self.engine, given, _IN_MEMORY) as work:
-            seen = self.decide_all(work)
-        return self.decisions(work.images, seen, summary=self.summarise(work, seen, pooled=True))
+            seen = self.decide_all(work, handling)
+        summary = self.summarise(work, seen, handling)
+        return self.decisions(work.images, seen, handling, summary=summary)
 
     def decide_all(
-        self, work: Workspace, as_they_come: Callable[[Decisions], None] | None = None
+        self,
+        work: Workspace,
+        handling: Handling,
+        as_they_come: Callable[[Decisions], None] | None = None,
     ) -> Seen:
         self._check_range(work.images)
         work.one_size = self.stored.manifest.identity.behaviour is not UNSET
         if not work.one_size:
             self._check_size(work.images)
-        seen = Seen.nothing(len(work.images))
+        screen = self.decide.screen
+        signs = 0 if screen is None else len(LOOKS) + len(screen.layers)
+        seen = Seen.nothing(len(work.images), signs)
         with self._lock:
             for block in work.stream("Deciding", self.decide):
-                self._enter(block, seen)
+                self._enter(block, seen, handling.for_review)
                 if as_they_come is not None:
                     span = slice(block.span.start, block.span.stop)
-                    as_they_come(self.decisions(work.images, seen, span))
+                    as_they_come(self.decisions(work.images, seen, handling, span))
         return seen
 
-    def _enter(self, block: Work, seen: Seen) -> None:
-        if len(rows := block.state["rows"]):
-            evidence = self.decide.evidence(block.state)
-            outcome = self.decide.procedure(evidence)
-            seen.answers[rows] = outcome.answers
-            seen.model_answers[rows] = evidence.answers
-            seen.log_odds[rows] = outcome.log_odds
-            seen.baseline[rows] = evidence.clean["log_odds"]
-            seen.entropy[rows] = outcome.entropy
-            seen.passes[rows] = 1 + outcome.draws
-            seen.hashes[rows] = block.state["hashes"]
-            for row, classes in zip(rows, self._candidates(evidence, outcome), strict=False):
-                seen.candidates[row] = classes
+    def _enter(self, block: Work, seen: Seen, for_review: bool) -> None:
+        if not len(rows := block.state["rows"]):
+            return
+        evidence, screened = self.decide.evidence(block.state), self.decide.screened(block.state)
+        outcome = self.decide.procedure(evidence)
+        seen.answers[rows] = outcome.answers
+        seen.model_answers[rows] = evidence.answers
+        seen.log_odds[rows] = outcome.log_odds
+        seen.baseline[rows] = evidence.clean["log_odds"]
+        seen.entropy[rows] = outcome.entropy
+        seen.passes[rows] = 1 + outcome.draws
+        seen.hashes[rows] = block.state["hashes"]
+        seen.foreign[rows], seen.signs[rows] = screened.foreign, screened.signs
+        if for_review or self.record.summary.sets is not None:
+            self._enter_candidates(rows, evidence, outcome, seen)
 
-    def _candidates(self, evidence: Evidence, outcome: Outcome) -> Iterator[list[int]]:
-        sets, rivals = self.record.summary.sets, evidence.rivals
-        if sets is None or rivals is None:
+    def _enter_candidates(
+        self, rows: Array, evidence: Evidence, outcome: Outcome, seen: Seen
+    ) -> None:
+        sets, rivals, valid = self.record.summary.sets, evidence.rivals, outcome.answers != INVALID
+        if rivals is None:  # a gate from format 1 knows only its answer
+            for row, answer in zip(rows[valid], outcome.answers[valid].tolist(), strict=True):
+                seen.choices[row] = [answer]
             return
         log_p = self.decide.procedure.likeliest(evidence, outcome).log_p
-        members = sets.members(rivals.classes, log_p, outcome.answers)
-        members[outcome.answers == INVALID] = False
-        for classes, mask, order in zip(rivals.classes, members, np.argsort(-log_p), strict=True):
-            yield classes[order[mask[order]]].tolist()
+        members = np.zeros(log_p.shape, bool)
+        if sets is not None:
+            members = sets.members(rivals.classes, log_p, outcome.answers)
+        for at in np.flatnonzero(valid):
+            order = np.argsort(-log_p[at])
+            likeliest = rivals.classes[at, order]
+            seen.candidates[rows[at]] = own = likeliest[members[at, order]].tolist()
+            choices = [int(outcome.answers[at]), *own, *likeliest[:_FEWEST_CHOICES].tolist()]
+            count = min(max(len(own), _FEWEST_CHOICES), _MOST_CHOICES)
+            seen.choices[rows[at]] = list(dict.fromkeys(choices))[:count]
 
     def _check_size(self, images: Images) -> None:
         """A gate from format 1 decides on any size, as it did."""
@@ -150,31 +149,49 @@ class RunningGate:
         self,
         images: Images,
         seen: Seen,
+        handling: Handling,
         span: slice = slice(None),
         summary: TriageSummary | None = None,
     ) -> Decisions:
-        names = self.record.model.classes
+        names, ids = self.record.model.classes, list(images.ids[span])
         candidates = None
         if self.record.summary.sets is not None:
             candidates = [_named(each, names) for each in seen.candidates[span]]
+        reasons = seen.reasons(span, self.record.cut, summary is not None and summary.all_reviewed)
         return Decisions(
-            list(images.ids[span]),
+            ids,
             [names[at] if at >= 0 else None for at in seen.answers[span].tolist()],
             expit(seen.log_odds[span]),
-            accepted_at(seen.log_odds[span], self.record.cut),
+            reasons == "",
             seen.entropy[span],
             seen.passes[span],
             summary,
             candidates=candidates,
+            reason=[reason or None for reason in reasons.tolist()],
+            spot_check=_spot_checks(ids, seen.hashes[span], reasons == "", handling),
+            _explained=handling.explain,
         )
 
-    def summarise(self, work: Workspace, seen: Seen, pooled: bool = False) -> TriageSummary:
-        """Warns of what the guarantee doesn't cover. Small `pooled` calls are judged together."""
+    def _changes(self, work: Workspace, seen: Seen) -> list[Change]:
+        read = np.flatnonzero(seen.passes)
+        signs = dict(zip(sign_names(seen.signs.shape[1]), seen.signs[read].T, strict=True))
+        signs[SCORE] = expit(seen.log_odds[read])
+
+        def pictures(names: Sequence[str]) -> list[bytes]:
+            return list(work.thumbnails(map(work.images.ids.index, names)).values())
+
+        images = work.images.take(read).ids
+        return self.watch.follow(signs, seen.answers[read], images, pictures)
+
+    def summarise(self, work: Workspace, seen: Seen, handling: Handling) -> TriageSummary:
+        """Warns of what the guarantee doesn't cover."""
         read, chances = seen.passes > 0, expit(seen.log_odds)
-        accepted = accepted_at(seen.log_odds, self.record.cut)
-        drift = self.watch.drift_so_far if pooled else self.watch.drift
-        lapse = drift(seen.log_odds[read], seen.answers[read])
-        cautions = [lapse] if lapse else []
+        changes = self._changes(work, seen)
+        all_reviewed = handling.on_drift == "review" and self.watch.state.lapsed
+        reasons = seen.reasons(slice(None), self.record.cut, all_reviewed)
+        accepted = reasons == ""
+        checks = _spot_checks(work.images.ids, seen.hashes, accepted, handling)
+        cautions = [drift_message(changes)] if changes else []
         if known := self.watch.seen(seen.hashes[read]):
             cautions.append(
                 f"{known} of these images were used in calibration, so they are no fresh test of "
@@ -191,12 +208,16 @@ class RunningGate:
             estimated_error=_mean(1 - chances[accepted]),
             certified=self.record.cut is not None,
             max_error=self.record.summary.max_error,
-            drift=lapse is not None,
+            drift=bool(changes),
             seen_in_calibration=known,
             unreadable=work.name_unreadable(),
             warnings=cautions,
             fast_paths=self._fast_paths,
             sets_size=self._over_sets(np.array(list(map(len, seen.candidates))), read),
+            changes=changes,
+            foreign=int(np.sum(reasons == "foreign")),
+            spot_checks=0 if checks is None else int(checks.sum()),
+            all_reviewed=all_reviewed,
         )
 
     def checked(self, summary: TriageSummary, seen: Seen, targets: Array | None) -> TriageSummary:
@@ -205,20 +226,30 @@ class RunningGate:
         if targets is None or not read.any():
             return summary
         right = seen.answers == targets
+        accepted = seen.reasons(slice(None), self.record.cut, summary.all_reviewed) == ""
         listed = np.array(
             [label in own for label, own in zip(targets, seen.candidates, strict=True)]
         )
         return CheckedTriage(
             **asdict(summary),
             accuracy=float(right[read].mean()),
-            error=_mean(~right[accepted_at(seen.log_odds, self.record.cut)]),
+            error=_mean(~right[accepted]),
             aurc=aurc(seen.log_odds[read], right[read]),
             baseline_aurc=aurc(seen.baseline[read], (seen.model_answers == targets)[read]),
-            sets_coverage=self._over_sets(listed, read),
+            sets_coverage=self._over_sets(listed, read & (targets != NO_CLASS)),
         )
 
     def _over_sets(self, values: Array, read: Array) -> float | None:
         return None if self.record.summary.sets is None else _mean(values[read])
+
+
+def _spot_checks(
+    images: Sequence[str], hashes: Array, accepted: Array, handling: Handling
+) -> Array | None:
+    if handling.spot_check is None:
+        return None
+    drawn = lots(images, hashes, f"spot check {handling.seed}") < handling.spot_check
+    return np.asarray(accepted & drawn)
 
 
 def _named(classes: list[int], names: tuple[str, ...]) -> list[str]:

@@ -8,7 +8,7 @@ import torch
 from msgspec import UNSET
 
 from shaken._data.classes import Classes
-from shaken._errors import ShakenError, explained, warn
+from shaken._errors import ShakenError, explained, listed, warn
 from shaken._jobs.gating.observing import Decide
 from shaken._jobs.gating.running import RunningGate
 from shaken._models.classifier import Classifier, ModelOptions, runs_code
@@ -23,8 +23,9 @@ from shaken._noise.keys import SAMPLER
 from shaken._noise.settings import Noises, Setting, find_noise
 from shaken._noise.trials import response_of
 from shaken._stats.neighbours import Neighbours
+from shaken._stats.screen import Screen
 from shaken._store.contents import Contents
-from shaken._store.gate import GateIdentity, GateManifest, GateSetting
+from shaken._store.gate import NEIGHBOURS, SCREEN, GateIdentity, GateManifest, GateSetting
 from shaken._store.identity import Preprocessing, same_weights
 from shaken._store.model import Origin
 from shaken._workspace.options import RunOptions
@@ -42,9 +43,16 @@ def start_gate(
     probed = _probed(stored.manifest, _loaded(record.model.origin, model, options), options)
     _require_same_model(identity, probed)
     settings = [_setting(each, noise, probed) for each in record.settings]
-    neighbours = Neighbours(stored.arrays) if stored.arrays else None
+    near, layers = stored.arrays_of(NEIGHBOURS), record.summary.screened_layers
+    screen = None if layers is None else Screen(layers, stored.arrays_of(SCREEN))
+    decide = Decide(record.procedure, settings, Neighbours(near) if near else None, screen)
+    if hidden := decide.taps and decide.taps - probed.taps.keys():
+        raise ShakenError(
+            f"The gate looks at {listed(sorted(hidden))}, which this form of the model doesn't "
+            "show. Pass it as it was calibrated, or calibrate again."
+        )
     engine = start_engine(probed, identity.seed, run, identity.precision)
-    return RunningGate(stored, engine, Decide(record.procedure, settings, neighbours))
+    return RunningGate(stored, engine, decide)
 
 
 def _loaded(origin: Origin | None, model: object, options: ModelOptions) -> Loaded:

@@ -4,24 +4,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from shaken._data.classes import Classes, match_labels
-from shaken._data.images import Images, Rows
 from shaken._data.truth import SEPARATOR
 from shaken._errors import ShakenError, warn
-from shaken._jobs.gating.decisions import Decision, Decisions, columns
-from shaken._jobs.gating.gate import Gate
+from shaken._jobs.gating.decisions import Decisions
+from shaken._jobs.gating.gate import Gate, as_targets
+from shaken._jobs.gating.queue import shown
 from shaken._jobs.gating.running import RunningGate
+from shaken._jobs.gating.seen import Handling
 from shaken._jobs.gating.starting import start_gate
 from shaken._models.classifier import ModelOptions
 from shaken._noise.settings import Noises
+from shaken._store.batches import write_note
 from shaken._store.contents import read_contents
 from shaken._store.files import Location
-from shaken._store.gate import BegunTriage, GateManifest, GateModel, TriageIdentity
+from shaken._store.gate import BegunTriage, GateManifest, TriageIdentity
 from shaken._store.output import REPORT_MARK, require_replaceable, write_report
+from shaken._store.review import require_free_for_tasks, write_tasks
 from shaken._workspace.options import DataOptions, RunOptions
 from shaken._workspace.workspace import Options, Workspace
-
-_QUEUE = 120
 
 
 def triage(
@@ -31,6 +31,10 @@ def triage(
     out: Location | None = None,
     model: object = None,
     report: Location | None = None,
+    tasks: Location | None = None,
+    explain: bool = False,
+    spot_check: float | None = None,
+    on_drift: str | None = None,
     noise: Noises | None = None,
     labels: Location | None = None,
     split: str | None = None,
@@ -49,27 +53,46 @@ def triage(
     Args:
         out: A CSV file, written as the work goes. An interrupted run resumes.
         model: The gate's model, if it came from your own code or has moved.
-        report: An HTML file that shows the review queue.
-        seed: Of the sample that `limit` takes. The draws are the gate's own.
+        report: An HTML file in which a reviewer works through the queue.
+        tasks: A JSON file with the same queue for Label Studio.
+        explain: Add the column `reason`.
+        spot_check: The share of the accepted images that join the queue, for `monitor`.
+        on_drift: "warn", or "review" to accept nothing where the images have drifted.
+        seed: Of the spot checks, and of the sample that `limit` takes.
     """
     run = RunOptions(batch_size, device, dtype, ray, progress)
     options = Options(DataOptions(labels, split, limit, seed, strict), run, model_options)
+    on_drift = on_drift or (gate.on_drift if isinstance(gate, Gate) else "warn")
+    handling = Handling(on_drift, spot_check, seed, explain, for_review=True)
     if report is not None:
         require_replaceable(Path(report), REPORT_MARK)
+    if tasks is not None:
+        require_free_for_tasks(Path(tasks))
     running = _running(gate, model, noise, options)
 
     with Workspace(running.engine, data, options, out) as work:
-        targets = _targets(work.images, running.record.model)
+        known = work.images.labels
+        targets = None if known is None else as_targets(known, running.record.model)
         identity = TriageIdentity(running.record.key, work.images.fingerprint())
-        add = work.table(
-            BegunTriage(identity=identity), columns(running.record.summary.sets is not None)
+        add = work.table(BegunTriage(identity=identity), running.columns(handling))
+        # Where drift can take an acceptance back, no row may leave before the last image.
+        at_once = on_drift == "warn"
+        seen = running.decide_all(
+            work, handling, (lambda part: add(_rows(part))) if at_once else None
         )
-        seen = running.decide_all(work, lambda part: add(map(_cells, part)))
-    summary = running.checked(running.summarise(work, seen), seen, targets)
-    decisions = running.decisions(work.images, seen, summary=summary)
-    decisions = replace(decisions, _pictures=work.thumbnails(decisions.queue(_QUEUE)))
+        summary = running.checked(running.summarise(work, seen, handling), seen, targets)
+        decisions = running.decisions(work.images, seen, handling, summary=summary)
+        if not at_once:
+            add(_rows(decisions))
+    if out is not None:
+        write_note(Path(out), running.record, summary.changes)
+    whole = report is not None or tasks is not None
+    for_people = shown(work, running.stored, seen, decisions, summary.changes, whole)
+    decisions = replace(decisions, _shown=for_people)
     if report is not None:
         write_report(Path(report), decisions.to_html())
+    if tasks is not None and for_people.queue is not None:
+        write_tasks(Path(tasks), for_people.queue)
     return decisions
 
 
@@ -89,25 +112,14 @@ def _running(
     return gate.running.moved(run)
 
 
-def _targets(images: Images, model: GateModel) -> Rows | None:
-    if images.labels is None:
-        return None
-    # The gate knows the classes as calibration did: by their names, or else by number.
-    by_name = model.named or images.labels.numbers is None
-    classes = Classes(model.classes, model.aliases) if by_name else None
-    return match_labels(images.labels, classes, len(model.classes))[0]
+def _rows(decisions: Decisions) -> list[list[object]]:
+    names = decisions.columns
+    return [[_cell(getattr(decision, name)) for name in names] for decision in decisions]
 
 
-def _cells(decision: Decision) -> list[object]:
-    def rounded(value: float | None) -> float | None:
-        return None if value is None else round(value, 6)
-
-    cells: list[object] = [
-        decision.image,
-        decision.label,
-        rounded(decision.p_correct),
-        str(decision.accepted).lower(),
-        rounded(decision.entropy),
-        decision.passes,
-    ]
-    return cells if decision.candidates is None else [*cells, SEPARATOR.join(decision.candidates)]
+def _cell(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list):
+        return SEPARATOR.join(value)
+    return round(value, 6) if isinstance(value, float) else value

@@ -1,55 +1,117 @@
-"""Signs that new images are not what a gate's guarantee speaks of."""
+"""Signs that new images are not what a gate's guarantee speaks of. No torch."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import replace
 
-from shaken._report.words import series
+from shaken._errors import cause, warn
+from shaken._report.drift import drift_message, in_words
 from shaken._stats import Array
-from shaken._stats.drift import FEWEST_IMAGES, has_drifted
-from shaken._stats.votes import fallback_classes
+from shaken._stats.drift import FEWEST_IMAGES, LOOKS, SCORE, Ranked, Reference, Shift
+from shaken._store.calibration import SIGN
+from shaken._store.gate import Change, Drift
 from shaken._store.parquet import class_numbers
 
-_WINDOW = 200
+EXAMPLES = 6
+
+_WINDOWS = (50, 500)  # the first sees a sudden change soon, and the second a slight one
+
+Pictures = Callable[[Sequence[str]], list[bytes]]  # of some of a call's images, by their names
+
+
+def reference_of(calibration: pa.Table, names: Sequence[str], scores_only: bool) -> Reference:
+    """The certifying images, since the fit has made the others look more usual than they are."""
+    rows = calibration.filter(pc.field("part") == "certifying")
+    columns = [] if scores_only else [name for name in rows.column_names if name.startswith(SIGN)]
+    signs = {name.removeprefix(SIGN): np.asarray(rows[name]) for name in columns}
+    signs[SCORE] = np.asarray(rows[SCORE])
+    return Reference(signs, class_numbers(rows["prediction"], names), len(names))
+
+
+def changes_of(
+    reference: Reference,
+    shifts: Sequence[Shift],
+    new: Ranked,
+    images: Sequence[str],
+    classes: Sequence[str],
+) -> list[Change]:
+    """What people can see comes first."""
+    changes: dict[str, Change] = {}
+    for shift in sorted(shifts, key=lambda shift: shift.sign not in LOOKS):
+        what = in_words(shift, classes)
+        examples = [images[at] for at in reference.most_shifted(new, shift, EXAMPLES)]
+        changes.setdefault(what, Change(what, abs(shift.by), examples))
+    return list(changes.values())
 
 
 class Watch:
-    def __init__(self, calibration: pa.Table, names: Sequence[str]) -> None:
-        used = calibration.filter(pc.field("part") != "unused")
+    def __init__(self, calibration: pa.Table, classes: Sequence[str]) -> None:
         self._hashes = np.sort(calibration["hash"])
-        self._log_odds = np.asarray(used["log_odds"])
-        self._answers = class_numbers(used["prediction"], names)
-        self._names = names
-        self._recent: list[tuple[float, int]] = []
+        self._reference = reference_of(calibration, classes, scores_only=False)
+        self._classes = classes
         self._lock = threading.Lock()
+        self.callbacks: list[Callable[[Drift], object]] = []
+        self.reset()
+
+    def reset(self) -> None:
+        with self._lock:
+            self.state = Drift()
+            self._recent: Ranked | None = None
 
     def seen(self, hashes: Array) -> int:
         """How many of these images were used in calibration."""
         places = np.searchsorted(self._hashes, hashes).clip(max=len(self._hashes) - 1)
         return int((self._hashes[places] == hashes).sum())
 
-    def drift(self, log_odds: Array, answers: Array) -> str | None:
-        if len(log_odds) < FEWEST_IMAGES:
-            return None
-        crowded = fallback_classes(answers[:, None], self._answers, len(self._names))
-        if crowded:
-            sign = f"Most answers have moved to {series([self._names[at] for at in crowded])}"
-        elif has_drifted(log_odds, self._log_odds):
-            sign = "The scores no longer look like those of the calibration images"
-        else:
-            return None
-        return f"{sign}, so the guarantee lapses. Label some of these images and calibrate again."
-
-    def drift_so_far(self, log_odds: Array, answers: Array) -> str | None:
-        """A service's small calls are pooled, and judged each time that a window fills."""
-        if len(log_odds) >= FEWEST_IMAGES:
-            return self.drift(log_odds, answers)
+    def follow(
+        self, signs: Mapping[str, Array], answers: Array, images: Sequence[str], pictures: Pictures
+    ) -> list[Change]:
+        """How these images differ. A few are judged together with those that came before."""
+        if not len(answers):
+            return []
+        new = self._reference.rank(signs, answers)
         with self._lock:
-            self._recent += zip(log_odds.tolist(), answers.tolist(), strict=True)
-            if len(self._recent) < _WINDOW:
-                return None
-            recent, self._recent = self._recent, []
-        return self.drift(*map(np.array, zip(*recent, strict=True)))
+            before, lately = self.state, self._shifts_lately(new)
+            own = self._reference.shifts(new) if len(new) >= FEWEST_IMAGES else lately
+            changes = changes_of(self._reference, own or lately, new, images, self._classes)
+            self.state = state = _after(before, len(new), changes, pictures)
+        if state.lapsed and not before.lapsed:
+            self._call_back(state)
+        return changes if own else []
+
+    def _shifts_lately(self, new: Ranked) -> list[Shift]:
+        # A call's order is often by name or class, which a window must not cut through.
+        new = new[np.random.default_rng(0).permutation(len(new))]
+        recent = new if self._recent is None else self._recent.then(new)
+        self._recent = recent[-max(_WINDOWS) :]
+        for size in _WINDOWS:
+            if shifts := self._reference.shifts(recent[-max(size, len(new)) :]):
+                return shifts
+        return []
+
+    def _call_back(self, state: Drift) -> None:
+        for callback in self.callbacks:
+            try:
+                callback(state)
+            except Exception as error:  # a pager that is down must not lose the decisions
+                warn(f"A callback for drift failed: {cause(error)}.")
+
+
+def _after(state: Drift, images: int, changes: list[Change], pictures: Pictures) -> Drift:
+    """A lapse stays. Its words follow the latest alarm, which has seen more of the change."""
+    state = replace(state, images=state.images + images)
+    if not changes:
+        return state
+    wanted = changes[0].examples[: EXAMPLES - len(state.pictures)]
+    return replace(
+        state,
+        lapsed=True,
+        lapsed_after=state.lapsed_after or state.images,
+        changes=changes,
+        message=drift_message(changes),
+        pictures=state.pictures + pictures(wanted),
+    )

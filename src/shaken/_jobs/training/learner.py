@@ -161,7 +161,12 @@ def _targets(images: Images, order: Names | None) -> tuple[Rows, Classes]:
         raise ShakenError("Training needs labels. Use one folder a class, or pass --labels FILE.")
     if order is not None:
         named = recognise(parse_class_names(order))
-        return match_labels(labels, named, len(named))
+        targets, classes = match_labels(labels, named, len(named))
+        if (targets < 0).any():
+            raise ShakenError(
+                "Some images are labelled 'none'. Remove them, or add it to --classes."
+            )
+        return targets, classes
     if len(np.unique(labels.codes)) < 2:
         raise ShakenError("All the images have one class. Training needs two or more.")
     labels.warn_if_guessed()
