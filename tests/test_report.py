@@ -105,4 +105,5 @@ def test_report_does_not_overwrite_other_pages(cli, results):
     results[0].save("a")
     Path("mine.html").write_text("<p>mine")
     assert "something else" in cli("report", "a", "--out", "mine.html", status=2)
-    assert cli("report", "a", "a", "--json") == {"report": "report.html"}
+    assert cli("report", "a", "--json") == {"report": "a/report.html"}
+    assert cli("report", "a", "a", "--json")["comparisons"][0]["verdict"] == "same"

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from shaken._jobs.labelling.scores import Scores
     from shaken._jobs.labelling.threshold import Thresholds, threshold
     from shaken._jobs.stored import load, report
+    from shaken._jobs.suspects import Suspects, suspects
     from shaken._jobs.training.train import train
     from shaken._jobs.training.trained import Trained
     from shaken._models.classifier import Classifier
@@ -34,9 +35,9 @@ if TYPE_CHECKING:
 __all__ = [
     "Audit", "Classifier", "Comparison", "Decision", "Decisions", "Demo", "Drift", "Gate",
     "LabelSets", "Monitoring", "Mosaics", "PixelNoise", "Scores", "ShakenError", "ShakenWarning",
-    "Thresholds", "Trained", "ViewNoise", "WeightNoise", "Window", "audit", "calibrate", "compare",
-    "demo", "knee", "label", "load", "monitor", "mosaic", "predict", "recalibrate", "report",
-    "threshold", "train", "triage", "tune_allocator",
+    "Suspects", "Thresholds", "Trained", "ViewNoise", "WeightNoise", "Window", "audit", "calibrate",
+    "compare", "demo", "knee", "label", "load", "monitor", "mosaic", "predict", "recalibrate",
+    "report", "suspects", "threshold", "train", "triage", "tune_allocator",
 ]  # fmt: skip
 
 # Imported on first use, so that jobs which only read tables never load torch.
@@ -58,6 +59,7 @@ _HOMES = {
     "_jobs.labelling.scores": ["Scores"],
     "_jobs.labelling.threshold": ["Thresholds", "threshold"],
     "_jobs.stored": ["load", "report"],
+    "_jobs.suspects": ["Suspects", "suspects"],
     "_jobs.training.train": ["train"],
     "_jobs.training.trained": ["Trained"],
     "_models.classifier": ["Classifier"],

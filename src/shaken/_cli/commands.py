@@ -85,12 +85,28 @@ def audit(
     draws: o.Draws = None,
     layers: o.Layers = None,
     like: Annotated[Path | None, option("Repeat that audit's settings and draws.", "RUN")] = None,
+    baseline: Annotated[Path | None, option("As --like, and compare with it.", "RUN")] = None,
     fail_if: Annotated[
-        list[str] | None, option("Exit 3 if, say, 'pi>0.05'. May repeat.", "TEST")
+        list[str] | None, option("Exit 3 if, say, 'accuracy_drop>0.02'. May repeat.", "TEST")
+    ] = None,
+    within: Annotated[
+        float | None, option("Stop once every accuracy is known this well, as 0.02.", "SHARE")
     ] = None,
     seed: o.Seed = None,  # so that --like can fill it in
 ) -> None:
     """Measure how stable a model is, and where it is fragile."""
+
+
+@command(o.OfModel, o.OfData, o.OfRun)
+def suspects(
+    model: o.Model,
+    data: o.Data,
+    out: o.CsvFile,
+    report: Annotated[
+        Path | None, option("Also write a page with their pictures.", "FILE.html")
+    ] = None,
+) -> None:
+    """Rank the images by the evidence against their labels."""
 
 
 @command(o.OfModel, o.OfData, o.OfRun, met=lambda gate: gate.certified)

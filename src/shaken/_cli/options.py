@@ -64,7 +64,9 @@ Strict = Annotated[bool, option("Stop at an unreadable image.", None, "Data", "-
 Noise = Annotated[
     list[str] | None,
     option(
-        "weights, weights-relative, pixels, views, views-mirrored or dropout. May repeat.",
+        "weights, weights-relative, pixels, views, views-mirrored or dropout; the harms blur, "
+        "motion, jpeg, dark, bright, contrast, low-resolution or rotate; or camera for all of "
+        "those. May repeat.",
         "NAME[:0.1,0.5]",
     ),
 ]

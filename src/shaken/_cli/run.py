@@ -5,7 +5,6 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
-from pathlib import Path
 from typing import Any
 
 import typer
@@ -21,6 +20,14 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"Warning: {message}", file=sys.stderr)
 
 
+def _function(job: str) -> Any:
+    if job != "report":
+        return getattr(shaken, job)
+    from shaken._jobs.stored import write_reports  # `report` returns only the path
+
+    return write_reports
+
+
 def run(job: str, given: dict[str, Any], met: Met | None) -> None:
     from shaken._store.files import to_json
 
@@ -32,7 +39,7 @@ def run(job: str, given: dict[str, Any], met: Met | None) -> None:
     if not keywords.get("progress", True) or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        if table_on_stdout and (as_json or job not in ("predict", "triage", "label")):
+        if table_on_stdout and (as_json or job not in ("predict", "triage", "label", "suspects")):
             raise shaken.ShakenError("--out - prints a table, and nothing beside it. Name a path.")
         # A model's own prints must not end up in the JSON.
         with (
@@ -41,16 +48,14 @@ def run(job: str, given: dict[str, Any], met: Met | None) -> None:
         ):
             warnings.showwarning = _show_warning
             warnings.filterwarnings("ignore", module="PIL")  # such images are named, or harmless
-            result = getattr(shaken, job)(*positional, **keywords)
+            result = _function(job)(*positional, **keywords)
     except shaken.ShakenError as error:
         print(f"Error: {error}", file=sys.stderr)
         raise typer.Exit(BAD_INPUT) from None
     except KeyboardInterrupt:
         print("Stopped. The same command goes on from the saved work.", file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None
-    if isinstance(result, Path):
-        print(to_json({"report": str(result)}) if as_json else f"Open {result} in a browser.")
-    elif as_json:
+    if as_json:
         print(to_json(result.to_dict()))
     else:
         print(result, file=sys.stderr if table_on_stdout else sys.stdout)

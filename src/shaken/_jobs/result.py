@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from shaken._errors import explained
 from shaken._report.html import to_html
+from shaken._report.markdown import to_markdown
 from shaken._report.page import Page
 from shaken._report.terminal import to_text
 from shaken._store.contents import Contents
@@ -44,6 +45,10 @@ class Result(ABC):
     def to_html(self) -> str:
         """The report, as one page that needs no network."""
         return to_html([self.page()])
+
+    def to_markdown(self) -> str:
+        """The findings and the main table, as for a pull request."""
+        return to_markdown(self.page())
 
     def figures(self) -> "dict[str, Figure]":
         """The report's figures by name, as Matplotlib objects."""

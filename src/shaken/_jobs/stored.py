@@ -1,10 +1,11 @@
 """Opening what a job stored."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from shaken._errors import ShakenError, require_choice, warn
-from shaken._jobs.auditing.compare import compare
+from shaken._jobs.auditing.compare import Comparison, compare
 from shaken._jobs.auditing.result import Audit, open_audit
 from shaken._jobs.gating.gate import Gate
 from shaken._jobs.gating.seen import ON_DRIFT
@@ -13,7 +14,7 @@ from shaken._jobs.result import Stored
 from shaken._report.html import to_html
 from shaken._report.page import Page
 from shaken._store.contents import REPORT, read_contents
-from shaken._store.files import Location
+from shaken._store.files import Json, Location
 from shaken._store.gate import GateManifest
 from shaken._store.manifest import finished_kind
 from shaken._store.output import REPORT_MARK, require_replaceable, write_report
@@ -77,6 +78,25 @@ def report(*runs: Reportable | Location, out: Location | None = None) -> Path:
 
     By default the page is the folder's own `report.html`, or for several `report.html` here.
     """
+    return write_reports(*runs, out=out).report
+
+
+@dataclass(repr=False)
+class Reported:
+    """What the command prints of a report."""
+
+    report: Path
+    comparisons: list[Comparison]
+
+    def to_dict(self) -> Json:
+        compared = [comparison.to_dict() for comparison in self.comparisons]
+        return {"report": str(self.report)} | ({"comparisons": compared} if compared else {})
+
+    def __repr__(self) -> str:
+        return "\n\n".join([*map(repr, self.comparisons), f"Open {self.report} in a browser."])
+
+
+def write_reports(*runs: Reportable | Location, out: Location | None = None) -> Reported:
     if not runs:
         raise ShakenError("There is nothing to report on. Name a folder that shaken wrote.")
     only = runs[0] if len(runs) == 1 and not isinstance(runs[0], Stored) else "."
@@ -84,14 +104,15 @@ def report(*runs: Reportable | Location, out: Location | None = None) -> Path:
     require_replaceable(path, REPORT_MARK)
     results = [run if isinstance(run, Stored) else _read(Path(run)) for run in runs]
     audits = [result for result in results if isinstance(result, Audit)]
-    pages = []
+    pages, comparisons = [], []
     for other in audits[1:]:
         try:
-            pages.append(compare(audits[0], other).page())
+            comparisons.append(compare(audits[0], other))
+            pages.append(comparisons[-1].page())
         except ShakenError as error:
             warn(str(error))
             pages.append(
                 Page("Comparison", "", ["These runs can't be paired."], cautions=[str(error)])
             )
     write_report(path, to_html([*pages, *(result.page() for result in results)]))
-    return path
+    return Reported(path, comparisons)

@@ -27,6 +27,8 @@ class Noise(ABC):
 
     heaviest: float = 10.0
     limit: float = math.inf  # a larger σ is refused
+    is_random = True  # if not, one pass stands for all draws
+    meaning: str | None = None  # of σ, for a real harm
     takes_layers = False  # whether --layers can aim it
     needs_pictures = False  # whether it looks past the model's clean view of a picture
 

@@ -9,15 +9,14 @@ from shaken._errors import Numbers, ShakenError, listed, parse_numbers
 from shaken._models.probe import Probed
 from shaken._noise.draw import Reach
 from shaken._noise.dropout import Dropout
+from shaken._noise.harms import CAMERA, HARMS
 from shaken._noise.kinds import Noise
 from shaken._noise.pixels import Pixels
 from shaken._noise.views import MirroredViews, Views
 from shaken._noise.weights import RelativeWeights, Weights
 
-NOISES: dict[str, Noise] = {
-    noise.name: noise
-    for noise in (Weights(), RelativeWeights(), Pixels(), Views(), MirroredViews(), Dropout())
-}
+_RANDOM = Weights(), RelativeWeights(), Pixels(), Views(), MirroredViews(), Dropout()
+NOISES: dict[str, Noise] = {noise.name: noise for noise in (*_RANDOM, *HARMS)}
 
 Noises = str | Noise | Sequence[str | Noise]
 Asked = dict[Noise, tuple[float, ...] | None]  # None leaves σ to the ladder
@@ -34,6 +33,9 @@ class Setting:
         """As it stands in a score's name."""
         part = "" if self.reach.layers in (None, "all") else f"@{self.reach.layers}"
         return f"{self.noise.name}:{self.sigma:g}{part}"
+
+    def passes(self, draws: int) -> int:
+        return draws if self.noise.is_random else 1
 
     @cached_property
     def key(self) -> str:
@@ -55,7 +57,8 @@ def find_noise(
     }
     if name not in known:
         raise ShakenError(
-            f"There is no noise {name!r}. Use {listed(NOISES)}, or pass your own object as noise=."
+            f"There is no noise {name!r}. Use {listed([*NOISES, CAMERA], 20)}, or pass your own "
+            "object as noise=."
         )
     return known[name]
 
@@ -66,10 +69,25 @@ def _as_list(noises: Noises | None) -> list[object]:
     return list(noises) if isinstance(noises, list | tuple) else [noises]
 
 
-def parse_noises(noises: Noises, sigma: Numbers | None) -> Asked:
+def _without_camera(noises: Noises, probed: Probed | None) -> list[object]:
+    """Its strengths depend on the model. Before that is open, only the names matter."""
+    found: list[object] = []
+    for given in _as_list(noises):
+        if not isinstance(given, str) or given.partition(":")[0] != CAMERA:
+            found.append(given)
+        elif given != CAMERA:
+            raise ShakenError(f"{CAMERA} has its own strengths. Give σ to one harm, as in blur:2.")
+        else:
+            for harm in HARMS:
+                strengths = harm.camera_strengths(probed) if probed else harm.strengths
+                found.append(f"{harm.name}:{','.join(map(str, strengths))}")
+    return found
+
+
+def parse_noises(noises: Noises, sigma: Numbers | None, probed: Probed | None = None) -> Asked:
     """`sigma` serves each noise that names none of its own, as "pixels:0.1,0.5" does."""
     asked: Asked = {}
-    for given in _as_list(noises):
+    for given in _without_camera(noises, probed):
         noise, wanted = given, sigma
         if isinstance(given, str):
             name, colon, own = given.partition(":")

@@ -13,6 +13,7 @@ from shaken._report.audit_figures import (
 from shaken._report.audit_findings import cautions, curves_of, findings, weakest_first
 from shaken._report.audit_gallery import Shown, galleries
 from shaken._report.page import Page, Panel, Part, Plot, Section, Table
+from shaken._report.verdict import accuracy_tables, changed_answers
 from shaken._report.words import (
     MISSING,
     noise_name,
@@ -23,6 +24,7 @@ from shaken._report.words import (
     with_interval,
 )
 from shaken._stats.audit_summary import Figures, SettingResult
+from shaken._stats.harm_summary import HarmSummary
 from shaken._stats.stability import LAMBDAS, PerImage, Votes
 from shaken._store.audit import AuditSummary
 
@@ -59,7 +61,13 @@ def audit_page(
         ]
         note = "The best σ, with the highest PSI, for each λ. PSIs of different λ don't compare."
         overview.append(Table(note, ["noise", *(f"λ = {weight}" for weight in LAMBDAS)], rows))
-    sections, headline = [Section("How much noise it bears", overview)], [headline_table(results)]
+    sections, headline = [Section("How much noise it bears", overview)], [_headline_table(results)]
+    if summary.harms is not None:
+        harms = _harm_tables(summary.harms, results)
+        sections.insert(0, Section("Real harms", harms))
+        others = [result for result in results if result.meaning is None]
+        if len(summary.harms.harms) > 2:
+            headline = [harms[0], _headline_table(others)] if others else harms[:1]
     if blocks:
         ranking = Table(
             "Each block shaken alone, on average over σ.",
@@ -91,6 +99,14 @@ def audit_page(
         for at in sorted(ranked[:_MOST_PANELS])
     ]
     sections.append(Section("Entropy, accuracy and certainty", panels=panels))
+    if (compared := summary.comparison) is not None:
+        headline = accuracy_tables(compared, "new", "baseline")
+        changed = changed_answers(compared.changes, pictures)
+        sections = [
+            *([Section("Against the baseline", headline)] if headline else []),
+            *changed,
+            *sections,
+        ]
     return Page(
         f"Audit of {summary.model}",
         f"{summary.images:,} images of {summary.data}, {summary.draws} draws, "
@@ -98,8 +114,40 @@ def audit_page(
         findings(summary, results[shown.focus]),
         headline,
         [*sections, *galleries(summary, names, found, shown, pictures)],
-        cautions(results) + skipped(summary.unreadable),
+        cautions(summary) + skipped(summary.unreadable),
     )
+
+
+def _harm_tables(summary: HarmSummary, results: Sequence[SettingResult]) -> list[Table]:
+    curves, figure = curves_of(list(results)), "accuracy"
+    if results[0].accuracy is None:
+        figure = "answers that stay"
+
+    def by_strength(noise: str) -> str:
+        return "; ".join(
+            f"{r.sigma:g}: {percent(1 - r.flips if r.accuracy is None else r.accuracy)}"
+            for r in curves[noise]
+        )
+
+    return [
+        Table(
+            "The worst harm first.",
+            ["harm", figure, "at each σ"],
+            [
+                [h.noise, with_interval(h.accuracy, h.interval), by_strength(h.noise)]
+                for h in summary.harms
+            ],
+        ),
+        Table("What σ means.", ["harm", "σ"], [[h.noise, h.meaning or ""] for h in summary.harms]),
+        Table(
+            "The classes that lose most, on average over the harms.",
+            ["class", "images", "clean", "under harm"],
+            [
+                [row.name, str(row.images), percent(row.clean_accuracy), percent(row.accuracy)]
+                for row in summary.classes
+            ],
+        ),
+    ]
 
 
 def _cells(result: Figures) -> dict[str, str]:
@@ -108,9 +156,10 @@ def _cells(result: Figures) -> dict[str, str]:
 
     row = {"noise": noise_name(result), "σ": f"{result.sigma:g}"}
     row |= {key: figure(key) for key in ("entropy", "flips")}
+    undefined = result.correlation is None and result.entropy is not None
     if labelled := result.pi is not None:
-        row |= {"accuracy": number(result.accuracy), "PI": figure("pi")}
-        row["corr(a, H)"] = "undefined" if result.correlation is None else figure("correlation")
+        row |= {"accuracy": figure("accuracy"), "PI": figure("pi")}
+        row["corr(a, H)"] = "undefined" if undefined else figure("correlation")
         for weight, psi in result.psi.items():
             row[f"PSI({weight})"] = with_interval(psi, result.intervals.psi[weight])
     if not isinstance(result, SettingResult):  # a comparison has only the differences
@@ -122,7 +171,7 @@ def _cells(result: Figures) -> dict[str, str]:
         flags.append("collapse")
     if result.invalid_votes:
         flags.append(f"{result.invalid_votes:,} invalid")
-    if labelled and result.correlation is None:
+    if labelled and undefined:
         flags.append("corr undefined")
     return row | {"shaken": percent(result.weights_shaken), "": ", ".join(flags)}
 
@@ -133,7 +182,7 @@ def _table(note: str, results: Sequence[Figures], columns: Sequence[str]) -> Tab
     return Table(note, header, [[row[column] for column in header] for row in rows])
 
 
-def headline_table(results: Sequence[Figures]) -> Table:
+def _headline_table(results: Sequence[Figures]) -> Table:
     figures = ["flips"] if results[0].pi is None else ["accuracy", "PI", "PSI(1)"]
     return _table("", results, [*figures, "entropy", "shaken", ""])
 
@@ -176,11 +225,11 @@ def _detail(
             "fullest spots. A falling line means that entropy shows the errors.",
             partial(eac_graph, result, images, groups, names),
         ),
-        Plot(
-            f"EAC bars, {where}",
-            bars_note,
-            partial(eac_bars, bars, len(names)),
-        ),
+        Plot(f"EAC bars, {where}", bars_note, partial(eac_bars, bars, len(names))),
+    ]
+    if result.entropy is None:
+        parts = []
+    parts += [
         Table(
             table_note,
             ["class", "images", *figures],

@@ -33,7 +33,7 @@ def against_sigma(curves: dict[str, list[SettingResult]]) -> "Figure":
                 values = np.array([result.psi["1"] for result in results])
                 bands = [result.intervals.psi["1"] for result in results]
             else:
-                values = np.array([getattr(result, key) for result in results])
+                values = np.array([getattr(result, key) for result in results], float)
                 bands = [getattr(result.intervals, key) for result in results]
             plot.plot(across, values, label=literal(name, 44), markersize=5, **style(at))
             if None not in bands:
@@ -51,6 +51,7 @@ def eac_graph(
     result: SettingResult, images: PerImage, groups: Array, names: Sequence[str]
 ) -> "Figure":
     """Images of a class that share a spot are one marker, whose area counts them."""
+    assert images.entropy is not None
     height = 1 - images.flips if images.accuracy is None else images.accuracy
     up = "share of votes for the clean answer" if images.accuracy is None else "accuracy"
     figure, (plot,) = canvas(("entropy of the votes (nats)", up), height=4.6)
@@ -107,7 +108,7 @@ def eac_bars(classes: list[ClassFigures], class_count: int) -> "Figure":
     bars: dict[str, list[float | None]] = {
         "accuracy": [row.accuracy for row in classes],
         "certainty": [row.certainty for row in classes],
-        "entropy / ln(classes)": [row.entropy / np.log(class_count) for row in classes],
+        "entropy / ln(classes)": [(row.entropy or 0) / np.log(class_count) for row in classes],
     }
     for at, (label, values) in enumerate(bars.items()):
         if None not in values:

@@ -1,8 +1,10 @@
 """An audit in plain sentences."""
 
 from shaken._report.audit_gallery import is_sound
-from shaken._report.words import noise_name, percent, series, setting_name
+from shaken._report.verdict import comparison_findings
+from shaken._report.words import noise_name, percent, percent_between, series, setting_name
 from shaken._stats.audit_summary import ClassFigures, SettingResult
+from shaken._stats.harm_summary import HarmSummary
 from shaken._store.audit import AuditSummary
 
 _BEARABLE = 0.02  # of accuracy lost, or without labels twice that share of flipped votes
@@ -19,8 +21,29 @@ def weakest_first(result: SettingResult) -> list[ClassFigures]:
     return sorted(result.classes, key=lambda row: (row.accuracy or 0, -row.flips))
 
 
-def cautions(results: list[SettingResult]) -> list[str]:
-    collapsed = [result for result in results if result.fallback_classes]
+def cautions(summary: AuditSummary) -> list[str]:
+    compared = [] if summary.comparison is None else summary.comparison.warnings
+    return compared + _about_votes(summary.results) + _about_width(summary)
+
+
+def _about_width(summary: AuditSummary) -> list[str]:
+    wide = []
+    for result in summary.results if summary.within else ():
+        value, ends = result.accuracy, result.intervals.accuracy
+        if value is None:
+            value, ends = result.flips, result.intervals.flips
+        if ends is None or max(value - ends[0], ends[1] - value) > (summary.within or 0):
+            wide.append(setting_name(result))
+    if not wide:
+        return []
+    return [
+        f"{len(wide)} accuracies are not known within {summary.within:g}, as under {wide[0]}. The "
+        "images ran out, or the draws differ too much: raise --draws."
+    ]
+
+
+def _about_votes(results: list[SettingResult]) -> list[str]:
+    collapsed = [r for r in results if r.fallback_classes and r.entropy is not None]
     invalid = [result for result in results if result.invalid_votes]
     found = []
     if collapsed:
@@ -42,16 +65,23 @@ def cautions(results: list[SettingResult]) -> list[str]:
 def findings(summary: AuditSummary, focus: SettingResult) -> list[str]:
     results, accuracy = summary.results, summary.clean_accuracy
     found = [f"Failed {failure}." for failure in summary.failures[:5]]
+    if summary.comparison is not None:
+        return found + comparison_findings(summary.comparison, "The new model", "the baseline")
     if accuracy is not None:
-        found.append(f"Without noise the model is right on {percent(accuracy)} of the images.")
+        right = percent_between(accuracy, summary.clean_accuracy_interval)
+        found.append(f"Without noise the model is right on {right} of the images.")
+    if summary.harms is not None:
+        found += _about_harms(summary.harms, labelled=accuracy is not None)
     blocks = summary.fragility
     whole = [result for result in results if not blocks or result.layers is None]
+    if summary.harms is not None and len(summary.harms.harms) > 2:
+        whole = [result for result in whole if result.meaning is None]
     found += [_bearing(name, curve) for name, curve in curves_of(whole).items()]
     if blocks:
         named = [f"{block.layers} ({percent(block.flips)})" for block in blocks[:3]]
         found.append(f"The most fragile blocks, by the votes that flip, are {series(named)}.")
     sizeable = [row for row in weakest_first(focus) if row.images >= 5]
-    if len(sizeable) > 1 and focus.flips:
+    if len(sizeable) > 1 and focus.flips and summary.harms is None:
         key, verb = ("flips", "flip") if accuracy is None else ("accuracy", "right")
         named = [
             f"{r.name} ({percent(getattr(r, key))} {verb})"
@@ -61,6 +91,23 @@ def findings(summary: AuditSummary, focus: SettingResult) -> list[str]:
     if focus.swings:
         found.append(f"Votes swing most between {series(focus.swings[0].classes)}.")
     return found + _trust(summary) + [_next_step(summary)]
+
+
+def _about_harms(summary: HarmSummary, labelled: bool) -> list[str]:
+    worst, mean = summary.harms[0], percent_between(summary.mean_accuracy, summary.interval)
+    text = f"it is right on {mean}" if labelled else f"{mean} of its answers stay"
+    found = [f"Under real harms {text} on average."]
+    if len(summary.harms) > 1:
+        found[0] += f" The worst is {worst.noise} ({percent(worst.accuracy)})."
+    else:
+        found[0] += f" For {worst.noise}, σ is {worst.meaning}."
+    if len(summary.classes) > 1:
+        named = [
+            f"{row.name} ({percent(row.clean_accuracy)} to {percent(row.accuracy)})"
+            for row in summary.classes[: min(3, len(summary.classes) // 2)]
+        ]
+        found.append(f"The classes that suffer most: {series(named)}.")
+    return found
 
 
 def _bearing(name: str, curve: list[SettingResult]) -> str:
@@ -100,5 +147,8 @@ def _trust(summary: AuditSummary) -> list[str]:
 def _next_step(summary: AuditSummary) -> str:
     if summary.clean_accuracy is None:
         return "Next: look at the least stable images, and add labels to get PI and PSI."
-    layers = "" if summary.fragility else "`--layers each` finds the fragile blocks, and "
-    return f"Next: {layers}`shaken calibrate` says which answers to accept unseen."
+    harms = "" if summary.harms else "`--noise camera` tries real harms, "
+    return (
+        f"Next: {harms}`shaken suspects` finds wrong labels, and `shaken calibrate` says which "
+        "answers to accept unseen."
+    )

@@ -15,18 +15,16 @@ from shaken._stats.votes import INVALID
 from shaken._store.audit import AuditSummary
 
 _MOST_PICTURES = 600
-_MOST_SUSPECTS = 18
 
 
 @dataclass(frozen=True)
 class Shown:
     focus: int  # the setting that tells the most
     extremes: dict[int, tuple[list[int], list[int]]]  # class -> its least and most stable rows
-    suspects: list[int]
     example: int
 
     def rows(self) -> list[int]:
-        rows = [*self.suspects, self.example]
+        rows = [self.example]
         for least, most in self.extremes.values():
             rows += least + most
         return rows
@@ -43,11 +41,13 @@ def is_sound(result: SettingResult) -> bool:
 
 def choose_shown(results: list[SettingResult], found: Votes, images: list[PerImage]) -> Shown:
     sound = [at for at, result in enumerate(results) if is_sound(result)]
+    sound = [at for at in sound if results[at].entropy is not None] or sound
     sound = sound or list(range(len(results)))
     # Where about a fifth of the votes flip, stable and unstable images are both plentiful.
     focus = min(sound, key=lambda at: abs(results[at].flips - 0.2))
     here, groups = images[focus], found.groups
-    order = np.lexsort((here.certainty, -here.entropy, -here.flips, groups))
+    entropy = here.flips if here.entropy is None else here.entropy
+    order = np.lexsort((here.certainty, -entropy, -here.flips, groups))
     members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
     members.sort(key=lambda rows: -here.flips[rows].mean())
     each = 3 if len(members) <= 50 else 1
@@ -59,13 +59,13 @@ def choose_shown(results: list[SettingResult], found: Votes, images: list[PerIma
         for rows in members[: _MOST_PICTURES // 2]
     }
     flips = np.mean([images[at].flips for at in sound], 0)
-    wrong = np.flatnonzero((groups != found.clean) & (here.flips == 0))
-    suspects = wrong[np.lexsort((-found.confidence[wrong], flips[wrong]))][:_MOST_SUSPECTS]
     typical = np.argmin(np.abs(flips - np.median(flips)) + (groups != found.clean))
-    return Shown(focus, extremes, suspects.tolist(), int(typical))
+    return Shown(focus, extremes, int(typical))
 
 
-def _tally(votes: Array, names: Sequence[str]) -> str:
+def _tally(votes: Array, names: Sequence[str], result: SettingResult) -> str:
+    if result.entropy is None:  # there was one pass
+        return "invalid" if votes[0] == INVALID else str(names[votes[0]])
     counts = Counter(votes.tolist()).most_common()
     parts = [f"{count}× {'invalid' if at == INVALID else names[at]}" for at, count in counts[:3]]
     if len(counts) > 3:
@@ -84,7 +84,7 @@ def galleries(
     where = setting_name(results[shown.focus])
 
     def tile(row: int, heading: str) -> Tile:
-        votes = _tally(found.votes[shown.focus][row], names)
+        votes = _tally(found.votes[shown.focus][row], names, results[shown.focus])
         return Tile(pictures.get(found.ids[row]), found.ids[row], [heading, votes])
 
     by_class = []
@@ -94,9 +94,9 @@ def galleries(
     example, strips = found.ids[shown.example], dict[str, list[Tile]]()
     for at, result in sorted(enumerate(results), key=lambda pair: pair[1].sigma):
         picture = pictures.get(shaken_picture_name(at), pictures.get(example))
-        lines = [f"σ = {result.sigma:g}", _tally(found.votes[at][shown.example], names)]
+        lines = [f"σ = {result.sigma:g}", _tally(found.votes[at][shown.example], names, result)]
         strips.setdefault(noise_name(result), []).append(Tile(picture, "", lines))
-    sections = [
+    return [
         Section(
             "One image as σ grows",
             [
@@ -104,7 +104,7 @@ def galleries(
                     f"Image {example}, which the clean model calls "
                     f"{names[found.clean[shown.example]]}"
                     ", with its votes. Noise on weights leaves the picture as it is.",
-                    list(strips.items())[:6],
+                    list(strips.items())[:10],
                 )
             ],
         ),
@@ -113,10 +113,3 @@ def galleries(
             [Gallery(f"Votes under {where}. The weakest classes come first.", by_class)],
         ),
     ]
-    if shown.suspects and found.labels is not None:
-        tiles = [tile(row, f"labelled {names[found.labels[row]]}") for row in shown.suspects]
-        note = f"Every vote under {where} goes to the same other class. Check these labels first."
-        sections.append(
-            Section("Stably wrong: likely label errors", [Gallery(note, [("", tiles)])])
-        )
-    return sections

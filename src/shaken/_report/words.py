@@ -17,6 +17,12 @@ def percent(value: float | None) -> str:
     return f"{100 * value:.2g}%" if 0 < abs(value) < 0.01 else f"{value:.1%}"
 
 
+def percent_between(value: float, interval: Sequence[float] | None) -> str:
+    if interval is None:
+        return percent(value)
+    return f"{percent(value)} ({percent(interval[0])} to {percent(interval[1])})"
+
+
 def with_interval(value: float | None, interval: Sequence[float] | None) -> str:
     if value is None or interval is None:
         return number(value)

@@ -35,6 +35,14 @@ class Level(Place, frozen=True, kw_only=True):
     sigma: float
 
 
+class Shaking(Level, frozen=True, kw_only=True):
+    """A setting, with what its figures need to know of it."""
+
+    weights_shaken: float | None
+    random: bool = True
+    meaning: str | None = None  # of σ, for a real harm
+
+
 class Intervals(Struct, frozen=True):
     accuracy: Interval | None
     pi: Interval | None
@@ -50,7 +58,7 @@ class Figures(Level, frozen=True, kw_only=True):
     accuracy: float | None
     pi: float | None
     correlation: float | None
-    entropy: float
+    entropy: float | None  # a harm without randomness has none
     flips: float
     psi: dict[str, float | None]
     intervals: Intervals
@@ -59,7 +67,7 @@ class Figures(Level, frozen=True, kw_only=True):
 class ClassFigures(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str = field(name="class")
     images: int
-    entropy: float
+    entropy: float | None
     accuracy: float | None = None
     certainty: float
     flips: float
@@ -72,6 +80,7 @@ class Swing(Struct, frozen=True):
 
 class SettingResult(Figures, frozen=True, kw_only=True):
     weights_shaken: float | None
+    meaning: str | None
     certainty: float
     invalid_votes: int
     fallback_classes: list[str]
@@ -107,7 +116,7 @@ def as_figures(level: Level, found: Mapping[str, Estimate], cautious: bool) -> F
         accuracy=value("accuracy"),
         pi=value("pi"),
         correlation=value("correlation"),
-        entropy=found["entropy"].value,
+        entropy=value("entropy"),
         flips=found["flips"].value,
         psi={weight: value(f"psi({weight})") for weight in LAMBDAS},
         intervals=Intervals(
@@ -122,18 +131,23 @@ def as_figures(level: Level, found: Mapping[str, Estimate], cautious: bool) -> F
 
 
 def summarise(
-    level: Level, weights_shaken: float | None, found: Votes, at: int, names: Sequence[str]
+    level: Shaking, found: Votes, at: int, names: Sequence[str]
 ) -> tuple[SettingResult, PerImage]:
     """The setting at this position among the votes."""
     votes, clean, labels = found.votes[at], found.clean, found.labels
-    estimated = estimates(votes, clean, labels)
-    entropy = estimated["entropy"].terms
+    votes = votes if level.random else votes[:, :1]
+    estimated = estimates(votes, clean, labels, level.random)
+    entropy = estimated["entropy"].terms if level.random else None
     accuracy = None if labels is None else estimated["accuracy"].terms
     images = PerImage(entropy, accuracy, found.certainty[at], estimated["flips"].terms)
-    means = None if accuracy is None else windows(entropy, accuracy)
+    means = correlation = area = None
+    if accuracy is not None and entropy is not None:
+        means, correlation = windows(entropy, accuracy), draw_correlation(accuracy, entropy)
+        area = auroc(-entropy, clean == labels)
     result = SettingResult(
         **asdict(as_figures(level, estimated, cautious=level.sigma > 0)),
-        weights_shaken=weights_shaken,
+        weights_shaken=level.weights_shaken,
+        meaning=level.meaning,
         certainty=float(images.certainty.mean()),
         invalid_votes=int((votes == INVALID).sum()),
         fallback_classes=[names[each] for each in fallback_classes(votes, clean, len(names))],
@@ -142,8 +156,8 @@ def summarise(
             for one, other, count in swings(votes, clean, len(names))
         ],
         classes=_by_class(found.groups, images, names),
-        draw_correlation=None if accuracy is None else draw_correlation(accuracy, entropy),
-        entropy_auroc=None if labels is None else auroc(-entropy, clean == labels),
+        draw_correlation=correlation,
+        entropy_auroc=area,
         windows=means,
         regression=None if means is None else regression(means),
     )
@@ -156,13 +170,14 @@ def _by_class(groups: Array, images: PerImage, names: Sequence[str]) -> list[Cla
     def means(values: Array) -> list[float]:
         return list((np.bincount(groups, values) / counts.clip(1)).tolist())
 
-    entropy, certainty, flips = means(images.entropy), means(images.certainty), means(images.flips)
+    certainty, flips = means(images.certainty), means(images.flips)
+    entropy = None if images.entropy is None else means(images.entropy)
     accuracy = None if images.accuracy is None else means(images.accuracy)
     return [
         ClassFigures(
             name=names[at],
             images=int(counts[at]),
-            entropy=entropy[at],
+            entropy=None if entropy is None else entropy[at],
             accuracy=None if accuracy is None else accuracy[at],
             certainty=certainty[at],
             flips=flips[at],
@@ -185,7 +200,7 @@ def best_sigmas(results: Sequence[SettingResult]) -> list[BestSigma]:
     """For each noise and λ, the σ with the highest PSI."""
     found = []
     for place, group in by_place(results).items():
-        if group[0].accuracy is None:
+        if group[0].accuracy is None or group[0].entropy is None:
             continue
         best = {}
         for weight in LAMBDAS:

@@ -36,3 +36,10 @@ def passed_in_turn(p_values: Array, levels: Array) -> Array:
         passed[at] = level > 0 and p_value <= level
         level *= passed[at]
     return passed
+
+
+def wilson(hits: int, count: int) -> tuple[float, float]:
+    """The 95% interval for a share."""
+    z = 1.959963984540054
+    centre, reach = hits + z**2 / 2, z * (hits * (count - hits) / count + z**2 / 4) ** 0.5
+    return max((centre - reach) / (count + z**2), 0.0), min((centre + reach) / (count + z**2), 1.0)

@@ -1,7 +1,9 @@
 """Intervals that cover both the sample of images and the sample of draws."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
@@ -9,6 +11,23 @@ from scipy.special import stdtrit
 from shaken._stats import Array
 
 Interval = tuple[float, float]
+
+
+class Spread(NamedTuple):
+    """A figure's variance, by its two sources."""
+
+    by_images: float
+    by_draws: float
+    freedom: float
+
+    @property
+    def deviation(self) -> float:
+        return math.sqrt(self.by_images + self.by_draws)
+
+    @property
+    def reach(self) -> float:
+        """Of its 95% interval."""
+        return float(stdtrit(self.freedom, 0.975)) * self.deviation
 
 
 @dataclass(frozen=True)
@@ -22,10 +41,28 @@ class Estimate:
     terms: Array  # (images,): to first order, the value is their mean plus a constant
     without: Array  # (images, draws): each term with one draw left out
     possible: Interval = (-math.inf, math.inf)
+    is_fixed: bool = False
 
     @classmethod
-    def mean(cls, terms: Array, without: Array, possible: Interval) -> "Estimate":
-        return cls(float(terms.mean()), terms, without, possible)
+    def mean(
+        cls, terms: Array, without: Array, possible: Interval, is_fixed: bool = False
+    ) -> "Estimate":
+        return cls(float(terms.mean()), terms, without, possible, is_fixed)
+
+    @classmethod
+    def fixed(cls, terms: Array, possible: Interval = (0, 1)) -> "Estimate":
+        """The mean of values that no draw changes."""
+        return cls.mean(terms.astype(np.float64), terms[:, None].astype(np.float32), possible, True)
+
+    @classmethod
+    def average(cls, estimates: "Sequence[Estimate]") -> "Estimate":
+        count = len(estimates)
+        return cls.mean(
+            np.asarray(sum(each.terms for each in estimates) / count),
+            np.asarray(sum(each.without for each in estimates) / count),
+            estimates[0].possible,
+            all(each.is_fixed for each in estimates),
+        )
 
     @classmethod
     def share(cls, hits: Array) -> "Estimate":
@@ -61,31 +98,39 @@ class Estimate:
                 self.possible[0] - times * other.possible[1],
                 self.possible[1] - times * other.possible[0],
             ),
+            self.is_fixed and other.is_fixed,
         )
 
-    def interval(self, *, cautious: bool = False) -> Interval | None:
-        """The 95% interval, or None with one image or one draw.
+    def spread(self, unseen: float = 0) -> Spread:
+        """The spread over images holds all the noise that is particular to an image.
 
-        The spread over images holds all the noise that is particular to an image. The jackknife
-        over draws adds what a draw does to all images alike. `cautious` allows for one more image
-        that differs, so that seeing no spread doesn't pass for certainty.
+        The jackknife over draws adds what a draw does to all images alike. It allows for so many
+        `unseen` images that differ, so that seeing no spread doesn't pass for certainty.
         """
         images, draws = self.without.shape
-        if min(images, draws) < 2:
-            return None
+        if images < 2:
+            return Spread(1.0, 0.0, 1.0)
+        by_images = float(self.terms.var(ddof=1)) / images + unseen / images**2
+        if draws < 2:
+            return Spread(by_images, 0.0, images - 1)
         shifts = self.without - (self.without @ np.full(draws, 1 / draws, np.float32))[:, None]
         common = np.full(images, 1 / images, np.float32) @ shifts
         jackknife = (draws - 1) / draws * float(common @ common)
         total = (draws - 1) / draws * float(np.einsum("ij,ij->", shifts, shifts)) / images
         counted_twice = (total - jackknife) / (images - 1)
-        by_images = float(self.terms.var(ddof=1)) / images + cautious / images**2
         by_draws = max(jackknife - counted_twice, 0)
-        variance = by_images + by_draws
-        if variance < 1e-18:
-            return self.value, self.value
+        if by_images + by_draws < 1e-18:
+            return Spread(0.0, 0.0, images - 1)
         # Satterthwaite's degrees of freedom: ten draws measure their own spread poorly.
-        freedom = variance**2 / (by_images**2 / (images - 1) + by_draws**2 / (draws - 1))
-        reach = float(stdtrit(freedom, 0.975)) * variance**0.5
+        shares = by_images**2 / (images - 1) + by_draws**2 / (draws - 1)
+        return Spread(by_images, by_draws, (by_images + by_draws) ** 2 / shares)
+
+    def interval(self, *, cautious: bool = False) -> Interval | None:
+        """The 95% interval, or None with one image, or one draw of a random noise."""
+        images, draws = self.without.shape
+        if images < 2 or (draws < 2 and not self.is_fixed):
+            return None
+        reach = self.spread(unseen=cautious).reach
         low = max(self.value - reach, min(self.possible[0], self.value))
         high = min(self.value + reach, max(self.possible[1], self.value))
         return float(low), float(high)

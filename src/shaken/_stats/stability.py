@@ -42,7 +42,7 @@ class Votes:
 
 @dataclass(frozen=True)
 class PerImage:
-    entropy: Array
+    entropy: Array | None
     accuracy: Array | None
     certainty: Array
     flips: Array
@@ -60,19 +60,26 @@ class Line(Struct, frozen=True):
     intercept: float
 
 
-def estimates(votes: Array, clean: Array, labels: Array | None) -> dict[str, Estimate]:
+def share_of(hits: Array, random: bool) -> Estimate:
+    return Estimate.share(hits) if random else Estimate.fixed(hits[:, 0])
+
+
+def estimates(
+    votes: Array, clean: Array, labels: Array | None, random: bool = True
+) -> dict[str, Estimate]:
     """PI = α − α_σ and PSI(λ) = α_σ − λ·corr(a, H), with the figures that they rest on.
 
-    Where the correlation is undefined it is left out, and PSI = α_σ.
+    Where the correlation is undefined it is left out, and PSI = α_σ. A noise that isn't `random`
+    has no entropy.
     """
-    found = {"entropy": entropy(votes), "flips": Estimate.share(votes != clean[:, None])}
+    found = {"flips": share_of(votes != clean[:, None], random)}
+    if random:
+        found["entropy"] = entropy(votes)
     if labels is None:
         return found
-    accuracy = Estimate.share(votes == labels[:, None])
-    right = (clean == labels).astype(np.float32)
-    clean_accuracy = Estimate.mean(right.astype(np.float64), right[:, None], (0, 1))
-    found |= {"accuracy": accuracy, "pi": clean_accuracy.minus(accuracy)}
-    correlation = Estimate.correlation(accuracy, found["entropy"])
+    accuracy = share_of(votes == labels[:, None], random)
+    found |= {"accuracy": accuracy, "pi": Estimate.fixed(clean == labels).minus(accuracy)}
+    correlation = Estimate.correlation(accuracy, found["entropy"]) if random else None
     if correlation is not None:
         found["correlation"] = correlation
     for weight in LAMBDAS:

@@ -8,8 +8,10 @@ import pyarrow.compute as pc
 from msgspec import Struct
 
 from shaken._stats import Array
-from shaken._stats.audit_summary import BestSigma, Figures, Fragility, Level, SettingResult
+from shaken._stats.audit_summary import BestSigma, Figures, Fragility, SettingResult, Shaking
 from shaken._stats.estimate import Interval
+from shaken._stats.harm_summary import HarmSummary
+from shaken._stats.paired import Changes, PairedAccuracy
 from shaken._stats.stability import PerImage, Votes
 from shaken._stats.votes import INVALID
 from shaken._store.behaviour import Response
@@ -21,15 +23,28 @@ from shaken._store.running import FastPath, Precision
 Ladders = dict[str, list[float]]  # the σ that were found for each noise
 
 
-class AuditedSetting(Level, frozen=True, kw_only=True):
+class AuditedSetting(Shaking, frozen=True, kw_only=True):
     key: str  # names its saved work
-    weights_shaken: float | None
     response: Response | None = None  # format 1 has none
 
     def is_same_as(self, other: "AuditedSetting") -> bool:
         if self.response is None or other.response is None:
             return self.key == other.key
         return self.key == other.key and self.response.matches(other.response)
+
+
+class ComparisonSummary(Struct, frozen=True, kw_only=True):
+    """The second model minus the first."""
+
+    models: list[str]
+    images: int
+    verdict: str | None  # None without labels
+    clean_accuracy: float | None
+    clean_accuracy_interval: Interval | None
+    accuracies: list[PairedAccuracy]  # clean, under all noises, and under each
+    changes: Changes
+    results: list[Figures]
+    warnings: list[str]
 
 
 class AuditRecord(Struct, frozen=True, kw_only=True):
@@ -47,6 +62,10 @@ class AuditRecord(Struct, frozen=True, kw_only=True):
     settings: list[AuditedSetting]
     unreadable: dict[str, str] = {}
     fast_paths: list[FastPath] = []
+    within: float | None = None
+    taken: int | None = None  # how many of the images that needed
+    baseline: ComparisonSummary | None = None
+    baseline_failures: list[str] = []
 
 
 class AuditManifest(Manifest[RunIdentity], frozen=True, kw_only=True, tag="audit"):
@@ -69,15 +88,10 @@ class AuditSummary(Struct, frozen=True, kw_only=True):
     best_sigma: list[BestSigma]
     fragility: list[Fragility]
     failures: list[str]
-
-
-class ComparisonSummary(Struct, frozen=True):
-    models: list[str]
-    images: int
-    clean_accuracy: float | None
     clean_accuracy_interval: Interval | None
-    results: list[Figures]
-    warnings: list[str]
+    harms: HarmSummary | None
+    within: float | None
+    comparison: ComparisonSummary | None  # with its baseline
 
 
 def votes_table(record: AuditRecord, found: Votes, images: Sequence[PerImage]) -> pa.Table:
@@ -87,6 +101,7 @@ def votes_table(record: AuditRecord, found: Votes, images: Sequence[PerImage]) -
     image_of_row = np.tile(np.arange(count), len(settings))
     labels = np.full(count, -1) if found.labels is None else found.labels
     accuracies = [each.accuracy for each in images if each.accuracy is not None]
+    entropies = [np.full(count, np.nan) if i.entropy is None else i.entropy for i in images]
     votes = np.concatenate(found.votes)
     return pa.table(
         {
@@ -97,7 +112,7 @@ def votes_table(record: AuditRecord, found: Votes, images: Sequence[PerImage]) -
             "label": named_column(labels[image_of_row], record.classes),
             "prediction": named_column(found.clean[image_of_row], record.classes),
             "confidence": found.confidence[image_of_row],
-            "entropy": np.concatenate([each.entropy for each in images]),
+            "entropy": pa.array(np.concatenate(entropies), from_pandas=True),
             "accuracy": np.concatenate(accuracies) if accuracies else pa.nulls(len(votes), "f8"),
             "certainty": np.concatenate([each.certainty for each in images]),
             "flips": np.concatenate([each.flips for each in images]),

@@ -3,9 +3,9 @@
 import copy
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -224,11 +224,18 @@ class Workspace:
         return self._closing.enter_context(growing_table(self.out, header))
 
     def choose_precision(
-        self, settings: Sequence[Setting], stored: Precision | None = None
+        self,
+        settings: Sequence[Setting],
+        stored: Precision | None = None,
+        like: Precision | None = None,
     ) -> Precision:
-        self._rounded, precision = choose_precision(
-            self.exact, self.sample, settings, self.options.run.dtype, stored
-        )
+        asked = self.options.run.dtype
+        choose = partial(choose_precision, self.exact, self.sample, settings, stored=stored)
+        if asked == "auto" and like is not None and stored is None:
+            with suppress(ShakenError):  # a quantised export runs in no other precision
+                self._rounded, precision = choose(like.dtype)
+                return precision
+        self._rounded, precision = choose(asked)
         return precision
 
     def say(self, message: str) -> None:
@@ -288,6 +295,11 @@ class Workspace:
 
     def name_unreadable(self) -> dict[str, str]:
         return name_unreadable(self.images, self.unreadable)
+
+    def was_trained_on(self, hashes: Array) -> bool:
+        """Known only of a model that `train` made."""
+        known = self.loaded.trained_on
+        return known is not None and bool(int(known, 16) % 2**64 == hashes.view("u8").sum())
 
     def warn_if_at_chance(self, rows: Rows, answers: Array) -> None:
         if self.targets is None:

@@ -6,6 +6,8 @@ from msgspec.structs import replace
 
 from shaken._errors import Numbers, warn
 from shaken._jobs.auditing.counting import count_votes
+from shaken._jobs.auditing.criteria import against_baseline
+from shaken._jobs.auditing.pairing import Run
 from shaken._jobs.auditing.pictures import audit_pictures
 from shaken._jobs.auditing.request import Request, plan_audit, sample_like
 from shaken._jobs.auditing.result import Audit, Measured, open_audit
@@ -29,7 +31,9 @@ def audit(
     draws: int | None = None,
     layers: str | None = None,
     like: Audit | Location | None = None,
+    baseline: Audit | Location | None = None,
     fail_if: str | list[str] | None = None,
+    within: float | None = None,
     labels: Location | None = None,
     split: str | None = None,
     limit: int | None = None,
@@ -49,34 +53,36 @@ def audit(
 
     Args:
         out: A folder for the result. Work saved there is resumed, or extended by more σ or draws.
-        noise: Names, as "pixels" or "pixels:0.1,0.5", or your own objects. By default
-            weights-relative and pixels.
+        noise: Names, as "pixels", "blur:1,2" or "camera" for all real harms, or your own objects.
+            By default weights-relative and pixels.
         sigma: For each noise that names none. By default a ladder found on a sample.
         layers: "head", "backbone", "each" or "glob:PATTERN", for noise on weights.
         like: Another audit, whose settings, sample and precision fill in what is not given here.
-        fail_if: Criteria such as "pi>0.05". Those that are met are listed in `failures`.
+        baseline: As `like`, and the result is compared with it.
+        fail_if: Criteria such as "accuracy_drop>0.02". Those that are met are in `failures`.
+        within: Take seeded images only until every accuracy is known this well.
     """
-    other = None if like is None else open_audit(like)
-    request = Request.of(noise, sigma, draws, layers, fail_if, other)
+    earlier = (None if run is None else open_audit(run) for run in (like, baseline))
+    request = Request.of(noise, sigma, draws, layers, fail_if, within, *earlier)
     sample = DataOptions(labels, split, limit, seed or 0, strict)
-    if other is not None:
-        sample = sample_like(other, data, sample, seed)
-        dtype = other.record.precision.dtype if dtype == "auto" else dtype
+    if request.like is not None:
+        sample = sample_like(request.like, data, sample, seed)
     options = Options(sample, RunOptions(batch_size, device, dtype, ray, progress), model_options)
 
     with Workspace(model, data, options, out, AuditManifest) as work:
-        settings, begun = plan_audit(work, request)
+        settings, enough, begun = plan_audit(work, request)
         work.begin(begun)
-        rows, hashes, votes = count_votes(work, settings, request.draws)
-        record = replace(begun.record, unreadable=work.name_unreadable())
-        measured = Measured(record, votes)
-        for caution in cautions(measured.summary.results):
+        counted = count_votes(work, settings, request.draws, enough)
+        record = replace(begun.record, unreadable=work.name_unreadable(), taken=counted.taken)
+        manifest = AuditManifest(
+            identity=work.with_pixels(begun.identity, counted.hashes), record=record
+        )
+        if request.baseline is not None:
+            manifest = against_baseline(request.baseline.run, Run(manifest, counted.votes))
+        measured = Measured(manifest.record, counted.votes)
+        for caution in cautions(measured.summary):
             warn(caution)
-        contents = Contents(
-            AuditManifest(identity=work.with_pixels(begun.identity, hashes), record=record),
-            votes_table(record, votes, measured.images),
-            audit_pictures(work, rows, measured.shown, settings),
-        )
-        return Audit(contents, measured, [setting.noise for setting in settings]).written_to(
-            work.out
-        )
+        table = votes_table(manifest.record, counted.votes, measured.images)
+        pictures = audit_pictures(work, counted, measured, settings)
+        noises = [setting.noise for setting in settings]
+        return Audit(Contents(manifest, table, pictures), measured, noises).written_to(work.out)

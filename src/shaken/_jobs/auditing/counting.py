@@ -14,7 +14,9 @@ from shaken._errors import ShakenError, warn
 from shaken._models.outputs import Reading
 from shaken._noise.settings import Setting
 from shaken._stats import Array
-from shaken._stats.stability import Votes
+from shaken._stats.enough import is_enough, stages
+from shaken._stats.estimate import Estimate
+from shaken._stats.stability import Votes, share_of
 from shaken._stats.votes import INVALID
 from shaken._store.files import Arrays
 from shaken._workspace.workspace import Workspace
@@ -51,7 +53,7 @@ class CountVotes(Reducer):
     def __call__(self, engine: Engine, block: Block, state: Arrays) -> Iterator[float]:
         cells = [Cell()]
         for setting in self.settings:
-            cells += [Cell(setting, draw) for draw in range(self.draws)]
+            cells += [Cell(setting, draw) for draw in range(setting.passes(self.draws))]
         missing = [cell for cell in cells if f"{cell.name}/vote" not in state]
         answers = engine.run(block, missing)
         for done, (cell, logits) in enumerate(answers, len(cells) - len(missing) + 1):
@@ -67,13 +69,75 @@ class CountVotes(Reducer):
             yield done / len(cells)
 
 
+@dataclass(frozen=True)
+class Enough:
+    """An audit that stops: once its accuracies are known `within` this, but not before `least`."""
+
+    within: float | None
+    least: int
+
+
+@dataclass(frozen=True)
+class Counted:
+    rows: Rows  # of the images that have votes
+    hashes: Array  # of those that any rerun has too
+    votes: Votes
+    taken: int | None
+
+
 def count_votes(
-    work: Workspace, settings: Sequence[Setting], draws: int
+    work: Workspace, settings: Sequence[Setting], draws: int, enough: Enough | None
+) -> Counted:
+    each = 1 + sum(setting.passes(draws) for setting in settings if setting.sigma > 0)
+    if enough is None:
+        work.announce(len(work.images) * each, settings)
+        state = work.run("Shaking", CountVotes(settings, draws, work.targets))
+        rows, hashes, votes = _votes(work, state, settings, draws)
+        return Counted(rows, hashes, votes, None)
+    most = max(enough.least, 0 if enough.within is None else round(1.2 / enough.within**2))
+    work.announce(min(len(work.images), most) * each, settings, at_most=True)
+    states, taken = list[Arrays](), 0
+    for rows in stages(len(work.images), work.options.data.seed):
+        labels = None if work.targets is None else work.targets[rows]
+        title = f"Shaking images {taken + 1:,} to {taken + len(rows):,}"
+        if state := work.run(title, CountVotes(settings, draws, labels), rows, f"from-{taken}"):
+            states.append(state | {"rows": rows[state["rows"]]})
+        taken += len(rows)
+        if states and taken >= enough.least:
+            accuracies = _accuracies(_joined(states), work.targets, settings, draws)
+            if enough.within is None or is_enough(accuracies, enough.within):
+                break
+    rows, _, votes = _votes(work, _joined(states), settings, draws)
+    return Counted(rows, states[0]["hashes"], votes, taken)
+
+
+def _joined(states: Sequence[Arrays]) -> Arrays:
+    order = np.argsort(np.concatenate([state["rows"] for state in states]))
+    shared = [name for name in states[0] if all(name in state for state in states)]
+    return {name: np.concatenate([state[name] for state in states])[order] for name in shared}
+
+
+def _by_draw(state: Arrays, setting: Setting, draws: int, what: str) -> Array:
+    """One pass of a harm without randomness fills all draws."""
+    cells = [Cell(setting, draw % setting.passes(draws)) for draw in range(draws)]
+    return np.stack([state[f"{cell.name}/{what}"] for cell in cells], 1)
+
+
+def _accuracies(
+    state: Arrays, targets: Array | None, settings: Sequence[Setting], draws: int
+) -> list[Estimate]:
+    """Without labels, the shares of clean answers that stay."""
+    clean = state[f"{CLEAN}/vote"]
+    labels = clean if targets is None else targets[state["rows"]]
+    return [Estimate.fixed(clean == labels)] + [
+        share_of(_by_draw(state, each, draws, "vote") == labels[:, None], each.noise.is_random)
+        for each in settings
+    ]
+
+
+def _votes(
+    work: Workspace, state: Arrays, settings: Sequence[Setting], draws: int
 ) -> tuple[Rows, Array, Votes]:
-    """The images that have votes, their hashes and their votes."""
-    shaken = sum(setting.sigma > 0 for setting in settings)
-    work.announce(len(work.images) * (1 + draws * shaken), settings)
-    state = work.run("Shaking", CountVotes(settings, draws, work.targets))
     broken = state[f"{CLEAN}/vote"] == INVALID
     if broken.all():
         raise ShakenError(
@@ -88,10 +152,6 @@ def count_votes(
             f"{copies:,} of the {len(rows):,} images are copies of others, and count as often as "
             "they come. If they are accidental, the intervals are too narrow: remove them."
         )
-
-    def by_draw(setting: Setting, what: str) -> Array:
-        return np.stack([state[f"{Cell(setting, draw).name}/{what}"] for draw in range(draws)], 1)
-
     return (
         rows,
         state["hashes"],
@@ -100,7 +160,7 @@ def count_votes(
             None if work.targets is None else work.targets[rows],
             clean,
             state[f"{CLEAN}/probability"],
-            [by_draw(setting, "vote") for setting in settings],
-            [by_draw(setting, "probability").mean(1, dtype=np.float64) for setting in settings],
+            [_by_draw(state, setting, draws, "vote") for setting in settings],
+            [_by_draw(state, s, draws, "probability").mean(1, dtype=np.float64) for s in settings],
         ),
     )

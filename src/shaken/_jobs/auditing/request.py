@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from shaken._data.open import describe_data
-from shaken._errors import Numbers, require_count, warn
+from shaken._errors import Numbers, ShakenError, require_count, require_share, warn
+from shaken._jobs.auditing.counting import Enough
 from shaken._jobs.auditing.criteria import parse_criteria
 from shaken._jobs.auditing.result import Audit, refuse_to_shrink
+from shaken._models.probe import Probed
 from shaken._noise.kinds import Noise
 from shaken._noise.parts import share_shaken
 from shaken._noise.settings import Asked, Noises, Setting, check_layers, find_noise, parse_noises
@@ -20,11 +24,14 @@ DRAWS = 10
 
 @dataclass(frozen=True)
 class Request:
-    noises: Asked | None  # None leaves them to the model
+    noise: Noises | None
     sigma: Numbers | None
     draws: int
     layers: str | None
     fail_if: str | Sequence[str] | None
+    within: float | None
+    like: Audit | None
+    baseline: Audit | None
 
     @classmethod
     def of(
@@ -34,16 +41,30 @@ class Request:
         draws: int | None,
         layers: str | None,
         fail_if: str | Sequence[str] | None,
+        within: float | None,
         like: Audit | None,
+        baseline: Audit | None,
     ) -> "Request":
-        asked = None if noise is None else parse_noises(noise, sigma)
-        if like is not None:
-            asked = _noises_like(like, asked, sigma)
+        if like is not None and baseline is not None:
+            raise ShakenError("--baseline repeats its own settings. Leave out --like.")
+        if (like := baseline or like) is not None:
             layers = layers or like.record.layers
             draws = like.record.draws if draws is None else draws
         require_count("--draws", draws, most=MOST_DRAWS)
-        check_layers(layers, asked or parse_noises("weights-relative", sigma))
-        return cls(asked, sigma, DRAWS if draws is None else int(draws), layers, fail_if)
+        require_share("--within", within)
+        draws = DRAWS if draws is None else int(draws)
+        request = cls(noise, sigma, draws, layers, fail_if, within, like, baseline)
+        check_layers(layers, request.noises(None) or parse_noises("weights-relative", sigma))
+        return request
+
+    def noises(self, probed: Probed | None) -> Asked | None:
+        """None leaves them to the model."""
+        asked = None if self.noise is None else parse_noises(self.noise, self.sigma, probed)
+        return asked if self.like is None else _noises_like(self.like, asked, self.sigma)
+
+    @property
+    def stops_early(self) -> bool:
+        return self.within is not None or bool(self.like and self.like.record.taken)
 
 
 def _noises_like(like: Audit, asked: Asked | None, sigma: Numbers | None) -> Asked:
@@ -55,26 +76,36 @@ def _noises_like(like: Audit, asked: Asked | None, sigma: Numbers | None) -> Ask
     return {noise: own or tuple(theirs.get(noise.name, ())) or None for noise, own in asked.items()}
 
 
-def plan_audit(work: Workspace, request: Request) -> tuple[list[Setting], AuditManifest]:
+def plan_audit(
+    work: Workspace, request: Request
+) -> tuple[list[Setting], Enough | None, AuditManifest]:
     """Claim the folder, and settle the settings and the precision. Saved work keeps its own."""
-    criteria = parse_criteria(request.fail_if, labelled=work.images.labels is not None)
+    labelled, baseline = work.images.labels is not None, request.baseline
+    if baseline is not None:
+        _require_pairing(work, request, baseline)
+        labelled &= baseline.clean_accuracy is not None
+    criteria = parse_criteria(request.fail_if, labelled, paired=baseline is not None)
     work.leave_out_classless()
     identity = work.identity()
+    if request.stops_early:  # its work lies in another order
+        identity = msgspec.structs.replace(identity, data=f"{identity.data} in stages")
     earlier = work.claim(AuditManifest, identity)
 
     def rungs_to_use(noise: Noise, ladder: Sequence[float]) -> Sequence[float]:
         # One block bears more than the whole network does, and there are many blocks.
         return ladder[-2:] if request.layers == "each" and noise.takes_layers else ladder
 
-    asked = request.noises or _default_noises(work, request)
+    asked = request.noises(work.probed) or _default_noises(work, request)
+    if request.like is not None and request.noise is None:
+        asked = _possible(work, asked, request.layers)
     stored = {} if earlier is None else earlier.record.ladders
     settings, ladders = choose_settings(
         work, work.images, asked, request.layers, stored, rungs_to_use
     )
-    require_room(len(work.images), len(settings), request.draws)
-    precision = work.choose_precision(
-        settings, None if earlier is None else earlier.record.precision
-    )
+    needed = len(work.images) if request.within is None else round(1.2 / request.within**2)
+    require_room(min(len(work.images), needed), len(settings), request.draws)
+    precisions = (None if run is None else run.record.precision for run in (earlier, request.like))
+    precision = work.choose_precision(settings, *precisions)
     chosen = work.options.data
     record = AuditRecord(
         model=work.probed.name,
@@ -90,10 +121,34 @@ def plan_audit(work: Workspace, request: Request) -> tuple[list[Setting], AuditM
         criteria=criteria,
         settings=[_described(work, setting) for setting in settings],
         fast_paths=work.engine.fast_paths(settings),
+        within=request.within,
     )
     if earlier is not None and earlier.finished:
         refuse_to_shrink(earlier.record, record, str(work.out))
-    return settings, AuditManifest(identity=identity, record=record)
+    taken = [run.record.taken or 0 for run in (earlier, request.like) if run is not None]
+    enough = Enough(request.within, max(taken, default=0)) if request.stops_early else None
+    return settings, enough, AuditManifest(identity=identity, record=record)
+
+
+def _require_pairing(work: Workspace, request: Request, baseline: Audit) -> None:
+    if set(baseline.measured.votes.ids).isdisjoint(work.images.ids):
+        raise ShakenError(
+            f"The baseline has none of these images; it ran on {baseline.record.data}. Pass that."
+        )
+    if request.draws != baseline.record.draws:
+        raise ShakenError(f"The baseline has {baseline.record.draws} draws. Leave out --draws.")
+
+
+def _possible(work: Workspace, inherited: Asked, layers: str | None) -> Asked:
+    """An export hides the weights and layers that its original was shaken in."""
+    kept: Asked = {}
+    for noise, sigmas in inherited.items():
+        try:
+            noise.parts_reached(work.probed, layers)
+            kept[noise] = sigmas
+        except ShakenError:
+            warn(f"{noise.name} can't shake this model, and is left out.")
+    return kept or parse_noises("pixels:0", None)
 
 
 def _default_noises(work: Workspace, request: Request) -> Asked:
@@ -113,6 +168,8 @@ def _described(work: Workspace, setting: Setting) -> AuditedSetting:
         layers=setting.reach.layers,
         key=setting.key,
         response=work.response(setting),
+        random=setting.noise.is_random,
+        meaning=setting.noise.meaning,
         weights_shaken=share_shaken(work.probed, parameters) if parameters else None,
     )
 

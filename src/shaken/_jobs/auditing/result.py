@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from shaken._errors import ShakenError
 from shaken._jobs.auditing.criteria import failures
+from shaken._jobs.auditing.pairing import Run
 from shaken._jobs.result import Stored
 from shaken._report.audit import audit_page
 from shaken._report.audit_gallery import Shown, choose_shown
@@ -16,14 +17,19 @@ from shaken._report.page import Page
 from shaken._report.words import setting_name
 from shaken._stats import Array
 from shaken._stats.audit_summary import best_sigmas, fragility, summarise
+from shaken._stats.bounds import wilson
+from shaken._stats.harm_summary import harm_summary
 from shaken._stats.ranking import auroc
 from shaken._stats.stability import Votes
 from shaken._store.audit import AuditManifest, AuditRecord, AuditSummary, table_votes
 from shaken._store.contents import Contents, read_contents
 from shaken._store.files import Json, Location, as_dict
+from shaken._store.output import replacing_own
 
 if TYPE_CHECKING:
     from shaken._noise.kinds import Noise
+
+SUMMARY = "summary.md"
 
 
 class Measured:
@@ -31,7 +37,7 @@ class Measured:
 
     def __init__(self, record: AuditRecord, votes: Votes) -> None:
         each = [
-            summarise(setting, setting.weights_shaken, votes, at, record.classes)
+            summarise(setting, votes, at, record.classes)
             for at, setting in enumerate(record.settings)
         ]
         results = [result for result, _ in each]
@@ -54,7 +60,11 @@ class Measured:
             results=results,
             best_sigma=best_sigmas(results),
             fragility=fragility(results) if record.layers == "each" else [],
-            failures=failures(record.criteria, clean_accuracy, results),
+            failures=record.baseline_failures + failures(record.criteria, clean_accuracy, results),
+            clean_accuracy_interval=None if right is None else wilson(int(right.sum()), len(right)),
+            harms=harm_summary(record.settings, votes, record.classes),
+            within=record.within,
+            comparison=record.baseline,
         )
 
     @cached_property
@@ -82,6 +92,10 @@ class Audit(Stored[AuditManifest]):
     @property
     def _summary(self) -> AuditSummary:
         return self.measured.summary
+
+    @property
+    def run(self) -> Run:
+        return Run(self.contents.manifest, self.measured.votes)
 
     @property
     def classes(self) -> list[str]:
@@ -112,6 +126,14 @@ class Audit(Stored[AuditManifest]):
         return audit_page(
             found.summary, self.classes, found.votes, found.images, found.shown, pictures
         )
+
+    def written_to(self, claimed: Path | None) -> Self:
+        super().written_to(claimed)
+        guards = self.record.baseline or self.record.criteria
+        if claimed is not None and (guards or (claimed / SUMMARY).exists()):
+            with replacing_own(claimed / SUMMARY, None) as scratch:
+                scratch.write_bytes(self.to_markdown().encode())
+        return self
 
     def _may_replace(self, earlier: AuditManifest, folder: Path) -> None:
         if earlier.record.precision.dtype != self.record.precision.dtype:

@@ -11,20 +11,27 @@ from shaken._engine.engine import Cell
 from shaken._errors import ShakenError, warn
 from shaken._jobs.gating.bias import warn_of_a_queue
 from shaken._jobs.gating.limits import Limits
-from shaken._jobs.gating.observing import HEAD_FEATURES, Decide, Observe, evidence_of, in_turn
+from shaken._jobs.gating.observing import (
+    HEAD_FEATURES,
+    Decide,
+    Observe,
+    evidence_of,
+    in_turn,
+    settings_of,
+    shows_features,
+    views_for,
+)
 from shaken._jobs.gating.request import Search
 from shaken._jobs.gating.screening import Examples, open_examples, with_screen
 from shaken._jobs.gating.traits import screened_layers
-from shaken._models.taps import FEATURES
 from shaken._noise.fixed_views import FIXED_VIEWS
 from shaken._noise.kinds import Noise
-from shaken._noise.settings import Setting, aim
+from shaken._noise.settings import aim
 from shaken._stats import Array
 from shaken._stats.candidates import CHOSEN_VIEWS, Observed
 from shaken._stats.fitting import Fit
 from shaken._stats.gate_summary import Decided
 from shaken._stats.narrowing import best_noises, order_views, suitable_views, trial_share
-from shaken._stats.neighbours import MOST_FEATURES
 from shaken._stats.split import Parts
 from shaken._stats.votes import INVALID
 from shaken._store.behaviour import Response
@@ -63,7 +70,7 @@ class Calibration:
         self.promise = limits.promise(work.classes)
         if search.sets is not None:
             require_joinable(work.classes.ids)
-        self._asked = search.noises(work.probed.has_weights)
+        self._asked = search.noises(work.probed)
         dtype = work.choose_precision([]).dtype
         examples = None if foreign is None else open_examples(foreign, work.options.data.seed)
         self.identity = search.identity(
@@ -99,10 +106,10 @@ class Calibration:
         work = self.work
         state = work.run("Reading", Observe(), name="reading")
         state = work.drop(state, evidence_of(state).answers == INVALID)
-        rows, hashes, trained_on = state["rows"], state["hashes"], work.loaded.trained_on
+        rows, hashes = state["rows"], state["hashes"]
         work.warn_if_at_chance(rows, evidence_of(state).answers)
         warn_of_a_queue(work, evidence_of(state).clean["log_odds"])
-        if trained_on is not None and int(trained_on, 16) % 2**64 == hashes.view("u8").sum():
+        if work.was_trained_on(hashes):
             warn(
                 "The model was trained on these very images, so the guarantee will not hold for "
                 "new ones. Calibrate on others."
@@ -134,9 +141,7 @@ class Calibration:
             self._sources = {name: pool[name] for name in names}
 
     def _views(self) -> Sources:
-        height, width, _ = self.work.probed.input_shape
-        fitting = [view for view in FIXED_VIEWS.values() if view.fits(height, width)]
-        return {view.name: [Cell(Setting(view, 1.0))] for view in fitting}
+        return {name: [cell] for name, cell in views_for(self.work.probed).items()}
 
     def _noises(self, places: Array) -> Sources:
         # A mirror flips votes at any σ, so those views take the plain views' ladder.
@@ -151,21 +156,20 @@ class Calibration:
         )
         self._begin()
         require_room(len(places), len(settings), self.search.draws)
-        return {setting.name: in_turn([setting], self.search.draws) for setting in settings}
+        return {each.name: in_turn([each], each.passes(self.search.draws)) for each in settings}
 
     def _announce(self, parts: Parts, trying: int, pool: Sources) -> None:
         cells = _all_cells(pool)
         kept = min(len(cells), MOST_VIEWS) if self.search.chooses_views else len(cells)
         passes = trying * len(cells) + len(parts.fitting) * (1 + kept)
         passes += len(parts.certifying) * (1 + min(kept, self.search.wish.views_for_all))
-        self.work.announce(passes, _settings_of(cells), at_most=True)
+        self.work.announce(passes, settings_of(cells), at_most=True)
 
     def observe(self, places: Array, features: bool = False) -> Observed:
         """All the passes that were kept, on these images."""
-        tap = self.work.probed.taps.get(FEATURES)
-        shows_features = tap is not None and tap.width <= MOST_FEATURES
+        features = features and shows_features(self.work.probed)
         layers = screened_layers(self.work.probed)
-        return self._observe("Shaking", places, self._sources, features and shows_features, layers)
+        return self._observe("Shaking", places, self._sources, features, layers)
 
     def _observe(
         self,
@@ -176,7 +180,7 @@ class Calibration:
         layers: Sequence[str] | None = None,
     ) -> Observed:
         cells = _all_cells(sources)
-        reducer = Observe(_settings_of(cells), cells, self.search.shortlist, features, layers)
+        reducer = Observe(settings_of(cells), cells, self.search.shortlist, features, layers)
         rows, name = self.readable.rows[places], title.split()[0].lower()
         state = self.work.run(title, reducer, rows, name)
         return Observed(
@@ -197,7 +201,7 @@ class Calibration:
 
     def reducer(self, fit: Fit) -> Decide:
         cells = [] if fit.chosen.source is None else self._sources[fit.chosen.source]
-        return Decide(fit.procedure, _settings_of(cells), fit.neighbours, fit.screen)
+        return Decide(fit.procedure, settings_of(cells), fit.neighbours, fit.screen)
 
     def decide(self, parts: Parts, fit: Fit) -> Decided:
         decide, rows = self.reducer(fit), self.readable.rows[parts.certifying]
@@ -209,10 +213,6 @@ class Calibration:
 
 def _all_cells(sources: Sources) -> list[Cell]:
     return list(chain.from_iterable(sources.values()))
-
-
-def _settings_of(cells: Sequence[Cell]) -> list[Setting]:
-    return list(dict.fromkeys(cell.setting for cell in cells if cell.setting is not None))
 
 
 def _light_middle(noise: Noise, ladder: Sequence[float]) -> Sequence[float]:

@@ -11,7 +11,9 @@ from shaken._engine.blocks import Block
 from shaken._engine.engine import LOGITS, Cell, Engine
 from shaken._engine.task import Reducer
 from shaken._jobs.gating.traits import traits_of
+from shaken._models.probe import Probed
 from shaken._models.taps import FEATURES
+from shaken._noise.fixed_views import FIXED_VIEWS
 from shaken._noise.settings import Setting
 from shaken._stats import Array
 from shaken._stats.evidence import (
@@ -26,7 +28,7 @@ from shaken._stats.evidence import (
     shortlist_of,
     sight,
 )
-from shaken._stats.neighbours import Neighbours
+from shaken._stats.neighbours import MOST_FEATURES, Neighbours
 from shaken._stats.procedure import Procedure
 from shaken._stats.screen import Screen, Screened
 from shaken._store.files import Arrays, encoded
@@ -42,19 +44,41 @@ def in_turn(settings: Sequence[Setting], draws: int) -> list[Cell]:
     return [Cell(settings[at % len(settings)], at // len(settings)) for at in range(draws)]
 
 
+def views_for(probed: Probed) -> dict[str, Cell]:
+    height, width, _ = probed.input_shape
+    fitting = [view for view in FIXED_VIEWS.values() if view.fits(height, width)]
+    return {view.name: Cell(Setting(view, 1.0)) for view in fitting}
+
+
+def shows_features(probed: Probed) -> bool:
+    return FEATURES in probed.taps and probed.taps[FEATURES].width <= MOST_FEATURES
+
+
+def settings_of(cells: Sequence[Cell]) -> list[Setting]:
+    return list(dict.fromkeys(cell.setting for cell in cells if cell.setting is not None))
+
+
 def _glance_name(cell: Cell) -> str:
     return f"{cell.name}/glance"
 
 
 def _see_clean(
-    engine: Engine, block: Block, state: Arrays, shortlist: int, taps: Collection[str]
+    engine: Engine,
+    block: Block,
+    state: Arrays,
+    shortlist: int,
+    taps: Collection[str],
+    labels: Array | None = None,
 ) -> dict[str, torch.Tensor]:
     """Returns these outputs of the pass."""
     outputs = engine.inspect(block, Cell(), taps)
     logits = outputs[LOGITS].cpu().numpy()
     state[CLEAN] = as_matrix(sight(logits, None, engine.probed.reading.independent))
     if shortlist:
-        state[_SHORTLIST] = shortlist_of(logits, shortlist)
+        state[_SHORTLIST] = classes = shortlist_of(logits, shortlist)
+        if labels is not None:
+            unlisted = (classes != labels[:, None]).all(1)
+            classes[unlisted, -1] = labels[unlisted]
         state[_glance_name(Cell())] = as_matrix(glance(logits, state[_SHORTLIST]))
     return outputs
 
@@ -114,6 +138,7 @@ class Observe(Reducer):
     shortlist: int = 0
     features: bool = False
     layers: Sequence[str] | None = None  # whose traits are kept, after the looks
+    labels: Array | None = None  # to be on each shortlist, however unlikely
 
     def bytes_an_image(self, classes: int) -> int:
         return 8 * (self.shortlist + 3) * len(self.cells)
@@ -123,7 +148,8 @@ class Observe(Reducer):
         needed[f"{_TRAITS}/0"] = self.layers is not None
         if any(wanted and name not in state for name, wanted in needed.items()):
             taps = _taps(self.features, self.layers)
-            outputs = _see_clean(engine, block, state, self.shortlist, taps)
+            labels = None if self.labels is None else self.labels[block.rows]
+            outputs = _see_clean(engine, block, state, self.shortlist, taps, labels)
             if self.features:
                 state[HEAD_FEATURES] = outputs[FEATURES].cpu().numpy()
             if self.layers is not None:

@@ -13,6 +13,7 @@ from shaken._errors import (
     require_count,
     require_share,
 )
+from shaken._models.probe import Probed
 from shaken._noise.settings import Asked, Noises, check_layers, find_noise, parse_noises
 from shaken._stats.candidates import CHOSEN_VIEWS
 from shaken._stats.certify import Promise
@@ -49,7 +50,7 @@ class Search:
         require_count("--draws", self.draws, most=MOST_DRAWS)
         if self.passes is not None and not 1 <= self.passes < math.inf:
             raise ShakenError(f"--passes must be 1 or more, not {self.passes!r}.")
-        self.noises(has_weights=True)  # a bad name is refused before anything slow
+        self.noises(None)  # a bad name is refused before anything slow
 
     @property
     def wish(self) -> Wish:
@@ -95,7 +96,7 @@ class Search:
             fitting = self._kind.needs_fitting or (self._kind.shakes and not self._kind.pools)
         return Needs(fitting, self.chooses_views, self.fit_share)
 
-    def noises(self, has_weights: bool) -> Asked:
+    def noises(self, probed: Probed | None) -> Asked:
         """A score is named KIND, KIND:NOISE or KIND:NOISE:SIGMA."""
         kind, _, named = (self.score or "fusion").partition(":")
         if kind not in SCORES or (named and not SCORES[kind].shakes):
@@ -105,8 +106,9 @@ class Search:
             )
         if not SCORES[kind].shakes or self._means_views:
             return {}
+        has_weights = probed is None or probed.has_weights
         defaults = ["weights-relative", *_DEFAULT_NOISES] if has_weights else _DEFAULT_NOISES
-        asked = parse_noises(defaults if self.noise is None else self.noise, self.sigma)
+        asked = parse_noises(defaults if self.noise is None else self.noise, self.sigma, probed)
         if named:
             name, _, own = named.partition("@")[0].partition(":")
             only = find_noise(name, self.noise)

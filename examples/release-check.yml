@@ -1,0 +1,26 @@
+# A GitHub workflow that holds a new checkpoint against the released one.
+# Make the baseline once, and keep it with the data:
+#   shaken audit released-model data/val --noise camera --within 0.02 --out baseline
+name: release check
+on: pull_request
+permissions:
+  contents: read
+jobs:
+  audit:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install -r requirements.txt # which names shaken
+      - run: >-
+          shaken audit model data/val --baseline baseline --out check
+          --fail-if 'accuracy_drop>0.02' --fail-if 'clean_accuracy_drop>0.01'
+      - if: always()
+        run: cat check/summary.md >> "$GITHUB_STEP_SUMMARY"
+      - if: always()
+        uses: actions/upload-artifact@v4
+        with:
+          name: report
+          path: check/report.html

@@ -1,0 +1,51 @@
+"""The page of doubtful labels."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from shaken._report.page import Gallery, Page, Part, Section, Table, Tile
+from shaken._report.words import number, percent, skipped
+from shaken._store.suspects import LIKELY, SuspectsSummary
+
+_IN_A_TERMINAL = 8
+
+
+class Suspect(NamedTuple):
+    """An unreadable image has no suggestion and no suspicion."""
+
+    image: str
+    label: str
+    suggested: str | None
+    suspicion: float | None
+
+
+def suspects_page(
+    summary: SuspectsSummary, first: Sequence[Suspect], pictures: Mapping[str, bytes]
+) -> Page:
+    rows = [[s.image, s.label, s.suggested or "", number(s.suspicion, 4)] for s in first]
+    tiles = [
+        Tile(pictures.get(s.image), s.image, [f"labelled {s.label}", f"looks like {s.suggested}"])
+        for s in first
+        if s.suggested not in (None, s.label)
+    ]
+    findings = [
+        f"{summary.suspects:,} labels ({percent(summary.suspects / summary.images)}) have less "
+        f"than a {1 - LIKELY:.0%} chance by the model. Either they are wrong, or the model is."
+    ]
+    if summary.confusions:
+        most = summary.confusions[0]
+        findings.append(f"Most often, {most.label} looks like {most.suggested} ({most.images:,}).")
+    findings.append("Next: check the labels from the top, until most that you meet are right.")
+    pairs = [[each.label, each.suggested, str(each.images)] for each in summary.confusions]
+    parts: list[Part] = [
+        Gallery("The most suspect first.", [("", tiles)]),
+        Table("The most frequent doubts.", ["label", "suggested", "images"], pairs),
+    ]
+    return Page(
+        f"Suspect labels in {summary.data}",
+        f"{summary.images:,} images, by {summary.model} with {len(summary.views)} views",
+        findings,
+        [Table("", Suspect._fields, rows[:_IN_A_TERMINAL])],
+        [Section("Labels to check", parts)],
+        summary.warnings + skipped(summary.unreadable),
+    )
