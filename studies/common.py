@@ -135,7 +135,7 @@ def start(script, description):
         type=Path,
         default=os.environ.get("SHAKEN_DATA"),
         required="SHAKEN_DATA" not in os.environ,
-        help="the folder that holds mnist, cifar10 and imagenet-500",
+        help="the folder that holds mnist, cifar10, imagenet-500 and coco-128",
     )
     parser.add_argument("--only", nargs="+", metavar="PART", help="run just these parts")
     parser.add_argument("--out", type=Path, default=Path("runs/studies"))

@@ -1,5 +1,7 @@
 """The second paper repeated, then with pooled views, skewed classes and 1,000 classes."""
 
+import time
+
 import numpy as np
 from common import RESNET18, bootstrap, start
 from scipy.stats import spearmanr
@@ -68,7 +70,7 @@ def the_paper(name, model, mosaics):
 
 def rules(name, model, source, layouts, count):
     rows = []
-    for layout, views in ((layout, views) for layout in layouts for views in (1, VIEWS)):
+    for layout, views in ((layout, views) for layout in layouts for views in (1, VIEWS, "auto")):
         known, new = (made(source, layout, part, count) for part in (1, 2))
         cuts, scores = (
             shaken.threshold(scored(model, known, views), known),
@@ -104,6 +106,18 @@ def object_size(model):
     )
 
 
+def timing(model):
+    rows = []
+    for layout in ("grid", "scatter"):
+        mosaics, seconds = made("cifar10", layout, 2), []
+        for views in (VIEWS, "auto"):
+            started = time.perf_counter()
+            shaken.predict(model, mosaics, views=views, limit=study.pick(2, 200, 1000))
+            seconds.append(time.perf_counter() - started)
+        rows.append([layout, *seconds, seconds[1] / seconds[0]])
+    study.table("Seconds", ["layout", f"{VIEWS} views", "auto", "ratio"], rows)
+
+
 def skewed(model):
     known, rows = made("cifar10", "scatter", 1), []
     cuts = shaken.threshold(scored(model, known, VIEWS), known)
@@ -123,6 +137,8 @@ if study.wants("cct"):
     object_size(cct)
     rules("cct-2", cct, "cifar10", ("grid", "scatter"), COUNT)
     skewed(cct)
+if study.wants("time"):
+    timing(study.cct())
 if study.wants("resnet-18"):
     resnet = shaken.Classifier(study.pretrained(RESNET18))
     the_paper("resnet-18", resnet, made("imagenet-500", "grid", 2))

@@ -54,7 +54,7 @@ def test_the_verdict_goes_by_accuracy_and_counts_what_changed(shapes_model, base
 
 
 def test_a_slight_change_is_not_judged_and_without_labels_only_counted(shapes_model, baseline):
-    nudged = changed(shapes_model, lambda logits: logits + torch.tensor([0.3, 0, 0, 0]))
+    nudged = changed(shapes_model, lambda logits: logits + torch.tensor([0, 0, 0.2, 0]))
     found = shaken.audit(nudged, NEW, baseline=baseline).to_dict()["comparison"]
     assert found["verdict"] == "too few images to tell" and found["changes"]["changed"] > 0
     bare = shaken.audit(nudged, NEW[0], baseline=baseline, fail_if="changed>0")

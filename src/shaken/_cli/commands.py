@@ -237,8 +237,11 @@ def predict(
     data: o.Data,
     out: o.CsvFile,
     views: Annotated[
-        int, option("Pool this many crops, to find several objects. Try 64.", "N")
-    ] = 1,
+        str, option("Find several objects: by a search, or in this many crops.", "auto|N")
+    ] = "1",
+    boxes: Annotated[
+        Path | None, option("Write roughly where each class was seen, as COCO results.", "FILE")
+    ] = None,
 ) -> None:
     """Write a model's score for each image and class."""
 
@@ -247,7 +250,11 @@ def predict(
 def threshold(
     scores: o.ScoreTable,
     truth: Annotated[
-        str, typer.Argument(help="A table image,labels with names joined by |.", metavar="TRUTH")
+        str,
+        typer.Argument(
+            help="A table image,labels or one-hot; a YOLO or VOC folder; or COCO JSON.",
+            metavar="TRUTH",
+        ),
     ],
     out: o.Folder,
     min_recall: Annotated[float | None, option("Guarantee this recall.", "R")] = None,
@@ -268,7 +275,7 @@ def label(
     rule: Annotated[str, option("How to cut.", "knee|roc|hybrid|tuned|NUMBER")],
     out: o.CsvFile,
     thresholds: Annotated[Path | None, option("A folder that threshold wrote.", "DIR")] = None,
-    truth: Annotated[str | None, option("Score the sets against this table.", "FILE")] = None,
+    truth: Annotated[str | None, option("Score the sets against this TRUTH.", "FILE")] = None,
     adapt: Annotated[
         bool,
         option(

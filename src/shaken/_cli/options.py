@@ -35,7 +35,11 @@ Data = Annotated[
     ),
 ]
 ScoreTable = Annotated[
-    str, Argument(help="A CSV, Parquet or .npy table, or - for standard input.", metavar="SCORES")
+    str,
+    Argument(
+        help="A CSV, Parquet or .npy table, COCO results, or - for standard input.",
+        metavar="SCORES",
+    ),
 ]
 Gate = Annotated[Path, Argument(help="A folder that calibrate wrote.", metavar="GATE")]
 Folder = Annotated[Path, option("A new or empty folder, or one with this job's saved work.", "DIR")]
@@ -55,6 +59,7 @@ Resize = Annotated[Text, _model("Keep an image's proportions, or all of it.", "c
 Outputs = Annotated[
     Text, _model("logits, probabilities or sigmoids, where the values don't tell.", "KIND")
 ]
+ClassMap = Annotated[Text, _model("Your own classes: a table class,outputs.", "FILE")]
 
 Labels = Annotated[Text, _data("Where the labels come from.", "folders|none|FILE")]
 Split = Annotated[Text, _data("By default train for training, and else test.", "NAME")]
@@ -104,6 +109,7 @@ class OfModel:
     std: Std = None
     resize: Resize = None
     outputs: Outputs = None
+    class_map: ClassMap = None
 
 
 @dataclass

@@ -2,9 +2,10 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count, islice
 from pathlib import Path
 
@@ -14,8 +15,10 @@ import pyarrow.parquet as pq
 
 from shaken._data.arrays import to_numpy
 from shaken._data.classes import Classes, Names, parse_class_names
+from shaken._data.detections import Detections, Vocabulary
 from shaken._errors import ShakenError, explained, listed
 from shaken._stats import Array
+from shaken._store.boxes import Box, read_detections
 from shaken._store.labelling import ScoreOrigin, ScoresNote, note_path
 from shaken._store.manifest import read_document
 from shaken._store.tables import IMAGE_COLUMNS, STANDARD_STREAM, Table, image_key, open_table
@@ -34,10 +37,18 @@ class ScoreStream:
     origin: ScoreOrigin | None  # the model and views, where we wrote the table
     chunks: Iterator[Chunk]
     live: bool = False
+    boxes: Callable[[], list[Box]] = list
+    categories: Mapping[str, str] = field(default_factory=dict)  # a detector's, by their ids
+
+    @property
+    def is_mapped(self) -> bool:
+        return self.origin is not None and bool(self.origin.class_map)
 
 
 @contextmanager
-def open_score_table(given: object, classes: Names | None) -> Iterator[ScoreStream]:
+def open_score_table(
+    given: object, classes: Names | None, known: Vocabulary
+) -> Iterator[ScoreStream]:
     """`classes` names the columns of an array, which has no header."""
     if not isinstance(given, str | os.PathLike):
         yield checked_stream("the scores", _from_object(given, classes), classes)
@@ -46,7 +57,9 @@ def open_score_table(given: object, classes: Names | None) -> Iterator[ScoreStre
     name, note = "Standard input" if live else str(path), None
     if not live and note_path(path).is_file():
         note = read_document(note_path(path), ScoresNote)
-    if path.suffix.lower() == ".npy":
+    if path.suffix.lower() == ".json":
+        yield _from_results(path, classes, known)
+    elif path.suffix.lower() == ".npy":
         with explained(f"{path} is missing, cut short or no array of numbers", "Save it again."):
             columns = _from_array(np.load(path, "r"), name, classes)
         yield checked_stream(name, columns, classes, note)
@@ -57,7 +70,24 @@ def open_score_table(given: object, classes: Names | None) -> Iterator[ScoreStre
         yield checked_stream(name, columns, classes, note)
     else:
         with open_table(path) as table:
-            yield checked_stream(name, _from_text(table, live), classes, note, live)
+            stream = checked_stream(name, _from_text(table, live), classes, note, live)
+            if note is not None and note.boxes and (path.parent / note.boxes).is_file():
+                stream = replace(stream, boxes=partial(_boxes_in, path.parent / note.boxes))
+            yield stream
+
+
+def _boxes_in(path: Path) -> list[Box]:
+    return Detections(path, Vocabulary()).boxes() if read_detections(path) else []
+
+
+def _from_results(path: Path, classes: Names | None, known: Vocabulary) -> ScoreStream:
+    if classes is not None:
+        names = {str(at): name for at, name in enumerate(parse_class_names(classes))}
+        annotations = known.annotations and replace(known.annotations, ids_are_positions=False)
+        known = replace(known, categories=names, annotations=annotations)
+    found = Detections(path, known)
+    stream = checked_stream(str(path), (found.classes, found.chunks()), None)
+    return replace(stream, boxes=found.boxes, categories=found.categories)
 
 
 def _from_object(given: object, classes: Names | None) -> Columns:

@@ -25,6 +25,7 @@ class Block:
     hashes: NDArray[np.uint64]  # of `pixels`
     pictures: Sequence[Picture]  # to cut views from
     unreadable: dict[int, str]  # row -> reason
+    sizes: NDArray[np.int64]  # each upright image's own height and width
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -36,7 +37,8 @@ class Block:
     def take(self, indices: Rows) -> "Block":
         pictures = [self.pictures[index] for index in indices] if self.pictures else []
         pixels = self.pixels[torch.from_numpy(indices)]
-        return Block(self.rows[indices], pixels, self.hashes[indices], pictures, {})
+        hashes, sizes = self.hashes[indices], self.sizes[indices]
+        return Block(self.rows[indices], pixels, hashes, pictures, {}, sizes)
 
 
 def read_block(
@@ -50,7 +52,7 @@ def read_block(
     bytes_an_image: int = 0,
 ) -> Block:
     """As many of the first `rows` as fit its memory, and at least one."""
-    kept, fitted, pictures, unreadable = [], [], [], {}
+    kept, fitted, pictures, sizes, unreadable = [], [], [], [], {}
     values = other_bytes = 0
     for row in rows:
         try:
@@ -62,6 +64,7 @@ def read_block(
             continue
         kept.append(row)
         fitted.append(seen)
+        sizes.append(picture.shape[:2])
         if views:
             pictures.append(_no_larger_than_needed(picture, preprocess))
         values += seen.size
@@ -72,9 +75,8 @@ def read_block(
     digests = b"".join(
         hashlib.sha256(one).digest()[:8] for one in pixels.permute(0, 2, 3, 1).numpy()
     )
-    return Block(
-        np.array(kept, np.int64), pixels, np.frombuffer(digests, "<u8"), pictures, unreadable
-    )
+    hashes = np.frombuffer(digests, "<u8")
+    return Block(np.array(kept, np.int64), pixels, hashes, pictures, unreadable, np.array(sizes))
 
 
 def _read(

@@ -8,12 +8,14 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from shaken._data.images import Picture
 from shaken._engine.blocks import Block
 from shaken._engine.network import Network
 from shaken._engine.normals import Normals
 from shaken._engine.prefix import Cut, find_cut
 from shaken._engine.shortcuts import Shortcuts, trial_inputs
 from shaken._engine.sizes import batch_size, draws_at_once
+from shaken._engine.sliding import Lattice, Slide
 from shaken._engine.stacking import Stack, why_not_stacked
 from shaken._errors import ShakenError
 from shaken._models.preprocess import Window, normalise, view_pixels
@@ -117,15 +119,21 @@ class Engine:
         return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
 
     @torch.inference_mode()
-    def look(self, block: Block, windows: Sequence[Window]) -> torch.Tensor:
+    def look(self, pictures: Sequence[Picture], windows: Sequence[Window]) -> torch.Tensor:
         """The logits for one part of each picture."""
 
         def forward(rows: slice) -> torch.Tensor:
-            views = view_pixels(self.probed.preprocess, block.pictures[rows], windows[rows])
+            views = view_pixels(self.probed.preprocess, pictures[rows], windows[rows])
             return self.network(self._inputs(views))
 
         self.network.load()
-        return self._logits(forward, len(block))
+        return self._logits(forward, len(pictures))
+
+    @torch.inference_mode()
+    def slide(self, pixels: torch.Tensor, slide: Slide, sides: Sequence[int]) -> list[Lattice]:
+        """The logits of each window of these sides, from one pass over pixels of any size."""
+        self.network.load()
+        return slide.run(self.network.module, lambda: self.network(self._inputs(pixels)), sides)
 
     @torch.inference_mode()
     def shown(self, block: Block, cell: Cell) -> torch.Tensor | None:

@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 import torch
 from torch import nn
 
+from shaken._data.class_map import ClassMap, read_class_map
 from shaken._data.classes import parse_class_names
 from shaken._errors import Numbers, ShakenError, parse_numbers, require_choice
 from shaken._models.copying import private_copy
@@ -44,6 +45,7 @@ class ModelOptions(TypedDict, total=False):
     std: Numbers | None
     resize: str | None
     outputs: str | None
+    class_map: ClassMap | None
 
 
 class Classifier:
@@ -59,6 +61,8 @@ class Classifier:
         mean: With `std`, the normalisation of pixels in [0, 1].
         resize: "crop" keeps an image's proportions, "squash" keeps all of it.
         outputs: "logits", "probabilities" or "sigmoids", where the values don't tell.
+        class_map: Your own classes, each made of some of the model's: a table `class,outputs`, or
+            a mapping.
     """
 
     def __init__(
@@ -73,6 +77,7 @@ class Classifier:
         std: Numbers | None = None,
         resize: str | None = None,
         outputs: str | None = None,
+        class_map: ClassMap | None = None,
     ) -> None:
         require_choice("--resize", resize, ("crop", "squash"))
         require_choice("--outputs", outputs, OUTPUTS)
@@ -83,6 +88,7 @@ class Classifier:
         sides = None if size is None else _size(size)
         names = None if classes is None else recognise(parse_class_names(classes))
         normalisation = None if mean is None or std is None else _normalisation(mean, std)
+        members = None if class_map is None else read_class_map(class_map)
         loaded = _load(model, weights)
         steps = _resized(loaded.preprocess, sides, resize)
         if normalisation is not None:
@@ -97,6 +103,7 @@ class Classifier:
             origin=_origin(model, loaded, weights) if preprocess is None else None,
             states_normalisation=mean is not None or loaded.states_normalisation,
             states_resize=resize is not None or loaded.states_resize,
+            class_map=members or loaded.class_map,
         )
 
     @property
@@ -118,6 +125,8 @@ class Classifier:
 
 def load_backbone(model: object, options: ModelOptions) -> Loaded:
     """As `Classifier`, for a model whose head is about to be replaced and so may be missing."""
+    if options.get("class_map") is not None:
+        raise ShakenError("Training takes its classes from the data. Leave out --class-map.")
     if isinstance(model, str) and model.startswith("hf:") and options.get("weights") is None:
         model = load_hf(model.removeprefix("hf:"), True, new_head=True)
     return Classifier(model, **options).loaded

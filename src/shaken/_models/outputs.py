@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+from shaken._data.class_map import Groups
 from shaken._data.classes import Classes
 from shaken._errors import ShakenError, listed, warn
 
@@ -50,6 +52,12 @@ class Reading:
     kind: str  # one of OUTPUTS, "class" for a bare answer, or "sigmoid-logits"
     count: int  # of classes
     classes: Classes | None
+    # With a class map: the outputs of each class, and how the model's own are read.
+    groups: Groups = ()
+    own: "Reading | None" = None
+
+    def mapped(self, classes: Classes, groups: Groups) -> "Reading":
+        return Reading(self.kind, len(classes), classes, groups, self)
 
     @property
     def names(self) -> Classes:
@@ -60,7 +68,27 @@ class Reading:
         """Whether each class has a score of its own, and not a share of 1."""
         return self.kind in ("sigmoids", "sigmoid-logits")
 
+    @cached_property
+    def _members(self) -> torch.Tensor:
+        """Two rows: each output that is mapped, and its class."""
+        pairs = [(output, at) for at, outputs in enumerate(self.groups) for output in outputs]
+        return torch.tensor(pairs).T
+
+    def _joined(self, logits: torch.Tensor) -> torch.Tensor:
+        """Shares add up. Of independent scores, the highest stands for its class."""
+        outputs, classes = self._members.to(logits.device)
+        joined = logits.new_zeros(len(logits), self.count)
+        if self.independent:
+            places = classes.expand(len(logits), -1)
+            joined.scatter_reduce_(1, places, logits[:, outputs], "amax", include_self=False)
+        else:
+            joined = joined.index_add_(1, classes, logits.softmax(1)[:, outputs])
+            joined = joined.clamp_min(_TINY).log()
+        return joined.where(logits.isfinite().all(1, keepdim=True), torch.nan)
+
     def logits(self, answer: Any) -> torch.Tensor:
+        if self.own is not None:
+            return self._joined(self.own.logits(answer))
         scores = scores_of(answer, self.classes)
         if self.kind == "class":
             if not 0 <= scores.min() <= scores.max() < self.count:
@@ -82,7 +110,10 @@ class Reading:
 
     def probabilities(self, logits: torch.Tensor) -> torch.Tensor:
         """NaN for an image with any output that isn't finite."""
-        shares = logits.sigmoid() if self.independent else logits.softmax(-1)
+        if self.independent:
+            shares = logits.sigmoid()
+        else:  # what a class map leaves out keeps its share
+            shares = logits.softmax(-1) if self.own is None else logits.exp().clamp_max(1)
         return shares.where(logits.isfinite().all(-1, keepdim=True), torch.nan)
 
 

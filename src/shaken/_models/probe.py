@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from shaken._data.class_map import groups_of
+from shaken._data.classes import Classes
 from shaken._data.images import Images, Picture, Unreadable
 from shaken._errors import ShakenError, cause, warn
 from shaken._models.copying import private_copy
@@ -186,6 +188,8 @@ def probe(loaded: Loaded, pictures: Sequence[Picture]) -> Probed:
     if loaded.outputs is None and len(pixels) > len(example):
         scores = answer(fresh(pixels))
     reading = decide_reading(scores, loaded.outputs, loaded.classes)
+    if (members := loaded.class_map) is not None:
+        reading = reading.mapped(Classes(tuple(members)), groups_of(members, reading.names))
     return Probed(loaded.name, module, dtype, preprocess, reading, example, writes_into_input)
 
 

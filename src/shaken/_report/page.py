@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from shaken._store.labelling import ShownBox
 from shaken._store.review import Queue
 
 if TYPE_CHECKING:
@@ -29,12 +30,14 @@ class Tile:
     jpeg: bytes | None
     name: str
     lines: Sequence[str]
+    boxes: Sequence[ShownBox] = ()
 
 
 @dataclass(frozen=True)
 class Gallery:
     note: str
     strips: Sequence[tuple[str, Sequence[Tile]]]
+    large: bool = False
 
 
 Part = Table | Plot | Gallery | Queue

@@ -18,6 +18,8 @@ from shaken._stats.sets import MaybeSetFigures, SetFigures
 from shaken._stats.thresholds import ThresholdSummary
 from shaken._store.labelling import LabelSummary, ThresholdsRecord
 
+ROUGH = "Boxes are rough: each marks where its class was seen best, and is no outline."
+
 _FIGURES = {
     "F1": "f1",
     "precision": "precision",
@@ -48,6 +50,7 @@ def label_page(summary: LabelSummary) -> Page:
         findings.append(
             f"On {summary.labelled:,} labelled pictures its F1 {verdict} naming {best}."
         )
+    findings += _about_unnamed(summary.unnamed_classes or {})
     sections = [Section("Against the truth", tables)] if tables else []
     return Page(
         "Label sets",
@@ -121,16 +124,33 @@ def thresholds_page(record: ThresholdsRecord, table: pa.Table, pictures: dict[st
         Section("Method 3: the knee", third),
     ]
     tiles = [
-        Tile(pictures[row["image"]], row["image"], _verdicts(row["labels"], row["named"]))
+        Tile(
+            pictures[row["image"]],
+            row["image"],
+            _verdicts(row["labels"], row["named"]),
+            record.shown_boxes.get(row["image"], []),
+        )
         for row in table.to_pylist()
         if row["image"] in pictures
     ]
     if tiles:
         note = f"What the rule {record.shown_rule} names: ✓ rightly, ✗ wrongly; and what it misses."
-        sections.append(Section("Pictures and their label sets", [Gallery(note, [("", tiles)])]))
+        if any(tile.boxes for tile in tiles) and not record.categories:
+            note += f" {ROUGH}"
+        gallery = Gallery(note, [("", tiles)], large=True)
+        sections.insert(1, Section("Pictures and their label sets", [gallery]))
     subtitle = f"{summary.images:,} labelled pictures, {len(record.classes):,} classes"
     views = None if record.origin is None else record.origin.views
     return Page("Thresholds", subtitle, _findings(summary, views), [rules], sections)
+
+
+def _about_unnamed(classes: Mapping[str, int]) -> list[str]:
+    first = ", ".join(f"{name} ({count:,} pictures)" for name, count in list(classes.items())[:3])
+    return (
+        [f"It is rated without {len(classes)} classes that it can't name: {first}."]
+        if first
+        else []
+    )
 
 
 def _verdicts(truth: list[str], named: list[str]) -> list[str]:
@@ -138,7 +158,7 @@ def _verdicts(truth: list[str], named: list[str]) -> list[str]:
     return (lines + [f"missed {name}" for name in truth if name not in named])[:10]
 
 
-def _findings(summary: ThresholdSummary, views: int | None) -> list[str]:
+def _findings(summary: ThresholdSummary, views: int | str | None) -> list[str]:
     roc, tuned, best, large = summary.roc, summary.tuned, summary.best, summary.best_of_large
     trivial = max(("all classes", "top 1"), key=lambda rule: summary.rules[rule].f1)
     rival = f"naming {trivial} gives {number(summary.rules[trivial].f1)}"
@@ -158,6 +178,7 @@ def _findings(summary: ThresholdSummary, views: int | None) -> list[str]:
             f"The tuned cut ({tuned.kind}) has a cross-validated F1 of "
             f"{number(tuned.held_out_f1)}; {rival}."
         )
+    found += _about_unnamed(summary.unnamed_classes)
     areas = number(roc.auc), number(summary.empirical_roc.auc)
     cut = (
         f"It has no cut: {roc.no_cut}."
@@ -184,5 +205,5 @@ def _findings(summary: ThresholdSummary, views: int | None) -> list[str]:
     if tuned.cuts:
         found.append("Next: `shaken label --rule tuned` with these thresholds.")
     if views == 1:
-        found.append("Next: `shaken predict --views 64` finds far more than one look does.")
+        found.append("Next: `shaken predict --views auto` finds more than one look does.")
     return found

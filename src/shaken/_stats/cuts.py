@@ -9,8 +9,7 @@ from shaken._stats.logistic import log_odds
 from shaken._stats.ranking import tally
 from shaken._stats.sets import micro_f1
 
-FEWEST_POSITIVES = 10  # a class with fewer has no cut of its own
-
+_FEWEST_POSITIVES, _ENOUGH_POSITIVES = 3, 40  # for any say in a class's cut, and for all of it
 _FOLDS = 5
 # Fixed in advance, as the tests require. In log-odds, from strict to lenient.
 _SHIFTS = np.arange(320, -321, -1) / 20
@@ -28,16 +27,21 @@ def shared_cuts(scores: Array, present: Array) -> Array:
 
 
 def class_cuts(scores: Array, present: Array) -> Array:
-    """The best micro-F1, by Dinkelbach's method: at F1 = f, a name is worth (right − f / 2)."""
-    cuts = shared_cuts(scores, present)
-    common = np.flatnonzero(present.sum(0) >= FEWEST_POSITIVES)
+    """The best micro-F1, by Dinkelbach's method: at F1 = f, a name is worth (right − f / 2).
+
+    A class with few pictures is then pulled back towards the shared cut, in log-odds.
+    """
+    shared, positives = shared_cuts(scores, present), present.sum(0)
+    cuts, common = shared.copy(), np.flatnonzero(positives >= _FEWEST_POSITIVES)
     tallies = {at: tally(scores[:, at], present[:, at]) for at in common}
     reached = -1.0
     while (f1 := micro_f1(scores >= cuts, present)) > reached:
         reached = f1
         for at, (values, hits, misses) in tallies.items():
             cuts[at] = _between(values, int(np.argmax(hits - f1 / 2 * (hits + misses))))
-    return cuts
+    say = positives / _ENOUGH_POSITIVES
+    pulled = expit(say * log_odds(cuts) + (1 - say) * log_odds(shared))
+    return np.where((say < 1) & (cuts != shared), pulled, cuts)
 
 
 def held_out_f1(scores: Array, present: Array) -> dict[str, float]:

@@ -3,6 +3,7 @@
 Boxes are (left, top, right, bottom), in shares of the picture's width and height.
 """
 
+from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
@@ -11,6 +12,7 @@ from shaken._stats import Array
 
 # A few views go to the middle sizes first.
 _SIDES = np.geomspace(1 / 3, 0.72, 5)[[2, 3, 1, 4, 0]]
+_COARSE = ((0.7, 2), (0.55, 3))  # a side, and how many across
 _SHARPNESS = 3  # a window's say about another is their overlap to this power
 _DOUBT = 1.2  # the weight of a score of 0, which a window without neighbours can't outvote
 _BLANK = 0.1  # what is left of a window without any detail
@@ -39,21 +41,58 @@ def windows(height: int, width: int, views: int) -> Array:
         ),
         *((side, 0.5, 0.5) for side in np.geomspace(0.8, 0.3, spare)),
     ]
+    return _placed(places, height, width)
+
+
+def coarse_windows(height: int, width: int) -> Array:
+    """14 large ones. On photographs, small windows mislead more than they find."""
+    places: list[tuple[float, ...]] = [(1, 0, 0)]
+    for side, count in _COARSE:
+        places += [(side, *spot) for spot in product(np.linspace(0, 1, count), repeat=2)]
+    return _placed(places, height, width)
+
+
+def _placed(places: Sequence[tuple[float, ...]], height: int, width: int) -> Array:
     sizes, spots = np.split(np.array(places, float), [1], 1)
     sides = (sizes * np.sqrt([height / width, width / height])).clip(max=1)
     sides[0] = 1
     return np.hstack([spots * (1 - sides), spots * (1 - sides) + sides])
 
 
-def filled(grey: Array, boxes: Array) -> Array:
-    """How much of each window shows any detail, against the fullest. `grey` runs to 255."""
+def detail_of(grey: Array) -> Array:
+    """From 0 on a blank to 1 wherever anything shows. `grey` runs to 255."""
     slope = np.hypot(*np.gradient(grey))
-    detail = slope / (slope + _FAINTEST_DETAIL)
-    corners = (boxes * np.tile(grey.shape[::-1], 2)).round().astype(int)
-    shares = np.array(
-        [detail[top:bottom, left:right].mean() for left, top, right, bottom in corners]
-    )
+    return np.asarray(slope / (slope + _FAINTEST_DETAIL))
+
+
+def filled(grey: Array, boxes: Array) -> Array:
+    """How much of each window shows any detail, against the fullest."""
+    size = np.array(grey.shape[::-1])
+    starts = (boxes[:, :2] * size).round().astype(int).clip(max=size - 1)
+    ends = np.maximum((boxes[:, 2:] * size).round().astype(int), starts + 1)
+    (left, top), (right, bottom) = starts.T, ends.T
+    sums = np.pad(detail_of(grey).cumsum(0).cumsum(1), (1, 0))  # of all above and to the left
+    inside = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
+    shares = inside.clip(0) / (ends - starts).prod(1)
     return np.asarray((shares + 1e-9) / (shares.max() + 1e-9))
+
+
+def dimming(fullness: Array) -> Array:
+    return _BLANK + (1 - _BLANK) * fullness
+
+
+def areas(boxes: Array) -> Array:
+    return np.asarray((boxes[:, 2:] - boxes[:, :2]).prod(1))
+
+
+def shared(boxes: Array, others: Array) -> Array:
+    starts = np.maximum(boxes[:, None, :2], others[:, :2])
+    return np.asarray((np.minimum(boxes[:, None, 2:], others[:, 2:]) - starts).clip(0).prod(2))
+
+
+def pool_lattices(lattices: Sequence[Array]) -> Array:
+    """Each class at its best place in each (windows, classes), averaged in square roots."""
+    return np.asarray(np.mean([np.sqrt(seen.max(0)) for seen in lattices], 0) ** 2)
 
 
 def pool(boxes: Array, seen: Array, fullness: Array, exclusive: bool) -> Array:
@@ -64,13 +103,11 @@ def pool(boxes: Array, seen: Array, fullness: Array, exclusive: bool) -> Array:
     of another object. So a window is dimmed where it isn't full and, if classes are `exclusive`,
     where it overlaps a surer object.
     """
-    starts, ends = boxes[:, :2], boxes[:, 2:]
-    shared = (np.minimum(ends[:, None], ends) - np.maximum(starts[:, None], starts)).clip(0).prod(2)
-    areas = np.diag(shared)
-    say = (shared / (np.add.outer(areas, areas) - shared)) ** _SHARPNESS
+    common, sizes = shared(boxes, boxes), areas(boxes)
+    say = (common / (np.add.outer(sizes, sizes) - common)) ** _SHARPNESS
     say /= say.sum(1, keepdims=True) + _DOUBT
-    held = (say @ np.sqrt(seen)) ** 2 * (_BLANK + (1 - _BLANK) * fullness[:, None])
-    covered = np.sqrt(shared / np.minimum.outer(areas, areas))
+    held = (say @ np.sqrt(seen)) ** 2 * dimming(fullness)[:, None]
+    covered = np.sqrt(common / np.minimum.outer(sizes, sizes))
     scores = np.zeros(seen.shape[1])
     for _ in range(min(_MOST_OBJECTS, len(scores)) if exclusive else 0):
         view, found = np.unravel_index(held.argmax(), held.shape)

@@ -8,9 +8,9 @@ from msgspec.structs import astuple
 from scipy.special import expit
 
 from shaken._stats import Array
-from shaken._stats.cuts import FEWEST_POSITIVES
 from shaken._stats.logistic import fit_logistic, log_odds
 
+_FEWEST_POSITIVES = 10
 _PRIOR_PICTURES = 20  # the labelled pictures' frequencies count as much as this many new ones
 _RAREST = 0.02  # a frequency moves at most this factor towards 0 or 1
 _LEAST_CONTRAST = 0.02
@@ -34,7 +34,7 @@ class Prevalence(Struct, frozen=True):
             return [model.weights[0], model.bias, chance[truth].mean(), chance[~truth].mean()]
 
         pooled, counts = curve(scores.ravel(), present.ravel()), present.sum(0)
-        common = np.minimum(counts, len(scores) - counts) >= FEWEST_POSITIVES
+        common = np.minimum(counts, len(scores) - counts) >= _FEWEST_POSITIVES
         curves = [
             curve(scores[:, at], present[:, at]) if own else pooled for at, own in enumerate(common)
         ]

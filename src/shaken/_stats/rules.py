@@ -8,6 +8,8 @@ from shaken._stats.knee import NO_KNEE, TRUSTED_TOP_SCORE, above_knee, knee
 RULES = ("knee", "roc", "hybrid", "tuned")
 TRIVIAL_RULES = ("all classes", "top 1")
 
+_MOST_PLAUSIBLE = 10  # with many classes, the knee often lies far out in the tail
+
 
 def apply_rule(
     rule: str | float, scores: Array, roc_cut: float | None = None, tuned_cuts: Array | None = None
@@ -20,6 +22,7 @@ def apply_rule(
         knees, trusted = knee(scores), scores.max(1) >= TRUSTED_TOP_SCORE
         named = above_knee(scores, knees)
         status[~trusted], status[knees == NO_KNEE] = "low-top-score", "no-knee"
+        status[(status == "ok") & (named.sum(1) > _MOST_PLAUSIBLE)] = "too-many"
         if rule == "hybrid":
             named = np.where((status == "ok")[:, None], named, scores >= np.array(roc_cut))
     elif rule == "all classes":

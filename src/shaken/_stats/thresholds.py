@@ -64,6 +64,7 @@ class ThresholdSummary(Struct, frozen=True):
     tuned: Tuned
     knee: KneeFigures
     rules: dict[str, SetFigures]
+    unnamed_classes: dict[str, int] = {}  # true ones without scores, and their pictures
 
     def named(self, rule: str, scores: Array) -> Array:
         """A mask of the classes that this rule names."""

@@ -68,6 +68,7 @@ class GateModel(Struct, frozen=True):
     named: bool  # whether the model itself names its classes
     input_shape: tuple[int, ...]
     writes_into_input: bool
+    outputs: tuple[str, ...] = ()  # their names, where a class map joins them
 
 
 class GateSearch(Struct, frozen=True, kw_only=True):

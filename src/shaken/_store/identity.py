@@ -27,6 +27,7 @@ class ModelIdentity(Struct, frozen=True, kw_only=True):
     weights: str
     preprocessing: Preprocessing
     outputs: str
+    class_map: tuple[tuple[int, ...], ...] = ()  # the outputs of each class
     behaviour: Behaviour | UnsetType = UNSET  # format 1 has none
 
 

@@ -55,7 +55,8 @@ class MosaicManifest(Manifest[MosaicIdentity], frozen=True, kw_only=True, tag="m
 
 
 class ScoreOrigin(ModelIdentity, frozen=True, kw_only=True):
-    views: int
+    views: int | str  # or "auto"
+    search: str | None = None  # what "auto" stood for
 
 
 class ScoresIdentity(ScoreOrigin, frozen=True, kw_only=True):
@@ -72,20 +73,21 @@ class ScoresNote(Document, frozen=True, kw_only=True, tag="scores"):
     """Lies beside a table of scores, and says what made it."""
 
     model: str
-    views: int
+    views: int | str
     dtype: str
     origin: ScoreOrigin
     unreadable: dict[str, str]
     classes: tuple[str, ...]
     aliases: tuple[tuple[str, ...], ...]
     fast_paths: list[FastPath] = []
+    boxes: str | None = None  # their file, from the table's folder
 
 
 class ScoresSummary(Struct, frozen=True):
     images: int
     classes: int
     model: str | None = None
-    views: int | None = None
+    views: int | str | None = None
     dtype: str | None = None
     unreadable: dict[str, str] | None = None
     fast_paths: list[FastPath] = []
@@ -118,6 +120,11 @@ class ThresholdsIdentity(Struct, frozen=True):
     guarantee: tuple[float | None, float | None, float, str]  # recall, precision, confidence, cut
 
 
+class ShownBox(Struct, frozen=True):
+    name: str
+    place: tuple[float, ...]  # x, y, width and height, in shares of the picture's
+
+
 class ThresholdsRecord(Struct, frozen=True, kw_only=True):
     summary: ThresholdSummary
     classes: tuple[str, ...]
@@ -126,6 +133,8 @@ class ThresholdsRecord(Struct, frozen=True, kw_only=True):
     histograms: list[list[float]]  # of the scores of present and of absent classes
     sorted_scores: list[list[float]]
     shown_rule: str
+    categories: dict[str, str] = {}  # a detector's, by their ids
+    shown_boxes: dict[str, list[ShownBox]] = {}  # by picture
 
 
 class ThresholdsManifest(Manifest[ThresholdsIdentity], frozen=True, kw_only=True, tag="thresholds"):
@@ -158,3 +167,4 @@ class LabelSummary(MaybeSetFigures, frozen=True, kw_only=True):
     frequencies: dict[str, float] | None = None
     labelled: int | None = None
     baselines: dict[str, SetFigures] | None = None
+    unnamed_classes: dict[str, int] | None = None

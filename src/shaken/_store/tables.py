@@ -64,8 +64,8 @@ class Table:
 
 
 @contextmanager
-def open_table(path: Path) -> Iterator[Table]:
-    """Open a UTF-8 table whose header names an image column. `-` is standard input."""
+def open_table(path: Path, keys: Sequence[str] = IMAGE_COLUMNS) -> Iterator[Table]:
+    """Open a UTF-8 table whose header names one of `keys`. `-` is standard input."""
     piped = str(path) == STANDARD_STREAM
     name = "Standard input" if piped else str(path)
     try:
@@ -74,14 +74,14 @@ def open_table(path: Path) -> Iterator[Table]:
         raise ShakenError(f"Could not open {path}: {error.strerror}. Check the path.") from error
     with io.TextIOWrapper(stream, encoding="utf-8-sig", newline="") as text:
         try:
-            yield _parse(name, text)
+            yield _parse(name, text, keys)
         except (UnicodeDecodeError, csv.Error) as error:
             raise ShakenError(
                 f"{name} is not a UTF-8 text table ({error}). Save it as 'CSV UTF-8'."
             ) from error
 
 
-def _parse(name: str, lines: Iterator[str]) -> Table:
+def _parse(name: str, lines: Iterator[str], keys: Sequence[str] = IMAGE_COLUMNS) -> Table:
     for number, line in enumerate(islice(lines, _MOST_LINES_ABOVE_HEADER), 1):
         for separator in _SEPARATORS:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
@@ -89,11 +89,14 @@ def _parse(name: str, lines: Iterator[str]) -> Table:
             while header and not header[-1]:
                 header.pop()
             named = [column_key(cell) for cell in header if cell]
-            if len(named) > 1 and any(key in IMAGE_COLUMNS for key in named):
+            if len(named) > 1 and any(key in keys for key in named):
                 return Table(name, header, _rows(name, lines, separator, header, number))
-        if column_key(line.strip().strip('"')) in IMAGE_COLUMNS:
+        if keys is IMAGE_COLUMNS and column_key(line.strip().strip('"')) in keys:
             return _after_lone_word(name, lines, number)
-    raise ShakenError(f"{name} has no header with an 'image' column. Add one, such as image,label.")
+    example = "image,label" if keys is IMAGE_COLUMNS else f"class,{keys[0]}"
+    raise ShakenError(
+        f"{name} has no header with an {keys[0]!r} column. Add one, such as {example}."
+    )
 
 
 def _after_lone_word(name: str, lines: Iterator[str], number: int) -> Table:

@@ -178,6 +178,7 @@ class Workspace:
             weights=probed.weights_fingerprint,
             preprocessing=probed.preprocess.to_record(),
             outputs=probed.reading.kind,
+            class_map=probed.reading.groups,
             behaviour=behaviour_of(probed, choose_trials(probed, self.images, sketches)),
         )
 

@@ -149,4 +149,5 @@ def _model_of(work: Workspace) -> GateModel:
         work.probed.reading.classes is not None,
         tuple(work.probed.example.shape[1:]),
         work.probed.writes_into_input,
+        () if work.probed.reading.own is None else work.probed.reading.own.names.ids,
     )

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from msgspec import UNSET
 
+from shaken._data.class_map import groups_of
 from shaken._data.classes import Classes
 from shaken._errors import ShakenError, explained, listed, warn
 from shaken._jobs.gating.observing import Decide
@@ -73,12 +74,17 @@ def _probed(manifest: GateManifest, loaded: Loaded, options: ModelOptions) -> Pr
     identity, described = manifest.identity, manifest.record.model
     preprocess = _preprocess(identity.preprocessing, loaded, options)
     classes = Classes(described.classes, described.aliases)
-    if options.get("classes") is not None and loaded.classes and loaded.classes.ids != classes.ids:
+    own = Classes(described.outputs) if identity.class_map else classes
+    if options.get("classes") is not None and loaded.classes and loaded.classes.ids != own.ids:
         raise ShakenError("The gate was calibrated with other classes. Leave out --classes.")
     shape = (2, *described.input_shape)
     example = torch.from_numpy(np.random.default_rng(0).random(shape, np.float32))
     module, dtype = runnable_copy(loaded.module, normalise(example, preprocess))
-    reading = Reading(identity.outputs, len(classes), classes)
+    reading = Reading(identity.outputs, len(own), own)
+    if identity.class_map:
+        reading = reading.mapped(classes, identity.class_map)
+    if loaded.class_map and groups_of(loaded.class_map, loaded.classes or own) != reading.groups:
+        raise ShakenError("The gate knows its own classes. Leave out --class-map.")
     return Probed(
         loaded.name, module, dtype, preprocess, reading, example, described.writes_into_input
     )

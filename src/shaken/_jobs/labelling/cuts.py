@@ -61,8 +61,8 @@ def _match(record: ThresholdsRecord, stream: ScoreStream) -> list[int]:
     if ours and theirs and (changed := differences(ours, theirs)):
         raise ShakenError(
             f"The thresholds were chosen on scores that differ from these in their "
-            f"{', '.join(changed)}. Predict with the same model and views, or run `shaken "
-            "threshold` again."
+            f"{', '.join(changed)}. Predict with the same model, views and class map, or run "
+            "`shaken threshold` again."
         )
     if ours and not theirs:
         warn(f"{stream.name} doesn't say which model and views made it, so that can't be checked.")

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from msgspec.structs import asdict, replace
 
 from shaken._data.classes import Names
 from shaken._data.score_tables import ScoreStream
-from shaken._data.truth import SEPARATOR, Truth, require_joinable
+from shaken._data.truth import SEPARATOR, GivenTruth, Truth, require_joinable
 from shaken._errors import ShakenError, listed, warn
 from shaken._jobs.labelling.cuts import Cuts
 from shaken._jobs.labelling.scores import open_scores
@@ -70,13 +71,17 @@ def label(
     """
     rule = _parse_rule(rule, thresholds is not None, adapt)
     record = None if thresholds is None else open_thresholds(thresholds).contents.manifest.record
-    with open_scores(scores, classes) as stream:
+    given = None if truth is None else GivenTruth(truth)
+    opened = partial(
+        open_scores, scores, classes, given, None if record is None else record.categories
+    )
+    with opened() as stream:
         cuts = Cuts(rule, record, stream, adapt)
         if adapt and not stream.live:
-            with open_scores(scores, classes) as whole:
+            with opened() as whole:
                 for _, values in whole.chunks:
                     cuts.learn(values)
-        tally = _Tally(stream, truth, keeps_rows=not stream.live or out is None)
+        tally = _Tally(stream, given, keeps_rows=not stream.live or out is None)
         with growing_table(None if out is None else Path(out), _HEADER, stream.live) as add:
             for images, values in stream.chunks:
                 if adapt and stream.live:
@@ -118,10 +123,10 @@ def _surest_first(named: Array, scores: Array, names: Sequence[str]) -> list[lis
 class _Tally:
     """What has been named so far and, if there is a truth, how well."""
 
-    def __init__(self, stream: ScoreStream, truth: object, keeps_rows: bool) -> None:
+    def __init__(self, stream: ScoreStream, truth: GivenTruth | None, keeps_rows: bool) -> None:
         self._names, self._keeps_rows = stream.classes.ids, keeps_rows
         require_joinable(self._names)
-        self._truth = None if truth is None else Truth(truth, stream.classes)
+        self._truth = None if truth is None else Truth(truth, stream.classes, stream.is_mapped)
         self._own = SetScore(len(self._names))
         self._trivial = {rule: SetScore(len(self._names)) for rule in TRIVIAL_RULES}
         self._counts, self._example = Counter[str](), ""
@@ -150,7 +155,7 @@ class _Tally:
             by_name = dict(zip(self._names, frequencies.tolist(), strict=True))
             summary = replace(summary, frequencies=by_name)
         if self._truth is not None:
-            self._truth.require_all_joined(self._example)
+            summary = replace(summary, unnamed_classes=self._truth.finish(self._example))
             trivial = {name.replace(" ", "_"): s.figures() for name, s in self._trivial.items()}
             figures = asdict(self._own.figures())
             summary = replace(summary, **figures, labelled=self._own.pictures, baselines=trivial)

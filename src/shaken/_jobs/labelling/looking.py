@@ -5,21 +5,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shaken._data.images import as_uint8
 from shaken._engine.blocks import Block
 from shaken._engine.engine import Engine
 from shaken._engine.task import Reducer
-from shaken._models.preprocess import Window, resample
-from shaken._stats.pooling import filled, pool, windows
+from shaken._jobs.labelling.sighting import fullness_of, make_room_for_boxes, record_boxes
+from shaken._models.preprocess import Window
+from shaken._stats.pooling import pool, windows
 from shaken._store.files import Arrays
-
-_SKETCH = (64, 64)  # the size at which a picture is searched for blank parts
 
 
 @dataclass(frozen=True)
 class Look(Reducer):
     views: int
+    locates: bool = False
     settings = ()
+
+    @property
+    def passes(self) -> float:
+        return self.views
 
     @property
     def needs_pictures(self) -> bool:
@@ -29,7 +32,7 @@ class Look(Reducer):
         return 8 * self.views * classes  # twice, while it is saved
 
     def __call__(self, engine: Engine, block: Block, state: Arrays) -> Iterator[float]:
-        if "scores" in state:
+        if ("boxes" if self.locates else "scores") in state:
             return
         reading = engine.probed.reading
         if self.views == 1:
@@ -40,15 +43,18 @@ class Look(Reducer):
         names = [f"view/{view}" for view in range(self.views)]
         for view, name in enumerate(names):
             if name not in state:
-                logits = engine.look(block, [Window(*boxes[s][view].tolist()) for s in shapes])
+                parts = [Window(*boxes[shape][view].tolist()) for shape in shapes]
+                logits = engine.look(block.pictures, parts)
                 state[name] = reading.probabilities(logits).cpu().numpy()
                 yield (view + 1) / self.views
         by_view = [state.pop(name) for name in names]
-        state["scores"] = np.zeros((len(block), reading.count), np.float32)
+        state["scores"] = np.full((len(block), reading.count), np.nan, np.float32)
+        if self.locates:
+            make_room_for_boxes(state)
         for row, picture in enumerate(block.pictures):
             own, seen = boxes[shapes[row]], np.stack([view[row] for view in by_view])
-            if np.isnan(seen).any():
-                state["scores"][row] = np.nan
-                continue
-            fullness = filled(resample(as_uint8(picture), _SKETCH, "bilinear").mean(2), own)
-            state["scores"][row] = pool(own, seen, fullness, not reading.independent)
+            if not np.isnan(seen).any():
+                fullness = fullness_of(picture, own)
+                state["scores"][row] = pool(own, seen, fullness, not reading.independent)
+                if self.locates:
+                    record_boxes(state, block, row, own, seen, fullness)

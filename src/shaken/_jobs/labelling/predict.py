@@ -1,28 +1,34 @@
-"""A model's scores for each picture, from one look or from many views."""
+"""A model's scores for each picture, from one look, many views or a search."""
 
+import os
 from pathlib import Path
 from typing import Unpack
 
 import numpy as np
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
+from shaken._engine.task import Reducer
 from shaken._errors import ShakenError, require_count
 from shaken._jobs.labelling.looking import Look
 from shaken._jobs.labelling.scores import Scores
+from shaken._jobs.labelling.searching import MOST_WINDOWS, Search, choose_search
+from shaken._jobs.labelling.sighting import boxes_in
 from shaken._models.classifier import Classifier, ModelOptions
 from shaken._models.outputs import Reading
 from shaken._noise.settings import NOISES, Setting
 from shaken._stats import Array
+from shaken._store.boxes import Box, write_boxes
 from shaken._store.files import Location
 from shaken._store.labelling import (
     BegunScores,
     ScoreOrigin,
     ScoresIdentity,
     ScoresNote,
+    note_path,
     require_replaceable_note,
     write_note,
 )
-from shaken._store.output import AddRows, is_plain_file
+from shaken._store.output import AddRows, is_plain_file, require_replaceable
 from shaken._workspace.options import DataOptions, RunOptions
 from shaken._workspace.workspace import Options, Workspace
 
@@ -36,7 +42,8 @@ def predict(
     data: object,
     *,
     out: Location | None = None,
-    views: int = 1,
+    views: int | str = 1,
+    boxes: Location | None = None,
     labels: Location | None = None,
     split: str | None = None,
     limit: int | None = None,
@@ -54,8 +61,12 @@ def predict(
     One view is the model's own output for the whole picture, squashed to its input so that no
     object is cut off; `resize="crop"` gives the model's usual crop. More views are windows of
     several sizes, pooled so that a class counts where it holds. Such scores don't sum to 1.
+
+    Args:
+        views: A number of fixed windows, or "auto" to search the picture as suits the model.
+        boxes: A JSON file for the rough places of each picture's best classes, as COCO results.
     """
-    require_count("--views", views, most=_MOST_VIEWS)
+    views = _parse_views(views)
     sample = DataOptions(
         "none" if labels in (None, "folders") else labels, split, limit, seed, strict
     )
@@ -63,31 +74,66 @@ def predict(
     file = Path(out) if out is not None and is_plain_file(Path(out)) else None
     if file is not None:
         require_replaceable_note(file)
+    locates = boxes is not None
+    if boxes is not None:
+        _check_boxes(Path(boxes), file, views)
 
     with Workspace(_seeing_all(model, model_options), data, options, out) as work:
         _check_views(views, work.probed.reading)
-        about_as_strong = [Setting(NOISES["views"], 0.2)] if views > 1 else []
+        look = choose_search(work.probed) if isinstance(views, str) else Look(views, locates)
+        about_as_strong = [Setting(NOISES["views"], 0.2)] if views != 1 else []
         precision = work.choose_precision(about_as_strong).dtype
-        origin = ScoreOrigin(**asdict(work.model_identity(sketches=False)), views=int(views))
-        identity = ScoresIdentity(
+        method = look.method if isinstance(look, Search) else None
+        identity = asdict(work.model_identity(sketches=False))
+        origin = ScoreOrigin(**identity, views=views, search=method)
+        begun = ScoresIdentity(
             **asdict(origin), data=work.images.fingerprint(), seed=int(seed), precision=precision
         )
-        work.announce(len(work.images) * views, about_as_strong)
+        work.announce(round(len(work.images) * look.passes), about_as_strong)
         header = ["image", *work.probed.reading.names.ids]
-        add = work.table(BegunScores(identity=identity), header)
-        values = _look(work, views, add)
-        note = _note(work, origin, precision)
+        add = work.table(BegunScores(identity=begun), header)
+        values, located = _look(work, look, add, locates)
+        note = _note(work, look, origin, precision)
+        if boxes is not None:
+            write_boxes(Path(boxes), located)
         if file is not None:
-            write_note(file, header, note)
-    return Scores(list(work.images.ids), list(note.classes), values, note)
+            beside = None if boxes is None else os.path.relpath(boxes, file.parent)
+            write_note(file, header, replace(note, boxes=beside))
+    return Scores(list(work.images.ids), list(note.classes), values, note, located)
 
 
-def _check_views(views: int, reading: Reading) -> None:
-    if views > 1 and reading.kind == "class":
+def _parse_views(views: int | str) -> int | str:
+    if isinstance(views, str):
+        if views.strip().lower() == "auto":
+            return "auto"
+        try:
+            views = int(views)
+        except ValueError:
+            raise ShakenError(f"--views takes auto or a number, not {views!r}.") from None
+    require_count("--views", views, most=_MOST_VIEWS)
+    return int(views)
+
+
+def _check_boxes(path: Path, table: Path | None, views: int | str) -> None:
+    if views == 1:
+        raise ShakenError("One look shows no places. Pass --views auto with --boxes.")
+    taken = [] if table is None else [table.resolve(), note_path(table).resolve()]
+    if path.suffix.lower() != ".json" or path.resolve() in taken:
+        raise ShakenError(f"--boxes needs a .json file of its own, not {path}. Try boxes.json.")
+    require_replaceable(path, None)
+
+
+def _check_views(views: int | str, reading: Reading) -> None:
+    if views != 1 and reading.kind == "class":
         raise ShakenError("Views are pooled by their scores, and this model returns only a class.")
-    require_count(
-        f"With {reading.count:,} classes, --views", views, most=_MOST_SCORES // reading.count
-    )
+    most = _MOST_SCORES // reading.count
+    if isinstance(views, int):
+        require_count(f"With {reading.count:,} classes, --views", views, most=most)
+    elif most < MOST_WINDOWS:
+        raise ShakenError(
+            f"--views auto takes at most {_MOST_SCORES // MOST_WINDOWS:,} classes. Pass a number "
+            "of views, or --class-map."
+        )
 
 
 def _seeing_all(model: object, options: ModelOptions) -> Classifier:
@@ -98,14 +144,17 @@ def _seeing_all(model: object, options: ModelOptions) -> Classifier:
     return Classifier(classifier, resize="squash")
 
 
-def _look(work: Workspace, views: int, add: AddRows) -> Array:
-    values = np.full((len(work.images), work.probed.reading.count), np.nan, np.float32)
-    for block in work.stream("Looking", Look(views)):
+def _look(work: Workspace, look: Reducer, add: AddRows, locates: bool) -> tuple[Array, list[Box]]:
+    classes, images, boxes = work.probed.reading.names.ids, list(work.images.ids), []
+    values = np.full((len(images), len(classes)), np.nan, np.float32)
+    for block in work.stream("Looking", look):
         if len(block.state["rows"]):
             values[block.state["rows"]] = block.state["scores"]
-            work.drop(block.state, np.isnan(block.state["scores"].sum(1)))
-        add([work.images.ids[row], *_cells(values[row])] for row in block.span)
-    return values
+            readable = work.drop(block.state, np.isnan(block.state["scores"].sum(1)))
+            if locates:
+                boxes += boxes_in(readable, images, classes)
+        add([images[row], *_cells(values[row])] for row in block.span)
+    return values, boxes
 
 
 def _cells(scores: Array) -> list[str]:
@@ -114,8 +163,8 @@ def _cells(scores: Array) -> list[str]:
     return [f"{score:.{_DIGITS}g}" for score in scores.tolist()]
 
 
-def _note(work: Workspace, origin: ScoreOrigin, precision: str) -> ScoresNote:
-    classes = work.probed.reading.names
+def _note(work: Workspace, look: Reducer, origin: ScoreOrigin, precision: str) -> ScoresNote:
+    classes, paths = work.probed.reading.names, work.engine.fast_paths([])
     return ScoresNote(
         model=work.probed.name,
         views=origin.views,
@@ -124,5 +173,5 @@ def _note(work: Workspace, origin: ScoreOrigin, precision: str) -> ScoresNote:
         unreadable=work.name_unreadable(),
         classes=classes.ids,
         aliases=classes.aliases,
-        fast_paths=work.engine.fast_paths([]),
+        fast_paths=[*paths, look.path] if isinstance(look, Search) else paths,
     )

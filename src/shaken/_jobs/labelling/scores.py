@@ -1,17 +1,22 @@
 """What `predict` returns. No torch."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from shaken._data.classes import Names
+from shaken._data.detections import Vocabulary
 from shaken._data.score_tables import ScoreStream, checked_stream, open_score_table
+from shaken._data.truth import GivenTruth
 from shaken._jobs.result import Result
 from shaken._report.page import Page
+from shaken._report.thresholds import ROUGH
 from shaken._stats import Array
+from shaken._store.boxes import Box
 from shaken._store.labelling import ScoresNote, ScoresSummary
 
 
@@ -23,6 +28,7 @@ class Scores(Result):
     classes: list[str]
     values: Array
     note: ScoresNote | None = None  # what made them
+    boxes: list[Box] = field(default_factory=list)  # with several views: where each class was seen
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(self.values, dtype, copy=copy)
@@ -44,13 +50,24 @@ class Scores(Result):
 
     def page(self) -> Page:
         views = self._summary.views or 1
-        looks = f"{views} views" if views > 1 else "one look"
+        looks = {1: "one look", "auto": "a search"}.get(views, f"{views} views")
         size = f"{len(self.images):,} images, {len(self.classes):,} classes"
-        return Page("Scores", f"{size}, {looks} each", [])
+        return Page("Scores", f"{size}, {looks} each", [ROUGH] if self.boxes else [])
 
 
-def open_scores(given: object, classes: Names | None) -> AbstractContextManager[ScoreStream]:
-    if not isinstance(given, Scores):
-        return open_score_table(given, classes)
-    table = given.classes, iter([(given.images, given.values)])
-    return nullcontext(checked_stream("the scores", table, classes, given.note))
+def open_scores(
+    given: object,
+    classes: Names | None,
+    truth: GivenTruth | None,
+    categories: Mapping[str, str] | None = None,
+) -> AbstractContextManager[ScoreStream]:
+    """A detector's results take their classes' names from `categories`, or else the truth."""
+    if isinstance(given, Scores):
+        table = given.classes, iter([(given.images, given.values)])
+        stream = checked_stream("the scores", table, classes, given.note)
+        return nullcontext(replace(stream, boxes=given.boxes.copy))
+    if truth is None:
+        return open_score_table(given, classes, Vocabulary(categories or {}))
+    own = {name: name for names in truth.sets.values() for name in sorted(names)}
+    named = categories or (own if truth.annotations is None else truth.annotations.categories)
+    return open_score_table(given, classes, Vocabulary(named, truth.annotations, tuple(truth.sets)))

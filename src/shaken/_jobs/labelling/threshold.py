@@ -6,6 +6,7 @@ from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from shaken._data.classes import Names
 from shaken._data.decode import decode
@@ -13,7 +14,7 @@ from shaken._data.images import Unreadable
 from shaken._data.independence import independent_pictures
 from shaken._data.score_tables import ScoreStream
 from shaken._data.thumbnails import thumbnail
-from shaken._data.truth import Truth, truth_path
+from shaken._data.truth import GivenTruth, Truth
 from shaken._errors import ShakenError, require_choice, require_share, warn
 from shaken._jobs.labelling.scores import open_scores
 from shaken._jobs.result import Stored
@@ -25,6 +26,7 @@ from shaken._stats.thresholds import Goal, ThresholdSummary, summarise_threshold
 from shaken._store.contents import Contents, read_contents
 from shaken._store.files import Location
 from shaken._store.labelling import (
+    ShownBox,
     ThresholdsIdentity,
     ThresholdsManifest,
     ThresholdsRecord,
@@ -32,7 +34,7 @@ from shaken._store.labelling import (
 )
 from shaken._store.manifest import earlier_work
 
-_EXAMPLES = 24
+_EXAMPLES, _EXAMPLE_SIDE, _MOST_BOXES = 24, 256, 8
 _BINS = np.linspace(0, 1, 51)
 
 
@@ -74,8 +76,10 @@ def threshold(
     """Methods 1 and 2 of "Knee or ROC", and the cut with the best F1.
 
     Args:
-        scores: A CSV, Parquet or .npy file, what `predict` returned, an array or a data frame.
-        truth: A table `image,labels`, a mapping or a 0/1 array. It may cover a sample of `scores`.
+        scores: A CSV, Parquet or .npy file, a detector's COCO results, what `predict` returned, an
+            array or a data frame.
+        truth: A table `image,labels` or one-hot, a YOLO or Pascal VOC folder, COCO JSON, a mapping
+            or a 0/1 array. It may cover a sample of `scores`.
         min_recall: The tuned cut's mean recall a picture is at least this, with `confidence`.
         min_precision: The same for precision, over the pictures that get a label.
         cut: "shared", "per-class", or "auto", which cross-validates the two.
@@ -86,16 +90,22 @@ def threshold(
     require_choice("--cut", cut, ("auto", "shared", "per-class"))
     if out is not None:
         earlier_work(Path(out), ThresholdsManifest)
-    with open_scores(scores, classes) as stream:
-        ids, values, present = _joined(stream, Truth(truth, stream.classes))
-    names, folders = stream.classes.ids, _picture_folders(images, truth)
+    given = GivenTruth(truth)
+    with open_scores(scores, classes, given) as stream:
+        ids, values, present, unnamed = _joined(
+            stream, Truth(given, stream.classes, stream.is_mapped)
+        )
+    names, folders = stream.classes.ids, [*([Path(images)] if images else []), *given.folders]
 
     independent = _independent(ids, values, folders) if goal else np.ones(len(ids), bool)
     tuned = tune(values, present, names, cut, goal, independent)
-    summary = summarise_thresholds(values, present, tuned)
+    summary = replace(summarise_thresholds(values, present, tuned), unnamed_classes=unnamed)
     if summary.roc.no_cut:
         warn(f"Method 1 gives no cut: {summary.roc.no_cut}.")
     record = _record(summary, stream, values, present)
+    named = summary.named(record.shown_rule, values[:_EXAMPLES])
+    pictures, boxes = _examples(folders, ids[:_EXAMPLES], named, stream)
+    record = replace(record, shown_boxes=boxes)
     identity = ThresholdsIdentity(
         sha256(values.tobytes() + repr(names).encode()).hexdigest()[:32],
         sha256(present.tobytes()).hexdigest()[:32],
@@ -104,7 +114,7 @@ def threshold(
     contents = Contents(
         ThresholdsManifest(identity=identity, record=record),
         scored_table(record, ids, values, present),
-        _example_pictures(folders, ids[:_EXAMPLES]),
+        pictures,
     )
     return Thresholds(contents) if out is None else Thresholds(contents).save(out)
 
@@ -120,7 +130,7 @@ def _goal(min_recall: float | None, min_precision: float | None, confidence: flo
     return None if min_precision is None else Goal("precision", min_precision, confidence)
 
 
-def _joined(stream: ScoreStream, truth: Truth) -> tuple[list[str], Array, Array]:
+def _joined(stream: ScoreStream, truth: Truth) -> tuple[list[str], Array, Array, dict[str, int]]:
     """The labelled pictures in the order of their names, so that no row order matters."""
     ids, values, present, example = [], [], [], ""
     for images, chunk in stream.chunks:
@@ -129,7 +139,7 @@ def _joined(stream: ScoreStream, truth: Truth) -> tuple[list[str], Array, Array]
         values.append(chunk[rows])
         present.append(masks)
         example = images[0]
-    truth.require_all_joined(example)
+    unnamed = truth.finish(example)
     scores, masks = np.concatenate(values), np.concatenate(present)
     order = [at for at in np.argsort(ids).tolist() if not np.isnan(scores[at, 0])]
     if len(set(ids)) < len(ids):
@@ -142,7 +152,7 @@ def _joined(stream: ScoreStream, truth: Truth) -> tuple[list[str], Array, Array]
                 f"In {truth.name}, {mask.sum()} classes are {side} in {len(order)} pictures. A cut "
                 "needs several positives and negatives: label more pictures."
             )
-    return [ids[at] for at in order], scores[order], masks[order]
+    return [ids[at] for at in order], scores[order], masks[order], unnamed
 
 
 def _record(
@@ -159,13 +169,8 @@ def _record(
         ],
         sorted_scores=np.sort(values[:6], 1).tolist(),
         shown_rule="knee" if summary.tuned.cuts is None else "tuned",
+        categories=dict(stream.categories),
     )
-
-
-def _picture_folders(given: Location | None, truth: object) -> list[Path]:
-    folders = [Path(given)] if given else []
-    table = truth_path(truth)
-    return folders if table is None else [*folders, table.parent]
 
 
 def _independent(ids: Sequence[str], values: Array, folders: Sequence[Path]) -> Array:
@@ -179,11 +184,23 @@ def _independent(ids: Sequence[str], values: Array, folders: Sequence[Path]) -> 
     return independent
 
 
-def _example_pictures(folders: Sequence[Path], ids: Sequence[str]) -> dict[str, bytes]:
-    """Of those that lie in the first folder. A report does without the others."""
-    pictures = {}
-    for image in ids if folders else ():
-        if not Path(image).is_absolute() and ".." not in Path(image).parts:
+def _examples(
+    folders: Sequence[Path], ids: Sequence[str], named: Array, stream: ScoreStream
+) -> tuple[dict[str, bytes], dict[str, list[ShownBox]]]:
+    """The pictures that can be found, and their named classes' boxes."""
+    pictures, shown, wanted = {}, {}, set(ids)
+    boxes = sorted((box for box in stream.boxes() if box.image in wanted), key=lambda b: -b.score)
+    for image, mask in zip(ids, named, strict=True):
+        if Path(image).is_absolute() or ".." in Path(image).parts:
+            continue
+        for file in [folder / image for folder in folders if (folder / image).is_file()][:1]:
             with suppress(Unreadable):
-                pictures[image] = thumbnail(decode(folders[0] / image))
-    return pictures
+                picture = decode(file)
+                pictures[image] = thumbnail(picture, _EXAMPLE_SIDE)
+                names, size = np.array(stream.classes.ids)[mask], np.tile(picture.shape[1::-1], 2)
+                shown[image] = [
+                    ShownBox(box.category, tuple((box.bbox / size).clip(0, 1).round(4).tolist()))
+                    for box in boxes
+                    if box.image == image and box.category in names
+                ][:_MOST_BOXES]
+    return pictures, shown

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from shaken._data.class_map import Members
 from shaken._data.classes import Classes
 from shaken._models.preprocess import Preprocess
 from shaken._store.model import Architecture, Origin
@@ -29,3 +30,4 @@ class Loaded:
     # Only a mean and std from the user may be undone on data that is already normalised.
     states_normalisation: bool = False
     states_resize: bool = False
+    class_map: Members | None = None

@@ -1,0 +1,157 @@
+"""Objects as people annotate them: YOLO folders, COCO JSON and Pascal VOC XML."""
+
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from xml.etree import ElementTree
+
+import msgspec
+import yaml
+from msgspec import Struct
+
+from shaken._data.folder import list_files, only_images
+from shaken._errors import ShakenError, explained, listed
+from shaken._store.tables import image_key
+
+_YAML_SUFFIXES = (".yaml", ".yml")
+_SPLITS = ("train", "val", "test")
+
+
+@dataclass(frozen=True)
+class Annotations:
+    classes_in: dict[str, frozenset[str]]  # by picture
+    folders: list[Path]  # where the pictures may lie
+    categories: dict[str, str] = field(default_factory=dict)  # by the ids that detectors give
+    pictures: dict[str, str] = field(default_factory=dict)  # likewise
+    ids_are_positions: bool = False
+
+
+def read_annotations(path: Path) -> Annotations | None:
+    """None for a table, or a folder that holds none of these."""
+    if path.suffix.lower() in _YAML_SUFFIXES:
+        return _yolo(path)
+    if path.suffix.lower() == ".json":
+        return _coco(path)
+    if not path.is_dir() or (path / "labels.csv").exists():
+        return None
+    for folder in (path, path.parent) if path.name in ("images", "labels") else (path,):
+        found = sorted(each for each in folder.iterdir() if each.suffix.lower() in _YAML_SUFFIXES)
+        if len(found := [each for each in found if each.stem == "data"] or found) > 1:
+            raise ShakenError(f"{folder} holds {listed(f.name for f in found)}. Name one of them.")
+        if found:
+            return _yolo(found[0])
+    return _voc(path)
+
+
+class _Yolo(Struct):
+    names: list[str | int] | dict[int, str | int]
+    path: str = "."
+    train: str | list[str] | None = None
+    val: str | list[str] | None = None
+    test: str | list[str] | None = None
+
+
+def _yolo(path: Path) -> Annotations:
+    with explained(f"{path} is no YOLO data.yaml", "It needs `names`, and `train` or `val`."):
+        # Every value as text, or a class named "no" would be false.
+        about = msgspec.convert(yaml.load(path.read_bytes(), yaml.BaseLoader), _Yolo, strict=False)
+    numbered = about.names.items() if isinstance(about.names, dict) else enumerate(about.names)
+    names = {str(number): str(name) for number, name in numbered}
+    classes_in, folders = {}, []
+    for picture in _yolo_pictures(path, about):
+        folders.append(picture.parent)
+        relative = (
+            picture.relative_to(path.parent) if picture.is_relative_to(path.parent) else picture
+        )
+        classes_in[image_key(relative.as_posix())] = _yolo_objects(picture, names)
+    if not any(classes_in.values()):
+        raise ShakenError(f"Found no labelled pictures for {path}. It needs images/ and labels/.")
+    return Annotations(classes_in, [path.parent, *dict.fromkeys(folders)], names, {}, True)
+
+
+def _yolo_pictures(path: Path, about: _Yolo) -> list[Path]:
+    """Its `path` is often that of another machine, and exports begin each split with ../."""
+    found: list[Path] = []
+    for split in _SPLITS:
+        value = getattr(about, split)
+        for entry in [value] if isinstance(value, str) else value or ():
+            places = (path.parent / entry.removeprefix("../"), path.parent / about.path / entry)
+            place = next((each for each in places if entry and each.exists()), None)
+            if place is not None and place.is_dir():
+                found += [place / name for name in only_images(list_files(place))]
+            elif place is not None:
+                lines = place.read_text("utf-8-sig").splitlines()
+                found += [place.parent / line.strip() for line in lines if line.strip()]
+    return list(dict.fromkeys(found))
+
+
+def _yolo_objects(picture: Path, names: dict[str, str]) -> frozenset[str]:
+    ahead, images, rest = f"/{picture.as_posix()}".rpartition("/images/")
+    file = (Path(f"{ahead}/labels/{rest}"[1:]) if images else picture).with_suffix(".txt")
+    if not file.is_file():  # a picture without objects needs none
+        return frozenset()
+    with explained(f"{file} is no YOLO label file", "Begin each line with a class's number."):
+        rows = filter(None, map(str.split, file.read_text("utf-8-sig").splitlines()))
+        numbers = {f"{float(row[0]):g}" for row in rows}
+    if unknown := numbers - names.keys():
+        raise ShakenError(f"{file} has the class {min(unknown)}, which data.yaml doesn't name.")
+    return frozenset(names[number] for number in numbers)
+
+
+class _CocoImage(Struct):
+    id: int | str
+    file_name: str
+
+
+class _CocoCategory(Struct):
+    id: int | str
+    name: str
+
+
+class _CocoObject(Struct):
+    image_id: int | str
+    category_id: int | str
+
+
+class _Coco(Struct):
+    images: list[_CocoImage]
+    categories: list[_CocoCategory]
+    annotations: list[_CocoObject]
+
+
+def _coco(path: Path) -> Annotations:
+    mend = "It needs images, categories and annotations."
+    with explained(f"{path} is missing, or holds no COCO annotations", mend):
+        coco = msgspec.json.decode(path.read_text("utf-8-sig"), type=_Coco)
+    pictures = {str(image.id): image_key(image.file_name) for image in coco.images}
+    names = {str(category.id): category.name for category in coco.categories}
+    classes_in: dict[str, set[str]] = {picture: set() for picture in pictures.values()}
+    for each in coco.annotations:
+        if str(each.image_id) not in pictures or str(each.category_id) not in names:
+            raise ShakenError(
+                f"{path} has an object of category {each.category_id} in image {each.image_id}, "
+                "but doesn't list both. Mend or delete it."
+            )
+        classes_in[pictures[str(each.image_id)]].add(names[str(each.category_id)])
+    frozen = {picture: frozenset(own) for picture, own in classes_in.items()}
+    return Annotations(frozen, [path.parent, path.parent / "images"], names, pictures)
+
+
+def _voc(folder: Path) -> Annotations | None:
+    """A picture goes by its XML file's name, since the name inside is often stale."""
+    classes_in = {}
+    for name in list_files(folder):
+        if name.lower().endswith(".xml"):
+            with explained(f"{folder / name} is no Pascal VOC file", "Mend or remove it."):
+                root = ElementTree.parse(folder / name).getroot()
+            if root.tag == "annotation":
+                objects = ((each.text or "").strip() for each in root.iterfind("object/name"))
+                parts = [
+                    part for part in PurePosixPath(name).parts if part.lower() != "annotations"
+                ]
+                classes_in[image_key("/".join(parts))] = frozenset(filter(None, objects))
+    if not classes_in:
+        return None
+    homes = [home / name for home in (folder, folder.parent) for name in ("JPEGImages", "images")]
+    return Annotations(
+        classes_in, [folder, *homes], {n: n for own in classes_in.values() for n in sorted(own)}
+    )
