@@ -13,6 +13,7 @@ from scipy import stats
 from scipy.special import softmax
 
 import shaken
+from shaken._data.images import Split
 from shaken._data.open import open_images
 
 warnings.simplefilter("ignore")  # collapse and flat rows are expected here
@@ -83,7 +84,7 @@ def knees():
 def latency(gate, data):
     """Milliseconds for one image (median, mean, 99th percentile, bare pass), and megabytes."""
     shaken.tune_allocator()
-    images = open_images(Path(data, "cifar10"), split="train", limit=500)
+    images = open_images(Path(data, "cifar10"), split=Split("train"), limit=500)
     pictures, before = images.readable(range(len(images))), peak_megabytes()
     loaded = shaken.load(gate)
     times = 1000 * np.array([best_of(1, lambda one=one: loaded(one)) for one in pictures])

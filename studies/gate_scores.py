@@ -72,13 +72,14 @@ def rate(name, model, data, limit, **options):
     study.figure(name, gate.figures()["risk-coverage"])
 
 
-few_noises = study.pick({"noise": "views:0.2", "draws": 2}, {}, {})
+every_noise = {"noise": ["weights-relative", "pixels", "views", "views-mirrored"]}
+few_noises = study.pick({"noise": "views:0.02", "draws": 2}, every_noise, every_noise)
 for name, train, source, limit in [
     ("linear", study.linear, "mnist", 0.02),
     ("cct", study.cct, "cifar10", 0.05),
 ]:
     if study.wants(name):
-        model, data = train(), study.pictures(source, study.pick(100, None, None))
+        model, data = train(), study.pictures(source, study.pick(100, 4000, None))
         rate(name, model, data, limit, **few_noises)
     if study.wants(f"{name}-mixed"):
         model = train()
@@ -94,7 +95,7 @@ for name, spec, count, thrifty in [
     ),
     ("vit", VIT, 250, {"noise": "views-mirrored:0.3", "draws": 3}),
 ]:
-    options = study.pick(few_noises, thrifty, {}) | {"fit_share": 0.99}
+    options = study.pick(few_noises, thrifty, every_noise) | {"fit_share": 0.99}
     if study.wants(name):
         data = study.pictures("imagenet-500", study.pick(30, count, 500))
         rate(name, study.pretrained(spec), data, 0.1, **options)

@@ -244,7 +244,7 @@ def month():
     batches, reviews, sample_from, calibrated = [], [], None, True
     for day in range(1, 31):
         today = slice(known + (day - 1) * size, known + day * size)
-        # Once the promise is broken, every image is labelled, which makes a fair sample.
+        # Once the images have drifted, every one is labelled, which makes a fair sample.
         share = 0.1 if calibrated else 1
         found = shaken.triage(gate, (images[today], labels[today]), spot_check=share)
         batches.append(found)
@@ -252,7 +252,7 @@ def month():
         status, summary = shaken.monitor(gate, batches, labels=reviews).status, found.to_dict()
         words = ", ".join(change["what"] for change in summary["changes"][:1])
         rows.append([day, summary["coverage"], summary["error"], words, status])
-        if status == "broken" and calibrated:
+        if summary["drift"] and calibrated:
             sample_from, calibrated = today.stop, False
         elif not calibrated and today.stop - sample_from >= 6 * size:
             sample = slice(sample_from, today.stop)

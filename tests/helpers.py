@@ -7,6 +7,8 @@ import torch
 from PIL import Image
 from torch import nn
 
+import shaken
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -88,3 +90,26 @@ def opened(browser, path):
         page.goto(url)
         yield page
     assert not faults
+
+
+COLOURS = ["red", "green", "blue"]
+
+
+def swatches(count=12):
+    """Speckled 8 × 8 pictures of each of `COLOURS` in turn, and their numbers."""
+    labels = np.arange(count) % 3
+    images = np.random.default_rng(count).integers(50, size=(count, 8, 8, 3), dtype=np.uint8)
+    images[np.arange(count), :, :, labels] += 150
+    return images, labels
+
+
+def colour_reader(gain=6.0):
+    """Its logits are a picture's mean red, green and blue, times `gain`, less 1."""
+    head = nn.Linear(3, 3)
+    head.weight.data, head.bias.data = gain * torch.eye(3), -torch.ones(3)
+    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
+
+
+def clean_audit(model, data, **options):
+    options.setdefault("classes", COLOURS)
+    return shaken.audit(model, data, noise="dark:0.1", progress=False, **options).to_dict()

@@ -103,7 +103,8 @@ def test_tuned_cuts_are_as_good_as_trying_every_cut(seed):
         return 2 * (named & present).sum() / (named.sum() + present.sum())
 
     assert f1(shared_cuts(scores, present)) == max(map(f1, scores.ravel()))
-    assert f1(class_cuts(scores, present)) == max(map(f1, product(*scores.T)))
+    enough = np.tile(scores, (4, 1)), np.tile(present, (4, 1))  # for no pull towards the shared cut
+    assert f1(class_cuts(*enough)) == max(map(f1, product(*scores.T)))
 
 
 def test_the_bound_for_a_mean_equals_mapies():

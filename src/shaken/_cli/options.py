@@ -43,11 +43,11 @@ ScoreTable = Annotated[
 ]
 Gate = Annotated[Path, Argument(help="A folder that calibrate wrote.", metavar="GATE")]
 Folder = Annotated[Path, option("A new or empty folder, or one with this job's saved work.", "DIR")]
-CsvFile = Annotated[Path, option("The table to write, or - for standard output.", "FILE.csv")]
+CsvFile = Annotated[Path, option("A .csv or .parquet table, or - for standard output.", "FILE")]
 
 Text = str | None
 Weights = Annotated[
-    Text, _model("Safetensors, a state dict, or a folder that train wrote.", "PATH")
+    Text, _model("Safetensors, a checkpoint, or a folder that train wrote.", "PATH[:KEY]")
 ]
 Classes = Annotated[
     Text, _model("The outputs' names in order: a,b,c or a file, one a line.", "NAMES")
@@ -59,6 +59,8 @@ Resize = Annotated[Text, _model("Keep an image's proportions, or all of it.", "c
 Outputs = Annotated[
     Text, _model("logits, probabilities or sigmoids, where the values don't tell.", "KIND")
 ]
+Interpolation = Annotated[Text, _model("How to resize: bilinear, bicubic, nearest, ...", "NAME")]
+ScoresFrom = Annotated[Text, _model("Which of the model's several arrays is the scores.", "NAME")]
 ClassMap = Annotated[Text, _model("Your own classes: a table class,outputs.", "FILE")]
 
 Labels = Annotated[Text, _data("Where the labels come from.", "folders|none|FILE")]
@@ -110,6 +112,8 @@ class OfModel:
     resize: Resize = None
     outputs: Outputs = None
     class_map: ClassMap = None
+    interpolation: Interpolation = None
+    scores_from: ScoresFrom = None
 
 
 @dataclass

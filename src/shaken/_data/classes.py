@@ -5,10 +5,12 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from shaken._data.images import Labels, Rows
@@ -17,7 +19,8 @@ from shaken._stats.votes import NO_CLASS
 from shaken._store.files import Location
 from shaken._store.tables import NONE
 
-Names = Location | Sequence[str]  # a list, "a,b,c", or a file with one a line
+# A list, "a,b,c", a file with one a line, or a dictionary between names and positions.
+Names = Location | Sequence[str | int] | Mapping[Any, Any]
 
 _OTHER_MENDS = (
     f"Label images that no class fits as {NONE!r}. If these folders aren't classes, pass "
@@ -151,8 +154,16 @@ def _match(labels: Labels, classes: Classes | None, outputs: int) -> tuple[Rows,
 
 
 def parse_class_names(given: Names) -> list[str]:
-    if not isinstance(given, str | os.PathLike):
+    if isinstance(given, Mapping):
+        names = _in_order(given)
+    elif isinstance(given, Set):
+        raise ShakenError("A set of classes has no order. Give a list, in the outputs' order.")
+    elif not isinstance(given, str | os.PathLike):
         names = [str(name) for name in given]
+    elif str(given).lower().endswith(".json"):
+        with explained(f"Could not read {given}", "Give a JSON list or dictionary of names."):
+            kinds = list[str | int] | dict[str, str | int]
+            return parse_class_names(msgspec.json.decode(Path(given).read_bytes(), type=kinds))
     elif os.path.isfile(given):  # noqa: PTH113 - Path.is_file raises on a long list of names
         with explained(f"Could not read {given}", "Save it as UTF-8, with one class a line."):
             names = [
@@ -167,3 +178,18 @@ def parse_class_names(given: Names) -> list[str]:
             "is neither."
         )
     return names
+
+
+def _in_order(given: Mapping[Any, Any]) -> list[str]:
+    """As `class_to_idx` has them, or `id2label`. Of two columns of numbers, text is the names."""
+    keys, values = list(given), list(given.values())
+    readings = [(keys, values), (values, keys)]
+    if not all(isinstance(value, str) for value in values):
+        readings.reverse()
+    for positions, names in readings:
+        by_position = dict(zip(map(str, positions), map(str, names), strict=True))
+        if by_position.keys() == set(map(str, range(len(given)))):
+            return [by_position[str(at)] for at in range(len(given))]
+    raise ShakenError(
+        f"A dictionary of classes needs each position from 0 to {len(given) - 1}, once. Mend it."
+    )

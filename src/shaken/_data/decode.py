@@ -1,6 +1,6 @@
 """Image files and PIL images -> pictures."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import IO
 
@@ -12,16 +12,30 @@ from shaken._errors import cause
 
 MAX_PIXELS = 100_000_000
 IMAGE_SUFFIXES = {
-    ".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif",
-    ".tiff", ".webp",
+    ".apng", ".avif", ".bmp", ".dib", ".gif", ".heic", ".heif", ".j2k", ".jfif", ".jp2", ".jpe",
+    ".jpeg", ".jpg", ".jpx", ".mpo", ".pbm", ".pcx", ".pgm", ".png", ".pnm", ".ppm", ".qoi", ".tga",
+    ".tif", ".tiff", ".webp",
 }  # fmt: skip
+
+_USUAL_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF")
+_HEIF_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf")
+
+
+def holds_an_image(path: Path) -> bool:
+    """Whatever its name says."""
+    try:
+        with Image.open(path, formats=_USUAL_FORMATS) if path.is_file() else nullcontext() as image:
+            return image is not None
+    except Image.DecompressionBombError:
+        return True
+    except Exception:
+        return False
 
 
 def decode(file: Path | IO[bytes]) -> Picture:
     try:
-        with Image.open(file) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
+        with _opened(file) as image:
+            _require_size(image.size)
             image.load()
             return from_pil(image)
     except Image.DecompressionBombError:
@@ -32,11 +46,43 @@ def decode(file: Path | IO[bytes]) -> Picture:
         raise Unreadable(cause(error)) from error
 
 
+def _require_size(size: tuple[int, int]) -> None:
+    if size[0] * size[1] > MAX_PIXELS:
+        raise Image.DecompressionBombError
+
+
+def _opened(file: Path | IO[bytes]) -> Image.Image:
+    try:
+        return Image.open(file)
+    except UnidentifiedImageError:
+        with file.open("rb") if isinstance(file, Path) else nullcontext(file) as stream:
+            stream.seek(4)
+            if stream.read(7) not in _HEIF_BRANDS:
+                raise
+            stream.seek(0)
+            return _opened_heif(stream)
+
+
+def _opened_heif(stream: IO[bytes]) -> Image.Image:
+    """Not as a plugin of Pillow's, which would change it for the whole process."""
+    try:
+        import pillow_heif
+    except ImportError:
+        raise Unreadable("HEIC needs the extra 'heic': pip install '.[heic]'") from None
+    heif = pillow_heif.open_heif(stream)
+    _require_size(heif.size)
+    image: Image.Image = heif.to_pillow()
+    return image
+
+
 def from_pil(image: Image.Image) -> Picture:
+    # Pillow reads a 16-bit PGM as 32 bits too.
+    holds_bytes = image.mode == "I" and image.format != "PPM" and np.asarray(image).max() <= 255
     with suppress(Exception):  # broken EXIF says nothing about the pixels
         image = ImageOps.exif_transpose(image) or image
     if image.mode.startswith(("I", "F")):
-        deep = np.asarray(image, np.float32)[..., None] / (1 if image.mode == "F" else 65535)
+        white = 1 if image.mode == "F" else 255 if holds_bytes else 65535
+        deep = np.asarray(image, np.float32)[..., None] / white
         if not 0 <= deep.min() <= deep.max() <= 1:
             raise Unreadable("its 32-bit pixels have no known range; save it with 8 or 16 bits")
         return deep

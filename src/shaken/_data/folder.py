@@ -8,10 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
-from shaken._data.decode import IMAGE_SUFFIXES, decode
-from shaken._data.images import Images, Labels, Picture, Split, is_split, natural_order
-from shaken._errors import ShakenError
+from shaken._data.decode import IMAGE_SUFFIXES, decode, holds_an_image
+from shaken._data.images import Images, Labels, Picture, Split, is_split, natural_order, split_word
+from shaken._errors import ShakenError, listed, warn
 from shaken._store.tables import image_key
+
+# What lies beside images, and needs no mention.
+_NO_IMAGES = (
+    ".cache", ".csv", ".db", ".html", ".ini", ".json", ".jsonl", ".md", ".parquet", ".py", ".tsv",
+    ".txt", ".xml", ".xmp", ".yaml", ".yml", "license", "readme",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,18 @@ class Files:
     paths: Sequence[str]
 
     def __getitem__(self, row: int) -> Picture:
-        return decode(self.root / self.paths[row])
+        return decode(find_file(self.root, self.paths[row]))
+
+
+def find_file(root: Path, name: str) -> Path:
+    """In whichever Unicode form the file system spells it."""
+    if name.isascii() or os.path.exists(root / name):  # noqa: PTH110 - Path raises on a long name
+        return root / name
+    path = root
+    for part in Path(name).parts:
+        same = (each for each in path.glob("*") if image_key(each.name) == image_key(part))
+        path = next(same, path / part)
+    return path
 
 
 def list_files(root: Path) -> list[str]:
@@ -44,11 +61,31 @@ def only_images(paths: Sequence[str]) -> list[str]:
     return [path for path in paths if "." + path.rpartition(".")[2].lower() in IMAGE_SUFFIXES]
 
 
-def read_folder(root: Path, paths: list[str], split: Split, labels: str | None) -> Images:
+def all_images(root: Path, paths: Sequence[str]) -> list[str]:
+    """By their names, or else by their content. The user is told of other files."""
+    found = set(only_images(paths))
+    unknown = [p for p in paths if p not in found and not p.lower().endswith(_NO_IMAGES)]
+    found |= {path for path in unknown if holds_an_image(root / path)}
+    if found and (skipped := [path for path in unknown if path not in found]):
+        warn(f"{len(skipped):,} files are no images, and are left out: {listed(skipped, 3)}.")
+    return [path for path in paths if path in found]
+
+
+def _splits_of(paths: Sequence[str]) -> tuple[str, ...]:
+    """One folder named train may be a class. Two such names are splits, and so are the others."""
+    tops = sorted({path.partition("/")[0] for path in paths if "/" in path})
+    exact, loose = sum(map(is_split, tops)), sum("/" not in path for path in paths)
+    if exact < 2 and (loose or not exact or not all(map(split_word, tops))):
+        return ()
+    if loose:
+        warn(f"{loose:,} images lie beside the splits {listed(tops)}, and are left out.")
+    return tuple(tops)
+
+
+def read_folder(root: Path, paths: list[str], split: Split | None, labels: str | None) -> Images:
     """`labels` is "folders", "none", or None to take them from the folders if there are any."""
-    tops = sorted({path.partition("/")[0] for path in paths})
-    splits = tuple(tops) if all(map(is_split, tops)) else ()
-    if splits:
+    splits = () if split is None else _splits_of(paths)
+    if split is not None and splits:
         prefix = split.choose(splits) + "/"
         paths = [path for path in paths if path.startswith(prefix)]
     # A name that isn't valid text can't go into a table as it is.

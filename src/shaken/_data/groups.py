@@ -10,7 +10,8 @@ import numpy as np
 
 from shaken._data.arrays import to_numpy
 from shaken._data.images import Images, Rows
-from shaken._data.table import TABLE_SUFFIXES, read_column
+from shaken._data.lists import TABLE_SUFFIXES
+from shaken._data.table import read_column
 from shaken._errors import ShakenError, explained, listed
 
 

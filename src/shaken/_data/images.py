@@ -16,6 +16,7 @@ from shaken._errors import ShakenError, listed, warn
 Picture = NDArray[Any]
 Rows = NDArray[np.int64]
 
+UNLABELLED = -1  # in every format
 MAX_BYTES_IN_MEMORY = 4 * 2**30
 SPLITS = {"train": ("train", "training"), "test": ("test", "testing", "validation", "val", "valid")}
 
@@ -33,7 +34,7 @@ class Pictures(Protocol):
 
 @dataclass(frozen=True)
 class Labels:
-    codes: Rows  # for each image, an index into `names`
+    codes: Rows  # for each image, an index into `names`, or UNLABELLED
     names: tuple[str, ...]
     numbers: tuple[int, ...] | None = None  # each name's class number, where the data gives one
     guessed: bool = False  # the top folders of a deeper tree, which may be no classes at all
@@ -42,9 +43,16 @@ class Labels:
     def of(cls, values: Any, names: Sequence[str] | None = None) -> "Labels":
         """From one name or number an image. `names` says what the numbers stand for."""
         array = _one_value_an_image(np.asarray(values))
+        withheld = array.astype(str) == str(UNLABELLED)
+        if names is None and withheld.any() and _are_signs(array):
+            array = array.astype(str)
+        elif withheld.any():
+            others, codes = cls.of(array[~withheld], names), np.full(len(array), UNLABELLED)
+            codes[~withheld] = others.codes
+            return replace(others, codes=codes)
         if array.dtype.kind in "iu":
             if array.min(initial=0) < 0:
-                raise ShakenError("Some labels are negative. Mend them, or pass --labels none.")
+                raise ShakenError("Some labels are below -1. Mend them, or pass --labels none.")
             if names is not None:
                 if array.max(initial=0) >= len(names):
                     raise ShakenError(
@@ -70,6 +78,11 @@ class Labels:
     @property
     def nameless(self) -> bool:
         return all(name.isdecimal() for name in self.names)
+
+
+def _are_signs(labels: NDArray[Any]) -> bool:
+    """Two classes named as for a support vector machine."""
+    return set(np.unique(labels).astype(str)) in ({"-1", "1"}, {"-1", "+1"})
 
 
 def _one_value_an_image(array: NDArray[Any]) -> NDArray[Any]:
@@ -177,7 +190,9 @@ class Split:
     """The split that the user named, if any, and the one that the job prefers."""
 
     asked: str | None
-    preferred: str
+    preferred: str = "test"
+    needs_labels: bool = False  # so that a labelled split goes before an unlabelled one
+    needs_all_images: bool = False  # so that labels with gaps are dropped, and no image
 
     def choose(self, offered: Collection[str]) -> str:
         by_key = {name.casefold(): name for name in offered}
@@ -191,6 +206,11 @@ class Split:
         raise ShakenError(
             f"The data has no split {keys[0]!r}. Pass --split with one of {listed(offered)}."
         )
+
+
+def split_word(name: str) -> str | None:
+    """As "test" in test_ood."""
+    return next(filter(is_split, re.split(r"[-_. ]", name)), None)
 
 
 def is_split(name: str) -> bool:

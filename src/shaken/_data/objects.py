@@ -149,8 +149,7 @@ def _label_values(dataset: Any, rows: list[int]) -> list[Any] | None:
         return list(to_numpy(dataset.targets)[rows])
     if hasattr(dataset, "select_columns") and dataset.format["type"] != "custom":
         key = next((key for key in _LABEL_KEYS if key in dataset.column_names), None)
-        values = [] if key is None else dataset.select_columns(key).with_format(None)[rows][key]
-        return None if all(value == -1 for value in values) else values
+        return None if key is None else dataset.select_columns(key).with_format(None)[rows][key]
     if _unpack(dataset[rows[0]])[1] is None:
         return None
     return [to_numpy(_unpack(dataset[row])[1]) for row in rows]

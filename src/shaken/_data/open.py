@@ -4,51 +4,82 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
+from shaken._data.archive import read_zip
+from shaken._data.beside import labelled_beside
 from shaken._data.cifar import cifar_splits, read_cifar
 from shaken._data.download import DOWNLOADS, download
-from shaken._data.folder import list_files, only_images, read_folder
+from shaken._data.folder import all_images, list_files, only_images, read_folder
 from shaken._data.idx import idx_splits, read_idx
-from shaken._data.images import Images, Split
+from shaken._data.images import SPLITS, UNLABELLED, Images, Split
+from shaken._data.lists import TABLE_SUFFIXES
 from shaken._data.npz import read_npz
 from shaken._data.parquet import parquet_splits, read_parquet_images
-from shaken._data.table import TABLE_SUFFIXES, label_from_table, read_table
-from shaken._errors import ShakenError, listed, require_count
+from shaken._data.table import label_from_table, read_table
+from shaken._errors import ShakenError, listed, require_count, warn
 from shaken._store.files import Location
 
-_FORMS = "a folder of images, a table, IDX files, Parquet, .npz or CIFAR's binary batches"
+_FORMS = "a folder of images, a table, IDX files, Parquet, .npz, CIFAR's binary batches or a .zip"
+_HELD_OUT = Split(None)
 
 
 def open_images(
     data: object,
     *,
     labels: Location | None = None,
-    split: str | None = None,
+    split: Split = _HELD_OUT,
     limit: int | None = None,
     seed: int = 0,
-    preferred_split: str = "test",
 ) -> Images:
     require_count("--limit", limit)
     require_count("--seed", seed, least=0)
-    choice = Split(split, preferred_split)
+    images = _open(data, split, labels, limit, seed)
+    if split.needs_labels and split.asked is None and images.labels is None and labels != "none":
+        # Never the training split, on which a model looks better than it is.
+        for name in filter(lambda name: name.casefold() in SPLITS["test"], images.splits):
+            other = _open(data, replace(split, asked=name), labels, limit, seed)
+            if other.labels is not None:
+                warn(f"The split {name!r} is used, since it is the held-out one with labels.")
+                images = other
+                break
+    if split.asked is not None and not set(images.splits) - {"all"}:
+        raise ShakenError("The data has no splits. Leave out --split.")
+    return images if limit is None else images.sample(limit, seed)
+
+
+def _open(
+    data: object, split: Split, labels: Location | None, limit: int | None, seed: int
+) -> Images:
     table = None if labels is None or labels in ("none", "folders") else Path(labels)
     own_labels = "none" if table else None if labels is None else str(labels)
     if isinstance(data, Images):
         images = data
     elif isinstance(data, str | os.PathLike):
-        images = _read_path(data, choice, own_labels)
+        images = _read_path(data, split, own_labels)
     else:
         from shaken._data.objects import read_object  # imports torch
 
-        images = read_object(data, choice, own_labels != "none", None if table else limit, seed)
+        images = read_object(data, split, own_labels != "none", None if table else limit, seed)
     if not len(images):
         raise ShakenError("The data holds no images. Check the path and the split.")
     if own_labels == "none":
         images = replace(images, labels=None)
     if table:
-        images = label_from_table(images, table, choice)
-    if split is not None and not set(images.splits) - {"all"}:
-        raise ShakenError("The data has no splits. Leave out --split.")
-    return images if limit is None else images.sample(limit, seed)
+        images = label_from_table(images, table, split)
+    return _without_gaps(images, split.needs_all_images)
+
+
+def _without_gaps(images: Images, keeps_images: bool) -> Images:
+    if images.labels is None or not (gaps := images.labels.codes == UNLABELLED).any():
+        return images
+    if gaps.all():
+        return replace(images, labels=None)
+    warn(
+        f"{gaps.sum():,} of {len(gaps):,} images have no label, such as "
+        f"{images.ids[gaps.argmax()]!r}, so {'none is used' if keeps_images else 'are left out'}."
+    )
+    return replace(images, labels=None) if keeps_images else images.take(np.flatnonzero(~gaps))
 
 
 def describe_data(data: object) -> str:
@@ -65,14 +96,16 @@ def _read_path(data: Location, split: Split, labels: str | None) -> Images:
             return download(str(data).lower(), split)
         raise ShakenError(f"{data} does not exist. Name {_FORMS}, or one of {listed(DOWNLOADS)}.")
     if path.is_dir():
-        root, names = path, list_files(path)
-    elif path.suffix.lower() in TABLE_SUFFIXES:
+        return _read_files(path, list_files(path), split, labels)
+    if path.suffix.lower() in TABLE_SUFFIXES:
         return read_table(path, split, labelled)
-    elif path.suffix.lower() == ".npz":
-        return read_npz(path, labelled)
-    else:
-        root, names = path.parent, [path.name]
-    pictures = only_images(names)
+    if path.suffix.lower() == ".zip":
+        return read_zip(path, lambda unpacked: _read_path(unpacked, split, labels))
+    return _read_files(path.parent, [path.name], split, labels)
+
+
+def _read_files(root: Path, names: list[str], split: Split, labels: str | None) -> Images:
+    labelled, pictures = labels != "none", only_images(names)
     others = [root / name for name in sorted(set(names) - set(pictures))]
     # A packed data set often comes with a preview picture or two beside it.
     if len(pictures) <= 2:
@@ -80,8 +113,16 @@ def _read_path(data: Location, split: Split, labels: str | None) -> Images:
             return read_idx(idx, split, labelled)
         if cifar := cifar_splits(others):
             return read_cifar(cifar, split)
-        if parquet := parquet_splits(others):
+        if parquet := parquet_splits(file for file in others if file.stem != "metadata"):
             return read_parquet_images(parquet, split, labelled)
+    archives = [file for file in others if file.suffix.lower() == ".npz"]
+    if len(archives) == 1 and not pictures:
+        return read_npz(archives[0], split, labelled)
+    pictures = all_images(root, names)
     if not pictures:
-        raise ShakenError(f"Found no images in {data}. Name {_FORMS}.")
+        raise ShakenError(
+            f"Found no images in {root / names[0] if len(names) == 1 else root}. Name {_FORMS}."
+        )
+    if labels is None and (images := labelled_beside(root, names, pictures, split)) is not None:
+        return images
     return read_folder(root, pictures, split, labels)

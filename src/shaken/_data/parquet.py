@@ -14,19 +14,40 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shaken._data.decode import decode
-from shaken._data.images import Images, Labels, Picture, Split, Unreadable, check_size, is_split
-from shaken._errors import ShakenError, explained, listed
+from shaken._data.folder import find_file
+from shaken._data.images import (
+    UNLABELLED,
+    Images,
+    Labels,
+    Picture,
+    Split,
+    Unreadable,
+    check_size,
+    split_word,
+)
+from shaken._errors import ShakenError, explained, listed, warn
 from shaken._store.tables import IMAGE_COLUMNS, LABEL_COLUMNS, column_key, image_key
 
 _MEND = "Download or copy it again."
 
 
+def _shardless(file: Path) -> str:
+    return re.split(r"(?:^|[-_.])\d", file.stem)[0]
+
+
 def parquet_splits(files: Iterable[Path]) -> dict[str, list[Path]]:
-    splits: dict[str, list[Path]] = {}
+    """Files with "test" in their names are that split, unless they differ, as test_ood does."""
+    by_word: dict[str, dict[str, list[Path]]] = {}
     for file in files:
         if file.suffix.lower() == ".parquet":
-            words = [*re.split(r"[-_.]", file.stem), file.parent.name]
-            splits.setdefault(next(filter(is_split, words), "all"), []).append(file)
+            name = _shardless(file) if split_word(_shardless(file)) else file.parent.name
+            word = split_word(file.stem) or split_word(name)
+            by_word.setdefault(word or "all", {}).setdefault(name if word else "all", []).append(
+                file
+            )
+    splits: dict[str, list[Path]] = {}
+    for word, named in by_word.items():
+        splits |= named if len(named) > 1 else dict.fromkeys([word], *named.values())
     return splits
 
 
@@ -58,11 +79,16 @@ class _RowGroups:
             cell = cell.get("bytes") or cell.get("path")
         if cell is None:
             raise Unreadable("its cell is empty")
-        return decode(file.parent / image_key(cell) if isinstance(cell, str) else io.BytesIO(cell))
+        return decode(
+            find_file(file.parent, image_key(cell)) if isinstance(cell, str) else io.BytesIO(cell)
+        )
 
 
 def read_parquet_images(splits: dict[str, list[Path]], split: Split, labelled: bool) -> Images:
     files = splits[split.choose(splits)]
+    subsets = dict.fromkeys(f"{file.parent.name}/{_shardless(file)}" for file in files)
+    if len(subsets) > 1:
+        warn(f"The subsets {listed(subsets)} are read as one. For one alone, name its own path.")
     schema = _open(files[0]).schema_arrow
     column = _image_column(files[0], schema)
     pictures = _RowGroups(files, column)
@@ -113,9 +139,21 @@ def _labels(files: list[Path], schema: pa.Schema) -> Labels | None:
     column = _named(schema.names, (*LABEL_COLUMNS, "finelabel"))
     if column is None:
         return None
-    values = np.array(_column(files, column))
-    if values.dtype.kind == "i" and (values == -1).all():  # the Hub's mark for a withheld label
-        return None
-    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    feature = described.get("info", {}).get("features", {}).get(column, {})
-    return Labels.of(values, feature.get("names"))
+    names = [_class_names(file, column) for file in files]
+    if all(own == names[0] for own in names):
+        return Labels.of(np.array(_column(files, column)), names[0])
+    # The same number may mean another class in each file.
+    parts = [
+        Labels.of(_column([file], column), own) for file, own in zip(files, names, strict=True)
+    ]
+    return Labels.of(
+        np.concatenate([np.array([*each.names, UNLABELLED])[each.codes] for each in parts])
+    )
+
+
+def _class_names(file: Path, column: str) -> list[str] | None:
+    described = json.loads((_open(file).schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+    names: list[str] | None = (
+        described.get("info", {}).get("features", {}).get(column, {}).get("names")
+    )
+    return names

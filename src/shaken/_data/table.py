@@ -2,25 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 
-from shaken._data.folder import Files
+from shaken._data.folder import Files, find_file
 from shaken._data.images import Images, Labels, Split
+from shaken._data.lists import open_list
 from shaken._errors import ShakenError, listed, warn
 from shaken._store.review import read_export
-from shaken._store.tables import IMAGE_COLUMNS, LABEL_COLUMNS, image_key, open_table
+from shaken._store.tables import IMAGE_COLUMNS, LABEL_COLUMNS, image_key
 
-TABLE_SUFFIXES = {".csv", ".tsv", ".txt"}
+
+class Column(NamedTuple):
+    cells: dict[str, str]  # by image
+    splits: tuple[str, ...]  # those on offer
+    others: set[str]  # the images of the other splits
 
 
 def read_table(path: Path, split: Split, labelled: bool) -> Images:
     """The images that a table lists, at paths relative to the table."""
-    labels, splits = read_column(path, LABEL_COLUMNS, split, required=False)
+    labels, splits, _ = read_column(path, LABEL_COLUMNS, split, required=False)
     ids = list(labels)
     root = path.parent.resolve()
-    if ids and not any((root / name).exists() for name in ids):
+    if ids and not any(find_file(root, name).exists() for name in ids):
         raise ShakenError(
             f"None of the images in {path} exists, such as {root / ids[0]}. Paths are relative to "
             f"the table; for images elsewhere, name their folder and pass --labels {path}."
@@ -29,7 +36,9 @@ def read_table(path: Path, split: Split, labelled: bool) -> Images:
     return Images(Files(root, ids), np.arange(len(ids)), ids, found, splits)
 
 
-def label_from_table(images: Images, path: Path, split: Split) -> Images:
+def label_from_table(
+    images: Images, path: Path, split: Split, is_one_split: bool = False
+) -> Images:
     """Those of `images` that the table labels."""
     labels, splits = _read_labels(path, split)
     if images.splits:
@@ -41,7 +50,7 @@ def label_from_table(images: Images, path: Path, split: Split) -> Images:
             or images.ids[0].startswith(top + "/")
         }
     rows = locate(images.ids, list(labels), path)
-    if len(rows) < len(images) and not splits:
+    if len(rows) < len(images) and not splits and not is_one_split:
         warn(f"{len(images) - len(rows)} images have no row in {path} and are left out.")
     labelled = replace(images.take(rows), labels=_labels(path, labels))
     return replace(labelled.take(np.argsort(rows)), splits=images.splits or splits)
@@ -49,7 +58,7 @@ def label_from_table(images: Images, path: Path, split: Split) -> Images:
 
 def _read_labels(path: Path, split: Split) -> tuple[dict[str, str], tuple[str, ...]]:
     if path.suffix.lower() != ".json":
-        return read_column(path, LABEL_COLUMNS, split)
+        return read_column(path, LABEL_COLUMNS, split)[:2]
     labels = read_export(path)
     if not labels:
         raise ShakenError(f"{path} holds no annotation. Label some tasks, and export them again.")
@@ -80,10 +89,10 @@ def locate(ids: Sequence[str], names: Sequence[str], path: Path) -> np.ndarray:
 
 def read_column(
     path: Path, names: Sequence[str], split: Split | None = None, required: bool = True
-) -> tuple[dict[str, str], tuple[str, ...]]:
-    """Each image's cell in the column with one of these names, and the splits on offer."""
+) -> Column:
+    """Each image's cell in the column with one of these names."""
     by_split: dict[str, dict[str, str]] = {}
-    with open_table(path) as table:
+    with open_list(path) as table:
         image = table.require(IMAGE_COLUMNS)
         column = table.require(names) if required else table.find(names)
         split_column = table.find(["split"]) if split else None
@@ -102,9 +111,12 @@ def read_column(
                 )
     if not by_split:
         raise ShakenError(f"{path} has a header but no rows. Add one row an image.")
-    if split is None or split_column is None:
-        return by_split[""], ()
-    return by_split[split.choose(by_split)], tuple(by_split)
+    if split is None or set(by_split) == {""}:
+        return Column(by_split[""], (), set())
+    if "" in by_split:
+        warn(f"{len(by_split[''])} rows of {path} have a blank split, and are left out.")
+    splits = tuple(filter(None, by_split))
+    return Column(by_split.pop(split.choose(splits)), splits, set(chain(*by_split.values())))
 
 
 def _labels(path: Path, labels: dict[str, str]) -> Labels:

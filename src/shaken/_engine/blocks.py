@@ -71,7 +71,7 @@ def read_block(
         other_bytes += bytes_an_image + (pictures[-1].nbytes if views else 0)
         if values >= _MOST_PIXEL_VALUES or other_bytes >= _MOST_OTHER_BYTES:
             break
-    pixels = to_pixels(fitted) if fitted else torch.empty(0, 1, 1, 1)
+    pixels = to_pixels(fitted, [images.ids[r] for r in kept]) if kept else torch.empty(0, 1, 1, 1)
     digests = b"".join(
         hashlib.sha256(one).digest()[:8] for one in pixels.permute(0, 2, 3, 1).numpy()
     )

@@ -73,7 +73,7 @@ class Engine:
         dtype = probed.dtype if blueprint.dtype == "fp32" else DTYPES[blueprint.dtype]
         self.network = Network(probed, blueprint.shortcuts, device, dtype)
         self.batch_size = blueprint.batch_size or batch_size(probed, device, dtype)
-        self._normals = Normals(blueprint.seed, self.network.clean, device)
+        self._normals = Normals(blueprint.seed, self.network.clean, probed.stored_names, device)
         self._cuts: dict[Reach, Cut | str] = {}
 
     def __reduce__(self) -> tuple[object, ...]:

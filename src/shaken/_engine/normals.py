@@ -1,6 +1,6 @@
 """The standard normal values behind weight noise: made once a draw, and kept while they fit."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -13,8 +13,15 @@ _LEAST_VALUES_FOR_THREADS = 2**20
 
 
 class Normals:
-    def __init__(self, seed: int, like: dict[str, torch.Tensor], device: torch.device) -> None:
-        self._seed, self._like, self._device = seed, like, device
+    def __init__(
+        self,
+        seed: int,
+        like: dict[str, torch.Tensor],
+        keys: Mapping[str, str],
+        device: torch.device,
+    ) -> None:
+        """A parameter's key is its name, unless `keys` has another."""
+        self._seed, self._like, self._keys, self._device = seed, like, keys, device
         self._room = _KEPT_ON_CPU
         if device.type == "cuda":
             self._room = int(_KEPT_SHARE_OF_GPU * torch.cuda.mem_get_info(device)[0])
@@ -35,7 +42,8 @@ class Normals:
                 out = torch.empty(self._like[name].shape, dtype=torch.float32, device="cpu")
                 if not keep:
                     self._reused[name] = out
-            return weight_normal(self._seed, draw, name, out).to(self._device)
+            key = self._keys.get(name, name)
+            return weight_normal(self._seed, draw, key, out).to(self._device)
 
         if size < _LEAST_VALUES_FOR_THREADS:
             made = dict(zip(missing, map(make, missing), strict=True))

@@ -6,7 +6,7 @@ import torch
 
 from shaken._engine.network import Network
 from shaken._engine.shortcuts import failure_of, trial_inputs
-from shaken._models.outputs import scores_of
+from shaken._models.answers import scores_of
 from shaken._models.probe import Probed
 from shaken._noise.draw import Change
 
@@ -29,7 +29,8 @@ class Stack:
         """The logits of the first `count` places, as (draws, images, classes)."""
 
         def scores(weights: dict[str, torch.Tensor]) -> torch.Tensor:
-            return scores_of(torch.func.functional_call(self._network.module, weights, inputs))
+            answer = torch.func.functional_call(self._network.module, weights, inputs)
+            return scores_of(answer, part=self._network.reading.part)
 
         answers = torch.vmap(scores)({name: each[:count] for name, each in self._weights.items()})
         logits = self._network.reading.logits(answers.flatten(0, 1))

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from shaken._data.images import Images
 from shaken._engine.blocks import Block, read_block
 from shaken._engine.engine import Engine
-from shaken._errors import ShakenError
+from shaken._errors import ShakenError, explained
 from shaken._noise.settings import Setting, need_pictures
 from shaken._store.files import Arrays
 
@@ -85,9 +86,21 @@ class Task:
         if len(block):
             if work.needs_a_check:
                 self._check(engine, block, work)
-            for work.share in self.reducer(engine, block, state):
-                yield
+            with self._blaming_the_size(engine, block):
+                for work.share in self.reducer(engine, block, state):
+                    yield
         work.share, work.finished = 1.0, True
+
+    def _blaming_the_size(self, engine: Engine, block: Block) -> AbstractContextManager[None]:
+        """A model that states no size may still take only one."""
+        channels, height, width = block.pixels.shape[1:]
+        if (height, width, channels) == engine.probed.input_shape:
+            return nullcontext()
+        return explained(
+            f"The model fails on the image {self.images.ids[block.rows[0]]!r}, whose shape is "
+            f"{(height, width, channels)} where others are {engine.probed.input_shape}",
+            "Pass --size.",
+        )
 
     def _check(self, engine: Engine, block: Block, work: Work) -> None:
         """The first pass over a few images must give what was saved."""

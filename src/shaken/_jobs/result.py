@@ -1,6 +1,7 @@
 """What all results can do. No torch."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self
@@ -15,6 +16,7 @@ from shaken._report.page import Page
 from shaken._report.terminal import to_text
 from shaken._store.contents import Contents
 from shaken._store.files import Json, Location, as_dict
+from shaken._store.identity import Preprocessing
 from shaken._store.manifest import AnyManifest, claim
 
 if TYPE_CHECKING:
@@ -34,6 +36,14 @@ class Result(ABC):
     def page(self) -> Page:
         """What its report is made of."""
 
+    @property
+    def _preprocessing(self) -> Preprocessing | None:
+        return None
+
+    def whole_page(self) -> Page:
+        steps = self._preprocessing
+        return replace(self.page(), preprocessing=None if steps is None else str(steps))
+
     def to_dict(self) -> Json:
         """What `--json` prints."""
         return as_dict(self._summary)
@@ -44,7 +54,7 @@ class Result(ABC):
 
     def to_html(self) -> str:
         """The report, as one page that needs no network."""
-        return to_html([self.page()])
+        return to_html([self.whole_page()])
 
     def to_markdown(self) -> str:
         """The findings and the main table, as for a pull request."""

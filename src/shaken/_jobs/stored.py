@@ -114,5 +114,5 @@ def write_reports(*runs: Reportable | Location, out: Location | None = None) -> 
             pages.append(
                 Page("Comparison", "", ["These runs can't be paired."], cautions=[str(error)])
             )
-    write_report(path, to_html([*pages, *(result.page() for result in results)]))
+    write_report(path, to_html([*pages, *(result.whole_page() for result in results)]))
     return Reported(path, comparisons)

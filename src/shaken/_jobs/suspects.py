@@ -31,6 +31,7 @@ from shaken._stats.narrowing import order_views, suitable_views
 from shaken._stats.split import FEWEST_TO_FIT, MOST_FITTING_IMAGES
 from shaken._stats.suspicion import Doubts, fit_judge
 from shaken._store.files import Arrays, Location
+from shaken._store.identity import Preprocessing
 from shaken._store.output import REPORT_MARK, require_replaceable, write_report
 from shaken._store.suspects import COLUMNS, LIKELY, BegunSuspects, Confusion, SuspectsSummary
 from shaken._workspace.options import DataOptions, RunOptions
@@ -64,6 +65,10 @@ class Suspects(Result):
     def to_arrow(self) -> pa.Table:
         return pa.Table.from_pylist([row._asdict() for row in self._rows])
 
+    @property
+    def _preprocessing(self) -> Preprocessing | None:
+        return self._figures.preprocessing
+
     def page(self) -> Page:
         return suspects_page(self._figures, self._rows[:_SHOWN], self._pictures)
 
@@ -95,7 +100,8 @@ def suspects(
         report: An HTML file with the most suspect pictures.
     """
     run = RunOptions(batch_size, device, dtype, ray, progress)
-    options = Options(DataOptions(labels, split, limit, seed, strict), run, model_options)
+    sample = DataOptions(labels, split, limit, seed, strict, needs_labels=True)
+    options = Options(sample, run, model_options)
     if report is not None:
         require_replaceable(Path(report), REPORT_MARK)
 
@@ -168,7 +174,7 @@ def _ranked(work: Workspace, doubts: Doubts, views: list[str], trained_on: bool)
     names, targets = work.classes.ids, work.targets
     assert targets is not None
     read = np.flatnonzero(doubts.suggested >= 0)
-    work.warn_if_at_chance(read, doubts.suggested[read])
+    work.warn_of_a_misfit(read, doubts.suggested[read])
     order = np.argsort(-doubts.log_odds, kind="stable").tolist()  # NaN comes last
     chances = expit(tamed(doubts.log_odds)).round(12).tolist()
     rows = []
@@ -192,5 +198,6 @@ def _ranked(work: Workspace, doubts: Doubts, views: list[str], trained_on: bool)
         confusions=[Confusion(*pair, count) for pair, count in pairs.most_common(_CONFUSIONS)],
         unreadable=work.name_unreadable(),
         warnings=[caution],
+        preprocessing=work.probed.preprocess.to_record(),
     )
     return Suspects(rows, summary, work.thumbnails(order[:_SHOWN]))

@@ -6,30 +6,32 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
 
-import torch
 from torch import nn
 
 from shaken._data.class_map import ClassMap, read_class_map
-from shaken._data.classes import parse_class_names
+from shaken._data.classes import Names, parse_class_names
 from shaken._errors import Numbers, ShakenError, parse_numbers, require_choice
+from shaken._models.checkpoints import read_checkpoint
 from shaken._models.copying import private_copy
 from shaken._models.imagenet import recognise
 from shaken._models.outputs import OUTPUTS
-from shaken._models.preprocess import Preprocess, Size
+from shaken._models.preprocess import INTERPOLATIONS, Preprocess, Size
 from shaken._models.randomness import seeded_torch
 from shaken._models.sources.from_factory import call_factory
 from shaken._models.sources.from_folder import load_folder, with_folder
 from shaken._models.sources.from_hf import load_hf
+from shaken._models.sources.from_onnx import load_onnx
 from shaken._models.sources.from_predictor import load_predictor
 from shaken._models.sources.from_timm import load_timm
 from shaken._models.sources.from_torchvision import load_torchvision
 from shaken._models.sources.loaded import Loaded
+from shaken._models.structure import find_head
 from shaken._models.weights import load_weights
 from shaken._store.files import Location
 from shaken._store.manifest import MANIFEST, checked_file, read_manifest
 from shaken._store.model import WEIGHTS, ModelManifest, Origin
 
-Weights = Location | Mapping[str, torch.Tensor]
+Weights = Location | Mapping[str, Any]
 
 _HUBS = ("timm:", "hf:", "torchvision:")
 
@@ -38,7 +40,7 @@ class ModelOptions(TypedDict, total=False):
     """The keywords of `Classifier`, which every job that takes a model takes too."""
 
     weights: Weights | None
-    classes: Location | Sequence[str] | None
+    classes: Names | None
     preprocess: Callable[[Any], Any] | None
     size: int | str | Sequence[int] | None
     mean: Numbers | None
@@ -46,6 +48,8 @@ class ModelOptions(TypedDict, total=False):
     resize: str | None
     outputs: str | None
     class_map: ClassMap | None
+    interpolation: str | None
+    scores_from: str | int | None
 
 
 class Classifier:
@@ -54,8 +58,10 @@ class Classifier:
     Args:
         model: A MODEL string, a `torch.nn.Module`, an ONNX session, a fitted scikit-learn
             classifier, a function from a batch of images to scores or classes, or a Classifier.
-        weights: Safetensors, a state dict or its file, or a folder that `train` wrote.
-        classes: The name of each output: a list, "a,b,c", or a file with one name a line.
+        weights: Safetensors, a checkpoint or a state dict, or a folder that `train` wrote.
+            "FILE:KEY" picks one of a checkpoint's sets of weights.
+        classes: The name of each output: a list, "a,b,c", a file with one name a line, or a
+            dictionary between names and positions.
         preprocess: Your own transform from one image to one tensor.
         size: The input's side, or its height and width.
         mean: With `std`, the normalisation of pixels in [0, 1].
@@ -63,6 +69,8 @@ class Classifier:
         outputs: "logits", "probabilities" or "sigmoids", where the values don't tell.
         class_map: Your own classes, each made of some of the model's: a table `class,outputs`, or
             a mapping.
+        interpolation: How images are resized, such as "bilinear" or "bicubic".
+        scores_from: The name or position of the scores, where the model returns several arrays.
     """
 
     def __init__(
@@ -70,7 +78,7 @@ class Classifier:
         model: Any,
         *,
         weights: Weights | None = None,
-        classes: Location | Sequence[str] | None = None,
+        classes: Names | None = None,
         preprocess: Callable[[Any], Any] | None = None,
         size: int | str | Sequence[int] | None = None,
         mean: Numbers | None = None,
@@ -78,19 +86,27 @@ class Classifier:
         resize: str | None = None,
         outputs: str | None = None,
         class_map: ClassMap | None = None,
+        interpolation: str | None = None,
+        scores_from: str | int | None = None,
     ) -> None:
         require_choice("--resize", resize, ("crop", "squash"))
+        interpolation = interpolation and interpolation.lower()
+        require_choice("--interpolation", interpolation, INTERPOLATIONS)
         require_choice("--outputs", outputs, OUTPUTS)
         if (mean is None) != (std is None):
             raise ShakenError("--mean and --std go together. Give both.")
-        if preprocess is not None and (size is not None or resize is not None):
-            raise ShakenError("A preprocess function does its own resizing. Drop size and resize.")
+        resizes = size is not None or resize is not None or interpolation is not None
+        if preprocess is not None and resizes:
+            raise ShakenError(
+                "A preprocess function does its own resizing. Drop size, resize and interpolation."
+            )
         sides = None if size is None else _size(size)
         names = None if classes is None else recognise(parse_class_names(classes))
         normalisation = None if mean is None or std is None else _normalisation(mean, std)
         members = None if class_map is None else read_class_map(class_map)
         loaded = _load(model, weights)
         steps = _resized(loaded.preprocess, sides, resize)
+        steps = replace(steps, interpolation=interpolation or steps.interpolation)
         if normalisation is not None:
             steps = replace(steps, mean=normalisation[0], std=normalisation[1])
         self.name: str = model.name if isinstance(model, Classifier) else _name(model)
@@ -99,11 +115,12 @@ class Classifier:
             preprocess=steps,
             classes=names or loaded.classes,
             outputs=outputs or loaded.outputs,
-            function=preprocess or (None if sides or resize else loaded.function),
+            function=preprocess or (None if resizes else loaded.function),
             origin=_origin(model, loaded, weights) if preprocess is None else None,
             states_normalisation=mean is not None or loaded.states_normalisation,
             states_resize=resize is not None or loaded.states_resize,
             class_map=members or loaded.class_map,
+            scores_from=loaded.scores_from if scores_from is None else str(scores_from),
         )
 
     @property
@@ -163,7 +180,11 @@ def _origin(model: object, loaded: Loaded, weights: Weights | None) -> Origin | 
 
 
 def runs_code(spec: str) -> bool:
-    return not spec.startswith(_HUBS) and not Path(spec).is_dir()
+    return not spec.startswith(_HUBS) and not Path(spec).is_dir() and not _is_onnx(spec)
+
+
+def _is_onnx(spec: str) -> bool:
+    return spec.lower().endswith(".onnx")
 
 
 def _from_spec(spec: str, weights: object) -> Loaded | None:
@@ -176,6 +197,10 @@ def _from_spec(spec: str, weights: object) -> Loaded | None:
     }
     if name and scheme in hubs:
         return hubs[scheme](name, weights is None)
+    if _is_onnx(spec):
+        if weights is not None:
+            raise ShakenError("An ONNX file holds its own weights. Leave out --weights.")
+        return load_onnx(Path(spec))
     if Path(spec).is_dir():
         if (Path(spec) / "config.json").exists():
             raise ShakenError(f"{spec} looks like a Hugging Face model. Name it hf:{spec}.")
@@ -189,7 +214,7 @@ def _from_spec(spec: str, weights: object) -> Loaded | None:
         )
     raise ShakenError(
         f"There is no model {spec!r}. Name a folder that train wrote, timm:NAME, hf:REPO, "
-        "torchvision:NAME or file.py:factory."
+        "torchvision:NAME, file.onnx or file.py:factory."
     )
 
 
@@ -209,8 +234,13 @@ def _with_weights(loaded: Loaded, weights: Weights, borrowed: bool) -> Loaded:
         return with_folder(loaded, source)
     if isinstance(source, Path) and source.name == WEIGHTS and source.with_name(MANIFEST).exists():
         checked_file(source.parent, read_manifest(source.parent, ModelManifest), WEIGHTS)
-    loaded = replace(loaded, trained_on=None)
-    return replace(loaded, classes=None) if load_weights(loaded.module, source) else loaded
+    checkpoint = read_checkpoint(source)
+    classes = None if load_weights(loaded.module, checkpoint) else loaded.classes
+    names, head = checkpoint.class_names, find_head(loaded.module, [])
+    if names and head is not None:
+        outputs = len(next(loaded.module.get_submodule(head).parameters()))
+        classes = recognise(names) if len(names) == max(outputs, 2) else classes
+    return replace(loaded, classes=classes, trained_on=None)
 
 
 def _resized(steps: Preprocess, size: Size | None, resize: str | None) -> Preprocess:

@@ -1,5 +1,6 @@
 """ImageNet's classes, so that WordNet ids and every library's spelling find the same output."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
@@ -28,6 +29,16 @@ def recognise(names: Sequence[str]) -> Classes:
     if len(names) == 1000:
         known = imagenet_classes()
         pairs = list(zip(names, known.aliases, strict=True))
-        if sum(name in aliases for name, aliases in pairs) >= 990:
+        if sum(name in aliases for name, aliases in pairs) >= 990 or tuple(names) == known.ids:
             return Classes(known.ids, tuple((*aliases, name) for name, aliases in pairs))
-    return Classes.named(names)
+    own = Classes.named(names)
+    if len(names) == 1001 and (rest := recognise(names[1:])).ids == imagenet_classes().ids:
+        return Classes(own.ids, ((), *rest.aliases))  # with a background class in front
+    return own
+
+
+def by_wordnet_ids(labels: Sequence[str], outputs: int) -> Classes | None:
+    """For a model that names no outputs, on data that is labelled with ImageNet's ids."""
+    if outputs not in (1000, 1001) or not all(re.fullmatch(r"n\d{8}", name) for name in labels):
+        return None
+    return recognise(["background", *imagenet_classes().ids][-outputs:])

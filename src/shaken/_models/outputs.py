@@ -1,48 +1,20 @@
 """Whatever a model returns -> logits."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
 from shaken._data.class_map import Groups
 from shaken._data.classes import Classes
-from shaken._errors import ShakenError, listed, warn
+from shaken._errors import ShakenError, warn
+from shaken._models.answers import scores_of
 
 OUTPUTS = ("logits", "probabilities", "sigmoids")
 
-_KEYS = ("logits", "logit", "scores", "probabilities", "probs", "output", "out", "predictions")
 _TINY = 1e-37  # keeps log(0) finite, since only a broken draw may count as invalid
-
-
-def scores_of(answer: Any, classes: Classes | None = None) -> torch.Tensor:
-    """The tensor that holds the answer, with one row an image."""
-    if isinstance(answer, Mapping):
-        key = next((key for key in _KEYS if key in answer), None)
-        if key is None and len(answer) != 1:
-            raise ShakenError(f"The model returns {listed(answer)}. Name the scores 'logits'.")
-        return scores_of(answer[key or next(iter(answer))], classes)
-    if not isinstance(answer, torch.Tensor):
-        if hasattr(answer, "logits"):
-            return scores_of(answer.logits, classes)
-        if isinstance(answer, tuple | list) and hasattr(answer[0], "shape") and answer[0].ndim:
-            return scores_of(_scores_among(answer), classes)
-        array = np.array(answer)
-        if array.dtype.kind in "UO":
-            if classes is None:
-                raise ShakenError("The model returns class names. Pass classes, with them all.")
-            array = np.array(classes.require(array.astype(str).tolist(), "the model's answers"))
-        answer = torch.from_numpy(array)
-    return torch.reshape(answer, (len(answer), -1))
-
-
-def _scores_among(parts: Any) -> Any:
-    """The first part, unless it is plainly a loss or a feature map."""
-    return next((part for part in parts if getattr(part, "ndim", 0) == 2), parts[0])
 
 
 @dataclass(frozen=True)
@@ -52,12 +24,13 @@ class Reading:
     kind: str  # one of OUTPUTS, "class" for a bare answer, or "sigmoid-logits"
     count: int  # of classes
     classes: Classes | None
+    part: str | None = None  # of an answer that has several
     # With a class map: the outputs of each class, and how the model's own are read.
     groups: Groups = ()
     own: "Reading | None" = None
 
     def mapped(self, classes: Classes, groups: Groups) -> "Reading":
-        return Reading(self.kind, len(classes), classes, groups, self)
+        return Reading(self.kind, len(classes), classes, self.part, groups, self)
 
     @property
     def names(self) -> Classes:
@@ -89,7 +62,7 @@ class Reading:
     def logits(self, answer: Any) -> torch.Tensor:
         if self.own is not None:
             return self._joined(self.own.logits(answer))
-        scores = scores_of(answer, self.classes)
+        scores = scores_of(answer, self.classes, self.part)
         if self.kind == "class":
             if not 0 <= scores.min() <= scores.max() < self.count:
                 raise ShakenError(

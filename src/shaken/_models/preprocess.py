@@ -1,5 +1,6 @@
 """Pictures -> pixels in [0, 1] at the model's input size. Normalisation comes after the noise."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from shaken._store.identity import Preprocessing
 
 Size = tuple[int, int]  # height, width
 
+INTERPOLATIONS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
 RANGE_SLACK = 0.02  # rounding and resampling may leave floats a little outside [0, 1]
 OVERSHOOT = 0.25  # the most that bicubic resampling adds; anything beyond is normalised
 _MOST_SCALED_PIXELS = 2**24  # of a picture so thin that it grows past this, only the crop is scaled
@@ -41,6 +43,7 @@ class Preprocess:
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     input_is_normalised: bool = False
+    bgr: bool = False  # whether the model takes its channels in reverse
     transform: Callable[[Picture], Picture] | None = None  # replaces our own resizing
 
     def to_record(self) -> Preprocessing:
@@ -97,6 +100,9 @@ class Preprocess:
         if scaled[0] * scaled[1] > _MOST_SCALED_PIXELS:
             return self.view(picture, self.clean_window(picture.shape))
         picture = resample(picture, scaled, self.interpolation)
+        if scaled[0] < self.size[0] or scaled[1] < self.size[1]:  # timm's crop_pct above 1
+            short = [max(side - own, 0) for side, own in zip(self.size, scaled, strict=True)]
+            picture = np.pad(picture, [*((gap // 2, gap - gap // 2) for gap in short), (0, 0)])
         return np.ascontiguousarray(picture[top : top + self.size[0], left : left + self.size[1]])
 
     def clean_window(self, shape: tuple[int, ...]) -> Window:
@@ -104,7 +110,7 @@ class Preprocess:
         if self.size is None or self.transform is not None:
             return Window()
         (height, width), top, left = self._geometry(shape[:2], self.size)
-        bottom, right = top + self.size[0], left + self.size[1]
+        bottom, right = min(top + self.size[0], height), min(left + self.size[1], width)
         return Window(left / width, top / height, right / width, bottom / height)
 
     def view(self, picture: Picture, window: Window) -> Picture:
@@ -121,7 +127,8 @@ class Preprocess:
                 scaled = height, height * shape[1] // shape[0]
             else:
                 scaled = width * shape[0] // shape[1], width
-        return scaled, round((scaled[0] - size[0]) / 2), round((scaled[1] - size[1]) / 2)
+        top, left = (max(round((scaled[axis] - size[axis]) / 2), 0) for axis in (0, 1))
+        return scaled, top, left
 
 
 def resample(
@@ -149,12 +156,14 @@ def resample(
     return planes if picture.dtype == np.uint8 else planes.clip(0, 1)
 
 
-def to_pixels(pictures: Sequence[Picture]) -> torch.Tensor:
+def to_pixels(pictures: Sequence[Picture], names: Sequence[str] = ()) -> torch.Tensor:
     """Stack fitted pictures as float32 (images, channels, height, width), channels last."""
-    shapes = {picture.shape for picture in pictures}
-    if len(shapes) > 1:
+    shapes = [picture.shape for picture in pictures]
+    if len(set(shapes)) > 1:
+        (usual, _), *_, (odd, _) = Counter(shapes).most_common()
+        name = f"the image {names[shapes.index(odd)]!r}" if names else "one"
         raise ShakenError(
-            f"The images differ in shape, such as {min(shapes)} and {max(shapes)}, and the model "
+            f"The images differ in shape: {name} is {odd} where others are {usual}, and the model "
             "states no input size. Pass --size."
         )
     pixels = torch.from_numpy(np.array(pictures, np.float32))
@@ -177,6 +186,8 @@ def denormalise(
 
 
 def normalise(pixels: torch.Tensor, preprocess: Preprocess) -> torch.Tensor:
+    if preprocess.bgr:
+        pixels = pixels.flip(-3)
     if preprocess.mean is None or preprocess.std is None:
         return pixels
     mean = pixels.new_tensor(preprocess.mean).view(-1, 1, 1)

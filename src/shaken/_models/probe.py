@@ -1,7 +1,7 @@
 """Try a model on a few clean images before trusting it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,11 +12,12 @@ from shaken._data.class_map import groups_of
 from shaken._data.classes import Classes
 from shaken._data.images import Images, Picture, Unreadable
 from shaken._errors import ShakenError, cause, warn
+from shaken._models.answers import choose_part, no_head, scores_of
 from shaken._models.copying import private_copy
-from shaken._models.outputs import Reading, decide_reading, scores_of
+from shaken._models.outputs import Reading, decide_reading
 from shaken._models.preprocess import OVERSHOOT, RANGE_SLACK, Preprocess, normalise, to_pixels
 from shaken._models.sources.loaded import Loaded
-from shaken._models.structure import Call, trace
+from shaken._models.structure import Call, lacks_its_head, trace
 from shaken._models.taps import Tap, find_taps
 from shaken._models.transform import from_function
 from shaken._models.weights import fingerprint
@@ -27,6 +28,7 @@ _PICTURES_RUN = 4
 _SAMPLE_BYTES = 2**26
 _MOST_INPUT_VALUES = 2**25  # in the sample, at the model's input size
 _LONGEST_INPUT_SIDE = 4096
+_NEARLY_BLACK = 1.001 / 255
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Probed:
     reading: Reading
     example: torch.Tensor  # a few inputs in [0, 1], to check fast paths on
     writes_into_input: bool
+    # Noise is keyed by a parameter's name, which a library may have changed since a gate was made.
+    stored_names: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def calls(self) -> list[Call]:
@@ -99,13 +103,13 @@ class Probed:
         return BY_ANSWERS + " ".join(f"{value:.5g}" for value in known_by.tolist())
 
 
-def sampled_pictures(images: Images, count: int) -> Iterator[Picture]:
-    """A seeded sample of the readable ones, decoded one at a time."""
+def sampled_pictures(images: Images, count: int) -> Iterator[tuple[str, Picture]]:
+    """A seeded sample of the readable ones, with their names, decoded one at a time."""
     order, found, failure = np.random.default_rng(0).permutation(len(images)), 0, ""
     for start in range(0, len(order), count):
         for index in sorted(order[start : start + count].tolist()):
             try:
-                yield images[index]
+                yield images.ids[index], images[index]
             except Unreadable as error:
                 failure = f"{images.ids[index]}: {error}"
                 continue
@@ -116,11 +120,11 @@ def sampled_pictures(images: Images, count: int) -> Iterator[Picture]:
         raise ShakenError(f"None of the images can be read ({failure}). Check the files.")
 
 
-def readable_sample(images: Images, count: int = _PICTURES_LOOKED_AT) -> list[Picture]:
+def readable_sample(images: Images, count: int = _PICTURES_LOOKED_AT) -> dict[str, Picture]:
     """Fewer where they are large."""
-    pictures, room = [], _SAMPLE_BYTES
-    for picture in sampled_pictures(images, count):
-        pictures.append(picture)
+    pictures, room = {}, _SAMPLE_BYTES
+    for name, picture in sampled_pictures(images, count):
+        pictures[name] = picture
         room -= picture.nbytes
         if room <= 0:
             break
@@ -164,9 +168,15 @@ def _channels(module: nn.Module, steps: Preprocess, pictures: Sequence[Picture])
     return max(len(steps.mean or ()), *(int(picture.shape[2]) for picture in pictures))
 
 
-def probe(loaded: Loaded, pictures: Sequence[Picture]) -> Probed:
-    preprocess = settle_preprocess(loaded, pictures)
-    pixels = _fitted(preprocess, pictures)
+def probe(loaded: Loaded, sample: Mapping[str, Picture], labelled: int | None = None) -> Probed:
+    """`labelled` is the number of classes in the data, which may tell scores from features."""
+    preprocess = settle_preprocess(loaded, list(sample.values()))
+    pixels = _fitted(preprocess, sample)
+    if 0 < pixels.max() < _NEARLY_BLACK:
+        warn(
+            "The images are nearly black: no pixel is above 1/255 of white. Perhaps they were "
+            "divided by 255 twice, or hold 8-bit values in 16 bits."
+        )
     example = pixels[:_PICTURES_RUN]
     if len(example) == 1:  # dependence on the batch shows only beside another image
         example = torch.cat([example, 1 - example])
@@ -174,11 +184,14 @@ def probe(loaded: Loaded, pictures: Sequence[Picture]) -> Probed:
 
     @torch.inference_mode()
     def answer(inputs: torch.Tensor) -> torch.Tensor:
-        return scores_of(module(inputs), loaded.classes).clone()
+        return scores_of(module(inputs), loaded.classes, part).clone()
 
     def fresh(rows: torch.Tensor) -> torch.Tensor:
         return normalise(rows, preprocess).to(dtype).contiguous().clone()
 
+    count = labelled if loaded.classes is None else len(loaded.classes)
+    with torch.inference_mode():
+        part = choose_part(module(fresh(example)), loaded.scores_from, count)
     inputs = fresh(example)
     scores = answer(inputs)
     _check(scores, answer(fresh(example)), answer(fresh(example[:1])), len(example), dtype)
@@ -187,15 +200,19 @@ def probe(loaded: Loaded, pictures: Sequence[Picture]) -> Probed:
         warn("The model writes into its input, so each pass gets a copy of the images.")
     if loaded.outputs is None and len(pixels) > len(example):
         scores = answer(fresh(pixels))
-    reading = decide_reading(scores, loaded.outputs, loaded.classes)
+    if scores.shape[1] != count and lacks_its_head(
+        trace(module, fresh(example[:1])), scores.shape[1]
+    ):
+        raise no_head()
+    reading = replace(decide_reading(scores, loaded.outputs, loaded.classes), part=part)
     if (members := loaded.class_map) is not None:
         reading = reading.mapped(Classes(tuple(members)), groups_of(members, reading.names))
     return Probed(loaded.name, module, dtype, preprocess, reading, example, writes_into_input)
 
 
-def _fitted(preprocess: Preprocess, pictures: Sequence[Picture]) -> torch.Tensor:
+def _fitted(preprocess: Preprocess, sample: Mapping[str, Picture]) -> torch.Tensor:
     fitted: list[Picture] = []
-    for picture in pictures:
+    for picture in sample.values():
         fitted.append(preprocess.fit(preprocess.standardise(picture)))
         height, width, _ = fitted[-1].shape
         if height * width > _LONGEST_INPUT_SIDE**2:
@@ -205,7 +222,7 @@ def _fitted(preprocess: Preprocess, pictures: Sequence[Picture]) -> torch.Tensor
             )
         if sum(each.size for each in fitted) >= _MOST_INPUT_VALUES:
             break
-    return to_pixels(fitted)
+    return to_pixels(fitted, list(sample))
 
 
 def runnable_copy(original: nn.Module, inputs: torch.Tensor) -> tuple[nn.Module, torch.dtype]:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 _CONTAINERS = nn.Sequential | nn.ModuleList
+_HEAD_NAMES = ("fc", "head", "heads", "classifier")
 
 
 @dataclass
@@ -71,7 +72,7 @@ def trace(module: nn.Module, inputs: torch.Tensor) -> list[Call]:
     hooks = [part.register_forward_pre_hook(before) for part in names]
     hooks += [part.register_forward_hook(after) for part in names]
     try:
-        with torch.inference_mode():
+        with torch.no_grad():  # what a model caches in inference mode, it can't train with
             module(inputs.clone())
     finally:
         for hook in hooks:
@@ -87,6 +88,16 @@ def find_head(module: nn.Module, calls: list[Call]) -> str | None:
         if leaf and "parametrizations" not in name and any(p.ndim > 1 for p in part.parameters()):
             return name
     return None
+
+
+def lacks_its_head(calls: list[Call], outputs: int) -> bool:
+    """Whether the answer comes from an Identity in the head's place, as in timm's backbones."""
+    for call in sorted(calls, key=lambda call: -call.end):
+        if isinstance(call.module, nn.Identity) and call.name.rpartition(".")[2] in _HEAD_NAMES:
+            return call.outputs_per_image == outputs
+        if any(weight.ndim > 1 for weight in call.module.parameters(recurse=False)) and call.name:
+            return False
+    return False
 
 
 def find_blocks(module: nn.Module) -> dict[str, list[str]]:

@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from shaken._errors import ShakenError
+from shaken._models.checkpoints import State, read_checkpoint
 from shaken._models.randomness import seeded_torch
 from shaken._models.recipes import Recipe
-from shaken._models.weights import State, fingerprint, read_state, state_bytes
+from shaken._models.weights import fingerprint, state_bytes
 from shaken._store.files import write_bytes
 
 _CHECKSUM = "checksum/"
@@ -37,7 +38,7 @@ class Trainer:
         self.optimisers = self.recipe.optimisers(self.module)
         self.losses: list[float] = []
         if self.checkpoint.exists():
-            self._restore(read_state(self.checkpoint))
+            self._restore(read_checkpoint(self.checkpoint).tensors)
 
     def run(self, advance: Callable[[int], None]) -> Iterator[int]:
         """Yields the number of each epoch that ends; the checkpoint is written after that."""

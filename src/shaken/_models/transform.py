@@ -11,8 +11,10 @@ from PIL import Image
 from shaken._data.arrays import from_array, to_numpy
 from shaken._data.decode import from_pil
 from shaken._data.images import Picture, as_uint8
-from shaken._errors import ShakenError, cause, explained
+from shaken._errors import ShakenError, cause, explained, warn
 from shaken._models.preprocess import Preprocess, denormalise, to_pixels
+
+_FAINTEST_SPAN = 0.05
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,11 @@ def from_function(function: Callable[[Any], Any], like: Picture) -> Preprocess:
         )
     if not np.array_equal(transform(like), transform(like)):
         raise ShakenError("The preprocess function is random. Pass the one for evaluation.")
+    if span.abs().max() < _FAINTEST_SPAN:
+        warn(
+            f"The preprocess function leaves only {span.abs().max():.2g} between black and white. "
+            "It may divide by 255 twice: a tensor comes to it with pixels from 0 to 1."
+        )
     plain = Preprocess(size=(height, width), transform=transform)
     if black.abs().max() < 1e-4 and (span - 1).abs().max() < 1e-4:
         return plain

@@ -1,5 +1,6 @@
 """The model that training begins with."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
@@ -7,10 +8,10 @@ from torch import nn
 
 from shaken._data.images import Images, Picture
 from shaken._errors import ShakenError, explained
+from shaken._models.answers import scores_of
 from shaken._models.architectures import build
 from shaken._models.classifier import Classifier, ModelOptions, load_backbone
 from shaken._models.copying import private_copy
-from shaken._models.outputs import scores_of
 from shaken._models.preprocess import normalise, to_pixels
 from shaken._models.probe import readable_sample, sampled_pictures, settle_preprocess
 from shaken._models.sources.loaded import Loaded
@@ -30,7 +31,7 @@ def fresh_model(
         raise ShakenError(
             f"{arch} starts afresh. To go on from a trained folder, name that folder."
         )
-    pictures = readable_sample(images, _SAMPLE)
+    pictures = list(readable_sample(images, _SAMPLE).values())
     steps = settle_preprocess(Classifier(nn.Identity(), **options).loaded, pictures)
     if steps.size is None:
         height, width = pictures[0].shape[:2]
@@ -39,7 +40,7 @@ def fresh_model(
         )
         steps = replace(steps, size=(height, width) if native else (_DEFAULT_SIDE, _DEFAULT_SIDE))
     sample = sampled_pictures(images, _SAMPLE)
-    pixels = to_pixels([steps.fit(steps.standardise(picture)) for picture in sample])
+    pixels = to_pixels([steps.fit(steps.standardise(picture)) for _, picture in sample])
     if steps.mean is None and arch != "linear":
         mean, std = pixels.mean((0, 2, 3)).tolist(), pixels.std((0, 2, 3)).clamp_min(0.01).tolist()
         steps = replace(
@@ -64,11 +65,46 @@ def with_new_head(
     head = None if name is None else module.get_submodule(name)
     if not isinstance(head, nn.Linear | nn.Conv2d):
         raise ShakenError("The model doesn't end in a linear layer, so it has no head to replace.")
-    resize_head(head, outputs)
+    twin = _twin_of(head, module, example)
+    for each in (head,) if twin is None else (twin, head):
+        resize_head(each, outputs)
     with torch.no_grad():
         answer = scores_of(module(example))
     if answer.shape[1] != outputs or (answer.min() >= 0 and abs(answer.sum() - 1) < 1e-5):
         raise ShakenError("The model doesn't return its last layer's logits. Make it return them.")
     function = backbone.function
     architecture = None if function else backbone.architecture
-    return Loaded(module, steps, None, "logits", architecture, function), head
+    return Loaded(module, steps, None, "logits", architecture, function), (
+        head if twin is None else TwoHeads([twin, head])
+    )
+
+
+class TwoHeads(nn.ModuleList):
+    """A distilled model's, whose answers it averages. Their features come side by side."""
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        halves = features.chunk(2, 1)
+        return torch.stack([head(half) for head, half in zip(self, halves, strict=True)]).mean(0)
+
+
+@torch.no_grad()
+def _twin_of(head: nn.Module, module: nn.Module, example: torch.Tensor) -> nn.Module | None:
+    """The layer before the head, if the model answers with the mean of the two."""
+    linear = [call.module for call in trace(module, example) if isinstance(call.module, nn.Linear)]
+    if (
+        len(linear) < 2
+        or linear[-1] is not head
+        or linear[-2].weight.shape != linear[-1].weight.shape
+    ):
+        return None
+    seen: list[torch.Tensor] = []
+    with ExitStack() as hooks:
+        for layer in linear[-2:]:
+            hooks.enter_context(layer.register_forward_hook(lambda *call: seen.append(call[2])))
+        answer = scores_of(module(example))
+    same_shapes = len(seen) == 2 and seen[0].shape == seen[1].shape == answer.shape
+    return (
+        linear[-2]
+        if same_shapes and torch.allclose(answer, (seen[0] + seen[1]) / 2, atol=1e-6)
+        else None
+    )

@@ -1,42 +1,18 @@
-"""Checkpoints -> a module's weights. Nothing in a checkpoint is ever run."""
+"""A checkpoint's tensors -> a module's weights."""
 
 import hashlib
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
 from torch import nn
 
-from shaken._errors import ShakenError, explained, listed
-from shaken._store.files import UNFINISHED_SUFFIX
+from shaken._errors import ShakenError, listed
+from shaken._models.checkpoints import Checkpoint, State
+from shaken._models.renaming import speller
 
-State = dict[str, torch.Tensor]
-
-_NESTED_UNDER = ("state_dict", "model_state_dict", "model", "net")
-
-
-def read_state(path: Path) -> State:
-    if not path.is_file():
-        raise ShakenError(f"{path} does not exist. Check the path of --weights.")
-    problem = f"{path} is cut short, or holds more than tensors"
-    mend = "Copy it again, or save model.state_dict() alone."
-    state: Any
-    with explained(problem, mend):
-        if path.name.lower().removesuffix(UNFINISHED_SUFFIX).endswith(".safetensors"):
-            return safetensors.torch.load(path.read_bytes())
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # not quoted: torch's text advises switching the safeguard off
-        raise ShakenError(f"{problem}. {mend}") from error
-    while isinstance(state, Mapping) and (
-        key := next((k for k in _NESTED_UNDER if isinstance(state.get(k), Mapping)), None)
-    ):
-        state = state[key]
-    if not isinstance(state, Mapping):
-        raise ShakenError(f"{path} holds no state dict. Save model.state_dict().")
-    return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+# Counters, tables that a model computes by itself, and a head that only training uses.
+_NEEDLESS = ("num_batches_tracked", "relative_position_index", "AuxLogits.")
 
 
 def state_bytes(state: State) -> bytes:
@@ -45,11 +21,9 @@ def state_bytes(state: State) -> bytes:
     return safetensors.torch.save(plain)
 
 
-def load_weights(module: nn.Module, weights: Path | Mapping[str, torch.Tensor]) -> bool:
+def load_weights(module: nn.Module, checkpoint: Checkpoint) -> bool:
     """Load every tensor of `module`, sizing its head to fit. Returns whether the head changed."""
-    where = str(weights) if isinstance(weights, Path) else "The state dict"
-    state = read_state(weights) if isinstance(weights, Path) else dict(weights)
-    state = _without_prefix(state, module, where)
+    state = _own_part(checkpoint, module)
     own, owners = module.state_dict(keep_vars=True), dict(module.named_modules())
     misfits = [name for name in own if name in state and state[name].shape != own[name].shape]
     resized = {name.rpartition(".")[0] for name in misfits}
@@ -60,7 +34,7 @@ def load_weights(module: nn.Module, weights: Path | Mapping[str, torch.Tensor]) 
         for name in misfits
     ):
         raise ShakenError(
-            f"{where} doesn't fit this model: {listed(misfits, 4)} have other shapes. "
+            f"{checkpoint.name} doesn't fit this model: {listed(misfits, 4)} have other shapes. "
             "Name the architecture that it was trained with."
         )
     for name in resized:
@@ -69,25 +43,20 @@ def load_weights(module: nn.Module, weights: Path | Mapping[str, torch.Tensor]) 
     return bool(resized)
 
 
-def _without_prefix(state: State, module: nn.Module, where: str) -> State:
-    """Strip what Lightning, DataParallel or torch.compile put before the names."""
-    state = {name.replace("_orig_mod.", ""): value for name, value in state.items()}
-    own = module.state_dict(keep_vars=True)
-    first = next(iter(own), "")
+def _own_part(checkpoint: Checkpoint, module: nn.Module) -> State:
+    """Without what a script, Lightning, DataParallel or torch.compile put before the names."""
+    spelt, true_names = speller(module), list(module.state_dict())
+    state = {spelt(k.replace("_orig_mod.", "")): v for k, v in checkpoint.tensors.items()}
+    own = {spelt(name): value for name, value in module.state_dict(keep_vars=True).items()}
+    needed = [name for name in own if not any(part in name for part in _NEEDLESS)]
+    first = next(iter(needed), "")
     prefixes = [name.removesuffix(first) for name in state if f".{name}".endswith(f".{first}")]
-    if len(prefixes) > 1 and "" not in prefixes:
-        whole = [p for p in prefixes if all(p + name in state for name in own)]
-        if len(whole) > 1:
-            raise ShakenError(
-                f"{where} holds several models, under {listed(whole)}. Save the one you mean."
-            )
-        prefixes = whole or prefixes
-    prefix = min(prefixes, key=len, default="")
+    whole = [prefix for prefix in prefixes if all(prefix + name in state for name in needed)]
+    outermost = [each for each in whole if not any(each.startswith(p) for p in {*whole} - {each})]
+    prefix = checkpoint.choose(outermost) if whole else min(prefixes, key=len, default="")
     state = {name.removeprefix(prefix): v for name, v in state.items() if name.startswith(prefix)}
     given = {id(own[name]) for name in own if name in state}  # a tied tensor is stored once
-    missing = [
-        name for name in own if id(own[name]) not in given and "num_batches_tracked" not in name
-    ]
+    missing = [name for name in needed if id(own[name]) not in given]
     # A deeper model of the same family has every name that this one has, and more.
     parts = {name.partition(".")[0] for name in own}
     extra = [name for name in state if name not in own and name.partition(".")[0] in parts]
@@ -95,10 +64,10 @@ def _without_prefix(state: State, module: nn.Module, where: str) -> State:
     if missing or extra:
         fault = f"lacks {listed(missing, 4)}" if missing else f"also has {listed(extra, 4)}"
         raise ShakenError(
-            f"{where} doesn't fit this model: it {fault}. "
+            f"{checkpoint.name} doesn't fit this model: it {fault}. "
             "Name the architecture that it was trained with."
         )
-    return state
+    return {name: state[spelt(name)] for name in true_names if spelt(name) in state}
 
 
 def resize_head(head: Any, outputs: int) -> None:

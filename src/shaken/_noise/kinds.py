@@ -104,7 +104,8 @@ class WeightNoise(Noise):
         for shape in sorted(one_of_each_shape, key=math.prod)[:_TRIAL_SHAPES]:
             name = one_of_each_shape[shape]
             clean = weights[name].to(torch.promote_types(weights[name].dtype, torch.float32))
-            normal = weight_normal(0, 0, name, torch.empty(shape, dtype=torch.float32))
+            key = probed.stored_names.get(name, name)
+            normal = weight_normal(0, 0, key, torch.empty(shape, dtype=torch.float32))
             shaken = torch.empty_like(clean)
             self.shake_into(shaken, clean, normal, sigma)
             changes.append(shaken - clean)

@@ -68,6 +68,7 @@ class Page:
     headline: Sequence[Table] = ()  # what a terminal shows
     sections: Sequence[Section] = ()
     cautions: Sequence[str] = field(default_factory=tuple)
+    preprocessing: str | None = None
 
     def plots(self) -> Iterator[Plot]:
         for section in self.sections:

@@ -1,5 +1,6 @@
 """Writes that leave the old file or the whole new one, never half of one."""
 
+import errno
 import hashlib
 import json
 import os
@@ -20,6 +21,7 @@ Json = dict[str, Any]  # only at the edge: what `to_dict` returns, or another li
 Arrays = dict[str, NDArray[Any]]
 
 UNFINISHED_SUFFIX = ".partial"
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 @contextmanager
@@ -45,6 +47,13 @@ def locked(path: Path, lock_file: Path) -> Iterator[None]:
             raise ShakenError(
                 f"Another process is writing to {path}. Wait for it, or name another place."
             ) from None
+        except (NotImplementedError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
+                raise
+            raise ShakenError(
+                f"The file system of {path} has no locks, so two writers could mix their work. "
+                "Write to a local disk, and copy the result."
+            ) from error
     try:
         yield
     finally:

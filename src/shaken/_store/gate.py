@@ -9,7 +9,7 @@ from shaken._stats.gate_summary import GateFigures
 from shaken._stats.procedure import Procedure
 from shaken._store.audit import Ladders
 from shaken._store.behaviour import Response
-from shaken._store.identity import RunIdentity
+from shaken._store.identity import Preprocessing, RunIdentity
 from shaken._store.manifest import Manifest
 from shaken._store.model import Origin
 from shaken._store.running import FastPath
@@ -69,6 +69,7 @@ class GateModel(Struct, frozen=True):
     input_shape: tuple[int, ...]
     writes_into_input: bool
     outputs: tuple[str, ...] = ()  # their names, where a class map joins them
+    part: str | None = None  # of its answer, which holds the scores
 
 
 class GateSearch(Struct, frozen=True, kw_only=True):
@@ -141,6 +142,7 @@ class TriageSummary(Struct, frozen=True, kw_only=True):
     foreign: int = 0
     spot_checks: int = 0
     all_reviewed: bool = False  # for drift
+    preprocessing: Preprocessing | None = None
 
 
 class CheckedTriage(TriageSummary, frozen=True, kw_only=True):

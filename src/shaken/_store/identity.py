@@ -21,6 +21,34 @@ class Preprocessing(Struct, frozen=True):
     std: tuple[float, ...] | None
     input_is_normalised: bool
     transform: bool  # whether it has a function, which can't be stored
+    bgr: bool = False
+
+    def __str__(self) -> str:
+        def sides(size: tuple[int, int]) -> str:
+            return f"{size[0]} × {size[1]}"
+
+        def numbers(values: tuple[float, ...]) -> str:
+            return ",".join(f"{round(value, 4) + 0:g}" for value in values)
+
+        if self.size is None:
+            steps = ["not resized"]
+        elif self.transform:
+            steps = [f"to {sides(self.size)} by a function"]
+        else:
+            scaled = self.before_crop or self.size
+            way = "scaled to cover" if self.resize == "crop" else "squashed to"
+            steps = [f"{way} {sides(scaled)} ({self.interpolation})"]
+            if self.resize == "crop" or scaled != self.size:
+                steps.append(
+                    f"{'padded' if scaled < self.size else 'centre cut'} to {sides(self.size)}"
+                )
+        colours = {1: "grey", 3: "BGR" if self.bgr else "RGB"}.get(self.channels or 0, "pixels")
+        steps.append(f"{colours} from 0 to 1")
+        if self.mean is None or self.std is None:
+            steps.append("not normalised")
+        else:
+            steps.append(f"mean {numbers(self.mean)} and std {numbers(self.std)}")
+        return f"Preprocessing: {'; '.join(steps)}."
 
 
 class ModelIdentity(Struct, frozen=True, kw_only=True):

@@ -15,9 +15,8 @@ from shaken._stats.thresholds import ThresholdSummary
 from shaken._store.files import staged, sync
 from shaken._store.identity import ModelIdentity
 from shaken._store.manifest import Document, Manifest, document_bytes, read_document
-from shaken._store.output import require_replaceable
+from shaken._store.output import require_replaceable, table_mark
 from shaken._store.running import FastPath
-from shaken._store.tables import csv_line
 
 
 class MosaicIdentity(Struct, frozen=True):
@@ -109,7 +108,7 @@ def write_note(table: Path, header: Sequence[str], note: ScoresNote) -> None:
         scratch.write_bytes(document_bytes(note))
         sync(scratch)
         # An older table must not stand beside the new model's description, even for a moment.
-        require_replaceable(table, csv_line(header).encode())
+        require_replaceable(table, table_mark(table, header))
         table.unlink(missing_ok=True)
         scratch.replace(note_path(table))
 

@@ -12,6 +12,7 @@ from msgspec import Struct
 from shaken._errors import ShakenError
 from shaken._store.files import checksum_of, locked, staged, sync, write_bytes, writing
 from shaken._store.manifest import Manifest, changed_since_written, claim, write_manifest
+from shaken._store.parquet import growing_parquet
 from shaken._store.tables import STANDARD_STREAM, csv_line
 
 AddRows = Callable[[Iterable[Iterable[object]]], None]
@@ -90,9 +91,13 @@ def _writing_live(path: Path, mark: bytes) -> Iterator[Path]:
             write_bytes(_checksums_of(path), checksum_of(path).encode())
 
 
+def table_mark(path: Path, header: Sequence[str]) -> bytes | None:
+    return None if path.suffix.lower() == ".parquet" else csv_line(header).encode()
+
+
 @contextmanager
 def growing_table(
-    path: Path | None, header: Sequence[str], live: bool = False
+    path: Path | None, header: Sequence[str], live: bool = False, of_scores: bool = False
 ) -> Iterator[AddRows]:
     """Rows go to `path.partial` as they come, which becomes `path` at the end.
 
@@ -112,6 +117,9 @@ def growing_table(
         yield lambda rows: None
     elif str(path) == STANDARD_STREAM:
         yield adding_to(sys.stdout)
+    elif table_mark(path, header) is None:
+        with replacing_own(path, None) as target, growing_parquet(target, header, of_scores) as add:
+            yield add
     elif not is_plain_file(path):
         require_replaceable(path, mark)
         with writing(path), path.open("w", encoding="utf-8", newline="") as file:

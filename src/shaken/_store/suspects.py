@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from shaken._store.identity import RunIdentity
+from shaken._store.identity import Preprocessing, RunIdentity
 from shaken._store.manifest import Manifest
 
 COLUMNS = ("image", "label", "suggested", "suspicion")
@@ -28,3 +28,4 @@ class SuspectsSummary(Struct, frozen=True, kw_only=True):
     confusions: list[Confusion]
     unreadable: dict[str, str]
     warnings: list[str]
+    preprocessing: Preprocessing

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
-from shaken._errors import ShakenError, listed
+from shaken._errors import ShakenError, explained, listed
 
 IMAGE_COLUMNS = (
     "image", "path", "file", "filename", "filepath", "imagepath", "imagename", "imageid", "img",
@@ -66,6 +66,9 @@ class Table:
 @contextmanager
 def open_table(path: Path, keys: Sequence[str] = IMAGE_COLUMNS) -> Iterator[Table]:
     """Open a UTF-8 table whose header names one of `keys`. `-` is standard input."""
+    if path.suffix.lower() in (".parquet", ".jsonl"):
+        yield _from_columns(path)
+        return
     piped = str(path) == STANDARD_STREAM
     name = "Standard input" if piped else str(path)
     try:
@@ -81,10 +84,28 @@ def open_table(path: Path, keys: Sequence[str] = IMAGE_COLUMNS) -> Iterator[Tabl
             ) from error
 
 
+def _from_columns(path: Path) -> Table:
+    from pyarrow import json, parquet
+
+    with explained(f"{path} is missing or unreadable", "Check the path, or save it as CSV."):
+        table = (json.read_json if path.suffix.lower() == ".jsonl" else parquet.read_table)(path)
+    columns = ([_as_text(cell) for cell in column.to_pylist()] for column in table.columns)
+    return Table(str(path), table.column_names, enumerate(map(list, zip(*columns, strict=True)), 1))
+
+
+def _as_text(cell: object) -> str:
+    if isinstance(cell, list):
+        return "|".join(map(_as_text, cell))
+    return "" if cell is None else str(cell).strip()
+
+
 def _parse(name: str, lines: Iterator[str], keys: Sequence[str] = IMAGE_COLUMNS) -> Table:
     for number, line in enumerate(islice(lines, _MOST_LINES_ABOVE_HEADER), 1):
         for separator in _SEPARATORS:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            try:
+                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            except csv.Error:  # a wide header is one overlong cell under a wrong separator
+                continue
             header = [_unguarded(cell.strip()) for cell in cells]
             while header and not header[-1]:
                 header.pop()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shaken._data.images import Images
+from shaken._data.images import Images, Split
 from shaken._data.open import open_images
 from shaken._errors import require_choice, require_count
 from shaken._store.files import Location
@@ -18,16 +18,12 @@ class DataOptions:
     limit: int | None = None
     seed: int = 0
     strict: bool = False
+    needs_labels: bool = False
+    needs_all_images: bool = False
 
     def open(self, data: object, preferred_split: str = "test") -> Images:
-        return open_images(
-            data,
-            labels=self.labels,
-            split=self.split,
-            limit=self.limit,
-            seed=self.seed,
-            preferred_split=preferred_split,
-        )
+        split = Split(self.split, preferred_split, self.needs_labels, self.needs_all_images)
+        return open_images(data, labels=self.labels, split=split, limit=self.limit, seed=self.seed)
 
 
 @dataclass(frozen=True)

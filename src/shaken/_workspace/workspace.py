@@ -25,6 +25,7 @@ from shaken._engine.network import choose_shortcuts
 from shaken._engine.task import Reducer, Task, Work
 from shaken._errors import ShakenError, warn
 from shaken._models.classifier import Classifier, ModelOptions
+from shaken._models.imagenet import by_wordnet_ids
 from shaken._models.probe import Probed, probe, readable_sample
 from shaken._models.sources.loaded import Loaded
 from shaken._models.trials import behaviour_of, choose_trials
@@ -33,7 +34,6 @@ from shaken._noise.settings import Setting
 from shaken._noise.trials import response_of
 from shaken._progress import duration, say
 from shaken._stats import Array
-from shaken._stats.bounds import binomial_p
 from shaken._stats.votes import NO_CLASS
 from shaken._store.behaviour import Response
 from shaken._store.contents import REPORT
@@ -50,6 +50,7 @@ from shaken._store.output import (
 from shaken._store.running import Precision
 from shaken._store.tables import NONE
 from shaken._workspace.cluster import cluster
+from shaken._workspace.misfit import why_it_misfits
 from shaken._workspace.options import MOST_VOTES, DataOptions, RunOptions
 from shaken._workspace.runner import Workers, gather, run_blocks, run_here
 from shaken._workspace.saved import Saved
@@ -126,9 +127,13 @@ class Workspace:
     @cached_property
     def probed(self) -> Probed:
         if isinstance(self._model, Engine):
-            return self._model.probed
-        pictures = readable_sample(self.images)
-        return probe(self.loaded, pictures)
+            probed = self._model.probed
+        else:
+            labels = self.images.labels
+            count = None if labels is None else len(labels.names)
+            probed = probe(self.loaded, readable_sample(self.images), count)
+        self.say(str(probed.preprocess.to_record()))
+        return probed
 
     @cached_property
     def exact(self) -> Engine:
@@ -150,7 +155,8 @@ class Workspace:
         reading = self.probed.reading
         if self.images.labels is None:
             return None, reading.names
-        return match_labels(self.images.labels, reading.classes, reading.count)
+        classes = reading.classes or by_wordnet_ids(self.images.labels.names, reading.count)
+        return match_labels(self.images.labels, classes, reading.count)
 
     @property
     def targets(self) -> Rows | None:
@@ -219,10 +225,12 @@ class Workspace:
             earlier_work(self.out, self._form, whole)
         return whole
 
-    def table(self, begun: Manifest[Struct], header: Sequence[str]) -> AddRows:
+    def table(
+        self, begun: Manifest[Struct], header: Sequence[str], of_scores: bool = False
+    ) -> AddRows:
         """Write `out` row by row, and keep the work beside it until the table is whole."""
         self._blocks = self._closing.enter_context(work_beside(self.out, begun))
-        return self._closing.enter_context(growing_table(self.out, header))
+        return self._closing.enter_context(growing_table(self.out, header, of_scores=of_scores))
 
     def choose_precision(
         self,
@@ -302,16 +310,15 @@ class Workspace:
         known = self.loaded.trained_on
         return known is not None and bool(int(known, 16) % 2**64 == hashes.view("u8").sum())
 
-    def warn_if_at_chance(self, rows: Rows, answers: Array) -> None:
+    def warn_of_a_misfit(self, rows: Rows, answers: Array) -> None:
+        """From the clean answers to these images."""
         if self.targets is None:
             return
-        right, classes = answers == self.targets[rows], len(self.classes)
-        by_luck = binomial_p((~right).sum(), np.array(right.size), 1 - 1 / classes)
-        if by_luck > 0.01 and right.mean() < 1.5 / classes:
-            warn(
-                f"The clean accuracy, {right.mean():.1%}, is at chance. Check the labels, "
-                "--classes, the weights and the preprocessing."
-            )
+        known = (self.targets[rows] >= 0) & (answers >= 0)
+        if known.any():
+            images, labels = self.images.take(rows[known]), self.targets[rows[known]]
+            if cause := why_it_misfits(self.exact, images, labels, answers[known], self.classes):
+                warn(cause)
 
     def read(self, row: int, views: bool = False) -> Block:
         """One image, or none if it is unreadable."""

@@ -145,7 +145,7 @@ def _votes(
         )
     state = work.drop(state, broken)
     rows, clean = state["rows"], state[f"{CLEAN}/vote"]
-    work.warn_if_at_chance(rows, clean)
+    work.warn_of_a_misfit(rows, clean)
     copies = len(rows) - len(np.unique(state["hashes"]))
     if copies > _FEW_COPIES * len(rows):
         warn(

@@ -24,6 +24,7 @@ from shaken._stats.stability import Votes
 from shaken._store.audit import AuditManifest, AuditRecord, AuditSummary, table_votes
 from shaken._store.contents import Contents, read_contents
 from shaken._store.files import Json, Location, as_dict
+from shaken._store.identity import Preprocessing
 from shaken._store.output import replacing_own
 
 if TYPE_CHECKING:
@@ -120,6 +121,10 @@ class Audit(Stored[AuditManifest]):
     def failures(self) -> list[str]:
         """The `fail_if` criteria that were met."""
         return list(self._summary.failures)
+
+    @property
+    def _preprocessing(self) -> Preprocessing | None:
+        return self.contents.manifest.identity.preprocessing
 
     def page(self) -> Page:
         found, pictures = self.measured, self.contents.pictures

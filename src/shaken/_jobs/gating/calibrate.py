@@ -75,7 +75,8 @@ def calibrate(
     limits = Limits(max_error, confidence, max_miss)
     search = Search(score, passes, fit_share, noise, sigma, draws, layers, answer, sets)
     run = RunOptions(batch_size, device, "fp32" if dtype == "auto" else dtype, ray, progress)
-    options = Options(DataOptions(labels, split, limit, seed, strict), run, model_options)
+    sample = DataOptions(labels, split, limit, seed, strict, needs_labels=True)
+    options = Options(sample, run, model_options)
 
     with Workspace(model, data, options, out, BegunGate) as work:
         steps = Calibration(work, limits, search, group, foreign)

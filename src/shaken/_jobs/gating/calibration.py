@@ -107,7 +107,7 @@ class Calibration:
         state = work.run("Reading", Observe(), name="reading")
         state = work.drop(state, evidence_of(state).answers == INVALID)
         rows, hashes = state["rows"], state["hashes"]
-        work.warn_if_at_chance(rows, evidence_of(state).answers)
+        work.warn_of_a_misfit(rows, evidence_of(state).answers)
         warn_of_a_queue(work, evidence_of(state).clean["log_odds"])
         if work.was_trained_on(hashes):
             warn(

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from msgspec import structs
 
 from shaken._jobs.result import Result
 from shaken._report.page import Page
 from shaken._report.triage import Shown, triage_page
 from shaken._stats import Array
 from shaken._store.gate import TriageSummary
+from shaken._store.identity import Preprocessing
 
 
 class _Columns(NamedTuple):
@@ -59,8 +61,10 @@ class Decisions(Result):
     def __iter__(self) -> Iterator[Decision]:
         return (self[at] for at in range(len(self)))
 
-    def __getitem__(self, key: int | str) -> Any:
-        """An image's `Decision` by its position, or a whole field by its name."""
+    def __getitem__(self, key: int | slice | str) -> Any:
+        """An image's `Decision` by its position, some `Decisions`, or a whole field by its name."""
+        if isinstance(key, slice):
+            return self._part(key)
         if isinstance(key, str):
             return {name: getattr(self, name) for name in (*self.columns, "reason")}[key]
         decision = Decision(
@@ -75,6 +79,26 @@ class Decisions(Result):
         decision.spot_check = self.spot_check is not None and bool(self.spot_check[key])
         decision.candidates = None if self.candidates is None else self.candidates[key]
         return decision
+
+    def _part(self, rows: slice) -> "Decisions":
+        """Its shares are its own. Drift and warnings remain those of the whole."""
+        fields: dict[str, Any] = {}
+        for name in columns(True, True, True):
+            fields[name] = None if getattr(self, name) is None else getattr(self, name)[rows]
+        part, whole = replace(self, **fields, _shown=Shown()), self._summary
+        read = part.passes > 0
+        summary = structs.replace(
+            TriageSummary(**{n: getattr(whole, n) for n in TriageSummary.__struct_fields__}),
+            images=len(part),
+            coverage=mean_of(part.accepted),
+            passes_per_image=mean_of(part.passes[read]) or 0.0,
+            estimated_accuracy=mean_of(part.p_correct[read]),
+            estimated_error=mean_of(1 - part.p_correct[part.accepted]),
+            unreadable={name: why for name, why in whole.unreadable.items() if name in part.image},
+            foreign=(part.reason or []).count("foreign"),
+            spot_checks=0 if part.spot_check is None else int(part.spot_check.sum()),
+        )
+        return replace(part, _figures=summary)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -94,6 +118,10 @@ class Decisions(Result):
         order = np.argsort(np.nan_to_num(self.p_correct[reviewed], nan=-1), kind="stable")
         return list(reviewed[order[:most]].tolist())
 
+    @property
+    def _preprocessing(self) -> Preprocessing | None:
+        return self._summary.preprocessing
+
     def page(self) -> Page:
         return triage_page(self._summary, self._shown)
 
@@ -105,3 +133,7 @@ def columns(explained: bool, spot_checked: bool, with_sets: bool) -> tuple[str, 
 
 def _or_none(value: float) -> float | None:
     return None if math.isnan(value) else float(value)
+
+
+def mean_of(values: Array) -> float | None:
+    return float(values.mean()) if len(values) else None

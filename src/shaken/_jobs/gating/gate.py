@@ -15,6 +15,7 @@ from shaken._report.gate import Queued, gate_page
 from shaken._report.page import Page
 from shaken._store.contents import Contents
 from shaken._store.gate import Drift, GateManifest, GateModel, GateSummary
+from shaken._store.identity import Preprocessing
 from shaken._workspace.options import RunOptions
 
 if TYPE_CHECKING:
@@ -90,6 +91,10 @@ class Gate(Stored[GateManifest]):
     @property
     def classes(self) -> list[str]:
         return list(self.record.model.classes)
+
+    @property
+    def _preprocessing(self) -> Preprocessing | None:
+        return self.contents.manifest.identity.preprocessing
 
     def page(self) -> Page:
         table = self.contents.table

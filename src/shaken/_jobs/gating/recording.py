@@ -150,4 +150,5 @@ def _model_of(work: Workspace) -> GateModel:
         tuple(work.probed.example.shape[1:]),
         work.probed.writes_into_input,
         () if work.probed.reading.own is None else work.probed.reading.own.names.ids,
+        work.probed.reading.part,
     )

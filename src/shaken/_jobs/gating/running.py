@@ -12,7 +12,7 @@ from shaken._data.images import Images
 from shaken._engine.engine import Engine
 from shaken._engine.task import Work
 from shaken._errors import warn
-from shaken._jobs.gating.decisions import Decisions, columns
+from shaken._jobs.gating.decisions import Decisions, columns, mean_of
 from shaken._jobs.gating.observing import Decide
 from shaken._jobs.gating.seen import Handling, Seen, lots
 from shaken._jobs.gating.watch import Watch
@@ -202,10 +202,10 @@ class RunningGate:
         return TriageSummary(
             data=work.data_name,
             images=len(read),
-            coverage=_mean(accepted),
-            passes_per_image=_mean(seen.passes[read]) or 0.0,
-            estimated_accuracy=_mean(chances[read]),
-            estimated_error=_mean(1 - chances[accepted]),
+            coverage=mean_of(accepted),
+            passes_per_image=mean_of(seen.passes[read]) or 0.0,
+            estimated_accuracy=mean_of(chances[read]),
+            estimated_error=mean_of(1 - chances[accepted]),
             certified=self.record.cut is not None,
             max_error=self.record.summary.max_error,
             drift=bool(changes),
@@ -218,6 +218,7 @@ class RunningGate:
             foreign=int(np.sum(reasons == "foreign")),
             spot_checks=0 if checks is None else int(checks.sum()),
             all_reviewed=all_reviewed,
+            preprocessing=self.stored.manifest.identity.preprocessing,
         )
 
     def checked(self, summary: TriageSummary, seen: Seen, targets: Array | None) -> TriageSummary:
@@ -233,14 +234,14 @@ class RunningGate:
         return CheckedTriage(
             **asdict(summary),
             accuracy=float(right[read].mean()),
-            error=_mean(~right[accepted]),
+            error=mean_of(~right[accepted]),
             aurc=aurc(seen.log_odds[read], right[read]),
             baseline_aurc=aurc(seen.baseline[read], (seen.model_answers == targets)[read]),
             sets_coverage=self._over_sets(listed, read & (targets != NO_CLASS)),
         )
 
     def _over_sets(self, values: Array, read: Array) -> float | None:
-        return None if self.record.summary.sets is None else _mean(values[read])
+        return None if self.record.summary.sets is None else mean_of(values[read])
 
 
 def _spot_checks(
@@ -254,7 +255,3 @@ def _spot_checks(
 
 def _named(classes: list[int], names: tuple[str, ...]) -> list[str]:
     return [names[at] for at in classes]
-
-
-def _mean(values: Array) -> float | None:
-    return float(values.mean()) if len(values) else None

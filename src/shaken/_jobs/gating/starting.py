@@ -1,5 +1,7 @@
 """A stored gate and its model -> a running gate. Any other model is refused."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,12 +14,15 @@ from shaken._data.classes import Classes
 from shaken._errors import ShakenError, explained, listed, warn
 from shaken._jobs.gating.observing import Decide
 from shaken._jobs.gating.running import RunningGate
+from shaken._models.checkpoints import with_plain_key
 from shaken._models.classifier import Classifier, ModelOptions, runs_code
 from shaken._models.outputs import Reading
 from shaken._models.preprocess import Preprocess, normalise
 from shaken._models.probe import Probed, runnable_copy, settle_preprocess
+from shaken._models.renaming import other_spellings, speller
 from shaken._models.sources.loaded import Loaded
 from shaken._models.trials import behaviour_of
+from shaken._models.weights import fingerprint
 from shaken._noise.draw import Reach
 from shaken._noise.fixed_views import FIXED_VIEWS
 from shaken._noise.keys import SAMPLER
@@ -28,7 +33,6 @@ from shaken._stats.screen import Screen
 from shaken._store.contents import Contents
 from shaken._store.gate import NEIGHBOURS, SCREEN, GateIdentity, GateManifest, GateSetting
 from shaken._store.identity import Preprocessing, same_weights
-from shaken._store.model import Origin
 from shaken._workspace.options import RunOptions
 from shaken._workspace.workspace import start_engine
 
@@ -41,11 +45,13 @@ def start_gate(
     run: RunOptions,
 ) -> RunningGate:
     identity, record = stored.manifest.identity, stored.manifest.record
-    probed = _probed(stored.manifest, _loaded(record.model.origin, model, options), options)
+    probed = _probed(stored.manifest, _loaded(stored.manifest, model, options), options)
     _require_same_model(identity, probed)
+    shaken = [name for setting in record.settings for name in setting.parameters]
+    probed = replace(probed, stored_names=dict(zip(_today(shaken, probed), shaken, strict=True)))
     settings = [_setting(each, noise, probed) for each in record.settings]
     near, layers = stored.arrays_of(NEIGHBOURS), record.summary.screened_layers
-    screen = None if layers is None else Screen(layers, stored.arrays_of(SCREEN))
+    screen = None if layers is None else Screen(_today(layers, probed), stored.arrays_of(SCREEN))
     decide = Decide(record.procedure, settings, Neighbours(near) if near else None, screen)
     if hidden := decide.taps and decide.taps - probed.taps.keys():
         raise ShakenError(
@@ -56,7 +62,15 @@ def start_gate(
     return RunningGate(stored, engine, decide)
 
 
-def _loaded(origin: Origin | None, model: object, options: ModelOptions) -> Loaded:
+def _today(names: Sequence[str], probed: Probed) -> tuple[str, ...]:
+    """Stored names of parameters or taps, as the model's library spells them now."""
+    spelt = speller(probed.module)
+    own = {spelt(name): name for name in (*probed.module.state_dict(), *probed.taps)}
+    return tuple(own.get(spelt(name), name) for name in names)
+
+
+def _loaded(manifest: GateManifest, model: object, options: ModelOptions) -> Loaded:
+    origin = manifest.record.model.origin
     if model is None:
         if origin is None:
             raise ShakenError(
@@ -67,6 +81,9 @@ def _loaded(origin: Origin | None, model: object, options: ModelOptions) -> Load
             raise ShakenError(f"The gate's model is no longer at {origin.model}. Pass --model.")
         model = origin.model if ":" in origin.model else Path(origin.model)
         options = options | {"weights": options.get("weights") or origin.weights}
+    weights = options.get("weights")
+    if manifest.identity.behaviour is UNSET and isinstance(weights, str | os.PathLike):
+        options = options | {"weights": with_plain_key(str(weights))}
     return Classifier(model, **options).loaded
 
 
@@ -80,7 +97,7 @@ def _probed(manifest: GateManifest, loaded: Loaded, options: ModelOptions) -> Pr
     shape = (2, *described.input_shape)
     example = torch.from_numpy(np.random.default_rng(0).random(shape, np.float32))
     module, dtype = runnable_copy(loaded.module, normalise(example, preprocess))
-    reading = Reading(identity.outputs, len(own), own)
+    reading = Reading(identity.outputs, len(own), own, described.part)
     if identity.class_map:
         reading = reading.mapped(classes, identity.class_map)
     if loaded.class_map and groups_of(loaded.class_map, loaded.classes or own) != reading.groups:
@@ -93,7 +110,10 @@ def _probed(manifest: GateManifest, loaded: Loaded, options: ModelOptions) -> Pr
 def _require_same_model(identity: GateIdentity, probed: Probed) -> None:
     if identity.sampler > SAMPLER:
         raise ShakenError("The gate's draws come from a newer sampler. Upgrade shaken.")
-    if not same_weights(probed.weights_fingerprint, identity.weights):
+    renamed = map(fingerprint, other_spellings(probed.module))
+    if not same_weights(probed.weights_fingerprint, identity.weights) and (
+        identity.weights not in renamed
+    ):
         raise ShakenError(
             "The gate was calibrated for other weights, and its guarantee doesn't carry over. "
             "Pass that model, or calibrate again."
@@ -119,10 +139,13 @@ def _require_same_model(identity: GateIdentity, probed: Probed) -> None:
 def _preprocess(stored: Preprocessing, loaded: Loaded, options: ModelOptions) -> Preprocess:
     """The gate's own, but for a function, which has to be passed again."""
     preprocess, given = Preprocess.from_record(stored), loaded.preprocess
-    if stored.transform != (loaded.function is not None):
+    # A hub's own function gave way to --size, if the gate has none.
+    function = None if not stored.transform and loaded.origin is not None else loaded.function
+    if stored.transform != (function is not None):
         mend = "Pass its preprocess function again" if stored.transform else "Drop preprocess"
         raise ShakenError(f"The gate was calibrated with other preprocessing. {mend}.")
-    stated = [name for name in ("size", "mean", "std", "resize") if options.get(name) is not None]
+    choices = ("size", "mean", "std", "resize", "interpolation")
+    stated = [name for name in choices if options.get(name) is not None]
     if stored.transform:
         shape = (*(preprocess.size or (32, 32)), preprocess.channels or 3)
         given = settle_preprocess(loaded, [np.zeros(shape, np.uint8)])
@@ -140,9 +163,8 @@ def _preprocess(stored: Preprocessing, loaded: Loaded, options: ModelOptions) ->
 
 def _setting(stored: GateSetting, own: Noises | None, probed: Probed) -> Setting:
     noise = find_noise(stored.noise, own, FIXED_VIEWS)
-    setting = Setting(
-        noise, stored.sigma, Reach(stored.layers, stored.parameters, stored.inputs_of)
-    )
+    reach = Reach(stored.layers, _today(stored.parameters, probed), stored.inputs_of)
+    setting = Setting(noise, stored.sigma, reach)
     same = setting.key == stored.key
     if stored.response is not None and stored.response.rows:
         same = stored.response.matches(response_of(probed, setting))

@@ -61,7 +61,8 @@ def triage(
         seed: Of the spot checks, and of the sample that `limit` takes.
     """
     run = RunOptions(batch_size, device, dtype, ray, progress)
-    options = Options(DataOptions(labels, split, limit, seed, strict), run, model_options)
+    sample = DataOptions(labels, split, limit, seed, strict, needs_all_images=True)
+    options = Options(sample, run, model_options)
     on_drift = on_drift or (gate.on_drift if isinstance(gate, Gate) else "warn")
     handling = Handling(on_drift, spot_check, seed, explain, for_review=True)
     if report is not None:

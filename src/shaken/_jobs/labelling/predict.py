@@ -91,7 +91,7 @@ def predict(
         )
         work.announce(round(len(work.images) * look.passes), about_as_strong)
         header = ["image", *work.probed.reading.names.ids]
-        add = work.table(BegunScores(identity=begun), header)
+        add = work.table(BegunScores(identity=begun), header, of_scores=True)
         values, located = _look(work, look, add, locates)
         note = _note(work, look, origin, precision)
         if boxes is not None:

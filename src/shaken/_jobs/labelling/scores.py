@@ -17,6 +17,7 @@ from shaken._report.page import Page
 from shaken._report.thresholds import ROUGH
 from shaken._stats import Array
 from shaken._store.boxes import Box
+from shaken._store.identity import Preprocessing
 from shaken._store.labelling import ScoresNote, ScoresSummary
 
 
@@ -47,6 +48,10 @@ class Scores(Result):
             pa.array(column, from_pandas=True) for column in np.ascontiguousarray(self.values.T)
         ]
         return pa.table([pa.array(self.images), *columns], ["image", *self.classes])
+
+    @property
+    def _preprocessing(self) -> Preprocessing | None:
+        return None if self.note is None else self.note.origin.preprocessing
 
     def page(self) -> Page:
         views = self._summary.views or 1

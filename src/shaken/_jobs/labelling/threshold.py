@@ -25,6 +25,7 @@ from shaken._stats.prevalence import Prevalence
 from shaken._stats.thresholds import Goal, ThresholdSummary, summarise_thresholds, tune
 from shaken._store.contents import Contents, read_contents
 from shaken._store.files import Location
+from shaken._store.identity import Preprocessing
 from shaken._store.labelling import (
     ShownBox,
     ThresholdsIdentity,
@@ -49,6 +50,11 @@ class Thresholds(Stored[ThresholdsManifest]):
     def certified(self) -> bool:
         """False if a guarantee was asked for and can't be given."""
         return self._summary.tuned.cuts is not None
+
+    @property
+    def _preprocessing(self) -> Preprocessing | None:
+        origin = self.contents.manifest.record.origin
+        return None if origin is None else origin.preprocessing
 
     def page(self) -> Page:
         stored = self.contents

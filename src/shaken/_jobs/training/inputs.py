@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from shaken._data.images import Images, Rows, name_unreadable
 from shaken._engine.blocks import Block, read_block
 from shaken._engine.shortcuts import Shortcuts, failure_of
 from shaken._models.preprocess import Preprocess, normalise
+from shaken._models.untrained import TwoHeads
 from shaken._progress import progress_bar
 from shaken._store.files import writing
 from shaken._store.running import FastPath
@@ -29,7 +30,9 @@ class HeadFeatures:
 
     def __init__(self, module: nn.Module, head: nn.Module, preprocess: Preprocess) -> None:
         self._module, self._preprocess = module, preprocess
-        self._head = next(name for name, part in module.named_modules() if part is head)
+        layers = list(head) if isinstance(head, TwoHeads) else [head]
+        names = {part: name for name, part in module.named_modules()}
+        self._heads = [names[layer] for layer in layers]
         self._device = next(head.parameters()).device
         self._chosen: Callable[[torch.Tensor], torch.Tensor] | None = None
         self.fast_paths: list[FastPath] = []
@@ -50,13 +53,20 @@ class HeadFeatures:
     def _features(
         self, module: nn.Module, layout: torch.memory_format, pixels: torch.Tensor
     ) -> torch.Tensor:
-        seen: list[torch.Tensor] = []
-        head = module.get_submodule(self._head)
-        with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].cpu())):
+        seen: dict[nn.Module, list[torch.Tensor]] = {
+            module.get_submodule(n): [] for n in self._heads
+        }
+
+        def keep(head: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+            seen[head].append(inputs[0].cpu())
+
+        with ExitStack() as hooks:
+            for head in seen:
+                hooks.enter_context(head.register_forward_pre_hook(keep))
             for batch in pixels.split(8 if self._device.type == "cpu" else 64):
                 normalised = normalise(batch.to(self._device), self._preprocess)
                 module(normalised.contiguous(memory_format=layout))
-        return torch.cat(seen)
+        return torch.cat([torch.cat(batches) for batches in seen.values()], 1)
 
 
 def in_blocks(images: Images, preprocess: Preprocess, strict: bool) -> Iterator[Block]:

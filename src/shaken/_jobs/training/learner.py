@@ -11,10 +11,10 @@ from shaken._data.classes import Classes, Names, match_labels, parse_class_names
 from shaken._data.images import Images, Labels, Picture, Rows
 from shaken._errors import ShakenError, warn
 from shaken._jobs.training.inputs import HeadFeatures, Inputs, in_blocks
+from shaken._models.answers import scores_of
 from shaken._models.architectures import ARCHITECTURES
 from shaken._models.classifier import ModelOptions
 from shaken._models.imagenet import recognise
-from shaken._models.outputs import scores_of
 from shaken._models.preprocess import normalise
 from shaken._models.probe import readable_sample
 from shaken._models.randomness import seeded_torch
@@ -60,7 +60,7 @@ class Learner:
             if self._ours:
                 self.loaded, self._head = fresh_model(str(arch), images, len(self.classes), options)
             else:
-                pictures = readable_sample(images)
+                pictures = list(readable_sample(images).values())
                 self.loaded, self._head = with_new_head(arch, pictures, len(self.classes), options)
         behaviour = UNSET if self._ours else self._behaviour(pictures[0])
         self._module = self.loaded.module.to(device)

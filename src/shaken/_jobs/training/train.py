@@ -15,6 +15,7 @@ from shaken._jobs.training.inputs import compact_pixels, stored_inputs
 from shaken._jobs.training.learner import Course, Learner, is_ours
 from shaken._jobs.training.trained import Trained
 from shaken._models.classifier import ModelOptions
+from shaken._progress import say
 from shaken._store.files import Location
 from shaken._store.manifest import claim, earlier_work, write_manifest
 from shaken._store.model import CHECKPOINT, BegunModel
@@ -54,6 +55,7 @@ def train(
     images = sample.open(data, preferred_split="train")
     learner = Learner(arch, images, course, model_options, choose_device(device))
     start = learner.loaded
+    say(str(learner.identity.preprocessing), progress)
 
     with ExitStack() as closing:
         earlier = closing.enter_context(claim(folder, BegunModel, learner.identity))

@@ -6,6 +6,7 @@ from pathlib import Path
 from shaken._data.classes import Classes
 from shaken._errors import ShakenError
 from shaken._models.architectures import build
+from shaken._models.checkpoints import read_checkpoint
 from shaken._models.preprocess import Preprocess
 from shaken._models.sources.from_hf import build_hf
 from shaken._models.sources.from_timm import load_timm
@@ -42,7 +43,7 @@ def load_folder(folder: Path) -> Loaded:
 def with_folder(loaded: Loaded, folder: Path) -> Loaded:
     """`loaded` with the folder's weights, preprocessing and classes."""
     manifest = read_manifest(folder, ModelManifest)
-    load_weights(loaded.module, checked_file(folder, manifest, WEIGHTS))
+    load_weights(loaded.module, read_checkpoint(checked_file(folder, manifest, WEIGHTS)))
     return replace(
         loaded,
         preprocess=Preprocess.from_record(manifest.preprocess),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,10 @@ def load_hf(name: str, pretrained: bool, new_head: bool = False) -> Loaded:
     ):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         builder = transformers.AutoModelForImageClassification
+        # The automatic class would leave out a distilled model's two heads.
+        own = next(iter(config.architectures or ()), "")
+        if pretrained and own.endswith("WithTeacher") and not new_head:
+            builder = getattr(transformers, own)
         if pretrained:
             module, report = builder.from_pretrained(
                 name, output_loading_info=True, trust_remote_code=False
@@ -53,7 +58,7 @@ def load_hf(name: str, pretrained: bool, new_head: bool = False) -> Loaded:
                     "its answers would be random. Give it a head with: shaken train --head-only"
                 )
         else:
-            module = builder.from_config(config)
+            module = builder.from_config(config).float()  # or fp32 weights would be rounded
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     except OSError as error:
@@ -66,7 +71,7 @@ def load_hf(name: str, pretrained: bool, new_head: bool = False) -> Loaded:
     described = preprocess.size is not None and _agrees(preprocess, processor)
     return Loaded(
         module,
-        preprocess,
+        preprocess if described else _with_its_colours(preprocess, processor),
         None if unnamed or len(names) == 1 else recognise(names),
         "sigmoids" if config.problem_type == "multi_label_classification" else "logits",
         HfArchitecture(config.to_dict() | {"_name_or_path": ""}),
@@ -77,7 +82,7 @@ def load_hf(name: str, pretrained: bool, new_head: bool = False) -> Loaded:
 def build_hf(architecture: HfArchitecture) -> Loaded:
     transformers = _transformers()
     config = transformers.AutoConfig.for_model(**architecture.config)
-    return Loaded(transformers.AutoModelForImageClassification.from_config(config))
+    return Loaded(transformers.AutoModelForImageClassification.from_config(config).float())
 
 
 def _describe(processor: Any) -> Preprocess:
@@ -102,6 +107,22 @@ def _describe(processor: Any) -> Preprocess:
         mean=tuple(np.ravel(settings["image_mean"]).tolist()) if normalises else None,
         std=tuple(np.ravel(settings["image_std"]).tolist()) if normalises else None,
     )
+
+
+def _with_its_colours(preprocess: Preprocess, processor: Callable[..., Any]) -> Preprocess:
+    """Its other steps, measured on flat pictures, for where --size replaces its resizing."""
+
+    def centre(colour: str) -> np.ndarray:
+        made = processor(Image.new("RGB", (64, 64), colour), return_tensors="pt")["pixel_values"]
+        return np.asarray(made[0, :, made.shape[2] // 2, made.shape[3] // 2].double())
+
+    black, red, white = map(centre, ("black", "red", "white"))
+    mean, std = -black / (white - black), 1 / (white - black)
+    preprocess = replace(preprocess, bgr=bool(np.argmax((red - black) * std) == 2))
+    stated = [np.resize(each, 3) for each in (preprocess.mean or 0, preprocess.std or 1)]
+    if np.allclose([mean, std], stated, atol=1e-4):
+        return preprocess
+    return replace(preprocess, mean=tuple(mean.round(6).tolist()), std=tuple(std.round(6).tolist()))
 
 
 def _agrees(preprocess: Preprocess, processor: Callable[..., Any]) -> bool:

@@ -19,13 +19,17 @@ def load_torchvision(name: str, pretrained: bool) -> Loaded:
     family, _, tag = name.partition(".")
     with explained(f"Could not load torchvision:{name}", OFFLINE_MEND), redirect_stdout(sys.stderr):
         weights = models.get_model_weights(family)[tag.upper() or "DEFAULT"]
-        extras = {}
+        extras: dict[str, object] = {}
         if family in _RESCALE_INPUT and not pretrained:
             extras = {
                 "transform_input": True,
                 "init_weights": False,
                 "aux_logits": family != "googlenet",
             }
+        if not pretrained:  # what the weights would have set
+            extras["num_classes"] = len(weights.meta["categories"])
+            if family.startswith("vit_"):
+                extras["image_size"] = weights.meta["min_size"][0]
         module = models.get_model(family, weights=weights if pretrained else None, **extras)
         steps = weights.transforms()
         preprocess = Preprocess(

@@ -31,3 +31,4 @@ class Loaded:
     states_normalisation: bool = False
     states_resize: bool = False
     class_map: Members | None = None
+    scores_from: str | None = None

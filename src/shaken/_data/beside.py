@@ -1,0 +1,84 @@
+"""Labels in a file beside the images, as the Hugging Face Hub and labelling tools export them."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from shaken._data.folder import read_folder
+from shaken._data.images import UNLABELLED, Images, Labels, Split, is_split
+from shaken._data.lists import TABLE_SUFFIXES, open_list
+from shaken._data.table import label_from_table, locate, read_column
+from shaken._errors import ShakenError, warn
+from shaken._store.manifest import MANIFEST
+from shaken._store.tables import LABEL_COLUMNS
+
+_METADATA = "metadata"
+_OTHER_NAMES = ("labels", "_classes", "annotations")
+
+
+def labelled_beside(
+    root: Path, names: list[str], pictures: list[str], split: Split
+) -> Images | None:
+    """Metadata goes before class folders, as in `datasets`. Other files count only without them."""
+    files = [PurePosixPath(name) for name in names if name != MANIFEST]
+    tables = [file for file in files if file.suffix.lower() in (*TABLE_SUFFIXES, ".parquet")]
+    wanted = [file for file in tables if file.stem.lower() == _METADATA]
+    folders = {PurePosixPath(name).parent.name for name in pictures}
+    if not wanted and MANIFEST not in names and sum(not is_split(name) for name in folders) < 2:
+        wanted = [file for file in tables if file.stem.lower() in _OTHER_NAMES]
+        lists = {f.stem: root / f for f in tables if is_split(f.stem) and len(f.parts) == 1}
+        if lists and not wanted and not split.needs_all_images:
+            return _from_list(root, pictures, lists, split)
+    wanted = [file for file in wanted if _has_labels(root / file)]
+    if not wanted:
+        return None
+    images = read_folder(root, pictures, split, "none")
+    labels, splits, elsewhere = np.full(len(images), str(UNLABELLED), object), images.splits, set()
+    for file in wanted:
+        prefix = "".join(f"{part}/" for part in file.parent.parts)
+        rows = [row for row, name in enumerate(images.ids) if name.startswith(prefix)]
+        if not rows:
+            continue
+        own = None if images.splits else split
+        cells, offered, others = read_column(root / file, LABEL_COLUMNS, own)
+        if images.splits and not prefix:  # it covers the other splits too
+            chosen = images.ids[0].partition("/")[0]
+            cells = {
+                k: v for k, v in cells.items() if k.partition("/")[0] not in {*splits} - {chosen}
+            }
+        ids = [images.ids[row].removeprefix(prefix) for row in rows]
+        labels[np.array(rows)[locate(ids, list(cells), root / file)]] = [
+            label or str(UNLABELLED) for label in cells.values()
+        ]
+        splits = splits or offered
+        if not split.needs_all_images or split.asked is not None:
+            elsewhere |= {rows[at] for at in locate(ids, list(others - cells.keys()), root / file)}
+    images = replace(images, labels=Labels.of(labels), splits=splits)
+    return images.take(np.setdiff1d(np.arange(len(images)), list(elsewhere)))
+
+
+def _from_list(
+    root: Path, pictures: list[str], lists: dict[str, Path], split: Split
+) -> Images | None:
+    """With a list for each split, such as train.txt and val.txt."""
+    if not any(map(_has_labels, lists.values())):
+        return None
+    name = split.choose(lists)
+    images = read_folder(root, pictures, None, "none")
+    if not _has_labels(lists[name]):
+        cells = read_column(lists[name], LABEL_COLUMNS, required=False).cells
+        images = images.take(locate(images.ids, list(cells), lists[name]))
+    else:
+        images = label_from_table(images, lists[name], Split(None), is_one_split=len(lists) > 1)
+    return replace(images, splits=tuple(lists))
+
+
+def _has_labels(path: Path) -> bool:
+    """A file of such a name may hold captions, or the classes' names."""
+    with suppress(ShakenError), open_list(path) as table:
+        return table.find(LABEL_COLUMNS) is not None
+    if path.stem.lower() == _METADATA:
+        warn(f"{path} is no table of images, and is not used. Pass it as --labels to see why.")
+    return False
