@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import read_rows
+from pinned import shapes
 
 import shaken
 
@@ -69,3 +70,35 @@ def test_a_newer_or_damaged_folder_gets_a_message(stored):
     ):
         with pytest.raises(shaken.ShakenError, match=message):
             shaken.load(folder)
+
+
+@pytest.fixture
+def second(cli):
+    shutil.copytree(Path(__file__).parent / "stored/format-2", ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["fitted", "few"])
+def test_a_format_2_gate_gives_its_answers(second, shapes_model, name):
+    found = shaken.load(f"gate-{name}", model=shapes_model.module)(shapes(60, 2)[0])
+    expected = second["gates"][name]
+    assert found.p_correct == pytest.approx(expected["p_correct"], abs=1e-3)
+    for column in ("label", "accepted", "passes", "candidates"):
+        assert list(found[column]) == expected[column]
+
+
+def test_the_rest_of_format_2_opens_and_is_repeated(second, shapes_model, undrawn):
+    module, named, new = shapes_model.module, {"classes": shapes_model.classes}, shapes(60, 2)
+    audit = shaken.load("audit")
+    assert [result["pi"] for result in audit.results] == pytest.approx(second["pi"])
+    assert np.array_equal(shaken.audit(module, new, like=audit, **named).votes, audit.votes)
+    assert shaken.Classifier("model").classes == shapes_model.classes
+    checked = shaken.monitor("gate-few", "decisions.csv", labels=dict(enumerate(new[1])))
+    assert checked.to_dict()["spot_checks"] == sum(second["gates"]["few"]["accepted"])
+
+    mapped = {"class_map": {name: name for name in ("bar", "dot", "ring")}, "size": 12, **named}
+    for scores in ("scores.csv", shaken.predict(module, "mosaics", views="auto", **mapped)):
+        sets = shaken.label(scores, rule="tuned", thresholds="thresholds", truth="mosaics")
+        assert sets.to_dict()["f1"] == pytest.approx(second["f1"])
+    page = shaken.report("audit", "gate-fitted", "thresholds").read_text("utf-8")
+    assert page.count("<article") == 3 and 'class="box"' in page

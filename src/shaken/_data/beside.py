@@ -22,11 +22,13 @@ def labelled_beside(
     root: Path, names: list[str], pictures: list[str], split: Split
 ) -> Images | None:
     """Metadata goes before class folders, as in `datasets`. Other files count only without them."""
-    files = [PurePosixPath(name) for name in names if name != MANIFEST]
+    files = [PurePosixPath(name) for name in names]
     tables = [file for file in files if file.suffix.lower() in (*TABLE_SUFFIXES, ".parquet")]
     wanted = [file for file in tables if file.stem.lower() == _METADATA]
     folders = {PurePosixPath(name).parent.name for name in pictures}
-    if not wanted and MANIFEST not in names and sum(not is_split(name) for name in folders) < 2:
+    has_classes = sum(not is_split(name) for name in folders) > 1
+    does_without = MANIFEST in names or (split.needs_all_images and folders == {""})
+    if not wanted and not has_classes and not does_without:
         wanted = [file for file in tables if file.stem.lower() in _OTHER_NAMES]
         lists = {f.stem: root / f for f in tables if is_split(f.stem) and len(f.parts) == 1}
         if lists and not wanted and not split.needs_all_images:
@@ -78,7 +80,8 @@ def _from_list(
 def _has_labels(path: Path) -> bool:
     """A file of such a name may hold captions, or the classes' names."""
     with suppress(ShakenError), open_list(path) as table:
-        return table.find(LABEL_COLUMNS) is not None
+        if table.find(LABEL_COLUMNS) is not None:
+            return True
     if path.stem.lower() == _METADATA:
-        warn(f"{path} is no table of images, and is not used. Pass it as --labels to see why.")
+        warn(f"{path} is not used, since it is no table with the columns file_name and label.")
     return False
