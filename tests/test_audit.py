@@ -156,7 +156,7 @@ def test_a_folder_that_holds_something_else_is_left_alone(cli, linear, digits_fi
 
 def test_chance_accuracy_draws_a_warning(net, few):
     with pytest.warns(shaken.ShakenWarning, match="at chance"):
-        shaken.audit(Wrapped(net, lambda logits: logits.roll(1, 1)), few, **QUICK)
+        shaken.audit(net, (few[0], np.random.default_rng(0).permutation(few[1])), **QUICK)
 
 
 def test_progress_names_the_expected_time_and_can_be_switched_off(net, few, capsys):

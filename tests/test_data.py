@@ -133,7 +133,7 @@ def test_label_tables_as_spreadsheets_save_them(forms):
         ("image,label\n0.png,a\n0.png,b\n", "Keep one"),
         ("image,label\nnowhere.png,a\n", "match no image"),
         ("image,label\n0.png,a,b\n", "more cells"),
-        ("0.png,a\n", "no header"),
+        ("0,a\n", "no header"),
         ("image,label\n", "no rows"),
     ],
 )

@@ -281,9 +281,10 @@ def test_pixels_on_another_scale_are_noticed_and_the_mend_works():
 
 
 def test_another_order_of_colours_is_noticed():
-    fitted = LogisticRegression().fit(IMAGES.reshape(12, -1) / 255, LABELS)
+    images, labels = swatches(90)
+    fitted = LogisticRegression().fit(images.reshape(90, -1) / 255, labels)
     with said("channels last") as caught:
-        accuracy(fitted, classes=None)
+        accuracy(fitted, (images, labels), classes=None)
     mend = re.search("lambda x: .*", str(caught[0].message))[0]
     assert accuracy(eval(mend, {"model": fitted})) == 1
     opponent = Wrapped(colour_reader(), before=lambda x: x.flip(1))

@@ -14,9 +14,10 @@ from shaken._errors import listed
 from shaken._models.sources.predictor import Predictor
 from shaken._stats import Array
 from shaken._stats.bounds import binomial_p
-from shaken._stats.orders import better_order
+from shaken._stats.orders import better_order, far_better
 
-_POOR = 0.7  # above this accuracy, no passes are spent on other inputs
+# Above this accuracy, no passes are spent on other inputs. A predictor states nothing of its own.
+_POOR, _POOR_FOR_A_PREDICTOR = 0.7, 0.9
 _TRIED, _TRIED_IF_SLOW = 64, 16
 _MOST_NAMES = 40
 
@@ -35,9 +36,8 @@ def why_it_misfits(
             f"{start} would be {order.accuracy:.1%} with the outputs {order.how}. If that is the "
             f"model's order, pass --classes {given}"
         )
-    if right.mean() < _POOR and (
-        mend := _better_input(engine, images, labels, right, len(classes))
-    ):
+    poor = _POOR_FOR_A_PREDICTOR if isinstance(engine.probed.module, Predictor) else _POOR
+    if right.mean() < poor and (mend := _better_input(engine, images, labels, right, len(classes))):
         return f"{start} is far higher in a trial {mend}"
     if _could_be_luck(right, len(classes)) and right.mean() < 1.5 / len(classes):
         return (
@@ -62,7 +62,9 @@ def _better_input(
     for mend, change in _trials(engine).items() if len(block) else ():
         logits = engine.clean(replace(block, pixels=change(block.pixels)))
         now = logits.argmax(1).cpu().numpy() == labels[block.rows]
-        if now.mean() >= right[block.rows].mean() + 0.3 and not _could_be_luck(now, classes):
+        before = right[block.rows]
+        is_higher = now.mean() >= before.mean() + 0.3 or far_better(now, before)
+        if is_higher and not _could_be_luck(now, classes):
             return mend
     return None
 
