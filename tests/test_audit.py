@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from helpers import Wrapped, as_pixels
+from helpers import as_pixels
 
 import shaken
 
@@ -154,9 +154,9 @@ def test_a_folder_that_holds_something_else_is_left_alone(cli, linear, digits_fi
     assert "kind 'model'" in cli("audit", linear, digits_file, "--out", linear, status=2)
 
 
-def test_chance_accuracy_draws_a_warning(net, few):
+def test_chance_accuracy_draws_a_warning(net, digits):
     with pytest.warns(shaken.ShakenWarning, match="at chance"):
-        shaken.audit(net, (few[0], np.random.default_rng(0).permutation(few[1])), **QUICK)
+        shaken.audit(net, (digits[0], np.random.default_rng(0).permutation(digits[1])), **QUICK)
 
 
 def test_progress_names_the_expected_time_and_can_be_switched_off(net, few, capsys):
