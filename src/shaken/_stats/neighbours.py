@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from scipy.special import log_softmax
 
-from shaken._stats import Array
+from shaken._stats import Array, Product
 
 KINDS = ("nearest", "neighbours_vote", "discriminant")
 MOST_FEATURES = 4096  # a model with more goes without
@@ -59,24 +59,22 @@ class Neighbours:
         parts = [folds[kept] != fold for fold in np.unique(folds)]
         return of(np.arange(len(kept))), list(map(of, parts))
 
-    def nearness(self, features: Array, shortlist: Array) -> Array:
+    def nearness(self, features: Array, shortlist: Array, product: Product = np.matmul) -> Array:
         """(images, shortlist, `KINDS`). Higher is nearer."""
-        parts = [
-            self._nearness(features[at : at + _ROWS_AT_ONCE], shortlist[at : at + _ROWS_AT_ONCE])
-            for at in range(0, len(features), _ROWS_AT_ONCE)
-        ]
+        batches = [slice(at, at + _ROWS_AT_ONCE) for at in range(0, len(features), _ROWS_AT_ONCE)]
+        parts = [self._nearness(features[rows], shortlist[rows], product) for rows in batches]
         return np.concatenate(parts, dtype=np.float32)
 
-    def _nearness(self, features: Array, shortlist: Array) -> Array:
-        directions = _directions((np.nan_to_num(features) - self._centre) @ self._projection)
-        cosines = directions @ self._bank.T
+    def _nearness(self, features: Array, shortlist: Array, product: Product) -> Array:
+        directions = _directions(product(np.nan_to_num(features) - self._centre, self._projection))
+        cosines = product(directions, self._bank.T)
         nearest = -np.log(1.001 - np.maximum.reduceat(cosines, self._starts, 1).clip(max=1))
         # Weighed by their lead over the first that has no vote, so that float noise moves none far.
         voters = min(_VOTERS, len(self._bank) - 1)
         edge = -np.partition(-cosines, voters, 1)[:, voters, None]
         leads = np.add.reduceat((cosines - edge).clip(0), self._starts, 1)
         votes = voters * leads / (leads.sum(1, keepdims=True) + 1e-3)
-        discriminant = log_softmax(directions @ self._weights + self._biases, 1)
+        discriminant = log_softmax(product(directions, self._weights) + self._biases, 1)
 
         place = np.searchsorted(self._classes, shortlist).clip(max=len(self._classes) - 1)
         known = self._classes[place] == shortlist

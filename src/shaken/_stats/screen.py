@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shaken._stats import Array
+from shaken._stats import Array, Product
 from shaken._stats.drift import LOOKS
 from shaken._stats.ranking import tally
 
@@ -41,12 +41,13 @@ class Screen:
     def __init__(self, layers: Sequence[str], arrays: Mapping[str, Array]) -> None:
         self.layers, self.arrays = tuple(layers), dict(arrays)
 
-    def __call__(self, traits: Array) -> Screened:
+    def __call__(self, traits: Array, product: Product = np.matmul) -> Screened:
         arrays, traits = self.arrays, _finite(traits)
-        strangeness = (_distances(arrays, traits).mean(0) - arrays["middle"]) / arrays["spread"]
+        distances = _distances(arrays, traits, product).mean(0)
+        strangeness = (distances - arrays["middle"]) / arrays["spread"]
         foreign = _overall(strangeness) > arrays["limit"]
         if "example_weights" in arrays:
-            likeness = np.hstack([traits, strangeness]) @ arrays["example_weights"]
+            likeness = product(np.hstack([traits, strangeness]), arrays["example_weights"])
             foreign |= likeness > arrays["example_limit"]
         return _screened(traits, strangeness, foreign)
 
@@ -69,12 +70,12 @@ def _by_layer(widths: Array, traits: Array) -> list[Array]:
     return np.split(traits, np.cumsum(widths)[:-1], 1)
 
 
-def _distances(arrays: Mapping[str, Array], traits: Array) -> Array:
+def _distances(arrays: Mapping[str, Array], traits: Array, product: Product = np.matmul) -> Array:
     """The logarithms of squared Mahalanobis distances: (folds, images, layers)."""
     found = []
     for at, values in enumerate(_by_layer(arrays["widths"], traits)):
         scaled = (values - arrays[f"{at}/centre"]) / arrays[f"{at}/deviation"]
-        along = np.square(scaled @ arrays[f"{at}/axes"])
+        along = np.square(product(scaled, arrays[f"{at}/axes"]))
         across = (np.square(scaled).sum(2) - along.sum(2)).clip(0)
         found.append((along / arrays[f"{at}/along"]).sum(2) + across / arrays[f"{at}/across"])
     return np.log(np.stack(found, 2, dtype=np.float64) + 1e-3)

@@ -62,6 +62,13 @@ def _glance_name(cell: Cell) -> str:
     return f"{cell.name}/glance"
 
 
+def _product(one: Array, other: Array) -> Array:
+    """In torch's threads. NumPy's own would go on spinning, and slow the next pass down."""
+    kind = np.result_type(one, other)
+    first, second = (torch.from_numpy(np.require(each, kind, "W")) for each in (one, other))
+    return (first @ second).numpy()
+
+
 def _see_clean(
     engine: Engine,
     block: Block,
@@ -191,10 +198,10 @@ class Decide(Reducer):
             outputs = _see_clean(engine, block, state, self.procedure.shortlist, self.taps)
             if self.neighbours is not None:
                 features = outputs[FEATURES].cpu().numpy()
-                state[_NEARNESS] = self.neighbours.nearness(features, state[_SHORTLIST])
+                state[_NEARNESS] = self.neighbours.nearness(features, state[_SHORTLIST], _product)
             if self.screen is not None:
                 traits = traits_of(block.pixels, outputs, self.screen.layers)
-                screened = self.screen(torch.cat(traits, 1).numpy())
+                screened = self.screen(torch.cat(traits, 1).numpy(), _product)
                 state[_SIGNS], state[_FOREIGN] = screened.signs, screened.foreign
             yield 0.0
         rows, stages = np.arange(len(block)), self.procedure.stages
