@@ -9,7 +9,7 @@ import numpy as np
 from shaken._data.folder import read_folder
 from shaken._data.images import UNLABELLED, Images, Labels, Split, is_split
 from shaken._data.lists import TABLE_SUFFIXES, open_list
-from shaken._data.table import label_from_table, locate, read_column
+from shaken._data.table import label_from_table, locate, read_column, without_other_splits
 from shaken._errors import ShakenError, warn
 from shaken._store.manifest import MANIFEST
 from shaken._store.tables import LABEL_COLUMNS
@@ -45,11 +45,8 @@ def labelled_beside(
             continue
         own = None if images.splits else split
         cells, offered, others = read_column(root / file, LABEL_COLUMNS, own)
-        if images.splits and not prefix:  # it covers the other splits too
-            chosen = images.ids[0].partition("/")[0]
-            cells = {
-                k: v for k, v in cells.items() if k.partition("/")[0] not in {*splits} - {chosen}
-            }
+        if not prefix:
+            cells = without_other_splits(cells, images)
         ids = [images.ids[row].removeprefix(prefix) for row in rows]
         labels[np.array(rows)[locate(ids, list(cells), root / file)]] = [
             label or str(UNLABELLED) for label in cells.values()

@@ -9,7 +9,7 @@ import numpy as np
 from shaken._data.annotations import Annotations
 from shaken._errors import ShakenError, listed, warn
 from shaken._stats import Array
-from shaken._store.boxes import Box, Detection, read_detections
+from shaken._store.boxes import Box, Detection
 from shaken._store.tables import image_key
 
 _ROWS_AT_ONCE = 512
@@ -25,8 +25,7 @@ class Vocabulary:
 
 
 class Detections:
-    def __init__(self, path: Path, known: Vocabulary) -> None:
-        results = read_detections(path)
+    def __init__(self, path: Path, results: list[Detection], known: Vocabulary) -> None:
         if not results:
             raise ShakenError(f"{path} holds no results. Lower the detector's own threshold.")
         self.categories = _categories(path, results, known)

@@ -43,7 +43,7 @@ class Labels:
     def of(cls, values: Any, names: Sequence[str] | None = None) -> "Labels":
         """From one name or number an image. `names` says what the numbers stand for."""
         array = _one_value_an_image(np.asarray(values))
-        withheld = array.astype(str) == str(UNLABELLED)
+        withheld = array == (UNLABELLED if array.dtype.kind in "iu" else str(UNLABELLED))
         if names is None and withheld.any() and _are_signs(array):
             array = array.astype(str)
         elif withheld.any():

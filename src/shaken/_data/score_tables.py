@@ -77,7 +77,8 @@ def open_score_table(
 
 
 def _boxes_in(path: Path) -> list[Box]:
-    return Detections(path, Vocabulary()).boxes() if read_detections(path) else []
+    results = read_detections(path)
+    return Detections(path, results, Vocabulary()).boxes() if results else []
 
 
 def _from_results(path: Path, classes: Names | None, known: Vocabulary) -> ScoreStream:
@@ -85,7 +86,7 @@ def _from_results(path: Path, classes: Names | None, known: Vocabulary) -> Score
         names = {str(at): name for at, name in enumerate(parse_class_names(classes))}
         annotations = known.annotations and replace(known.annotations, ids_are_positions=False)
         known = replace(known, categories=names, annotations=annotations)
-    found = Detections(path, known)
+    found = Detections(path, read_detections(path), known)
     stream = checked_stream(str(path), (found.classes, found.chunks()), None)
     return replace(stream, boxes=found.boxes, categories=found.categories)
 

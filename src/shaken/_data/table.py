@@ -41,19 +41,18 @@ def label_from_table(
 ) -> Images:
     """Those of `images` that the table labels."""
     labels, splits = _read_labels(path, split)
-    if images.splits:
-        # The table may cover the other splits too.
-        labels = {
-            name: label
-            for name, label in labels.items()
-            if (top := name.partition("/")[0]) not in images.splits
-            or images.ids[0].startswith(top + "/")
-        }
+    labels = without_other_splits(labels, images)
     rows = locate(images.ids, list(labels), path)
     if len(rows) < len(images) and not splits and not is_one_split:
         warn(f"{len(images) - len(rows)} images have no row in {path} and are left out.")
     labelled = replace(images.take(rows), labels=_labels(path, labels))
     return replace(labelled.take(np.argsort(rows)), splits=images.splits or splits)
+
+
+def without_other_splits(labels: dict[str, str], images: Images) -> dict[str, str]:
+    """A table may also cover the splits that `images` were not taken from."""
+    others = set(images.splits) - {images.ids[0].partition("/")[0]}
+    return {name: label for name, label in labels.items() if name.partition("/")[0] not in others}
 
 
 def _read_labels(path: Path, split: Split) -> tuple[dict[str, str], tuple[str, ...]]:

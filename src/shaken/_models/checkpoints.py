@@ -33,7 +33,6 @@ class Checkpoint:
     name: str
     tensors: State  # wherever they lie in it, by their keys joined with dots
     class_names: list[str] | None = None
-    key: str | None = None  # the user's choice among several sets of weights
 
     def choose(self, prefixes: list[str]) -> str:
         """Among whole sets: the averaged one, as timm takes, or else the one with a usual key."""
@@ -72,7 +71,7 @@ def read_checkpoint(source: Path | Mapping[str, Any]) -> Checkpoint:
     if not tensors:
         under = "" if key is None else f" under {key!r}"
         raise ShakenError(f"{name} holds no state dict{under}. Save model.state_dict().")
-    return Checkpoint(name, tensors, _class_names(entries), key)
+    return Checkpoint(name, tensors, _class_names(entries))
 
 
 def with_plain_key(path: str) -> str:

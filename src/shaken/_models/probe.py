@@ -190,10 +190,11 @@ def probe(loaded: Loaded, sample: Mapping[str, Picture], labelled: int | None = 
         return normalise(rows, preprocess).to(dtype).contiguous().clone()
 
     count = labelled if loaded.classes is None else len(loaded.classes)
-    with torch.inference_mode():
-        part = choose_part(module(fresh(example)), loaded.scores_from, count)
     inputs = fresh(example)
-    scores = answer(inputs)
+    with torch.inference_mode():
+        whole = module(inputs)
+        part = choose_part(whole, loaded.scores_from, count)
+        scores = scores_of(whole, loaded.classes, part).clone()
     _check(scores, answer(fresh(example)), answer(fresh(example[:1])), len(example), dtype)
     writes_into_input = not torch.equal(inputs, fresh(example))
     if writes_into_input:

@@ -1,7 +1,7 @@
 """A stored gate and its model -> a running gate. Any other model is refused."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -46,12 +46,15 @@ def start_gate(
 ) -> RunningGate:
     identity, record = stored.manifest.identity, stored.manifest.record
     probed = _probed(stored.manifest, _loaded(stored.manifest, model, options), options)
-    _require_same_model(identity, probed)
     shaken = [name for setting in record.settings for name in setting.parameters]
-    probed = replace(probed, stored_names=dict(zip(_today(shaken, probed), shaken, strict=True)))
+    today = _today(shaken, probed, probed.module.state_dict())
+    probed = replace(probed, stored_names=dict(zip(today, shaken, strict=True)))
+    _require_same_model(identity, probed)
     settings = [_setting(each, noise, probed) for each in record.settings]
     near, layers = stored.arrays_of(NEIGHBOURS), record.summary.screened_layers
-    screen = None if layers is None else Screen(_today(layers, probed), stored.arrays_of(SCREEN))
+    screen = None
+    if layers is not None:
+        screen = Screen(_today(layers, probed, probed.taps), stored.arrays_of(SCREEN))
     decide = Decide(record.procedure, settings, Neighbours(near) if near else None, screen)
     if hidden := decide.taps and decide.taps - probed.taps.keys():
         raise ShakenError(
@@ -62,10 +65,10 @@ def start_gate(
     return RunningGate(stored, engine, decide)
 
 
-def _today(names: Sequence[str], probed: Probed) -> tuple[str, ...]:
+def _today(names: Sequence[str], probed: Probed, current: Iterable[str]) -> tuple[str, ...]:
     """Stored names of parameters or taps, as the model's library spells them now."""
     spelt = speller(probed.module)
-    own = {spelt(name): name for name in (*probed.module.state_dict(), *probed.taps)}
+    own = {spelt(name): name for name in current}
     return tuple(own.get(spelt(name), name) for name in names)
 
 
@@ -163,7 +166,8 @@ def _preprocess(stored: Preprocessing, loaded: Loaded, options: ModelOptions) ->
 
 def _setting(stored: GateSetting, own: Noises | None, probed: Probed) -> Setting:
     noise = find_noise(stored.noise, own, FIXED_VIEWS)
-    reach = Reach(stored.layers, _today(stored.parameters, probed), stored.inputs_of)
+    parameters = _today(stored.parameters, probed, probed.stored_names)
+    reach = Reach(stored.layers, parameters, stored.inputs_of)
     setting = Setting(noise, stored.sigma, reach)
     same = setting.key == stored.key
     if stored.response is not None and stored.response.rows:
