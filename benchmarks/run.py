@@ -1,23 +1,31 @@
-"""Time shaken beside the plain loop, the floor and its peers. Run nothing else meanwhile."""
+"""Time shaken beside bare passes, plain loops and its peers. Run nothing else meanwhile."""
 
 import argparse
 import importlib.util
 import multiprocessing
 import os
+import re
+import shutil
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 import loops
 import small
 import torch
 
 import shaken
-from shaken._engine.hardware import has_fast_bf16
+
+CPU_IMAGES, GPU_IMAGES = {"resnet-18": 128, "resnet-50": 64, "vit-b": 32}, 4096
 
 
 def alone(function, *arguments, **keywords):
-    """shaken is timed with the allocator tuned, as the command runs; the baselines are not."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    """In a fresh process, so that no timing gains from another's caches or settings."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["loops"])
+    with ProcessPoolExecutor(1, context) as process:
         return process.submit(function, *arguments, **keywords).result()
 
 
@@ -25,41 +33,81 @@ def show(text):
     print(text, flush=True)
 
 
-def networks(given):
-    show("Passes a second. 'ours' is a whole audit of 10 draws.")
-    for name in given.models:
-        model, light = loops.MODELS[name], name == "resnet-18"
-        images, draws = (256, 10) if light else (given.images, 2)
-        for dtype in ["fp32"] + ["bf16"] * has_fast_bf16(torch.device("cpu")):
-            after = alone(loops.floor, model, given.data, dtype, 8)
-            for noise in ("weights", "pixels"):
-                plain = alone(loops.plain, model, given.data, noise, draws)
-                ours = alone(loops.ours, model, given.data, noise, images, dtype)
-                # A shared machine's speed drifts, so the floor is taken on both sides.
-                before, after = after, alone(loops.floor, model, given.data, dtype, 8)
-                floor = (before + after) / 2
-                show(
-                    f"{name}, {noise}, {dtype}, {images} images: plain {plain:.1f}, floor "
-                    f"{floor:.1f}, ours {ours:.1f}: {ours / plain:.2f}× plain, {floor / ours:.2f}× "
-                    "the floor's time"
-                )
+def against(given, title, ours, floor):
+    """A shared machine's speed drifts, so the floor is taken on both sides of each repeat."""
+    floors, rates = [floor()], []
+    for _ in range(given.repeats):
+        rates.append(ours())
+        floors.append(floor())
+    ratios = sorted((floors[at] + floors[at + 1]) / 2 / rate for at, rate in enumerate(rates))
+    show(
+        f"{title}: bare {median(floors):,.1f}, ours {median(rates):,.1f}: {median(ratios):.2f}× "
+        f"the time of bare passes ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    )
+    return median(rates)
+
+
+def triaging(given, model, images, device):
+    folder = Path(given.scratch, f"{model}-{device}")
+    alone(loops.make_gate, model, given.data, folder, device)
+    return partial(alone, loops.triage, model, given.data, folder, images)
+
+
+def cpu(given):
+    runtimes = ["eager", "ONNX Runtime"] + ["torch.compile"] * bool(shutil.which("g++"))
+    for model in given.models:
+        images = given.images or CPU_IMAGES[model]
+        floors = {
+            r: partial(alone, loops.bare, model, given.data, r, "fp32", "cpu") for r in runtimes
+        }
+        rates = {runtime: floor() for runtime, floor in floors.items()}
+        rates |= {
+            f"plain loop, {n}": alone(loops.plain, model, given.data, n)
+            for n in ("pixels", "weights")
+        }
+        show(f"{model}, {images} images; " + "; ".join(f"{k} {v:.1f}" for k, v in rates.items()))
+        fastest = max(runtimes, key=rates.get)
+        for noise in loops.SIGMAS:
+            runtime = "eager" if noise == "weights" else fastest
+            ours = partial(alone, loops.audit, model, given.data, noise, images, "fp32", "cpu")
+            against(given, f"  {noise}, against {runtime}", ours, floors[runtime])
+        ours = triaging(given, model, 2 * images, "cpu")
+        against(given, f"  triage of {2 * images}, against {fastest}", ours, floors[fastest])
+
+
+def gpu(given):
+    if not torch.cuda.is_available():
+        show("There is no GPU to time.")
+        return
+    images = given.images or GPU_IMAGES
+    for model in given.models:
+        show(f"{model}, {images} images, on {alone(torch.cuda.get_device_name)}")
+        floor = partial(alone, loops.bare, model, given.data, "eager", device="cuda", seconds=0.5)
+        for noise in loops.SIGMAS:
+            ours = partial(alone, loops.audit, model, given.data, noise, images, "bf16", "cuda")
+            rate = against(given, f"  {noise}, bf16", ours, partial(floor, "bf16"))
+            if noise != "views":
+                loop = partial(alone, loops.competent, model, given.data, noise, images)
+                theirs = median(loop() for _ in range(given.repeats))
+                show(f"    a competent loop {theirs:,.1f}: ours is {rate / theirs:.2f}× as fast")
+        against(
+            given, "  triage, fp32", triaging(given, model, images, "cuda"), partial(floor, "fp32")
+        )
 
 
 def heads(given):
-    for name in given.models:
-        model = loops.MODELS[name]
-        plain = alone(loops.plain, model, given.data, "weights", 2, head=True)
-        ours = alone(loops.ours, model, given.data, "weights", 256, "fp32", head=True)
-        show(f"{name}, head, 256 images: plain {plain:.1f}, ours {ours:.0f}: {ours / plain:.1f}×")
+    for model in given.models:
+        plain = alone(loops.plain, model, given.data, "weights", head=True)
+        ours = alone(loops.audit, model, given.data, "weights", 128, "fp32", "cpu", head=True)
+        show(f"{model}, head, 128 images: plain {plain:.1f}, ours {ours:.0f}: {ours / plain:.1f}×")
 
 
 def peer(given):
     if importlib.util.find_spec("laplace") is None:
         show("For the peer's timing, run: pip install laplace-torch")
         return
-    model = loops.MODELS["resnet-18"]
-    theirs = alone(loops.laplace, model, given.data, loops.DRAWS)
-    ours = alone(loops.ours, model, given.data, "weights", 128, "fp32")
+    theirs = alone(loops.laplace, "resnet-18", given.data)
+    ours = alone(loops.audit, "resnet-18", given.data, "weights", 128, "fp32", "cpu")
     show(f"resnet-18: laplace-torch {theirs:.1f}, ours {ours:.1f}: {ours / theirs:.2f}×")
 
 
@@ -69,18 +117,9 @@ def grid(given):
     show(f"linear, the whole grid: plain {plain:.2f} s, ours {ours:.2f} s: {plain / ours:.1f}×")
 
 
-def cct(given):
-    folder = given.work / "cct-2"
-    return shaken.train("cct-2", given.data / "cifar10", out=folder, keep_checkpoints=True).folder
-
-
-def scaling(given):
-    model = cct(given)
-    few, many = (alone(small.scaling, model, given.data, images) for images in (500, 5000))
-    show(
-        f"cct-2, 500 and 5,000 images: {few[0]:.1f} and {many[0]:.1f} s ({many[0] / few[0]:.1f}×), "
-        f"{few[1]:.0f} and {many[1]:.0f} MB ({many[1] / few[1] - 1:+.0%})"
-    )
+def memory(given):
+    few, many = (alone(small.peak_of_an_audit, given.data, images) for images in (384, 3840))
+    show(f"resnet-18, 384 and 3,840 images: {few:.0f} and {many:.0f} MB ({many / few - 1:+.0%})")
 
 
 def knee(given):
@@ -88,40 +127,55 @@ def knee(given):
     show(f"knee, rows a second: kneed {theirs:,.0f}, ours {ours:,.0f}: {ours / theirs:.0f}×")
 
 
-def gate(given):
-    folder = given.work / "timed-best-gate"
-    shaken.calibrate(cct(given), given.data / "cifar10", out=folder, max_error=0.05, answer="best")
-    median, mean, slow, bare, before, peak = alone(small.latency, folder, given.data)
-    show(
-        f"cct-2's gate, one image: median {median:.1f} ms, mean {mean:.1f}, 99th percentile "
-        f"{slow:.1f}; a bare pass {bare:.1f}; {before:.0f} MB before loading it, {peak:.0f} at the "
-        "peak"
-    )
+def service(given):
+    folder = given.work / "resnet-18-gate"
+    asked = {
+        "max_error": 0.2,
+        "answer": "best",
+        "fit_share": 0.6,
+        "score": "pooled",
+        "progress": False,
+    }
+    if not (folder / "report.html").exists():
+        alone(shaken.calibrate, small.TRAINED, given.data / "imagenet-500", out=folder, **asked)
+    for _ in range(given.repeats):
+        show(alone(small.latency, folder, given.data))
 
 
 def rounding(given):
-    for name, model, data, images, noise in [
-        ("cct-2", cct(given), "cifar10", 500, "weights-relative:0.1"),
-        ("resnet-18", loops.MODELS["resnet-18"], "imagenet-500", 100, "weights-relative:0.05"),
-    ]:
-        changed, flips = alone(small.bf16_changes, model, given.data / data, images, noise)
-        show(
-            f"{name}, {noise}: bf16 changes {changed:.1%} of {2 * images} votes; the noise flips "
-            f"{flips:.1%}"
-        )
+    noise = "weights-relative:0.05"
+    changed, flips = alone(small.bf16_changes, given.data / "imagenet-500", 100, noise)
+    show(
+        f"resnet-18, {noise}: bf16 changes {changed:.1%} of 200 votes; the noise flips {flips:.1%}"
+    )
 
 
-CASES = {f.__name__: f for f in (networks, heads, peer, grid, scaling, knee, gate, rounding)}
+def processor():
+    described = Path("/proc/cpuinfo")
+    found = (
+        re.findall(r"(?:model name|cpu family|model)\s*: (.*)", described.read_text())
+        if described.exists()
+        else []
+    )
+    return " ".join(found[:3]) or "an unnamed processor"
+
+
+CASES = {f.__name__: f for f in (cpu, gpu, service, memory, heads, peer, grid, knee, rounding)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--models", nargs="+", choices=loops.MODELS, default=list(loops.MODELS))
-    parser.add_argument("--images", type=int, default=256, help="for ViT and ConvNeXt")
+    parser.add_argument("--images", type=int, help="of an audit; the photographs repeat")
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--data", type=Path, default=os.environ.get("SHAKEN_DATA", "data"))
     parser.add_argument("--work", type=Path, default=Path("runs/studies/small/work"))
     given = parser.parse_args()
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the plain loop is a CPU's
-    show(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
-    for case in given.cases:
-        CASES[case](given)
+    # Where the fork server finds `loops`.
+    paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    show(f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    show("Rates are passes a second.")
+    with tempfile.TemporaryDirectory() as given.scratch:
+        for case in given.cases:
+            CASES[case](given)

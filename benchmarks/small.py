@@ -1,23 +1,25 @@
-"""Timings that need no pretrained model. Each runs in a process of its own."""
+"""Timings other than those of whole audits. Each runs in a process of its own."""
 
 import re
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
 from kneed import KneeLocator
-from loops import BATCH, DRAWS, plain_votes
+from loops import BATCH, DRAWS, classifier, photos, plain_votes
+from PIL import Image
 from scipy import stats
 from scipy.special import softmax
 
 import shaken
-from shaken._data.images import Split
 from shaken._data.open import open_images
 
 warnings.simplefilter("ignore")  # collapse and flat rows are expected here
 
+TRAINED = "timm:resnet18.a1_in1k"
 SIGMAS = (0.1, 0.5, 1, 10)
 
 
@@ -62,12 +64,11 @@ def grid_ours(model, data):
     return best_of(3, lambda: shaken.audit(model, Path(data, "mnist"), **asked).to_dict())
 
 
-def scaling(model, data, images):
-    """Seconds and peak megabytes."""
+def peak_of_an_audit(data, images):
     shaken.tune_allocator()
-    asked = {"noise": ["weights-relative:0.1", "pixels:0.05"], "progress": False, "dtype": "fp32"}
-    seconds = best_of(1, lambda: shaken.audit(model, Path(data, "cifar10"), limit=images, **asked))
-    return seconds, peak_megabytes()
+    asked = {"noise": "pixels:0.05", "draws": 1, "progress": False, "device": "cpu"}
+    shaken.audit(classifier("resnet-18"), photos(data, images), **asked)
+    return peak_megabytes()
 
 
 def knees():
@@ -81,22 +82,37 @@ def knees():
     return len(rows) / best_of(1, theirs), len(rows) / best_of(3, lambda: shaken.knee(rows))
 
 
-def latency(gate, data):
-    """Milliseconds for one image (median, mean, 99th percentile, bare pass), and megabytes."""
+@torch.no_grad()
+def latency(folder, data):
+    """Each decoded photograph alone through a gate, and a bare pass of the model as loaded."""
     shaken.tune_allocator()
-    images = open_images(Path(data, "cifar10"), split=Split("train"), limit=500)
-    pictures, before = images.readable(range(len(images))), peak_megabytes()
-    loaded = shaken.load(gate)
-    times = 1000 * np.array([best_of(1, lambda one=one: loaded(one)) for one in pictures])
-    module, batch = loaded.running.engine.probed.module, torch.zeros(1, 3, 32, 32)
-    bare = 1000 * np.median([best_of(1, lambda: module(batch)) for _ in range(200)])
-    return np.median(times), times.mean(), np.percentile(times, 99), bare, before, peak_megabytes()
+    pictures = [Image.open(path).convert("RGB") for path in photos(data, 128)]
+    gate, module = shaken.load(folder), shaken.Classifier(TRAINED).module.eval()
+    batch, times, passes, bare = torch.zeros(1, 3, 224, 224), [], [], []
+    first = best_of(1, lambda: gate(pictures[0]))
+    for at, picture in enumerate(pictures):
+        times.append(best_of(1, lambda one=picture: passes.append(gate(one)[0].passes)))
+        if at % 16 == 15:
+            bare += [best_of(1, lambda: module(batch)) for _ in range(5)]
+    unit, passes = np.median(bare), np.array(passes)
+    ratios = np.array(times) / unit
+    by_passes = {
+        int(n): f"{np.median(ratios[passes == n]):.2f}× ({sum(passes == n)})"
+        for n in np.unique(passes)
+    }
+    with ThreadPoolExecutor(8) as callers:
+        together = best_of(1, lambda: list(callers.map(gate, pictures)))
+    return (
+        f"one image through a gate, in bare passes of {1000 * unit:.1f} ms: median "
+        f"{np.median(ratios):.2f}, 99th percentile {np.percentile(ratios, 99):.2f}; by its passes "
+        f"{by_passes}; eight callers {sum(times) / together:.2f}× as fast; first call {first:.1f} s"
+    )
 
 
-def bf16_changes(model, data, images, noise):
+def bf16_changes(data, images, noise):
     """The share of votes that differ between fp32 and bf16, and what the noise itself flips."""
     runs = [
-        shaken.audit(model, data, noise=noise, limit=images, draws=2, dtype=dtype, progress=False)
+        shaken.audit(TRAINED, data, noise=noise, limit=images, draws=2, dtype=dtype, progress=False)
         for dtype in ("fp32", "bf16")
     ]
     return float((runs[0].votes != runs[1].votes).mean()), runs[0].results[0]["flips"]

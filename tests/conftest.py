@@ -17,6 +17,7 @@ import shaken
 from shaken._cli.commands import app
 from shaken._report import html
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # for the tests that import ONNX Runtime themselves
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
@@ -25,11 +26,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_runtest_setup(item):
+    if "gpu" in item.keywords and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """CI has the data and the browser, so there a skip is a failure. It has no GPU."""
     report = yield
-    if report.skipped and os.environ.get("SHAKEN_NO_SKIPS") and "cuda" not in item.name:
+    if report.skipped and os.environ.get("SHAKEN_NO_SKIPS") and "gpu" not in item.keywords:
         report.outcome, report.longrepr = "failed", f"Skipped in CI: {report.longrepr}"
     return report
 

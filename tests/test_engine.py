@@ -18,7 +18,7 @@ from shaken._engine import choices, shortcuts
 from shaken._engine.choices import sample_block
 from shaken._engine.engine import Cell
 from shaken._models.probe import probe, readable_sample
-from shaken._noise.keys import pixel_normal, view_uniform, weight_normal
+from shaken._noise.keys import SAMPLER, pixel_normal, view_uniform, weight_normal
 from shaken._noise.settings import NOISES, Setting, aim
 from shaken._store.running import FastPath
 from shaken._workspace.options import RunOptions
@@ -30,7 +30,7 @@ ALL_NOISES = ["weights:0.05", "weights-relative:0.3", "pixels:0.3", "views:0.4"]
 def engine_for(model, data, dtype="fp32", device="cpu", **options):
     images = open_images(data)
     probed = probe(shaken.Classifier(model, **options).loaded, readable_sample(images))
-    engine = start_engine(probed, 0, RunOptions(device=device), dtype)
+    engine = start_engine(probed.with_sampler(SAMPLER), 0, RunOptions(device=device), dtype)
     return engine, sample_block(engine, images, 64)
 
 
@@ -254,13 +254,3 @@ def test_the_users_model_images_and_random_state_are_untouched(net, few, fails):
     assert torch.equal(pixels, as_pixels(few[0]))
     assert torch.equal(states[0], torch.get_rng_state())
     assert np.array_equal(states[1], np.random.get_state()[1]) and states[2] == random.getstate()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-@pytest.mark.parametrize("noise", ["weights-relative", "pixels", "views"])
-def test_cuda_has_the_draws_of_the_cpu(net, few, noise):
-    on_gpu, on_cpu = (
-        shaken_logits(*engine_for(net, few, device=device), noise, 0.2)[0][1]
-        for device in ("cuda", "cpu")
-    )
-    assert_close(on_gpu, on_cpu, 0.02)

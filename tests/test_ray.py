@@ -48,6 +48,14 @@ def test_two_workers_give_the_votes_of_a_local_run(watched, digits_file, tmp_pat
     assert len(list(tmp_path.glob("*.pid"))) >= 2
 
 
+def test_a_worker_on_a_gpu_loads_the_model_once(watched, digits_file, tmp_path, monkeypatch):
+    """Ray only counts GPUs, so two that it is told of will do."""
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 2, "CPU": 2}')
+    found = shaken.audit(watched, digits_file, ray="local", **ASKED)  # in six blocks
+    assert np.array_equal(found.votes, shaken.audit(watched, digits_file, **ASKED).votes)
+    assert len(list(tmp_path.glob("*.pid"))) <= 2
+
+
 def test_gates_and_scores_are_the_same_on_ray(linear, digits_file):
     def results(**where):
         asked = {"max_error": 0.05, "score": "fusion:pixels:0.1"}

@@ -73,8 +73,13 @@ def test_a_released_gate_decides_as_it_did(model, name):
 
 
 def test_audits_give_the_released_figures(model):
-    stored, fresh = shaken.load("audit"), shaken.audit(model, NEW, **AUDIT)
+    stored = shaken.load("audit")
+    fresh = shaken.audit(model, NEW, like=stored, **AUDIT)  # which takes its sampler
     assert np.array_equal(fresh.votes, stored.votes)
+    # The first two settings shake weights, whose random values are new.
+    newer = shaken.audit(model, NEW, **AUDIT).votes
+    assert np.array_equal(newer[2:], stored.votes[2:])
+    assert (newer[:2] != stored.votes[:2]).any()
     assert_holds(stored.to_dict(), EXPECTED["audit"])
     other = shaken.audit(model, NEW, like=stored, seed=1)
     assert_holds(shaken.compare(fresh, other).to_dict(), EXPECTED["compare"], "compare")
@@ -100,8 +105,9 @@ def test_released_work_resumes_without_repeating_its_first_block(model, job):
     model.module.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     gate = shaken.load("gate-early-stopping", model=model)
     quiet = {"progress": False}
+    as_released = AUDIT | quiet | {"like": "audit"}
     run, name = {
-        "audit": (lambda out: shaken.audit(model, NEW, out=out, **AUDIT, **quiet), "audit"),
+        "audit": (lambda out: shaken.audit(model, NEW, out=out, **as_released), "audit"),
         "triage": (lambda out: shaken.triage(gate, NEW, out=out), "decisions.csv"),
         "predict": (
             lambda out: shaken.predict(model, NEW, out=out, views=3, **quiet),

@@ -24,8 +24,11 @@ def say(message: str, shown: bool) -> None:
 @contextmanager
 def progress_bar(title: str, total: int, shown: bool) -> Iterator[Callable[[float], None]]:
     """Yield a function that moves the bar on. A log file gets a line now and then instead."""
+    if not shown:
+        yield lambda steps: None
+        return
     console = Console(stderr=True)
-    live = shown and (console.is_terminal or console.is_jupyter)
+    live = console.is_terminal or console.is_jupyter
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
     bar = Progress(*columns, console=console, disable=not live, redirect_stdout=False)
     task = bar.add_task(title, total=total)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from shaken._data.images import Images, Picture, Pictures, check_size, is_split
+from shaken._data.images import Encoded, Images, Picture, Pictures, check_size, is_split
 from shaken._errors import explained
 
 
@@ -18,7 +18,7 @@ class _Unpacked:
 
     pictures: Pictures
 
-    def __getitem__(self, row: int) -> Picture:
+    def __getitem__(self, row: int) -> Picture | Encoded:
         return self.pictures[row]
 
 

@@ -32,10 +32,13 @@ def holds_an_image(path: Path) -> bool:
         return False
 
 
-def decode(file: Path | IO[bytes]) -> Picture:
+def decode(file: Path | IO[bytes], least_side: int = 0) -> Picture:
+    """With `least_side`, a JPEG may come at a half, a quarter or an eighth of its size."""
     try:
         with _opened(file) as image:
             _require_size(image.size)
+            if least_side:
+                _draft(image, least_side)
             image.load()
             return from_pil(image)
     except Image.DecompressionBombError:
@@ -44,6 +47,14 @@ def decode(file: Path | IO[bytes]) -> Picture:
         raise Unreadable("it is not in a known image format") from None
     except Exception as error:  # decoders raise many kinds
         raise Unreadable(cause(error)) from error
+
+
+def _draft(image: Image.Image, least_side: int) -> None:
+    """Only by a factor that divides both sides, so that the picture covers the same area."""
+    for factor in (8, 4, 2):
+        if all(side % factor == 0 and side >= factor * least_side for side in image.size):
+            image.draft(None, (image.width // factor, image.height // factor))
+            return
 
 
 def _require_size(size: tuple[int, int]) -> None:

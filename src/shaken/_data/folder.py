@@ -4,12 +4,21 @@ import os
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from shaken._data.decode import IMAGE_SUFFIXES, decode, holds_an_image
-from shaken._data.images import Images, Labels, Picture, Split, is_split, natural_order, split_word
+from shaken._data.images import (
+    Encoded,
+    Images,
+    Labels,
+    Split,
+    is_split,
+    natural_order,
+    split_word,
+)
 from shaken._errors import ShakenError, listed, warn
 from shaken._store.tables import image_key
 
@@ -25,8 +34,8 @@ class Files:
     root: Path
     paths: Sequence[str]
 
-    def __getitem__(self, row: int) -> Picture:
-        return decode(find_file(self.root, self.paths[row]))
+    def __getitem__(self, row: int) -> Encoded:
+        return partial(decode, find_file(self.root, self.paths[row]))
 
 
 def find_file(root: Path, name: str) -> Path:

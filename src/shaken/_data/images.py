@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -28,8 +28,16 @@ class Unreadable(Exception):
         return ShakenError(f"Can't read {image}: {self}. Mend or remove it, or drop --strict.")
 
 
+# A file that is yet to be decoded, which any thread may do. It takes the least side needed, or 0.
+Encoded = Callable[[int], Picture]
+
+
+def decoded(source: Picture | Encoded, least_side: int = 0) -> Picture:
+    return source(least_side) if callable(source) else source
+
+
 class Pictures(Protocol):
-    def __getitem__(self, row: int, /) -> Picture: ...
+    def __getitem__(self, row: int, /) -> Picture | Encoded: ...
 
 
 @dataclass(frozen=True)
@@ -124,6 +132,9 @@ class Images:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Picture:
+        return decoded(self.source(index))
+
+    def source(self, index: int) -> Picture | Encoded:
         return self.pictures[int(self.rows[index])]
 
     def take(self, indices: Rows) -> "Images":

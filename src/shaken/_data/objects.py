@@ -4,6 +4,7 @@ import io
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,17 @@ from torch.utils import data as torch_data
 from shaken._data.arrays import Stack, from_array, to_numpy
 from shaken._data.decode import decode, from_pil
 from shaken._data.download import class_names
-from shaken._data.images import Images, Labels, Picture, Split, Unreadable, check_size, sample_rows
+from shaken._data.images import (
+    Encoded,
+    Images,
+    Labels,
+    Picture,
+    Split,
+    Unreadable,
+    check_size,
+    decoded,
+    sample_rows,
+)
 from shaken._errors import ShakenError, cause, listed, warn
 from shaken._store.tables import LABEL_COLUMNS
 
@@ -76,13 +87,13 @@ def _unpack(item: Any) -> tuple[Any, Any]:
     return item, None
 
 
-def _picture(image: Any) -> Picture:
+def _source(image: Any) -> Picture | Encoded:
     if isinstance(image, Mapping):  # a Hugging Face image that is not decoded yet
-        return decode(io.BytesIO(image["bytes"]) if image.get("bytes") else Path(image["path"]))
+        image = image.get("bytes") or image["path"]
     if isinstance(image, _ENCODED):
-        return decode(io.BytesIO(image))
+        return partial(decode, io.BytesIO(image))
     if isinstance(image, str | os.PathLike):
-        return decode(Path(image))
+        return partial(decode, Path(image))
     return from_pil(image) if isinstance(image, Image.Image) else from_array(to_numpy(image))
 
 
@@ -90,9 +101,9 @@ def _picture(image: Any) -> Picture:
 class _Items:
     items: Any
 
-    def __getitem__(self, row: int) -> Picture:
+    def __getitem__(self, row: int) -> Picture | Encoded:
         try:
-            return _picture(_unpack(self.items[row])[0])
+            return _source(_unpack(self.items[row])[0])
         except OSError as error:
             raise Unreadable(cause(error)) from error
 
@@ -132,7 +143,7 @@ def _from_dataset(
 
 def _warn_if_random(dataset: Any, row: int) -> None:
     try:
-        reads = [_picture(_unpack(dataset[row])[0]) for _ in range(6)]
+        reads = [decoded(_source(_unpack(dataset[row])[0])) for _ in range(6)]
     except (OSError, Unreadable):
         return
     if not all(np.array_equal(reads[0], read) for read in reads):
@@ -183,7 +194,7 @@ def _from_stream(
 ) -> Images:
     pictures, values, size = [], [], 0
     for image, label in items:
-        pictures.append(_picture(image).copy())
+        pictures.append(decoded(_source(image)).copy())
         size += pictures[-1].nbytes
         check_size("A data set that can only be read in order", size)
         if label is not None:

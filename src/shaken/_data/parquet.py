@@ -6,6 +6,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,9 @@ from shaken._data.decode import decode
 from shaken._data.folder import find_file
 from shaken._data.images import (
     UNLABELLED,
+    Encoded,
     Images,
     Labels,
-    Picture,
     Split,
     Unreadable,
     check_size,
@@ -67,7 +68,7 @@ class _RowGroups:
                 self.groups.append((file, index))
                 self.starts.append(self.starts[-1] + group.num_rows)
 
-    def __getitem__(self, row: int) -> Picture:
+    def __getitem__(self, row: int) -> Encoded:
         group = bisect_right(self.starts, row) - 1
         file, index = self.groups[group]
         kept = self.kept
@@ -79,9 +80,9 @@ class _RowGroups:
             cell = cell.get("bytes") or cell.get("path")
         if cell is None:
             raise Unreadable("its cell is empty")
-        return decode(
-            find_file(file.parent, image_key(cell)) if isinstance(cell, str) else io.BytesIO(cell)
-        )
+        if isinstance(cell, str):
+            return partial(decode, find_file(file.parent, image_key(cell)))
+        return partial(decode, io.BytesIO(cell))
 
 
 def read_parquet_images(splits: dict[str, list[Path]], split: Split, labelled: bool) -> Images:

@@ -1,21 +1,30 @@
 """A block of images: decoded once, then shaken as often as needed."""
 
 import hashlib
-from collections.abc import Sequence
+import math
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shaken._data.images import Images, Picture, Rows, Unreadable
-from shaken._models.preprocess import Preprocess, resample, to_pixels
+from shaken._data.images import Encoded, Images, Picture, Rows, Unreadable, decoded
+from shaken._models.cutting import Cutter
+from shaken._models.preprocess import CPU, Preprocess, as_floats, resample, to_pixels
 
 # Views are cut from a copy no larger than this many inputs across, so photos don't fill memory.
 _MOST_DETAIL = 6
 _MOST_PIXEL_VALUES = 2**25  # in a block, at the model's input size
 _MOST_OTHER_BYTES = 2**27  # its pictures, and what the reducer keeps
 _MOST_ASPECT = 100  # for a user's function, which may scale a thin picture up to any size
+_LEAST_BYTES_FOR_THREADS, _MOST_BYTES_IN_THREADS = 2**16, 2**28  # of decoded pictures
 
 
 @dataclass(frozen=True)
@@ -25,7 +34,9 @@ class Block:
     hashes: NDArray[np.uint64]  # of `pixels`
     pictures: Sequence[Picture]  # to cut views from
     unreadable: dict[int, str]  # row -> reason
-    sizes: NDArray[np.int64]  # each upright image's own height and width
+    sizes: NDArray[np.int64]  # each upright image's height and width, as it was decoded
+    preprocess: Preprocess
+    fitted: Sequence[Picture] = ()  # what `pixels` was made of
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -34,11 +45,34 @@ class Block:
     def rows_read(self) -> int:
         return len(self.rows) + len(self.unreadable)
 
+    @cached_property
+    def cutter(self) -> Cutter:
+        return Cutter(self.preprocess, self.pictures, self.pixels.device)
+
     def take(self, indices: Rows) -> "Block":
         pictures = [self.pictures[index] for index in indices] if self.pictures else []
         pixels = self.pixels[torch.from_numpy(indices)]
         hashes, sizes = self.hashes[indices], self.sizes[indices]
-        return Block(self.rows[indices], pixels, hashes, pictures, {}, sizes)
+        return Block(self.rows[indices], pixels, hashes, pictures, {}, sizes, self.preprocess)
+
+    @classmethod
+    def joined(cls, blocks: Sequence["Block"]) -> "Block":
+        return cls(
+            np.concatenate([block.rows for block in blocks]),
+            torch.cat([block.pixels for block in blocks]),
+            np.concatenate([block.hashes for block in blocks]),
+            list(chain.from_iterable(block.pictures for block in blocks)),
+            {},
+            np.concatenate([block.sizes for block in blocks]),
+            blocks[0].preprocess,
+        )
+
+
+class _Read(NamedTuple):
+    fitted: Picture  # the model's view
+    digest: bytes
+    shape: tuple[int, ...]  # of the decoded picture
+    picture: Picture | None  # for views
 
 
 def read_block(
@@ -50,36 +84,88 @@ def read_block(
     strict: bool,
     only_shape: tuple[int, ...] | None = None,
     bytes_an_image: int = 0,
+    device: torch.device = CPU,
 ) -> Block:
     """As many of the first `rows` as fit its memory, and at least one."""
-    kept, fitted, pictures, sizes, unreadable = [], [], [], [], {}
+    kept, found, unreadable = [], [], {}
     values = other_bytes = 0
-    for row in rows:
-        try:
-            picture, seen = _read(images[row], preprocess, only_shape)
-        except Unreadable as error:
-            if strict:
-                raise error.stops(images.ids[row]) from error
-            unreadable[row] = str(error)
-            continue
-        kept.append(row)
-        fitted.append(seen)
-        sizes.append(picture.shape[:2])
-        if views:
-            pictures.append(_no_larger_than_needed(picture, preprocess))
-        values += seen.size
-        other_bytes += bytes_an_image + (pictures[-1].nbytes if views else 0)
-        if values >= _MOST_PIXEL_VALUES or other_bytes >= _MOST_OTHER_BYTES:
-            break
-    pixels = to_pixels(fitted, [images.ids[r] for r in kept]) if kept else torch.empty(0, 1, 1, 1)
-    digests = b"".join(
-        hashlib.sha256(one).digest()[:8] for one in pixels.permute(0, 2, 3, 1).numpy()
+    read = partial(_read, preprocess=preprocess, views=views, only_shape=only_shape)
+    most_threads = torch.get_num_threads() if preprocess.transform is None else 1
+    with closing(_in_order(read, (_source(images, row) for row in rows), most_threads)) as reads:
+        for row, one in zip(rows, reads, strict=True):
+            if isinstance(one, Unreadable):
+                if strict:
+                    raise one.stops(images.ids[row]) from one
+                unreadable[row] = str(one)
+                continue
+            kept.append(row)
+            found.append(one)
+            values += one.fitted.size
+            other_bytes += bytes_an_image + (0 if one.picture is None else one.picture.nbytes)
+            if values >= _MOST_PIXEL_VALUES or other_bytes >= _MOST_OTHER_BYTES:
+                break
+    fitted, names = [one.fitted for one in found], [images.ids[row] for row in kept]
+    return Block(
+        np.array(kept, np.int64),
+        to_pixels(fitted, names, device) if kept else torch.empty(0, 1, 1, 1),
+        np.frombuffer(b"".join(one.digest for one in found), "<u8"),
+        [one.picture for one in found if one.picture is not None],
+        unreadable,
+        np.array([one.shape[:2] for one in found]),
+        preprocess,
+        fitted,
     )
-    hashes = np.frombuffer(digests, "<u8")
-    return Block(np.array(kept, np.int64), pixels, hashes, pictures, unreadable, np.array(sizes))
+
+
+_Source = Picture | Encoded | Unreadable
+
+
+def _source(images: Images, row: int) -> _Source:
+    try:
+        return images.source(row)
+    except Unreadable as error:
+        return error
+
+
+def _in_order(
+    read: Callable[[_Source], _Read | Unreadable], sources: Iterable[_Source], most_threads: int
+) -> Generator[_Read | Unreadable, None, None]:
+    """In threads, from the first large picture on. A user's own code stays in this thread."""
+    sources, threads = iter(sources), 1
+    for source in sources:
+        yield (one := read(source))
+        size = 0 if isinstance(one, Unreadable) else max(math.prod(one.shape), one.fitted.size)
+        if size >= _LEAST_BYTES_FOR_THREADS:
+            threads = min(most_threads, _MOST_BYTES_IN_THREADS // size)
+        if threads > 1:
+            break
+    if threads > 1:
+        begun: deque[Future[_Read | Unreadable]] = deque()
+        with ThreadPoolExecutor(threads) as pool:
+            for source in sources:
+                # A data set may write its next picture into the same array.
+                own = source.copy() if isinstance(source, np.ndarray) else source
+                begun.append(pool.submit(read, own))
+                if len(begun) > 2 * threads:
+                    yield begun.popleft().result()
+            yield from (each.result() for each in begun)
 
 
 def _read(
+    source: _Source, preprocess: Preprocess, views: bool, only_shape: tuple[int, ...] | None
+) -> _Read | Unreadable:
+    if isinstance(source, Unreadable):
+        return source
+    try:
+        picture, seen = _fit(decoded(source, preprocess.least_side), preprocess, only_shape)
+    except Unreadable as error:
+        return error
+    digest = hashlib.sha256(as_floats(seen).data).digest()[:8]
+    for_views = _no_larger_than_needed(picture, preprocess) if views else None
+    return _Read(seen, digest, picture.shape, for_views)
+
+
+def _fit(
     picture: Picture, preprocess: Preprocess, only_shape: tuple[int, ...] | None
 ) -> tuple[Picture, Picture]:
     """The standardised picture, and the model's view of it."""

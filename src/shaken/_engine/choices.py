@@ -133,6 +133,8 @@ def _precision(
             return stay("the device has no fast bf16")
         if probed.multiplications < _LEAST_MULTIPLICATIONS_FOR_BF16 or not lightest:
             return stay("bf16 would save little")
+    elif not has_fast_bf16(exact.device):
+        warn("This device has no fast bf16, which may halve the speed. Leave out --dtype.")
     try:
         rounded = Engine(replace(exact.blueprint, dtype="bf16"), exact.device)
         coarse = rounded.clean(block)
@@ -159,17 +161,18 @@ def _precision(
 
 def _distance(logits: torch.Tensor, clean: torch.Tensor) -> float:
     """Of centred logits, since a shift of them all changes no vote."""
-    distance = float((logits - clean).double().var(1).mean().sqrt())
+    distance = float((logits - clean).cpu().double().var(1).mean().sqrt())
     return distance if np.isfinite(distance) else 1e30
 
 
 def seconds_a_pass(engine: Engine, block: Block, views: float) -> float:
     """For one image, from the second of two tries. `views` is the share that must be cut first."""
-    batch = block.take(np.arange(min(engine.batch_size, 512)) % len(block))
+    most = 2 if engine.probed.is_slow and engine.device.type == "cpu" else 512
+    batch = block.take(np.arange(min(engine.batch_size, most)) % len(block))
     engine.clean(batch).cpu()
     started = time.perf_counter()
     engine.clean(batch).cpu()
     passed = time.perf_counter()
-    for picture in batch.pictures if views else ():
-        engine.probed.preprocess.view(picture, Window(left=0.1))
+    if views and engine.device.type == "cpu":
+        batch.cutter(slice(None), [Window(left=0.1)] * len(batch))
     return (passed - started + views * (time.perf_counter() - passed)) / len(batch)

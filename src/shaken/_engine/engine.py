@@ -1,9 +1,9 @@
 """A block of images and a list of draws -> logits."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property
-from itertools import groupby
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from itertools import groupby, islice
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -17,16 +17,18 @@ from shaken._engine.shortcuts import Shortcuts, trial_inputs
 from shaken._engine.sizes import batch_size, draws_at_once
 from shaken._engine.sliding import Lattice, Slide
 from shaken._engine.stacking import Stack, why_not_stacked
+from shaken._engine.unshaken import Unshaken
 from shaken._errors import ShakenError
-from shaken._models.preprocess import Window, normalise, view_pixels
+from shaken._models.cutting import Cutter
+from shaken._models.devices import on_device
+from shaken._models.preprocess import Window
 from shaken._models.probe import Probed
-from shaken._models.taps import tapped
+from shaken._models.taps import Outputs
 from shaken._noise.draw import Change, Draw, Reach
 from shaken._noise.settings import Setting
 from shaken._store.running import FastPath
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-LOGITS = "logits"
 
 _Result = TypeVar("_Result")
 _Forward = Callable[[slice], torch.Tensor]  # some of a block's rows -> their logits
@@ -63,6 +65,7 @@ class Blueprint:
     seed: int
     dtype: str = "fp32"
     batch_size: int | None = None
+    exported: tuple[str, ...] | None = None  # if ONNX Runtime runs the clean weights: its taps
 
 
 class Engine:
@@ -73,17 +76,24 @@ class Engine:
         dtype = probed.dtype if blueprint.dtype == "fp32" else DTYPES[blueprint.dtype]
         self.network = Network(probed, blueprint.shortcuts, device, dtype)
         self.batch_size = blueprint.batch_size or batch_size(probed, device, dtype)
-        self._normals = Normals(blueprint.seed, self.network.clean, probed.stored_names, device)
+        self._normals = Normals(blueprint.seed, probed, device)
         self._cuts: dict[Reach, Cut | str] = {}
+        self._unshaken = Unshaken(self.network, probed, blueprint.exported)
 
     def __reduce__(self) -> tuple[object, ...]:
         """Another process builds its own working copy of the weights."""
         return Engine, (self.blueprint, self.device)
 
     @torch.inference_mode()
+    def expect(self, passes: float, taps: Collection[str] = (), alone: bool = False) -> None:
+        """Choose the runtime for so many passes with clean weights, in batches or `alone`."""
+        self._unshaken.choose_runtime(passes, taps, 1 if alone else self.batch_size)
+        self.blueprint = replace(self.blueprint, exported=self._unshaken.exported_taps)
+
+    @torch.inference_mode()
     def run(self, block: Block, cells: Sequence[Cell]) -> Answers:
         """Each cell with its logits: clean ones and σ = 0 first, the rest in the cheapest order."""
-        pixels = self._on_device(block.pixels)
+        pixels = on_device(block.pixels, self.device)
         still = [cell for cell in cells if cell.is_clean]
         groups = _grouped([cell for cell in cells if not cell.is_clean])
         for reach, group in groups or [(Reach(), [])]:
@@ -94,26 +104,28 @@ class Engine:
                 yield from ((cell, clean) for cell in still)
                 still = []
             changes = self._changes(block, pixels, reach, group)
-            if reach.parameters and not self._why_not_stacked:
-                yield from self._stacked(self._inputs(pixels), reach, changes, len(group))
-                continue
-            for cell, change in changes:
-                yield cell, self._logits(self._forward(cell, change, from_clean), len(block))
+            if reach == Reach():
+                yield from self._side_by_side(changes, len(block))
+            elif reach.parameters and not self._why_not_stacked:
+                yield from self._stacked(self.network.inputs_of(pixels), reach, changes, len(group))
+            else:
+                for cell, change in changes:
+                    yield cell, self._logits(self._forward(cell, change, from_clean), len(block))
 
     def clean(self, block: Block) -> torch.Tensor:
         return next(self.run(block, [Cell()]))[1]
 
     @torch.inference_mode()
-    def inspect(self, block: Block, cell: Cell, names: Collection[str]) -> dict[str, torch.Tensor]:
+    def inspect(self, block: Block, cell: Cell, names: Collection[str]) -> Outputs:
         """One pass's logits, and these of the outputs that `probed.taps` offers."""
-        pixels = self._on_device(block.pixels)
+        pixels = on_device(block.pixels, self.device)
         _, change = next(self._changes(block, pixels, cell.reach, [cell]))
         forward = self._forward(cell, change, self._from_clean_input(pixels, Reach()))
 
-        def outputs(rows: slice) -> dict[str, torch.Tensor]:
-            with tapped(self.network.module, {n: self.probed.taps[n] for n in names}) as seen:
-                logits = forward(rows).clone()
-            return seen | {LOGITS: logits}
+        def outputs(rows: slice) -> Outputs:
+            if cell.is_clean:
+                return self._unshaken(pixels[rows], names)
+            return self.network.tapping(partial(forward, rows), names)
 
         batches = self._in_batches(outputs, len(block))
         return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
@@ -123,17 +135,18 @@ class Engine:
         """The logits for one part of each picture."""
 
         def forward(rows: slice) -> torch.Tensor:
-            views = view_pixels(self.probed.preprocess, pictures[rows], windows[rows])
-            return self.network(self._inputs(views))
+            cutter = Cutter(self.probed.preprocess, pictures[rows], self.device)
+            return self._unshaken.logits(cutter(slice(None), windows[rows]))
 
-        self.network.load()
         return self._logits(forward, len(pictures))
 
     @torch.inference_mode()
     def slide(self, pixels: torch.Tensor, slide: Slide, sides: Sequence[int]) -> list[Lattice]:
         """The logits of each window of these sides, from one pass over pixels of any size."""
         self.network.load()
-        return slide.run(self.network.module, lambda: self.network(self._inputs(pixels)), sides)
+        return slide.run(
+            self.network.module, lambda: self.network(self.network.inputs_of(pixels)), sides
+        )
 
     @torch.inference_mode()
     def shown(self, block: Block, cell: Cell) -> torch.Tensor | None:
@@ -145,6 +158,8 @@ class Engine:
     def fast_paths(self, settings: Sequence[Setting]) -> list[FastPath]:
         """Which ones these settings run on, and why not on the others."""
         paths = list(self.blueprint.shortcuts.paths)
+        if self._unshaken.path is not None:
+            paths.append(self._unshaken.path)
         reaches = [reach for reach, _ in _grouped([Cell(s) for s in settings if s.sigma])]
         if any(reach.parameters for reach in reaches):
             paths.append(
@@ -168,7 +183,7 @@ class Engine:
                 self.probed,
                 pixels,
                 block.hashes,
-                block.pictures,
+                block.cutter,
                 self.network.clean,
                 self._normals.of(number, reach.parameters),
             )
@@ -184,7 +199,7 @@ class Engine:
 
         def from_shaken(rows: slice) -> torch.Tensor:
             assert shaken_pixels is not None
-            return self.network(self._inputs(shaken_pixels(rows)))
+            return self.network(self.network.inputs_of(shaken_pixels(rows)))
 
         start = from_clean() if shaken_pixels is None else from_shaken
         self.network.load(cell.reach.parameters, change.weight)
@@ -195,12 +210,27 @@ class Engine:
 
         return forward
 
+    def _side_by_side(self, changes: Iterator[tuple[Cell, Change]], images: int) -> Answers:
+        """Changes of the input alone. Those of a few images share a batch."""
+        while some := list(islice(changes, max(self.batch_size // max(images, 1), 1))):
+            shows = [change.pixels for _, change in some if change.pixels is not None]
+            show = shows[0]
+            if len(shows) > 1:
+                show = torch.cat([each(slice(None)) for each in shows]).__getitem__
+            logits = self._logits(partial(self._logits_of_shown, show), images * len(some))
+            yield from zip((cell for cell, _ in some), logits.split(images), strict=True)
+
+    def _logits_of_shown(self, show: _Forward, rows: slice) -> torch.Tensor:
+        return self._unshaken.logits(show(rows))
+
     def _from_clean_input(self, pixels: torch.Tensor, reach: Reach) -> Callable[[], _Forward]:
         """All that lies ahead of `reach` is computed just once, when it is first needed."""
 
         @cache
         def prepared() -> _Forward:
-            inputs, cut = self._inputs(pixels), self._cut(reach)
+            if reach == Reach():
+                return partial(self._logits_of_shown, pixels.__getitem__)
+            inputs, cut = self.network.inputs_of(pixels), self._cut(reach)
 
             def batch(rows: slice) -> torch.Tensor:
                 return inputs[rows].clone() if self.probed.writes_into_input else inputs[rows]
@@ -240,14 +270,6 @@ class Engine:
                 logits = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
                 yield from zip(waiting, logits, strict=True)
                 waiting = []
-
-    def _inputs(self, pixels: torch.Tensor) -> torch.Tensor:
-        return self.network.prepare(normalise(self._on_device(pixels), self.probed.preprocess))
-
-    def _on_device(self, pixels: torch.Tensor) -> torch.Tensor:
-        if self.device.type == "cuda" and pixels.is_cpu:
-            return pixels.pin_memory().to(self.device, non_blocking=True)
-        return pixels.to(self.device)
 
     def _logits(self, forward: _Forward, count: int) -> torch.Tensor:
         # Cloned as they come, since a model may reuse its output buffer.

@@ -10,8 +10,11 @@ import torch
 from torch import nn
 
 from shaken._engine.shortcuts import Shortcuts, failure_of, fastest_shortcuts, nudged, trial_inputs
+from shaken._models.devices import on_device, whole_fp32
+from shaken._models.preprocess import normalise
 from shaken._models.probe import Probed
 from shaken._models.structure import find_head
+from shaken._models.taps import LOGITS, Outputs, tapped
 from shaken._noise.draw import Change
 
 Shake = Callable[[str, torch.Tensor], object]  # writes the named parameter, shaken, into a tensor
@@ -21,7 +24,8 @@ class Network:
     def __init__(
         self, probed: Probed, shortcuts: Shortcuts, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.reading, self.dtype = probed.reading, dtype
+        self.reading, self.dtype, self.device = probed.reading, dtype, device
+        self._probed = probed
         self.layout = torch.channels_last if shortcuts.channels_last else torch.contiguous_format
         exact = torch.promote_types(probed.dtype, torch.float32)
         self.clean = {
@@ -54,6 +58,8 @@ class Network:
         """Put shaken values into the named parameters, and clean ones into all others."""
         shaken = set(names)
         self._changed |= shaken
+        if not self._changed:
+            return
 
         def value(name: str, out: torch.Tensor | None = None) -> torch.Tensor:
             """Noise is added at full precision, whatever the network runs in."""
@@ -94,8 +100,17 @@ class Network:
     def prepare(self, normalised: torch.Tensor) -> torch.Tensor:
         return normalised.to(self.dtype).contiguous(memory_format=self.layout)
 
+    def inputs_of(self, pixels: torch.Tensor) -> torch.Tensor:
+        return self.prepare(normalise(on_device(pixels, self.device), self._probed.preprocess))
+
+    def tapping(self, forward: Callable[[], torch.Tensor], taps: Collection[str]) -> Outputs:
+        with tapped(self.module, {name: self._probed.taps[name] for name in taps}) as seen:
+            logits = forward().clone()
+        return seen | {LOGITS: logits}
+
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
-        return self.reading.logits(self.module(inputs))
+        with whole_fp32(self.device):
+            return self.reading.logits(self.module(inputs))
 
 
 class _Fold:

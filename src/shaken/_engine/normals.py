@@ -1,10 +1,11 @@
 """The standard normal values behind weight noise: made once a draw, and kept while they fit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from shaken._models.probe import Probed
 from shaken._noise.keys import weight_normal
 
 _KEPT_ON_CPU = 2**29  # bytes
@@ -13,15 +14,9 @@ _LEAST_VALUES_FOR_THREADS = 2**20
 
 
 class Normals:
-    def __init__(
-        self,
-        seed: int,
-        like: dict[str, torch.Tensor],
-        keys: Mapping[str, str],
-        device: torch.device,
-    ) -> None:
-        """A parameter's key is its name, unless `keys` has another."""
-        self._seed, self._like, self._keys, self._device = seed, like, keys, device
+    def __init__(self, seed: int, probed: Probed, device: torch.device) -> None:
+        self._seed, self._probed, self._device = seed, probed, device
+        self._shapes = {name: weight.shape for name, weight in probed.module.named_parameters()}
         self._room = _KEPT_ON_CPU
         if device.type == "cuda":
             self._room = int(_KEPT_SHARE_OF_GPU * torch.cuda.mem_get_info(device)[0])
@@ -32,24 +27,24 @@ class Normals:
         """Valid until the next call."""
         found = {name: self._kept[draw, name] for name in names if (draw, name) in self._kept}
         missing = [name for name in names if name not in found]
-        size = sum(self._like[name].numel() for name in missing)
-        keep = 4 * size <= self._room
+        size = sum(self._shapes[name].numel() for name in missing)
+        keep, sampler = 4 * size <= self._room, self._probed.sampler
 
         @torch.inference_mode()  # each thread has its own mode
         def make(name: str) -> torch.Tensor:
             out = None if keep else self._reused.get(name)
             if out is None:
-                out = torch.empty(self._like[name].shape, dtype=torch.float32, device="cpu")
+                out = torch.empty(self._shapes[name], dtype=torch.float32, device=self._device)
                 if not keep:
                     self._reused[name] = out
-            key = self._keys.get(name, name)
-            return weight_normal(self._seed, draw, key, out).to(self._device)
+            key = self._probed.stored_names.get(name, name)
+            return weight_normal(self._seed, draw, key, out, sampler)
 
-        if size < _LEAST_VALUES_FOR_THREADS:
-            made = dict(zip(missing, map(make, missing), strict=True))
-        else:
+        if sampler == 1 and size >= _LEAST_VALUES_FOR_THREADS:  # its generator takes one core
             with ThreadPoolExecutor(torch.get_num_threads()) as threads:
                 made = dict(zip(missing, threads.map(make, missing), strict=True))
+        else:
+            made = {name: make(name) for name in missing}
         if keep:
             self._room -= 4 * size
             self._kept |= {(draw, name): values for name, values in made.items()}

@@ -137,9 +137,8 @@ def failure_of(trial: Callable[[], tuple[torch.Tensor, torch.Tensor]]) -> str | 
         found, expected = trial()
     except Exception as error:  # a model's own code may reject a fast path in any way
         return f"the model fails on it ({cause(error)})"
-    tolerance = 1e-4 if expected.is_cpu else 1e-2  # CUDA convolves in TF32
     if found.shape == expected.shape:
         distance = (found - expected).abs().max()
-        if distance <= tolerance * expected.abs().max():
+        if distance <= 1e-4 * expected.abs().max():
             return None
     return "it changed the answers in a trial"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shaken._data.images import Images
+from shaken._data.images import Images, Picture
 from shaken._engine.blocks import Block, read_block
 from shaken._engine.engine import Engine
 from shaken._errors import ShakenError, explained
@@ -45,6 +45,7 @@ class Work:
     share: float = 0.0
     finished: bool = False
     needs_a_check: bool = False  # it is from format 1, which knew a model by its weights alone
+    fitted: Sequence[Picture] = ()  # the model's view of `rows`, if they were read in this process
 
     def part(self, span: range) -> "Work":
         if span == self.span or not self.state:
@@ -71,10 +72,12 @@ class Task:
             strict=self.strict,
             only_shape=probed.input_shape if self.one_size else None,
             bytes_an_image=self.reducer.bytes_an_image(probed.reading.count),
+            device=engine.device,
         )
+        _ = block.cutter  # its copy to the device is part of reading
         return block, work.part(work.span[: block.rows_read])
 
-    def steps(self, engine: Engine, block: Block, work: Work) -> Iterator[None]:
+    def begin(self, block: Block, work: Work) -> None:
         state, hashes = work.state, block.hashes.view(np.int64)
         if not np.array_equal(state.setdefault("hashes", hashes), hashes):
             first, last = self.images.ids[work.span[0]], self.images.ids[work.span[-1]]
@@ -83,11 +86,15 @@ class Task:
                 "Delete that work, or write to another place."
             )
         state["rows"], work.unreadable = block.rows, block.unreadable
+
+    def steps(self, engine: Engine, block: Block, work: Work) -> Iterator[None]:
+        self.begin(block, work)
         if len(block):
             if work.needs_a_check:
                 self._check(engine, block, work)
             with self._blaming_the_size(engine, block):
-                for work.share in self.reducer(engine, block, state):
+                for share in self.reducer(engine, block, work.state):
+                    work.share = share
                     yield
         work.share, work.finished = 1.0, True
 

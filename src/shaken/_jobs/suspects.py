@@ -130,7 +130,9 @@ def _choose_views(work: Workspace) -> dict[str, Cell]:
     pool, many = views_for(work.probed), len(work.images) >= FEWEST_TO_FIT
     count = _TRIAL_IMAGES if many else _TRIAL_IMAGES_OF_FEW
     rows = sample_rows(len(work.images), count, work.options.data.seed)
-    work.announce(len(rows) * len(pool) + len(work.images) * (1 + _MOST_VIEWS), [], at_most=True)
+    passes = len(rows) * len(pool) + len(work.images) * (1 + _MOST_VIEWS)
+    work.engine.expect(passes)
+    work.announce(passes, [], at_most=True)
     observe = _observer(work, rows, list(pool.values()), features=False)
     state = work.run("Trying views", observe, rows, "trying")
     if not state or observe.labels is None:

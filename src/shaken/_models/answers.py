@@ -25,7 +25,7 @@ def scores_of(answer: Any, classes: Classes | None = None, part: str | None = No
                 raise ShakenError("The model returns class names. Pass classes, with them all.")
             array = np.array(classes.require(array.astype(str).tolist(), "the model's answers"))
         answer = torch.from_numpy(array)
-    return torch.reshape(answer, (len(answer), -1))
+    return torch.reshape(answer, (answer.shape[0], -1))  # a trace would hold `len` fixed
 
 
 def _parts(answer: Any, path: str = "") -> dict[str, Any]:

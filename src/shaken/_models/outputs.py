@@ -11,6 +11,7 @@ from shaken._data.class_map import Groups
 from shaken._data.classes import Classes
 from shaken._errors import ShakenError, warn
 from shaken._models.answers import scores_of
+from shaken._models.devices import on_device
 
 OUTPUTS = ("logits", "probabilities", "sigmoids")
 
@@ -49,7 +50,7 @@ class Reading:
 
     def _joined(self, logits: torch.Tensor) -> torch.Tensor:
         """Shares add up. Of independent scores, the highest stands for its class."""
-        outputs, classes = self._members.to(logits.device)
+        outputs, classes = on_device(self._members, logits.device)
         joined = logits.new_zeros(len(logits), self.count)
         if self.independent:
             places = classes.expand(len(logits), -1)

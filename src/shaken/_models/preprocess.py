@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from PIL import Image
 
 from shaken._data.images import Picture
 from shaken._errors import ShakenError
+from shaken._models.devices import on_device
 from shaken._store.identity import Preprocessing
 
 Size = tuple[int, int]  # height, width
@@ -20,6 +22,8 @@ INTERPOLATIONS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
 RANGE_SLACK = 0.02  # rounding and resampling may leave floats a little outside [0, 1]
 OVERSHOOT = 0.25  # the most that bicubic resampling adds; anything beyond is normalised
 _MOST_SCALED_PIXELS = 2**24  # of a picture so thin that it grows past this, only the crop is scaled
+_LEAST_DETAIL = 3  # in inputs across, so that our own resizing still decides the pixels
+CPU = torch.device("cpu")
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -45,9 +49,20 @@ class Preprocess:
     input_is_normalised: bool = False
     bgr: bool = False  # whether the model takes its channels in reverse
     transform: Callable[[Picture], Picture] | None = None  # replaces our own resizing
+    # Whether JPEGs may be decoded smaller and views cut in batches, which rounds the pixels
+    # otherwise. It follows from the sampler, and is not stored.
+    quick: bool = False
+
+    @property
+    def least_side(self) -> int:
+        """Down to which a JPEG may be decoded smaller, or 0."""
+        if not self.quick or self.size is None or self.transform is not None:
+            return 0
+        return _LEAST_DETAIL * max(self.size)
 
     def to_record(self) -> Preprocessing:
         fields = dict(vars(self))
+        del fields["quick"]
         fields["transform"] = self.transform is not None
         return Preprocessing(**fields)
 
@@ -156,7 +171,9 @@ def resample(
     return planes if picture.dtype == np.uint8 else planes.clip(0, 1)
 
 
-def to_pixels(pictures: Sequence[Picture], names: Sequence[str] = ()) -> torch.Tensor:
+def to_pixels(
+    pictures: Sequence[Picture], names: Sequence[str] = (), device: torch.device = CPU
+) -> torch.Tensor:
     """Stack fitted pictures as float32 (images, channels, height, width), channels last."""
     shapes = [picture.shape for picture in pictures]
     if len(set(shapes)) > 1:
@@ -166,17 +183,17 @@ def to_pixels(pictures: Sequence[Picture], names: Sequence[str] = ()) -> torch.T
             f"The images differ in shape: {name} is {odd} where others are {usual}, and the model "
             "states no input size. Pass --size."
         )
-    pixels = torch.from_numpy(np.array(pictures, np.float32))
-    scales = [255.0 if picture.dtype == np.uint8 else 1.0 for picture in pictures]
-    return pixels.div_(torch.tensor(scales, dtype=torch.float32).view(-1, 1, 1, 1)).permute(
-        0, 3, 1, 2
-    )
+    if all(picture.dtype == np.uint8 for picture in pictures):
+        pixels = on_device(torch.from_numpy(np.array(pictures)), device).float().div_(255)
+    else:
+        pixels = on_device(torch.from_numpy(np.array(list(map(as_floats, pictures)))), device)
+    return pixels.permute(0, 3, 1, 2)
 
 
-def view_pixels(
-    preprocess: Preprocess, pictures: Sequence[Picture], windows: Sequence[Window]
-) -> torch.Tensor:
-    return to_pixels(list(map(preprocess.view, pictures, windows)))
+def as_floats(picture: Picture) -> Picture:
+    if picture.dtype == np.uint8:
+        return np.divide(picture, 255, dtype=np.float32, order="C")
+    return np.ascontiguousarray(picture, np.float32)
 
 
 def denormalise(
@@ -190,5 +207,18 @@ def normalise(pixels: torch.Tensor, preprocess: Preprocess) -> torch.Tensor:
         pixels = pixels.flip(-3)
     if preprocess.mean is None or preprocess.std is None:
         return pixels
-    mean = pixels.new_tensor(preprocess.mean).view(-1, 1, 1)
-    return (pixels - mean).div_(pixels.new_tensor(preprocess.std).view(-1, 1, 1))
+    by_channel = _kept_by_channel if pixels.is_cuda else _by_channel  # each copy would wait
+    mean, std = by_channel(
+        tuple(preprocess.mean), tuple(preprocess.std), pixels.dtype, pixels.device
+    )
+    return (pixels - mean).div_(std)
+
+
+@torch.inference_mode(False)  # training uses them too
+def _by_channel(
+    mean: tuple[float, ...], std: tuple[float, ...], dtype: torch.dtype, device: torch.device
+) -> tuple[torch.Tensor, ...]:
+    return tuple(torch.tensor(each, dtype=dtype).view(-1, 1, 1).to(device) for each in (mean, std))
+
+
+_kept_by_channel = lru_cache(maxsize=8)(_by_channel)

@@ -44,6 +44,12 @@ class Probed:
     writes_into_input: bool
     # Noise is keyed by a parameter's name, which a library may have changed since a gate was made.
     stored_names: Mapping[str, str] = field(default_factory=dict)
+    sampler: int = 1
+
+    def with_sampler(self, sampler: int) -> "Probed":
+        return replace(
+            self, sampler=sampler, preprocess=replace(self.preprocess, quick=sampler > 1)
+        )
 
     @cached_property
     def calls(self) -> list[Call]:
@@ -199,7 +205,8 @@ def probe(loaded: Loaded, sample: Mapping[str, Picture], labelled: int | None = 
     writes_into_input = not torch.equal(inputs, fresh(example))
     if writes_into_input:
         warn("The model writes into its input, so each pass gets a copy of the images.")
-    if loaded.outputs is None and len(pixels) > len(example):
+    may_be_shares = bool(((scores >= 0) & (scores <= 1 + 1e-3)).all())
+    if loaded.outputs is None and may_be_shares and len(pixels) > len(example):
         scores = answer(fresh(pixels))
     if scores.shape[1] != count and lacks_its_head(
         trace(module, fresh(example[:1])), scores.shape[1]

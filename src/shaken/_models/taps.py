@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -10,9 +11,12 @@ from torch import nn
 
 from shaken._models.structure import Call, find_blocks, find_head, first_tensor
 
+LOGITS = "logits"
 FEATURES = "features"  # what the head receives: (images, channels)
 FEATURE_MAP = "map"  # the last one: (images, channels, height, width)
 BLOCK = "block/"  # and a block's name: its channels' means, then their standard deviations
+
+Outputs = dict[str, torch.Tensor]  # of one pass, by these names
 
 
 class Tap(NamedTuple):
@@ -30,7 +34,12 @@ def find_taps(module: nn.Module, calls: Sequence[Call]) -> dict[str, Tap]:
     if last is None or last.input_shape[:1] != (1,):
         return {}
     # Where a batch norm is folded into a convolution, that gives other values.
-    normed = {c.takes_output_of for c in calls if isinstance(c.module, nn.BatchNorm2d)}
+    normed = {
+        part
+        for call in calls
+        if isinstance(call.module, nn.BatchNorm2d) and call.takes_output_of is not None
+        for part in _with_parents(call.takes_output_of) - _with_parents(call.name)
+    }
     ahead = [
         call
         for call in sorted(once, key=lambda call: call.end)
@@ -45,6 +54,10 @@ def find_taps(module: nn.Module, calls: Sequence[Call]) -> dict[str, Tap]:
     if len(shape) > 1:
         taps[FEATURES] = Tap(last.name, True, shape[2] if len(shape) == 3 else shape[1])
     return taps
+
+
+def _with_parents(name: str) -> set[str]:
+    return set(accumulate(name.split("."), lambda parent, child: f"{parent}.{child}"))
 
 
 @contextmanager

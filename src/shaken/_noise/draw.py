@@ -1,6 +1,6 @@
 """What the engine gives a noise, and what it gets back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shaken._data.images import Picture
+from shaken._models.cutting import Cutter
 from shaken._models.probe import Probed
 from shaken._noise.keys import image_normal, pixel_normal, view_uniform
 
@@ -42,7 +42,7 @@ class Draw:
     probed: Probed
     pixels: torch.Tensor
     hashes: NDArray[np.uint64]
-    pictures: Sequence[Picture]
+    cutter: Cutter
     weights: Mapping[str, torch.Tensor]
     weight_normals: Mapping[str, torch.Tensor]
 

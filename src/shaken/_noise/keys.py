@@ -1,4 +1,4 @@
-"""All randomness, as a function of its key. The CPU makes it, so every device gets the same."""
+"""All randomness, as a function of its key. Every device gets the same."""
 
 import hashlib
 import math
@@ -8,7 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-SAMPLER = 1  # any change to these values needs a new version, and must keep the old one
+from shaken._models.devices import on_device
+from shaken._noise.counter import counted_normal
+
+# Any change to these values needs a new version, and must keep the old one.
+# Version 1 draws weight noise from the CPU's generator, and has no `Preprocess.quick`.
+SAMPLER = 2
 
 _OFFSET_BITS = 18
 
@@ -21,8 +26,15 @@ def _normal(out: torch.Tensor, *key: object) -> torch.Tensor:
     return out.normal_(generator=torch.Generator().manual_seed(int.from_bytes(_digest(*key)[:8])))
 
 
-def weight_normal(seed: int, draw: int, name: str, out: torch.Tensor) -> torch.Tensor:
-    return _normal(out, "weights", seed, draw, name)
+def weight_normal(
+    seed: int, draw: int, name: str, out: torch.Tensor, sampler: int = SAMPLER
+) -> torch.Tensor:
+    key = "weights", seed, draw, name
+    if sampler > 1:
+        return counted_normal(_digest(*key), out)
+    if out.is_cpu:
+        return _normal(out, *key)
+    return out.copy_(_normal(torch.empty_like(out, device="cpu"), *key))
 
 
 def view_uniform(seed: int, draw: int) -> tuple[float, ...]:
@@ -49,7 +61,7 @@ def image_normal(
     size = out.shape[1]
     run, multiplier = _run(purpose, seed, draw, size, out.device)
     starts = torch.from_numpy(((hashes * multiplier) >> (64 - _OFFSET_BITS)).astype(np.int64))
-    return torch.index_select(run.unfold(0, size, 1), 0, starts.to(out.device), out=out)
+    return torch.index_select(run.unfold(0, size, 1), 0, on_device(starts, out.device), out=out)
 
 
 @lru_cache(maxsize=16)
@@ -58,4 +70,4 @@ def _run(
 ) -> tuple[torch.Tensor, np.uint64]:
     multiplier = np.uint64(int.from_bytes(_digest("offsets", seed, draw)[:8]) | 1)
     run = torch.empty(size + 2**_OFFSET_BITS, dtype=torch.float32, device="cpu")
-    return _normal(run, purpose, seed, draw).to(device), multiplier
+    return on_device(_normal(run, purpose, seed, draw), device), multiplier

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from shaken._errors import ShakenError, listed
-from shaken._models.preprocess import Window, view_pixels
+from shaken._models.preprocess import Window
 from shaken._models.probe import Probed
 from shaken._noise.draw import Change, Draw, Reach, empty_pixels
 from shaken._noise.keys import image_normal, pixel_normal, view_uniform, weight_normal
@@ -105,7 +105,7 @@ class WeightNoise(Noise):
             name = one_of_each_shape[shape]
             clean = weights[name].to(torch.promote_types(weights[name].dtype, torch.float32))
             key = probed.stored_names.get(name, name)
-            normal = weight_normal(0, 0, key, torch.empty(shape, dtype=torch.float32))
+            normal = weight_normal(0, 0, key, torch.empty(shape, dtype=torch.float32), sampler=1)
             shaken = torch.empty_like(clean)
             self.shake_into(shaken, clean, normal, sigma)
             changes.append(shaken - clean)
@@ -150,14 +150,10 @@ class ViewNoise(Noise):
         preprocess, uniform = draw.probed.preprocess, draw.uniform
         windows = {
             shape: self.shake(preprocess.clean_window(shape), uniform, sigma)
-            for shape in {picture.shape for picture in draw.pictures}
+            for shape in {picture.shape for picture in draw.cutter.pictures}
         }
-
-        def shaken(rows: slice) -> torch.Tensor:
-            pictures = draw.pictures[rows]
-            return view_pixels(preprocess, pictures, [windows[each.shape] for each in pictures])
-
-        return Change(pixels=shaken)
+        own = [windows[picture.shape] for picture in draw.cutter.pictures]
+        return Change(pixels=lambda rows: draw.cutter(rows, own[rows]))
 
     def trial_changes(self, probed: Probed, reach: Reach, sigma: float) -> list[torch.Tensor]:
         usual = Window(), Window(0.2, 0.05, 0.8, 0.95)

@@ -19,6 +19,7 @@ from shaken._models.sources.from_factory import MODULE_PREFIX
 from shaken._workspace.runner import SECONDS_BETWEEN_SAVES
 
 _RETRIES = 5
+_MOST_THREADS = 16
 
 _loaded: dict[str, tuple[Engine, Task]] = {}  # in each worker: the job that it ran last
 
@@ -59,13 +60,22 @@ class RayPool:
         self._on_gpus = device != "cpu" and self._ray.cluster_resources().get("GPU", 0) > 0
         if str(device).startswith("cuda") and not self._on_gpus:
             raise ShakenError("The Ray cluster has no GPU. Add one, or drop --device.")
+        # Each worker sees its own GPU alone, whatever number was asked for.
+        self._device = (
+            "cuda" if str(device).startswith("cuda") else "auto" if self._on_gpus else "cpu"
+        )
         self._running: list[object] = []
 
     def start(self, job: bytes) -> None:
-        needs = self._ray.remote(num_cpus=1, num_gpus=int(self._on_gpus), max_retries=_RETRIES)
+        cpus = int(self._ray.cluster_resources().get("CPU", 1))
+        threads = min(max(cpus // self.workers(), 1), _MOST_THREADS)  # to decode for a GPU
+        # Ray would end a worker after each task on a GPU, and the next would load the model again.
+        needs = self._ray.remote(
+            num_cpus=1, num_gpus=int(self._on_gpus), max_retries=_RETRIES, max_calls=0
+        )
         stored = [self._ray.put(job)]  # in a list, so that Ray doesn't fetch it for every task
-        device = "cuda" if self._on_gpus else "cpu"
-        self._submit = partial(needs(_work_a_while).remote, uuid.uuid4().hex, stored, device)
+        work_a_while = needs(_work_a_while).remote
+        self._submit = partial(work_a_while, uuid.uuid4().hex, stored, self._device, threads)
 
     def workers(self) -> int:
         return max(int(self._ray.cluster_resources().get("GPU" if self._on_gpus else "CPU", 1)), 1)
@@ -92,12 +102,12 @@ class RayPool:
             self._ray.cancel(self._running.pop())
 
 
-def _work_a_while(token: str, job: list[object], device: str, work: Work) -> Work:
+def _work_a_while(token: str, job: list[object], device: str, threads: int, work: Work) -> Work:
     """Returns before the block is finished if that takes long, so that its state gets saved."""
     if token not in _loaded:
         blueprint, task, tuned = pickle.loads(import_ray().get(job[0]))
         _loaded.clear()
-        torch.set_num_threads(1)
+        torch.set_num_threads(threads)
         if tuned:
             tune_allocator()
         _loaded[token] = Engine(blueprint, choose_device(device)), task

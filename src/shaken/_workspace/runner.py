@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -44,7 +45,7 @@ def run_here(
                     last_saved = time.monotonic()
             saved.write(work)
             report(work)
-            yield work
+            yield replace(work, fitted=block.fitted)
             if following is None:
                 return
             block, work = following.result()

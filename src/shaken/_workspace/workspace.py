@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from shaken._data.classes import Classes, match_labels
-from shaken._data.images import Images, Rows, name_unreadable
+from shaken._data.images import Images, Picture, Rows, name_unreadable
 from shaken._data.open import describe_data
 from shaken._data.thumbnails import thumbnail
 from shaken._engine.blocks import Block, read_block
@@ -56,6 +56,7 @@ from shaken._workspace.runner import Workers, gather, run_blocks, run_here
 from shaken._workspace.saved import Saved
 
 _SAMPLE = 8  # images that quick checks run on
+_MOST_FITTED_BYTES = 2**25
 
 AnyRun = TypeVar("AnyRun", bound=RunIdentity)
 
@@ -86,7 +87,7 @@ class Workspace:
     """Use it in a `with`, which ends by closing the table, the lock and the cluster.
 
     `model` is what the user gave, or an engine that runs already. With a `form`, `out` is a
-    folder of that kind, and else a table.
+    folder of that kind, and else a table. Work that is there keeps its own sampler.
     """
 
     def __init__(
@@ -96,6 +97,7 @@ class Workspace:
         options: Options,
         out: Location | None = None,
         form: type[Manifest[Struct]] | None = None,
+        sampler: int = SAMPLER,
     ) -> None:
         self.options, self.out = options, None if out is None else Path(out)
         self.data_name = describe_data(data)
@@ -107,8 +109,12 @@ class Workspace:
         self._resumed = self._was_finished = False
         self._rounded: Engine | None = None
         self._responses: dict[Setting, Response] = {}
-        if self.out is not None and form is not None:
-            earlier_work(self.out, form)  # before anything slow
+        self._fitted: dict[int, Picture] = {}  # the first images, which thumbnails need not decode
+        # Before anything slow.
+        earlier = None if self.out is None or form is None else earlier_work(self.out, form)
+        if earlier is not None:
+            sampler = getattr(earlier.identity, "sampler", sampler)
+        self._sampler = min(sampler, SAMPLER)
 
     def __enter__(self) -> Self:
         return self
@@ -132,6 +138,7 @@ class Workspace:
             labels = self.images.labels
             count = None if labels is None else len(labels.names)
             probed = probe(self.loaded, readable_sample(self.images), count)
+            probed = probed.with_sampler(self._sampler)
         self.say(str(probed.preprocess.to_record()))
         return probed
 
@@ -199,7 +206,7 @@ class Workspace:
             data=self.images.fingerprint(groups),
             classes=self.classes.fingerprint(),
             seed=int(self.options.data.seed),
-            sampler=SAMPLER,
+            sampler=self.probed.sampler,
         )
 
     def claim(self, form: type[AnyManifest], identity: Struct) -> AnyManifest | None:
@@ -262,7 +269,7 @@ class Workspace:
         self.say(f"{passes:,} passes on {where}: {about} {expected}.")
 
     @cached_property
-    def _workers(self) -> Workers:
+    def workers(self) -> Workers:
         run = self.options.run
         if run.ray is None:
             return run_here
@@ -279,10 +286,18 @@ class Workspace:
             noises = {setting.key: self.response(setting) for setting in reducer.settings}
             saved = Saved(self._blocks / name, noises)
         shown = self.options.run.progress
-        for work in run_blocks(self._workers, self.engine, task, saved, title, shown):
+        for work in run_blocks(self.workers, self.engine, task, saved, title, shown):
             for row, reason in work.unreadable.items():
                 self.unreadable[row if rows is None else int(rows[row])] = reason
+            self._keep_fitted(work, rows)
             yield work
+
+    def _keep_fitted(self, work: Work, rows: Rows | None) -> None:
+        for row, picture in zip(work.state["rows"].tolist(), work.fitted, strict=False):
+            # A small picture is read again in no time.
+            if len(self._fitted) >= min(_MOST_FITTED_BYTES // picture.nbytes, 512):
+                return
+            self._fitted[row if rows is None else int(rows[row])] = picture.copy()
 
     def run(self, title: str, reducer: Reducer, rows: Rows | None = None, name: str = "") -> Arrays:
         """As `stream`, with all blocks' arrays joined."""
@@ -291,7 +306,7 @@ class Workspace:
     def on(self, images: Images) -> Self:
         """The same model, folder and workers, for other images."""
         other = copy.copy(self)
-        other.images, other.unreadable = images, {}
+        other.images, other.unreadable, other._fitted = images, {}, {}  # noqa: SLF001
         return other
 
     def drop(self, state: Arrays, broken: Array) -> Arrays:
@@ -328,6 +343,6 @@ class Workspace:
         """What the model saw, by the images' ids. One at a time, so memory stays small."""
         pictures = {}
         for row in sorted(set(rows)):
-            for pixels in self.read(row).pixels:
-                pictures[self.images.ids[row]] = thumbnail(pixels.permute(1, 2, 0).numpy())
+            for picture in [self._fitted[row]] if row in self._fitted else self.read(row).fitted:
+                pictures[self.images.ids[row]] = thumbnail(picture)
         return pictures

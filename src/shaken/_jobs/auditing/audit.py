@@ -12,6 +12,7 @@ from shaken._jobs.auditing.pictures import audit_pictures
 from shaken._jobs.auditing.request import Request, plan_audit, sample_like
 from shaken._jobs.auditing.result import Audit, Measured, open_audit
 from shaken._models.classifier import ModelOptions
+from shaken._noise.keys import SAMPLER
 from shaken._noise.settings import Noises
 from shaken._report.audit_findings import cautions
 from shaken._store.audit import AuditManifest, votes_table
@@ -68,8 +69,9 @@ def audit(
     if request.like is not None:
         sample = sample_like(request.like, data, sample, seed)
     options = Options(sample, RunOptions(batch_size, device, dtype, ray, progress), model_options)
+    sampler = SAMPLER if request.like is None else request.like.contents.manifest.identity.sampler
 
-    with Workspace(model, data, options, out, AuditManifest) as work:
+    with Workspace(model, data, options, out, AuditManifest, sampler) as work:
         settings, enough, begun = plan_audit(work, request)
         work.begin(begun)
         counted = count_votes(work, settings, request.draws, enough)

@@ -1,5 +1,6 @@
 """The audit's reducer: each draw's vote, and the probability that it gives the label."""
 
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from shaken._engine.blocks import Block
 from shaken._engine.engine import Cell, Engine
 from shaken._engine.task import Reducer
 from shaken._errors import ShakenError, warn
+from shaken._models.devices import on_device
 from shaken._models.outputs import Reading
 from shaken._noise.settings import Setting
 from shaken._stats import Array
@@ -24,21 +26,18 @@ from shaken._workspace.workspace import Workspace
 CLEAN = Cell().name
 
 _FEW_COPIES = 0.05
+# A GPU is asked for its results seldom, since each time it must finish and then stand idle.
+_SECONDS_BETWEEN_COPIES, _SECONDS_BETWEEN_COPIES_ON_CPU = 2, 0
 
 
-def votes_of(logits: torch.Tensor) -> Array:
-    values = logits.cpu().numpy()
-    votes = values.argmax(1).astype(np.int32)
-    finite = np.isfinite(values)
-    return votes if finite.all() else np.where(finite.all(1), votes, np.int32(INVALID))
-
-
-def probability_of(logits: torch.Tensor, classes: Array, votes: Array, reading: Reading) -> Array:
-    """An invalid draw gives every class a probability of 0."""
+def _counted(logits: torch.Tensor, classes: torch.Tensor | None, reading: Reading) -> torch.Tensor:
+    """Two rows: the votes, and the probability of `classes` or the vote; 0 if it is invalid."""
     # With classes along the first axis, the softmax of a few classes is vectorised over images.
-    shares = logits.T.sigmoid() if reading.independent else logits.T.contiguous().softmax(0)
-    chosen = shares.cpu().numpy()[classes, np.arange(len(classes))]
-    return np.where(votes == INVALID, np.float32(0), chosen)
+    by_class, votes = logits.T.contiguous(), logits.argmax(1)
+    invalid = (0 * by_class).sum(0).isnan()
+    shares = by_class.sigmoid() if reading.independent else by_class.softmax(0)
+    chosen = shares.gather(0, (votes if classes is None else classes.clamp_min(0))[None])[0]
+    return torch.stack([votes.masked_fill_(invalid, INVALID), chosen.masked_fill_(invalid, 0)])
 
 
 @dataclass(frozen=True)
@@ -55,18 +54,25 @@ class CountVotes(Reducer):
         for setting in self.settings:
             cells += [Cell(setting, draw) for draw in range(setting.passes(self.draws))]
         missing = [cell for cell in cells if f"{cell.name}/vote" not in state]
+        known = state.get(f"{CLEAN}/vote") if self.labels is None else self.labels[block.rows]
+        classes = None if known is None else on_device(torch.tensor(known).long(), engine.device)
+        patience = (
+            _SECONDS_BETWEEN_COPIES_ON_CPU if block.pixels.is_cpu else _SECONDS_BETWEEN_COPIES
+        )
+        waiting, copied = dict[str, torch.Tensor](), time.monotonic()
         answers = engine.run(block, missing)
         for done, (cell, logits) in enumerate(answers, len(cells) - len(missing) + 1):
-            name, votes = cell.name, votes_of(logits)
-            if cell.setting is None:
-                classes = votes
-            else:
-                classes = state[f"{CLEAN}/vote"] if self.labels is None else self.labels[block.rows]
-            state[f"{name}/probability"] = probability_of(
-                logits, classes, votes, engine.probed.reading
-            )
-            state[f"{name}/vote"] = votes
-            yield done / len(cells)
+            of_these = None if cell.setting is None else classes
+            waiting[cell.name] = _counted(logits, of_these, engine.probed.reading)
+            if classes is None:
+                classes = waiting[CLEAN][0].long()
+            if done == len(cells) or time.monotonic() - copied >= patience:
+                found = torch.stack(list(waiting.values())).cpu().numpy()
+                for name, (votes, probabilities) in zip(waiting, found, strict=True):
+                    state[f"{name}/probability"] = probabilities.copy()
+                    state[f"{name}/vote"] = votes.astype(np.int32)
+                waiting, copied = {}, time.monotonic()
+                yield done / len(cells)
 
 
 @dataclass(frozen=True)

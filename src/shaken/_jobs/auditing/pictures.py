@@ -27,7 +27,7 @@ def audit_pictures(
     for at, setting in enumerate(settings if len(example) else ()):
         pixels = work.engine.shown(example, Cell(setting))
         if pixels is not None:
-            pictures[shaken_picture_name(at)] = thumbnail(pixels[0].permute(1, 2, 0).numpy())
+            pictures[shaken_picture_name(at)] = thumbnail(pixels[0].permute(1, 2, 0).cpu().numpy())
     return pictures
 
 

@@ -11,6 +11,7 @@ from shaken._jobs.auditing.counting import Enough
 from shaken._jobs.auditing.criteria import parse_criteria
 from shaken._jobs.auditing.result import Audit, refuse_to_shrink
 from shaken._models.probe import Probed
+from shaken._noise.draw import Reach
 from shaken._noise.kinds import Noise
 from shaken._noise.parts import share_shaken
 from shaken._noise.settings import Asked, Noises, Setting, check_layers, find_noise, parse_noises
@@ -106,6 +107,8 @@ def plan_audit(
     require_room(min(len(work.images), needed), len(settings), request.draws)
     precisions = (None if run is None else run.record.precision for run in (earlier, request.like))
     precision = work.choose_precision(settings, *precisions)
+    on_inputs = sum(s.passes(request.draws) for s in settings if s.sigma and s.reach == Reach())
+    work.engine.expect(min(len(work.images), needed) * on_inputs)
     chosen = work.options.data
     record = AuditRecord(
         model=work.probed.name,

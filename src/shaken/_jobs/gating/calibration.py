@@ -24,6 +24,7 @@ from shaken._jobs.gating.observing import (
 from shaken._jobs.gating.request import Search
 from shaken._jobs.gating.screening import Examples, open_examples, with_screen
 from shaken._jobs.gating.traits import screened_layers
+from shaken._noise.draw import Reach
 from shaken._noise.fixed_views import FIXED_VIEWS
 from shaken._noise.kinds import Noise
 from shaken._noise.settings import aim
@@ -163,6 +164,8 @@ class Calibration:
         kept = min(len(cells), MOST_VIEWS) if self.search.chooses_views else len(cells)
         passes = trying * len(cells) + len(parts.fitting) * (1 + kept)
         passes += len(parts.certifying) * (1 + min(kept, self.search.wish.views_for_all))
+        if any(cell.reach == Reach() for cell in cells):
+            self.work.engine.expect(passes)
         self.work.announce(passes, settings_of(cells), at_most=True)
 
     def observe(self, places: Array, features: bool = False) -> Observed:

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from shaken._engine.blocks import Block
-from shaken._engine.engine import LOGITS, Cell, Engine
+from shaken._engine.engine import Cell, Engine
 from shaken._engine.task import Reducer
 from shaken._jobs.gating.traits import traits_of
 from shaken._models.probe import Probed
-from shaken._models.taps import FEATURES
+from shaken._models.taps import FEATURES, LOGITS
 from shaken._noise.fixed_views import FIXED_VIEWS
 from shaken._noise.settings import Setting
 from shaken._stats import Array

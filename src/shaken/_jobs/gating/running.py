@@ -1,7 +1,7 @@
 """A gate at work: its engine, its procedure, and what it has seen so far."""
 
-import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 from msgspec import UNSET
@@ -26,10 +26,12 @@ from shaken._stats.votes import INVALID, NO_CLASS
 from shaken._store.contents import Contents
 from shaken._store.gate import Change, CheckedTriage, GateManifest, TriageSummary
 from shaken._workspace.options import DataOptions, RunOptions
+from shaken._workspace.turns import Turns
 from shaken._workspace.workspace import Options, Workspace, start_engine
 
 _IN_MEMORY = Options(DataOptions(labels="none"), RunOptions(), {})
 _FEWEST_CHOICES, _MOST_CHOICES = 3, 9  # a lone candidate would give a spot check away
+_FEW_IMAGES, _PASSES_OF_A_SERVICE = 8, 20_000
 
 
 class RunningGate:
@@ -38,8 +40,7 @@ class RunningGate:
         self.record = stored.manifest.record
         self.watch = Watch(stored.table, self.record.model.classes)
         self._fast_paths = engine.fast_paths(decide.settings)
-        # An engine has one working copy of the weights, and one pass uses all cores anyway.
-        self._lock = threading.Lock()
+        self._turns, self._serves = Turns(), False
 
     def __reduce__(self) -> tuple[object, ...]:
         """For a service's worker processes, each of which needs its own lock and watch."""
@@ -66,6 +67,7 @@ class RunningGate:
         if len(shape) == 2 or one_colour_image:
             given = [given]
         with Workspace(self.engine, given, _IN_MEMORY) as work:
+            work.workers = self._turns
             seen = self.decide_all(work, handling)
         summary = self.summarise(work, seen, handling)
         return self.decisions(work.images, seen, handling, summary=summary)
@@ -83,13 +85,25 @@ class RunningGate:
         screen = self.decide.screen
         signs = 0 if screen is None else len(LOOKS) + len(screen.layers)
         seen = Seen.nothing(len(work.images), signs)
-        with self._lock:
+        self._choose_runtime(len(work.images), work.workers is self._turns)
+        with nullcontext() if work.workers is self._turns else self._turns.engine_lock:
             for block in work.stream("Deciding", self.decide):
                 self._enter(block, seen, handling.for_review)
                 if as_they_come is not None:
                     span = slice(block.span.start, block.span.stop)
                     as_they_come(self.decisions(work.images, seen, handling, span))
         return seen
+
+    def _choose_runtime(self, images: int, in_memory: bool) -> None:
+        """A call with a few images is taken for the first of a service's many."""
+        alone = in_memory and images < _FEW_IMAGES
+        if alone and self._serves:
+            return
+        passes = _PASSES_OF_A_SERVICE if alone else images * self.record.summary.passes_per_image
+        with self._turns.engine_lock:
+            self.engine.expect(passes, self.decide.taps, alone)
+            self._fast_paths = self.engine.fast_paths(self.decide.settings)
+            self._serves |= alone
 
     def _enter(self, block: Work, seen: Seen, for_review: bool) -> None:
         if not len(rows := block.state["rows"]):

@@ -50,6 +50,7 @@ def start_gate(
     today = _today(shaken, probed, probed.module.state_dict())
     probed = replace(probed, stored_names=dict(zip(today, shaken, strict=True)))
     _require_same_model(identity, probed)
+    probed = probed.with_sampler(identity.sampler)
     settings = [_setting(each, noise, probed) for each in record.settings]
     near, layers = stored.arrays_of(NEIGHBOURS), record.summary.screened_layers
     screen = None

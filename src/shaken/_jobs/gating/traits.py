@@ -25,7 +25,7 @@ def traits_of(
     pixels: torch.Tensor, outputs: Mapping[str, torch.Tensor], layers: Sequence[str]
 ) -> list[torch.Tensor]:
     """The looks, and then some of each layer's values."""
-    found = [_looks(pixels)]
+    found = [_looks(pixels).cpu()]
     for name in layers:
         values = outputs[name].reshape(len(pixels), -1)
         found.append(values[:, :: -(-values.shape[1] // _MOST_VALUES_A_LAYER)].cpu())

@@ -11,7 +11,7 @@ from shaken._engine.task import Reducer
 from shaken._errors import ShakenError, require_count
 from shaken._jobs.labelling.looking import Look
 from shaken._jobs.labelling.scores import Scores
-from shaken._jobs.labelling.searching import MOST_WINDOWS, Search, choose_search
+from shaken._jobs.labelling.searching import MOST_WINDOWS, Search, Sliding, choose_search
 from shaken._jobs.labelling.sighting import boxes_in
 from shaken._models.classifier import Classifier, ModelOptions
 from shaken._models.outputs import Reading
@@ -78,7 +78,8 @@ def predict(
     if boxes is not None:
         _check_boxes(Path(boxes), file, views)
 
-    with Workspace(_seeing_all(model, model_options), data, options, out) as work:
+    # Stored thresholds rest on the very pixels that the first sampler gives.
+    with Workspace(_seeing_all(model, model_options), data, options, out, sampler=1) as work:
         _check_views(views, work.probed.reading)
         look = choose_search(work.probed) if isinstance(views, str) else Look(views, locates)
         about_as_strong = [Setting(NOISES["views"], 0.2)] if views != 1 else []
@@ -89,6 +90,7 @@ def predict(
         begun = ScoresIdentity(
             **asdict(origin), data=work.images.fingerprint(), seed=int(seed), precision=precision
         )
+        work.engine.expect(0 if isinstance(look, Sliding) else len(work.images) * look.passes)
         work.announce(round(len(work.images) * look.passes), about_as_strong)
         header = ["image", *work.probed.reading.names.ids]
         add = work.table(BegunScores(identity=begun), header, of_scores=True)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from shaken._errors import ShakenError, explained, listed
+from shaken._models.onnx_runtime import import_onnx_runtime
 from shaken._models.preprocess import Preprocess
 from shaken._models.sources.loaded import Loaded
 from shaken._models.sources.predictor import Predictor
@@ -19,7 +20,7 @@ def load_onnx(path: Path) -> Loaded:
 
 def _open(path: Path) -> Any:
     try:
-        import onnxruntime
+        onnxruntime = import_onnx_runtime()
     except ImportError:
         raise ShakenError(
             "ONNX files need the extra 'onnx'. In shaken's folder, run: pip install '.[onnx]'"
