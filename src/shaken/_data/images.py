@@ -174,7 +174,7 @@ def name_unreadable(images: Images, reasons: dict[int, str]) -> dict[str, str]:
 def as_uint8(picture: Picture) -> Picture:
     if picture.dtype == np.uint8:
         return picture
-    return np.asarray((picture.clip(0, 1) * 255).round(), np.uint8)
+    return np.asarray((np.nan_to_num(picture).clip(0, 1) * 255).round(), np.uint8)
 
 
 def sample_rows(total: int, count: int | None, seed: int) -> Rows:

@@ -183,7 +183,8 @@ def to_pixels(
             f"The images differ in shape: {name} is {odd} where others are {usual}, and the model "
             "states no input size. Pass --size."
         )
-    if all(picture.dtype == np.uint8 for picture in pictures):
+    # For one picture, torch's threads would spin on long after, and slow ONNX Runtime's down.
+    if len(pictures) > 1 and all(picture.dtype == np.uint8 for picture in pictures):
         pixels = on_device(torch.from_numpy(np.array(pictures)), device).float().div_(255)
     else:
         pixels = on_device(torch.from_numpy(np.array(list(map(as_floats, pictures)))), device)

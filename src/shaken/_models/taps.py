@@ -85,9 +85,9 @@ def _reduced(name: str, values: torch.Tensor) -> torch.Tensor:
     if name == FEATURE_MAP or values.ndim < 3:
         return values.clone()
     places = (1,) if values.ndim == 3 else tuple(range(2, values.ndim))  # tokens, or a map
-    mean = values.mean(places)
+    mean = values.mean(places, keepdim=True)
     if name == FEATURES:
-        return mean
-    # Several times as fast as torch.std on a CPU.
-    variance = values.square().mean(places) - mean.square()
-    return torch.cat([mean, variance.clamp_min(0).sqrt()], 1)
+        return mean.flatten(1)
+    # Several times as fast as torch.std on a CPU. Centred first, so that all runtimes round alike.
+    variance = (values - mean).square_().mean(places)
+    return torch.cat([mean.flatten(1), variance.sqrt()], 1)

@@ -108,7 +108,8 @@ def plan_audit(
     precisions = (None if run is None else run.record.precision for run in (earlier, request.like))
     precision = work.choose_precision(settings, *precisions)
     on_inputs = sum(s.passes(request.draws) for s in settings if s.sigma and s.reach == Reach())
-    work.engine.expect(min(len(work.images), needed) * on_inputs)
+    if on_inputs:
+        work.engine.expect(min(len(work.images), needed) * on_inputs)
     chosen = work.options.data
     record = AuditRecord(
         model=work.probed.name,
