@@ -9,7 +9,7 @@ from scipy.stats import spearmanr
 import shaken
 
 study = start(__file__, __doc__)
-COUNT, VIEWS = study.pick(24, 500, 2000), study.pick(16, 64, 64)
+COUNT, VIEWS = study.pick(12, 500, 2000), study.pick(16, 64, 64)
 
 
 def made(source, layout, part, count=COUNT, skew=0.0):

@@ -120,9 +120,16 @@ def fresh_gate(shapes_gate):
     return shaken.recalibrate(shapes_gate)
 
 
+@pytest.fixture(autouse=True)
+def unpainted(request, monkeypatch):
+    """A report's figures are built, but the slow part is left to tests that look at them."""
+    if "browser" not in request.fixturenames:
+        monkeypatch.setattr(html, "_drawn", lambda plot: plot.draw() and "")
+
+
 @pytest.fixture
-def undrawn(monkeypatch):
-    """Reports without their figures, which are slow and tested elsewhere."""
+def undrawn(unpainted, monkeypatch):
+    """Reports without their figures."""
     monkeypatch.setattr(html, "_drawn", lambda plot: "")
 
 

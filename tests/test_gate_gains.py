@@ -218,7 +218,7 @@ def test_recalibrate_gives_what_calibrate_would_without_the_model(cli, model, be
     assert not cli("recalibrate", "gate", "--out", "no", "--max-error", 1e-4, "--json", status=3)[
         "certified"
     ]
-    assert "differs in its max_error" in cli(*words, "--out", "gate", status=2)
+    assert "differs in --max-error (0." in cli(*words, "--out", "gate", status=2)
     careful = shaken.recalibrate(shaken.recalibrate(best, max_miss="dot=0.012"), confidence=0.99)
     assert careful.to_dict()["max_miss"] == {"dot": 0.012} and careful.coverage < best.coverage
     assert careful(NEW[0][:200]).accepted.sum() < best(NEW[0][:200]).accepted.sum()

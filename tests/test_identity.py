@@ -69,7 +69,7 @@ def test_no_job_takes_the_same_weights_with_other_code(net, digits, few, edit):
         lambda: shaken.calibrate(edited, digits, out="gate", **FREE),
         lambda: shaken.label(shaken.predict(edited, other_data), rule="tuned", thresholds=cuts),
     ):
-        with pytest.raises(ShakenError, match=r"in (its|their) behaviour"):
+        with pytest.raises(ShakenError, match=r"in the model's behaviour"):
             job()
 
 
@@ -118,7 +118,7 @@ def test_noises_that_differ_share_no_work_and_no_gate(net, digits, few, kind):
     assert shaken.load("gate", model=net, noise=kind(1)).certified
     with pytest.raises(ShakenError, match="another"):
         shaken.load("gate", model=net, noise=kind(0.5))
-    with pytest.raises(ShakenError, match="noise_behaviour"):
+    with pytest.raises(ShakenError, match="the noise's behaviour"):
         shaken.calibrate(net, digits, noise=kind(0.5), **asked)
 
 

@@ -1,5 +1,6 @@
 """The demo, the manual's examples, the studies and the benchmarks keep working."""
 
+import json
 import re
 import runpy
 import shlex
@@ -20,17 +21,28 @@ def examples(page):
     return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
 
 
-def test_the_demo_does_all_three_jobs(cli):
+def test_the_demo_tells_its_story_also_where_the_released_one_has_been(cli, undrawn):
+    old = Path("shaken-demo")
+    shutil.copytree(ROOT / "tests/stored/format-1/gate-views", old / "gate")
+    manifest = {"format": 1, "kind": "demo", "finished": True, "identity": {}}
+    (old / "shaken.json").write_text(json.dumps(manifest))
     found = cli("demo", "--json")
     assert found["audit"]["clean_accuracy"] > 0.9 and found["gate"]["certified"]
+    assert found["triage"]["coverage"] > 0.7 and found["check"]["failures"]
+    assert found["triage"]["error"] < 1 - found["triage"]["accuracy"]
     assert found["label"]["f1"] > found["label"]["baselines"]["all_classes"]["f1"] + 0.1
-    assert Path(found["report"]).read_text("utf-8").count("<article>") == 3
+    assert Path(found["report"]).read_text("utf-8").count("<article>") == 4
+    assert shaken.load(old / "again/gate").coverage == found["gate"]["coverage"]
+
+    lines = cli("demo").splitlines()
+    assert len(lines) <= 20 and "turned away 2 of 2 photographs" in " ".join(lines)
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(cli, page, linear, digits, undrawn):
     """In a folder with the `model`, `labelled` and `new` that the manual speaks of."""
     shutil.copytree(linear, "model")
+    shutil.copytree(linear, "new-model")
     shutil.copytree(ROOT / "examples", "examples")
     write_folders(Path("labelled"), digits[0][:1200], digits[1][:1200])
     write_folders(Path(), digits[0][1200:], ["new"] * 197)
@@ -40,13 +52,19 @@ def test_the_examples_run(cli, page, linear, digits, undrawn):
             exec(code, names)
         for line in code.splitlines():
             if line.startswith("shaken "):
-                cli(*shlex.split(line, comments=True)[1:])
+                words = shlex.split(line, comments=True)[1:]
+                printed = cli(*words)
+                assert {"--json", "--verbose"} & set(words) or printed.count("\n") <= 20, line
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
 
 
 def test_the_example_with_an_own_noise(capsys):
@@ -66,6 +84,7 @@ def test_the_example_with_an_own_noise(capsys):
 def test_the_studies_run_at_a_tiny_size(public_data, tmp_path_factory, monkeypatch, undrawn, name):
     out = tmp_path_factory.getbasetemp() / "studies"  # shared, so that each model is trained once
     monkeypatch.syspath_prepend(ROOT / "studies")
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
     monkeypatch.setattr(sys, "argv", ["", "--size", "tiny", "--out", str(out)])
     runpy.run_path(str(ROOT / f"studies/{name}.py"), run_name="__main__")
     assert re.search(r"\| -?\d\.\d+", (out / f"tiny/{name}.md").read_text("utf-8"))

@@ -108,7 +108,8 @@ def test_odd_pictures_and_broken_outputs(model):
     assert np.isnan(found.values[:, 0]).tolist() == ["red" in own for own in places]
 
 
-def test_boxes_are_in_the_upright_picture_and_drawn_in_the_report(cli, model, browser):
+@pytest.mark.parametrize("table", ["scores.csv", "scores.parquet"])
+def test_boxes_are_in_the_upright_picture_and_drawn_in_the_report(cli, model, browser, table):
     pictures, places = scenes(12)
     Path("photos").mkdir()
     turned = Image.Exif()
@@ -116,14 +117,14 @@ def test_boxes_are_in_the_upright_picture_and_drawn_in_the_report(cli, model, br
     for row, picture in enumerate(pictures):
         large = Image.fromarray(picture).resize((1500, 900)).transpose(Image.Transpose.ROTATE_90)
         large.save(f"photos/{row}.jpg", exif=turned)
-    shaken.predict(model, "photos", views="auto", out="scores.csv", boxes="boxes.json")
+    shaken.predict(model, "photos", views="auto", out=table, boxes="boxes.json")
     name, (left, top) = next(iter(places[0].items()))
     boxes = json.loads(Path("boxes.json").read_text())
     x, y, width, height = next(b["bbox"] for b in boxes if b["category"] == name)
     assert abs(x + width / 2 - 10 * left - 170) < 170 and abs(y + height / 2 - 10 * top - 170) < 170
     rows = [f"{row}.jpg,{'|'.join(own)}|grey" for row, own in enumerate(places)]
     Path("truth.csv").write_text("\n".join(["image,labels", *rows]))
-    cli("threshold", "scores.csv", "truth.csv", "--out", "cuts", "--images", "photos")
+    cli("threshold", table, "truth.csv", "--out", "cuts", "--images", "photos")
     with opened(browser, "cuts/report.html") as page:
         assert "Boxes are rough" in page.inner_text("body")
         assert page.locator(".box").count() >= sum(map(len, places))

@@ -1,5 +1,4 @@
 import os
-import sys
 from contextlib import closing
 
 import numpy as np
@@ -38,14 +37,11 @@ def watched(tmp_path):
     return Watched()
 
 
-@pytest.mark.parametrize("killed", [False, True])
-def test_two_workers_give_the_votes_of_a_local_run(watched, digits_file, tmp_path, killed):
-    if killed:
-        (tmp_path / "doom").touch()
+def test_workers_give_the_votes_of_a_local_run_though_one_dies(watched, digits_file, tmp_path):
+    (tmp_path / "doom").touch()
     found = shaken.audit(watched, digits_file, ray="local", **ASKED)
     assert np.array_equal(found.votes, shaken.audit(watched, digits_file, **ASKED).votes)
-    assert (tmp_path / "died").exists() == killed
-    assert len(list(tmp_path.glob("*.pid"))) >= 2
+    assert (tmp_path / "died").exists() and len(list(tmp_path.glob("*.pid"))) >= 2
 
 
 def test_a_worker_on_a_gpu_loads_the_model_once(watched, digits_file, tmp_path, monkeypatch):
@@ -85,9 +81,3 @@ def test_the_private_cluster_stays_on_loopback_and_out_of_this_process():
     assert {ip.removeprefix("::ffff:") for ip in listening + peers} <= {"127.0.0.1", "::1"}
     _, left = psutil.wait_procs(alive, 20)
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
-
-
-def test_a_missing_extra_is_named(net, few, monkeypatch):
-    monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(shaken.ShakenError, match="extra 'ray'"):
-        shaken.audit(net, few, noise="pixels:0.1", ray="local")

@@ -49,7 +49,7 @@ def test_the_verdict_goes_by_accuracy_and_counts_what_changed(shapes_model, base
     assert (changes["newly_wrong"], changes["newly_right"]) == (sum(was & ~now), sum(now & ~was))
     assert changes["classes"][0]["class"] == baseline.classes[0]
     assert "B is worse than A" in repr(compared)
-    gallery = compared.page().sections[1].parts[1]
+    gallery = compared.page().sections[0].parts[1]
     assert gallery.strips[0][0] == "newly wrong" and len(gallery.strips[0][1]) > 20
 
 

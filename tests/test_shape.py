@@ -25,6 +25,7 @@ def test_every_keyword_has_its_flag_and_the_same_default(name):
         parameters |= list(inspect.signature(shaken.Classifier).parameters.items())[1:]
     options = {option.name: option for option in COMMANDS[name].params}
     assert options.pop("as_json").opts == ["--json"]
+    assert options.pop("verbose").opts == ["--verbose", "-v"]
     spellable = {key for key in parameters if not {key, f"{name} {key}"} & ONLY_OBJECTS}
     assert set(options) == spellable
     for key, option in options.items():

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -14,10 +15,25 @@ from shaken._cli.run import Met, run
 app = typer.Typer(
     help="Know when to trust an image classifier: shake it and count the votes.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"shaken {metadata.version('shaken')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Print the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    pass
 
 
 def command(*shared: type, met: Met | None = None) -> Callable[[Callable[..., None]], None]:
@@ -47,7 +63,7 @@ def demo(
     out: o.Folder = Path("shaken-demo"),
     progress: o.Progress = True,
 ) -> None:
-    """Try every job on bundled digits, offline, and write a report."""
+    """See a gate and a release check at work on bundled digits, offline."""
 
 
 @command(o.OfModel, o.OfData)

@@ -100,6 +100,7 @@ Dtype = Annotated[str, _running("auto takes bf16 where it is fast and harmless."
 Ray = Annotated[Text, _running("Run on this Ray cluster, or on a private one.", "ADDRESS|local")]
 Progress = Annotated[bool, _running("Show progress on standard error.")]
 AsJson = Annotated[bool, _running("Print one JSON document.", None, "--json")]
+Verbose = Annotated[bool, _running("Print all findings and tables.", None, "--verbose", "-v")]
 
 
 @dataclass
@@ -136,4 +137,5 @@ class OfRun:
 
 @dataclass
 class OfOutput:
+    verbose: Verbose = False
     as_json: AsJson = False

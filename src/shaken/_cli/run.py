@@ -29,10 +29,13 @@ def _function(job: str) -> Any:
 
 
 def run(job: str, given: dict[str, Any], met: Met | None) -> None:
+    from shaken._cli.printing import printed
     from shaken._store.files import to_json
 
-    keywords = {name: value for name, value in given.items() if value is not None}
-    as_json, positional = keywords.pop("as_json"), keywords.pop("runs", ())
+    given = {name: value for name, value in given.items() if value is not None}
+    as_json, verbose = given.pop("as_json"), given.pop("verbose")
+    keywords = dict(given)
+    positional = keywords.pop("runs", ())
     if "decisions" in keywords:
         positional = keywords.pop("gate"), *keywords.pop("decisions")
     table_on_stdout = str(keywords.get("out")) == "-"
@@ -58,8 +61,7 @@ def run(job: str, given: dict[str, Any], met: Met | None) -> None:
     if as_json:
         print(to_json(result.to_dict()))
     else:
-        print(result, file=sys.stderr if table_on_stdout else sys.stdout)
-        if job in ("audit", "calibrate", "recalibrate", "threshold"):
-            print(f"Open {keywords['out'] / 'report.html'} in a browser.")
+        text = printed(job, given, result, verbose)
+        print(text, file=sys.stderr if table_on_stdout else sys.stdout)
     if met is not None and not met(result):
         raise typer.Exit(NOT_MET)

@@ -79,7 +79,7 @@ def _opened_heif(stream: IO[bytes]) -> Image.Image:
     try:
         import pillow_heif
     except ImportError:
-        raise Unreadable("HEIC needs the extra 'heic': pip install '.[heic]'") from None
+        raise Unreadable("HEIC needs the extra 'heic': pip install 'shaken[heic]'") from None
     heif = pillow_heif.open_heif(stream)
     _require_size(heif.size)
     image: Image.Image = heif.to_pillow()

@@ -67,13 +67,17 @@ def open_score_table(
         with explained(f"{path} is missing, cut short or not Parquet", "Copy it again."):
             file = pq.ParquetFile(path)
         columns = _from_arrow(file.schema_arrow, file.iter_batches(_ROWS_AT_ONCE), name)
-        yield checked_stream(name, columns, classes, note)
+        yield _with_boxes(checked_stream(name, columns, classes, note), path, note)
     else:
         with open_table(path) as table:
             stream = checked_stream(name, _from_text(table, live), classes, note, live)
-            if note is not None and note.boxes and (path.parent / note.boxes).is_file():
-                stream = replace(stream, boxes=partial(_boxes_in, path.parent / note.boxes))
-            yield stream
+            yield _with_boxes(stream, path, note)
+
+
+def _with_boxes(stream: ScoreStream, table: Path, note: ScoresNote | None) -> ScoreStream:
+    if note is None or not note.boxes or not (table.parent / note.boxes).is_file():
+        return stream
+    return replace(stream, boxes=partial(_boxes_in, table.parent / note.boxes))
 
 
 def _boxes_in(path: Path) -> list[Box]:

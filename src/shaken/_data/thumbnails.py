@@ -7,7 +7,7 @@ from PIL import Image
 from shaken._data.images import Picture, as_uint8
 
 
-def thumbnail(picture: Picture, side: int = 96) -> bytes:
+def thumbnail(picture: Picture, side: int = 224) -> bytes:
     picture = as_uint8(picture)
     image = Image.fromarray(picture if picture.shape[2] == 3 else picture[..., 0])
     image.thumbnail((side, side))

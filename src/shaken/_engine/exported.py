@@ -97,7 +97,7 @@ def why_not_worth_a_trial(probed: Probed, passes: float, batch: int) -> str | No
     if passes * a_pass < _RUN_TO_TRIAL * trial:
         return "the run is too short to repay a trial"
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
-        return "it needs the extra 'onnx'"
+        return "it needs the extra 'onnx': pip install 'shaken[onnx]'"
     return None
 
 

@@ -1,29 +1,42 @@
-"""All three jobs on scikit-learn's digits, offline."""
+"""A gate, a release check and label sets on scikit-learn's digits, offline."""
 
 import warnings
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from msgspec import Struct
+from PIL import Image
 
+from shaken._data.thumbnails import thumbnail
 from shaken._errors import ShakenWarning
 from shaken._jobs.auditing.audit import audit
+from shaken._jobs.auditing.result import Audit
 from shaken._jobs.gating.calibrate import calibrate
+from shaken._jobs.gating.decisions import Decisions
+from shaken._jobs.gating.triage import triage
 from shaken._jobs.labelling.label import LabelSets, label
 from shaken._jobs.labelling.mosaic import mosaic
 from shaken._jobs.labelling.predict import predict
 from shaken._jobs.labelling.scores import Scores
 from shaken._jobs.labelling.threshold import Thresholds, threshold
 from shaken._jobs.result import Result
-from shaken._jobs.stored import report
 from shaken._jobs.training.train import train
 from shaken._progress import say
+from shaken._report.html import to_html
+from shaken._report.page import Page
+from shaken._report.story import Judged, Story, story_page
+from shaken._report.terminal import to_short_text
+from shaken._stats import Array
 from shaken._store.contents import REPORT
 from shaken._store.files import Json, Location, replacing
 from shaken._store.manifest import Manifest, claim, write_manifest
+from shaken._store.output import REPORT_MARK, require_replaceable, write_report
 
-_TRAINING_IMAGES = 500
+_TRAINING, _CALIBRATING, _MAX_ERROR = 250, 1200, 0.02
+
+Digits = tuple[Array, Array]
 
 
 class _NoOptions(Struct, frozen=True):
@@ -31,7 +44,7 @@ class _NoOptions(Struct, frozen=True):
 
 
 class _DemoManifest(Manifest[_NoOptions], frozen=True, kw_only=True, tag="demo"):
-    pass
+    steps_in: str = "again"  # format 1's demo took other steps, whose folders stay as they are
 
 
 @dataclass(repr=False)
@@ -40,59 +53,126 @@ class Demo:
 
     report: Path
     results: dict[str, Result]
+    _story: Page | None = None
 
     def to_dict(self) -> Json:
         return {name: result.to_dict() for name, result in self.results.items()} | {
             "report": str(self.report)
         }
 
+    def page(self) -> Page:
+        pages = [result.page() for result in self.results.values()]
+        findings = [f"{page.title}: {' '.join(page.decision)}" for page in pages]
+        return replace(self._story or Page("Demo", "", []), findings=findings)
+
     def __repr__(self) -> str:
-        return "\n\n".join([*map(repr, self.results.values()), f"Open {self.report} in a browser."])
+        return to_short_text(self.page(), [str(self.report)])
 
 
 def demo(*, out: Location = "shaken-demo", progress: bool = True) -> Demo:
-    """Train a small model, audit it, gate it and label mosaics, all into the folder `out`."""
-    folder = Path(out)
+    """Train a small model, gate it, catch a worse one and label mosaics, all into `out`."""
+    root = Path(out)
     with (
-        claim(folder, _DemoManifest, _NoOptions()),
+        claim(root, _DemoManifest, _NoOptions()) as earlier,
         warnings.catch_warnings(action="ignore", category=ShakenWarning),
     ):
-        write_manifest(folder, _DemoManifest(identity=_NoOptions()))
+        require_replaceable(root / REPORT, REPORT_MARK)
+        steps_in = "." if earlier is None else earlier.steps_in
+        write_manifest(root, _DemoManifest(identity=_NoOptions(), steps_in=steps_in))
+        folder = root / steps_in
+        folder.mkdir(exist_ok=True)
         data = folder / "digits.npz"
-        training = _digits(data)
-        say("Training a small transformer on 500 digits.", progress)
-        model = train(
-            "cct-2", training, out=folder / "cct-2", epochs=12, batch_size=64, progress=False
-        )
-        say("Auditing it on 1,297 others.", progress)
-        audited = audit(model, data, out=folder / "audit", dtype="fp32", progress=False)
-        say("Calibrating a gate.", progress)
+        training, new = _digits(data)
+
+        say(f"Training a small transformer on {_TRAINING} digits.", progress)
+        model = _trained(training, folder / "cct-2", epochs=8)
+        say(f"Calibrating a gate on {_CALIBRATING:,} others, and trying it.", progress)
         gate = calibrate(
-            model, data, out=folder / "gate", max_error=0.02, answer="best", progress=False
+            model, data, out=folder / "gate", max_error=_MAX_ERROR, answer="best", progress=False
         )
+        photographs, shrunk = _photographs()
+        on_digits = triage(gate, new, explain=True, progress=False)
+        on_photographs = triage(gate, shrunk, explain=True, progress=False)
+        say("Checking a hastily trained model against the first.", progress)
+        audited, checked = _release_check(model, training, data, folder)
         say("Naming the digits in mosaics.", progress)
         cuts, sets = _label_mosaics(model, data, folder)
-        page = report(audited, gate, cuts, out=folder / REPORT)
-        write_manifest(folder, _DemoManifest(identity=_NoOptions(), finished=True))
-    return Demo(page, {"audit": audited, "gate": gate, "thresholds": cuts, "label": sets})
+
+        story = Story(
+            _TRAINING,
+            _MAX_ERROR,
+            _judged(on_digits, list(new[0][..., None]), list(map(str, new[1]))),
+            _judged(on_photographs, photographs, [None] * len(photographs)),
+            (audited.clean_accuracy or 0, checked.clean_accuracy or 0),
+            bool(checked.failures),
+        )
+        page = story_page(story)
+        write_report(
+            root / REPORT, to_html([page, *(r.whole_page() for r in (gate, checked, cuts))])
+        )
+        write_manifest(root, _DemoManifest(identity=_NoOptions(), steps_in=steps_in, finished=True))
+    results: dict[str, Result] = {
+        "gate": gate,
+        "triage": on_digits,
+        "audit": audited,
+        "check": checked,
+        "thresholds": cuts,
+        "label": sets,
+    }
+    return Demo(root / REPORT, results, page)
 
 
-def _digits(others: Path) -> tuple[np.ndarray, np.ndarray]:
-    """Those to train on. The others go into a file."""
+def _digits(calibrating: Path) -> tuple[Digits, Digits]:
+    """Those to train on, and those to try the gate on. The others go into a file."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
     order = np.random.default_rng(0).permutation(len(digits.target))
-    images, labels = (digits.images[order] / 16).astype(np.float32), digits.target[order]
-    with replacing(others) as scratch, scratch.open("wb") as file:
-        np.savez(file, images=images[_TRAINING_IMAGES:], labels=labels[_TRAINING_IMAGES:])
-    return images[:_TRAINING_IMAGES], labels[:_TRAINING_IMAGES]
+    images, labels = (digits.images / 16).astype(np.float32), digits.target
+    training, others, new = np.split(order, [_TRAINING, _TRAINING + _CALIBRATING])
+    with replacing(calibrating) as scratch, scratch.open("wb") as file:
+        np.savez(file, images=images[others], labels=labels[others])
+    return (images[training], labels[training]), (images[new], labels[new])
+
+
+def _photographs() -> tuple[list[Array], Array]:
+    """As they are, and as small and grey as the digits."""
+    from sklearn.datasets import load_sample_images
+
+    photographs = load_sample_images().images
+    shrunk = [Image.fromarray(each).convert("L").resize((8, 8)) for each in photographs]
+    return photographs, np.stack([np.asarray(each) for each in shrunk])
+
+
+def _trained(training: Digits, folder: Path, epochs: int) -> object:
+    return train("cct-2", training, out=folder, epochs=epochs, batch_size=64, progress=False)
+
+
+def _release_check(
+    model: object, training: Digits, data: Path, folder: Path
+) -> tuple[Audit, Audit]:
+    noises = ["weights-relative:0.1,0.3", "pixels:0.3"]
+    audited = audit(
+        model, data, out=folder / "audit", noise=noises, limit=300, dtype="fp32", progress=False
+    )
+    hasty = _trained(training, folder / "hasty", epochs=2)
+    failing = "accuracy_drop>0.02"
+    return audited, audit(hasty, data, baseline=audited, fail_if=failing, progress=False)
+
+
+def _judged(
+    decisions: Decisions, pictures: list[Array], labels: Sequence[str | None]
+) -> list[Judged]:
+    return [
+        Judged(thumbnail(picture), decision.label, decision.p_correct, decision.reason, true)
+        for decision, picture, true in zip(decisions, pictures, labels, strict=True)
+    ]
 
 
 def _label_mosaics(model: object, data: Path, folder: Path) -> tuple[Thresholds, LabelSets]:
     def scored(part: int) -> tuple[Scores, Path]:
         where = folder / f"mosaics-{part}"
-        mosaic(data, out=where, count=100, part=f"{part}/2", seed=part, progress=False)
+        mosaic(data, out=where, count=60, part=f"{part}/2", seed=part, progress=False)
         table = f"{where}.csv"
         return predict(model, where, out=table, views=64, dtype="fp32", progress=False), where
 

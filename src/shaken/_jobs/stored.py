@@ -1,7 +1,8 @@
 """Opening what a job stored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from string import ascii_uppercase
 from typing import TYPE_CHECKING, Any, Unpack
 
 from shaken._errors import ShakenError, require_choice, warn
@@ -87,13 +88,25 @@ class Reported:
 
     report: Path
     comparisons: list[Comparison]
+    compared: list[Page]
+    results: list[Page]
 
     def to_dict(self) -> Json:
         compared = [comparison.to_dict() for comparison in self.comparisons]
         return {"report": str(self.report)} | ({"comparisons": compared} if compared else {})
 
-    def __repr__(self) -> str:
-        return "\n\n".join([*map(repr, self.comparisons), f"Open {self.report} in a browser."])
+    def page(self) -> Page:
+        pages = self.compared or self.results
+        if len(pages) == 1:
+            return pages[0]
+        openings = [
+            page.decision[0] if self.compared else f"{page.source}: {page.decision[0]}"
+            for page in pages
+        ]
+        findings = [finding for page in pages for finding in page.decision[1:]]
+        tables = [table for page in pages for table in page.headline]
+        subtitle = "; ".join(str(page.source) for page in self.results)
+        return Page("Report", subtitle, findings, tables, decision=openings)
 
 
 def write_reports(*runs: Reportable | Location, out: Location | None = None) -> Reported:
@@ -103,16 +116,37 @@ def write_reports(*runs: Reportable | Location, out: Location | None = None) -> 
     path = Path(only) / REPORT if out is None else Path(out)
     require_replaceable(path, REPORT_MARK)
     results = [run if isinstance(run, Stored) else _read(Path(run)) for run in runs]
-    audits = [result for result in results if isinstance(result, Audit)]
-    pages, comparisons = [], []
-    for other in audits[1:]:
+    letters = [ascii_uppercase[at] if at < 26 else f"#{at + 1}" for at in range(len(runs))]
+    pages = [result.whole_page() for result in results]
+    if len(runs) > 1:
+        pages = [
+            replace(page, source=letter if isinstance(run, Stored) else f"{letter} ({Path(run)})")
+            for page, letter, run in zip(pages, letters, runs, strict=True)
+        ]
+    audits = {
+        letter: result
+        for letter, result in zip(letters, results, strict=True)
+        if isinstance(result, Audit)
+    }
+    comparisons, compared = _against_the_first(audits)
+    write_report(path, to_html([*compared, *pages]))
+    return Reported(path, comparisons, compared, pages)
+
+
+def _against_the_first(audits: dict[str, Audit]) -> tuple[list[Comparison], list[Page]]:
+    comparisons, pages, letters = [], [], list(audits)
+    for other in letters[1:]:
+        first = letters[0]
         try:
-            comparisons.append(compare(audits[0], other))
-            pages.append(comparisons[-1].page())
+            comparisons.append(compare(audits[first], audits[other]))
+            page = comparisons[-1].page([first, other])
         except ShakenError as error:
             warn(str(error))
-            pages.append(
-                Page("Comparison", "", ["These runs can't be paired."], cautions=[str(error)])
+            page = Page(
+                "Comparison",
+                "",
+                [],
+                decision=[f"{other} can't be paired with {first}.", str(error)],
             )
-    write_report(path, to_html([*pages, *(result.whole_page() for result in results)]))
-    return Reported(path, comparisons)
+        pages.append(replace(page, source=f"{other} against {first}"))
+    return comparisons, pages

@@ -10,7 +10,15 @@ from shaken._report.audit_figures import (
     eac_graph,
     fragility_bars,
 )
-from shaken._report.audit_findings import cautions, curves_of, findings, weakest_first
+from shaken._report.audit_findings import (
+    cautions,
+    curves_of,
+    decision,
+    findings,
+    key_figures,
+    steps,
+    weakest_first,
+)
 from shaken._report.audit_gallery import Shown, galleries
 from shaken._report.page import Page, Panel, Part, Plot, Section, Table
 from shaken._report.verdict import accuracy_tables, changed_answers
@@ -28,7 +36,6 @@ from shaken._stats.harm_summary import HarmSummary
 from shaken._stats.stability import LAMBDAS, PerImage, Votes
 from shaken._store.audit import AuditSummary
 
-_MOST_PANELS = 24
 _MOST_CURVES = 7
 _MOST_CLASS_ROWS = 200
 
@@ -48,8 +55,9 @@ def audit_page(
     overview: list[Part] = [
         Plot(
             "against sigma",
-            "The further right a curve stays flat, the more noise the model bears. Bands are 95% "
-            "intervals.",
+            f"{'Flips and entropy' if summary.clean_accuracy is None else 'PI and PSI'} against σ. "
+            "The further right a curve stays flat, the more noise the model can take. Bands are "
+            "95% intervals.",
             partial(against_sigma, drawn),
         ),
         *figure_tables(results),
@@ -61,7 +69,10 @@ def audit_page(
         ]
         note = "The best σ, with the highest PSI, for each λ. PSIs of different λ don't compare."
         overview.append(Table(note, ["noise", *(f"λ = {weight}" for weight in LAMBDAS)], rows))
-    sections, headline = [Section("How much noise it bears", overview)], [_headline_table(results)]
+    sections, headline = (
+        [Section("How much noise it can take", overview)],
+        [_headline_table(results)],
+    )
     if summary.harms is not None:
         harms = _harm_tables(summary.harms, results)
         sections.insert(0, Section("Real harms", harms))
@@ -85,36 +96,35 @@ def audit_page(
             )
         )
         headline.append(ranking)
-    ranked = sorted(
-        range(len(results)),
-        key=lambda at: (at != shown.focus, worst.index(noise_name(results[at]))),
-    )
     panels = [
         Panel(
             noise_name(results[at]),
             f"{results[at].sigma:g}",
-            _detail(results[at], images[at], found, names),
+            [
+                *galleries(results, at, names, found, images[at], shown.example, pictures),
+                *_detail(results[at], images[at], found, names),
+            ],
             at == shown.focus,
         )
-        for at in sorted(ranked[:_MOST_PANELS])
+        for at in shown.settings
     ]
-    sections.append(Section("Entropy, accuracy and certainty", panels=panels))
+    sections.append(Section("Each noise in detail", panels=panels))
+    key: Table | None = key_figures(summary)
     if (compared := summary.comparison) is not None:
         headline = accuracy_tables(compared, "new", "baseline")
-        changed = changed_answers(compared.changes, pictures)
-        sections = [
-            *([Section("Against the baseline", headline)] if headline else []),
-            *changed,
-            *sections,
-        ]
+        key = headline[0] if headline else None
+        sections = [*changed_answers(compared.changes, pictures), *sections]
     return Page(
         f"Audit of {summary.model}",
         f"{summary.images:,} images of {summary.data}, {summary.draws} draws, "
         f"seed {summary.seed}, {summary.dtype}",
         findings(summary, results[shown.focus]),
         headline,
-        [*sections, *galleries(summary, names, found, shown, pictures)],
+        sections,
         cautions(summary) + skipped(summary.unreadable),
+        decision=decision(summary, results[shown.focus]),
+        key=key,
+        steps=steps(summary),
     )
 
 
@@ -221,8 +231,9 @@ def _detail(
     parts: list[Part] = [
         Plot(
             f"EAC graph, {where}",
-            "Each marker is a class's images on one spot: the larger, the more. Numbers count the "
-            "fullest spots. A falling line means that entropy shows the errors.",
+            "Entropy against accuracy, coloured by certainty. Each marker is a class's images on "
+            "one spot: the larger, the more. Numbers count the fullest spots. A falling line means "
+            "that entropy shows the errors.",
             partial(eac_graph, result, images, groups, names),
         ),
         Plot(f"EAC bars, {where}", bars_note, partial(eac_bars, bars, len(names))),

@@ -23,7 +23,7 @@ def against_sigma(curves: dict[str, list[SettingResult]]) -> "Figure":
     shown = {"pi": "PI (accuracy lost)", "psi": "PSI(1)"}
     if not labelled:
         shown = {"flips": "share of votes that flip", "entropy": "mean entropy"}
-    figure, plots = canvas(*(("σ", label) for label in shown.values()))
+    figure, plots = canvas(*(("σ, the strength of the noise", label) for label in shown.values()))
     sigmas = [result.sigma for result in every]
     for plot, key in zip(plots, shown, strict=True):
         for at, (name, results) in enumerate(curves.items()):
@@ -42,7 +42,7 @@ def against_sigma(curves: dict[str, list[SettingResult]]) -> "Figure":
         if min(sigmas) > 0:
             plot.set_xscale("log")
             plot.xaxis.set_major_formatter("{x:g}")
-            plot.xaxis.set_minor_formatter("{x:g}" if max(sigmas) < 8 * min(sigmas) else "")
+            plot.xaxis.set_minor_formatter("{x:g}" if max(sigmas) < 4 * min(sigmas) else "")
     legend(figure, plots[0])
     return figure
 
@@ -54,7 +54,7 @@ def eac_graph(
     assert images.entropy is not None
     height = 1 - images.flips if images.accuracy is None else images.accuracy
     up = "share of votes for the clean answer" if images.accuracy is None else "accuracy"
-    figure, (plot,) = canvas(("entropy of the votes (nats)", up), height=4.6)
+    figure, (plot,) = canvas(("entropy of the votes (nats)", up), height=4.0)
     counts = np.bincount(groups)
     present = np.flatnonzero(counts)
     crowded = len(present) > len(MARKERS)

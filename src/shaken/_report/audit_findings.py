@@ -1,13 +1,21 @@
 """An audit in plain sentences."""
 
 from shaken._report.audit_gallery import is_sound
-from shaken._report.verdict import comparison_findings
-from shaken._report.words import noise_name, percent, percent_between, series, setting_name
+from shaken._report.page import Step, Table
+from shaken._report.verdict import comparison_decision, comparison_findings, comparison_steps
+from shaken._report.words import (
+    in_plain_words,
+    noise_name,
+    percent,
+    percent_between,
+    series,
+    setting_name,
+)
 from shaken._stats.audit_summary import ClassFigures, SettingResult
 from shaken._stats.harm_summary import HarmSummary
 from shaken._store.audit import AuditSummary
 
-_BEARABLE = 0.02  # of accuracy lost, or without labels twice that share of flipped votes
+_HARMLESS = 0.02  # of accuracy lost, or without labels twice that share of flipped votes
 
 
 def curves_of(results: list[SettingResult]) -> dict[str, list[SettingResult]]:
@@ -62,21 +70,114 @@ def _about_votes(results: list[SettingResult]) -> list[str]:
     return found
 
 
-def findings(summary: AuditSummary, focus: SettingResult) -> list[str]:
-    results, accuracy = summary.results, summary.clean_accuracy
-    found = [f"Failed {failure}." for failure in summary.failures[:5]]
+def decision(summary: AuditSummary, focus: SettingResult) -> list[str]:
+    failed = []
+    if summary.failures:
+        more = f", and {len(summary.failures) - 1} more" if summary.failures[1:] else ""
+        failed = [f"The check failed: {summary.failures[0]}{more}."]
     if summary.comparison is not None:
-        return found + comparison_findings(summary.comparison, "The new model", "the baseline")
+        return failed + comparison_decision(summary.comparison, "The new model", "the baseline")
+    accuracy = summary.clean_accuracy
+    found = ["Without labels, this shows only how often the model changes its answer."]
     if accuracy is not None:
         right = percent_between(accuracy, summary.clean_accuracy_interval)
-        found.append(f"Without noise the model is right on {right} of the images.")
+        found = [f"Without noise the model is right on {right} of the images."]
     if summary.harms is not None:
-        found += _about_harms(summary.harms, labelled=accuracy is not None)
+        found += _about_harms(summary.harms, labelled=accuracy is not None)[:1]
+    elif summary.fragility:
+        worst = summary.fragility[0]
+        found.append(
+            f"Its most fragile part is {worst.layers}, where noise changes "
+            f"{percent(worst.flips)} of the answers."
+        )
+    else:
+        found += _what_it_withstands(list(curves_of(summary.results).values()))
+    weakest = [row for row in weakest_first(focus) if row.images >= 5]
+    if not failed and len(weakest) > 1 and focus.flips and summary.harms is None:
+        found.append(f"The class that does worst under noise is {weakest[0].name}.")
+    return failed + found
+
+
+def _harmless_and_harmful(
+    curve: list[SettingResult],
+) -> tuple[list[SettingResult], list[SettingResult]]:
+    hurt = [r for r in curve if (r.flips / 2 if r.pi is None else r.pi) > _HARMLESS]
+    return [r for r in curve if r.sigma and (not hurt or r.sigma < hurt[0].sigma)], hurt
+
+
+def _what_it_withstands(curves: list[list[SettingResult]]) -> list[str]:
+    held: list[str] = []
+    lost: list[str] = []
+    for harmless, harmful in map(_harmless_and_harmful, curves[:3]):
+        held += map(in_plain_words, harmless[-1:])
+        lost += [] if harmless else map(in_plain_words, harmful[:1])
+    limit = f"loses {100 * _HARMLESS:g} points of accuracy"
+    if curves[0][0].pi is None:
+        limit = f"changes {2 * _HARMLESS:.0%} of its answers"
+    parts = [f"{limit} at most under {series(held)}"] if held else []
+    if lost:
+        parts.append(f"{'more' if held else limit + ' or more'} already under {series(lost)}")
+    return [f"It {', but '.join(parts)}."] if parts else []
+
+
+def key_figures(summary: AuditSummary) -> Table:
+    labelled = summary.clean_accuracy is not None
+    curves = curves_of(summary.results)
+
+    def kept(result: SettingResult) -> str:
+        share = 1 - result.flips if result.accuracy is None else result.accuracy
+        return f"{percent(share)} at {result.sigma:g}"
+
+    rows = []
+    for name in sorted(curves, key=lambda name: -curves[name][-1].flips):
+        curve = curves[name]
+        middle = kept(curve[len(curve) // 2]) if len(curve) > 2 else ""
+        rows.append([name, kept(curve[0]), middle, kept(curve[-1]) if len(curve) > 1 else ""])
+    header = [
+        "accuracy under" if labelled else "answers kept under",
+        "lightest",
+        "middle",
+        "heaviest",
+    ]
+    used = [at for at in range(len(header)) if any(row[at] for row in rows)]
+    note = "At the strengths σ that were tried. The worst noise comes first."
+    return Table(note, [header[at] for at in used], [[row[at] for at in used] for row in rows])
+
+
+def steps(summary: AuditSummary) -> list[Step]:
+    if summary.comparison is not None:
+        return comparison_steps(summary.comparison)
+    if summary.clean_accuracy is None:
+        return [Step("look at the least stable images in the report, and label some")]
+    harms = Step(
+        "try real harms, such as blur and darkness",
+        "shaken audit MODEL DATA --noise camera --out harms",
+    )
+    return [
+        Step(
+            "learn which answers to accept unseen",
+            "shaken calibrate MODEL DATA --max-error 0.05 --answer best --out gate",
+        ),
+        *([] if summary.harms else [harms]),
+        Step(
+            "find wrong labels",
+            "shaken suspects MODEL DATA --out suspects.csv --report suspects.html",
+        ),
+    ]
+
+
+def findings(summary: AuditSummary, focus: SettingResult) -> list[str]:
+    results, accuracy = summary.results, summary.clean_accuracy
+    found = [f"Failed {failure}." for failure in summary.failures[1:6]]
+    if summary.comparison is not None:
+        return found + comparison_findings(summary.comparison)
+    if summary.harms is not None:
+        found += _about_harms(summary.harms, labelled=accuracy is not None)[1:]
     blocks = summary.fragility
     whole = [result for result in results if not blocks or result.layers is None]
     if summary.harms is not None and len(summary.harms.harms) > 2:
         whole = [result for result in whole if result.meaning is None]
-    found += [_bearing(name, curve) for name, curve in curves_of(whole).items()]
+    found += [_about_noise(name, curve) for name, curve in curves_of(whole).items()]
     if blocks:
         named = [f"{block.layers} ({percent(block.flips)})" for block in blocks[:3]]
         found.append(f"The most fragile blocks, by the votes that flip, are {series(named)}.")
@@ -90,7 +191,7 @@ def findings(summary: AuditSummary, focus: SettingResult) -> list[str]:
         found.append(f"Weakest under {setting_name(focus)}: {series(named)}.")
     if focus.swings:
         found.append(f"Votes swing most between {series(focus.swings[0].classes)}.")
-    return found + _trust(summary) + [_next_step(summary)]
+    return found + _trust(summary)
 
 
 def _about_harms(summary: HarmSummary, labelled: bool) -> list[str]:
@@ -100,7 +201,7 @@ def _about_harms(summary: HarmSummary, labelled: bool) -> list[str]:
     if len(summary.harms) > 1:
         found[0] += f" The worst is {worst.noise} ({percent(worst.accuracy)})."
     else:
-        found[0] += f" For {worst.noise}, σ is {worst.meaning}."
+        found[0] += f" For {worst.noise}, the strength is {worst.meaning}."
     if len(summary.classes) > 1:
         named = [
             f"{row.name} ({percent(row.clean_accuracy)} to {percent(row.accuracy)})"
@@ -110,7 +211,7 @@ def _about_harms(summary: HarmSummary, labelled: bool) -> list[str]:
     return found
 
 
-def _bearing(name: str, curve: list[SettingResult]) -> str:
+def _about_noise(name: str, curve: list[SettingResult]) -> str:
     labelled = curve[0].pi is not None
 
     def harm(result: SettingResult) -> str:
@@ -118,10 +219,9 @@ def _bearing(name: str, curve: list[SettingResult]) -> str:
             return f"accuracy is {percent(result.accuracy)}"
         return f"{percent(result.flips)} of the votes flip"
 
-    hurt = [r for r in curve if (r.flips / 2 if r.pi is None else r.pi) > _BEARABLE]
-    borne = [r for r in curve if r.sigma and (not hurt or r.sigma < hurt[0].sigma)]
-    parts = [f"it bears σ = {borne[-1].sigma:g} ({harm(borne[-1])})"] if borne else []
-    for result in [*hurt[:1], *hurt[1:][-1:]] or ([] if borne else curve[:1]):
+    held, hurt = _harmless_and_harmful(curve)
+    parts = [f"little is lost up to σ = {held[-1].sigma:g} ({harm(held[-1])})"] if held else []
+    for result in [*hurt[:1], *hurt[1:][-1:]] or ([] if held else curve[:1]):
         parts.append(f"at σ = {result.sigma:g}, {harm(result)}")
     return f"Under {name}: {'; '.join(parts)}."
 
@@ -142,13 +242,3 @@ def _trust(summary: AuditSummary) -> list[str]:
         f"Vote entropy {worth} the clean model's errors: its AUROC is at best {found:.3f}, under "
         f"{setting_name(best)}. Max softmax, which is free, does {rival} ({baseline:.3f})."
     ]
-
-
-def _next_step(summary: AuditSummary) -> str:
-    if summary.clean_accuracy is None:
-        return "Next: look at the least stable images, and add labels to get PI and PSI."
-    harms = "" if summary.harms else "`--noise camera` tries real harms, "
-    return (
-        f"Next: {harms}`shaken suspects` finds wrong labels, and `shaken calibrate` says which "
-        "answers to accept unseen."
-    )

@@ -11,12 +11,14 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#0
 MARKERS = ("o", "s", "^", "D", "v", "P", "*", "<", ">", "h")
 GREY = "#8a929c"
 
+_WIDTH = 6.4  # inches; narrow, so that its letters can be read on a phone
 
-def canvas(*axes: tuple[str, str], height: float = 3.4) -> "tuple[Figure, list[Axes]]":
+
+def canvas(*axes: tuple[str, str], height: float = 3.0) -> "tuple[Figure, list[Axes]]":
     """A figure with one plot for each pair of axis labels."""
     from matplotlib.figure import Figure
 
-    figure = Figure((9, height), layout="constrained")
+    figure = Figure((_WIDTH, height), layout="constrained")
     plots = list(figure.subplots(1, len(axes), squeeze=False)[0])
     for plot, (across, up) in zip(plots, axes, strict=True):
         plot.set(xlabel=across, ylabel=up, axisbelow=True)
@@ -43,8 +45,11 @@ def literal(text: str, most: int = 34) -> str:
 
 
 def legend(figure: "Figure", plot: "Axes") -> None:
+    handles, labels = plot.get_legend_handles_labels()
+    columns = max(80 // (max(map(len, labels), default=0) + 8), 1)
+    figure.set_figheight(figure.get_figheight() + 0.22 * -(-len(labels) // columns))
     figure.legend(
-        *plot.get_legend_handles_labels(), loc="outside right upper", frameon=False, fontsize=8
+        handles, labels, loc="outside lower center", ncols=columns, frameon=False, fontsize=9
     )
 
 
@@ -52,8 +57,8 @@ def class_ticks(plot: "Axes", classes: list[str]) -> None:
     """For bars of shares, one place a class."""
     names = [literal(name, 18) for name in classes]
     plot.set_xticks(range(len(names)), names, fontsize=9)
-    if max(map(len, names)) * len(names) > 70:
+    if max(map(len, names)) * len(names) > 60:
         for label in plot.get_xticklabels():
-            label.set(rotation=40, ha="right")
+            label.set(rotation=50, ha="right", rotation_mode="anchor", fontsize=8)
     plot.set_ylim(0, 1.02)
     plot.xaxis.grid(False)

@@ -1,6 +1,6 @@
 """The page that sets two audits side by side."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -8,42 +8,59 @@ from shaken._report.audit import figure_tables
 from shaken._report.audit_figures import against_sigma
 from shaken._report.audit_findings import curves_of
 from shaken._report.page import Page, Plot, Section
-from shaken._report.verdict import accuracy_tables, changed_answers, comparison_findings
+from shaken._report.verdict import (
+    accuracy_tables,
+    changed_answers,
+    comparison_decision,
+    comparison_findings,
+    comparison_steps,
+)
 from shaken._store.audit import AuditSummary, ComparisonSummary
 
 _MOST_CURVES_A_RUN = 3
 
 
 def comparison_page(
-    summary: ComparisonSummary, audits: list[AuditSummary], pictures: Mapping[str, bytes]
+    summary: ComparisonSummary,
+    audits: list[AuditSummary],
+    pictures: Mapping[str, bytes],
+    letters: Sequence[str],
 ) -> Page:
-    accuracies = accuracy_tables(summary, "B", "A")
-    sections = [Section("Accuracy", accuracies)] if accuracies else []
-    sections += changed_answers(summary.changes, pictures)
+    first, second = letters
+    accuracies = accuracy_tables(summary, second, first)
+    sections = changed_answers(summary.changes, pictures)
     if summary.results:
-        sections.append(_stability(summary, audits))
+        sections.append(_stability(summary, audits, letters))
+    models = f"{second} ({summary.models[1]}) against {first} ({summary.models[0]})"
     return Page(
         "Comparison",
-        f"B ({summary.models[1]}) against A ({summary.models[0]}), on {summary.images:,} images",
-        comparison_findings(summary, "B", "A"),
+        f"{models}, on {summary.images:,} images",
+        comparison_findings(summary),
         accuracies,
         sections,
         summary.warnings,
+        decision=comparison_decision(summary, second, first),
+        key=accuracies[0] if accuracies else None,
+        steps=comparison_steps(summary),
     )
 
 
-def _stability(summary: ComparisonSummary, audits: list[AuditSummary]) -> Section:
+def _stability(
+    summary: ComparisonSummary, audits: list[AuditSummary], letters: Sequence[str]
+) -> Section:
     curves = {}
-    for letter, audit in zip("AB", audits, strict=True):
+    for letter, audit in zip(letters, audits, strict=True):
         for name, curve in list(curves_of(audit.results).items())[:_MOST_CURVES_A_RUN]:
             curves[f"{letter}: {name}"] = curve
     plot = Plot(
         "against sigma",
-        "Both runs' own curves. A worse model has less to lose, so flatter need not be better.",
+        "Both runs' own PI and PSI, or flips and entropy, against σ. A worse model has less to "
+        "lose, so flatter need not be better.",
         partial(against_sigma, curves),
     )
     note = (
-        "B minus A, with paired 95% intervals. A difference beyond its ± is unlikely to be chance."
+        f"{letters[1]} minus {letters[0]}, with paired 95% intervals. A difference beyond its ± is "
+        "unlikely to be chance."
     )
     tables = [replace(table, note=note) for table in figure_tables(summary.results)]
     return Section("Differences at each setting", [plot, *tables])

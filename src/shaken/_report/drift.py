@@ -44,9 +44,20 @@ def what_changed(
     if not changes:
         return []
     strips = [
-        (change.what, [Tile(pictures.get(name), name, []) for name in change.examples])
+        (
+            change.what,
+            [
+                Tile(pictures.get(name), name, [f"New, and {change.what}."])
+                for name in change.examples
+            ],
+        )
         for change in changes[:CHANGES_SHOWN]
     ]
     if ordinary:
-        strips.append(("in calibration", [Tile(jpeg, name, []) for name, jpeg in ordinary.items()]))
+        strips.append(
+            (
+                "in calibration",
+                [Tile(jpeg, name, ["An ordinary one."]) for name, jpeg in ordinary.items()],
+            )
+        )
     return [Section("What has changed", [Gallery("The images that show it most.", strips)])]

@@ -10,9 +10,12 @@ from shaken._report.gate_figures import (
     entropy_map,
     reliability_diagram,
     risk_coverage_curves,
+    the_cut,
 )
+from shaken._report.gate_findings import decision, findings, gate_cautions, steps
 from shaken._report.page import Gallery, Page, Part, Plot, Section, Table, Tile
-from shaken._report.words import number, percent, series, skipped
+from shaken._report.words import number, percent, skipped
+from shaken._stats.certify import Judged
 from shaken._stats.cut_figures import ClassMisses, Limit
 from shaken._stats.gate_summary import RatedScore
 from shaken._store.gate import GateSummary
@@ -20,16 +23,21 @@ from shaken._store.gate import GateSummary
 _CLASSES_IN_A_TERMINAL = 12
 
 
-class Queued(NamedTuple):
-    """An image in the review queue."""
-
+class Example(NamedTuple):
     image: str
     prediction: str | None
     p_correct: float | None
-    label: str | None = None
+    label: str | None
 
 
-def gate_page(summary: GateSummary, queue: list[Queued], pictures: dict[str, bytes]) -> Page:
+class Examples(NamedTuple):
+    mistakes: list[Example]  # that were accepted, the surest first
+    queue: list[Example]
+    pictures: dict[str, bytes]
+
+
+def gate_page(summary: GateSummary, tested: Judged, examples: Examples) -> Page:
+    """`tested` holds each certifying image once."""
     candidates = sorted(summary.candidates, key=lambda candidate: candidate.aurc)
     classes = sorted(
         summary.classes,
@@ -49,6 +57,7 @@ def gate_page(summary: GateSummary, queue: list[Queued], pictures: dict[str, byt
         note = f"The accuracy to expect at each entropy, for {summary.entropy_map.score}."
         chances.append(Plot("entropy map", note, partial(entropy_map, summary.entropy_map)))
     sections = [
+        *_galleries(summary, examples),
         *_other_limits(summary),
         Section(
             "Misses for each true class",
@@ -67,29 +76,25 @@ def gate_page(summary: GateSummary, queue: list[Queued], pictures: dict[str, byt
             [
                 Plot(
                     "risk-coverage",
-                    "The error among accepted images as more are accepted; lower is better. Grey "
-                    "lines are the other candidates.",
+                    f"How the scores ranked {'the fitting' if summary.fitted else 'all'} images, "
+                    "with all their passes and no screen. So these are not the gate's own figures. "
+                    "Lower is better; AURC is in brackets, and grey lines are other candidates.",
                     partial(risk_coverage_curves, summary),
                 ),
                 _scores(candidates, summary),
             ],
         ),
-        Section("What p_correct is worth", chances),
-        *_queue(queue, pictures),
+        Section("Can its stated chances be believed?", chances),
     ]
-    findings = [
-        *_verdict(summary),
-        _about_score(summary),
-        *_about_answers(summary),
-        *_about_screen(summary),
-        *_about_classes(classes),
-    ]
+    margin = "No cut lies clearly enough below the limit."
     if summary.certified:
-        findings.append("Next: run `shaken triage` on new images.")
+        margin = "The cut keeps below the limit by a margin for chance."
+    note = f"The certifying images, from the surest answer on. {margin}"
+    cut = Plot("the cut", note, partial(the_cut, summary, tested))
     return Page(
         f"Gate for {summary.model}",
         _about_images(summary),
-        findings,
+        findings(summary, classes),
         [
             *_limits_table(summary),
             _scores(notable, summary),
@@ -97,7 +102,23 @@ def gate_page(summary: GateSummary, queue: list[Queued], pictures: dict[str, byt
         ],
         sections,
         gate_cautions(summary) + skipped(summary.unreadable),
+        decision=decision(summary),
+        key=_nearby_limits(summary),
+        steps=steps(summary),
+        lead=[cut],
     )
+
+
+def _nearby_limits(summary: GateSummary) -> Table | None:
+    if not summary.limits:
+        return None
+    own = [limit.max_error for limit in summary.limits].index(summary.max_error)
+    rows = [
+        [f"{100 * limit.max_error:g}%{' (this gate)' * (at == own)}", percent(limit.coverage)]
+        for at, limit in enumerate(summary.limits)
+        if abs(at - own) <= 2
+    ]
+    return Table("", ["limit on the error", "accepted"], rows)
 
 
 def _about_images(summary: GateSummary) -> str:
@@ -139,7 +160,7 @@ def _scores(candidates: list[RatedScore], summary: GateSummary) -> Table:
 
     return Table(
         f"Cross-validated on {'the fitting' if summary.fitted else 'all'} images, with all draws. "
-        "Lower AURC and AUGRC and higher AUROC are better.",
+        "A free score takes one pass.",
         ["score", "AURC", "AUGRC", "AUROC", ""],
         [
             [
@@ -170,130 +191,28 @@ def _misses(classes: list[ClassMisses], summary: GateSummary) -> Table:
     )
 
 
-def _verdict(summary: GateSummary) -> list[str]:
-    misses = [
-        f"at most {percent(rate)} of {name} is missed" for name, rate in summary.max_miss.items()
-    ]
-    promise = series(
-        [f"at most {percent(summary.max_error)} of accepted answers are wrong", *misses]
-    )
-    if summary.certified:
-        return [
-            f"Certified: with {100 * summary.confidence:g}% confidence, {promise}, on images "
-            "like these.",
-            f"It accepts {percent(summary.coverage)} of the images, of which "
-            f"{percent(summary.error)} were wrong here. Accepting all would make that "
-            f"{percent(1 - (summary.accuracy or summary.clean_accuracy))}.",
-        ]
-    aside = ", leaving the misses aside" if misses else ""
-    lowest, needed = summary.lowest_certifiable_error, summary.labels_needed
-    return [
-        f"Not certified: these images can't show that {promise}. The gate reviews everything.",
-        f"The lowest error that they can certify is {percent(lowest)}{aside}."
-        if lowest
-        else "They can certify no error at all.",
-        f"About {needed:,} labelled images would do, if they behave like these."
-        if needed
-        else "More labels like these would not help: even the surest answers are wrong too often, "
-        "or a limited class has no images.",
-    ]
-
-
-def _about_score(summary: GateSummary) -> str:
-    by_name = {candidate.score: candidate for candidate in summary.candidates}
-    chosen, passes = by_name[summary.score], summary.passes_per_image
-    if not chosen.free:
-        views = f" ({', '.join(summary.views)})" if summary.views else ""
-        return (
-            f"The score is {summary.score}{views}, at {passes:.2f} passes an image. "
-            f"Its AURC on the certifying images is {number(summary.aurc, 4)}, against "
-            f"{number(summary.baseline_aurc, 4)} for max softmax."
-        )
-    tried = not all(candidate.free for candidate in by_name.values())
-    why = " Shaking did not clearly earn its cost." if tried else ""
-    return f"The score is {summary.score}, which takes one pass.{why}"
-
-
-def _about_answers(summary: GateSummary) -> list[str]:
-    found, best = [], summary.best_would_give
-    if summary.answer == "best":
-        found.append(
-            f"Its answers are right on {percent(summary.accuracy)} of all images, and the model's "
-            f"own on {percent(summary.clean_accuracy)}."
-        )
-    elif best is not None and best.coverage > summary.coverage:
-        found.append(
-            f"With --answer best it would accept about {percent(best.coverage)}, and be right on "
-            f"{percent(best.accuracy)} of all images instead of {percent(summary.accuracy)}."
-        )
-    elif best is not None:
-        found.append("With --answer best, the same passes would accept no more.")
-    if sets := summary.sets:
-        size = "" if sets.size is None else f", {sets.size:.2f} on average,"
-        found.append(f"Its candidate classes{size} hold the true one for {percent(sets.level)}.")
-    return found
-
-
-def _about_screen(summary: GateSummary) -> list[str]:
-    if summary.screened_layers is None:
-        return []
-    text = f"Its screen for foreign images turns away {percent(summary.turned_away)} of these."
-    if not summary.screened_layers:
-        text += " The model shows no layers, so it sees only brightness, contrast and the like."
-    if tried := summary.foreign:
-        text += (
-            f" It accepted {tried.accepted:,} of {tried.images:,} unseen foreign examples, so at "
-            f"most {percent(tried.bound)} of such images get through."
-        )
-    return [text]
-
-
-def _about_classes(classes: list[ClassMisses]) -> list[str]:
-    worst = max(classes, key=lambda row: row.miss_rate or 0)
-    if not worst.misses:
-        return []
-    return [
-        f"The class missed most is {worst.name}: {worst.misses} of {worst.images} images, "
-        f"so its true rate may be up to {percent(worst.miss_bound)}.",
-    ]
-
-
-def gate_cautions(summary: GateSummary) -> list[str]:
-    return _about_repeats(summary) + _hidden_misses(summary)
-
-
-def _about_repeats(summary: GateSummary) -> list[str]:
-    repeats = summary.repeats
-    if repeats is None or abs(repeats.coverage_if_accidental - repeats.coverage_if_traffic) < 0.01:
-        return []
-    return [
-        f"{repeats.images:,} certifying images are copies or related shots. If they are "
-        f"accidental, {percent(repeats.coverage_if_accidental)} could be accepted; if traffic "
-        f"repeats like this, {percent(repeats.coverage_if_traffic)}. The gate keeps its promise "
-        "either way. Remove accidental ones, or look at why a picture repeats."
-    ]
-
-
-def _hidden_misses(summary: GateSummary) -> list[str]:
-    hidden = [
-        f"{row.name} ({row.misses} of {row.images})"
-        for row in summary.classes
-        if row.max_miss is None and row.misses >= 2 and (row.miss_rate or 0) > 3 * summary.max_error
-    ]
-    if not hidden:
-        return []
-    return [
-        f"The total hides many misses of {series(hidden[:5])}. Limit them with --max-miss "
-        "CLASS=RATE."
-    ]
-
-
-def _queue(queue: list[Queued], pictures: dict[str, bytes]) -> list[Section]:
-    tiles = []
-    for row in queue:
-        lines = [f"{row.prediction}? {percent(row.p_correct)}" if row.prediction else "no answer"]
+def _galleries(summary: GateSummary, examples: Examples) -> list[Section]:
+    def tile(row: Example) -> Tile:
+        lines = ["No valid answer."]
+        if row.prediction:
+            lines = [f"Answered “{row.prediction}”, {percent(row.p_correct)} sure."]
         if row.label is not None:
-            lines.append(f"labelled {row.label}")
-        tiles.append(Tile(pictures.get(row.image), row.image, lines))
-    note = "The least trusted images, with the model's answer and the chance that it is right."
-    return [Section("The review queue", [Gallery(note, [("", tiles)])])] if tiles else []
+            lines.append(f"Labelled “{row.label}”.")
+        return Tile(examples.pictures.get(row.image), row.image, lines)
+
+    wrong = round(summary.accepted * (summary.error or 0))
+    about_mistakes = (
+        f"{wrong:,} of the {summary.accepted:,} accepted answers were wrong. The surest come "
+        "first. Some of the labels may be at fault instead."
+    )
+    if any(row.image not in examples.pictures for row in examples.mistakes):
+        about_mistakes += " This gate kept no pictures of them; calibrate again to see them."
+    shown = [
+        ("Wrong answers that were accepted", about_mistakes, examples.mistakes),
+        ("The review queue", "The least trusted answers.", examples.queue),
+    ]
+    return [
+        Section(title, [Gallery(note, [("", list(map(tile, rows)))])])
+        for title, note, rows in shown
+        if rows
+    ]

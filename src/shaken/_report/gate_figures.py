@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shaken._report.canvas import COLOURS, GREY, canvas, class_ticks, legend, literal
+from shaken._report.words import percent
+from shaken._stats.certify import Judged
 from shaken._stats.cut_figures import ClassMisses
 from shaken._stats.gate_summary import EntropyMap, GateFigures
-from shaken._stats.ranking import Reliability
+from shaken._stats.ranking import Reliability, tally
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -15,8 +17,41 @@ if TYPE_CHECKING:
 MOST_CLASSES = 25
 
 
+def the_cut(summary: GateFigures, tested: Judged) -> "Figure":
+    """From the very images and scores that the summary's figures are of."""
+    figure, (plot,) = canvas(("share of the images that is accepted", "errors among them"))
+    scores, wrong, right = tally(tested.log_odds, tested.wrong)
+    accepted = (wrong + right)[np.isfinite(scores)]
+    errors = wrong[np.isfinite(scores)] / accepted
+    plot.plot(
+        accepted / len(tested.wrong), errors, color=COLOURS[0], lw=2, label="all possible cuts"
+    )
+    limit = f"the limit, {percent(summary.max_error)}"
+    plot.axhline(summary.max_error, color="black", ls="--", lw=1, label=limit)
+    if summary.error is not None:
+        label = f"the cut: {percent(summary.coverage)} accepted, {percent(summary.error)} wrong"
+        plot.axvspan(0, summary.coverage, color=COLOURS[2], alpha=0.1, lw=0)
+        plot.plot(
+            summary.coverage,
+            summary.error,
+            "D",
+            color=COLOURS[1],
+            ms=9,
+            clip_on=False,
+            zorder=5,
+            label=label,
+        )
+    plot.set(xlim=(0, 1), ylim=(0, 1.15 * max(summary.max_error, *errors[len(errors) // 10 :], 0)))
+    for axis in (plot.xaxis, plot.yaxis):
+        axis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
+    legend(figure, plot)
+    return figure
+
+
 def risk_coverage_curves(summary: GateFigures) -> "Figure":
-    figure, (plot,) = canvas(("coverage", "error among accepted images"), height=4.2)
+    figure, (plot,) = canvas(
+        ("share accepted, in the trial of scores", "errors among them"), height=3.4
+    )
     ranked = sorted(summary.candidates, key=lambda candidate: candidate.aurc)
     best_entropy = next((c.score for c in ranked if c.score.startswith("entropy")), None)
     named = [summary.score, "max-softmax", "max-logit-pnorm", best_entropy, ranked[0].score]
@@ -30,7 +65,6 @@ def risk_coverage_curves(summary: GateFigures) -> "Figure":
             plot.plot(*curve, dashes, color=COLOURS[at], label=label, lw=2, zorder=9 - at)
         else:
             plot.plot(*curve, color=GREY, lw=0.5, alpha=0.4)
-    plot.axhline(summary.max_error, color="black", lw=1, label="the limit")
     plot.set(xlim=(0, 1), ylim=(0, None))
     legend(figure, plot)
     return figure

@@ -14,7 +14,7 @@ def _plain(text: str) -> str:
 
 
 def to_markdown(page: Page) -> str:
-    findings = [finding for finding in page.findings if not finding.startswith("Next:")]
+    findings = [*page.decision, *page.findings]
     blocks = [f"### {_plain(page.title)}", "\n".join(f"- {_plain(each)}" for each in findings)]
     for table in page.headline:
         rows = [map(_plain, table.header), ["---"] * len(table.header)]

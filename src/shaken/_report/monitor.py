@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shaken._report.canvas import COLOURS, GREY, canvas, legend
-from shaken._report.page import Page, Plot, Section, Table
+from shaken._report.page import Page, Plot, Section, Step, Table
 from shaken._report.words import percent, series
 from shaken._stats.monitoring import BROKEN, HOLDS, Stretch
 from shaken._store.batches import BatchFigures, MonitorSummary
@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _BATCHES_IN_A_TERMINAL = 8
+_STEPS = {
+    HOLDS: Step("go on with the spot checks, and run this again after each batch"),
+    BROKEN: Step("review everything, and mend the cause or calibrate again on a random sample"),
+}
 
 
 def monitor_page(summary: MonitorSummary) -> Page:
@@ -34,10 +38,15 @@ def monitor_page(summary: MonitorSummary) -> Page:
     return Page(
         "Monitor",
         f"{sum(batch.images for batch in batches):,} images in {len(batches):,} batches",
-        [*_verdict(summary), *_about_drift(batches)],
+        _about_drift(batches),
         [_table(batches[-_BATCHES_IN_A_TERMINAL:])],
         [Section("Over the batches", [*parts, _table(batches)])],
         summary.warnings,
+        decision=_verdict(summary),
+        key=_table(batches[-3:]),
+        steps=[
+            _STEPS.get(summary.status, Step("have more spot checks reviewed, and run this again"))
+        ],
     )
 
 
@@ -54,12 +63,7 @@ def _verdict(summary: MonitorSummary) -> list[str]:
         return [f"The promise holds: at most {limit} of accepted answers are wrong.", figures]
     stretch = summary.worst_stretch and _about_stretch(summary.worst_stretch, summary.batches)
     if summary.status == BROKEN:
-        return [
-            f"The promise of at most {limit} errors is broken: {stretch}.",
-            figures,
-            "Next: review everything from then on, mend the cause or label a random sample, and "
-            "run `shaken calibrate` again.",
-        ]
+        return [f"The promise of at most {limit} errors is broken: {stretch}.", figures]
     needed = "The error is so near the limit that no number of checks is likely to settle it."
     if summary.checks_needed is not None:
         needed = f"About {summary.checks_needed:,} more checks like these would settle it."

@@ -61,17 +61,32 @@ class Section:
 
 
 @dataclass(frozen=True)
+class Step:
+    """What to do next. A terminal fills in the capitals that it knows, such as MODEL."""
+
+    purpose: str
+    command: str | None = None
+
+
+@dataclass(frozen=True)
 class Page:
+    """It opens with `decision`, `key` and `steps`, which are all that a terminal shows unasked."""
+
     title: str
     subtitle: str
-    findings: Sequence[str]
-    headline: Sequence[Table] = ()  # what a terminal shows
+    findings: Sequence[str]  # the further ones
+    headline: Sequence[Table] = ()  # for --verbose and Markdown
     sections: Sequence[Section] = ()
     cautions: Sequence[str] = field(default_factory=tuple)
     preprocessing: str | None = None
+    decision: Sequence[str] = ()  # two or three plain sentences
+    key: Table | None = None  # the few figures behind it
+    steps: Sequence[Step] = ()
+    lead: Sequence[Part] = ()  # beside the decision
+    source: str | None = None  # tells it from other results in one report
 
     def plots(self) -> Iterator[Plot]:
-        for section in self.sections:
+        for section in (Section("", self.lead), *self.sections):
             for part in (*section.parts, *(p for panel in section.panels for p in panel.parts)):
                 if isinstance(part, Plot):
                     yield part

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from shaken._report.page import Gallery, Page, Part, Section, Table, Tile
+from shaken._report.page import Gallery, Page, Part, Section, Step, Table, Tile
 from shaken._report.words import number, percent, skipped
 from shaken._store.suspects import LIKELY, SuspectsSummary
 
@@ -24,7 +24,11 @@ def suspects_page(
 ) -> Page:
     rows = [[s.image, s.label, s.suggested or "", number(s.suspicion, 4)] for s in first]
     tiles = [
-        Tile(pictures.get(s.image), s.image, [f"labelled {s.label}", f"looks like {s.suggested}"])
+        Tile(
+            pictures.get(s.image),
+            s.image,
+            [f"Labelled “{s.label}”, but it looks like “{s.suggested}”."],
+        )
         for s in first
         if s.suggested not in (None, s.label)
     ]
@@ -35,7 +39,6 @@ def suspects_page(
     if summary.confusions:
         most = summary.confusions[0]
         findings.append(f"Most often, {most.label} looks like {most.suggested} ({most.images:,}).")
-    findings.append("Next: check the labels from the top, until most that you meet are right.")
     pairs = [[each.label, each.suggested, str(each.images)] for each in summary.confusions]
     parts: list[Part] = [
         Gallery("The most suspect first.", [("", tiles)]),
@@ -44,8 +47,11 @@ def suspects_page(
     return Page(
         f"Suspect labels in {summary.data}",
         f"{summary.images:,} images, by {summary.model} with {len(summary.views)} views",
-        findings,
-        [Table("", Suspect._fields, rows[:_IN_A_TERMINAL])],
+        [],
+        [],
         [Section("Labels to check", parts)],
         summary.warnings + skipped(summary.unreadable),
+        decision=findings,
+        key=Table("Suspicion runs from 0 to 1.", Suspect._fields, rows[:_IN_A_TERMINAL]),
+        steps=[Step("check the labels from the top, until most that you meet are right")],
     )

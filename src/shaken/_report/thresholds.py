@@ -5,7 +5,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from shaken._report.page import Gallery, Page, Part, Plot, Section, Table, Tile
+from shaken._report.page import Gallery, Page, Part, Plot, Section, Step, Table, Tile
 from shaken._report.threshold_figures import (
     knee_against_top,
     knee_of_best,
@@ -13,13 +13,23 @@ from shaken._report.threshold_figures import (
     sorted_scores,
     two_normals,
 )
-from shaken._report.words import number, percent
+from shaken._report.words import number, percent, series
+from shaken._stats.rules import TRIVIAL_RULES
 from shaken._stats.sets import MaybeSetFigures, SetFigures
 from shaken._stats.thresholds import ThresholdSummary
-from shaken._store.labelling import LabelSummary, ThresholdsRecord
+from shaken._store.labelling import FIRST_SHOWN, LabelSummary, Mistake, ThresholdsRecord
 
 ROUGH = "Boxes are rough: each marks where its class was seen best, and is no outline."
 
+_NAMES_SHOWN = 6
+_STATUSES = {
+    "ok": "got their classes",
+    "empty": "got none",
+    "low-top-score": "score too low to trust",
+    "too-many": "got too many classes to trust",
+    "no-knee": "have no knee to cut at",
+    "unreadable": "could not be read",
+}
 _FIGURES = {
     "F1": "f1",
     "precision": "precision",
@@ -38,26 +48,31 @@ def _rules_table(note: str, rules: Mapping[str, SetFigures | MaybeSetFigures]) -
 
 
 def label_page(summary: LabelSummary) -> Page:
-    findings = [", ".join(f"{count:,} {status}" for status, count in summary.status.items()) + "."]
-    tables = []
+    counts = [
+        f"{count:,} {_STATUSES.get(status, status)}" for status, count in summary.status.items()
+    ]
+    decision, table = [f"Of the pictures, {series(counts)}."], None
+    step = Step("rate the rule on pictures whose classes you know, with --truth")
     if summary.f1 is not None and summary.baselines is not None:
         trivial = {name.replace("_", " "): figures for name, figures in summary.baselines.items()}
-        tables = [
-            _rules_table("Beside the trivial rules.", {str(summary.rule): summary, **trivial})
-        ]
+        table = _rules_table("Beside the trivial rules.", {str(summary.rule): summary, **trivial})
         best = max(trivial, key=lambda name: trivial[name].f1)
-        verdict = "beats" if summary.f1 > trivial[best].f1 else "does not beat"
-        findings.append(
-            f"On {summary.labelled:,} labelled pictures its F1 {verdict} naming {best}."
+        beats = summary.f1 > trivial[best].f1
+        decision.append(
+            f"On {summary.labelled:,} labelled pictures the rule "
+            f"{'beats' if beats else 'does not beat'} naming {best}."
         )
-    findings += _about_unnamed(summary.unnamed_classes or {})
-    sections = [Section("Against the truth", tables)] if tables else []
+        step = Step(
+            "use the rule on your other pictures" if beats else "try --views auto and --rule tuned"
+        )
     return Page(
         "Label sets",
         f"{summary.images:,} pictures, rule {summary.rule}",
-        findings,
-        tables,
-        sections,
+        _about_unnamed(summary.unnamed_classes or {}),
+        [] if table is None else [table],
+        decision=decision,
+        key=table,
+        steps=[step],
     )
 
 
@@ -65,19 +80,20 @@ def thresholds_page(record: ThresholdsRecord, table: pa.Table, pictures: dict[st
     summary = record.summary
     roc, tuned = summary.roc, summary.tuned
     rules = _rules_table(
-        "Each rule on the labelled pictures themselves, micro-averaged unless marked.",
+        "Each rule on the labelled pictures themselves. The last two are baselines.",
         summary.rules,
     )
     first: list[Part] = [
         Plot(
             "two normals",
-            "Method 1 fits a normal to each group of scores. Where a curve misses its bars, the "
+            "Method 1 fits a bell curve to each group of scores. Where one misses its bars, the "
             "fit is poor.",
             partial(two_normals, roc, record.histograms),
         ),
         Plot(
             "ROC family",
-            "The nearer the top left, the better. The empirical curve assumes no normals.",
+            "ROC curves of Method 1 and Method 2, with their AUC. The nearer the top left, the "
+            "better. The empirical curve assumes no bell curves.",
             partial(roc_family, summary),
         ),
     ]
@@ -100,7 +116,8 @@ def thresholds_page(record: ThresholdsRecord, table: pa.Table, pictures: dict[st
     third = [
         Plot(
             "sorted scores",
-            "Six pictures' scores, from low to high. The classes to the right of a ring are named.",
+            "Method 3: six pictures' scores, from low to high. The ring is the knee, and the "
+            "classes to its right are named.",
             partial(sorted_scores, record.sorted_scores, knees),
         ),
         Plot(
@@ -109,39 +126,52 @@ def thresholds_page(record: ThresholdsRecord, table: pa.Table, pictures: dict[st
             partial(knee_against_top, table["top_score"].to_pylist(), knees, len(record.classes)),
         ),
     ]
-    overview: list[Part] = [rules]
+    sections = _galleries(record, table, pictures)
     if tuned.cuts and tuned.kind != "shared":
-        overview.append(
-            Table(
-                "The tuned cuts.",
-                ["class", "cut"],
-                [[k, f"{v:.4g}"] for k, v in tuned.cuts.items()],
-            )
-        )
-    sections = [
-        Section("The rules", overview),
-        Section("Methods 1 and 2: ROC", first),
-        Section("Method 3: the knee", third),
-    ]
-    tiles = [
-        Tile(
-            pictures[row["image"]],
-            row["image"],
-            _verdicts(row["labels"], row["named"]),
-            record.shown_boxes.get(row["image"], []),
-        )
-        for row in table.to_pylist()
-        if row["image"] in pictures
-    ]
-    if tiles:
-        note = f"What the rule {record.shown_rule} names: ✓ rightly, ✗ wrongly; and what it misses."
-        if any(tile.boxes for tile in tiles) and not record.categories:
-            note += f" {ROUGH}"
-        gallery = Gallery(note, [("", tiles)], large=True)
-        sections.insert(1, Section("Pictures and their label sets", [gallery]))
-    subtitle = f"{summary.images:,} labelled pictures, {len(record.classes):,} classes"
+        cuts = [[name, f"{cut:.4g}"] for name, cut in tuned.cuts.items()]
+        note = "A class is named where its score reaches its cut."
+        sections.append(Section("The cuts", [Table(note, ["class", "cut"], cuts)]))
+    sections += [Section("The paper's ROC methods", first), Section("The paper's knee", third)]
     views = None if record.origin is None else record.origin.views
-    return Page("Thresholds", subtitle, _findings(summary, views), [rules], sections)
+    return Page(
+        "Thresholds",
+        f"{summary.images:,} labelled pictures, {len(record.classes):,} classes",
+        _findings(summary),
+        [rules],
+        sections,
+        decision=_decision(summary),
+        key=Table(rules.note, rules.header[:4], [row[:4] for row in rules.rows]),
+        steps=_steps(summary, views),
+    )
+
+
+def _galleries(
+    record: ThresholdsRecord, table: pa.Table, pictures: dict[str, bytes]
+) -> list[Section]:
+    def tile(example: Mistake) -> Tile:
+        boxes = [
+            box for box in record.shown_boxes.get(example.image, []) if box.name in example.named
+        ]
+        return Tile(pictures.get(example.image), example.image, _verdicts(example), boxes)
+
+    rough = f" {ROUGH}" if any(record.shown_boxes.values()) and not record.categories else ""
+    rows = table.slice(0, FIRST_SHOWN).select(["image", "labels", "named"]).to_pylist()
+    firsts = [tile(Mistake(**row)) for row in rows if row["image"] in pictures]
+    strips = [
+        (
+            f"{rule}: wrong in {own.pictures:,} of {record.summary.images:,}",
+            list(map(tile, own.examples)),
+        )
+        for rule, own in sorted(record.mistakes.items(), key=lambda pair: pair[1].pictures)
+    ]
+    sections = []
+    if firsts:
+        note = f"The first pictures, by the rule {record.shown_rule}.{rough}"
+        sections.append(Section("What it names", [Gallery(note, [("", firsts)], large=True)]))
+    if strips:
+        note = "A picture is wrong if one class is too many or missing. These are samples."
+        sections.append(Section("What each rule gets wrong", [Gallery(note, strips, large=True)]))
+    return sections
 
 
 def _about_unnamed(classes: Mapping[str, int]) -> list[str]:
@@ -153,32 +183,74 @@ def _about_unnamed(classes: Mapping[str, int]) -> list[str]:
     )
 
 
-def _verdicts(truth: list[str], named: list[str]) -> list[str]:
-    lines = [f"{'✓' if name in truth else '✗'} {name}" for name in named]
-    return (lines + [f"missed {name}" for name in truth if name not in named])[:10]
+def _verdicts(example: Mistake) -> list[str]:
+    kinds = {
+        "Found": [name for name in example.named if name in example.labels],
+        "Wrongly named": [name for name in example.named if name not in example.labels],
+        "Missed": [name for name in example.labels if name not in example.named],
+    }
+    lines = []
+    for kind, names in kinds.items():
+        more = [f"{len(names) - _NAMES_SHOWN} more"] if len(names) > _NAMES_SHOWN else []
+        lines += [f"{kind}: {series(names[:_NAMES_SHOWN] + more)}."] if names else []
+    return lines or ["Nothing is there, and nothing is named."]
 
 
-def _findings(summary: ThresholdSummary, views: int | str | None) -> list[str]:
-    roc, tuned, best, large = summary.roc, summary.tuned, summary.best, summary.best_of_large
-    trivial = max(("all classes", "top 1"), key=lambda rule: summary.rules[rule].f1)
-    rival = f"naming {trivial} gives {number(summary.rules[trivial].f1)}"
-    found = []
+def _trivial(summary: ThresholdSummary) -> str:
+    return max(TRIVIAL_RULES, key=lambda rule: summary.rules[rule].f1)
+
+
+def _decision(summary: ThresholdSummary) -> list[str]:
+    tuned, trivial = summary.tuned, _trivial(summary)
+    rival = summary.rules[trivial].f1
+    found = [
+        f"Here it finds {percent(tuned.recall)} of the classes that are there, and "
+        f"{percent(tuned.precision)} of those that it names are right."
+    ]
     if promise := tuned.guarantee:
         measure = "precision" if promise.min_recall is None else "recall"
         least, sure = percent(promise.min_recall or promise.min_precision), 100 * promise.confidence
-        count = f"{promise.pictures:,}"
         claim = f"with {sure:g}% confidence that the {measure} is at least {least}"
+        if not promise.certified:
+            return [
+                f"Not certified: {promise.pictures:,} pictures can't show {claim}.",
+                "So there is no tuned cut.",
+            ]
+        return [
+            "Use the rule tuned.",
+            f"Certified: {promise.pictures:,} pictures show {claim}.",
+            *found,
+        ]
+    advice = (
+        "Use the rule tuned."
+        if (tuned.held_out_f1 or 0) > rival
+        else "Don't rely on these scores yet."
+    )
+    against = (
+        f"On pictures that it has not seen its F1 is {number(tuned.held_out_f1)}; naming "
+        f"{trivial} gives {number(rival)}."
+    )
+    return [advice, *found, against]
+
+
+def _steps(summary: ThresholdSummary, views: int | str | None) -> list[Step]:
+    found = [Step("label more pictures, or ask for less")]
+    if summary.tuned.cuts:
+        command = "shaken label SCORES --rule tuned --thresholds CUTS --out labels.csv"
+        found = [Step("name the classes in each picture", command)]
+    if views == 1:
         found.append(
-            f"Certified: {count} pictures show {claim}. F1 is {number(tuned.f1)}; {rival}."
-            if promise.certified
-            else f"Not certified: {count} pictures can't show {claim}. Label more, or ask for less."
+            Step(
+                "find more than one look does",
+                "shaken predict MODEL DATA --views auto --out scores.csv",
+            )
         )
-    else:
-        found.append(
-            f"The tuned cut ({tuned.kind}) has a cross-validated F1 of "
-            f"{number(tuned.held_out_f1)}; {rival}."
-        )
-    found += _about_unnamed(summary.unnamed_classes)
+    return found
+
+
+def _findings(summary: ThresholdSummary) -> list[str]:
+    roc, best, large = summary.roc, summary.best, summary.best_of_large
+    found = _about_unnamed(summary.unnamed_classes)
     areas = number(roc.auc), number(summary.empirical_roc.auc)
     cut = (
         f"It has no cut: {roc.no_cut}."
@@ -202,8 +274,4 @@ def _findings(summary: ThresholdSummary, views: int | str | None) -> list[str]:
         "The top score reaches 0.35, where the paper trusts the knee, in "
         f"{percent(summary.knee.trusted)} of the pictures."
     )
-    if tuned.cuts:
-        found.append("Next: `shaken label --rule tuned` with these thresholds.")
-    if views == 1:
-        found.append("Next: `shaken predict --views auto` finds more than one look does.")
     return found

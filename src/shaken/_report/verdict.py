@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from shaken._report.page import Gallery, Part, Section, Table, Tile
+from shaken._report.page import Gallery, Part, Section, Step, Table, Tile
 from shaken._report.words import MISSING, percent, series
 from shaken._stats.paired import BETTER, MIXED, SAME, UNCLEAR, WORSE, Changes, PairedAccuracy
 from shaken._store.audit import ComparisonSummary
@@ -15,15 +15,34 @@ def _points(row: PairedAccuracy) -> str:
     return f"{points} ({' to '.join(ends)})" if ends else points
 
 
-def comparison_findings(summary: ComparisonSummary, second: str, first: str) -> list[str]:
+def comparison_decision(summary: ComparisonSummary, second: str, first: str) -> list[str]:
+    if summary.verdict is None:
+        return [
+            "Without labels, neither model can be called better.",
+            _about_changes(summary.changes),
+        ]
+    return [_verdict(summary, second, first)]
+
+
+def comparison_findings(summary: ComparisonSummary) -> list[str]:
+    if summary.verdict is None:
+        return []
     found = []
-    if summary.verdict is not None:
-        found.append(_verdict(summary, second, first))
-        others = summary.accuracies[2:]
-        for verdict in (WORSE, BETTER):
-            if clear := [row.under for row in others if row.verdict == verdict]:
-                found.append(f"It is {verdict} under {series(clear[:8])}.")
+    for verdict in (WORSE, BETTER):
+        if clear := [row.under for row in summary.accuracies[2:] if row.verdict == verdict]:
+            found.append(f"It is {verdict} under {series(clear[:8])}.")
     return [*found, _about_changes(summary.changes)]
+
+
+def comparison_steps(summary: ComparisonSummary) -> list[Step]:
+    advice = {
+        BETTER: "release the new model, and calibrate its gate anew",
+        SAME: "release either model; each needs a gate of its own",
+        WORSE: "keep the old model, and see in the report which answers are newly wrong",
+        MIXED: "decide which of these conditions your images will meet",
+        UNCLEAR: "audit both models on more labelled images",
+    }
+    return [Step(advice.get(summary.verdict or "", "label the images whose answers changed"))]
 
 
 def _verdict(summary: ComparisonSummary, second: str, first: str) -> str:
@@ -59,7 +78,7 @@ def accuracy_tables(summary: ComparisonSummary, second: str, first: str) -> list
         [row.under, percent(row.first), percent(row.second), _points(row), row.verdict]
         for row in summary.accuracies
     ]
-    note = "Accuracy, on average over each noise's strengths, with paired 95% intervals."
+    note = "Mean accuracy over each noise's strengths, and its change with a paired 95% interval."
     return [Table(note, ["images", first, second, "points", "verdict"], rows)] if rows else []
 
 
@@ -70,9 +89,9 @@ def changed_answers(changes: Changes, pictures: Mapping[str, bytes]) -> list[Sec
     for each in changes.examples:
         kind = "newly wrong" if each.first == each.label else "newly right"
         if each.image in pictures:
-            tile = Tile(
-                pictures[each.image], each.image, [f"was {each.first}", f"now {each.second}"]
-            )
+            lines = [f"The answer was {each.first}, and is now {each.second}."]
+            lines += [] if each.label is None else [f"It is labelled {each.label}."]
+            tile = Tile(pictures[each.image], each.image, lines)
             strips.setdefault("changed" if each.label is None else kind, []).append(tile)
     rows = [
         [

@@ -40,6 +40,18 @@ def setting_name(setting: Level) -> str:
     return f"{noise_name(setting)} at σ = {setting.sigma:g}"
 
 
+def in_plain_words(setting: Level) -> str:
+    """A setting, for those who have not met σ."""
+    share, where = f"{100 * setting.sigma:.3g}%", "weights"
+    if setting.layers not in (None, "all"):
+        where = f"weights in {setting.layers}"
+    return {
+        "weights-relative": f"{share} noise on the {where}",
+        "weights": f"noise of {setting.sigma:g} on the {where}",
+        "pixels": f"{share} noise on the picture",
+    }.get(setting.noise, f"{setting.noise} of strength {setting.sigma:g}")
+
+
 def series(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 

@@ -18,6 +18,7 @@ from shaken._store.parquet import class_numbers, label_column, named_column
 LOG_P_OF_LABEL = "log_p_of_label"  # format 1 has none of these
 FOREIGN = "foreign"
 SIGN = "sign/"
+MISTAKES_SHOWN = 24
 
 
 def calibration_table(

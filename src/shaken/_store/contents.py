@@ -21,7 +21,7 @@ from shaken._store.manifest import (
 from shaken._store.output import REPORT_MARK, replacing_own
 from shaken._store.parquet import parquet_bytes, read_parquet
 
-REPORT = "report.html"
+REPORT, SUMMARY = "report.html", "summary.md"
 
 _PICTURES = "pictures.parquet"
 _ARRAYS = "arrays.safetensors"

@@ -5,6 +5,7 @@ from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import fields
 
 from shaken._store.behaviour import Behaviour, Response
+from shaken._store.naming import in_users_words
 
 BY_ANSWERS = "answers "  # begins the fingerprint of a model that hides its weights
 
@@ -70,7 +71,7 @@ class RunIdentity(ModelIdentity, frozen=True, kw_only=True):
 
 
 def differences(one: Struct, other: Struct) -> list[str]:
-    """The fields in which two identities differ. What either did not record is no difference."""
+    """What differs, in the user's words. What either did not record is no difference."""
     found = []
     for field in fields(other):
         ours, theirs = getattr(one, field.name, UNSET), getattr(other, field.name)
@@ -81,8 +82,8 @@ def differences(one: Struct, other: Struct) -> list[str]:
         else:
             same = same_weights(ours, theirs) if field.name == "weights" else ours == theirs
         if not same:
-            found.append(field.encode_name)
-    return found
+            found += in_users_words(field.name, ours, theirs)
+    return list(dict.fromkeys(found))
 
 
 def same_weights(one: str, other: str) -> bool:

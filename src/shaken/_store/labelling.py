@@ -18,6 +18,8 @@ from shaken._store.manifest import Document, Manifest, document_bytes, read_docu
 from shaken._store.output import require_replaceable, table_mark
 from shaken._store.running import FastPath
 
+FIRST_SHOWN = 12  # of the labelled pictures, in a report
+
 
 class MosaicIdentity(Struct, frozen=True):
     data: str
@@ -124,6 +126,19 @@ class ShownBox(Struct, frozen=True):
     place: tuple[float, ...]  # x, y, width and height, in shares of the picture's
 
 
+class Mistake(Struct, frozen=True):
+    image: str
+    labels: list[str]
+    named: list[str]
+
+
+class Mistakes(Struct, frozen=True):
+    """The pictures in which one rule names a class too many or too few."""
+
+    pictures: int
+    examples: list[Mistake]
+
+
 class ThresholdsRecord(Struct, frozen=True, kw_only=True):
     summary: ThresholdSummary
     classes: tuple[str, ...]
@@ -134,6 +149,7 @@ class ThresholdsRecord(Struct, frozen=True, kw_only=True):
     shown_rule: str
     categories: dict[str, str] = {}  # a detector's, by their ids
     shown_boxes: dict[str, list[ShownBox]] = {}  # by picture
+    mistakes: dict[str, Mistakes] = {}  # by rule; format 1 has none
 
 
 class ThresholdsManifest(Manifest[ThresholdsIdentity], frozen=True, kw_only=True, tag="thresholds"):

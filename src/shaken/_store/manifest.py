@@ -189,7 +189,7 @@ def earlier_work(
         return None
     if changed:
         raise ShakenError(
-            f"{folder} holds work that differs in its {', '.join(changed)}. "
+            f"{folder} holds work that differs in {'; '.join(changed)}. "
             "Name a new folder, or delete that one."
         )
     return manifest

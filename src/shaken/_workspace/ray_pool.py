@@ -28,9 +28,7 @@ def import_ray() -> ModuleType:
     try:
         import ray
     except ImportError:
-        raise ShakenError(
-            "--ray needs the extra 'ray'. In shaken's folder, run: pip install '.[ray]'"
-        ) from None
+        raise ShakenError("--ray needs the extra 'ray'. Run: pip install 'shaken[ray]'") from None
     module: ModuleType = ray
     return module
 

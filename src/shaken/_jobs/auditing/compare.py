@@ -1,5 +1,7 @@
 """Which of two audited models is the better. No torch."""
 
+from collections.abc import Sequence
+
 import pyarrow as pa
 
 from shaken._errors import warn
@@ -30,11 +32,11 @@ class Comparison(Result):
     def to_arrow(self) -> pa.Table:
         return pa.Table.from_pylist(self.to_dict()["results"])
 
-    def page(self) -> Page:
+    def page(self, letters: Sequence[str] = "AB") -> Page:
         first, second = self._audits
         pictures = first.contents.pictures | second.contents.pictures
         summaries = [audit.measured.summary for audit in self._audits]
-        return comparison_page(self._summary, summaries, pictures)
+        return comparison_page(self._summary, summaries, pictures, letters)
 
 
 def compare(first: Audit | Location, second: Audit | Location) -> Comparison:

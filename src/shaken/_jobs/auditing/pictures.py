@@ -22,7 +22,7 @@ def audit_pictures(
     shown, rows, compared = measured.shown, counted.rows, measured.summary.comparison
     changed = set() if compared is None else {each.image for each in compared.changes.examples}
     places = [at for at, image in enumerate(counted.votes.ids) if image in changed]
-    pictures = work.thumbnails(rows[shown.rows() + places + _may_change(counted.votes)].tolist())
+    pictures = work.thumbnails(rows[shown.rows + places + _may_change(counted.votes)].tolist())
     example = work.read(int(rows[shown.example]), views=True)
     for at, setting in enumerate(settings if len(example) else ()):
         pixels = work.engine.shown(example, Cell(setting))

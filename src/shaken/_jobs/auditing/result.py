@@ -22,15 +22,13 @@ from shaken._stats.harm_summary import harm_summary
 from shaken._stats.ranking import auroc
 from shaken._stats.stability import Votes
 from shaken._store.audit import AuditManifest, AuditRecord, AuditSummary, table_votes
-from shaken._store.contents import Contents, read_contents
+from shaken._store.contents import SUMMARY, Contents, read_contents
 from shaken._store.files import Json, Location, as_dict
 from shaken._store.identity import Preprocessing
 from shaken._store.output import replacing_own
 
 if TYPE_CHECKING:
     from shaken._noise.kinds import Noise
-
-SUMMARY = "summary.md"
 
 
 class Measured:

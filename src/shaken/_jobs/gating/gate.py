@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -11,8 +12,9 @@ from shaken._data.images import Labels, Rows
 from shaken._jobs.gating.decisions import Decisions
 from shaken._jobs.gating.seen import Handling
 from shaken._jobs.result import Stored
-from shaken._report.gate import Queued, gate_page
+from shaken._report.gate import Example, Examples, gate_page
 from shaken._report.page import Page
+from shaken._store.calibration import MISTAKES_SHOWN, judged_rows
 from shaken._store.contents import Contents
 from shaken._store.gate import Drift, GateManifest, GateModel, GateSummary
 from shaken._store.identity import Preprocessing
@@ -98,12 +100,16 @@ class Gate(Stored[GateManifest]):
 
     def page(self) -> Page:
         table = self.contents.table
-        rows = table.take(pc.index_in(pa.array(self.record.queue, pa.string()), table["image"]))
-        queue = [
-            Queued(**row)
-            for row in rows.select(["image", "prediction", "p_correct", "label"]).to_pylist()
-        ]
-        return gate_page(self._summary, queue, self.contents.pictures)
+        tested = table.filter(pc.field("part") == "certifying")
+        judged = judged_rows(tested, self.classes)
+        wrong = np.flatnonzero(judged.wrong & np.asarray(tested["accepted"]))
+        surest = wrong[np.argsort(-judged.log_odds[wrong], kind="stable")[:MISTAKES_SHOWN]]
+        queue = table.take(pc.index_in(pa.array(self.record.queue, pa.string()), table["image"]))
+        mistakes, waiting = (
+            [Example(**row) for row in rows.select(Example._fields).to_pylist()]
+            for rows in (tested.take(surest), queue)
+        )
+        return gate_page(self._summary, judged, Examples(mistakes, waiting, self.contents.pictures))
 
 
 def as_targets(labels: Labels, model: GateModel) -> Rows:

@@ -13,7 +13,7 @@ from shaken._data.truth import require_joinable
 from shaken._errors import ShakenError, require_share, warn
 from shaken._jobs.gating.gate import Gate
 from shaken._jobs.gating.limits import Limits, Misses
-from shaken._report.gate import gate_cautions
+from shaken._report.gate_findings import gate_cautions
 from shaken._stats import Array
 from shaken._stats.certify import Promise, certify
 from shaken._stats.conformal import Sets, fit_sets

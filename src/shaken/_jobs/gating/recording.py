@@ -10,7 +10,7 @@ from shaken._jobs.gating.calibration import Calibration
 from shaken._jobs.gating.gate import Gate
 from shaken._jobs.gating.running import RunningGate
 from shaken._noise.settings import Setting
-from shaken._report.gate import gate_cautions
+from shaken._report.gate_findings import gate_cautions
 from shaken._stats import Array
 from shaken._stats.certify import accepted_at
 from shaken._stats.conformal import Sets, fit_sets
@@ -21,7 +21,7 @@ from shaken._stats.neighbours import Neighbours
 from shaken._stats.screen import Screen
 from shaken._stats.split import Parts
 from shaken._stats.votes import NO_CLASS
-from shaken._store.calibration import calibration_table
+from shaken._store.calibration import MISTAKES_SHOWN, calibration_table
 from shaken._store.contents import Contents
 from shaken._store.files import Arrays, encoded
 from shaken._store.gate import (
@@ -36,7 +36,7 @@ from shaken._store.gate import (
 )
 from shaken._workspace.workspace import Workspace
 
-_QUEUE, _ORDINARY = 24, 6
+_QUEUE, _ORDINARY = 12, 6
 
 
 def recorded_gate(
@@ -52,6 +52,7 @@ def recorded_gate(
         warn(caution)
     queue = readable.rows[parts.certifying[_least_trusted(tested, cut)]].tolist()
     ordinary = readable.rows[parts.certifying[_ordinary(tested)]].tolist()
+    mistakes = readable.rows[parts.certifying[_surest_mistakes(tested)]].tolist()
     identity = work.with_pixels(steps.identity, readable.hashes)
     settings = [_described(work, setting) for setting in decide.settings]
     record = GateRecord(
@@ -69,7 +70,7 @@ def recorded_gate(
     stored = Contents(
         GateManifest(identity=identity, record=record),
         calibration_table(ids, readable.hashes, parts, fitted, tested, cut, fit.candidates, names),
-        work.thumbnails(queue + ordinary),
+        work.thumbnails(queue + ordinary + mistakes),
         arrays,
     )
     return Gate(stored, RunningGate(stored, work.engine, decide))
@@ -129,6 +130,12 @@ def _sets(level: float, tested: Decided, classes: int) -> Sets:
 def _least_trusted(tested: Decided, cut: float | None) -> Array:
     lowest = np.argsort(tested.outcome.log_odds, kind="stable")[:_QUEUE]
     return np.asarray(lowest[~accepted_at(tested.outcome.log_odds[lowest], cut)])
+
+
+def _surest_mistakes(tested: Decided) -> Array:
+    """Whatever the cut, since these are the first that any other accepts."""
+    wrong = np.flatnonzero(~tested.right & ~tested.repeated)
+    return wrong[np.argsort(-tested.judged.log_odds[wrong], kind="stable")[:MISTAKES_SHOWN]]
 
 
 def _described(work: Workspace, setting: Setting) -> GateSetting:

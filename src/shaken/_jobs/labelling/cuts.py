@@ -60,8 +60,8 @@ def _match(record: ThresholdsRecord, stream: ScoreStream) -> list[int]:
     ours, theirs = record.origin, stream.origin
     if ours and theirs and (changed := differences(ours, theirs)):
         raise ShakenError(
-            f"The thresholds were chosen on scores that differ from these in their "
-            f"{', '.join(changed)}. Predict with the same model, views and class map, or run "
+            f"The thresholds were chosen on scores that differ from these in "
+            f"{'; '.join(changed)}. Predict with the same model, views and class map, or run "
             "`shaken threshold` again."
         )
     if ours and not theirs:

@@ -19,7 +19,7 @@ from shaken._data.truth import SEPARATOR, require_joinable
 from shaken._errors import ShakenError, require_choice, require_count, warn
 from shaken._jobs.result import Result
 from shaken._progress import progress_bar
-from shaken._report.page import Page
+from shaken._report.page import Page, Step
 from shaken._store.files import Location, staged, write_bytes
 from shaken._store.labelling import MosaicIdentity, MosaicManifest, MosaicObject, MosaicSummary
 from shaken._store.manifest import claim, earlier_work, write_manifest
@@ -55,7 +55,10 @@ class Mosaics(Result):
     def page(self) -> Page:
         told = self._figures
         made = f"{told.images:,} {told.layout} pictures with {told.objects:,} objects"
-        return Page("Mosaics", made, [f"Their classes are in {self.truth}."])
+        score = Step("score them", "shaken predict MODEL MOSAICS --views auto --out scores.csv")
+        return Page(
+            "Mosaics", made, [], decision=[f"Their classes are in {self.truth}."], steps=[score]
+        )
 
 
 def mosaic(

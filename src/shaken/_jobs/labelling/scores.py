@@ -13,7 +13,7 @@ from shaken._data.detections import Vocabulary
 from shaken._data.score_tables import ScoreStream, checked_stream, open_score_table
 from shaken._data.truth import GivenTruth
 from shaken._jobs.result import Result
-from shaken._report.page import Page
+from shaken._report.page import Page, Step
 from shaken._report.thresholds import ROUGH
 from shaken._stats import Array
 from shaken._store.boxes import Box
@@ -57,7 +57,12 @@ class Scores(Result):
         views = self._summary.views or 1
         looks = {1: "one look", "auto": "a search"}.get(views, f"{views} views")
         size = f"{len(self.images):,} images, {len(self.classes):,} classes"
-        return Page("Scores", f"{size}, {looks} each", [ROUGH] if self.boxes else [])
+        cuts = Step(
+            "choose cuts on pictures whose classes you know",
+            "shaken threshold SCORES TRUTH --out cuts",
+        )
+        decision = ["Each image has a score for each class.", *([ROUGH] if self.boxes else [])]
+        return Page("Scores", f"{size}, {looks} each", [], decision=decision, steps=[cuts])
 
 
 def open_scores(

@@ -1,7 +1,6 @@
 """Cuts on the scores of pictures with several classes: the paper's, and tuned ones. No torch."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
@@ -9,13 +8,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from shaken._data.classes import Names
-from shaken._data.decode import decode
-from shaken._data.images import Unreadable
 from shaken._data.independence import independent_pictures
 from shaken._data.score_tables import ScoreStream
-from shaken._data.thumbnails import thumbnail
 from shaken._data.truth import GivenTruth, Truth
 from shaken._errors import ShakenError, require_choice, require_share, warn
+from shaken._jobs.labelling.examples import with_examples
 from shaken._jobs.labelling.scores import open_scores
 from shaken._jobs.result import Stored
 from shaken._report.page import Page
@@ -27,7 +24,6 @@ from shaken._store.contents import Contents, read_contents
 from shaken._store.files import Location
 from shaken._store.identity import Preprocessing
 from shaken._store.labelling import (
-    ShownBox,
     ThresholdsIdentity,
     ThresholdsManifest,
     ThresholdsRecord,
@@ -35,7 +31,6 @@ from shaken._store.labelling import (
 )
 from shaken._store.manifest import earlier_work
 
-_EXAMPLES, _EXAMPLE_SIDE, _MOST_BOXES = 24, 256, 8
 _BINS = np.linspace(0, 1, 51)
 
 
@@ -107,11 +102,9 @@ def threshold(
     tuned = tune(values, present, names, cut, goal, independent)
     summary = replace(summarise_thresholds(values, present, tuned), unnamed_classes=unnamed)
     if summary.roc.no_cut:
-        warn(f"Method 1 gives no cut: {summary.roc.no_cut}.")
+        warn(f"The rule roc (Method 1) gives no cut: {summary.roc.no_cut}.")
     record = _record(summary, stream, values, present)
-    named = summary.named(record.shown_rule, values[:_EXAMPLES])
-    pictures, boxes = _examples(folders, ids[:_EXAMPLES], named, stream)
-    record = replace(record, shown_boxes=boxes)
+    record, pictures = with_examples(record, stream, folders, ids, values, present)
     identity = ThresholdsIdentity(
         sha256(values.tobytes() + repr(names).encode()).hexdigest()[:32],
         sha256(present.tobytes()).hexdigest()[:32],
@@ -188,25 +181,3 @@ def _independent(ids: Sequence[str], values: Array, folders: Sequence[Path]) -> 
             "pictures, or make the mosaics from more images."
         )
     return independent
-
-
-def _examples(
-    folders: Sequence[Path], ids: Sequence[str], named: Array, stream: ScoreStream
-) -> tuple[dict[str, bytes], dict[str, list[ShownBox]]]:
-    """The pictures that can be found, and their named classes' boxes."""
-    pictures, shown, wanted = {}, {}, set(ids)
-    boxes = sorted((box for box in stream.boxes() if box.image in wanted), key=lambda b: -b.score)
-    for image, mask in zip(ids, named, strict=True):
-        if Path(image).is_absolute() or ".." in Path(image).parts:
-            continue
-        for file in [folder / image for folder in folders if (folder / image).is_file()][:1]:
-            with suppress(Unreadable):
-                picture = decode(file)
-                pictures[image] = thumbnail(picture, _EXAMPLE_SIDE)
-                names, size = np.array(stream.classes.ids)[mask], np.tile(picture.shape[1::-1], 2)
-                shown[image] = [
-                    ShownBox(box.category, tuple((box.bbox / size).clip(0, 1).round(4).tolist()))
-                    for box in boxes
-                    if box.image == image and box.category in names
-                ][:_MOST_BOXES]
-    return pictures, shown

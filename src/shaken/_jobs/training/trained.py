@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Unpack
 
 from shaken._models.classifier import Classifier, ModelOptions
+from shaken._report.page import Page, Step
 from shaken._store.files import Json, as_dict
 from shaken._store.manifest import read_manifest
 from shaken._store.model import ModelManifest
@@ -20,6 +21,13 @@ class Trained(Classifier):
     def to_dict(self) -> Json:
         manifest = read_manifest(self.folder, ModelManifest)
         return {"classes": list(manifest.classes), **as_dict(manifest.training)}
+
+    def page(self) -> Page:
+        """What the command prints."""
+        tested = read_manifest(self.folder, ModelManifest).training.test_accuracy is not None
+        command = f"shaken audit MODEL {'DATA' if tested else 'OTHER_IMAGES'} --out run"
+        step = Step("see how stable it is, on images that it was not trained on", command)
+        return Page("Trained", repr(self), [], steps=[step])
 
     def __repr__(self) -> str:
         manifest = read_manifest(self.folder, ModelManifest)

@@ -20,7 +20,7 @@ def _transformers() -> Any:
         import transformers
     except ImportError:
         raise ShakenError(
-            "Hugging Face models need the extra 'hf'. In shaken's folder, run: pip install '.[hf]'"
+            "Hugging Face models need the extra 'hf'. Run: pip install 'shaken[hf]'"
         ) from None
     return transformers
 

@@ -23,7 +23,7 @@ def _open(path: Path) -> Any:
         onnxruntime = import_onnx_runtime()
     except ImportError:
         raise ShakenError(
-            "ONNX files need the extra 'onnx'. In shaken's folder, run: pip install '.[onnx]'"
+            "ONNX files need the extra 'onnx'. Run: pip install 'shaken[onnx]'"
         ) from None
     with explained(f"Could not open {path}", "Check the path, or export it again."):
         return onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])

@@ -1,4 +1,10 @@
-for (const section of document.querySelectorAll("section:has(.panel)")) {
+const sources = new Map();
+for (const image of document.querySelectorAll("img[data-picture]")) {
+  if (image.src) sources.set(image.dataset.picture, image.src);
+  else image.src = sources.get(image.dataset.picture);
+}
+
+function makeSwitch(section) {
   const panels = [...section.querySelectorAll(".panel")];
   const noise = section.querySelector(".noise");
   const sigma = section.querySelector(".sigma");
@@ -6,18 +12,48 @@ for (const section of document.querySelectorAll("section:has(.panel)")) {
     select.replaceChildren(...[...new Set(values)].map((value) => new Option(value, value)));
     if (values.includes(wanted)) select.value = wanted;
   };
-  const show = (wanted) => {
+  const chosen = () => ({ noise: noise.value, sigma: sigma.value });
+  const show = (wanted = (section.querySelector(".first") ?? panels[0]).dataset) => {
+    fill(noise, panels.map((panel) => panel.dataset.noise), wanted.noise);
     const own = panels.filter((panel) => panel.dataset.noise === noise.value);
-    fill(sigma, own.map((panel) => panel.dataset.sigma), wanted);
+    fill(sigma, own.map((panel) => panel.dataset.sigma), wanted.sigma);
     for (const panel of panels) {
       panel.hidden = !own.includes(panel) || panel.dataset.sigma !== sigma.value;
     }
   };
-  const first = section.querySelector(".first") ?? panels[0];
-  fill(noise, panels.map((panel) => panel.dataset.noise), first.dataset.noise);
-  show(first.dataset.sigma);
-  noise.onchange = sigma.onchange = () => show(sigma.value);
+  noise.onchange = sigma.onchange = () => {
+    show(chosen());
+    history.pushState(switches.map((each) => each.chosen()), "");
+  };
   section.querySelector(".switch").hidden = false;
+  return { show, chosen };
+}
+
+// The browser's history holds the choice, and both the switch and the page follow it.
+const switches = [...document.querySelectorAll("section:has(.panel)")].map(makeSwitch);
+const follow = () => switches.forEach((each, at) => each.show(history.state?.[at]));
+addEventListener("popstate", follow);
+addEventListener("pageshow", follow);
+follow();
+
+// In a notebook's frame, a plain link would load the notebook.
+for (const link of document.querySelectorAll("nav a")) {
+  link.onclick = (event) => {
+    event.preventDefault();
+    document.querySelector(link.getAttribute("href")).scrollIntoView();
+  };
+}
+
+const dialog = document.querySelector("dialog");
+dialog.onclick = () => dialog.close();
+for (const button of document.querySelectorAll(".enlarge")) {
+  button.onclick = () => {
+    const parts = [button.firstElementChild, button.parentNode.querySelector("figcaption")];
+    const { naturalWidth, naturalHeight } = button.querySelector("img");
+    dialog.style.setProperty("--shape", naturalWidth / naturalHeight);
+    dialog.querySelector("figure").replaceChildren(...parts.map((part) => part.cloneNode(true)));
+    dialog.showModal();
+  };
 }
 
 const inOrder = new Intl.Collator(undefined, { numeric: true }).compare;
