@@ -113,10 +113,12 @@ def _nearby_limits(summary: GateSummary) -> Table | None:
     if not summary.limits:
         return None
     own = [limit.max_error for limit in summary.limits].index(summary.max_error)
+    working = [at for at, limit in enumerate(summary.limits) if limit.coverage]
+    near = [at for at in working if at >= own - 2][:5]
     rows = [
         [f"{100 * limit.max_error:g}%{' (this gate)' * (at == own)}", percent(limit.coverage)]
         for at, limit in enumerate(summary.limits)
-        if abs(at - own) <= 2
+        if at == own or at in near
     ]
     return Table("", ["limit on the error", "accepted"], rows)
 

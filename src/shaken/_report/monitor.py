@@ -37,7 +37,8 @@ def monitor_page(summary: MonitorSummary) -> Page:
     ]
     return Page(
         "Monitor",
-        f"{sum(batch.images for batch in batches):,} images in {len(batches):,} batches",
+        f"{sum(batch.images for batch in batches):,} images in "
+        + ("one batch" if len(batches) == 1 else f"{len(batches):,} batches"),
         _about_drift(batches),
         [_table(batches[-_BATCHES_IN_A_TERMINAL:])],
         [Section("Over the batches", [*parts, _table(batches)])],

@@ -27,13 +27,16 @@ class Trained(Classifier):
         tested = read_manifest(self.folder, ModelManifest).training.test_accuracy is not None
         command = f"shaken audit MODEL {'DATA' if tested else 'OTHER_IMAGES'} --out run"
         step = Step("see how stable it is, on images that it was not trained on", command)
-        return Page("Trained", repr(self), [], steps=[step])
+        return Page(f"Trained {self.folder}", self._described(), [], steps=[step])
 
     def __repr__(self) -> str:
+        return f"{self.folder}: {self._described()}"
+
+    def _described(self) -> str:
         manifest = read_manifest(self.folder, ModelManifest)
         training = manifest.training
         text = (
-            f"{self.folder}: {len(manifest.classes)} classes, {len(training.losses)} epochs on "
+            f"{len(manifest.classes)} classes, {len(training.losses)} epochs on "
             f"{training.images:,} images, loss {training.losses[-1]:.4f}"
         )
         if training.test_accuracy is None:
