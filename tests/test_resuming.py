@@ -32,6 +32,7 @@ class Mortal(torch.nn.Module):
         global passes
         passes += len(pixels) > 100
         if passes == int(os.environ.get("DIES_AT", -1)):
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
             os.kill(os.getpid(), int(os.environ["OF"]))
         return self.inner(pixels)
 """
