@@ -123,7 +123,7 @@ def fresh_gate(shapes_gate):
 @pytest.fixture(autouse=True)
 def unpainted(request, monkeypatch):
     """A report's figures are built, but the slow part is left to tests that look at them."""
-    if "browser" not in request.fixturenames:
+    if "browser" not in request.fixturenames and "painted" not in request.keywords:
         monkeypatch.setattr(html, "_drawn", lambda plot: plot.draw() and "")
 
 

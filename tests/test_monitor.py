@@ -94,6 +94,7 @@ def test_labels_that_cannot_be_meant_are_refused(monitor, labels, message):
     assert message in monitor(labels, "day", status=2)
 
 
+@pytest.mark.painted
 def test_real_batches_with_the_same_names_take_one_table_each(cli, fresh_gate):
     days = [shapes(400, 10), shapes(400, 11)]
     days[1] = days[1][0] // 2, days[1][1]
@@ -108,7 +109,7 @@ def test_real_batches_with_the_same_names_take_one_table_each(cli, fresh_gate):
         assert batch["coverage"] == decided.accepted.mean()
     assert result.to_pandas().drift.tolist() == [False, True]
     page = Path("monitor.html").read_text("utf-8")
-    assert "darker" in page and page.count('class="plot"') == 2
+    assert "darker" in page and page.count("data:image/png") == 2
     assert shaken.monitor(fresh_gate, found, labels=labels).interval == result.interval
     with pytest.raises(shaken.ShakenError, match="once for each batch"):
         shaken.monitor(fresh_gate, "0.csv", "1.csv", labels=labels[0])

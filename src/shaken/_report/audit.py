@@ -16,8 +16,10 @@ from shaken._report.audit_findings import (
     decision,
     findings,
     key_figures,
+    share_kept,
     steps,
     weakest_first,
+    worst_first,
 )
 from shaken._report.audit_gallery import Shown, galleries
 from shaken._report.page import Page, Panel, Part, Plot, Section, Table
@@ -50,7 +52,7 @@ def audit_page(
 ) -> Page:
     results, blocks = summary.results, summary.fragility
     curves = curves_of(results)
-    worst = sorted(curves, key=lambda name: -curves[name][-1].flips)
+    worst = worst_first(curves)
     drawn = {name: curve for name, curve in curves.items() if name in worst[:_MOST_CURVES]}
     overview: list[Part] = [
         Plot(
@@ -134,10 +136,7 @@ def _harm_tables(summary: HarmSummary, results: Sequence[SettingResult]) -> list
         figure = "answers that stay"
 
     def by_strength(noise: str) -> str:
-        return "; ".join(
-            f"{r.sigma:g}: {percent(1 - r.flips if r.accuracy is None else r.accuracy)}"
-            for r in curves[noise]
-        )
+        return "; ".join(f"{r.sigma:g}: {percent(share_kept(r))}" for r in curves[noise])
 
     return [
         Table(

@@ -120,16 +120,24 @@ def _what_it_withstands(curves: list[list[SettingResult]]) -> list[str]:
     return [f"It {', but '.join(parts)}."] if parts else []
 
 
+def share_kept(result: SettingResult) -> float:
+    """The accuracy, or without labels the share of the answers that stay."""
+    return 1 - result.flips if result.accuracy is None else result.accuracy
+
+
+def worst_first(curves: dict[str, list[SettingResult]]) -> list[str]:
+    return sorted(curves, key=lambda name: -curves[name][-1].flips)
+
+
 def key_figures(summary: AuditSummary) -> Table:
     labelled = summary.clean_accuracy is not None
     curves = curves_of(summary.results)
 
     def kept(result: SettingResult) -> str:
-        share = 1 - result.flips if result.accuracy is None else result.accuracy
-        return f"{percent(share)} at {result.sigma:g}"
+        return f"{percent(share_kept(result))} at {result.sigma:g}"
 
     rows = []
-    for name in sorted(curves, key=lambda name: -curves[name][-1].flips):
+    for name in worst_first(curves):
         curve = curves[name]
         middle = kept(curve[len(curve) // 2]) if len(curve) > 2 else ""
         rows.append([name, kept(curve[0]), middle, kept(curve[-1]) if len(curve) > 1 else ""])

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from shaken._report.page import Page, Table
 
-MOST_LINES = 20
+_MOST_LINES = 20
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _TABLE_FRAME = 4  # blank lines, the header and its rule
@@ -26,7 +26,7 @@ def _plain(text: str) -> str:
     return _CONTROL.sub("?", text)  # a class name must not steer the terminal
 
 
-def wrapped(text: str, first: str = "") -> list[str]:
+def _wrapped(text: str, first: str = "") -> list[str]:
     width = min(max(shutil.get_terminal_size().columns, 60), 100)
     wrapper = textwrap.TextWrapper(
         width, first, " " * len(first), break_on_hyphens=False, break_long_words=False
@@ -47,13 +47,13 @@ def _table(source: Table) -> list[str]:
 
 
 def _opening(page: Page) -> list[str]:
-    return wrapped(f"{page.title}: {page.subtitle}") + wrapped(" ".join(page.decision))
+    return _wrapped(f"{page.title}: {page.subtitle}") + _wrapped(" ".join(page.decision))
 
 
 def _ending(page: Page, written: Sequence[str], fill: Fill, steps: int | None) -> list[str]:
-    lines = wrapped(f"Wrote {', '.join(written)}") if written else []
+    lines = _wrapped(f"Wrote {', '.join(written)}") if written else []
     for step in page.steps[:steps]:
-        lines += wrapped(f"Next: {step.purpose}{':' if step.command else '.'}")
+        lines += _wrapped(f"Next: {step.purpose}{':' if step.command else '.'}")
         if step.command:
             lines.append(f"  {_plain(fill(step.command))}")  # whole, to be copied
     return lines
@@ -64,13 +64,13 @@ def to_text(page: Page, written: Sequence[str] = (), fill: Fill = str) -> str:
     for table in page.headline or filter(None, [page.key]):
         lines += _table(table)
     for finding in page.findings:
-        lines += wrapped(finding, "- ")
+        lines += _wrapped(finding, "- ")
     return "\n".join(lines + _ending(page, written, fill, None))
 
 
 def to_short_text(page: Page, written: Sequence[str] = (), fill: Fill = str) -> str:
     opening, ending = _opening(page), _ending(page, written, fill, 1)
-    room = MOST_LINES - len(ending)
+    room = _MOST_LINES - len(ending)
     rows = room - len(opening) - _TABLE_FRAME
     if page.key is None or rows < 1:
         return "\n".join(opening[:room] + ending)
