@@ -14,7 +14,7 @@ ASKED = {"noise": ["weights-relative:0.3", "pixels:0.3", "views:0.3"], "draws": 
 
 @pytest.fixture
 def watched(tmp_path):
-    """A model that notes the processes it runs in. One dies at its fifth pass, if asked to."""
+    """A model that notes each process it runs in, with its niceness. One may die at pass five."""
     here = os.getpid()
 
     class Watched(torch.nn.Module):  # local, so that it is sent by value
@@ -27,7 +27,7 @@ def watched(tmp_path):
 
         def forward(self, pixels):
             if os.getpid() != here:
-                (tmp_path / f"{os.getpid()}.pid").touch()
+                (tmp_path / f"{os.getpid()}.pid").write_text(str(os.nice(0)))
                 self.passes += 1
                 if self.passes == 5 and (tmp_path / "doom").exists():
                     (tmp_path / "doom").rename(tmp_path / "died")
@@ -42,6 +42,7 @@ def test_workers_give_the_votes_of_a_local_run_though_one_dies(watched, digits_f
     found = shaken.audit(watched, digits_file, ray="local", **ASKED)
     assert np.array_equal(found.votes, shaken.audit(watched, digits_file, **ASKED).votes)
     assert (tmp_path / "died").exists() and len(list(tmp_path.glob("*.pid"))) >= 2
+    assert {int(file.read_text()) for file in tmp_path.glob("*.pid")} == {os.nice(0)}
 
 
 def test_a_worker_on_a_gpu_loads_the_model_once(watched, digits_file, tmp_path, monkeypatch):

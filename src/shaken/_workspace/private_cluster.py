@@ -20,6 +20,8 @@ _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Otherwise Ray finds its own address by opening a socket towards a public name server.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # At Ray's own 15, any other busy process all but stops the job.
+    "RAY_worker_niceness": "0",
 }
 _SECONDS_TO_STOP = 30
 
