@@ -1,11 +1,12 @@
 """The clean network in ONNX Runtime, where a trial finds it faster and its answers the same."""
 
 import importlib.util
-import io
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Collection
 from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -39,8 +40,11 @@ class Exported:
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
         # Between passes its threads must leave the cores to torch's.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        graph = _graph_of(probed, self.taps)
-        self._session = runtime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        # A session that is made from bytes keeps them, which is one more copy of the weights.
+        with tempfile.TemporaryDirectory() as scratch:
+            file = Path(scratch, "model.onnx")
+            _write_graph(probed, self.taps, file)
+            self._session = runtime.InferenceSession(file, options, ["CPUExecutionProvider"])
 
     def takes(self, pixels: torch.Tensor, taps: Collection[str]) -> bool:
         fits = pixels.shape[1:] == self._shape and pixels.dtype == torch.float32
@@ -68,22 +72,21 @@ class _WithTaps(nn.Module):
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def _graph_of(probed: Probed, taps: tuple[str, ...]) -> bytes:
-    module, file = _WithTaps(probed, taps).eval(), io.BytesIO()
+def _write_graph(probed: Probed, taps: tuple[str, ...], file: Path) -> None:
+    module = _WithTaps(probed, taps).eval()
     example = probed.example[:2].permute(0, 2, 3, 1).contiguous().clone()
     with warnings.catch_warnings(action="ignore"):
         # The tracing exporter takes a second, where the newer one takes ten.
         torch.onnx.export(
             module,
             (example,),
-            file,  # type: ignore[arg-type]
+            str(file),
             dynamo=False,
             input_names=["pixels"],
             dynamic_axes={"pixels": {0: "images"}},
         )
     # A trace holds one path through the code. Without values, a branch on them raises.
     module.to("meta")(example.to("meta"))
-    return file.getvalue()
 
 
 def why_not_worth_a_trial(probed: Probed, passes: float, batch: int) -> str | None:
