@@ -26,7 +26,7 @@ from shaken._jobs.training.train import train
 from shaken._progress import say
 from shaken._report.html import to_html
 from shaken._report.page import Page
-from shaken._report.story import Judged, Story, story_page
+from shaken._report.story import Specimen, Story, story_page
 from shaken._report.terminal import to_short_text
 from shaken._stats import Array
 from shaken._store.contents import REPORT
@@ -162,9 +162,9 @@ def _release_check(
 
 def _judged(
     decisions: Decisions, pictures: list[Array], labels: Sequence[str | None]
-) -> list[Judged]:
+) -> list[Specimen]:
     return [
-        Judged(thumbnail(picture), decision.label, decision.p_correct, decision.reason, true)
+        Specimen(thumbnail(picture), decision.label, decision.p_correct, decision.reason, true)
         for decision, picture, true in zip(decisions, pictures, labels, strict=True)
     ]
 

@@ -9,7 +9,7 @@ from shaken._report.words import percent
 _SHOWN = 6
 
 
-class Judged(NamedTuple):
+class Specimen(NamedTuple):
     """A picture before the gate."""
 
     jpeg: bytes
@@ -22,8 +22,8 @@ class Judged(NamedTuple):
 class Story(NamedTuple):
     trained_on: int
     max_error: float
-    digits: Sequence[Judged]
-    photographs: Sequence[Judged]
+    digits: Sequence[Specimen]
+    photographs: Sequence[Specimen]
     accuracies: tuple[float, float]  # of the model, and of the hasty one
     caught: bool
 
@@ -62,11 +62,11 @@ def story_page(story: Story) -> Page:
     )
 
 
-def _error(group: Sequence[Judged]) -> float:
+def _error(group: Sequence[Specimen]) -> float:
     return sum(each.answer != each.label for each in group) / max(len(group), 1)
 
 
-def _tile(each: Judged) -> Tile:
+def _tile(each: Specimen) -> Tile:
     if each.reason == "foreign":
         return Tile(each.jpeg, "", [f"The model says “{each.answer}”.", "Turned away as foreign."])
     verdict = "Right." if each.answer == each.label else f"Wrong: it is {each.label or 'none'}."

@@ -18,7 +18,7 @@ from shaken._store.parquet import class_numbers, label_column, named_column
 LOG_P_OF_LABEL = "log_p_of_label"  # format 1 has none of these
 FOREIGN = "foreign"
 SIGN = "sign/"
-MISTAKES_SHOWN = 24
+_MISTAKES_SHOWN = 24
 
 
 def calibration_table(
@@ -77,6 +77,12 @@ def table_parts(table: pa.Table) -> tuple[pa.Table, pa.Table]:
     part = pa.array(["repeat"] * len(repeats), table["part"].type)
     repeats = repeats.set_column(table.column_names.index("part"), "part", part)
     return fitting, pa.concat_tables([tested, repeats])
+
+
+def surest_mistakes(judged: Judged, among: Array) -> Array:
+    """The rows whose pictures a gate keeps for its report."""
+    wrong = np.flatnonzero(judged.wrong & among)
+    return wrong[np.argsort(-judged.log_odds[wrong], kind="stable")[:_MISTAKES_SHOWN]]
 
 
 def judged_rows(rows: pa.Table, names: Sequence[str]) -> Judged:

@@ -14,7 +14,7 @@ from shaken._jobs.gating.seen import Handling
 from shaken._jobs.result import Stored
 from shaken._report.gate import Example, Examples, gate_page
 from shaken._report.page import Page
-from shaken._store.calibration import MISTAKES_SHOWN, judged_rows
+from shaken._store.calibration import judged_rows, surest_mistakes
 from shaken._store.contents import Contents
 from shaken._store.gate import Drift, GateManifest, GateModel, GateSummary
 from shaken._store.identity import Preprocessing
@@ -102,8 +102,7 @@ class Gate(Stored[GateManifest]):
         table = self.contents.table
         tested = table.filter(pc.field("part") == "certifying")
         judged = judged_rows(tested, self.classes)
-        wrong = np.flatnonzero(judged.wrong & np.asarray(tested["accepted"]))
-        surest = wrong[np.argsort(-judged.log_odds[wrong], kind="stable")[:MISTAKES_SHOWN]]
+        surest = surest_mistakes(judged, among=np.asarray(tested["accepted"]))
         queue = table.take(pc.index_in(pa.array(self.record.queue, pa.string()), table["image"]))
         mistakes, waiting = (
             [Example(**row) for row in rows.select(Example._fields).to_pylist()]

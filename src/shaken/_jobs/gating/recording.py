@@ -21,7 +21,7 @@ from shaken._stats.neighbours import Neighbours
 from shaken._stats.screen import Screen
 from shaken._stats.split import Parts
 from shaken._stats.votes import NO_CLASS
-from shaken._store.calibration import MISTAKES_SHOWN, calibration_table
+from shaken._store.calibration import calibration_table, surest_mistakes
 from shaken._store.contents import Contents
 from shaken._store.files import Arrays, encoded
 from shaken._store.gate import (
@@ -52,7 +52,9 @@ def recorded_gate(
         warn(caution)
     queue = readable.rows[parts.certifying[_least_trusted(tested, cut)]].tolist()
     ordinary = readable.rows[parts.certifying[_ordinary(tested)]].tolist()
-    mistakes = readable.rows[parts.certifying[_surest_mistakes(tested)]].tolist()
+    # Whatever the cut, since these are the first that any other accepts.
+    surest = surest_mistakes(tested.judged, among=~tested.repeated)
+    mistakes = readable.rows[parts.certifying[surest]].tolist()
     identity = work.with_pixels(steps.identity, readable.hashes)
     settings = [_described(work, setting) for setting in decide.settings]
     record = GateRecord(
@@ -130,12 +132,6 @@ def _sets(level: float, tested: Decided, classes: int) -> Sets:
 def _least_trusted(tested: Decided, cut: float | None) -> Array:
     lowest = np.argsort(tested.outcome.log_odds, kind="stable")[:_QUEUE]
     return np.asarray(lowest[~accepted_at(tested.outcome.log_odds[lowest], cut)])
-
-
-def _surest_mistakes(tested: Decided) -> Array:
-    """Whatever the cut, since these are the first that any other accepts."""
-    wrong = np.flatnonzero(~tested.right & ~tested.repeated)
-    return wrong[np.argsort(-tested.judged.log_odds[wrong], kind="stable")[:MISTAKES_SHOWN]]
 
 
 def _described(work: Workspace, setting: Setting) -> GateSetting:
