@@ -18,7 +18,7 @@ import torch
 
 import shaken
 
-CPU_IMAGES, GPU_IMAGES = {"resnet-18": 128, "resnet-50": 48, "vit-b": 24}, 4096
+CPU_IMAGES, GPU_IMAGES = {"resnet-18": 128, "resnet-50": 64, "vit-b": 48}, 4096
 
 
 def alone(function, *arguments, **keywords):
