@@ -113,3 +113,13 @@ def colour_reader(gain=6.0):
 def clean_audit(model, data, **options):
     options.setdefault("classes", COLOURS)
     return shaken.audit(model, data, noise="dark:0.1", progress=False, **options).to_dict()
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

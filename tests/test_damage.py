@@ -5,13 +5,12 @@ import os
 import subprocess
 import sys
 import tracemalloc
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import Wrapped
+from helpers import Wrapped, threads
 from PIL import Image
 from torch import nn
 
@@ -191,9 +190,8 @@ def test_save_keeps_a_result_from_other_pixels(net, digits):
 
 
 @pytest.mark.parametrize("where", [{}, {"ray": "local"}], ids=["here", "on Ray"])
-def test_blocks_that_large_pictures_cut_short_give_the_same_votes(where, monkeypatch, request):
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
-    torch.set_num_threads(1)  # as in Ray's workers, since the last digit depends on it
+@threads(1)  # as in Ray's workers, since the last digit depends on it
+def test_blocks_that_large_pictures_cut_short_give_the_same_votes(where, monkeypatch):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     # 12 MB each at the most that is kept of a picture, so that a block holds 12.
     coarse = np.random.default_rng(0).integers(0, 256, (14, 4, 4, 3), np.uint8)

@@ -4,12 +4,11 @@ import io
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
-from helpers import Wrapped, colour_reader
+from helpers import Wrapped, colour_reader, threads
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -88,14 +87,6 @@ def test_a_batch_of_views_is_what_pillow_cuts(seed, interpolation, size, channel
     levels = (255 * (found - expected)).round().abs()
     assert levels.max() <= 1 and levels.mean() < 0.005  # a tie may round either way
     assert torch.equal(cutter(slice(2, 3), windows[2:3]), found[2:3])
-
-
-@contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    yield
-    torch.set_num_threads(before)
 
 
 def photograph(height, width, seed=0):
