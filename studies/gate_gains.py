@@ -7,9 +7,9 @@ from scipy import stats
 from scipy.special import softmax
 
 import shaken
-from shaken._stats.certify import Promise, certify
-from shaken._stats.conformal import fit_sets
-from shaken._stats.fitting import Wish
+from shaken._gate.certify import Promise, certify
+from shaken._gate.conformal import fit_sets
+from shaken._gate.fit import Wish
 from shaken._stats.ranking import aurc
 
 study = start(__file__, __doc__)

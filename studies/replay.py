@@ -9,18 +9,18 @@ import numpy as np
 
 from shaken._engine.engine import Cell
 from shaken._engine.task import Reducer
-from shaken._jobs.gating.calibration import MOST_VIEWS
+from shaken._gate.certify import Promise, accepted_at, certify
+from shaken._gate.evidence import Evidence, Rivals, glance, shortlist_of, sight
+from shaken._gate.fit import fit_gate, unfitted_procedure
+from shaken._gate.observe import MOST_VIEWS
+from shaken._gate.score_selection import CHOSEN_VIEWS, Observed
+from shaken._gate.split import Needs, split
+from shaken._gate.summary import Decided
+from shaken._gate.view_selection import order_views, suitable_views, trial_share
 from shaken._noise.fixed_views import FIXED_VIEWS
 from shaken._noise.settings import Setting
-from shaken._stats.candidates import CHOSEN_VIEWS, Observed
-from shaken._stats.certify import Promise, accepted_at, certify
-from shaken._stats.evidence import Evidence, Rivals, glance, shortlist_of, sight
-from shaken._stats.fitting import fit_gate, unfitted_procedure
-from shaken._stats.gate_summary import Decided
-from shaken._stats.narrowing import order_views, suitable_views, trial_share
-from shaken._stats.split import Needs, split
-from shaken._workspace.options import DataOptions, RunOptions
-from shaken._workspace.workspace import Options, Workspace
+from shaken._run.options import DataOptions, RunOptions
+from shaken._run.workspace import Options, Workspace
 
 
 class AllViews(Reducer):

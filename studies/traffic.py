@@ -13,14 +13,14 @@ from pytorch_ood.detector import KNN, Mahalanobis
 import shaken
 from shaken._engine.engine import Cell
 from shaken._engine.task import Reducer
-from shaken._jobs.gating.running import RunningGate
-from shaken._jobs.gating.seen import Handling
+from shaken._gate.acceptance import Handling
+from shaken._gate.drift import Reference
+from shaken._gate.model_runner import RunningGate
 from shaken._noise.pixels import Pixels
 from shaken._noise.settings import Setting
-from shaken._stats.drift import Reference
-from shaken._stats.monitoring import standing
-from shaken._workspace.options import DataOptions, RunOptions
-from shaken._workspace.workspace import Options, Workspace
+from shaken._review.standing import standing
+from shaken._run.options import DataOptions, RunOptions
+from shaken._run.workspace import Options, Workspace
 
 study = start(__file__, __doc__)
 UNLABELLED = Options(DataOptions("none"), RunOptions(), {})

@@ -8,10 +8,10 @@ import pytest
 from scipy.special import expit
 
 import shaken
-from shaken._data.independence import independent_pictures
-from shaken._stats.certify import Judged, Promise, certify
-from shaken._stats.split import Needs, split
-from shaken._stats.thresholds import Goal, tune
+from shaken._gate.certify import Judged, Promise, certify
+from shaken._gate.split import Needs, split
+from shaken._multilabel.independence import independent_pictures
+from shaken._multilabel.tuning import Goal, tune
 
 POPULATION = np.random.default_rng(0).normal(3, 2.2, 50_000)
 

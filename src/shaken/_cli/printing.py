@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shaken._cli.options import OfModel
-from shaken._report.terminal import to_short_text, to_text
+from shaken._page.terminal import to_short_text, to_text
 from shaken._store.contents import REPORT, SUMMARY
 
 Given = dict[str, Any]  # the command's arguments and options
@@ -33,7 +33,7 @@ def printed(job: str, given: Given, result: Any, verbose: bool) -> str:
         return re.sub(r"\S+", lambda word: known.get(word[0], word[0]), command)
 
     written = [result.report] if job == "report" else _written(job, given)
-    return (to_text if verbose else to_short_text)(result.page(), list(map(str, written)), fill)
+    return (to_text if verbose else to_short_text)(result._page(), list(map(str, written)), fill)
 
 
 def _written(job: str, given: Given) -> list[Path]:

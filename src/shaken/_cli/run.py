@@ -23,7 +23,7 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 def _function(job: str) -> Any:
     if job != "report":
         return getattr(shaken, job)
-    from shaken._jobs.stored import write_reports  # `report` returns only the path
+    from shaken._load import write_reports  # `report` returns only the path
 
     return write_reports
 

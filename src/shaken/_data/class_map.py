@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from shaken._data.classes import Classes
-from shaken._data.truth import SEPARATOR
+from shaken._data.classes import SEPARATOR, Classes
 from shaken._errors import ShakenError, listed
 from shaken._store.files import Location
 from shaken._store.tables import open_table

@@ -193,3 +193,13 @@ def _in_order(given: Mapping[Any, Any]) -> list[str]:
     raise ShakenError(
         f"A dictionary of classes needs each position from 0 to {len(given) - 1}, once. Mend it."
     )
+
+
+SEPARATOR = "|"
+
+
+def require_joinable(names: Sequence[str]) -> None:
+    if clashing := [name for name in names if SEPARATOR in name]:
+        raise ShakenError(
+            f"{SEPARATOR} joins the names in a label set, so rename {listed(clashing)}."
+        )

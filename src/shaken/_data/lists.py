@@ -9,7 +9,7 @@ from pathlib import Path
 from shaken._data.decode import IMAGE_SUFFIXES
 from shaken._data.images import UNLABELLED
 from shaken._errors import ShakenError
-from shaken._store.tables import IMAGE_COLUMNS, Table, open_table
+from shaken._store.tables import IMAGE_COLUMNS, DelimitedText, open_table
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".jsonl"}
 
@@ -20,11 +20,13 @@ _LISTED = re.compile(
 
 
 @contextmanager
-def open_list(path: Path) -> Iterator[Table]:
+def open_list(path: Path) -> Iterator[DelimitedText]:
     """A table of images. It may also have no header, or be one-hot as Roboflow's _classes.csv."""
     lines = _without_header(path)
     if lines is not None:
-        yield Table(str(path), ["image", "label"][: max(len(row) for _, row in lines)], iter(lines))
+        yield DelimitedText(
+            str(path), ["image", "label"][: max(len(row) for _, row in lines)], iter(lines)
+        )
         return
     with open_table(path) as table:
         yield _from_one_hot(table) if path.stem == "_classes" else table
@@ -49,7 +51,7 @@ def _without_header(path: Path) -> list[tuple[int, list[str]]] | None:
     return cells if any(row[1] for _, row in cells) else [(at, row[:1]) for at, row in cells]
 
 
-def _from_one_hot(table: Table) -> Table:
+def _from_one_hot(table: DelimitedText) -> DelimitedText:
     image = table.require(IMAGE_COLUMNS)
 
     def labelled(line: int, row: list[str]) -> tuple[int, list[str]]:
@@ -58,4 +60,4 @@ def _from_one_hot(table: Table) -> Table:
             raise ShakenError(f"{table.name}, line {line} has several classes. Pass --labels none.")
         return line, [row[image], marked[0] if marked else str(UNLABELLED)]
 
-    return Table(table.name, ["image", "label"], starmap(labelled, table.rows))
+    return DelimitedText(table.name, ["image", "label"], starmap(labelled, table.rows))

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from shaken._data.archive import read_zip
-from shaken._data.beside import labelled_beside
 from shaken._data.cifar import cifar_splits, read_cifar
 from shaken._data.download import DOWNLOADS, download
 from shaken._data.folder import all_images, list_files, only_images, read_folder
@@ -16,6 +15,7 @@ from shaken._data.images import SPLITS, UNLABELLED, Images, Split
 from shaken._data.lists import TABLE_SUFFIXES
 from shaken._data.npz import read_npz
 from shaken._data.parquet import parquet_splits, read_parquet_images
+from shaken._data.sidecar_labels import labelled_beside
 from shaken._data.table import label_from_table, read_table
 from shaken._errors import ShakenError, listed, require_count, warn
 from shaken._store.files import Location

@@ -15,7 +15,7 @@ from shaken._errors import ShakenError, cause, listed, warn
 from shaken._models.preprocess import Window
 from shaken._noise.parts import share_shaken
 from shaken._noise.settings import Setting
-from shaken._store.running import Precision
+from shaken._store.run_records import Precision
 
 RUNGS = 5
 MOST_ROUNDING = 0.25  # of the lightest noise's effect; the two add in squares, so 3% more

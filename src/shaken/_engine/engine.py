@@ -16,7 +16,7 @@ from shaken._engine.prefix import Cut, find_cut
 from shaken._engine.shortcuts import Shortcuts, trial_inputs
 from shaken._engine.sizes import batch_size, draws_at_once
 from shaken._engine.sliding import Lattice, Slide
-from shaken._engine.stacking import Stack, why_not_stacked
+from shaken._engine.stacking import StackedDraws, why_not_stacked
 from shaken._engine.unshaken import Unshaken
 from shaken._errors import ShakenError
 from shaken._models.cutting import Cutter
@@ -26,7 +26,7 @@ from shaken._models.probe import Probed
 from shaken._models.taps import Outputs
 from shaken._noise.draw import Change, Draw, Reach
 from shaken._noise.settings import Setting
-from shaken._store.running import FastPath
+from shaken._store.run_records import FastPath
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -260,7 +260,7 @@ class Engine:
     ) -> Answers:
         """Many draws of a tiny model in one pass."""
         size = min(draws_at_once(self.probed, len(inputs)), count)
-        stack, waiting = Stack(self.network, reach.parameters, size), list[Cell]()
+        stack, waiting = StackedDraws(self.network, reach.parameters, size), list[Cell]()
         self.network.load()
         for done, (cell, change) in enumerate(changes, 1):
             stack.put(len(waiting), cell.reach.parameters, change)

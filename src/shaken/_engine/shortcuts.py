@@ -12,7 +12,7 @@ from shaken._errors import cause
 from shaken._models.copying import private_copy
 from shaken._models.preprocess import normalise
 from shaken._models.probe import Probed
-from shaken._store.running import FastPath
+from shaken._store.run_records import FastPath
 
 Folds = tuple[tuple[str, str], ...]  # convolutions, each with the batch norm that follows it
 

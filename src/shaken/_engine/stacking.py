@@ -11,7 +11,7 @@ from shaken._models.probe import Probed
 from shaken._noise.draw import Change
 
 
-class Stack:
+class StackedDraws:
     def __init__(self, network: Network, names: Collection[str], size: int) -> None:
         self._network = network
         self._weights = {
@@ -46,7 +46,7 @@ def why_not_stacked(network: Network, probed: Probed, device: torch.device) -> s
         return "the model writes into its input"
 
     def trial() -> tuple[torch.Tensor, torch.Tensor]:
-        inputs, stack = trial_inputs(probed).to(device), Stack(network, network.clean, 2)
+        inputs, stack = trial_inputs(probed).to(device), StackedDraws(network, network.clean, 2)
         network.load()
         for place in (0, 1):
             stack.put(place, (), Change())

@@ -9,7 +9,7 @@ from shaken._engine.exported import ONNX_RUNTIME, Exported, export, is_faster, w
 from shaken._engine.network import Network
 from shaken._models.probe import Probed
 from shaken._models.taps import LOGITS, Outputs
-from shaken._store.running import FastPath
+from shaken._store.run_records import FastPath
 
 
 class Unshaken:

@@ -6,7 +6,7 @@ from shaken._store.behaviour import Behaviour
 from shaken._store.files import Json
 from shaken._store.identity import Preprocessing
 from shaken._store.manifest import Manifest
-from shaken._store.running import FastPath
+from shaken._store.run_records import FastPath
 
 WEIGHTS = "weights.safetensors"
 CHECKPOINT = "checkpoint.safetensors"  # while training is unfinished

@@ -36,7 +36,7 @@ def image_key(name: str) -> str:
 
 
 @dataclass
-class Table:
+class DelimitedText:
     """A header, and rows (with their line numbers) that are read as they are asked for."""
 
     name: str
@@ -64,7 +64,7 @@ class Table:
 
 
 @contextmanager
-def open_table(path: Path, keys: Sequence[str] = IMAGE_COLUMNS) -> Iterator[Table]:
+def open_table(path: Path, keys: Sequence[str] = IMAGE_COLUMNS) -> Iterator[DelimitedText]:
     """Open a UTF-8 table whose header names one of `keys`. `-` is standard input."""
     if path.suffix.lower() in (".parquet", ".jsonl"):
         yield _from_columns(path)
@@ -84,13 +84,15 @@ def open_table(path: Path, keys: Sequence[str] = IMAGE_COLUMNS) -> Iterator[Tabl
             ) from error
 
 
-def _from_columns(path: Path) -> Table:
+def _from_columns(path: Path) -> DelimitedText:
     from pyarrow import json, parquet
 
     with explained(f"{path} is missing or unreadable", "Check the path, or save it as CSV."):
         table = (json.read_json if path.suffix.lower() == ".jsonl" else parquet.read_table)(path)
     columns = ([_as_text(cell) for cell in column.to_pylist()] for column in table.columns)
-    return Table(str(path), table.column_names, enumerate(map(list, zip(*columns, strict=True)), 1))
+    return DelimitedText(
+        str(path), table.column_names, enumerate(map(list, zip(*columns, strict=True)), 1)
+    )
 
 
 def _as_text(cell: object) -> str:
@@ -99,7 +101,7 @@ def _as_text(cell: object) -> str:
     return "" if cell is None else str(cell).strip()
 
 
-def _parse(name: str, lines: Iterator[str], keys: Sequence[str] = IMAGE_COLUMNS) -> Table:
+def _parse(name: str, lines: Iterator[str], keys: Sequence[str] = IMAGE_COLUMNS) -> DelimitedText:
     for number, line in enumerate(islice(lines, _MOST_LINES_ABOVE_HEADER), 1):
         for separator in _SEPARATORS:
             try:
@@ -111,7 +113,7 @@ def _parse(name: str, lines: Iterator[str], keys: Sequence[str] = IMAGE_COLUMNS)
                 header.pop()
             named = [column_key(cell) for cell in header if cell]
             if len(named) > 1 and any(key in keys for key in named):
-                return Table(name, header, _rows(name, lines, separator, header, number))
+                return DelimitedText(name, header, _rows(name, lines, separator, header, number))
         if keys is IMAGE_COLUMNS and column_key(line.strip().strip('"')) in keys:
             return _after_lone_word(name, lines, number)
     example = "image,label" if keys is IMAGE_COLUMNS else f"class,{keys[0]}"
@@ -120,13 +122,15 @@ def _parse(name: str, lines: Iterator[str], keys: Sequence[str] = IMAGE_COLUMNS)
     )
 
 
-def _after_lone_word(name: str, lines: Iterator[str], number: int) -> Table:
+def _after_lone_word(name: str, lines: Iterator[str], number: int) -> DelimitedText:
     """A line that says only "image" is a title if a header follows, else a list's header."""
     rest = list(islice(lines, _MOST_LINES_ABOVE_HEADER))
     try:
         _parse(name, iter(rest))
     except ShakenError:
-        return Table(name, ["image"], _rows(name, chain(rest, lines), ",", ["image"], number))
+        return DelimitedText(
+            name, ["image"], _rows(name, chain(rest, lines), ",", ["image"], number)
+        )
     return _parse(name, chain(["\n"] * number, rest, lines))
 
 

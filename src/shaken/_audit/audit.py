@@ -1,0 +1,90 @@
+"""Shake a model, and count its votes."""
+
+from typing import Unpack
+
+from msgspec.structs import replace
+
+from shaken._audit.counting import count_votes
+from shaken._audit.criteria import against_baseline
+from shaken._audit.page.findings import cautions
+from shaken._audit.pairing import Run
+from shaken._audit.pictures import audit_pictures
+from shaken._audit.records import AuditManifest, votes_table
+from shaken._audit.request import Request, plan_audit, sample_like
+from shaken._audit.result import Audit, Measured, open_audit
+from shaken._errors import Numbers, warn
+from shaken._models.classifier import ModelOptions
+from shaken._noise.keys import SAMPLER
+from shaken._noise.settings import Noises
+from shaken._run.options import DataOptions, RunOptions
+from shaken._run.workspace import Options, Workspace
+from shaken._store.contents import Contents
+from shaken._store.files import Location
+
+
+def audit(
+    model: object,
+    data: object,
+    *,
+    out: Location | None = None,
+    noise: Noises | None = None,
+    sigma: Numbers | None = None,
+    draws: int | None = None,
+    layers: str | None = None,
+    like: Audit | Location | None = None,
+    baseline: Audit | Location | None = None,
+    fail_if: str | list[str] | None = None,
+    within: float | None = None,
+    labels: Location | None = None,
+    split: str | None = None,
+    limit: int | None = None,
+    seed: int | None = None,
+    batch_size: int | None = None,
+    device: str | None = None,
+    dtype: str = "auto",
+    ray: str | None = None,
+    strict: bool = False,
+    progress: bool = True,
+    **model_options: Unpack[ModelOptions],
+) -> Audit:
+    """Run `model` on `data` `draws` times (10) under each noise and σ, and measure its votes.
+
+    PI = α − α_σ is the accuracy lost. PSI(λ) = α_σ − λ·corr(a, H) also rewards a model whose vote
+    entropy H shows which images it gets wrong.
+
+    Args:
+        out: A folder for the result. Work saved there is resumed, or extended by more σ or draws.
+        noise: Names, as "pixels", "blur:1,2" or "camera" for all real harms, or your own objects.
+            By default weights-relative and pixels.
+        sigma: For each noise that names none. By default a ladder found on a sample.
+        layers: "head", "backbone", "each" or "glob:PATTERN", for noise on weights.
+        like: Another audit, whose settings, sample and precision fill in what is not given here.
+        baseline: As `like`, and the result is compared with it.
+        fail_if: Criteria such as "accuracy_drop>0.02". Those that are met are in `failures`.
+        within: Take seeded images only until every accuracy is known this well.
+    """
+    earlier = (None if run is None else open_audit(run) for run in (like, baseline))
+    request = Request.of(noise, sigma, draws, layers, fail_if, within, *earlier)
+    sample = DataOptions(labels, split, limit, seed or 0, strict)
+    if request.like is not None:
+        sample = sample_like(request.like, data, sample, seed)
+    options = Options(sample, RunOptions(batch_size, device, dtype, ray, progress), model_options)
+    sampler = SAMPLER if request.like is None else request.like._contents.manifest.identity.sampler
+
+    with Workspace(model, data, options, out, AuditManifest, sampler) as work:
+        settings, enough, begun = plan_audit(work, request)
+        work.begin(begun)
+        counted = count_votes(work, settings, request.draws, enough)
+        record = replace(begun.record, unreadable=work.name_unreadable(), taken=counted.taken)
+        manifest = AuditManifest(
+            identity=work.with_pixels(begun.identity, counted.hashes), record=record
+        )
+        if request.baseline is not None:
+            manifest = against_baseline(request.baseline.run, Run(manifest, counted.votes))
+        measured = Measured(manifest.record, counted.votes)
+        for caution in cautions(measured.summary):
+            warn(caution)
+        table = votes_table(manifest.record, counted.votes, measured.images)
+        pictures = audit_pictures(work, counted, measured, settings)
+        noises = [setting.noise for setting in settings]
+        return Audit(Contents(manifest, table, pictures), measured, noises)._written_to(work.out)

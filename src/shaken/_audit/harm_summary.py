@@ -1,0 +1,68 @@
+"""Accuracy under real harms, summed up as ImageNet-C does: each harm weighs the same."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct, field
+
+from shaken._audit.stability import Votes, share_of
+from shaken._audit.summary import Shaking
+from shaken._stats.estimate import Estimate, Interval
+
+_FEWEST_OF_A_CLASS, _MOST_CLASSES = 5, 10
+
+
+class UnderHarm(Struct, frozen=True):
+    """On average over its strengths."""
+
+    noise: str
+    meaning: str | None
+    accuracy: float
+    interval: Interval | None
+
+
+class ClassUnderHarm(Struct, frozen=True):
+    name: str = field(name="class")
+    images: int
+    clean_accuracy: float
+    accuracy: float
+
+
+class HarmSummary(Struct, frozen=True):
+    """Without labels, accuracy is the share of clean answers that stay."""
+
+    mean_accuracy: float
+    interval: Interval | None
+    worst: str
+    harms: list[UnderHarm]  # the worst first
+    classes: list[ClassUnderHarm]  # those that lose most
+
+
+def accuracy_at(found: Votes, at: int, setting: Shaking) -> Estimate:
+    return share_of(found.votes[at] == found.groups[:, None], setting.random)
+
+
+def harm_summary(
+    settings: Sequence[Shaking], found: Votes, names: Sequence[str]
+) -> HarmSummary | None:
+    strengths: dict[tuple[str, str], list[Estimate]] = {}
+    for at, setting in enumerate(settings):
+        if setting.meaning is not None and setting.sigma:
+            own = strengths.setdefault((setting.noise, setting.meaning), [])
+            own.append(accuracy_at(found, at, setting))
+    if not strengths:
+        return None
+    means = {harm: Estimate.average(own) for harm, own in strengths.items()}
+    harms = [UnderHarm(*harm, m.value, m.interval(cautious=True)) for harm, m in means.items()]
+    harms.sort(key=lambda harm: harm.accuracy)
+    overall = Estimate.average(list(means.values()))
+    groups, counts = found.groups, np.bincount(found.groups)
+    clean = np.bincount(groups, found.clean == groups) / counts.clip(1)
+    harmed = np.bincount(groups, overall.terms) / counts.clip(1)
+    classes = [
+        ClassUnderHarm(names[at], int(counts[at]), float(clean[at]), float(harmed[at]))
+        for at in np.argsort(harmed - clean, kind="stable")
+        if counts[at] >= _FEWEST_OF_A_CLASS
+    ]
+    interval = overall.interval(cautious=True)
+    return HarmSummary(overall.value, interval, harms[0].noise, harms, classes[:_MOST_CLASSES])

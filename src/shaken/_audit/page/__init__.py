@@ -1,0 +1,1 @@
+"""The pages of audits, comparisons and suspect labels. No torch."""

@@ -1,0 +1,250 @@
+"""An audit's page."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from shaken._audit.harm_summary import HarmSummary
+from shaken._audit.page.figures import (
+    MOST_BARS,
+    against_sigma,
+    eac_bars,
+    eac_graph,
+    fragility_bars,
+)
+from shaken._audit.page.findings import (
+    cautions,
+    curves_of,
+    decision,
+    findings,
+    key_figures,
+    share_kept,
+    steps,
+    weakest_first,
+    worst_first,
+)
+from shaken._audit.page.gallery import GalleryRows, galleries
+from shaken._audit.page.winner import accuracy_tables, changed_answers
+from shaken._audit.page.words import noise_name, setting_name
+from shaken._audit.records import AuditSummary
+from shaken._audit.stability import LAMBDAS, PerImage, Votes
+from shaken._audit.summary import Figures, SettingResult
+from shaken._page.page import Page, Panel, Part, Plot, Section, Table
+from shaken._page.words import MISSING, number, percent, skipped, with_interval
+
+_MOST_CURVES = 7
+_MOST_CLASS_ROWS = 200
+
+
+def audit_page(
+    summary: AuditSummary,
+    names: Sequence[str],
+    found: Votes,
+    images: list[PerImage],
+    shown: GalleryRows,
+    pictures: dict[str, bytes],
+) -> Page:
+    results, blocks = summary.results, summary.fragility
+    curves = curves_of(results)
+    worst = worst_first(curves)
+    drawn = {name: curve for name, curve in curves.items() if name in worst[:_MOST_CURVES]}
+    overview: list[Part] = [
+        Plot(
+            "against sigma",
+            f"{'Flips and entropy' if summary.clean_accuracy is None else 'PI and PSI'} against σ. "
+            "The further right a curve stays flat, the more noise the model can take. Bands are "
+            "95% intervals.",
+            partial(against_sigma, drawn),
+        ),
+        *figure_tables(results),
+    ]
+    if summary.best_sigma and len(results) > len(curves):
+        rows = [
+            [noise_name(best), *(f"{best.sigma[w]:g}" for w in LAMBDAS)]
+            for best in summary.best_sigma
+        ]
+        note = "The best σ, with the highest PSI, for each λ. PSIs of different λ don't compare."
+        overview.append(Table(note, ["noise", *(f"λ = {weight}" for weight in LAMBDAS)], rows))
+    sections, headline = (
+        [Section("How much noise it can take", overview)],
+        [_headline_table(results)],
+    )
+    if summary.harms is not None:
+        harms = _harm_tables(summary.harms, results)
+        sections.insert(0, Section("Real harms", harms))
+        others = [result for result in results if result.meaning is None]
+        if len(summary.harms.harms) > 2:
+            headline = [harms[0], _headline_table(others)] if others else harms[:1]
+    if blocks:
+        ranking = Table(
+            "Each block shaken alone, on average over σ.",
+            ["block", "flips", "PI", "weights"],
+            [
+                [noise_name(b), percent(b.flips), number(b.pi), percent(b.weights_shaken)]
+                for b in blocks
+            ],
+        )
+        note = "The longer the bar, the more the answers depend on that block's exact weights."
+        sections.append(
+            Section(
+                "Fragile blocks",
+                [Plot("fragility", note, partial(fragility_bars, blocks)), ranking],
+            )
+        )
+        headline.append(ranking)
+    panels = [
+        Panel(
+            noise_name(results[at]),
+            f"{results[at].sigma:g}",
+            [
+                *galleries(results, at, names, found, images[at], shown.example, pictures),
+                *_detail(results[at], images[at], found, names),
+            ],
+            at == shown.focus,
+        )
+        for at in shown.settings
+    ]
+    sections.append(Section("Each noise in detail", panels=panels))
+    key: Table | None = key_figures(summary)
+    if (compared := summary.comparison) is not None:
+        headline = accuracy_tables(compared, "new", "baseline")
+        key = headline[0] if headline else None
+        sections = [*changed_answers(compared.changes, pictures), *sections]
+    return Page(
+        f"Audit of {summary.model}",
+        f"{summary.images:,} images of {summary.data}, {summary.draws} draws, "
+        f"seed {summary.seed}, {summary.dtype}",
+        findings(summary, results[shown.focus]),
+        headline,
+        sections,
+        cautions(summary) + skipped(summary.unreadable),
+        decision=decision(summary, results[shown.focus]),
+        key=key,
+        steps=steps(summary),
+    )
+
+
+def _harm_tables(summary: HarmSummary, results: Sequence[SettingResult]) -> list[Table]:
+    curves, figure = curves_of(list(results)), "accuracy"
+    if results[0].accuracy is None:
+        figure = "answers that stay"
+
+    def by_strength(noise: str) -> str:
+        return "; ".join(f"{r.sigma:g}: {percent(share_kept(r))}" for r in curves[noise])
+
+    return [
+        Table(
+            "The worst harm first.",
+            ["harm", figure, "at each σ"],
+            [
+                [h.noise, with_interval(h.accuracy, h.interval), by_strength(h.noise)]
+                for h in summary.harms
+            ],
+        ),
+        Table("What σ means.", ["harm", "σ"], [[h.noise, h.meaning or ""] for h in summary.harms]),
+        Table(
+            "The classes that lose most, on average over the harms.",
+            ["class", "images", "clean", "under harm"],
+            [
+                [row.name, str(row.images), percent(row.clean_accuracy), percent(row.accuracy)]
+                for row in summary.classes
+            ],
+        ),
+    ]
+
+
+def _cells(result: Figures) -> dict[str, str]:
+    def figure(key: str) -> str:
+        return with_interval(getattr(result, key), getattr(result.intervals, key))
+
+    row = {"noise": noise_name(result), "σ": f"{result.sigma:g}"}
+    row |= {key: figure(key) for key in ("entropy", "flips")}
+    undefined = result.correlation is None and result.entropy is not None
+    if labelled := result.pi is not None:
+        row |= {"accuracy": figure("accuracy"), "PI": figure("pi")}
+        row["corr(a, H)"] = "undefined" if undefined else figure("correlation")
+        for weight, psi in result.psi.items():
+            row[f"PSI({weight})"] = with_interval(psi, result.intervals.psi[weight])
+    if not isinstance(result, SettingResult):  # a comparison has only the differences
+        return row
+    if labelled:
+        row["per draw"] = number(result.draw_correlation)
+    flags = []
+    if result.fallback_classes:
+        flags.append("collapse")
+    if result.invalid_votes:
+        flags.append(f"{result.invalid_votes:,} invalid")
+    if labelled and undefined:
+        flags.append("corr undefined")
+    return row | {"shaken": percent(result.weights_shaken), "": ", ".join(flags)}
+
+
+def _table(note: str, results: Sequence[Figures], columns: Sequence[str]) -> Table:
+    rows = list(map(_cells, results))
+    header = [column for column in ("noise", "σ", *columns) if column in rows[0]]
+    return Table(note, header, [[row[column] for column in header] for row in rows])
+
+
+def _headline_table(results: Sequence[Figures]) -> Table:
+    figures = ["flips"] if results[0].pi is None else ["accuracy", "PI", "PSI(1)"]
+    return _table("", results, [*figures, "entropy", "shaken", ""])
+
+
+def figure_tables(results: Sequence[Figures]) -> list[Table]:
+    votes = _table(
+        "Flips is the share of votes that leave the clean answer, and shaken the share of weights "
+        "that get noise. ± gives 95% intervals over images and draws. Click a heading to sort.",
+        results,
+        ["entropy", "flips", "corr(a, H)", "per draw", "shaken", ""],
+    )
+    if results[0].pi is None:
+        return [votes]
+    indices = _table(
+        "PI is the accuracy lost; lower is better. PSI adds how well entropy shows the errors; "
+        "higher is better.",
+        results,
+        ["accuracy", "PI", *(f"PSI({weight})" for weight in LAMBDAS)],
+    )
+    return [indices, votes]
+
+
+def _detail(
+    result: SettingResult, images: PerImage, found: Votes, names: Sequence[str]
+) -> list[Part]:
+    weakest, where = weakest_first(result), setting_name(result)
+    bars = result.classes if len(weakest) <= MOST_BARS else weakest[:MOST_BARS]
+    groups = found.groups
+    figures = ("accuracy", "certainty", "entropy", "flips")
+    bars_note = "A stable class has high accuracy and certainty, and low entropy."
+    if len(weakest) > MOST_BARS:
+        bars_note += f" These are the {MOST_BARS} weakest classes."
+    table_note = "The weakest classes first."
+    if len(weakest) > _MOST_CLASS_ROWS:
+        table_note += " The JSON has them all."
+    parts: list[Part] = [
+        Plot(
+            f"EAC graph, {where}",
+            "Entropy against accuracy, coloured by certainty. Each marker is a class's images on "
+            "one spot: the larger, the more. Numbers count the fullest spots. A falling line means "
+            "that entropy shows the errors.",
+            partial(eac_graph, result, images, groups, names),
+        ),
+        Plot(f"EAC bars, {where}", bars_note, partial(eac_bars, bars, len(names))),
+    ]
+    if result.entropy is None:
+        parts = []
+    parts += [
+        Table(
+            table_note,
+            ["class", "images", *figures],
+            [
+                [row.name, str(row.images), *(number(getattr(row, key)) for key in figures)]
+                for row in weakest[:_MOST_CLASS_ROWS]
+            ],
+        ),
+    ]
+    if result.swings:
+        rows = [[f" {MISSING} ".join(swing.classes), str(swing.votes)] for swing in result.swings]
+        parts.append(
+            Table("The pairs of classes that votes swing between.", ["pair", "votes"], rows)
+        )
+    return parts

@@ -1,0 +1,66 @@
+"""The page that sets two audits side by side."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from shaken._audit.page.audit import figure_tables
+from shaken._audit.page.figures import against_sigma
+from shaken._audit.page.findings import curves_of
+from shaken._audit.page.winner import (
+    accuracy_tables,
+    changed_answers,
+    comparison_decision,
+    comparison_findings,
+    comparison_steps,
+)
+from shaken._audit.records import AuditSummary, ComparisonSummary
+from shaken._page.page import Page, Plot, Section
+
+_MOST_CURVES_A_RUN = 3
+
+
+def comparison_page(
+    summary: ComparisonSummary,
+    audits: list[AuditSummary],
+    pictures: Mapping[str, bytes],
+    letters: Sequence[str],
+) -> Page:
+    first, second = letters
+    accuracies = accuracy_tables(summary, second, first)
+    sections = changed_answers(summary.changes, pictures)
+    if summary.results:
+        sections.append(_stability(summary, audits, letters))
+    models = f"{second} ({summary.models[1]}) against {first} ({summary.models[0]})"
+    return Page(
+        "Comparison",
+        f"{models}, on {summary.images:,} images",
+        comparison_findings(summary),
+        accuracies,
+        sections,
+        summary.warnings,
+        decision=comparison_decision(summary, second, first),
+        key=accuracies[0] if accuracies else None,
+        steps=comparison_steps(summary),
+    )
+
+
+def _stability(
+    summary: ComparisonSummary, audits: list[AuditSummary], letters: Sequence[str]
+) -> Section:
+    curves = {}
+    for letter, audit in zip(letters, audits, strict=True):
+        for name, curve in list(curves_of(audit.results).items())[:_MOST_CURVES_A_RUN]:
+            curves[f"{letter}: {name}"] = curve
+    plot = Plot(
+        "against sigma",
+        "Both runs' own PI and PSI, or flips and entropy, against σ. A worse model has less to "
+        "lose, so flatter need not be better.",
+        partial(against_sigma, curves),
+    )
+    note = (
+        f"{letters[1]} minus {letters[0]}, with paired 95% intervals. A difference beyond its ± is "
+        "unlikely to be chance."
+    )
+    tables = [replace(table, note=note) for table in figure_tables(summary.results)]
+    return Section("Differences at each setting", [plot, *tables])

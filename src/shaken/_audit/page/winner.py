@@ -1,0 +1,110 @@
+"""Which of two models is the better, and which answers changed."""
+
+from collections.abc import Mapping
+
+from shaken._audit.paired_tests import BETTER, MIXED, SAME, UNCLEAR, WORSE, Changes, PairedAccuracy
+from shaken._audit.records import ComparisonSummary
+from shaken._page.page import Gallery, Part, Section, Step, Table, Tile
+from shaken._page.words import MISSING, percent, series
+
+_MOST_CLASS_ROWS = 200
+
+
+def _points(row: PairedAccuracy) -> str:
+    points, *ends = (f"{100 * value:+.1f}" for value in (row.difference, *(row.interval or ())))
+    return f"{points} ({' to '.join(ends)})" if ends else points
+
+
+def comparison_decision(summary: ComparisonSummary, second: str, first: str) -> list[str]:
+    if summary.verdict is None:
+        return [
+            "Without labels, neither model can be called better.",
+            _about_changes(summary.changes),
+        ]
+    return [_verdict(summary, second, first)]
+
+
+def comparison_findings(summary: ComparisonSummary) -> list[str]:
+    if summary.verdict is None:
+        return []
+    found = []
+    for verdict in (WORSE, BETTER):
+        if clear := [row.under for row in summary.accuracies[2:] if row.verdict == verdict]:
+            found.append(f"It is {verdict} under {series(clear[:8])}.")
+    return [*found, _about_changes(summary.changes)]
+
+
+def comparison_steps(summary: ComparisonSummary) -> list[Step]:
+    advice = {
+        BETTER: "release the new model, and calibrate its gate anew",
+        SAME: "release either model; each needs a gate of its own",
+        WORSE: "keep the old model, and see in the report which answers are newly wrong",
+        MIXED: "decide which of these conditions your images will meet",
+        UNCLEAR: "audit both models on more labelled images",
+    }
+    return [Step(advice.get(summary.verdict or "", "label the images whose answers changed"))]
+
+
+def _verdict(summary: ComparisonSummary, second: str, first: str) -> str:
+    words = {
+        BETTER: f"{second} is better than {first}.",
+        WORSE: f"{second} is worse than {first}.",
+        MIXED: f"{second} is better than {first} in one way, and worse in another.",
+        SAME: f"{second} is right on the same images as {first}.",
+        UNCLEAR: f"{second} may be better or worse than {first}: there are too few images to tell.",
+    }
+    figures = [
+        f"{percent(row.second)} against {percent(row.first)} "
+        + ("on clean images" if row.under == "clean" else f"under {row.under}")
+        for row in summary.accuracies[:2]
+    ]
+    return f"{words[summary.verdict or UNCLEAR]} Its accuracy is {', and '.join(figures)}."
+
+
+def _about_changes(changes: Changes) -> str:
+    if not changes.changed:
+        return "No clean answer changed."
+    text = f"{changes.changed:,} clean answers changed ({percent(changes.share)})"
+    worst = changes.classes[0]
+    if changes.newly_wrong is None:
+        return f"{text}, most of all those for {worst.name} ({worst.changed:,})."
+    text += f": {changes.newly_wrong:,} are newly wrong, and {changes.newly_right:,} newly right."
+    loss = (worst.newly_wrong or 0) - (worst.newly_right or 0)
+    return f"{text} {worst.name} loses most: {loss:,} of {worst.images:,}." if loss > 0 else text
+
+
+def accuracy_tables(summary: ComparisonSummary, second: str, first: str) -> list[Table]:
+    rows = [
+        [row.under, percent(row.first), percent(row.second), _points(row), row.verdict]
+        for row in summary.accuracies
+    ]
+    note = "Mean accuracy over each noise's strengths, and its change with a paired 95% interval."
+    return [Table(note, ["images", first, second, "points", "verdict"], rows)] if rows else []
+
+
+def changed_answers(changes: Changes, pictures: Mapping[str, bytes]) -> list[Section]:
+    if not changes.changed:
+        return []
+    strips: dict[str, list[Tile]] = {}
+    for each in changes.examples:
+        kind = "newly wrong" if each.first == each.label else "newly right"
+        if each.image in pictures:
+            lines = [f"The answer was {each.first}, and is now {each.second}."]
+            lines += [] if each.label is None else [f"It is labelled {each.label}."]
+            tile = Tile(pictures[each.image], each.image, lines)
+            strips.setdefault("changed" if each.label is None else kind, []).append(tile)
+    rows = [
+        [
+            row.name,
+            *(
+                MISSING if count is None else str(count)
+                for count in (row.images, row.changed, row.newly_wrong, row.newly_right)
+            ),
+        ]
+        for row in changes.classes[:_MOST_CLASS_ROWS]
+    ]
+    header = ["class", "images", "changed", "newly wrong", "newly right"]
+    parts: list[Part] = [Table("The classes that lose most come first.", header, rows)]
+    if strips:
+        parts.append(Gallery("A sample of them.", list(strips.items())))
+    return [Section("Answers that changed", parts)]

@@ -1,0 +1,162 @@
+"""An audit's records and its table."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
+
+from shaken._audit.harm_summary import HarmSummary
+from shaken._audit.paired_tests import Changes, PairedAccuracy
+from shaken._audit.stability import PerImage, Votes
+from shaken._audit.summary import BestSigma, Figures, Fragility, SettingResult, Shaking
+from shaken._stats import Array
+from shaken._stats.estimate import Interval
+from shaken._stats.votes import INVALID
+from shaken._store.behaviour import Response
+from shaken._store.identity import Preprocessing, RunIdentity
+from shaken._store.manifest import Manifest
+from shaken._store.parquet import class_numbers, named_column
+from shaken._store.run_records import FastPath, Ladders, Precision
+
+
+class AuditedSetting(Shaking, frozen=True, kw_only=True):
+    key: str  # names its saved work
+    response: Response | None = None  # format 1 has none
+
+    def is_same_as(self, other: "AuditedSetting") -> bool:
+        if self.response is None or other.response is None:
+            return self.key == other.key
+        return self.key == other.key and self.response.matches(other.response)
+
+
+class ComparisonSummary(Struct, frozen=True, kw_only=True):
+    """The second model minus the first."""
+
+    models: list[str]
+    images: int
+    verdict: str | None  # None without labels
+    clean_accuracy: float | None
+    clean_accuracy_interval: Interval | None
+    accuracies: list[PairedAccuracy]  # clean, under all noises, and under each
+    changes: Changes
+    results: list[Figures]
+    warnings: list[str]
+
+
+class AuditRecord(Struct, frozen=True, kw_only=True):
+    model: str
+    data: str
+    split: str | None
+    limit: int | None
+    seed: int
+    draws: int
+    layers: str | None
+    ladders: Ladders
+    precision: Precision
+    classes: list[str]
+    criteria: list[str]
+    settings: list[AuditedSetting]
+    unreadable: dict[str, str] = {}
+    fast_paths: list[FastPath] = []
+    within: float | None = None
+    taken: int | None = None  # how many of the images that needed
+    baseline: ComparisonSummary | None = None
+    baseline_failures: list[str] = []
+
+
+class AuditManifest(Manifest[RunIdentity], frozen=True, kw_only=True, tag="audit"):
+    record: AuditRecord
+
+
+class AuditSummary(Struct, frozen=True, kw_only=True):
+    model: str
+    data: str
+    draws: int
+    seed: int
+    precision: Precision
+    dtype: str
+    fast_paths: list[FastPath]
+    images: int
+    unreadable: dict[str, str]
+    clean_accuracy: float | None
+    max_softmax_auroc: float | None
+    results: list[SettingResult]
+    best_sigma: list[BestSigma]
+    fragility: list[Fragility]
+    failures: list[str]
+    clean_accuracy_interval: Interval | None
+    harms: HarmSummary | None
+    within: float | None
+    comparison: ComparisonSummary | None  # with its baseline
+
+
+def votes_table(record: AuditRecord, found: Votes, images: Sequence[PerImage]) -> pa.Table:
+    """A row for each setting and image."""
+    settings, count = record.settings, len(found.ids)
+    setting_of_row = np.repeat(np.arange(len(settings)), count)
+    image_of_row = np.tile(np.arange(count), len(settings))
+    labels = np.full(count, -1) if found.labels is None else found.labels
+    accuracies = [each.accuracy for each in images if each.accuracy is not None]
+    entropies = [np.full(count, np.nan) if i.entropy is None else i.entropy for i in images]
+    votes = np.concatenate(found.votes)
+    return pa.table(
+        {
+            "image": pa.array(found.ids, pa.string()).take(image_of_row),
+            "noise": pa.array([s.noise for s in settings], pa.string()).take(setting_of_row),
+            "sigma": pa.array([s.sigma for s in settings], pa.float64()).take(setting_of_row),
+            "layers": pa.array([s.layers for s in settings], pa.string()).take(setting_of_row),
+            "label": named_column(labels[image_of_row], record.classes),
+            "prediction": named_column(found.clean[image_of_row], record.classes),
+            "confidence": found.confidence[image_of_row],
+            "entropy": pa.array(np.concatenate(entropies), from_pandas=True),
+            "accuracy": np.concatenate(accuracies) if accuracies else pa.nulls(len(votes), "f8"),
+            "certainty": np.concatenate([each.certainty for each in images]),
+            "flips": np.concatenate([each.flips for each in images]),
+            "invalid_votes": (votes == INVALID).sum(1),
+            "votes": pa.FixedSizeListArray.from_arrays(votes.ravel(), votes.shape[1]),
+        }
+    )
+
+
+def table_votes(record: AuditRecord, table: pa.Table) -> Votes:
+    settings = len(record.settings)
+    first = table.slice(0, len(table) // settings)
+    votes: Array = np.asarray(pc.list_flatten(table["votes"])).reshape(settings, len(first), -1)
+    return Votes(
+        first["image"].to_pylist(),
+        None if first["label"].null_count else class_numbers(first["label"], record.classes),
+        class_numbers(first["prediction"], record.classes),
+        np.asarray(first["confidence"]),
+        list(votes),
+        list(np.asarray(table["certainty"]).reshape(settings, -1)),
+    )
+
+
+COLUMNS = ("image", "label", "suggested", "suspicion")
+
+
+LIKELY = 0.99
+
+
+class BegunSuspects(Manifest[RunIdentity], frozen=True, kw_only=True, tag="suspects"):
+    pass
+
+
+class Confusion(Struct, frozen=True):
+    label: str
+    suggested: str
+    images: int
+
+
+class SuspectsSummary(Struct, frozen=True, kw_only=True):
+    model: str
+    data: str
+    images: int
+    suspects: int  # those whose suspicion is at least `LIKELY`
+    views: list[str]
+    confusions: list[Confusion]
+    unreadable: dict[str, str]
+    warnings: list[str]
+    preprocessing: Preprocessing

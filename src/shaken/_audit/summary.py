@@ -1,0 +1,210 @@
+"""Votes -> the figures of one setting, and what they say together."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+from msgspec import Struct, field
+from msgspec.structs import asdict
+
+from shaken._audit.stability import LAMBDAS, PerImage, Votes, draw_correlation, estimates
+from shaken._stats import Array
+from shaken._stats.entropy_map import EntropyWindow, Line, regression, windows
+from shaken._stats.estimate import Estimate, Interval
+from shaken._stats.ranking import auroc
+from shaken._stats.votes import INVALID, fallback_classes, swings
+from shaken._store.run_records import NoiseLevel, NoiseTarget
+
+
+class Shaking(NoiseLevel, frozen=True, kw_only=True):
+    """A setting, with what its figures need to know of it."""
+
+    weights_shaken: float | None
+    random: bool = True
+    meaning: str | None = None  # of σ, for a real harm
+
+
+class Intervals(Struct, frozen=True):
+    accuracy: Interval | None
+    pi: Interval | None
+    correlation: Interval | None
+    entropy: Interval | None
+    flips: Interval | None
+    psi: dict[str, Interval | None]
+
+
+class Figures(NoiseLevel, frozen=True, kw_only=True):
+    """Of one audit, or the differences between two. Those that need labels may be None."""
+
+    accuracy: float | None
+    pi: float | None
+    correlation: float | None
+    entropy: float | None  # a harm without randomness has none
+    flips: float
+    psi: dict[str, float | None]
+    intervals: Intervals
+
+
+class ClassFigures(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: str = field(name="class")
+    images: int
+    entropy: float | None
+    accuracy: float | None = None
+    certainty: float
+    flips: float
+
+
+class Swing(Struct, frozen=True):
+    classes: list[str]
+    votes: int
+
+
+class SettingResult(Figures, frozen=True, kw_only=True):
+    weights_shaken: float | None
+    meaning: str | None
+    certainty: float
+    invalid_votes: int
+    fallback_classes: list[str]
+    swings: list[Swing]
+    classes: list[ClassFigures]
+    draw_correlation: float | None
+    entropy_auroc: float | None
+    windows: list[EntropyWindow] | None
+    regression: Line | None
+
+
+class BestSigma(NoiseTarget, frozen=True, kw_only=True):
+    sigma: dict[str, float]  # by λ
+
+
+class Fragility(NoiseTarget, frozen=True, kw_only=True):
+    weights_shaken: float | None
+    flips: float
+    pi: float | None
+
+
+def as_figures(level: NoiseLevel, found: Mapping[str, Estimate], cautious: bool) -> Figures:
+    def value(name: str) -> float | None:
+        return found[name].value if name in found else None
+
+    def interval(name: str) -> Interval | None:
+        return found[name].interval(cautious=cautious) if name in found else None
+
+    return Figures(
+        noise=level.noise,
+        sigma=level.sigma,
+        layers=level.layers,
+        accuracy=value("accuracy"),
+        pi=value("pi"),
+        correlation=value("correlation"),
+        entropy=value("entropy"),
+        flips=found["flips"].value,
+        psi={weight: value(f"psi({weight})") for weight in LAMBDAS},
+        intervals=Intervals(
+            interval("accuracy"),
+            interval("pi"),
+            interval("correlation"),
+            interval("entropy"),
+            interval("flips"),
+            {weight: interval(f"psi({weight})") for weight in LAMBDAS},
+        ),
+    )
+
+
+def summarise(
+    level: Shaking, found: Votes, at: int, names: Sequence[str]
+) -> tuple[SettingResult, PerImage]:
+    """The setting at this position among the votes."""
+    votes, clean, labels = found.votes[at], found.clean, found.labels
+    votes = votes if level.random else votes[:, :1]
+    estimated = estimates(votes, clean, labels, level.random)
+    entropy = estimated["entropy"].terms if level.random else None
+    accuracy = None if labels is None else estimated["accuracy"].terms
+    images = PerImage(entropy, accuracy, found.certainty[at], estimated["flips"].terms)
+    means = correlation = area = None
+    if accuracy is not None and entropy is not None:
+        means, correlation = windows(entropy, accuracy), draw_correlation(accuracy, entropy)
+        area = auroc(-entropy, clean == labels)
+    result = SettingResult(
+        **asdict(as_figures(level, estimated, cautious=level.sigma > 0)),
+        weights_shaken=level.weights_shaken,
+        meaning=level.meaning,
+        certainty=float(images.certainty.mean()),
+        invalid_votes=int((votes == INVALID).sum()),
+        fallback_classes=[names[each] for each in fallback_classes(votes, clean, len(names))],
+        swings=[
+            Swing([names[one], names[other]], count)
+            for one, other, count in swings(votes, clean, len(names))
+        ],
+        classes=_by_class(found.groups, images, names),
+        draw_correlation=correlation,
+        entropy_auroc=area,
+        windows=means,
+        regression=None if means is None else regression(means),
+    )
+    return result, images
+
+
+def _by_class(groups: Array, images: PerImage, names: Sequence[str]) -> list[ClassFigures]:
+    counts = np.bincount(groups)
+
+    def means(values: Array) -> list[float]:
+        return list((np.bincount(groups, values) / counts.clip(1)).tolist())
+
+    certainty, flips = means(images.certainty), means(images.flips)
+    entropy = None if images.entropy is None else means(images.entropy)
+    accuracy = None if images.accuracy is None else means(images.accuracy)
+    return [
+        ClassFigures(
+            name=names[at],
+            images=int(counts[at]),
+            entropy=None if entropy is None else entropy[at],
+            accuracy=None if accuracy is None else accuracy[at],
+            certainty=certainty[at],
+            flips=flips[at],
+        )
+        for at in np.flatnonzero(counts).tolist()
+    ]
+
+
+_Placed = TypeVar("_Placed", bound=NoiseTarget)
+
+
+def by_place(results: Sequence[_Placed]) -> dict[NoiseTarget, list[_Placed]]:
+    groups: dict[NoiseTarget, list[_Placed]] = {}
+    for result in results:
+        groups.setdefault(NoiseTarget(noise=result.noise, layers=result.layers), []).append(result)
+    return groups
+
+
+def best_sigmas(results: Sequence[SettingResult]) -> list[BestSigma]:
+    """For each noise and λ, the σ with the highest PSI."""
+    found = []
+    for place, group in by_place(results).items():
+        if group[0].accuracy is None or group[0].entropy is None:
+            continue
+        best = {}
+        for weight in LAMBDAS:
+            indices = np.array([result.psi[weight] for result in group])
+            best[weight] = group[int(indices.argmax())].sigma
+        found.append(BestSigma(noise=place.noise, layers=place.layers, sigma=best))
+    return found
+
+
+def fragility(results: Sequence[SettingResult]) -> list[Fragility]:
+    """The blocks, from the one whose noise flips the most votes on average over σ."""
+    blocks = []
+    for place, group in by_place(results).items():
+        if place.layers is None:
+            continue
+        losses = [result.pi for result in group if result.pi is not None]
+        blocks.append(
+            Fragility(
+                noise=place.noise,
+                layers=place.layers,
+                weights_shaken=group[0].weights_shaken,
+                flips=float(np.mean([result.flips for result in group])),
+                pi=float(np.mean(losses)) if losses else None,
+            )
+        )
+    return sorted(blocks, key=lambda block: (block.noise, -block.flips))

@@ -1,0 +1,52 @@
+"""A review queue, and Label Studio's files for it."""
+
+import base64
+from pathlib import Path
+from xml.etree import ElementTree
+
+import msgspec
+
+from shaken._errors import ShakenError
+from shaken._page.page import Queue
+from shaken._store.output import replacing_own, require_replaceable
+from shaken._store.tables import NONE
+
+_LABEL, _PICTURE = "label", "picture"  # the names of the two tags
+_MOST_BUTTONS = 20
+
+
+def require_free_for_tasks(path: Path) -> None:
+    if path.suffix.lower() != ".json":
+        raise ShakenError(f"--tasks writes JSON. Name a file such as {path.stem}.json.")
+    for each in (path, path.with_suffix(".xml")):
+        require_replaceable(each, None)
+
+
+def write_tasks(path: Path, queue: Queue) -> None:
+    """With the labelling setup beside them. They hold no score, which would mark spot checks."""
+    tasks = []
+    for queued in queue.images:
+        if queued.jpeg is None:
+            continue
+        picture = "data:image/jpeg;base64," + base64.b64encode(queued.jpeg).decode()
+        names = [queue.classes[at] for at in queued.choices]
+        data = {"image": queued.image, _PICTURE: picture, "candidates": ", ".join(names)}
+        tag = {"from_name": _LABEL, "to_name": _PICTURE, "type": "choices"}
+        result = [tag | {"value": {"choices": [name]}} for name in names[:1]]
+        tasks.append({"data": data, "predictions": [{"model_version": "shaken", "result": result}]})
+    files = {path: msgspec.json.encode(tasks), path.with_suffix(".xml"): _setup(queue.classes)}
+    for place, content in files.items():
+        with replacing_own(place, None) as scratch:
+            scratch.write_bytes(content)
+
+
+def _setup(classes: tuple[str, ...]) -> bytes:
+    view, add = ElementTree.Element("View"), ElementTree.SubElement
+    add(view, "Image", name=_PICTURE, value=f"${_PICTURE}", width="100%", zoom="true")
+    add(view, "Text", name="candidates", value="$candidates")
+    layout = "inline" if len(classes) <= _MOST_BUTTONS else "select"
+    choices = add(view, "Choices", name=_LABEL, toName=_PICTURE, choice="single", layout=layout)
+    for name in dict.fromkeys([*classes, NONE]):
+        add(choices, "Choice", value=name)
+    ElementTree.indent(view)
+    return ElementTree.tostring(view, "unicode").encode()

@@ -1,0 +1,178 @@
+"""A stored gate and its model -> a running gate. Any other model is refused."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from msgspec import UNSET
+
+from shaken._data.class_map import groups_of
+from shaken._data.classes import Classes
+from shaken._errors import ShakenError, explained, listed, warn
+from shaken._gate.model_runner import RunningGate
+from shaken._gate.neighbours import Neighbours
+from shaken._gate.records import NEIGHBOURS, SCREEN, GateIdentity, GateManifest, GateSetting
+from shaken._gate.reducers import Decide
+from shaken._gate.screen import Screen
+from shaken._models.checkpoints import with_plain_key
+from shaken._models.classifier import Classifier, ModelOptions, runs_code
+from shaken._models.outputs import Reading
+from shaken._models.preprocess import Preprocess, normalise
+from shaken._models.probe import Probed, runnable_copy, settle_preprocess
+from shaken._models.renaming import other_spellings, speller
+from shaken._models.sources.loaded import Loaded
+from shaken._models.trials import behaviour_of
+from shaken._models.weights import fingerprint
+from shaken._noise.draw import Reach
+from shaken._noise.fixed_views import FIXED_VIEWS
+from shaken._noise.keys import SAMPLER
+from shaken._noise.settings import Noises, Setting, find_noise
+from shaken._noise.trials import response_of
+from shaken._run.options import RunOptions
+from shaken._run.workspace import start_engine
+from shaken._store.contents import Contents
+from shaken._store.identity import Preprocessing, same_weights
+
+
+def start_gate(
+    stored: Contents[GateManifest],
+    model: object,
+    noise: Noises | None,
+    options: ModelOptions,
+    run: RunOptions,
+) -> RunningGate:
+    identity, record = stored.manifest.identity, stored.manifest.record
+    probed = _probed(stored.manifest, _loaded(stored.manifest, model, options), options)
+    shaken = [name for setting in record.settings for name in setting.parameters]
+    today = _today(shaken, probed, probed.module.state_dict())
+    probed = replace(probed, stored_names=dict(zip(today, shaken, strict=True)))
+    _require_same_model(identity, probed)
+    probed = probed.with_sampler(identity.sampler)
+    settings = [_setting(each, noise, probed) for each in record.settings]
+    near, layers = stored.arrays_of(NEIGHBOURS), record.summary.screened_layers
+    screen = None
+    if layers is not None:
+        screen = Screen(_today(layers, probed, probed.taps), stored.arrays_of(SCREEN))
+    decide = Decide(record.procedure, settings, Neighbours(near) if near else None, screen)
+    if hidden := decide.taps and decide.taps - probed.taps.keys():
+        raise ShakenError(
+            f"The gate looks at {listed(sorted(hidden))}, which this form of the model doesn't "
+            "show. Pass it as it was calibrated, or calibrate again."
+        )
+    engine = start_engine(probed, identity.seed, run, identity.precision)
+    return RunningGate(stored, engine, decide)
+
+
+def _today(names: Sequence[str], probed: Probed, current: Iterable[str]) -> tuple[str, ...]:
+    """Stored names of parameters or taps, as the model's library spells them now."""
+    spelt = speller(probed.module)
+    own = {spelt(name): name for name in current}
+    return tuple(own.get(spelt(name), name) for name in names)
+
+
+def _loaded(manifest: GateManifest, model: object, options: ModelOptions) -> Loaded:
+    origin = manifest.record.model.origin
+    if model is None:
+        if origin is None:
+            raise ShakenError(
+                "The gate was made from your own code, which opening it never runs. "
+                "Name that model again, with --model."
+            )
+        if runs_code(origin.model):
+            raise ShakenError(f"The gate's model is no longer at {origin.model}. Pass --model.")
+        model = origin.model if ":" in origin.model else Path(origin.model)
+        options = options | {"weights": options.get("weights") or origin.weights}
+    weights = options.get("weights")
+    if manifest.identity.behaviour is UNSET and isinstance(weights, str | os.PathLike):
+        options = options | {"weights": with_plain_key(str(weights))}
+    return Classifier(model, **options).loaded
+
+
+def _probed(manifest: GateManifest, loaded: Loaded, options: ModelOptions) -> Probed:
+    identity, described = manifest.identity, manifest.record.model
+    preprocess = _preprocess(identity.preprocessing, loaded, options)
+    classes = Classes(described.classes, described.aliases)
+    own = Classes(described.outputs) if identity.class_map else classes
+    if options.get("classes") is not None and loaded.classes and loaded.classes.ids != own.ids:
+        raise ShakenError("The gate was calibrated with other classes. Leave out --classes.")
+    shape = (2, *described.input_shape)
+    example = torch.from_numpy(np.random.default_rng(0).random(shape, np.float32))
+    module, dtype = runnable_copy(loaded.module, normalise(example, preprocess))
+    reading = Reading(identity.outputs, len(own), own, described.part)
+    if identity.class_map:
+        reading = reading.mapped(classes, identity.class_map)
+    if loaded.class_map and groups_of(loaded.class_map, loaded.classes or own) != reading.groups:
+        raise ShakenError("The gate knows its own classes. Leave out --class-map.")
+    return Probed(
+        loaded.name, module, dtype, preprocess, reading, example, described.writes_into_input
+    )
+
+
+def _require_same_model(identity: GateIdentity, probed: Probed) -> None:
+    if identity.sampler > SAMPLER:
+        raise ShakenError("The gate's draws come from a newer sampler. Upgrade shaken.")
+    renamed = map(fingerprint, other_spellings(probed.module))
+    if not same_weights(probed.weights_fingerprint, identity.weights) and (
+        identity.weights not in renamed
+    ):
+        raise ShakenError(
+            "The gate was calibrated for other weights, and its guarantee doesn't carry over. "
+            "Pass that model, or calibrate again."
+        )
+    stored = identity.behaviour
+    if stored is UNSET:
+        warn(
+            "This gate is from format 1, so only its weights and its stated preprocessing can be "
+            "checked, and not that the model still answers as it did. Calibrate again for that."
+        )
+        return
+    problem = "The model fails on the images that the gate knows it by"
+    with explained(problem, "Pass the model and the preprocessing that were calibrated."):
+        now = behaviour_of(probed, stored.trials)
+    if not stored.matches(now):
+        raise ShakenError(
+            "The model has the gate's weights, but answers otherwise than in calibration, so the "
+            "guarantee doesn't carry over. Its code, a setting, a buffer or its preprocessing has "
+            "changed. Pass it as it was, or calibrate again."
+        )
+
+
+def _preprocess(stored: Preprocessing, loaded: Loaded, options: ModelOptions) -> Preprocess:
+    """The gate's own, but for a function, which has to be passed again."""
+    preprocess, given = Preprocess.from_record(stored), loaded.preprocess
+    # A hub's own function gave way to --size, if the gate has none.
+    function = None if not stored.transform and loaded.origin is not None else loaded.function
+    if stored.transform != (function is not None):
+        mend = "Pass its preprocess function again" if stored.transform else "Drop preprocess"
+        raise ShakenError(f"The gate was calibrated with other preprocessing. {mend}.")
+    choices = ("size", "mean", "std", "resize", "interpolation")
+    stated = [name for name in choices if options.get(name) is not None]
+    if stored.transform:
+        shape = (*(preprocess.size or (32, 32)), preprocess.channels or 3)
+        given = settle_preprocess(loaded, [np.zeros(shape, np.uint8)])
+        stated = ["size"] if given.mean is None else ["size", "mean", "std"]
+    elif loaded.states_normalisation:
+        stated += ["mean", "std"]
+    for name in stated:
+        if getattr(given, name) != getattr(preprocess, name):
+            raise ShakenError(
+                f"The gate was calibrated with the {name} {getattr(preprocess, name)}, not "
+                f"{getattr(given, name)}. Use that, or calibrate again."
+            )
+    return replace(preprocess, transform=given.transform)
+
+
+def _setting(stored: GateSetting, own: Noises | None, probed: Probed) -> Setting:
+    noise = find_noise(stored.noise, own, FIXED_VIEWS)
+    parameters = _today(stored.parameters, probed, probed.stored_names)
+    reach = Reach(stored.layers, parameters, stored.inputs_of)
+    setting = Setting(noise, stored.sigma, reach)
+    same = setting.key == stored.key
+    if stored.response is not None and stored.response.rows:
+        same = stored.response.matches(response_of(probed, setting))
+    if not same:
+        raise ShakenError(f"The gate was calibrated with another {noise.name}. Pass that one.")
+    return setting

@@ -1,0 +1,1 @@
+"""The pages of gates and triages. No torch."""

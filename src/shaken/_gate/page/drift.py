@@ -1,0 +1,63 @@
+"""Drift in the user's terms."""
+
+from collections.abc import Mapping, Sequence
+
+from shaken._gate.drift import CLASS, SCORE, Shift
+from shaken._gate.records import DriftSign
+from shaken._page.page import Gallery, Section, Tile
+from shaken._page.words import series
+
+CHANGES_SHOWN = 4
+
+_LESS_AND_MORE = {
+    "brightness": ("darker", "brighter"),
+    "contrast": ("lower in contrast", "higher in contrast"),
+    "sharpness": ("blurrier", "grainier or sharper"),
+    "colour": ("less colourful", "more colourful"),
+    SCORE: ("harder for the model", "easier for the model"),
+}
+_OF_A_LAYER = ("plainer to the model's layers", "stranger to the model's layers")
+
+
+def in_words(shift: Shift, classes: Sequence[str]) -> str:
+    if shift.sign != CLASS:
+        return _LESS_AND_MORE.get(shift.sign, _OF_A_LAYER)[shift.by > 0]
+    if shift.answer is None or shift.answer < 0:
+        return "more often without a valid answer"
+    return f"another mix of classes (more {classes[shift.answer]})"
+
+
+def changes_in_words(changes: Sequence[DriftSign]) -> str:
+    return series([change.what for change in changes[:CHANGES_SHOWN]])
+
+
+def drift_message(changes: Sequence[DriftSign]) -> str:
+    return (
+        f"The images differ from the calibration's: {changes_in_words(changes)}. So the guarantee "
+        "lapses. Mend the cause, or label a random sample of them and calibrate again."
+    )
+
+
+def what_changed(
+    changes: Sequence[DriftSign], pictures: Mapping[str, bytes], ordinary: Mapping[str, bytes]
+) -> list[Section]:
+    if not changes:
+        return []
+    strips = [
+        (
+            change.what,
+            [
+                Tile(pictures.get(name), name, [f"New, and {change.what}."])
+                for name in change.examples
+            ],
+        )
+        for change in changes[:CHANGES_SHOWN]
+    ]
+    if ordinary:
+        strips.append(
+            (
+                "in calibration",
+                [Tile(jpeg, name, ["An ordinary one."]) for name, jpeg in ordinary.items()],
+            )
+        )
+    return [Section("What has changed", [Gallery("The images that show it most.", strips)])]

@@ -1,0 +1,144 @@
+"""A gate in plain sentences."""
+
+from shaken._gate.cut_figures import ClassMisses
+from shaken._gate.records import GateSummary
+from shaken._page.page import Step
+from shaken._page.words import number, percent, series
+
+
+def findings(summary: GateSummary, classes: list[ClassMisses]) -> list[str]:
+    return [
+        *_about_answers(summary),
+        *_about_screen(summary),
+        *_about_classes(classes),
+        _about_score(summary),
+    ]
+
+
+def steps(summary: GateSummary) -> list[Step]:
+    if summary.certified:
+        command = "shaken triage GATE NEW_IMAGES --out decisions.csv --report queue.html"
+        return [Step("decide on new images", command)]
+    working = [limit.max_error for limit in summary.limits if limit.coverage]
+    if not working:
+        return [Step("label more images or improve the model, and calibrate again")]
+    command = f"shaken recalibrate GATE --max-error {working[0]:g} --out looser-gate"
+    return [Step("label more images, or allow more errors", command)]
+
+
+def decision(summary: GateSummary) -> list[str]:
+    misses = [
+        f"at most {percent(rate)} of {name} is missed" for name, rate in summary.max_miss.items()
+    ]
+    promise = series(
+        [f"at most {percent(summary.max_error)} of accepted answers are wrong", *misses]
+    )
+    if summary.certified:
+        return [
+            f"Accept {percent(summary.coverage)} of the answers unseen, and review the rest.",
+            f"Certified: with {100 * summary.confidence:g}% confidence, {promise}, on images "
+            "like these.",
+            f"Here {percent(summary.error)} of them were wrong, against "
+            f"{percent(1 - (summary.accuracy or summary.clean_accuracy))} of all answers.",
+        ]
+    aside = ", leaving the misses aside" if misses else ""
+    lowest, needed = summary.lowest_certifiable_error, summary.labels_needed
+    return [
+        f"Not certified: these images can't show that {promise}, so review everything.",
+        f"The lowest error that they can certify is {percent(lowest)}{aside}."
+        if lowest
+        else "They can certify no error at all.",
+        f"About {needed:,} labelled images would do, if they behave like these."
+        if needed
+        else "More labels like these would not help: even the surest answers are wrong too often, "
+        "or a limited class has no images.",
+    ]
+
+
+def _about_score(summary: GateSummary) -> str:
+    by_name = {candidate.score: candidate for candidate in summary.candidates}
+    chosen, passes = by_name[summary.score], summary.passes_per_image
+    if not chosen.free:
+        views = f" ({', '.join(summary.views)})" if summary.views else ""
+        return (
+            f"The score is {summary.score}{views}, at {passes:.2f} passes an image. "
+            f"Its AURC on the certifying images is {number(summary.aurc, 4)}, against "
+            f"{number(summary.baseline_aurc, 4)} for max softmax."
+        )
+    tried = not all(candidate.free for candidate in by_name.values())
+    why = " Shaking did not clearly earn its cost." if tried else ""
+    return f"The score is {summary.score}, which takes one pass.{why}"
+
+
+def _about_answers(summary: GateSummary) -> list[str]:
+    found, best = [], summary.best_would_give
+    if summary.answer == "best":
+        found.append(
+            f"Its answers are right on {percent(summary.accuracy)} of all images, and the model's "
+            f"own on {percent(summary.clean_accuracy)}."
+        )
+    elif best is not None and best.coverage > summary.coverage:
+        found.append(
+            f"With --answer best it would accept about {percent(best.coverage)}, and be right on "
+            f"{percent(best.accuracy)} of all images instead of {percent(summary.accuracy)}."
+        )
+    elif best is not None:
+        found.append("With --answer best, the same passes would accept no more.")
+    if sets := summary.sets:
+        size = "" if sets.size is None else f", {sets.size:.2f} on average,"
+        found.append(f"Its candidate classes{size} hold the true one for {percent(sets.level)}.")
+    return found
+
+
+def _about_screen(summary: GateSummary) -> list[str]:
+    if summary.screened_layers is None:
+        return []
+    text = f"Its screen for foreign images turns away {percent(summary.turned_away)} of these."
+    if not summary.screened_layers:
+        text += " The model shows no layers, so it sees only brightness, contrast and the like."
+    if tried := summary.foreign:
+        text += (
+            f" It accepted {tried.accepted:,} of {tried.images:,} unseen foreign examples, so at "
+            f"most {percent(tried.bound)} of such images get through."
+        )
+    return [text]
+
+
+def _about_classes(classes: list[ClassMisses]) -> list[str]:
+    worst = max(classes, key=lambda row: row.miss_rate or 0)
+    if not worst.misses:
+        return []
+    return [
+        f"The class missed most is {worst.name}: {worst.misses} of {worst.images} images, "
+        f"so its true rate may be up to {percent(worst.miss_bound)}.",
+    ]
+
+
+def gate_cautions(summary: GateSummary) -> list[str]:
+    return _about_repeats(summary) + _hidden_misses(summary)
+
+
+def _about_repeats(summary: GateSummary) -> list[str]:
+    repeats = summary.repeats
+    if repeats is None or abs(repeats.coverage_if_accidental - repeats.coverage_if_traffic) < 0.01:
+        return []
+    return [
+        f"{repeats.images:,} certifying images are copies or related shots. If they are "
+        f"accidental, {percent(repeats.coverage_if_accidental)} could be accepted; if traffic "
+        f"repeats like this, {percent(repeats.coverage_if_traffic)}. The gate keeps its promise "
+        "either way. Remove accidental ones, or look at why a picture repeats."
+    ]
+
+
+def _hidden_misses(summary: GateSummary) -> list[str]:
+    hidden = [
+        f"{row.name} ({row.misses} of {row.images})"
+        for row in summary.classes
+        if row.max_miss is None and row.misses >= 2 and (row.miss_rate or 0) > 3 * summary.max_error
+    ]
+    if not hidden:
+        return []
+    return [
+        f"The total hides many misses of {series(hidden[:5])}. Limit them with --max-miss "
+        "CLASS=RATE."
+    ]

@@ -1,0 +1,220 @@
+"""A gate's page."""
+
+from functools import partial
+from typing import NamedTuple
+
+from shaken._gate.certify import Judged
+from shaken._gate.cut_figures import ClassMisses, Limit
+from shaken._gate.page.figures import (
+    MOST_CLASSES,
+    class_coverage,
+    coverage_by_limit,
+    entropy_map,
+    reliability_diagram,
+    risk_coverage_curves,
+    the_cut,
+)
+from shaken._gate.page.findings import decision, findings, gate_cautions, steps
+from shaken._gate.records import GateSummary
+from shaken._gate.summary import RatedScore
+from shaken._page.page import Gallery, Page, Part, Plot, Section, Table, Tile
+from shaken._page.words import number, percent, skipped
+
+_CLASSES_IN_A_TERMINAL = 12
+
+
+class Example(NamedTuple):
+    image: str
+    prediction: str | None
+    p_correct: float | None
+    label: str | None
+
+
+class GatePictures(NamedTuple):
+    mistakes: list[Example]  # that were accepted, the surest first
+    queue: list[Example]
+    pictures: dict[str, bytes]
+
+
+def gate_page(summary: GateSummary, tested: Judged, examples: GatePictures) -> Page:
+    """`tested` holds each certifying image once."""
+    candidates = sorted(summary.candidates, key=lambda candidate: candidate.aurc)
+    classes = sorted(
+        summary.classes,
+        key=lambda row: (row.max_miss is None, -(row.miss_rate or 0), not row.images),
+    )
+    notable = [c for at, c in enumerate(candidates) if at < 3 or c.free or c.score == summary.score]
+    reliability = summary.reliability
+    chances: list[Part] = [
+        Plot(
+            "reliability",
+            f"On the diagonal, p_correct means what it says. On the certifying images, ECE is "
+            f"{number(reliability.ece)} and the Brier score {number(reliability.brier)}.",
+            partial(reliability_diagram, reliability),
+        )
+    ]
+    if summary.entropy_map:
+        note = f"The accuracy to expect at each entropy, for {summary.entropy_map.score}."
+        chances.append(Plot("entropy map", note, partial(entropy_map, summary.entropy_map)))
+    sections = [
+        *_galleries(summary, examples),
+        *_other_limits(summary),
+        Section(
+            "Misses for each true class",
+            [
+                Plot(
+                    "coverage per class",
+                    "The share of each class that is accepted, rightly or wrongly; the rest is "
+                    "reviewed.",
+                    partial(class_coverage, [row for row in classes if row.images][:MOST_CLASSES]),
+                ),
+                _misses(classes, summary),
+            ],
+        ),
+        Section(
+            "Which score finds the errors",
+            [
+                Plot(
+                    "risk-coverage",
+                    f"How the scores ranked {'the fitting' if summary.fitted else 'all'} images, "
+                    "with all their passes and no screen. So these are not the gate's own figures. "
+                    "Lower is better; AURC is in brackets, and grey lines are other candidates.",
+                    partial(risk_coverage_curves, summary),
+                ),
+                _scores(candidates, summary),
+            ],
+        ),
+        Section("Can its stated chances be believed?", chances),
+    ]
+    margin = "No cut lies clearly enough below the limit."
+    if summary.certified:
+        margin = "The cut keeps below the limit by a margin for chance."
+    note = f"The certifying images, from the surest answer on. {margin}"
+    cut = Plot("the cut", note, partial(the_cut, summary, tested))
+    return Page(
+        f"Gate for {summary.model}",
+        _about_images(summary),
+        findings(summary, classes),
+        [
+            *_limits_table(summary),
+            _scores(notable, summary),
+            _misses(classes[:_CLASSES_IN_A_TERMINAL], summary),
+        ],
+        sections,
+        gate_cautions(summary) + skipped(summary.unreadable),
+        decision=decision(summary),
+        key=_nearby_limits(summary),
+        steps=steps(summary),
+        lead=[cut],
+    )
+
+
+def _nearby_limits(summary: GateSummary) -> Table | None:
+    if not summary.limits:
+        return None
+    own = [limit.max_error for limit in summary.limits].index(summary.max_error)
+    working = [at for at, limit in enumerate(summary.limits) if limit.coverage]
+    near = [at for at in working if at >= own - 2][:5]
+    rows = [
+        [f"{100 * limit.max_error:g}%{' (this gate)' * (at == own)}", percent(limit.coverage)]
+        for at, limit in enumerate(summary.limits)
+        if at == own or at in near
+    ]
+    return Table("", ["limit on the error", "accepted"], rows)
+
+
+def _about_images(summary: GateSummary) -> str:
+    text = f"{summary.certifying_images:,} images of {summary.data}"
+    text += ", one of each group, test the cut" if summary.grouped else " test the cut"
+    if summary.fitting_images:
+        role = "fit the score" if summary.fitted else "choose the views"
+        text += f", and {summary.fitting_images:,} others {role}"
+    return f"{text}; {summary.duplicates:,} are copies" if summary.duplicates else text
+
+
+def _limits_table(summary: GateSummary) -> list[Table]:
+    """From the last limit that accepts nothing to the first that accepts all."""
+    shown: list[Limit] = []
+    for limit in summary.limits:
+        shown = [*shown, limit] if limit.coverage else [limit]
+        if limit.coverage == 1:
+            break
+    if not shown:
+        return []
+    header = ["limit on the error", *(f"{100 * limit.max_error:g}%" for limit in shown)]
+    row = ["accepted", *(percent(limit.coverage) for limit in shown)]
+    return [Table("shaken recalibrate makes any of these gates in seconds.", header, [row])]
+
+
+def _other_limits(summary: GateSummary) -> list[Section]:
+    if not summary.limits:
+        return []
+    note = "The share of the images that a gate certified at each limit would accept."
+    plot = Plot("coverage against the limit", note, partial(coverage_by_limit, summary))
+    return [Section("Other limits", [plot, *_limits_table(summary)])]
+
+
+def _scores(candidates: list[RatedScore], summary: GateSummary) -> Table:
+    def remark(row: RatedScore) -> str:
+        if row.score == summary.score:
+            return "free, chosen" if row.free else "chosen"
+        return "free" if row.free else ""
+
+    return Table(
+        f"Cross-validated on {'the fitting' if summary.fitted else 'all'} images, with all draws. "
+        "A free score takes one pass.",
+        ["score", "AURC", "AUGRC", "AUROC", ""],
+        [
+            [
+                row.score,
+                *(number(getattr(row, key), 4) for key in ("aurc", "augrc", "auroc")),
+                remark(row),
+            ]
+            for row in candidates
+        ],
+    )
+
+
+def _misses(classes: list[ClassMisses], summary: GateSummary) -> Table:
+    return Table(
+        "A miss is an image of the class that is accepted as another. Each bound holds alone with "
+        f"{summary.confidence:.0%} confidence; only a limit is certified with the gate.",
+        ["true class", "images", "accepted", "misses", "rate", "bound", "limit"],
+        [
+            [
+                row.name,
+                str(row.images),
+                percent(row.coverage),
+                str(row.misses),
+                *(percent(getattr(row, key)) for key in ("miss_rate", "miss_bound", "max_miss")),
+            ]
+            for row in classes
+        ],
+    )
+
+
+def _galleries(summary: GateSummary, examples: GatePictures) -> list[Section]:
+    def tile(row: Example) -> Tile:
+        lines = ["No valid answer."]
+        if row.prediction:
+            lines = [f"Answered “{row.prediction}”, {percent(row.p_correct)} sure."]
+        if row.label is not None:
+            lines.append(f"Labelled “{row.label}”.")
+        return Tile(examples.pictures.get(row.image), row.image, lines)
+
+    wrong = round(summary.accepted * (summary.error or 0))
+    about_mistakes = (
+        f"{wrong:,} of the {summary.accepted:,} accepted answers were wrong. The surest come "
+        "first. Some of the labels may be at fault instead."
+    )
+    if any(row.image not in examples.pictures for row in examples.mistakes):
+        about_mistakes += " This gate kept no pictures of them; calibrate again to see them."
+    shown = [
+        ("Wrong answers that were accepted", about_mistakes, examples.mistakes),
+        ("The review queue", "The least trusted answers.", examples.queue),
+    ]
+    return [
+        Section(title, [Gallery(note, [("", list(map(tile, rows)))])])
+        for title, note, rows in shown
+        if rows
+    ]

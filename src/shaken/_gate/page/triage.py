@@ -1,0 +1,84 @@
+"""A triage's page, in which its queue is worked."""
+
+from dataclasses import dataclass, field
+
+from shaken._gate.page.drift import changes_in_words, what_changed
+from shaken._gate.records import CheckedTriage, TriageSummary
+from shaken._page.page import Page, Queue, Section, Step
+from shaken._page.words import number, percent, skipped
+
+
+@dataclass(frozen=True)
+class TriagePictures:
+    queue: Queue | None = None
+    drifted: dict[str, bytes] = field(default_factory=dict)
+    ordinary: dict[str, bytes] = field(default_factory=dict)  # from the calibration
+
+
+def triage_page(summary: TriageSummary, shown: TriagePictures) -> Page:
+    sections = what_changed(summary.changes, shown.drifted, shown.ordinary)
+    if shown.queue is not None and shown.queue.images:
+        sections.insert(0, Section("The review queue", [shown.queue]))
+    cautions = summary.warnings + skipped(summary.unreadable)
+    return Page(
+        "Triage",
+        f"{summary.images:,} images of {summary.data}",
+        _findings(summary),
+        (),
+        sections,
+        cautions,
+        decision=_decision(summary),
+        steps=[_step(summary)],
+    )
+
+
+def _decision(summary: TriageSummary) -> list[str]:
+    accepted, limit = round(summary.images * (summary.coverage or 0)), percent(summary.max_error)
+    found = [
+        f"{accepted:,} answers ({percent(summary.coverage)}) are accepted, and "
+        f"{summary.images - accepted:,} go to review"
+        + (f", {summary.foreign:,} of them as foreign images." if summary.foreign else ".")
+    ]
+    if summary.all_reviewed:
+        found = ["The guarantee has lapsed, so every image goes to review."]
+    if summary.drift:
+        found.append(
+            f"The images have changed ({changes_in_words(summary.changes)}), so don't rely on "
+            "the promise."
+        )
+    elif not summary.certified:
+        found.append("The gate is not certified, and so accepts nothing.")
+    elif not summary.all_reviewed:
+        found.append(
+            f"No drift was seen. The gate promises at most {limit} errors among accepted answers."
+        )
+    if isinstance(summary, CheckedTriage) and summary.error is not None:
+        found.append(f"By the labels, {percent(summary.error)} of the accepted answers are wrong.")
+    return found
+
+
+def _step(summary: TriageSummary) -> Step:
+    if summary.drift or summary.all_reviewed:
+        return Step("mend the cause, or label a random sample and calibrate again")
+    if summary.spot_checks:
+        return Step(
+            f"review the queue with its {summary.spot_checks:,} spot checks, and test the promise",
+            "shaken monitor GATE DECISIONS.csv --labels REVIEWED.csv",
+        )
+    return Step("review the queue; with --spot-check 0.02, reviewers also test the promise")
+
+
+def _findings(summary: TriageSummary) -> list[str]:
+    doubt = ", but drift makes that unreliable" if summary.drift else ""
+    findings = [
+        f"The estimated accuracy of all answers is {percent(summary.estimated_accuracy)}{doubt}. "
+        f"An image took {summary.passes_per_image:.2f} passes on average."
+    ]
+    if isinstance(summary, CheckedTriage):
+        findings.append(
+            f"By the labels the accuracy is {percent(summary.accuracy)}. AURC is "
+            f"{number(summary.aurc, 4)}; max softmax has {number(summary.baseline_aurc, 4)}."
+        )
+    if summary.sets_size is not None:
+        findings.append(f"An image has {summary.sets_size:.2f} candidate classes on average.")
+    return findings

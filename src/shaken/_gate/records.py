@@ -1,0 +1,153 @@
+"""A gate's records and its table."""
+
+from msgspec import UNSET, Struct, UnsetType
+
+from shaken._gate.conformal import Sets
+from shaken._gate.cut_figures import ForeignExamples
+from shaken._gate.policy import Procedure
+from shaken._gate.summary import GateFigures
+from shaken._store.behaviour import Response
+from shaken._store.identity import Preprocessing, RunIdentity
+from shaken._store.manifest import Manifest
+from shaken._store.model import Origin
+from shaken._store.run_records import FastPath, Ladders, NoiseLevel
+
+NEIGHBOURS, SCREEN, EXAMPLES = "neighbours", "screen", "examples"  # the parts of its arrays
+
+
+class GateIdentity(RunIdentity, frozen=True, kw_only=True):
+    max_error: float
+    confidence: float
+    max_miss: list[tuple[int, float]]
+    score: str | None
+    passes: float | None
+    fit_share: float | None
+    draws: int
+    layers: str | None
+    noises: list[tuple[str, tuple[float, ...] | None]] | UnsetType = UNSET
+    precision: str
+    answer: str = "model"
+    sets: float | None = None
+    foreign: str | None = None
+    noise_behaviour: Response | UnsetType = UNSET
+
+
+class GateSummary(GateFigures, frozen=True, kw_only=True):
+    model: str
+    data: str
+    images: int
+    duplicates: int
+    grouped: bool
+    unreadable: dict[str, str]
+    draws: int
+    seed: int
+    dtype: str
+    fast_paths: list[FastPath] = []
+    answer: str = "model"
+    fitted: bool = True  # whether the fitting images shaped the score, or only chose its views
+    views: list[str] = []
+    sets: Sets | None = None
+    screened_layers: list[str] | None = None  # None where it has no screen
+    turned_away: float | None = None  # by the screen, of the certifying images that have a class
+    foreign: ForeignExamples | None = None
+
+
+class GateSetting(NoiseLevel, frozen=True, kw_only=True):
+    key: str
+    parameters: tuple[str, ...]
+    inputs_of: tuple[str, ...] = ()
+    response: Response | None = None  # format 1 has none
+
+
+class GateModel(Struct, frozen=True):
+    origin: Origin | None
+    classes: tuple[str, ...]
+    aliases: tuple[tuple[str, ...], ...]
+    named: bool  # whether the model itself names its classes
+    input_shape: tuple[int, ...]
+    writes_into_input: bool
+    outputs: tuple[str, ...] = ()  # their names, where a class map joins them
+    part: str | None = None  # of its answer, which holds the scores
+
+
+class GateSearch(Struct, frozen=True, kw_only=True):
+    ladders: Ladders
+
+
+class GateRecord(GateSearch, frozen=True, kw_only=True):
+    summary: GateSummary
+    cut: float | None
+    procedure: Procedure
+    settings: list[GateSetting]  # one noise, or fixed views in their order
+    model: GateModel
+    queue: list[str]  # the images that the report shows
+    ordinary: list[str] = []  # and some to show beside images that have drifted
+    key: str  # covers all that decides its passes, and names a triage's saved work
+
+
+class BegunGate(Manifest[GateIdentity], frozen=True, kw_only=True, tag="gate"):
+    record: GateSearch
+
+
+class GateManifest(Manifest[GateIdentity], frozen=True, kw_only=True, tag="gate"):
+    record: GateRecord
+
+
+class TriageIdentity(Struct, frozen=True):
+    gate: str
+    data: str
+
+
+class BegunTriage(Manifest[TriageIdentity], frozen=True, kw_only=True, tag="triage"):
+    pass
+
+
+class DriftSign(Struct, frozen=True):
+    """One way in which new images differ from the calibration's."""
+
+    what: str  # in words, such as "darker"
+    size: float  # the shift of their mean rank, up to 0.5, or the growth of a class's share
+    examples: list[str]
+
+
+class Drift(Struct, frozen=True):
+    """What a running gate has seen since it was opened or reset."""
+
+    images: int = 0
+    lapsed: bool = False
+    lapsed_after: int | None = None  # so many images
+    changes: list[DriftSign] = []
+    message: str | None = None
+    pictures: list[bytes] = []  # small JPEG files of images that show it
+
+
+class TriageSummary(Struct, frozen=True, kw_only=True):
+    data: str
+    images: int
+    coverage: float | None
+    passes_per_image: float
+    estimated_accuracy: float | None
+    estimated_error: float | None
+    certified: bool
+    max_error: float
+    drift: bool
+    seen_in_calibration: int
+    unreadable: dict[str, str]
+    warnings: list[str]
+    fast_paths: list[FastPath]
+    sets_size: float | None = None
+    changes: list[DriftSign] = []
+    foreign: int = 0
+    spot_checks: int = 0
+    all_reviewed: bool = False  # for drift
+    preprocessing: Preprocessing | None = None
+
+
+class CheckedTriage(TriageSummary, frozen=True, kw_only=True):
+    """With what the images' labels add."""
+
+    accuracy: float
+    error: float | None
+    aurc: float
+    baseline_aurc: float  # of the plain model's own answers
+    sets_coverage: float | None = None

@@ -1,0 +1,143 @@
+"""Rating the scores by cross-validation, and taking one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shaken._errors import ShakenError, listed, warn
+from shaken._gate.evidence import POWERS, Evidence
+from shaken._gate.policy import Stage
+from shaken._gate.scores import SCORES, PooledRefit, Score
+from shaken._stats import Array
+from shaken._stats.ranking import aurc, aurc_gain_error
+from shaken._stats.votes import fallback_classes
+
+CHOSEN_VIEWS = "chosen-views"
+
+_LEAST_GAIN = 0.02  # of the simpler score's AURC
+_SURE = 1.0  # standard errors
+
+
+@dataclass(frozen=True)
+class Observed:
+    """Labelled images, clean and under each way of shaking."""
+
+    clean: Evidence
+    shaken: Mapping[str, Evidence]
+    labels: Array
+    classes: int
+    features: Array | None = None  # what the model's head received
+    traits: Sequence[Array] = ()  # their looks, and what each screened layer gave
+
+    def under(self, source: str | None) -> Evidence:
+        return self.clean if source is None else self.shaken[source]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    score: Score
+    source: str | None  # the way of shaking
+    held_out: Array  # each image's score, from a fit that did not see it
+    right: Array  # whether its answer then was
+
+    @property
+    def name(self) -> str:
+        return self.score.name if self.source is None else f"{self.score.name}:{self.source}"
+
+    @property
+    def aurc(self) -> float:
+        return aurc(self.held_out, self.right)
+
+
+def best_power(evidence: Evidence, labels: Array) -> int:
+    right = evidence.answers == labels
+    areas = [aurc(scores, right) for scores in evidence.clean["normed_logit"].T]
+    return POWERS[int(np.argmin(areas))]
+
+
+def rate(observed: Observed, folds: Array, best: bool) -> list[Candidate]:
+    powers = {
+        fold: best_power(observed.clean[folds != fold], observed.labels[folds != fold])
+        for fold in np.unique(folds).tolist()
+    }
+    candidates = []
+    for source in (None, *_not_collapsed(observed)):
+        for score in SCORES.values():
+            if score.shakes == (source is not None):
+                candidates.append(_rated(score, source, observed, folds, powers, best))
+    return candidates
+
+
+def _not_collapsed(observed: Observed) -> list[str]:
+    collapsed = [
+        source
+        for source, evidence in observed.shaken.items()
+        if fallback_classes(evidence.votes, evidence.answers, observed.classes)
+    ]
+    if collapsed:
+        warn(
+            f"No score is taken from {listed(collapsed)}: the votes collapse onto a fallback class."
+        )
+    return [source for source in observed.shaken if source not in collapsed]
+
+
+def _rated(
+    score: Score,
+    source: str | None,
+    observed: Observed,
+    folds: Array,
+    powers: dict[int, int],
+    best: bool,
+) -> Candidate:
+    evidence, labels = observed.under(source), observed.labels
+    if not score.needs_fitting:
+        verdict = Stage.unfitted(score, evidence.draws, best)(evidence, POWERS[0])
+        return Candidate(score, source, verdict.log_odds, verdict.answers == labels)
+    scores, right = np.zeros(len(labels)), np.zeros(len(labels), bool)
+    for fold, power in powers.items():
+        held = folds == fold
+        stage = Stage.fit(score, evidence[~held], labels[~held], observed.classes, power, best)
+        verdict = stage(evidence[held], power)
+        scores[held], right[held] = verdict.log_odds, verdict.answers == labels[held]
+    return Candidate(score, source, scores, right)
+
+
+def choose(candidates: Sequence[Candidate]) -> Candidate:
+    """Max softmax, unless another free score beats it; shaking only if it beats that."""
+    free = [candidate for candidate in candidates if not candidate.score.shakes]
+    shaken = [candidate for candidate in candidates if candidate.score.shakes]
+    chosen = _better(free[0], free[1:])
+    # The score that holds the others is taken unless one clearly beats it, and not by luck.
+    widest = [candidate for candidate in shaken if isinstance(candidate.score, PooledRefit)]
+    if not widest:
+        return chosen
+    rival = _better(min(widest, key=lambda each: each.aurc), shaken)
+    # Views have had to make the labels likelier already, so they need no second proof.
+    return _better(chosen, [rival], 0 if rival.source == CHOSEN_VIEWS else _SURE)
+
+
+def _better(holder: Candidate, rivals: Sequence[Candidate], sure: float = _SURE) -> Candidate:
+    rival = min(rivals, key=lambda each: each.aurc, default=holder)
+    gain = holder.aurc - rival.aurc
+    if gain <= _LEAST_GAIN * holder.aurc:
+        return holder
+    error = aurc_gain_error(rival.held_out, rival.right, holder.held_out, holder.right)
+    return rival if gain > sure * error else holder
+
+
+def find(candidates: Sequence[Candidate], forced: str) -> Candidate:
+    """A noise and a σ in its name have already narrowed the candidates."""
+    kind, layers = forced.partition(":")[0], forced.partition("@")[2]
+    matching = [
+        candidate
+        for candidate in candidates
+        if candidate.score.name == kind and layers in ("", candidate.name.partition("@")[2])
+    ]
+    if not matching:
+        raise ShakenError(
+            f"The score {forced!r} is not among the candidates: no view suits these images, or "
+            "its votes collapse onto a fallback class. Lower σ, or use one of "
+            f"{listed(c.name for c in candidates)}."
+        )
+    return min(matching, key=lambda candidate: candidate.aurc)

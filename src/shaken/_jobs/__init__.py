@@ -1,1 +1,0 @@
-"""The jobs and their results. Each reads as the method itself."""

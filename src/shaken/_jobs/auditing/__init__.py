@@ -1,1 +1,0 @@
-"""The audit: shake, count the votes, and compare runs."""

@@ -1,1 +1,0 @@
-"""The gate: choose a score, certify a cut, and triage new images."""

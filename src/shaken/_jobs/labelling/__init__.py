@@ -1,1 +1,0 @@
-"""Label sets: mosaics, score tables, thresholds and rules."""

@@ -1,1 +1,0 @@
-"""Training: a starting model, its inputs decoded once, and the epochs."""

@@ -1,0 +1,1 @@
+"""Which classes are in a picture, and where?"""

@@ -1,0 +1,1 @@
+"""Pictures of several classes, made from pictures of one. No torch."""

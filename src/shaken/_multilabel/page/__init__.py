@@ -1,0 +1,1 @@
+"""The pages of thresholds and label sets. No torch."""

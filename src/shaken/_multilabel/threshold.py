@@ -1,0 +1,183 @@
+"""Cuts on the scores of pictures with several classes: the paper's, and tuned ones. No torch."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from shaken._data.classes import Names
+from shaken._errors import ShakenError, require_choice, require_share, warn
+from shaken._multilabel.independence import independent_pictures
+from shaken._multilabel.page.examples import with_examples
+from shaken._multilabel.page.thresholds import thresholds_page
+from shaken._multilabel.prevalence import Prevalence
+from shaken._multilabel.records import (
+    ThresholdsIdentity,
+    ThresholdsManifest,
+    ThresholdsRecord,
+    scored_table,
+)
+from shaken._multilabel.score_tables import ScoreStream
+from shaken._multilabel.scores import open_scores
+from shaken._multilabel.truth import GivenTruth, Truth
+from shaken._multilabel.tuning import Goal, ThresholdSummary, summarise_thresholds, tune
+from shaken._page.page import Page
+from shaken._page.result import Stored
+from shaken._stats import Array
+from shaken._store.contents import Contents, read_contents
+from shaken._store.files import Location
+from shaken._store.identity import Preprocessing
+from shaken._store.manifest import earlier_work
+
+_BINS = np.linspace(0, 1, 51)
+
+
+class Thresholds(Stored[ThresholdsManifest]):
+    """The result of `shaken.threshold`. Its table has a row for each labelled picture."""
+
+    @property
+    def _summary(self) -> ThresholdSummary:
+        return self._contents.manifest.record.summary
+
+    @property
+    def certified(self) -> bool:
+        """False if a guarantee was asked for and can't be given."""
+        return self._summary.tuned.cuts is not None
+
+    @property
+    def _preprocessing(self) -> Preprocessing | None:
+        origin = self._contents.manifest.record.origin
+        return None if origin is None else origin.preprocessing
+
+    def _page(self) -> Page:
+        stored = self._contents
+        return thresholds_page(stored.manifest.record, stored.table, stored.pictures)
+
+
+def open_thresholds(given: Thresholds | Location) -> Thresholds:
+    if isinstance(given, Thresholds):
+        return given
+    return Thresholds(read_contents(Path(given), ThresholdsManifest))
+
+
+def threshold(
+    scores: object,
+    truth: object,
+    *,
+    out: Location | None = None,
+    min_recall: float | None = None,
+    min_precision: float | None = None,
+    confidence: float = 0.95,
+    cut: str = "auto",
+    classes: Names | None = None,
+    images: Location | None = None,
+) -> Thresholds:
+    """Methods 1 and 2 of "Knee or ROC", and the cut with the best F1.
+
+    Args:
+        scores: A CSV, Parquet or .npy file, a detector's COCO results, what `predict` returned, an
+            array or a data frame.
+        truth: A table `image,labels` or one-hot, a YOLO or Pascal VOC folder, COCO JSON, a mapping
+            or a 0/1 array. It may cover a sample of `scores`.
+        min_recall: The tuned cut's mean recall a picture is at least this, with `confidence`.
+        min_precision: The same for precision, over the pictures that get a label.
+        cut: "shared", "per-class", or "auto", which cross-validates the two.
+        classes: Names for the columns of an array.
+        images: The pictures' folder, for the report. By default the folder of `truth`.
+    """
+    goal = _goal(min_recall, min_precision, confidence)
+    require_choice("--cut", cut, ("auto", "shared", "per-class"))
+    if out is not None:
+        earlier_work(Path(out), ThresholdsManifest)
+    given = GivenTruth(truth)
+    with open_scores(scores, classes, given) as stream:
+        ids, values, present, unnamed = _joined(
+            stream, Truth(given, stream.classes, stream.is_mapped)
+        )
+    names, folders = stream.classes.ids, [*([Path(images)] if images else []), *given.folders]
+
+    independent = _independent(ids, values, folders) if goal else np.ones(len(ids), bool)
+    tuned = tune(values, present, names, cut, goal, independent)
+    summary = replace(summarise_thresholds(values, present, tuned), unnamed_classes=unnamed)
+    if summary.roc.no_cut:
+        warn(f"The rule roc (Method 1) gives no cut: {summary.roc.no_cut}.")
+    record = _record(summary, stream, values, present)
+    record, pictures = with_examples(record, stream, folders, ids, values, present)
+    identity = ThresholdsIdentity(
+        sha256(values.tobytes() + repr(names).encode()).hexdigest()[:32],
+        sha256(present.tobytes()).hexdigest()[:32],
+        (min_recall, min_precision, confidence, cut),
+    )
+    contents = Contents(
+        ThresholdsManifest(identity=identity, record=record),
+        scored_table(record, ids, values, present),
+        pictures,
+    )
+    return Thresholds(contents) if out is None else Thresholds(contents).save(out)
+
+
+def _goal(min_recall: float | None, min_precision: float | None, confidence: float) -> Goal | None:
+    require_share("--min-recall", min_recall)
+    require_share("--min-precision", min_precision)
+    require_share("--confidence", confidence)
+    if min_recall is not None and min_precision is not None:
+        raise ShakenError("Give --min-recall or --min-precision, not both.")
+    if min_recall is not None:
+        return Goal("recall", min_recall, confidence)
+    return None if min_precision is None else Goal("precision", min_precision, confidence)
+
+
+def _joined(stream: ScoreStream, truth: Truth) -> tuple[list[str], Array, Array, dict[str, int]]:
+    """The labelled pictures in the order of their names, so that no row order matters."""
+    ids, values, present, example = [], [], [], ""
+    for images, chunk in stream.chunks:
+        rows, masks = truth.join(images)
+        ids += [images[row] for row in rows]
+        values.append(chunk[rows])
+        present.append(masks)
+        example = images[0]
+    unnamed = truth.finish(example)
+    scores, masks = np.concatenate(values), np.concatenate(present)
+    order = [at for at in np.argsort(ids).tolist() if not np.isnan(scores[at, 0])]
+    if len(set(ids)) < len(ids):
+        raise ShakenError(f"{stream.name} has two rows for one image. Keep one.")
+    if len(order) < len(ids):
+        warn(f"{len(ids) - len(order)} labelled images have empty or NaN scores and are left out.")
+    for side, mask in (("present", masks[order]), ("absent", ~masks[order])):
+        if mask.sum() < 2 or len(order) < 2:
+            raise ShakenError(
+                f"In {truth.name}, {mask.sum()} classes are {side} in {len(order)} pictures. A cut "
+                "needs several positives and negatives: label more pictures."
+            )
+    return [ids[at] for at in order], scores[order], masks[order], unnamed
+
+
+def _record(
+    summary: ThresholdSummary, stream: ScoreStream, values: Array, present: Array
+) -> ThresholdsRecord:
+    return ThresholdsRecord(
+        summary=summary,
+        classes=stream.classes.ids,
+        origin=stream.origin,
+        prevalence=Prevalence.fit(values, present),
+        histograms=[
+            np.histogram(values[side], _BINS, density=True)[0].tolist()
+            for side in (present, ~present)
+        ],
+        sorted_scores=np.sort(values[:6], 1).tolist(),
+        shown_rule="knee" if summary.tuned.cuts is None else "tuned",
+        categories=dict(stream.categories),
+    )
+
+
+def _independent(ids: Sequence[str], values: Array, folders: Sequence[Path]) -> Array:
+    independent = independent_pictures(ids, values, folders)
+    if not independent.all():
+        warn(
+            f"Only {independent.sum():,} of the {len(ids):,} pictures count as evidence for the "
+            "guarantee: the others are copies, or mosaics that reuse a source image. Label other "
+            "pictures, or make the mosaics from more images."
+        )
+    return independent

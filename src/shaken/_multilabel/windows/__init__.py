@@ -1,0 +1,1 @@
+"""Finding several objects with a classifier, by looking at parts of a picture."""

@@ -1,0 +1,45 @@
+"""What the reducers of `predict` keep of a picture: its scores, and where the best were seen."""
+
+import numpy as np
+
+from shaken._data.images import Picture, as_uint8
+from shaken._engine.blocks import Block
+from shaken._models.preprocess import resample
+from shaken._multilabel.boxes import Box
+from shaken._multilabel.windows.localisation import rough_boxes
+from shaken._multilabel.windows.pooling import dimming, filled
+from shaken._stats import Array
+from shaken._store.files import Arrays
+
+_SKETCH = (64, 64)  # the size at which a picture is searched for blank parts
+_MOST_BOXES, _LEAST_BOXED_SCORE = 20, 0.001
+
+
+def fullness_of(picture: Picture, windows: Array) -> Array:
+    return filled(resample(as_uint8(picture), _SKETCH, "bilinear").mean(2), windows)
+
+
+def make_room_for_boxes(state: Arrays) -> None:
+    shape = state["scores"][:, :_MOST_BOXES].shape
+    state["boxed"], state["boxes"] = np.zeros(shape, np.int64), np.zeros((*shape, 4), np.float32)
+
+
+def record_boxes(
+    state: Arrays, block: Block, row: int, windows: Array, seen: Array, fullness: Array
+) -> None:
+    """For the best of the row's scores, in the picture's own pixels."""
+    best = np.argsort(-state["scores"][row], kind="stable")[:_MOST_BOXES]
+    corners = rough_boxes(windows, seen[:, best] * dimming(fullness)[:, None])
+    state["boxed"][row] = best
+    state["boxes"][row] = corners * np.tile(block.sizes[row][::-1], 2)
+
+
+def boxes_in(state: Arrays, images: list[str], classes: tuple[str, ...]) -> list[Box]:
+    found = []
+    for at, row in enumerate(state["rows"].tolist()):
+        for best, corners in zip(state["boxed"][at], state["boxes"][at].tolist(), strict=True):
+            left, top, right, bottom = (round(each, 2) for each in corners)
+            place = left, top, round(right - left, 2), round(bottom - top, 2)
+            if (score := float(state["scores"][at, best])) >= _LEAST_BOXED_SCORE:
+                found.append(Box(images[row], classes[best], place, float(f"{score:.7g}")))
+    return found

@@ -1,0 +1,167 @@
+"""The reducers of `--views auto`, which look everywhere in a few passes."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from shaken._data.images import Picture, as_uint8
+from shaken._engine.blocks import Block
+from shaken._engine.engine import Engine
+from shaken._engine.sliding import Slide, find_slide
+from shaken._engine.task import Reducer
+from shaken._models.preprocess import Size, Window, resample, to_pixels
+from shaken._models.probe import Probed
+from shaken._multilabel.windows.best import fullness_of, make_room_for_boxes, record_boxes
+from shaken._multilabel.windows.panels import SKETCH_SIDE, find_panels
+from shaken._multilabel.windows.pooling import coarse_windows, dimming, pool, pool_lattices, windows
+from shaken._stats import Array
+from shaken._store.files import Arrays
+from shaken._store.run_records import FastPath
+
+MOST_WINDOWS = 1024  # about, of one picture
+
+_SLIDING = "windows on the feature map"
+_AREAS = (2, 4)  # of the enlarged picture, in inputs of the model
+_SIDES = (1, 2, 3, 5, 7)
+_MOST_ASPECT = 4  # a longer picture is squashed
+_MOST_LOGITS = 2**24
+_FINE_VIEWS = 56
+_INSETS = (0, 0.03, 0.06)  # of a panel's side
+
+
+class Sighting(NamedTuple):
+    """Of one picture."""
+
+    scores: Array
+    windows: Array
+    seen: Array  # (windows, classes)
+    fullness: Array
+
+
+class WindowSearch(Reducer):
+    """A collage is looked at panel by panel. Any other picture is searched as suits the model."""
+
+    settings = ()
+    needs_pictures = True
+    method: str  # stored with the scores, since thresholds hold for one method only
+    passes: float
+    path: FastPath
+
+    def __call__(self, engine: Engine, block: Block, state: Arrays) -> Iterator[float]:
+        reading = engine.probed.reading
+        if "done" not in state:
+            state["scores"] = np.full((len(block), reading.count), np.nan, np.float32)
+            make_room_for_boxes(state)
+            state["done"] = np.zeros(len(block), bool)
+        room = _MOST_LOGITS // MOST_WINDOWS // (reading.own or reading).count
+        step, waiting = max(min(engine.batch_size // 4, room), 1), np.flatnonzero(~state["done"])
+        for start in range(0, len(waiting), step):
+            rows = waiting[start : start + step].tolist()
+            panels = {row: _panels_of(block.pictures[row]) for row in rows}
+            collages = [row for row in rows if len(panels[row])]
+            others = [row for row in rows if not len(panels[row])]
+            found = chain(
+                _by_panels(engine, [(block.pictures[row], panels[row]) for row in collages]),
+                self._search(engine, [block.pictures[row] for row in others]),
+            )
+            for row, (scores, boxes, seen, fullness) in zip(collages + others, found, strict=True):
+                if not np.isnan(seen).any():
+                    state["scores"][row] = scores
+                    record_boxes(state, block, row, boxes, seen, fullness)
+            state["done"][rows] = True
+            yield float(state["done"].mean())
+
+    @abstractmethod
+    def _search(self, engine: Engine, pictures: Sequence[Picture]) -> Iterator[Sighting]: ...
+
+
+def _panels_of(picture: Picture) -> Array:
+    scale = min(SKETCH_SIDE / max(picture.shape[:2]), 1)
+    height, width = (max(round(scale * side), 1) for side in picture.shape[:2])
+    return find_panels(resample(as_uint8(picture), (height, width), "box"))
+
+
+def _look_at(engine: Engine, parts: Sequence[tuple[Picture, Array]]) -> list[Array]:
+    """The scores of these windows of each picture."""
+    if not parts:
+        return []
+    pictures = [picture for picture, boxes in parts for _ in boxes]
+    logits = engine.look(pictures, [Window(*box) for _, boxes in parts for box in boxes.tolist()])
+    seen = engine.probed.reading.probabilities(logits).cpu()
+    return [each.numpy() for each in seen.split([len(boxes) for _, boxes in parts])]
+
+
+def _by_panels(engine: Engine, collages: Sequence[tuple[Picture, Array]]) -> Iterator[Sighting]:
+    parts = []
+    for picture, panels in collages:
+        sides = panels[:, 2:] - panels[:, :2]
+        shaken = [panels + inset * np.hstack([sides, -sides]) for inset in _INSETS]
+        parts.append((picture, np.vstack(shaken)))
+    for (_, panels), seen in zip(collages, _look_at(engine, parts), strict=True):
+        mean = seen.reshape(len(_INSETS), len(panels), -1).mean(0)
+        yield Sighting(mean.max(0), panels, mean, np.ones(len(panels)))
+
+
+@dataclass
+class Sliding(WindowSearch):
+    slide: Slide
+    method = "sliding"
+    passes = sum(_AREAS)
+    path = FastPath(_SLIDING, True, None)
+
+    def _search(self, engine: Engine, pictures: Sequence[Picture]) -> Iterator[Sighting]:
+        probed = engine.probed
+        for sizes, alike in groupby(pictures, lambda picture: self._sizes(probed, picture)):
+            group, lattices = list(alike), []
+            for size in sizes:
+                enlarged = [resample(each, size, probed.preprocess.interpolation) for each in group]
+                lattices += engine.slide(to_pixels(enlarged), self.slide, _SIDES)
+            boxes = np.vstack([lattice.boxes for lattice in lattices])
+            ends = np.cumsum([len(lattice.boxes) for lattice in lattices])[:-1]
+            shares = [probed.reading.probabilities(each.logits).cpu() for each in lattices]
+            for picture, seen in zip(group, np.concatenate(shares, 1), strict=True):
+                fullness = fullness_of(picture, boxes)
+                dimmed = seen * dimming(fullness)[:, None]
+                yield Sighting(pool_lattices(np.split(dimmed, ends)), boxes, seen, fullness)
+
+    def _sizes(self, probed: Probed, picture: Picture) -> list[Size]:
+        """In the picture's proportions, and in whole cells of the map."""
+        cell = math.sqrt(math.prod(probed.input_shape[:2])) / self.slide.cells
+        aspect = np.clip(picture.shape[0] / picture.shape[1], 1 / _MOST_ASPECT, _MOST_ASPECT)
+
+        def pixels(area: float) -> int:
+            return round(cell * max(round(self.slide.cells * math.sqrt(area)), 1))
+
+        return [(pixels(area * aspect), pixels(area / aspect)) for area in _AREAS]
+
+
+@dataclass
+class Cropping(WindowSearch):
+    coarse: bool
+    path: FastPath
+
+    def __post_init__(self) -> None:
+        self.passes = len(self._windows(1, 1))
+        self.method = f"{self.passes} crops"
+
+    def _windows(self, height: int, width: int) -> Array:
+        return coarse_windows(height, width) if self.coarse else windows(height, width, _FINE_VIEWS)
+
+    def _search(self, engine: Engine, pictures: Sequence[Picture]) -> Iterator[Sighting]:
+        parts = [(picture, self._windows(*picture.shape[:2])) for picture in pictures]
+        exclusive = not engine.probed.reading.independent
+        for (picture, boxes), seen in zip(parts, _look_at(engine, parts), strict=True):
+            fullness = fullness_of(picture, boxes)
+            yield Sighting(pool(boxes, seen, fullness, exclusive), boxes, seen, fullness)
+
+
+def choose_search(probed: Probed) -> WindowSearch:
+    slide = find_slide(probed)
+    if isinstance(slide, Slide):
+        return Sliding(slide)
+    return Cropping(probed.is_slow, FastPath(_SLIDING, False, slide))

@@ -1,0 +1,1 @@
+"""What every report is made of, and its HTML, text and figures. No torch."""

@@ -1,0 +1,85 @@
+"""The words that a newcomer can't know. A report explains each where a section first uses it."""
+
+import re
+from collections.abc import Iterable
+from itertools import chain
+
+from shaken._page.page import Gallery, Part, Plot, Table
+
+# Each is found as a whole word, or by the pattern that follows its meaning.
+_TERMS: dict[str, tuple[str] | tuple[str, str]] = {
+    "σ": ("sigma, the strength of the noise; 0 is none",),
+    "vote": ("the model's answer in one draw of the noise", "[Vv]otes?"),
+    "flips": ("the share of votes that differ from the answer without noise", "[Ff]lips?"),
+    "entropy": ("how much an image's votes disagree; 0 when all agree", "[Ee]ntropy"),
+    "certainty": ("the mean probability of the image's class under noise",),
+    "PI": ("perturbation index: the accuracy that the noise costs; lower is better",),
+    "PSI": (
+        "accuracy under noise, plus a reward where entropy shows the errors; higher is better",
+    ),
+    "λ": ("the weight of PSI's reward, as in PSI(1)", r"λ|PSI(?=\()"),
+    "corr(a, H)": (
+        "the correlation of images' accuracy with their entropy; below 0, entropy shows errors",
+    ),
+    "per draw": ("that correlation, with each vote counted alone",),
+    "collapse": ("most votes go to the same few classes, whatever the image",),
+    "weights-relative": ("random noise on the weights; σ is a share of each filter's size",),
+    "pixels": (
+        "random noise on the picture; σ is a share of the range from black to white",
+        "^pixels",
+    ),
+    "views": ("moved, zoomed or mirrored copies of the picture",),
+    "pass": ("one run of the model on one image", "pass(es)?"),
+    "certifying images": ("those that were set aside to test the promise",),
+    "fitting images": ("those that shaped the score, and so can't test it",),
+    "p_correct": ("the gate's estimate of the chance that its answer is right",),
+    "AURC": ("the mean error among accepted answers over all possible cuts; lower is better",),
+    "AUGRC": ("as AURC, but with the errors as a share of all images; lower is better",),
+    "AUROC": ("the chance that a right answer scores above a wrong one; 0.5 is guessing",),
+    "ECE": ("the mean gap between the stated chance and the share that is right",),
+    "Brier score": ("the mean squared error of the stated chance; lower is better",),
+    "max softmax": ("the model's own top probability: the usual baseline", "[Mm]ax.softmax"),
+    "max-logit-pnorm": ("the top logit over the size of them all: another baseline",),
+    "pooled": ("the mean probability over the views",),
+    "refit": ("the probabilities fitted again, with the image's nearness to labelled ones",),
+    "fusion": ("a fitted mix of several scores",),
+    "spot check": ("an accepted answer, drawn at random for a person to check", "spot checks?"),
+    "drift": ("the images as a whole differ from those of the calibration", "drift(ed)?"),
+    "precision": ("the share of the named classes that are really there",),
+    "recall": ("the share of the classes that are there which get named",),
+    "F1": ("precision and recall in one figure, from 0 to 1; macro-F1 weighs all classes alike",),
+    "tuned": ("the rule with the cut that did best on the labelled pictures",),
+    "knee": ("the bend of a curve; as a rule, it names the classes past the jump in the scores",),
+    "ROC": (
+        "the curve of classes found against false alarms; the rule roc cuts at its bend",
+        "ROC|roc",
+    ),
+    "hybrid": ("the rule knee where the top score is high, and else roc",),
+    "AUC": ("the area under a ROC curve; 0.5 is guessing, and 1 is perfect",),
+    "Method 1": ("one ROC curve, from a bell curve each for present and for absent classes",),
+    "Method 2": ("the same, from only the scores at or above a value T",),
+    "Method 3": ("each picture is cut at the knee of its own sorted scores",),
+    "T": ("in Method 2, the lowest score used; the paper's T is a rating of a curve, and no cut",),
+}
+_PATTERNS = {
+    term: re.compile(rf"(?<!\w)({told[1] if len(told) > 1 else re.escape(term)})(?!\w)", re.M)
+    for term, told in _TERMS.items()
+}
+_ROWS_READ = 30
+
+
+def new_terms(texts: Iterable[str], explained: set[str]) -> list[tuple[str, str]]:
+    """With their meanings. They join `explained`."""
+    text = "\n".join(texts)
+    found = [term for term in _TERMS if term not in explained and _PATTERNS[term].search(text)]
+    explained.update(found)
+    return [(term, _TERMS[term][0]) for term in found]
+
+
+def texts_of(part: Part) -> list[str]:
+    if isinstance(part, Table):
+        return [part.note, *part.header, *chain.from_iterable(part.rows[:_ROWS_READ])]
+    if isinstance(part, Gallery):
+        captions = (line for _, tiles in part.strips for tile in tiles[:1] for line in tile.lines)
+        return [part.note, *captions]
+    return [part.note] if isinstance(part, Plot) else []

@@ -1,0 +1,56 @@
+"""Pages -> one HTML file with everything inside it."""
+
+import base64
+import io
+import warnings
+from collections.abc import Sequence
+
+from PIL import Image
+
+from shaken._page.glossary import new_terms, texts_of
+from shaken._page.page import Page, Plot
+from shaken._store.files import as_dict
+
+_COARSE_SIDE = 64
+
+
+def _data_url(kind: str, content: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _drawn(plot: Plot) -> str:
+    figure, raw, packed = plot.draw(), io.BytesIO(), io.BytesIO()
+    with warnings.catch_warnings():
+        # The tables show the names that the plots' font has no letters for.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(raw, format="tiff", dpi=170, facecolor="white")
+    # A palette makes a plot a third of the size, and looks the same.
+    Image.open(raw).convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(packed, "PNG")
+    return _data_url("png", packed.getvalue())
+
+
+def _is_coarse(jpeg: bytes) -> bool:
+    """Whether its pixels should show as squares."""
+    return max(Image.open(io.BytesIO(jpeg)).size) <= _COARSE_SIDE
+
+
+def to_html(pages: Sequence[Page]) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("shaken._page"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters |= {
+        "drawn": _drawn,
+        "jpeg": lambda content: _data_url("jpeg", content),
+        "is_coarse": _is_coarse,
+        "new_terms": new_terms,
+        "texts": texts_of,
+        "plain": as_dict,
+        "kind": lambda part: type(part).__name__,
+    }
+    return environment.get_template("report.html").render(pages=pages, set=set, numbers={})

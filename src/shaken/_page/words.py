@@ -1,0 +1,39 @@
+"""Numbers and settings as people read them."""
+
+from collections.abc import Sequence
+
+MISSING = "–"
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    return MISSING if value is None else f"{round(value, digits) + 0.0:.{digits}f}"
+
+
+def percent(value: float | None) -> str:
+    if value is None:
+        return MISSING
+    return f"{100 * value:.2g}%" if 0 < abs(value) < 0.01 else f"{value:.1%}"
+
+
+def percent_between(value: float, interval: Sequence[float] | None) -> str:
+    if interval is None:
+        return percent(value)
+    return f"{percent(value)} ({percent(interval[0])} to {percent(interval[1])})"
+
+
+def with_interval(value: float | None, interval: Sequence[float] | None) -> str:
+    if value is None or interval is None:
+        return number(value)
+    reach = max(value - interval[0], interval[1] - value)  # one end may stop at what is possible
+    return f"{number(value)} ±{number(reach)}"
+
+
+def series(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def skipped(unreadable: dict[str, str]) -> list[str]:
+    if not unreadable:
+        return []
+    first = "; ".join(f"{name} ({reason})" for name, reason in list(unreadable.items())[:5])
+    return [f"{len(unreadable)} images could not be used: {first}."]

@@ -1,1 +1,0 @@
-"""Tables of numbers -> figures, one HTML page, and text for a terminal."""

@@ -1,0 +1,1 @@
+"""What reviewers say, and whether a promise holds by it. No torch."""

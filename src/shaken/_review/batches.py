@@ -1,0 +1,102 @@
+"""Batches of decisions: their tables read back, the note beside each, and their figures."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from shaken._errors import ShakenError
+from shaken._gate.batch_note import BatchNote, note_path
+from shaken._gate.records import DriftSign, GateRecord
+from shaken._review.standing import Standing
+from shaken._store.files import checksum_of
+from shaken._store.manifest import read_document
+from shaken._store.tables import IMAGE_COLUMNS, image_key, open_table
+
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+
+
+class Row(NamedTuple):
+    image: str
+    label: str
+    p_correct: float | None
+    accepted: bool
+    spot_check: bool
+
+
+@dataclass(frozen=True)
+class Batch:
+    name: str
+    rows: list[Row]
+    changes: list[DriftSign] | None  # None where only the rows are known
+
+
+class BatchFigures(Struct, frozen=True):
+    batch: str
+    images: int
+    coverage: float | None
+    drift: bool
+    changes: list[str]
+    spot_checks: int  # the answered ones
+    unanswered: int
+    errors: int
+    interval: tuple[float, float]  # over all batches so far
+
+
+class MonitorSummary(Standing, frozen=True, kw_only=True):
+    max_error: float
+    calibrated_coverage: float
+    unanswered: int
+    other_labels: int  # of images that were no spot checks, which don't count
+    batches: list[BatchFigures]
+    warnings: list[str]
+
+
+def read_batch(path: Path, gate: GateRecord) -> Batch:
+    rows = _read_rows(path)
+    note = read_document(note_path(path), BatchNote) if note_path(path).is_file() else None
+    if note is None or note.table != checksum_of(path):
+        return Batch(str(path), rows, None)
+    if (note.gate, note.cut) != (gate.key, gate.cut):
+        raise ShakenError(
+            f"{path} holds another gate's decisions. Leave it out, or name that gate."
+        )
+    return Batch(str(path), rows, note.changes)
+
+
+def _read_rows(path: Path) -> list[Row]:
+    rows = []
+    with open_table(path) as table:
+        image = table.require(IMAGE_COLUMNS)
+        if table.find(["accepted"]) is None:
+            raise ShakenError(f"{path} has no column 'accepted'. Name a table that triage wrote.")
+        label, accepted = table.require(["label"]), table.require(["accepted"])
+        chance, checked = table.find(["p_correct"]), table.find(["spot_check"])
+        for line, cells in table.rows:
+            where = f"{path}, line {line}"
+            if not cells[image]:
+                raise ShakenError(f"{where} names no image. Mend or delete that row.")
+            rows.append(
+                Row(
+                    image_key(cells[image]),
+                    cells[label],
+                    None if chance is None else _number(cells[chance], where),
+                    _truth(cells[accepted], where),
+                    checked is not None and _truth(cells[checked] or "false", where),
+                )
+            )
+    return rows
+
+
+def _truth(cell: str, where: str) -> bool:
+    if cell.casefold() not in _TRUTHS:
+        raise ShakenError(f"{where} has {cell!r} where true or false belongs. Mend that cell.")
+    return _TRUTHS[cell.casefold()]
+
+
+def _number(cell: str, where: str) -> float | None:
+    try:
+        return float(cell.replace(",", ".")) if cell else None
+    except ValueError:
+        raise ShakenError(f"{where} has {cell!r} for p_correct. Mend that cell.") from None

@@ -1,0 +1,29 @@
+"""What results record about how the engine ran."""
+
+from msgspec import Struct
+
+
+class Precision(Struct, frozen=True):
+    dtype: str
+    reason: str
+    rounding: float | None = None  # bf16's, as a share of the lightest noise's effect
+
+
+class FastPath(Struct, frozen=True):
+    name: str
+    used: bool
+    reason: str | None = None  # why not
+
+
+class NoiseTarget(Struct, frozen=True, kw_only=True):
+    """A noise, and the part of the model that it shakes: None if it shakes the input."""
+
+    noise: str
+    layers: str | None
+
+
+class NoiseLevel(NoiseTarget, frozen=True, kw_only=True):
+    sigma: float
+
+
+Ladders = dict[str, list[float]]  # the σ that were found for each noise

@@ -1,0 +1,123 @@
+"""Training inputs, decoded once into a temporary file."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from shaken._data.images import Images, Rows, name_unreadable
+from shaken._engine.blocks import Block, read_block
+from shaken._engine.shortcuts import Shortcuts, failure_of
+from shaken._models.preprocess import Preprocess, normalise
+from shaken._progress import progress_bar
+from shaken._store.files import writing
+from shaken._store.run_records import FastPath
+from shaken._train.untrained import TwoHeads
+
+
+def compact_pixels(pixels: torch.Tensor) -> np.ndarray:
+    return (pixels.clamp(0, 1) * 65535).round().numpy().astype(np.uint16)
+
+
+class HeadFeatures:
+    """What the head receives, from a faster copy of the model if that gives the same."""
+
+    def __init__(self, module: nn.Module, head: nn.Module, preprocess: Preprocess) -> None:
+        self._module, self._preprocess = module, preprocess
+        layers = list(head) if isinstance(head, TwoHeads) else [head]
+        names = {part: name for name, part in module.named_modules()}
+        self._heads = [names[layer] for layer in layers]
+        self._device = next(head.parameters()).device
+        self._chosen: Callable[[torch.Tensor], torch.Tensor] | None = None
+        self.fast_paths: list[FastPath] = []
+
+    def __call__(self, pixels: torch.Tensor) -> np.ndarray:
+        self._chosen = self._chosen or self._fastest(pixels[:2])
+        return self._chosen(pixels).numpy()
+
+    def _fastest(self, trial: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+        plain = partial(self._features, self._module, torch.contiguous_format)
+        copy = Shortcuts(channels_last=True, onednn=True).rewritten(self._module)
+        fast = partial(self._features, copy, torch.channels_last)
+        failure = failure_of(lambda: (fast(trial), plain(trial)))
+        self.fast_paths.append(FastPath("channels last", failure is None, failure))
+        return plain if failure else fast
+
+    @torch.no_grad()
+    def _features(
+        self, module: nn.Module, layout: torch.memory_format, pixels: torch.Tensor
+    ) -> torch.Tensor:
+        seen: dict[nn.Module, list[torch.Tensor]] = {
+            module.get_submodule(n): [] for n in self._heads
+        }
+
+        def keep(head: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+            seen[head].append(inputs[0].cpu())
+
+        with ExitStack() as hooks:
+            for head in seen:
+                hooks.enter_context(head.register_forward_pre_hook(keep))
+            for batch in pixels.split(8 if self._device.type == "cpu" else 64):
+                normalised = normalise(batch.to(self._device), self._preprocess)
+                module(normalised.contiguous(memory_format=layout))
+        return torch.cat([torch.cat(batches) for batches in seen.values()], 1)
+
+
+def in_blocks(images: Images, preprocess: Preprocess, strict: bool) -> Iterator[Block]:
+    for start in range(0, len(images), 64):
+        rows = range(start, min(start + 64, len(images)))
+        while rows:
+            block = read_block(images, rows, preprocess, views=False, strict=strict)
+            rows = rows[block.rows_read :]
+            yield block
+
+
+def _checksum(rows: Rows, hashes: np.ndarray) -> str:
+    """As stored folders have it: each 64 rows' hashes are summed in 64 bits."""
+    sums = np.zeros(rows[-1] // 64 + 1, np.uint64)
+    np.add.at(sums, rows // 64, hashes)
+    return f"{sum(sums.tolist()):x}"
+
+
+@dataclass(frozen=True)
+class TrainingInputs:
+    values: np.ndarray  # pixels or features, mapped from the file
+    rows: Rows  # of the readable images
+    unreadable: dict[str, str]
+    checksum: str  # of the pixels
+
+
+@contextmanager
+def stored_inputs(
+    images: Images,
+    preprocess: Preprocess,
+    keep: Callable[[torch.Tensor], np.ndarray],
+    strict: bool,
+    progress: bool,
+) -> Iterator[TrainingInputs]:
+    rows, hashes, unreadable = [], [], dict[int, str]()
+    with tempfile.TemporaryFile() as file:
+        with progress_bar("Reading", len(images), progress) as advance:
+            for block in in_blocks(images, preprocess, strict):
+                unreadable |= block.unreadable
+                if len(block):
+                    kept = keep(block.pixels)
+                    with writing(Path(tempfile.gettempdir())):
+                        file.write(kept.tobytes())
+                        file.flush()
+                    rows += block.rows.tolist()
+                    hashes.append(block.hashes)
+                advance(block.rows_read)
+        inputs = np.memmap(file, kept.dtype, "r", shape=(len(rows), *kept.shape[1:]))
+        yield TrainingInputs(
+            np.asarray(inputs),
+            np.array(rows),
+            name_unreadable(images, unreadable),
+            _checksum(np.array(rows), np.concatenate(hashes)),
+        )

@@ -1,1 +1,0 @@
-"""Opens model, data and folder once. Owns identity, resuming, progress and Ray."""

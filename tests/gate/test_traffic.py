@@ -1,0 +1,223 @@
+"""Foreign images and drift."""
+
+import io
+import runpy
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT, Wrapped, read_rows, write_folders
+from PIL import Image
+from pinned import shapes
+from scipy import ndimage, stats
+from sklearn.covariance import EmpiricalCovariance
+from sklearn.metrics import roc_auc_score
+
+import shaken
+from shaken._gate.drift import Reference
+from shaken._gate.screen import Sample, fit_screen
+
+NEW = shapes(600, 2)
+SPOILT = {
+    "darker": lambda x: x * 0.4,
+    "brighter": lambda x: x + 50.0,
+    "blurrier": lambda x: ndimage.gaussian_filter(x * 1.0, (0, 1, 1, 0)),
+    "less colourful": lambda x: x.mean(3, keepdims=True).repeat(3, 3),
+}
+
+
+def spoilt(how, images=NEW[0]):
+    return SPOILT[how](images).clip(0, 255).astype(np.uint8)
+
+
+def stripes(count, seed):
+    random = np.random.default_rng(seed)
+    waves = np.sin(np.arange(12) * random.uniform(0.5, 2, (count, 1)))[:, :, None, None]
+    return (128 + waves * random.uniform(60, 120, (count, 1, 1, 3))).repeat(12, 2).astype(np.uint8)
+
+
+def tinted(count, seed):
+    """Shapes of the known kinds, but for a small red corner. No screen would stop them untold."""
+    images = shapes(count, seed)[0]
+    images[:, :3, :3] = 170, 60, 60
+    return images
+
+
+def test_far_images_are_turned_away_though_the_model_is_sure_of_them(fresh_gate):
+    far, own = fresh_gate(stripes(300, 0)), fresh_gate(NEW[0])
+    assert np.mean(far.p_correct >= fresh_gate.to_dict()["least_p_correct"]) > 0.3
+    assert far.accepted.mean() <= 0.02 and far.reason.count("foreign") > 290
+    assert own.reason.count("foreign") <= 0.02 * len(own)
+    assert fresh_gate.to_dict()["turned_away"] <= 0.02
+
+
+def test_the_screen_is_part_of_what_is_certified_and_stored(shapes_gate, shapes_model, tmp_path):
+    table = shapes_gate.to_pandas()
+    assert table.foreign.any() and not table.accepted[table.foreign].any()
+    again = shaken.load(shapes_gate.save(tmp_path) and tmp_path, model=shapes_model)
+    certifying = (table.part == "certifying").to_numpy()
+    found = again(shapes(1500, 1)[0][certifying])
+    assert np.array_equal(found.accepted, table.accepted[certifying])
+    looser = shaken.recalibrate(again, max_error=0.3)
+    assert not looser.to_pandas().accepted[table.foreign].any()
+    assert looser(stripes(50, 0)).accepted.mean() <= 0.02
+
+
+def test_a_layers_strangeness_ranks_as_the_mahalanobis_distance_does():
+    random = np.random.default_rng(0)
+    mixing = np.eye(6) + 0.3 * random.normal(size=(6, 6))
+    known, new = random.normal(size=(3000, 6)) @ mixing, 1.5 * random.normal(size=(300, 6))
+    traits = np.hstack([random.normal(size=(3000, 4)), known])
+    everything = np.ones(3000, bool)
+    sample = Sample(traits, [4, 6], np.arange(3000), everything, ~everything)
+    screen, held_out = fit_screen(["layer"], sample, few=False)
+    ours = screen(np.hstack([np.zeros((300, 4)), new])).signs[:, -1]
+    assert stats.spearmanr(ours, EmpiricalCovariance().fit(known).mahalanobis(new))[0] > 0.99
+    assert held_out.foreign.mean() <= 0.011
+
+
+def test_examples_teach_the_screen_and_bound_what_gets_through(shapes_model, fresh_gate):
+    asked = {"max_error": 0.05, "passes": 1, "foreign": tinted(400, 3)}
+    gate = shaken.calibrate(shapes_model, shapes(1500, 1), **asked)
+    tried, through = gate.to_dict()["foreign"], gate(tinted(1000, 4)).accepted.mean()
+    assert tried["images"] == 200
+    assert tried["bound"] == pytest.approx(
+        stats.beta.ppf(0.95, tried["accepted"] + 1, 200 - tried["accepted"])
+    )
+    assert through <= tried["bound"] < fresh_gate(tinted(1000, 4)).accepted.mean() - 0.15
+    with pytest.raises(shaken.ShakenError, match="at least 20"):
+        shaken.calibrate(shapes_model, NEW, **asked | {"foreign": NEW[0]})
+
+
+def test_accepting_an_image_labelled_none_is_an_error(shapes_model, fresh_gate, tmp_path):
+    images, labels = NEW[0], np.where(np.arange(600) % 5 == 0, "None", NEW[1])
+    found = shaken.triage(fresh_gate, (images, labels))
+    wrong = (np.array(found.label) != labels)[found.accepted]
+    assert found.to_dict()["error"] == pytest.approx(wrong.mean()) and wrong.mean() > 0.15
+    assert not shaken.calibrate(shapes_model, (images, labels), max_error=0.05, passes=1).certified
+    with pytest.warns(shaken.ShakenWarning, match="120 images are labelled 'none'"):
+        audit = shaken.audit(shapes_model, (images, labels), noise="pixels:0.1", draws=1)
+    assert audit.votes.shape[1] == 480
+    write_folders(tmp_path, images[:40], np.char.replace(labels[:40], "None", "other"))
+    with pytest.raises(shaken.ShakenError, match="no class fits as 'none'"):
+        shaken.calibrate(shapes_model, tmp_path, max_error=0.05)
+
+
+def test_explain_names_each_reason(cli, shapes_model):
+    def fails_on_black(pixels):
+        return pixels / (pixels.amax((1, 2, 3), keepdim=True) > 0)
+
+    module = Wrapped(shapes_model.module, before=fails_on_black)
+    model = shaken.Classifier(module, classes=shapes_model.loaded.classes.ids)
+    gate = shaken.calibrate(model, shapes(600, 1), max_error=0.03, passes=1, sets=0.9)
+    images = [*NEW[0][:200], stripes(1, 0)[0], 0 * NEW[0][0], b"no image"]
+    shaken.triage(gate, images, out="out.csv", explain=True, spot_check=0.1)
+    rows = read_rows("out.csv")
+    assert list(rows[0])[5:] == ["passes", "reason", "spot_check", "candidates"]
+    assert [row["reason"] for row in rows[-3:]] == ["foreign", "invalid", "unreadable"]
+    assert {(row["accepted"], row["reason"]) for row in rows[:200]} - {("false", "foreign")} == {
+        ("true", ""),
+        ("false", "uncertain"),
+    }
+    shaken.triage(gate, images, out="out.csv")
+    assert list(read_rows("out.csv")[0])[5:] == ["passes", "candidates"]
+
+
+@pytest.mark.parametrize("how", SPOILT)
+def test_drift_is_seen_within_50_images_and_put_into_words(fresh_gate, how):
+    calls = []
+    fresh_gate.when_drifted(calls.append)
+    fresh_gate(NEW[0][:300])
+    assert not fresh_gate.drift.lapsed
+    for image in spoilt(how, NEW[0][300:370]):
+        fresh_gate(image)
+    state = fresh_gate.drift
+    assert len(calls) == 1 and 300 < calls[0].lapsed_after == state.lapsed_after <= 350
+    assert how in state.message and state.images == 370
+    assert Image.open(io.BytesIO(state.pictures[0])).size == (12, 12)
+    fresh_gate.reset_drift()
+    assert not fresh_gate.drift.lapsed
+
+
+def test_another_mix_of_classes_is_named_with_pictures(fresh_gate):
+    found = shaken.triage(fresh_gate, NEW[0][(NEW[1] == "dot") | (np.arange(600) < 100)])
+    assert "another mix of classes (more dot)" in [c["what"] for c in found.to_dict()["changes"]]
+    changed = found.to_html().partition("What has changed")[2]
+    assert "in calibration" in changed and changed.count("data:image/jpeg") >= 10
+
+
+def test_a_lapsed_gate_can_review_everything(cli, fresh_gate, linear, digits):
+    fresh_gate.on_drift = "review"
+    fresh_gate.when_drifted(lambda drift: 1 / 0)
+    assert fresh_gate(NEW[0][:100]).accepted.any()
+    with pytest.warns(shaken.ShakenWarning, match="callback for drift failed"):
+        assert not fresh_gate(NEW[0][NEW[1] == "dot"]).accepted.any()
+    assert "drift" in fresh_gate(NEW[0][100:200]).reason
+    shaken.calibrate(linear, digits, max_error=0.05, passes=1, out="gate")
+    np.savez("dim.npz", images=(digits[0][:300] * 0.8).astype(np.uint8))
+    words = "triage", "gate", "dim.npz", "--out", "out.csv", "--json"
+    assert cli(*words)["coverage"] > 0.3
+    assert cli(*words, "--on-drift", "review", status=3)["coverage"] == 0
+    assert {row["accepted"] for row in read_rows("out.csv")} == {"false"}
+
+
+def test_a_signs_shift_is_the_area_under_its_roc_curve():
+    random = np.random.default_rng(0)
+    old, new = random.normal(size=500).round(1), random.normal(1, size=200).round(1)
+    reference = Reference({"sign": old}, np.zeros(500, int), 1)
+    (shift,) = reference.shifts(reference.rank({"sign": new}, np.zeros(200, int)))
+    assert shift.by + 0.5 == pytest.approx(roc_auc_score(np.arange(700) >= 500, [*old, *new]))
+
+
+def test_streams_of_ordinary_images_seldom_raise_an_alarm():
+    """Eleven independent signs, the worst case, tested after every fifth of 10,000 images."""
+    random, alarms = np.random.default_rng(0), 0
+    for _ in range(8):
+        signs, answers = random.random((11, 11_000)), random.integers(10, size=11_000)
+        reference = Reference(dict(enumerate(signs[:, :1000])), answers[:1000], 10)
+        new = reference.rank(dict(enumerate(signs[:, 1000:])), answers[1000:])
+        alarms += any(
+            reference.shifts(new[max(end - size, 0) : end])
+            for end in range(30, 10_000, 5)
+            for size in (50, 500)
+        )
+    assert alarms == 0
+
+
+def test_labels_from_a_review_queue_get_a_warning(fresh_gate, shapes_model, tmp_path, recwarn):
+    images, labels = shapes(1000, 5)
+    paths = write_folders(tmp_path, images, ["new"] * 1000)
+
+    def calibrate(rows):
+        table = "".join(f"{paths[row]},{labels[row]}\n" for row in rows)
+        (tmp_path / "labels.csv").write_text("image,label\n" + table)
+        recwarn.clear()
+        shaken.calibrate(
+            shapes_model, tmp_path, labels=tmp_path / "labels.csv", max_error=0.1, passes=1
+        )
+        return any("review queue" in str(warning.message) for warning in recwarn)
+
+    assert calibrate(fresh_gate(images).queue(100)) and not calibrate(range(100))
+
+
+def test_the_service_takes_uploads_from_many_threads_and_shows_drift(cli, linear, digits):
+    from fastapi.testclient import TestClient
+
+    known, new = (digits[0][:1000], digits[1][:1000]), digits[0][1000:1100]
+    gate = shaken.calibrate(linear, known, max_error=0.05, passes=1, out="gate")
+    app = runpy.run_path(str(ROOT / "examples/service.py"))["create_app"](Path("gate"))
+
+    def upload(image):
+        file = io.BytesIO()
+        Image.fromarray(image).save(file, "PNG")
+        return client.post("/decide", files={"file": file.getvalue()}).json()
+
+    with TestClient(app) as client, ThreadPoolExecutor(8) as threads:
+        found = [(each["label"], each["accepted"]) for each in threads.map(upload, new)]
+        assert found == [(each.label, each.accepted) for each in gate(new)]
+        assert client.get("/drift").json() == {"lapsed": False, "images": 100, "message": None}
+        assert client.post("/decide", files={"file": b"text"}).json()["reason"] == "unreadable"
+        list(threads.map(upload, new[:50] // 3))
+        assert "darker" in client.get("/drift").json()["message"]
+        assert not any(upload(image)["accepted"] for image in new[:5])

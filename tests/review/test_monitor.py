@@ -1,0 +1,151 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import as_people_save
+from pinned import shapes
+from scipy import stats
+
+import shaken
+from shaken._review.betting import alarm, interval
+from shaken._review.standing import standing
+
+
+def write_batch(name, checks, errors, others=0):
+    """Its spot checks, and accepted images that somebody chose to correct. Returns their labels."""
+    rows = [
+        f"{name}/{at}.png,dot,0.9,true,,1,{str(at < checks).lower()}\n"
+        for at in range(checks + others)
+    ]
+    header = "image,label,p_correct,accepted,entropy,passes,spot_check\n"
+    Path(f"{name}.csv").write_text(header + "".join(rows))
+    true = ["bar"] * errors + ["dot"] * (checks - errors) + ["ring"] * others
+    return "".join(f"{name}/{at}.png,{label}\n" for at, label in enumerate(true))
+
+
+@pytest.fixture
+def monitor(cli, shapes_gate, undrawn):
+    shapes_gate.save("gate")
+
+    def run(labels, *batches, status=0):
+        Path("REVIEWED.csv").write_text(
+            labels if "label" in labels.lower() else "image,label\n" + labels
+        )
+        tables = [f"{name}.csv" for name in batches]
+        return cli("monitor", "gate", *tables, "--labels", "REVIEWED.csv", "--json", status=status)
+
+    return run
+
+
+def test_only_spot_checks_count_and_a_bad_week_is_not_hidden(monitor):
+    year = write_batch("year", 5000, 100, others=500)
+    found = monitor(year, "year")
+    assert (found["status"], found["spot_checks"], found["error"]) == ("holds", 5000, 0.02)
+    assert found["interval"][0] < 0.02 < found["interval"][1] < 0.05
+    assert monitor(year, "year", "year")["spot_checks"] == 5000
+    found = monitor(year + write_batch("week", 200, 40), "year", "week", status=3)
+    assert found["status"] == "broken" and found["error"] < 0.03
+    text = repr(shaken.monitor("gate", "year.csv", "week.csv", labels="REVIEWED.csv"))
+    assert "is broken" in text and "drift" in text
+
+
+def test_it_says_how_many_more_checks_would_settle_it(monitor):
+    found = monitor(write_batch("few", 100, 2), "few")
+    assert found["status"] == "unknown"
+    total = 100 + found["checks_needed"]
+    for share, status in ((0.6, "unknown"), (1.1, "holds")):
+        checks = round(share * total)
+        assert monitor(write_batch("more", checks, checks // 50), "more")["status"] == status
+
+
+def test_unanswered_and_missing_spot_checks_are_named(monitor):
+    labels = write_batch("day", 40, 0).splitlines(keepends=True)
+    found = monitor("".join(labels[:30]) + "day/35.png,\n", "day")
+    assert (found["spot_checks"], found["unanswered"]) == (30, 10)
+    assert "10 of 40 spot checks are unanswered" in found["warnings"][0]
+    assert monitor("", "day")["interval"] == [0, 1]
+    found = monitor(write_batch("plain", 0, 0, others=50), "plain")
+    assert found["status"] == "unknown" and "--spot-check" in found["warnings"][0]
+
+
+def test_tables_as_people_save_them_give_the_same_result(monitor):
+    labels = "image,label\n" + write_batch("day", 40, 3).replace("0.png,bar", "0.png,None")
+    expected, decisions = monitor(labels, "day"), Path("day.csv").read_text()
+    assert expected["errors"] == 3
+    saved = as_people_save(decisions.replace("true", "TRUE"))
+    for name, text in as_people_save(labels).items():
+        Path("day.csv").write_text(saved[name])
+        assert monitor(text, "day") == expected, name
+    assert monitor(labels.upper(), "day") == expected
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        ("day/0.png,horse", "no class fits as 'none'"),
+        ("day/0.png,dot\nday/0.png,bar", "Keep one"),
+        ("elsewhere.png,dot", "None of the labelled images"),
+    ],
+)
+def test_labels_that_cannot_be_meant_are_refused(monitor, labels, message):
+    write_batch("day", 5, 0)
+    assert message in monitor(labels, "day", status=2)
+
+
+@pytest.mark.painted
+def test_real_batches_with_the_same_names_take_one_table_each(cli, fresh_gate):
+    days = [shapes(400, 10), shapes(400, 11)]
+    days[1] = days[1][0] // 2, days[1][1]
+    found = [
+        shaken.triage(fresh_gate, day[0], out=f"{at}.csv", spot_check=0.5)
+        for at, day in enumerate(days)
+    ]
+    labels = [dict(enumerate(day[1])) for day in days]
+    result = shaken.monitor(fresh_gate, "0.csv", "1.csv", labels=labels, report="monitor.html")
+    for batch, decided, day in zip(result.to_dict()["batches"], found, days, strict=True):
+        assert batch["errors"] == np.sum((np.array(decided.label) != day[1]) & decided.spot_check)
+        assert batch["coverage"] == decided.accepted.mean()
+    assert result.to_pandas().drift.tolist() == [False, True]
+    page = Path("monitor.html").read_text("utf-8")
+    assert "darker" in page and page.count("data:image/png") == 2
+    assert shaken.monitor(fresh_gate, found, labels=labels).interval == result.interval
+    with pytest.raises(shaken.ShakenError, match="once for each batch"):
+        shaken.monitor(fresh_gate, "0.csv", "1.csv", labels=labels[0])
+    with pytest.raises(shaken.ShakenError, match="another gate"):
+        shaken.monitor(shaken.recalibrate(fresh_gate, max_error=0.02), "0.csv", labels=labels[0])
+
+
+def test_monitoring_needs_no_torch(monitor):
+    monitor(write_batch("day", 5, 0), "day")
+    code = "import sys, shaken; shaken.monitor('gate', 'day.csv', labels='REVIEWED.csv')"
+    subprocess.run([sys.executable, "-c", code + "; assert 'torch' not in sys.modules"], check=True)
+
+
+def test_the_intervals_ends_are_where_the_likelihood_ratio_is_20():
+    mixed = stats.betabinom.pmf(12, 300, 0.7, 0.7 * 19)
+    for end in interval(12, 300, 0.05, 0.05):
+        assert mixed / stats.binom.pmf(12, 300, end) == pytest.approx(20)
+
+
+@pytest.mark.parametrize("rate", [0.02, 0.05, 0.3])
+def test_the_interval_holds_however_often_one_looks(rate):
+    looks = np.unique(np.geomspace(1, 3000, 25).astype(int))
+    missed = 0
+    for wrong in np.random.default_rng(0).random((100, 3000)) < rate:
+        ends = np.array([interval(wrong[:n].sum(), n, 0.05, 0.05) for n in looks])
+        missed += not (ends[:, 0].max() <= rate <= ends[:, 1].min())
+    assert missed <= 5
+
+
+def test_a_gate_at_its_limit_is_seldom_called_broken():
+    streams = np.random.default_rng(0).random((400, 5000)) < 0.05
+    assert sum(alarm(wrong, 0.05, 0.05).rang for wrong in streams) <= 20
+
+
+@pytest.mark.parametrize("good_checks", [0, 2000])
+def test_a_tripled_error_is_caught_within_200_checks(good_checks):
+    rates = np.append(np.full(good_checks, 0.04), np.full(200, 0.15))
+    streams = np.random.default_rng(0).random((400, len(rates))) < rates
+    assert sum(standing(wrong, 0.05, 0.95).status == "broken" for wrong in streams) >= 360
