@@ -7,13 +7,16 @@ from scipy import stats
 from scipy.special import softmax
 
 import shaken
-from shaken._gate.certify import Promise, certify
-from shaken._gate.conformal import fit_sets
-from shaken._gate.fit import Wish
+from shaken._gate.certificate.certify import certify
+from shaken._gate.certificate.conformal import fit_sets
+from shaken._gate.certificate.promise import Promise
+from shaken._gate.fitting.search import Search
+from shaken._gate.policy.evidence import LabelledEvidence
+from shaken._gate.summary import log_p_of_label
 from shaken._stats.ranking import aurc
 
 study = start(__file__, __doc__)
-WISHES = {"one pass": Wish(passes=1), "model": Wish(), "best": Wish(best=True)}
+SEARCHES = {"one pass": Search(passes=1), "model": Search(), "best": Search(answer="best")}
 LIMITS = (0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2)
 REPEATS = study.pick(2, 300, 1000)
 MODELS = {
@@ -44,14 +47,14 @@ def ranking(name):
     free, model_right = free_scores(passes)
     baseline = min(free, key=lambda each: aurc(free[each], model_right))
     count, rows = len(passes.labels), []
-    for title, wish in WISHES.items():
+    for title, search in SEARCHES.items():
         rated, spent = [], []
         for seed in range(study.pick(1, 3 if count > 1000 else 10, 10)):
             halves = np.array_split(np.random.default_rng(seed).permutation(count), 2)
             for known, new in (halves, halves[::-1]):
-                found = passes.fit(known, wish, seed).decide(new)
-                rated.append((new, found.outcome.log_odds, found.right))
-                spent.append(1 + found.outcome.draws.mean())
+                found = passes.fit(known, search, seed).predict(new)
+                rated.append((new, found.log_odds, found.answers == passes.labels[new]))
+                spent.append(found.passes.mean())
 
         def change(sample, rated=rated):
             """On a resample of the images, the same for the gate and for the baseline."""
@@ -85,7 +88,7 @@ def plain_cut(scores, wrong, limit):
     return cut
 
 
-def repeated_gates(passes, labels, wish):
+def repeated_gates(passes, labels, search):
     """The test set is the population, and each gate's labels are drawn from it anew.
 
     A fitted score serves ten draws of certifying images, since the guarantee holds for any score.
@@ -94,8 +97,8 @@ def repeated_gates(passes, labels, wish):
     for repeat in range(REPEATS):
         known = np.random.default_rng([labels, repeat]).choice(everything, labels)
         if gate is None or repeat % 10 == 0 or gate.fitted is None:
-            gate = passes.fit(known, wish, repeat)
-            population, certifying = gate.decide(everything).judged, gate.certifying
+            gate = passes.fit(known, search, repeat)
+            population, certifying = gate.scored(everything), gate.certifying
         else:
             certifying = known[: len(gate.certifying)]
         yield known, gate, population[certifying], population
@@ -107,10 +110,10 @@ def promises(name, limit, sizes):
     rows = []
     for labels in sizes:
         plain = {}
-        for title, wish in WISHES.items():
+        for title, search in SEARCHES.items():
             shares, false = [], 0
             for repeat, (known, gate, tested, new) in enumerate(
-                repeated_gates(passes, labels, wish)
+                repeated_gates(passes, labels, search)
             ):
                 accepted = gate.accepts(tested, new, limit)
                 shares.append(accepted.mean())
@@ -137,7 +140,7 @@ def choosing_a_limit(name, sizes):
     for labels in sizes:
         seen, broken = np.zeros((2, REPEATS, len(LIMITS)))
         for repeat, (_, gate, tested, new) in enumerate(
-            repeated_gates(passes, labels, WISHES["best"])
+            repeated_gates(passes, labels, SEARCHES["best"])
         ):
             for at, limit in enumerate(LIMITS):
                 cut = certify(gate.fitted, tested, Promise(limit, 0.95))
@@ -182,15 +185,23 @@ def candidate_sets(name, level=0.98):
     found = []
     for seed in range(study.pick(0, 10, 30)):
         known, new = np.array_split(np.random.default_rng(seed).permutation(len(passes.labels)), 2)
-        gate = passes.fit(known, WISHES["best"], seed)
-        tested, fresh = gate.decide(gate.certifying), gate.decide(new)
-        classes = fresh.evidence.rivals.classes
-        sets = fit_sets(level, tested.log_p_of_label, tested.repeated, True)
-        ours = sets.members(classes, fresh.belief.log_p, fresh.outcome.answers)
+        gate = passes.fit(known, SEARCHES["best"], seed)
+        tested, fresh = (passes.evidence(rows, gate.views) for rows in (gate.certifying, new))
+        labelled = LabelledEvidence(tested, passes.labels[gate.certifying], 10)
+        of_label = log_p_of_label(gate.policy, labelled, gate.policy(tested))
+        sets = fit_sets(level, of_label, np.zeros(len(tested), bool), True)
+        found_new, classes, labels = (
+            gate.policy(fresh),
+            fresh.shortlists.classes,
+            passes.labels[new],
+        )
+        ours = sets.members(
+            classes, gate.policy.posterior(fresh, found_new).log_p, found_new.answers
+        )
         mapie = SplitConformalClassifier(PlainModel(), level, prefit=True)
         mapie.conformalize(known[:, None], passes.labels[known])
         theirs = mapie.predict_set(new[:, None])[1][..., 0]
-        holds = ours[classes == fresh.labels[:, None]], theirs[np.arange(len(new)), fresh.labels]
+        holds = ours[classes == labels[:, None]], theirs[np.arange(len(new)), labels]
         found.append([*np.mean(holds, 1), ours.sum(1).mean(), theirs.sum(1).mean()])
     if found:
         header = ["coverage", "MAPIE's", "size", "MAPIE's"]

@@ -21,12 +21,12 @@ def compare(title, model):
         labels = np.where(wrong, others, true)
         found = shaken.suspects(model, (images, labels), dtype="fp32").to_pandas()
         ours = found.suspicion.to_numpy()[np.argsort(found.image.astype(int))]
-        rivals = [-chances[np.arange(len(labels)), labels]] + [
+        shortlists = [-chances[np.arange(len(labels)), labels]] + [
             -get_label_quality_scores(labels, chances, method=method)
             for method in ("self_confidence", "normalized_margin", "confidence_weighted_entropy")
         ]
-        areas = [average_precision_score(wrong, scores) for scores in (*rivals, ours)]
-        best = rivals[np.argmax(areas[:-1])]
+        areas = [average_precision_score(wrong, scores) for scores in (*shortlists, ours)]
+        best = shortlists[np.argmax(areas[:-1])]
 
         def gain(some, ours=ours, best=best):
             pair = (average_precision_score(wrong[some], each[some]) for each in (ours, best))

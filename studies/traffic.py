@@ -13,17 +13,14 @@ from pytorch_ood.detector import KNN, Mahalanobis
 import shaken
 from shaken._engine.engine import Cell
 from shaken._engine.task import Reducer
-from shaken._gate.acceptance import Handling
 from shaken._gate.drift import Reference
-from shaken._gate.model_runner import RunningGate
+from shaken._gate.passes.model_runner import ModelRunner
 from shaken._noise.pixels import Pixels
 from shaken._noise.settings import Setting
 from shaken._review.standing import standing
-from shaken._run.options import DataOptions, RunOptions
-from shaken._run.workspace import Options, Workspace
+from shaken._run.runner import Runner
 
 study = start(__file__, __doc__)
-UNLABELLED = Options(DataOptions("none"), RunOptions(), {})
 KNOWN, FRESH, FOREIGN = study.pick((150, 40, 20), (2500, 1500, 500), (5000, 5000, 2000))
 
 
@@ -46,20 +43,21 @@ class Features(Reducer):
 
     settings = (Setting(Pixels(), 0.03),)
 
-    def __call__(self, engine, block, state):
+    def __call__(self, engine, block, saved):
         clean, shaken = (
             engine.inspect(block, cell, ["features"])["features"].cpu()
             for cell in (Cell(), Cell(self.settings[0]))
         )
-        state["features"] = clean.numpy()
-        state["turn"] = (1.0001 - torch.cosine_similarity(clean, shaken)).log().numpy()
+        saved["features"] = clean.numpy()
+        saved["turn"] = (1.0001 - torch.cosine_similarity(clean, shaken)).log().numpy()
         yield 1.0
+
+    def read(self, saved):
+        return torch.from_numpy(saved["features"]), saved["turn"]
 
 
 def features(gate, images):
-    with Workspace(gate.running.engine, images, UNLABELLED) as work:
-        state = work.run("", Features())
-    return torch.from_numpy(state["features"]), state["turn"]
+    return Runner(gate._runner.engine).run("", gate._runner.open(images), Features()).found
 
 
 def screens(title, model, images, labels, foreign, limit=0.05):
@@ -153,15 +151,19 @@ def time_of_the_screen():
         ("ResNet-18", study.pretrained(RESNET18), "imagenet-500", study.pick(60, 128, 128)),
     ):
         images, labels = study.pictures(source, count)
-        ours = shaken.calibrate(model, (images, labels), max_error=0.2, score="max-softmax").running
-        table = ours.stored.table
-        table = table.select([name for name in table.column_names if not name.startswith("sign/")])
-        plain = replace(ours.stored, table=table), ours.engine, replace(ours.decide, screen=None)
+        ours = shaken.calibrate(model, (images, labels), max_error=0.2, score="max-softmax")
+        stored, runner = ours._contents, ours._runner
+        names = [name for name in stored.table.column_names if not name.startswith("sign/")]
+        reducer = replace(runner.reducer, policy=replace(ours._policy, screen=None))
+        plain = shaken.Gate(
+            replace(stored, table=stored.table.select(names)),
+            ModelRunner(runner.engine, reducer, runner.record),
+        )
         seconds = np.zeros((study.pick(1, 7, 7), 2))
         for trial in seconds:
-            for at, gate in enumerate((RunningGate(*plain), ours)):
+            for at, gate in enumerate((plain, ours)):
                 started = time.perf_counter()
-                gate(images, Handling())
+                gate(images)
                 trial[at] = time.perf_counter() - started
         rows.append([title, *np.median(seconds, 0), np.median(seconds[:, 1] / seconds[:, 0])])
     study.table("A one-pass gate's time", ["model", "no screen, s", "screen, s", "ratio"], rows)
@@ -180,8 +182,7 @@ def drift(title, model):
     }
 
     def watched(some):
-        with Workspace(gate.running.engine, some, UNLABELLED) as work:
-            seen = gate.running.decide_all(work, Handling())
+        seen, _ = gate._runner.predict(gate._runner.open(some))
         return np.column_stack([seen.signs, seen.log_odds]), seen.answers
 
     def stream(random, *parts):

@@ -8,8 +8,10 @@ import pytest
 from scipy.special import expit
 
 import shaken
-from shaken._gate.certify import Judged, Promise, certify
-from shaken._gate.split import Needs, split
+from shaken._gate.certificate.certify import CalibrationSet, certify
+from shaken._gate.certificate.promise import Promise
+from shaken._gate.fitting.search import Search
+from shaken._gate.fitting.split import split
 from shaken._multilabel.independence import independent_pictures
 from shaken._multilabel.tuning import Goal, tune
 
@@ -17,8 +19,9 @@ POPULATION = np.random.default_rng(0).normal(3, 2.2, 50_000)
 
 
 def certified_cut(log_odds, wrong, hashes, groups, seed, fits):
-    parts, labels = split(hashes, groups, Needs(fits, False), seed), np.zeros(len(hashes), int)
-    every = Judged(log_odds, wrong, labels)
+    search = Search(score="free-fusion" if fits else "max-softmax")
+    parts, labels = split(hashes, groups, search, seed), np.zeros(len(hashes), int)
+    every = CalibrationSet(log_odds, wrong, labels)
     fresh = replace(every[parts.certifying], repeated=parts.repeated)
     return certify(every[parts.fitting] if fits else None, fresh, Promise(0.04, 0.95))
 

@@ -10,13 +10,13 @@ from shaken._audit.result import Audit, open_audit
 from shaken._errors import ShakenError, require_choice, warn
 from shaken._gate.acceptance import ON_DRIFT
 from shaken._gate.gate import Gate
-from shaken._gate.records import GateManifest
+from shaken._gate.stored import read_gate
 from shaken._multilabel.threshold import Thresholds, open_thresholds
 from shaken._page.html import to_html
 from shaken._page.page import Page
 from shaken._page.result import Stored
 from shaken._run.options import RunOptions
-from shaken._store.contents import REPORT, read_contents
+from shaken._store.contents import REPORT
 from shaken._store.files import Json, Location
 from shaken._store.manifest import finished_kind
 from shaken._store.output import REPORT_MARK, require_replaceable, write_report
@@ -54,12 +54,10 @@ def load(
             model_options.setdefault("weights", path)
         return Trained(path if model is None else model, path, **model_options)
     if kind == "gate":
-        from shaken._gate.open_model import start_gate
+        from shaken._gate.passes.open_model import open_model
 
-        stored, run = read_contents(path, GateManifest), RunOptions(batch_size, device)
-        gate = Gate(stored, start_gate(stored, model, noise, model_options, run))
-        gate.on_drift = on_drift
-        return gate
+        stored, run = read_gate(path), RunOptions(batch_size, device)
+        return Gate(stored, open_model(stored, model, noise, model_options, run), on_drift)
     return _read(path)
 
 
@@ -68,7 +66,7 @@ def _read(folder: Path) -> Reportable:
     if kind == "audit":
         return open_audit(folder)
     if kind == "gate":
-        return Gate(read_contents(folder, GateManifest))
+        return Gate(read_gate(folder))
     if kind == "thresholds":
         return open_thresholds(folder)
     raise ShakenError(f"{folder} is of kind {kind!r}. Name an audit, a gate or thresholds.")

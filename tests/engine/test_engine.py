@@ -21,7 +21,7 @@ from shaken._models.probe import probe, readable_sample
 from shaken._noise.keys import SAMPLER, pixel_normal, view_uniform, weight_normal
 from shaken._noise.settings import NOISES, Setting, aim
 from shaken._run.options import RunOptions
-from shaken._run.workspace import start_engine
+from shaken._run.runner import start_engine
 from shaken._store.run_records import FastPath
 
 ALL_NOISES = ["weights:0.05", "weights-relative:0.3", "pixels:0.3", "views:0.4"]

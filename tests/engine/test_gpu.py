@@ -44,7 +44,7 @@ def test_every_noise_gives_the_cpus_logits_and_not_those_of_tf32(name):
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
 def test_views_of_photographs_are_pillows_but_for_rounding(interpolation):
     random = np.random.default_rng(0)
-    steps = Preprocess((224, 224), interpolation=interpolation, quick=True)
+    steps = Preprocess((224, 224), interpolation=interpolation, batched_views=True)
     sides = random.integers((100, 500), (500, 700), (70, 2))  # wide, so Pillow goes across first
     pictures = [random.integers(256, size=(*each, 3), dtype=np.uint8) for each in sides]
     windows = [Window(*random.uniform(0, 0.4, 2), 0.9, 1, at % 2 == 1) for at in range(70)]

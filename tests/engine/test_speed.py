@@ -74,7 +74,7 @@ def test_a_batch_of_views_is_what_pillow_cuts(seed, interpolation, size, channel
     pictures = [random.integers(256, size=(*each, channels), dtype=np.uint8) for each in sides]
     starts, ends = random.uniform(-0.05, 0.45, (5, 2)), random.uniform(0.5, 1.05, (5, 2))
     windows = [Window(*starts[at], *ends[at], at % 2 == 1) for at in range(4)] + [Window()]
-    steps = Preprocess(size=size, interpolation=interpolation, quick=True)
+    steps = Preprocess(size=size, interpolation=interpolation, batched_views=True)
 
     def across_then_down(picture, window):
         across, down = window._replace(top=0, bottom=1), window._replace(left=0, right=1)
@@ -140,8 +140,8 @@ def test_a_large_jpeg_is_decoded_small_and_once_but_whole_for_scores(decoded_siz
 def test_a_jpeg_that_is_decoded_small_shows_the_same(sides):
     images = open_images([photograph(*sides)])
     whole, small = (
-        read_block(images, [0], Preprocess((32, 32), quick=quick), views=False, strict=True)
-        for quick in (False, True)
+        read_block(images, [0], Preprocess((32, 32), drafts=drafts), views=False, strict=True)
+        for drafts in (False, True)
     )
     assert (whole.pixels - small.pixels).abs().mean() < 1 / 255
 

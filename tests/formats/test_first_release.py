@@ -121,7 +121,7 @@ def test_released_work_resumes_without_repeating_its_first_block(model, job):
 
 
 def test_a_released_gate_says_once_that_it_knows_its_model_less_well(model):
-    with pytest.warns(shaken.ShakenWarning, match="format 1") as said:
+    with pytest.warns(shaken.ShakenWarning, match="no record of how its model answered") as said:
         gate = shaken.load("gate-free", model=model)
         gate(NEW[0][:3]), gate(NEW[0][3:6])
     assert len(said) == 1

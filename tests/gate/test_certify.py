@@ -11,8 +11,9 @@ from scipy.special import expit
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
-from shaken._gate.certify import Judged, Promise, certify
-from shaken._gate.evidence import sight
+from shaken._gate.certificate.certify import CalibrationSet, certify
+from shaken._gate.certificate.promise import Promise
+from shaken._gate.policy.evidence import answer_statistics
 from shaken._stats.bounds import binomial_p, upper_bound
 from shaken._stats.logistic import fit_logistic
 from shaken._stats.ranking import augrc, aurc, auroc, reliability
@@ -20,7 +21,9 @@ from shaken._stats.ranking import augrc, aurc, auroc, reliability
 
 def population(count, random):
     odds = random.normal(3, 2.2, count)
-    return Judged(odds, random.random(count) > expit(odds), (random.random(count) < 0.1) * 1)
+    return CalibrationSet(
+        odds, random.random(count) > expit(odds), (random.random(count) < 0.1) * 1
+    )
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.booleans()), min_size=1, max_size=5))
@@ -60,7 +63,7 @@ def test_bounds_and_the_logistic_fit_match_their_references():
 
 def test_the_free_scores_follow_their_definitions():
     logits = np.array([[2.0, 0.0, -1.0, 3.0]])
-    seen, centred = sight(logits, None, False)[0], logits[0] - 1
+    seen, centred = answer_statistics(logits, None, False)[0], logits[0] - 1
     assert expit(seen["log_odds"]) == pytest.approx(np.exp(3) / np.exp(logits).sum())
     assert seen["normed_logit"][2] == pytest.approx(2 / np.sum(np.abs(centred) ** 3) ** (1 / 3))
 

@@ -11,9 +11,10 @@ from PIL import Image
 from torch import nn
 
 import shaken
-from shaken._gate.evidence import Evidence, sight
-from shaken._gate.scores import SCORES
-from shaken._gate.split import Needs, split
+from shaken._gate.fitting.search import Search
+from shaken._gate.fitting.split import split
+from shaken._gate.policy.evidence import Evidence, answer_statistics
+from shaken._gate.policy.scores import SCORES
 
 SHAKING = {"max_error": 0.04, "score": "fusion:views:0.3", "progress": False}
 
@@ -158,7 +159,7 @@ def test_duplicates_and_related_shots_do_not_pass_for_evidence(net, few):
     found = shaken.calibrate(net, copies, **options).to_dict()
     assert found["duplicates"] == 19 * 60 and not found["certified"]
     groups = np.arange(600) % 50
-    parts = split(np.arange(600), groups, Needs(True, False), 0)
+    parts = split(np.arange(600), groups, Search(passes=1, fit_share=0.4), 0)
     evidence = parts.certifying[~parts.repeated]
     assert not set(groups[parts.fitting]) & set(groups[evidence])
     assert len(evidence) == len(set(groups[evidence])) == 30
@@ -176,7 +177,7 @@ def test_groups_come_from_folders_names_or_a_column(net, few, tmp_path, how):
 def test_certifying_images_play_no_part_in_the_score(net, known, gate):
     fresh = (gate.to_pandas().part == "certifying").to_numpy()
     spoilt = shaken.calibrate(net, (known[0], (known[1] + fresh) % 10), **SHAKING)
-    assert spoilt.record.procedure == gate.record.procedure
+    assert spoilt._record.procedure == gate._record.procedure
     assert not spoilt.certified
 
 
@@ -201,9 +202,9 @@ def test_shaking_is_taken_only_where_it_earns_its_cost():
 
 
 def test_agreement_on_another_class_is_no_confidence(net, known):
-    clean = sight(np.array([[3.0, 0, 0]] * 2), None, False)
-    shaken_once = sight(np.array([[3.0, 0, 0], [0, 9, 0]]), np.zeros(2, int), False)
-    evidence = Evidence(clean, shaken_once[:, None].repeat(5, 1))
+    clean = answer_statistics(np.array([[3.0, 0, 0]] * 2), None, False)
+    shaken_once = answer_statistics(np.array([[3.0, 0, 0], [0, 9, 0]]), np.zeros(2, int), False)
+    evidence = Evidence(np.arange(2), clean, shaken_once[:, None].repeat(5, 1))
     loyal, collapsed = SCORES["entropy"].features(evidence, 2)["agreement"]
     assert loyal == 0 and collapsed < -np.log(5)
 

@@ -16,7 +16,7 @@ from sklearn.metrics import roc_auc_score
 
 import shaken
 from shaken._gate.drift import Reference
-from shaken._gate.screen import Sample, fit_screen
+from shaken._gate.policy.screen import ScreenSample, fit_screen
 
 NEW = shapes(600, 2)
 SPOILT = {
@@ -70,7 +70,7 @@ def test_a_layers_strangeness_ranks_as_the_mahalanobis_distance_does():
     known, new = random.normal(size=(3000, 6)) @ mixing, 1.5 * random.normal(size=(300, 6))
     traits = np.hstack([random.normal(size=(3000, 4)), known])
     everything = np.ones(3000, bool)
-    sample = Sample(traits, [4, 6], np.arange(3000), everything, ~everything)
+    sample = ScreenSample(traits, [4, 6], np.arange(3000), everything, ~everything)
     screen, held_out = fit_screen(["layer"], sample, few=False)
     ours = screen(np.hstack([np.zeros((300, 4)), new])).signs[:, -1]
     assert stats.spearmanr(ours, EmpiricalCovariance().fit(known).mahalanobis(new))[0] > 0.99

@@ -16,11 +16,12 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 
 import shaken
-from shaken._gate.certify import Judged, Promise, certify
-from shaken._gate.conformal import fit_sets
-from shaken._gate.evidence import Rivals, glance, shortlist_of
-from shaken._gate.neighbours import KINDS, Neighbours
-from shaken._gate.view_pooling import fit_pooling
+from shaken._gate.certificate.certify import CalibrationSet, certify
+from shaken._gate.certificate.conformal import fit_sets
+from shaken._gate.certificate.promise import Promise
+from shaken._gate.policy.evidence import Shortlists, shortlist_of, shortlist_statistics
+from shaken._gate.policy.neighbours import KINDS, Neighbours
+from shaken._gate.policy.view_pooling import fit_pooling
 from shaken._noise.fixed_views import FIXED_VIEWS
 
 PINNED = ROOT / "tests/stored/format-1/pinned"
@@ -74,7 +75,7 @@ def test_a_stored_gate_keeps_its_views_neighbours_and_sets(model, best):
     alone = [again(image)[0] for image in NEW[0][:60]]
     assert [each.p_correct for each in alone] == pytest.approx(together.p_correct, abs=1e-4)
     assert [each.candidates for each in alone] == together.candidates
-    assert [each.label for each in alone] == together.label and len(alone[0]) == 6
+    assert [each.label for each in alone] == together.label
 
 
 def marks(count, seed, places):
@@ -152,8 +153,8 @@ def test_pooling_finds_the_offsets_that_logistic_regression_does():
     labels = (true + random.gumbel(size=true.shape)).argmax(1)
     logits = true + np.array([1.0, 0, -0.5])
     classes = shortlist_of(logits, 3)
-    rivals = Rivals(classes, glance(logits, classes)[:, None])
-    ours = np.exp(fit_pooling(rivals, labels, 3)(rivals, best=True).log_p)
+    shortlists = Shortlists(classes, shortlist_statistics(logits, classes)[:, None])
+    ours = np.exp(fit_pooling(shortlists, labels, 3)(shortlists, best=True).log_p)
     for expected in (
         softmax(true, 1),
         LogisticRegression().fit(logits, labels).predict_proba(logits),
@@ -185,7 +186,7 @@ def test_few_labels_all_certify_and_match_the_plain_test(model):
 
 def population(count, random):
     log_odds = random.normal(3, 2.2, count)
-    return Judged(log_odds, random.random(count) > expit(log_odds), np.zeros(count, int))
+    return CalibrationSet(log_odds, random.random(count) > expit(log_odds), np.zeros(count, int))
 
 
 @pytest.mark.parametrize(("labels", "split"), [(200, False), (1000, False), (2000, True)])
@@ -227,12 +228,12 @@ def test_recalibrate_gives_what_calibrate_would_without_the_model(cli, model, be
 def test_recalibrate_takes_a_gate_from_format_1(model):
     shutil.copytree(PINNED / "gate-early-stopping", "old")
     old = shaken.load("old", model=model)
-    assert shaken.recalibrate("old").record.cut == old.record.cut
+    assert shaken.recalibrate("old")._record.cut == old._record.cut
     shaken.recalibrate("old", out="strict", max_error=0.04)
     found = shaken.triage("strict", NEW, model=model)
     assert 0.5 < found.to_dict()["coverage"] < old.coverage and found.to_dict()["error"] < 0.04
     assert np.array_equal(found.p_correct, old(NEW[0]).p_correct)
-    with pytest.raises(shaken.ShakenError, match="format 1"):
+    with pytest.raises(shaken.ShakenError, match="kept no probabilities"):
         shaken.recalibrate("old", sets=0.9)
 
 
@@ -260,7 +261,7 @@ def test_sets_hold_the_label_as_often_as_asked_and_equal_mapies():
 def test_triage_appends_the_candidates(best):
     found = shaken.triage(best, NEW, out="out.csv")
     rows = read_rows("out.csv")
-    assert list(rows[0]) == [*shaken.Decision._fields, "candidates"]
+    assert list(rows[0]) == [*shaken.Decision._fields[:6], "candidates"]
     listed = [row["candidates"].split("|") for row in rows]
     assert listed == found.candidates and [own[0] for own in listed] == found.label
     holds = np.mean([label in own for label, own in zip(NEW[1], listed, strict=True)])

@@ -9,15 +9,19 @@ from shaken._audit.criteria import against_baseline
 from shaken._audit.page.findings import cautions
 from shaken._audit.pairing import Run
 from shaken._audit.pictures import audit_pictures
-from shaken._audit.records import AuditManifest, votes_table
-from shaken._audit.request import Request, plan_audit, sample_like
-from shaken._audit.result import Audit, Measured, open_audit
+from shaken._audit.records import AuditManifest, AuditRecord, votes_table
+from shaken._audit.request import Request, described, plan_engine, plan_settings, sample_like
+from shaken._audit.result import Audit, Measured, open_audit, refuse_to_shrink
+from shaken._data.images import name_unreadable
+from shaken._data.open import describe_data
 from shaken._errors import Numbers, warn
 from shaken._models.classifier import ModelOptions
 from shaken._noise.keys import SAMPLER
 from shaken._noise.settings import Noises
+from shaken._run.inputs import open_inputs
 from shaken._run.options import DataOptions, RunOptions
-from shaken._run.workspace import Options, Workspace
+from shaken._run.output import output_folder, sampler_for
+from shaken._run.runner import running, start_engine
 from shaken._store.contents import Contents
 from shaken._store.files import Location
 
@@ -65,19 +69,50 @@ def audit(
     """
     earlier = (None if run is None else open_audit(run) for run in (like, baseline))
     request = Request.of(noise, sigma, draws, layers, fail_if, within, *earlier)
-    sample = DataOptions(labels, split, limit, seed or 0, strict)
+    run = RunOptions(batch_size, device, dtype, ray, strict, progress)
+    sample, sampler = DataOptions(labels, split, limit, seed or 0), SAMPLER
     if request.like is not None:
         sample = sample_like(request.like, data, sample, seed)
-    options = Options(sample, RunOptions(batch_size, device, dtype, ray, progress), model_options)
-    sampler = SAMPLER if request.like is None else request.like._contents.manifest.identity.sampler
+        sampler = request.like._contents.manifest.identity.sampler
+    sampler = sampler_for(out, AuditManifest, sampler)
+    images = sample.open(data)
+    criteria = request.criteria(images)
+    inputs = open_inputs(model, images, model_options, sampler, progress).without_classless()
+    identity, images = inputs.identity(sample.seed), inputs.images
+    if request.stops_early:  # its work lies in another order
+        identity = replace(identity, data=f"{identity.data} in stages")
 
-    with Workspace(model, data, options, out, AuditManifest, sampler) as work:
-        settings, enough, begun = plan_audit(work, request)
-        work.begin(begun)
-        counted = count_votes(work, settings, request.draws, enough)
-        record = replace(begun.record, unreadable=work.name_unreadable(), taken=counted.taken)
+    with output_folder(out, AuditManifest, identity) as folder:
+        before = None if folder.earlier is None else folder.earlier.record
+        exact = start_engine(inputs.probed, sample.seed, run)
+        settings, ladders = plan_settings(exact, images, request, before, progress)
+        engine, precision = plan_engine(exact, images, request, settings, dtype, before)
+        record = AuditRecord(
+            model=inputs.probed.name,
+            data=describe_data(data),
+            split=sample.split,
+            limit=sample.limit and int(sample.limit),
+            seed=identity.seed,
+            draws=request.draws,
+            layers=request.layers,
+            ladders=ladders,
+            precision=precision,
+            classes=list(inputs.classes.ids),
+            criteria=criteria,
+            settings=[described(engine, setting) for setting in settings],
+            fast_paths=engine.fast_paths(settings),
+            within=request.within,
+        )
+        if folder.earlier is not None and folder.earlier.finished:
+            refuse_to_shrink(folder.earlier.record, record, str(folder.path))
+        folder.begin(AuditManifest(identity=identity, record=record))
+        with running(engine, run, folder.blocks) as runner:
+            stopping = request.stopping_rule(before)
+            counted = count_votes(runner, exact, inputs, settings, request.draws, stopping)
+        unreadable = name_unreadable(images, counted.unreadable)
         manifest = AuditManifest(
-            identity=work.with_pixels(begun.identity, counted.hashes), record=record
+            identity=folder.with_pixels(identity, counted.hashes),
+            record=replace(record, unreadable=unreadable, taken=counted.taken),
         )
         if request.baseline is not None:
             manifest = against_baseline(request.baseline.run, Run(manifest, counted.votes))
@@ -85,6 +120,6 @@ def audit(
         for caution in cautions(measured.summary):
             warn(caution)
         table = votes_table(manifest.record, counted.votes, measured.images)
-        pictures = audit_pictures(work, counted, measured, settings)
+        pictures = audit_pictures(runner, images, counted, measured, settings)
         noises = [setting.noise for setting in settings]
-        return Audit(Contents(manifest, table, pictures), measured, noises)._written_to(work.out)
+        return Audit(Contents(manifest, table, pictures), measured, noises)._written_to(folder.path)

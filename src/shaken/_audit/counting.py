@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -17,7 +17,10 @@ from shaken._errors import ShakenError, warn
 from shaken._models.devices import on_device
 from shaken._models.outputs import Reading
 from shaken._noise.settings import Setting
-from shaken._run.workspace import Workspace
+from shaken._run.diagnosis import warn_of_a_misfit
+from shaken._run.inputs import Inputs
+from shaken._run.reduced import Reduced
+from shaken._run.runner import Runner
 from shaken._stats import Array
 from shaken._stats.estimate import Estimate
 from shaken._stats.votes import INVALID
@@ -41,7 +44,15 @@ def _counted(logits: torch.Tensor, classes: torch.Tensor | None, reading: Readin
 
 
 @dataclass(frozen=True)
-class CountVotes(Reducer):
+class Tally:
+    clean: Array  # each image's answer
+    confidence: Array
+    votes: list[Array]  # for each setting, (images, draws)
+    certainty: list[Array]
+
+
+@dataclass(frozen=True)
+class CountVotes(Reducer[Tally]):
     settings: Sequence[Setting]
     draws: int
     labels: Array | None  # without them, the clean answer stands in
@@ -49,12 +60,12 @@ class CountVotes(Reducer):
     def bytes_an_image(self, classes: int) -> int:
         return 8 * len(self.settings) * self.draws
 
-    def __call__(self, engine: Engine, block: Block, state: Arrays) -> Iterator[float]:
+    def __call__(self, engine: Engine, block: Block, saved: Arrays) -> Iterator[float]:
         cells = [Cell()]
         for setting in self.settings:
             cells += [Cell(setting, draw) for draw in range(setting.passes(self.draws))]
-        missing = [cell for cell in cells if f"{cell.name}/vote" not in state]
-        known = state.get(f"{CLEAN}/vote") if self.labels is None else self.labels[block.rows]
+        missing = [cell for cell in cells if f"{cell.name}/vote" not in saved]
+        known = saved.get(f"{CLEAN}/vote") if self.labels is None else self.labels[block.rows]
         classes = None if known is None else on_device(torch.tensor(known).long(), engine.device)
         patience = (
             _SECONDS_BETWEEN_COPIES_ON_CPU if block.pixels.is_cpu else _SECONDS_BETWEEN_COPIES
@@ -69,14 +80,27 @@ class CountVotes(Reducer):
             if done == len(cells) or time.monotonic() - copied >= patience:
                 found = torch.stack(list(waiting.values())).cpu().numpy()
                 for name, (votes, probabilities) in zip(waiting, found, strict=True):
-                    state[f"{name}/probability"] = probabilities.copy()
-                    state[f"{name}/vote"] = votes.astype(np.int32)
+                    saved[f"{name}/probability"] = probabilities.copy()
+                    saved[f"{name}/vote"] = votes.astype(np.int32)
                 waiting, copied = {}, time.monotonic()
                 yield done / len(cells)
 
+    def read(self, saved: Arrays) -> Tally:
+        def by_draw(setting: Setting, what: str) -> Array:
+            # One pass of a harm without randomness fills all draws.
+            cells = [Cell(setting, draw % setting.passes(self.draws)) for draw in range(self.draws)]
+            return np.stack([saved[f"{cell.name}/{what}"] for cell in cells], 1)
+
+        return Tally(
+            saved[f"{CLEAN}/vote"],
+            saved[f"{CLEAN}/probability"],
+            [by_draw(setting, "vote") for setting in self.settings],
+            [by_draw(each, "probability").mean(1, dtype=np.float64) for each in self.settings],
+        )
+
 
 @dataclass(frozen=True)
-class Enough:
+class StoppingRule:
     """An audit that stops: once its accuracies are known `within` this, but not before `least`."""
 
     within: float | None
@@ -88,85 +112,67 @@ class Counted:
     rows: Rows  # of the images that have votes
     hashes: Array  # of those that any rerun has too
     votes: Votes
-    taken: int | None
+    unreadable: dict[int, str]
+    taken: int | None = None
 
 
 def count_votes(
-    work: Workspace, settings: Sequence[Setting], draws: int, enough: Enough | None
+    runner: Runner,
+    exact: Engine,
+    inputs: Inputs,
+    settings: Sequence[Setting],
+    draws: int,
+    stopping: StoppingRule | None,
 ) -> Counted:
+    images, targets = inputs.images, inputs.targets
     each = 1 + sum(setting.passes(draws) for setting in settings if setting.sigma > 0)
-    if enough is None:
-        work.announce(len(work.images) * each, settings)
-        state = work.run("Shaking", CountVotes(settings, draws, work.targets))
-        rows, hashes, votes = _votes(work, state, settings, draws)
-        return Counted(rows, hashes, votes, None)
-    most = max(enough.least, 0 if enough.within is None else round(1.2 / enough.within**2))
-    work.announce(min(len(work.images), most) * each, settings, at_most=True)
-    states, taken = list[Arrays](), 0
-    for rows in stages(len(work.images), work.options.data.seed):
-        labels = None if work.targets is None else work.targets[rows]
+    if stopping is None:
+        runner.announce(images, len(images) * each, settings)
+        reduced = runner.run("Shaking", images, CountVotes(settings, draws, targets))
+        return _counted_votes(exact, inputs, reduced)
+    most = max(stopping.least, 0 if stopping.within is None else round(1.2 / stopping.within**2))
+    runner.announce(images, min(len(images), most) * each, settings, at_most=True)
+    parts, taken = list[Reduced[Tally]](), 0
+    for rows in stages(len(images), runner.engine.blueprint.seed):
+        reducer = CountVotes(settings, draws, None if targets is None else targets[rows])
         title = f"Shaking images {taken + 1:,} to {taken + len(rows):,}"
-        if state := work.run(title, CountVotes(settings, draws, labels), rows, f"from-{taken}"):
-            states.append(state | {"rows": rows[state["rows"]]})
-        taken += len(rows)
-        if states and taken >= enough.least:
-            accuracies = _accuracies(_joined(states), work.targets, settings, draws)
-            if enough.within is None or is_enough(accuracies, enough.within):
+        parts.append(runner.run(title, images, reducer, rows, f"from-{taken}"))
+        reduced, taken = Reduced.joined(parts), taken + len(rows)
+        if len(reduced) and taken >= stopping.least:
+            accuracies = _accuracies(reduced, targets, settings)
+            if stopping.within is None or is_enough(accuracies, stopping.within):
                 break
-    rows, _, votes = _votes(work, _joined(states), settings, draws)
-    return Counted(rows, states[0]["hashes"], votes, taken)
-
-
-def _joined(states: Sequence[Arrays]) -> Arrays:
-    order = np.argsort(np.concatenate([state["rows"] for state in states]))
-    shared = [name for name in states[0] if all(name in state for state in states)]
-    return {name: np.concatenate([state[name] for state in states])[order] for name in shared}
-
-
-def _by_draw(state: Arrays, setting: Setting, draws: int, what: str) -> Array:
-    """One pass of a harm without randomness fills all draws."""
-    cells = [Cell(setting, draw % setting.passes(draws)) for draw in range(draws)]
-    return np.stack([state[f"{cell.name}/{what}"] for cell in cells], 1)
+    first = next(filter(len, parts))
+    return replace(_counted_votes(exact, inputs, reduced), hashes=first.hashes, taken=taken)
 
 
 def _accuracies(
-    state: Arrays, targets: Array | None, settings: Sequence[Setting], draws: int
+    reduced: Reduced[Tally], targets: Array | None, settings: Sequence[Setting]
 ) -> list[Estimate]:
     """Without labels, the shares of clean answers that stay."""
-    clean = state[f"{CLEAN}/vote"]
-    labels = clean if targets is None else targets[state["rows"]]
-    return [Estimate.fixed(clean == labels)] + [
-        share_of(_by_draw(state, each, draws, "vote") == labels[:, None], each.noise.is_random)
-        for each in settings
+    tally = reduced.found
+    labels = tally.clean if targets is None else targets[reduced.rows]
+    return [Estimate.fixed(tally.clean == labels)] + [
+        share_of(votes == labels[:, None], setting.noise.is_random)
+        for setting, votes in zip(settings, tally.votes, strict=True)
     ]
 
 
-def _votes(
-    work: Workspace, state: Arrays, settings: Sequence[Setting], draws: int
-) -> tuple[Rows, Array, Votes]:
-    broken = state[f"{CLEAN}/vote"] == INVALID
-    if broken.all():
+def _counted_votes(engine: Engine, inputs: Inputs, reduced: Reduced[Tally]) -> Counted:
+    invalid = reduced.found.clean == INVALID
+    if invalid.all():
         raise ShakenError(
             "The model gives NaN or infinity on every clean image. Pass --dtype fp32."
         )
-    state = work.drop(state, broken)
-    rows, clean = state["rows"], state[f"{CLEAN}/vote"]
-    work.warn_of_a_misfit(rows, clean)
-    copies = len(rows) - len(np.unique(state["hashes"]))
-    if copies > _FEW_COPIES * len(rows):
+    reduced = reduced.without_invalid(invalid)
+    read, tally = inputs.take(reduced.rows), reduced.found
+    warn_of_a_misfit(engine, read, tally.clean)
+    copies = len(reduced) - len(np.unique(reduced.hashes))
+    if copies > _FEW_COPIES * len(reduced):
         warn(
-            f"{copies:,} of the {len(rows):,} images are copies of others, and count as often as "
-            "they come. If they are accidental, the intervals are too narrow: remove them."
+            f"{copies:,} of the {len(reduced):,} images are copies of others, and count as often "
+            "as they come. If they are accidental, the intervals are too narrow: remove them."
         )
-    return (
-        rows,
-        state["hashes"],
-        Votes(
-            list(work.images.take(rows).ids),
-            None if work.targets is None else work.targets[rows],
-            clean,
-            state[f"{CLEAN}/probability"],
-            [_by_draw(state, setting, draws, "vote") for setting in settings],
-            [_by_draw(state, s, draws, "probability").mean(1, dtype=np.float64) for s in settings],
-        ),
-    )
+    ids = list(read.images.ids)
+    votes = Votes(ids, read.targets, tally.clean, tally.confidence, tally.votes, tally.certainty)
+    return Counted(reduced.rows, reduced.hashes, votes, reduced.unreadable)

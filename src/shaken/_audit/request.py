@@ -3,22 +3,24 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import msgspec
-
-from shaken._audit.counting import Enough
+from shaken._audit.counting import StoppingRule
 from shaken._audit.criteria import parse_criteria
-from shaken._audit.records import AuditedSetting, AuditManifest, AuditRecord
-from shaken._audit.result import Audit, refuse_to_shrink
+from shaken._audit.records import AuditedSetting, AuditRecord
+from shaken._audit.result import Audit
+from shaken._data.images import Images
 from shaken._data.open import describe_data
+from shaken._engine.choices import choose_precision
+from shaken._engine.engine import Engine
 from shaken._errors import Numbers, ShakenError, require_count, require_share, warn
 from shaken._models.probe import Probed
 from shaken._noise.draw import Reach
 from shaken._noise.kinds import Noise
 from shaken._noise.parts import share_shaken
 from shaken._noise.settings import Asked, Noises, Setting, check_layers, find_noise, parse_noises
-from shaken._run.options import MOST_DRAWS, DataOptions
+from shaken._run.options import DataOptions, require_room
 from shaken._run.sigma_ladders import choose_settings
-from shaken._run.workspace import Workspace, require_room
+from shaken._stats.votes import MOST_DRAWS
+from shaken._store.run_records import Ladders, Precision
 
 DRAWS = 10
 
@@ -67,6 +69,23 @@ class Request:
     def stops_early(self) -> bool:
         return self.within is not None or bool(self.like and self.like.record.taken)
 
+    def criteria(self, images: Images) -> list[str]:
+        labelled = images.labels is not None
+        if self.baseline is not None:
+            _require_pairing(images, self.draws, self.baseline)
+            labelled &= self.baseline.clean_accuracy is not None
+        return parse_criteria(self.fail_if, labelled, paired=self.baseline is not None)
+
+    def images_needed(self, available: int) -> int:
+        """At most."""
+        return available if self.within is None else min(available, round(1.2 / self.within**2))
+
+    def stopping_rule(self, earlier: AuditRecord | None) -> StoppingRule | None:
+        if not self.stops_early:
+            return None
+        runs = (earlier, None if self.like is None else self.like.record)
+        return StoppingRule(self.within, max((run.taken or 0 for run in runs if run), default=0))
+
 
 def _noises_like(like: Audit, asked: Asked | None, sigma: Numbers | None) -> Asked:
     """The other run's noises and σ, but for those given here."""
@@ -77,104 +96,85 @@ def _noises_like(like: Audit, asked: Asked | None, sigma: Numbers | None) -> Ask
     return {noise: own or tuple(theirs.get(noise.name, ())) or None for noise, own in asked.items()}
 
 
-def plan_audit(
-    work: Workspace, request: Request
-) -> tuple[list[Setting], Enough | None, AuditManifest]:
-    """Claim the folder, and settle the settings and the precision. Saved work keeps its own."""
-    labelled, baseline = work.images.labels is not None, request.baseline
-    if baseline is not None:
-        _require_pairing(work, request, baseline)
-        labelled &= baseline.clean_accuracy is not None
-    criteria = parse_criteria(request.fail_if, labelled, paired=baseline is not None)
-    work.leave_out_classless()
-    identity = work.identity()
-    if request.stops_early:  # its work lies in another order
-        identity = msgspec.structs.replace(identity, data=f"{identity.data} in stages")
-    earlier = work.claim(AuditManifest, identity)
+def plan_settings(
+    engine: Engine, images: Images, request: Request, earlier: AuditRecord | None, progress: bool
+) -> tuple[list[Setting], Ladders]:
+    """Saved work keeps its own ladders."""
 
     def rungs_to_use(noise: Noise, ladder: Sequence[float]) -> Sequence[float]:
         # One block bears more than the whole network does, and there are many blocks.
         return ladder[-2:] if request.layers == "each" and noise.takes_layers else ladder
 
-    asked = request.noises(work.probed) or _default_noises(work, request)
+    asked = request.noises(engine.probed) or _default_noises(engine.probed, request)
     if request.like is not None and request.noise is None:
-        asked = _possible(work, asked, request.layers)
-    stored = {} if earlier is None else earlier.record.ladders
+        asked = _possible(engine.probed, asked, request.layers)
+    stored = {} if earlier is None else earlier.ladders
     settings, ladders = choose_settings(
-        work, work.images, asked, request.layers, stored, rungs_to_use
+        engine, images, asked, request.layers, stored, rungs_to_use, progress
     )
-    needed = len(work.images) if request.within is None else round(1.2 / request.within**2)
-    require_room(min(len(work.images), needed), len(settings), request.draws)
-    precisions = (None if run is None else run.record.precision for run in (earlier, request.like))
-    precision = work.choose_precision(settings, *precisions)
+    require_room(request.images_needed(len(images)), len(settings), request.draws)
+    return settings, ladders
+
+
+def plan_engine(
+    exact: Engine,
+    images: Images,
+    request: Request,
+    settings: Sequence[Setting],
+    dtype: str,
+    earlier: AuditRecord | None,
+) -> tuple[Engine, Precision]:
+    """In the precision and the runtime that suit these settings."""
+    stored = None if earlier is None else earlier.precision
+    like = None if request.like is None else request.like.record.precision
+    engine, precision = choose_precision(exact, images, settings, dtype, stored, like)
     on_inputs = sum(s.passes(request.draws) for s in settings if s.sigma and s.reach == Reach())
     if on_inputs:
-        work.engine.expect(min(len(work.images), needed) * on_inputs)
-    chosen = work.options.data
-    record = AuditRecord(
-        model=work.probed.name,
-        data=work.data_name,
-        split=chosen.split,
-        limit=chosen.limit and int(chosen.limit),
-        seed=identity.seed,
-        draws=request.draws,
-        layers=request.layers,
-        ladders=ladders,
-        precision=precision,
-        classes=list(work.classes.ids),
-        criteria=criteria,
-        settings=[_described(work, setting) for setting in settings],
-        fast_paths=work.engine.fast_paths(settings),
-        within=request.within,
-    )
-    if earlier is not None and earlier.finished:
-        refuse_to_shrink(earlier.record, record, str(work.out))
-    taken = [run.record.taken or 0 for run in (earlier, request.like) if run is not None]
-    enough = Enough(request.within, max(taken, default=0)) if request.stops_early else None
-    return settings, enough, AuditManifest(identity=identity, record=record)
+        engine.expect(request.images_needed(len(images)) * on_inputs)
+    return engine, precision
 
 
-def _require_pairing(work: Workspace, request: Request, baseline: Audit) -> None:
-    if set(baseline.measured.votes.ids).isdisjoint(work.images.ids):
+def _require_pairing(images: Images, draws: int, baseline: Audit) -> None:
+    if set(baseline.measured.votes.ids).isdisjoint(images.ids):
         raise ShakenError(
             f"The baseline has none of these images; it ran on {baseline.record.data}. Pass that."
         )
-    if request.draws != baseline.record.draws:
+    if draws != baseline.record.draws:
         raise ShakenError(f"The baseline has {baseline.record.draws} draws. Leave out --draws.")
 
 
-def _possible(work: Workspace, inherited: Asked, layers: str | None) -> Asked:
+def _possible(probed: Probed, inherited: Asked, layers: str | None) -> Asked:
     """An export hides the weights and layers that its original was shaken in."""
     kept: Asked = {}
     for noise, sigmas in inherited.items():
         try:
-            noise.parts_reached(work.probed, layers)
+            noise.parts_reached(probed, layers)
             kept[noise] = sigmas
         except ShakenError:
             warn(f"{noise.name} can't shake this model, and is left out.")
     return kept or parse_noises("pixels:0", None)
 
 
-def _default_noises(work: Workspace, request: Request) -> Asked:
+def _default_noises(probed: Probed, request: Request) -> Asked:
     if request.layers is not None:
         return parse_noises("weights-relative", request.sigma)
-    if work.probed.has_weights:
+    if probed.has_weights:
         return parse_noises(["weights-relative", "pixels"], request.sigma)
     warn("The model has no weights to shake, so it gets pixels and views.")
     return parse_noises(["pixels", "views"], request.sigma)
 
 
-def _described(work: Workspace, setting: Setting) -> AuditedSetting:
+def described(engine: Engine, setting: Setting) -> AuditedSetting:
     parameters = setting.reach.parameters
     return AuditedSetting(
         noise=setting.noise.name,
         sigma=setting.sigma,
         layers=setting.reach.layers,
         key=setting.key,
-        response=work.response(setting),
+        response=engine.response(setting),
         random=setting.noise.is_random,
         meaning=setting.noise.meaning,
-        weights_shaken=share_shaken(work.probed, parameters) if parameters else None,
+        weights_shaken=share_shaken(engine.probed, parameters) if parameters else None,
     )
 
 

@@ -13,27 +13,28 @@ from scipy.special import expit
 from shaken._audit.label_errors import Doubts, fit_judge
 from shaken._audit.page.suspects import Suspect, suspects_page
 from shaken._audit.records import COLUMNS, LIKELY, BegunSuspects, Confusion, SuspectsSummary
-from shaken._data.images import Rows, sample_rows
+from shaken._data.images import Rows, name_unreadable, sample_rows
+from shaken._data.open import describe_data
+from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Cell
 from shaken._errors import ShakenError, warn
-from shaken._gate.evidence import Rivals, tamed
-from shaken._gate.reducers import (
-    HEAD_FEATURES,
-    Observe,
-    evidence_of,
-    settings_of,
-    shows_features,
-    views_for,
-)
-from shaken._gate.split import FEWEST_TO_FIT, MOST_FITTING_IMAGES
-from shaken._gate.view_selection import order_views, suitable_views
+from shaken._gate.fitting.split import FEWEST_TO_FIT, MOST_FITTING_IMAGES
+from shaken._gate.fitting.view_selection import order_views, suitable_views
+from shaken._gate.passes.engine_runtime import shows_features, views_for
+from shaken._gate.passes.reducers import Observe
+from shaken._gate.policy.evidence import Evidence, LabelledEvidence, tamed
 from shaken._models.classifier import ModelOptions
+from shaken._noise.keys import SAMPLER
 from shaken._page.page import Page
 from shaken._page.result import Result
+from shaken._run.diagnosis import warn_of_a_misfit
+from shaken._run.inputs import Inputs, open_inputs
 from shaken._run.options import DataOptions, RunOptions
-from shaken._run.workspace import Options, Workspace
+from shaken._run.output import output_table
+from shaken._run.reduced import Reduced
+from shaken._run.runner import Runner, running, start_engine
 from shaken._stats import Array
-from shaken._store.files import Arrays, Location
+from shaken._store.files import Location
 from shaken._store.identity import Preprocessing
 from shaken._store.output import REPORT_MARK, require_replaceable, write_report
 
@@ -99,91 +100,102 @@ def suspects(
         out: A CSV file. An interrupted run resumes.
         report: An HTML file with the most suspect pictures.
     """
-    run = RunOptions(batch_size, device, dtype, ray, progress)
-    sample = DataOptions(labels, split, limit, seed, strict, needs_labels=True)
-    options = Options(sample, run, model_options)
+    run = RunOptions(batch_size, device, dtype, ray, strict, progress)
     if report is not None:
         require_replaceable(Path(report), REPORT_MARK)
+    images = DataOptions(labels, split, limit, seed, needs_labels=True).open(data)
+    if images.labels is None:
+        raise ShakenError("There are no labels to doubt. Use class folders, or --labels FILE.")
+    inputs = open_inputs(model, images, model_options, SAMPLER, progress).without_classless()
+    exact = start_engine(inputs.probed, seed, run)
+    engine, _ = choose_precision(exact, inputs.images, [], dtype)
 
-    with Workspace(model, data, options, out) as work:
-        if work.images.labels is None:
-            raise ShakenError("There are no labels to doubt. Use class folders, or --labels FILE.")
-        work.leave_out_classless()
-        work.choose_precision([])
-        add = work.table(BegunSuspects(identity=work.identity()), COLUMNS)
-        views = _choose_views(work)
-        doubts, hashes = _doubts(work, list(views.values()))
-        found = _ranked(work, doubts, list(views), work.was_trained_on(hashes))
+    with (
+        output_table(out, BegunSuspects(identity=inputs.identity(seed)), COLUMNS) as (add, blocks),
+        running(engine, run, blocks) as runner,
+    ):
+        views = _choose_views(runner, inputs, seed)
+        doubts, hashes, unreadable = _doubts(runner, inputs, list(views.values()), seed)
+        warn_of_a_misfit(exact, inputs, doubts.suggested)
+        trained_on = inputs.was_trained_on(hashes)
+        name = describe_data(data)
+        found = _ranked(runner, inputs, name, doubts, list(views), unreadable, trained_on)
         add(found)
     if report is not None:
         write_report(Path(report), found.to_html())
     return found
 
 
-def _observer(work: Workspace, rows: Rows, cells: Sequence[Cell], features: bool) -> Observe:
-    assert work.targets is not None
-    return Observe(settings_of(cells), cells, _SHORTLIST, features, labels=work.targets[rows])
+def _observer(inputs: Inputs, rows: Rows, cells: Sequence[Cell], features: bool) -> Observe:
+    assert inputs.targets is not None
+    return Observe(cells, _SHORTLIST, features, labels=inputs.targets[rows])
 
 
-def _choose_views(work: Workspace) -> dict[str, Cell]:
+def _choose_views(runner: Runner, inputs: Inputs, seed: int) -> dict[str, Cell]:
     """As a gate does: by the labels where there are many, and else by what the model agrees on."""
-    pool, many = views_for(work.probed), len(work.images) >= FEWEST_TO_FIT
-    count = _TRIAL_IMAGES if many else _TRIAL_IMAGES_OF_FEW
-    rows = sample_rows(len(work.images), count, work.options.data.seed)
-    passes = len(rows) * len(pool) + len(work.images) * (1 + _MOST_VIEWS)
-    work.engine.expect(passes)
-    work.announce(passes, [], at_most=True)
-    observe = _observer(work, rows, list(pool.values()), features=False)
-    state = work.run("Trying views", observe, rows, "trying")
-    if not state or observe.labels is None:
+    images, pool = inputs.images, views_for(inputs.probed)
+    many = len(images) >= FEWEST_TO_FIT
+    rows = sample_rows(len(images), _TRIAL_IMAGES if many else _TRIAL_IMAGES_OF_FEW, seed)
+    passes = len(rows) * len(pool) + len(images) * (1 + _MOST_VIEWS)
+    runner.engine.expect(passes)
+    runner.announce(images, passes, [], at_most=True)
+    observe = _observer(inputs, rows, list(pool.values()), features=False)
+    read = runner.run("Trying views", images, observe, rows, "trying")
+    if not len(read) or inputs.targets is None:
         return {}
-    tried = {name: evidence_of(state, [cell]) for name, cell in pool.items()}
+    draws = {name: [at] for at, name in enumerate(pool)}
+    tried = LabelledEvidence(read.found, inputs.targets[read.rows], len(inputs.classes), draws)
     choose = order_views if many else suitable_views
-    return {name: pool[name] for name in choose(tried, observe.labels[state["rows"]], _MOST_VIEWS)}
+    return {name: pool[name] for name in choose(tried, _MOST_VIEWS)}
 
 
-def _doubts(work: Workspace, cells: Sequence[Cell]) -> tuple[Doubts, Array]:
-    """With the readable images' hashes. A sample fits the judge, so memory stays small."""
-    count, targets = len(work.images), work.targets
+def _doubts(
+    runner: Runner, inputs: Inputs, cells: Sequence[Cell], seed: int
+) -> tuple[Doubts, Array, dict[int, str]]:
+    """With the images' hashes, and the unreadable ones. A sample fits the judge, to save memory."""
+    images, targets, count = inputs.images, inputs.targets, len(inputs.images)
     assert targets is not None
     found = Doubts(np.full(count, np.nan), np.full(count, -1))
-    hashes = np.zeros(count, np.int64)
+    hashes, unreadable = np.zeros(count, np.int64), dict[int, str]()
 
-    def valid(state: Arrays, rows: Rows) -> tuple[Rows, Rivals, Array | None]:
-        state = state | {"rows": rows[state["rows"]]}
-        state = work.drop(state, evidence_of(state, cells).invalid)
-        rivals, hashes[state["rows"]] = evidence_of(state, cells).rivals, state["hashes"]
-        assert rivals is not None
-        return state["rows"], rivals, state.get(HEAD_FEATURES)
+    def valid(read: Reduced[Evidence]) -> Reduced[Evidence]:
+        read = read.without_invalid(read.found.invalid) if len(read) else read
+        hashes[read.rows] = read.hashes
+        unreadable.update(read.unreadable)
+        return read
 
-    fitting = sample_rows(count, MOST_FITTING_IMAGES, work.options.data.seed)
-    observe = _observer(work, fitting, cells, shows_features(work.probed))
-    rows, rivals, features = valid(work.run("Shaking", observe, fitting, "fitting"), fitting)
-    judge, own = fit_judge(rivals, targets[rows], features, hashes[rows], len(work.classes))
-    found.log_odds[rows], found.suggested[rows] = own.log_odds, own.suggested
+    fitting = sample_rows(count, MOST_FITTING_IMAGES, seed)
+    observe = _observer(inputs, fitting, cells, shows_features(inputs.probed))
+    read = valid(runner.run("Shaking", images, observe, fitting, "fitting"))
+    judge, own = fit_judge(read.found, targets[read.rows], len(inputs.classes))
+    found.log_odds[read.rows], found.suggested[read.rows] = own.log_odds, own.suggested
     others = np.setdiff1d(np.arange(count), fitting)
-    observe = _observer(work, others, cells, judge.neighbours is not None)
-    for block in work.stream("Shaking the rest", observe, others, "rest") if len(others) else ():
-        if len(block.state["rows"]):
-            rows, rivals, features = valid(block.state, others)
-            if len(rows):
-                own = judge(rivals, targets[rows], features)
-                found.log_odds[rows], found.suggested[rows] = own.log_odds, own.suggested
-    return found, hashes
+    observe = _observer(inputs, others, cells, judge.neighbours is not None)
+    blocks = runner.stream("Shaking the rest", images, observe, others, "rest")
+    for read in filter(len, map(valid, blocks)) if len(others) else ():
+        own = judge(read.found, targets[read.rows])
+        found.log_odds[read.rows], found.suggested[read.rows] = own.log_odds, own.suggested
+    return found, hashes, unreadable
 
 
-def _ranked(work: Workspace, doubts: Doubts, views: list[str], trained_on: bool) -> Suspects:
-    names, targets = work.classes.ids, work.targets
+def _ranked(
+    runner: Runner,
+    inputs: Inputs,
+    data: str,
+    doubts: Doubts,
+    views: list[str],
+    unreadable: dict[int, str],
+    trained_on: bool,
+) -> Suspects:
+    images, names, targets = inputs.images, inputs.classes.ids, inputs.targets
     assert targets is not None
-    read = np.flatnonzero(doubts.suggested >= 0)
-    work.warn_of_a_misfit(read, doubts.suggested[read])
     order = np.argsort(-doubts.log_odds, kind="stable").tolist()  # NaN comes last
     chances = expit(tamed(doubts.log_odds)).round(12).tolist()
     rows = []
     for row in order:
         suggested = None if doubts.suggested[row] < 0 else names[doubts.suggested[row]]
         chance = None if suggested is None else chances[row]
-        rows.append(Suspect(work.images.ids[row], names[targets[row]], suggested, chance))
+        rows.append(Suspect(images.ids[row], names[targets[row]], suggested, chance))
     pairs = Counter((r.label, r.suggested or "") for r in rows if (r.suspicion or 0) >= LIKELY)
     whether = "This one was trained on these very images, so" if trained_on else "If these were,"
     caution = (
@@ -192,14 +204,14 @@ def _ranked(work: Workspace, doubts: Doubts, views: list[str], trained_on: bool)
     )
     warn(caution)
     summary = SuspectsSummary(
-        model=work.probed.name,
-        data=work.data_name,
+        model=inputs.probed.name,
+        data=data,
         images=len(rows),
         suspects=pairs.total(),
         views=views,
         confusions=[Confusion(*pair, count) for pair, count in pairs.most_common(_CONFUSIONS)],
-        unreadable=work.name_unreadable(),
+        unreadable=name_unreadable(images, unreadable),
         warnings=[caution],
-        preprocessing=work.probed.preprocess.to_record(),
+        preprocessing=inputs.probed.preprocess.to_record(),
     )
-    return Suspects(rows, summary, work.thumbnails(order[:_SHOWN]))
+    return Suspects(rows, summary, runner.thumbnails(images, order[:_SHOWN]))

@@ -10,9 +10,9 @@ import numpy as np
 
 from shaken._data.folder import Files, find_file
 from shaken._data.images import Images, Labels, Split
+from shaken._data.label_studio import read_export
 from shaken._data.lists import open_list
 from shaken._errors import ShakenError, listed, warn
-from shaken._review.label_studio import read_export
 from shaken._store.tables import IMAGE_COLUMNS, LABEL_COLUMNS, image_key
 
 

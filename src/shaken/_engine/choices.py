@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -25,7 +26,7 @@ _MOST_HALVINGS = 24
 _LEAST_MULTIPLICATIONS_FOR_BF16 = 1e7
 
 
-def sample_block(engine: Engine, images: Images, count: int, views: bool = True) -> Block:
+def sample_block(engine: Engine, images: Images, count: int = 8, views: bool = True) -> Block:
     """Up to `count` readable images."""
     while True:
         rows = sample_rows(len(images), count, 0).tolist()
@@ -105,10 +106,19 @@ def _place(setting: Setting) -> tuple[str, str | None]:
 
 
 def choose_precision(
-    exact: Engine, block: Block, settings: Sequence[Setting], asked: str, stored: Precision | None
+    exact: Engine,
+    images: Images,
+    settings: Sequence[Setting],
+    asked: str,
+    stored: Precision | None = None,
+    like: Precision | None = None,
 ) -> tuple[Engine, Precision]:
     """The engine to run, and a record of why. Saved work keeps the precision that it began in."""
+    block = sample_block(exact, images)
     if stored is None:
+        if asked == "auto" and like is not None:
+            with suppress(ShakenError):  # a quantised export runs in no other precision
+                return _precision(exact, block, settings, like.dtype)
         return _precision(exact, block, settings, asked)
     if asked not in ("auto", stored.dtype):
         raise ShakenError(

@@ -26,6 +26,8 @@ from shaken._models.probe import Probed
 from shaken._models.taps import Outputs
 from shaken._noise.draw import Change, Draw, Reach
 from shaken._noise.settings import Setting
+from shaken._noise.trials import response_of
+from shaken._store.behaviour import Response
 from shaken._store.run_records import FastPath
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -78,6 +80,7 @@ class Engine:
         self.batch_size = blueprint.batch_size or batch_size(probed, device, dtype)
         self._normals = Normals(blueprint.seed, probed, device)
         self._cuts: dict[Reach, Cut | str] = {}
+        self._responses: dict[Setting, Response] = {}
         self._unshaken = Unshaken(self.network, probed, blueprint.exported)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -111,6 +114,12 @@ class Engine:
             else:
                 for cell, change in changes:
                     yield cell, self._logits(self._forward(cell, change, from_clean), len(block))
+
+    def response(self, setting: Setting) -> Response:
+        """What this noise does to fixed values, by which stored work knows it."""
+        if setting not in self._responses:
+            self._responses[setting] = response_of(self.probed, setting)
+        return self._responses[setting]
 
     def clean(self, block: Block) -> torch.Tensor:
         return next(self.run(block, [Cell()]))[1]

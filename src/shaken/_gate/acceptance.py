@@ -1,27 +1,28 @@
-"""What a running gate keeps of each image, and who must look at it. No torch."""
+"""Predictions and a cut -> which images are accepted, and which are checked all the same."""
 
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import expit
 
 from shaken._errors import ShakenError, require_choice
-from shaken._gate.certify import accepted_at
+from shaken._gate.certificate.certify import accepted_at
+from shaken._gate.decisions import Decisions
+from shaken._gate.policy.predictions import Predictions
+from shaken._gate.records import GateRecord
 from shaken._stats import Array
 
 ON_DRIFT = ("warn", "review")
 
 
 @dataclass(frozen=True)
-class Handling:
-    """What is done with a gate's verdicts."""
-
+class ReviewOptions:
     on_drift: str = "warn"
     spot_check: float | None = None
     seed: int = 0
     explain: bool = False
-    for_review: bool = False  # whether a reviewer's choices are needed
 
     def __post_init__(self) -> None:
         require_choice("--on-drift", self.on_drift, ON_DRIFT)
@@ -31,49 +32,39 @@ class Handling:
             )
 
 
-@dataclass(frozen=True)
-class Seen:
-    """One entry for each image. An unreadable one has taken no passes."""
-
-    answers: Array
-    log_odds: Array
-    model_answers: Array
-    baseline: Array  # max softmax's log-odds
-    entropy: Array
-    passes: Array
-    hashes: Array
-    foreign: Array
-    signs: Array
-    candidates: list[list[int]]  # the likeliest first
-    choices: list[list[int]]  # for a reviewer
-
-    @classmethod
-    def nothing(cls, count: int, signs: int) -> "Seen":
-        return cls(
-            answers=np.full(count, -1),
-            log_odds=np.full(count, np.nan),
-            model_answers=np.full(count, -1),
-            baseline=np.full(count, np.nan),
-            entropy=np.full(count, np.nan),
-            passes=np.zeros(count, np.int64),
-            hashes=np.zeros(count, np.int64),
-            foreign=np.zeros(count, bool),
-            signs=np.zeros((count, signs), np.float32),
-            candidates=[[]] * count,
-            choices=[[]] * count,
-        )
-
-    def reasons(self, span: slice, cut: float | None, all_reviewed: bool) -> Array:
-        """Why each image goes to review, and "" for an accepted one."""
-        log_odds = self.log_odds[span]
-        causes = {
-            "unreadable": self.passes[span] == 0,
-            "invalid": log_odds == -np.inf,
-            "foreign": self.foreign[span],
-            "uncertain": ~accepted_at(log_odds, cut),
-            "drift": np.full(len(log_odds), all_reviewed),
-        }
-        return np.select(list(causes.values()), list(causes), "")
+def decide(
+    record: GateRecord,
+    images: Sequence[str],
+    predictions: Predictions,
+    options: ReviewOptions,
+    drifted: bool = False,
+) -> Decisions:
+    causes = {
+        "unreadable": predictions.passes == 0,
+        "invalid": predictions.log_odds == -np.inf,
+        "foreign": predictions.foreign,
+        "uncertain": ~accepted_at(predictions.log_odds, record.cut),
+        "drift": np.full(len(predictions), drifted),
+    }
+    reasons, names = np.select(list(causes.values()), list(causes), ""), record.model.classes
+    accepted, checked, candidates = reasons == "", None, None
+    if options.spot_check is not None:
+        drawn = lots(images, predictions.hashes, f"spot check {options.seed}") < options.spot_check
+        checked = accepted & drawn
+    if record.summary.sets is not None:
+        candidates = [[names[at] for at in own or ()] for own in predictions.candidates]
+    return Decisions(
+        image=list(images),
+        label=[names[at] if at >= 0 else None for at in predictions.answers.tolist()],
+        p_correct=expit(predictions.log_odds),
+        accepted=accepted,
+        entropy=predictions.entropy,
+        passes=predictions.passes,
+        reason=[reason or None for reason in reasons.tolist()],
+        spot_check=checked,
+        candidates=candidates,
+        _explained=options.explain,
+    )
 
 
 def lots(images: Sequence[str], hashes: Array, purpose: str) -> Array:

@@ -2,22 +2,52 @@
 
 from typing import Unpack
 
-from shaken._errors import Numbers
-from shaken._gate.certify import certify
-from shaken._gate.fit import fit_gate, unfitted_gate
+import numpy as np
+from msgspec.structs import asdict
+
+from shaken._data.classes import require_joinable
+from shaken._data.groups import read_groups
+from shaken._data.images import Images
+from shaken._data.open import describe_data
+from shaken._engine.choices import choose_precision
+from shaken._engine.engine import Engine
+from shaken._errors import Numbers, ShakenError
+from shaken._gate.certificate.certify import CalibrationSet, Certificate
+from shaken._gate.certificate.promise import Misses, Promise, parse_misses
+from shaken._gate.fitting.fit import fit_policy, select_unfitted, with_screen
+from shaken._gate.fitting.search import Search
+from shaken._gate.fitting.split import Parts
+from shaken._gate.fitting.split import split as split_images
 from shaken._gate.gate import Gate
-from shaken._gate.observe import Calibration
-from shaken._gate.promise import Limits, Misses
-from shaken._gate.recording import recorded_gate
-from shaken._gate.records import BegunGate
-from shaken._gate.search import Search
-from shaken._gate.split import split as split_images
-from shaken._gate.summary import Decided, decided_parts
+from shaken._gate.passes.engine_runtime import screened_layers
+from shaken._gate.passes.foreign_examples import (
+    ForeignImages,
+    open_foreign,
+    read_foreign,
+    score_foreign,
+)
+from shaken._gate.passes.model_runner import ModelRunner
+from shaken._gate.passes.noise_search import asked_noises, noise_behaviour, noises_to_try
+from shaken._gate.passes.observe import (
+    LabelledImages,
+    choose_sources,
+    follow,
+    observe,
+    read_labelled,
+)
+from shaken._gate.passes.reducers import FollowPolicy, Sources
+from shaken._gate.passes.selection_bias import warn_of_a_queue
+from shaken._gate.recording import Calibrated, stored_gate
+from shaken._gate.records import BegunGate, GateIdentity, GateSearch
 from shaken._models.classifier import ModelOptions
+from shaken._noise.keys import GATE_SAMPLER
 from shaken._noise.settings import Noises
+from shaken._run.inputs import open_inputs
 from shaken._run.options import DataOptions, RunOptions
-from shaken._run.workspace import Options, Workspace
+from shaken._run.output import output_folder, sampler_for
+from shaken._run.runner import Runner, running, start_engine
 from shaken._store.files import Location
+from shaken._store.identity import RunIdentity
 
 
 def calibrate(
@@ -72,27 +102,108 @@ def calibrate(
             with fewer than 1,200 images no score is fitted, and nearly all of them certify.
         dtype: "auto" means fp32 here, since a gate may run on other machines.
     """
-    limits = Limits(max_error, confidence, max_miss)
-    search = Search(score, passes, fit_share, noise, sigma, draws, layers, answer, sets)
-    run = RunOptions(batch_size, device, "fp32" if dtype == "auto" else dtype, ray, progress)
-    sample = DataOptions(labels, split, limit, seed, strict, needs_labels=True)
-    options = Options(sample, run, model_options)
+    promise, misses = Promise.checked(max_error, confidence), parse_misses(max_miss)
+    search = Search(score, passes, answer, sets, fit_share, draws, noise, sigma, layers)
+    asked_noises(search, None)  # a bad name is refused before anything slow
+    run = RunOptions(
+        batch_size, device, "fp32" if dtype == "auto" else dtype, ray, strict, progress
+    )
+    sampler = sampler_for(out, BegunGate, GATE_SAMPLER)
+    sample = DataOptions(labels, split, limit, seed, needs_labels=True)
+    images = sample.open(data)
+    if images.labels is None:
+        raise ShakenError(
+            "Calibration needs labels. Use one folder a class, or pass --labels FILE."
+        )
+    groups = None if group is None else read_groups(group, images, [labels, data])
+    inputs = open_inputs(model, images, model_options, sampler, progress)
+    promise = promise.with_misses(misses, inputs.classes)
+    if sets is not None:
+        require_joinable(inputs.classes.ids)
+    exact = start_engine(inputs.probed, seed, run)
+    engine, _ = choose_precision(exact, images, [], run.dtype)
+    foreign_images = None if foreign is None else open_foreign(foreign, seed)
+    identity = _identity(inputs.identity(seed, groups), engine, promise, search, foreign_images)
 
-    with Workspace(model, data, options, out, BegunGate) as work:
-        steps = Calibration(work, limits, search, group, foreign)
-        parts = split_images(steps.readable.hashes, steps.readable.groups, search.needs, seed)
-        steps.narrow(parts)
-        if parts.fits_a_score:
-            # All that shapes the score sees the fitting images only.
-            fit = fit_gate(steps.observe(parts.fitting, features=True), parts.folds, search.wish)
-            fit = steps.screened(fit, parts)
-            fitted = Decided.by(fit.procedure, fit.evidence, fit.observed.labels, fit.screened)
-            # The very procedure that will run on new images is what gets certified.
-            tested = steps.decide(parts, fit)
-            cut = certify(fitted.judged, tested.judged, steps.promise)
-        else:
-            fit = unfitted_gate(steps.observe(parts.used), search.wish, steps.views_suit)
-            fit = steps.screened(fit, parts)
-            fitted, tested = decided_parts(fit, parts)
-            cut = certify(None, tested.judged, steps.promise)
-        return recorded_gate(steps, parts, fit, fitted, tested, cut)._written_to(work.out)
+    with (
+        output_folder(out, BegunGate, identity) as folder,
+        running(engine, run, folder.blocks, one_size=True) as runner,
+    ):
+        ladders = {} if folder.earlier is None else folder.earlier.record.ladders
+        folder.begin(BegunGate(identity=identity, record=GateSearch(ladders=ladders)))
+        labelled = read_labelled(runner, exact, inputs, groups)
+        warn_of_a_queue(runner, data, sample, len(images), labelled.confidence)
+        examples = None
+        if foreign_images is not None:
+            examples = read_foreign(runner, foreign_images, labelled.hashes)
+        parts = split_images(labelled.hashes, labelled.groups, search, seed)
+        noises: Sources = {}
+        if asked := asked_noises(search, inputs.probed):
+            fitting = labelled.images.take(parts.fitting)
+            noises, ladders = noises_to_try(exact, fitting, search, asked, ladders, progress)
+            folder.begin(BegunGate(identity=identity, record=GateSearch(ladders=ladders)))
+        found = _fit_and_certify(runner, labelled, parts, search, promise, noises, examples)
+        identity = folder.with_pixels(identity, labelled.hashes)
+        stored = stored_gate(runner, inputs, describe_data(data), search, identity, ladders, found)
+        model_runner = ModelRunner(engine, found.reducer, stored.manifest.record)
+        return Gate(stored, model_runner)._written_to(folder.path)
+
+
+def _fit_and_certify(
+    runner: Runner,
+    labelled: LabelledImages,
+    parts: Parts,
+    search: Search,
+    promise: Promise,
+    noises: Sources,
+    foreign: ForeignImages | None,
+) -> Calibrated:
+    sources, views_suit = choose_sources(runner, labelled, parts, search, noises)
+    # With a fit, all that shapes the policy sees the fitting images only.
+    observed, fits = observe(runner, labelled, parts, search, sources), parts.fits_a_score
+    if fits:
+        selection = fit_policy(observed, parts.folds, search)
+    else:
+        selection = select_unfitted(observed, search, views_suit)
+    layers, units = screened_layers(runner.engine.probed), labelled.units[parts.observed]
+    examples = None if foreign is None else foreign.descriptors
+    selection = with_screen(selection, layers, units, examples, few=not fits)
+
+    # The very policy that will run on new images is what gets certified.
+    policy, source, held_out = selection.policy, selection.chosen.source, selection.held_out
+    reducer = FollowPolicy(policy, [] if source is None else sources[source][: policy.draws])
+    if fits:
+        fitting, certifying = held_out, follow(runner, labelled, parts.certifying, reducer)
+    else:
+        chose_views = np.arange(len(held_out)) < len(parts.fitting)
+        fitting, certifying = held_out[chose_views], held_out[~chose_views]
+    sample = CalibrationSet.of(policy(certifying.evidence), certifying.labels, parts.repeated)
+    forecast = CalibrationSet.of(policy(fitting.evidence), fitting.labels) if fits else None
+    certificate = Certificate.tested(promise, sample, forecast, policy.key)
+    foreign_scores = None if foreign is None else score_foreign(runner, foreign, reducer)
+    return Calibrated(
+        labelled, parts, selection, reducer, fitting, certifying, certificate, foreign_scores
+    )
+
+
+def _identity(
+    run: RunIdentity, engine: Engine, promise: Promise, search: Search, foreign: Images | None
+) -> GateIdentity:
+    asked = asked_noises(search, engine.probed)
+    return GateIdentity(
+        **asdict(run),
+        max_error=promise.max_error,
+        confidence=promise.confidence,
+        max_miss=sorted(promise.max_miss.items()),
+        score=search.score,
+        passes=None if search.passes is None else float(search.passes),
+        fit_share=search.fit_share,
+        draws=int(search.draws),
+        layers=search.layers,
+        noises=[(noise.name, sigmas) for noise, sigmas in asked.items()],
+        noise_behaviour=noise_behaviour(engine, asked, search.layers),
+        precision=engine.blueprint.dtype,
+        answer=search.answer,
+        sets=search.sets,
+        foreign=None if foreign is None else foreign.fingerprint(),
+    )

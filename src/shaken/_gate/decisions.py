@@ -17,25 +17,18 @@ from shaken._stats import Array
 from shaken._store.identity import Preprocessing
 
 
-class _Columns(NamedTuple):
+class Decision(NamedTuple):
+    """An unreadable image has no label and no `p_correct`; one that wasn't shaken, no entropy."""
+
     image: str
     label: str | None
     p_correct: float | None
     accepted: bool
-    entropy: float | None
-    passes: int
-
-
-class Decision(_Columns):
-    """An unreadable image has no label and no `p_correct`; one that wasn't shaken, no entropy.
-
-    It unpacks into six values. `reason` says why it goes to review, `spot_check` whether it was
-    drawn for one, and a gate made with `sets` also gives `candidates`.
-    """
-
-    reason: str | None = None
+    entropy: float | None = None
+    passes: int = 0
+    reason: str | None = None  # why it goes to review
     spot_check: bool = False
-    candidates: list[str] | None = None
+    candidates: list[str] | None = None  # from a gate made with `sets`
 
 
 @dataclass(repr=False, eq=False)
@@ -48,11 +41,11 @@ class Decisions(Result):
     accepted: Array
     entropy: Array
     passes: Array
+    reason: list[str | None]
+    spot_check: Array | None  # where a share was asked for
+    candidates: list[list[str]] | None  # from a gate made with `sets`
     _figures: TriageSummary | None = None  # None for a part of a triage that still runs
-    _shown: TriagePictures = field(default_factory=TriagePictures)
-    candidates: list[list[str]] | None = None  # from a gate made with `sets`
-    reason: list[str | None] | None = None
-    spot_check: Array | None = None  # where a share was asked for
+    _pictures: TriagePictures = field(default_factory=TriagePictures)
     _explained: bool = False
 
     def __len__(self) -> int:
@@ -66,42 +59,35 @@ class Decisions(Result):
         if isinstance(key, slice):
             return self._part(key)
         if isinstance(key, str):
-            return {name: getattr(self, name) for name in (*self.columns, "reason")}[key]
-        decision = Decision(
+            return {name: getattr(self, name) for name in (*self._columns, "reason")}[key]
+        return Decision(
             self.image[key],
             self.label[key],
             _or_none(self.p_correct[key]),
             bool(self.accepted[key]),
             _or_none(self.entropy[key]),
             int(self.passes[key]),
+            self.reason[key],
+            self.spot_check is not None and bool(self.spot_check[key]),
+            None if self.candidates is None else self.candidates[key],
         )
-        decision.reason = None if self.reason is None else self.reason[key]
-        decision.spot_check = self.spot_check is not None and bool(self.spot_check[key])
-        decision.candidates = None if self.candidates is None else self.candidates[key]
-        return decision
 
     def _part(self, rows: slice) -> "Decisions":
         """Its shares are its own. Drift and warnings remain those of the whole."""
         fields: dict[str, Any] = {}
-        for name in columns(True, True, True):
+        for name in Decision._fields:
             fields[name] = None if getattr(self, name) is None else getattr(self, name)[rows]
-        part, whole = replace(self, **fields, _shown=TriagePictures()), self._summary
-        read = part.passes > 0
+        part, whole = replace(self, **fields, _pictures=TriagePictures()), self._summary
+        unreadable = {name: why for name, why in whole.unreadable.items() if name in part.image}
         summary = structs.replace(
             TriageSummary(**{n: getattr(whole, n) for n in TriageSummary.__struct_fields__}),
-            images=len(part),
-            coverage=mean_of(part.accepted),
-            passes_per_image=mean_of(part.passes[read]) or 0.0,
-            estimated_accuracy=mean_of(part.p_correct[read]),
-            estimated_error=mean_of(1 - part.p_correct[part.accepted]),
-            unreadable={name: why for name, why in whole.unreadable.items() if name in part.image},
-            foreign=(part.reason or []).count("foreign"),
-            spot_checks=0 if part.spot_check is None else int(part.spot_check.sum()),
+            **figures_of(part),
+            unreadable=unreadable,
         )
         return replace(part, _figures=summary)
 
     @property
-    def columns(self) -> tuple[str, ...]:
+    def _columns(self) -> tuple[str, ...]:
         return columns(self._explained, self.spot_check is not None, self.candidates is not None)
 
     @property
@@ -110,7 +96,7 @@ class Decisions(Result):
         return self._figures
 
     def to_arrow(self) -> pa.Table:
-        return pa.table({name: pa.array(self[name], from_pandas=True) for name in self.columns})
+        return pa.table({name: pa.array(self[name], from_pandas=True) for name in self._columns})
 
     def queue(self, most: int) -> list[int]:
         """The positions of the least trusted among the images that go to review."""
@@ -123,12 +109,27 @@ class Decisions(Result):
         return self._summary.preprocessing
 
     def _page(self) -> Page:
-        return triage_page(self._summary, self._shown)
+        return triage_page(self._summary, self._pictures)
 
 
 def columns(explained: bool, spot_checked: bool, with_sets: bool) -> tuple[str, ...]:
     more = {"reason": explained, "spot_check": spot_checked, "candidates": with_sets}
-    return (*Decision._fields, *(name for name, wanted in more.items() if wanted))
+    return tuple(name for name in Decision._fields if more.get(name, True))
+
+
+def figures_of(decisions: Decisions) -> dict[str, Any]:
+    """The fields of a `TriageSummary` that follow from the rows alone."""
+    read, sets = decisions.passes > 0, decisions.candidates
+    return {
+        "images": len(decisions),
+        "coverage": mean_of(decisions.accepted),
+        "passes_per_image": mean_of(decisions.passes[read]) or 0.0,
+        "estimated_accuracy": mean_of(decisions.p_correct[read]),
+        "estimated_error": mean_of(1 - decisions.p_correct[decisions.accepted]),
+        "sets_size": None if sets is None else mean_of(np.array(list(map(len, sets)))[read]),
+        "foreign": decisions.reason.count("foreign"),
+        "spot_checks": 0 if decisions.spot_check is None else int(decisions.spot_check.sum()),
+    }
 
 
 def _or_none(value: float) -> float | None:

@@ -7,10 +7,10 @@ import numpy as np
 from msgspec import Struct
 from scipy.special import rel_entr
 
+from shaken._gate.policy.runtime import LOOKS
 from shaken._stats import Array
 
 FEWEST_IMAGES = 30
-LOOKS = ("brightness", "contrast", "sharpness", "colour")  # signs that people can see
 SCORE, CLASS = "p_correct", "class"
 
 # So high, since about ten signs are tested after each of many thousands of images.

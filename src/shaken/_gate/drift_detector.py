@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from shaken._errors import cause, warn
 from shaken._gate.calibration_table import SIGN
-from shaken._gate.drift import FEWEST_IMAGES, LOOKS, SCORE, Ranked, Reference, Shift
+from shaken._gate.drift import FEWEST_IMAGES, SCORE, Ranked, Reference, Shift
 from shaken._gate.page.drift import drift_message, in_words
+from shaken._gate.policy.runtime import LOOKS
 from shaken._gate.records import Drift, DriftSign
 from shaken._stats import Array
 from shaken._store.parquet import class_numbers
@@ -48,7 +49,7 @@ def changes_of(
     return list(changes.values())
 
 
-class Watch:
+class DriftDetector:
     def __init__(self, calibration: pa.Table, classes: Sequence[str]) -> None:
         self._hashes = np.sort(calibration["hash"])
         self._reference = reference_of(calibration, classes, scores_only=False)

@@ -1,27 +1,45 @@
-"""A calibrated gate. Reading one for its report needs no torch; calling it does."""
+"""A policy with its certificate. Reading a gate needs no torch; calling it on images does."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from scipy.special import expit
 
 from shaken._data.classes import Classes, match_labels
-from shaken._data.images import Labels, Rows
-from shaken._gate.acceptance import Handling
-from shaken._gate.calibration_table import judged_rows, surest_mistakes
-from shaken._gate.decisions import Decisions
+from shaken._data.images import Images, Labels, Rows
+from shaken._data.open import describe_data
+from shaken._errors import warn
+from shaken._gate.acceptance import ReviewOptions, decide
+from shaken._gate.calibration_table import calibration_set, surest_mistakes
+from shaken._gate.certificate.certify import Certificate
+from shaken._gate.decisions import Decisions, figures_of
+from shaken._gate.drift import SCORE, sign_names
+from shaken._gate.drift_detector import DriftDetector
+from shaken._gate.page.drift import drift_message
 from shaken._gate.page.gate import Example, GatePictures, gate_page
-from shaken._gate.records import Drift, GateManifest, GateModel, GateSummary
+from shaken._gate.policy.policy import Policy
+from shaken._gate.policy.predictions import Predictions
+from shaken._gate.records import (
+    Drift,
+    DriftSign,
+    GateManifest,
+    GateModel,
+    GateSummary,
+    TriageSummary,
+)
+from shaken._gate.stored import StoredGate, certificate_of, policy_of
 from shaken._page.page import Page
 from shaken._page.result import Stored
 from shaken._run.options import RunOptions
-from shaken._store.contents import Contents
 from shaken._store.identity import Preprocessing
 
 if TYPE_CHECKING:
-    from shaken._gate.model_runner import RunningGate
+    from shaken._gate.passes.model_runner import ModelRunner
 
 Callback = TypeVar("Callback", bound=Callable[[Drift], object])
 
@@ -33,53 +51,113 @@ class Gate(Stored[GateManifest]):
     With `on_drift` set to "review", it accepts nothing while its guarantee has lapsed.
     """
 
-    def __init__(self, stored: Contents[GateManifest], running: "RunningGate | None" = None):
+    def __init__(
+        self, stored: StoredGate, runner: "ModelRunner | None" = None, on_drift: str = "warn"
+    ) -> None:
         super().__init__(stored)
-        self.record = stored.manifest.record
-        self.on_drift = "warn"
-        self._running = running
+        self.on_drift = on_drift
+        self._record = stored.manifest.record
+        self._opened = runner
+        self._detector = DriftDetector(stored.table, self._record.model.classes)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Each process follows its own traffic."""
+        return Gate, (self._contents, self._opened, self.on_drift)
+
+    @cached_property
+    def _policy(self) -> Policy:
+        return policy_of(self._contents)
+
+    @cached_property
+    def _certificate(self) -> Certificate:
+        return certificate_of(self._contents)
 
     @property
-    def running(self) -> "RunningGate":
+    def _runner(self) -> "ModelRunner":
         """A gate that was only read finds its model when that is first needed."""
-        if self._running is None:
-            from shaken._gate.open_model import start_gate
+        if self._opened is None:
+            from shaken._gate.passes.open_model import open_model
 
-            self._running = start_gate(self._contents, None, None, {}, RunOptions())
-        return self._running
-
-    def with_record(self, stored: Contents[GateManifest]) -> "Gate":
-        """The same procedure on the same model, with another promise."""
-        gate = Gate(stored, None if self._running is None else self._running.with_record(stored))
-        gate.on_drift = self.on_drift
-        return gate
+            self._opened = open_model(self._contents, None, None, {}, RunOptions())
+        return self._opened
 
     def __call__(self, images: object, *, spot_check: float | None = None) -> Decisions:
         """Decide on one image or many: PIL images, paths, bytes, arrays, or any other data."""
-        return self.running(images, Handling(self.on_drift, spot_check))
+        options, runner = ReviewOptions(self.on_drift, spot_check), self._runner
+        opened = runner.open(images)
+        predictions, unreadable = runner.predict(opened)
+        return self._decide(runner, opened, describe_data(images), predictions, unreadable, options)
+
+    def _decide(
+        self,
+        runner: "ModelRunner",
+        images: Images,
+        data: str,
+        predictions: Predictions,
+        unreadable: dict[str, str],
+        options: ReviewOptions,
+    ) -> Decisions:
+        """Warns of what the guarantee doesn't cover."""
+        changes = self._follow_drift(runner, images, predictions)
+        all_reviewed = options.on_drift == "review" and self.drift.lapsed
+        decisions = decide(self._record, images.ids, predictions, options, all_reviewed)
+        cautions = [drift_message(changes)] if changes else []
+        if known := self._detector.seen(predictions.hashes[predictions.passes > 0]):
+            cautions.append(
+                f"{known} of these images were used in calibration, so they are no fresh test of "
+                "the gate."
+            )
+        for caution in cautions:
+            warn(caution)
+        summary = TriageSummary(
+            **figures_of(decisions),
+            data=data,
+            certified=self.certified,
+            max_error=self._summary.max_error,
+            drift=bool(changes),
+            seen_in_calibration=known,
+            unreadable=unreadable,
+            warnings=cautions,
+            fast_paths=runner.fast_paths,
+            changes=changes,
+            all_reviewed=all_reviewed,
+            preprocessing=self._preprocessing,
+        )
+        return replace(decisions, _figures=summary)
+
+    def _follow_drift(
+        self, runner: "ModelRunner", images: Images, predictions: Predictions
+    ) -> list[DriftSign]:
+        rows = np.flatnonzero(predictions.passes)
+        read, images = predictions[rows], images.take(rows)
+        signs = dict(zip(sign_names(read.signs.shape[1]), read.signs.T, strict=True))
+        signs[SCORE] = expit(read.log_odds)
+        return self._detector.follow(
+            signs, read.answers, images.ids, lambda names: runner.thumbnails(images, names)
+        )
 
     @property
     def drift(self) -> Drift:
         """Whether the images so far have differed from the calibration's. A lapse stays."""
-        return self.running.watch.state
+        return self._detector.state
 
     def when_drifted(self, callback: Callback) -> Callback:
         """Call this with `drift` when the guarantee lapses, in the thread that noticed."""
-        self.running.watch.callbacks.append(callback)
+        self._detector.callbacks.append(callback)
         return callback
 
     def reset_drift(self) -> None:
         """Forget the images so far, once the cause is mended."""
-        self.running.watch.reset()
+        self._detector.reset()
 
     @property
     def _summary(self) -> GateSummary:
-        return self.record.summary
+        return self._record.summary
 
     @property
     def certified(self) -> bool:
         """If not, the gate sends every image to review."""
-        return self.record.cut is not None
+        return self._record.cut is not None
 
     @property
     def coverage(self) -> float:
@@ -92,7 +170,7 @@ class Gate(Stored[GateManifest]):
 
     @property
     def classes(self) -> list[str]:
-        return list(self.record.model.classes)
+        return list(self._record.model.classes)
 
     @property
     def _preprocessing(self) -> Preprocessing | None:
@@ -101,16 +179,15 @@ class Gate(Stored[GateManifest]):
     def _page(self) -> Page:
         table = self._contents.table
         tested = table.filter(pc.field("part") == "certifying")
-        judged = judged_rows(tested, self.classes)
-        surest = surest_mistakes(judged, among=np.asarray(tested["accepted"]))
-        queue = table.take(pc.index_in(pa.array(self.record.queue, pa.string()), table["image"]))
+        sample = calibration_set(tested, self.classes)
+        surest = surest_mistakes(sample, among=np.asarray(tested["accepted"]))
+        queue = table.take(pc.index_in(pa.array(self._record.queue, pa.string()), table["image"]))
         mistakes, waiting = (
             [Example(**row) for row in rows.select(Example._fields).to_pylist()]
             for rows in (tested.take(surest), queue)
         )
-        return gate_page(
-            self._summary, judged, GatePictures(mistakes, waiting, self._contents.pictures)
-        )
+        pictures = GatePictures(mistakes, waiting, self._contents.pictures)
+        return gate_page(self._summary, sample, pictures)
 
 
 def as_targets(labels: Labels, model: GateModel) -> Rows:

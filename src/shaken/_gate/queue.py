@@ -2,37 +2,36 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
-from shaken._data.images import Unreadable
+from shaken._data.images import Images, Unreadable
 from shaken._data.thumbnails import thumbnail
 from shaken._errors import warn
-from shaken._gate.acceptance import Seen, lots
+from shaken._gate.acceptance import lots
 from shaken._gate.decisions import Decisions
 from shaken._gate.page.triage import TriagePictures
-from shaken._gate.records import DriftSign, GateManifest
+from shaken._gate.policy.predictions import Predictions
+from shaken._gate.stored import StoredGate
 from shaken._page.page import Queue, Queued
-from shaken._run.workspace import Workspace
+from shaken._run.runner import Runner
 from shaken._stats import Array
-from shaken._store.contents import Contents
 
 _MOST, _PREVIEW = 20_000, 120
 _ALL_PIXELS = 5e8  # which keeps a page of photographs near 100 MB
 _LARGEST_SIDE, _PREVIEW_SIDE = 768, 160
 
 
-def shown(
-    work: Workspace,
-    gate: Contents[GateManifest],
-    seen: Seen,
+def triage_pictures(
+    runner: Runner,
+    images: Images,
+    gate: StoredGate,
+    predictions: Predictions,
     decisions: Decisions,
-    changes: Sequence[DriftSign],
     whole: bool,
 ) -> TriagePictures:
     """Unless the `whole` queue is asked for, a few small pictures do."""
-    record, ids = gate.manifest.record, work.images.ids
+    record, ids = gate.manifest.record, images.ids
     waiting = _waiting(decisions)
     if whole and len(waiting) > _MOST:
         warn(
@@ -41,21 +40,28 @@ def shown(
         )
     rows = waiting[: _MOST if whole else _PREVIEW]
     # Shuffled, so that a spot check stands out by nothing.
-    rows = rows[np.argsort(lots([ids[row] for row in rows], seen.hashes[rows], "queue"))].tolist()
+    rows = rows[
+        np.argsort(lots([ids[row] for row in rows], predictions.hashes[rows], "queue"))
+    ].tolist()
     side = min(
         math.sqrt(_ALL_PIXELS / max(len(rows), 1)), _LARGEST_SIDE if whole else _PREVIEW_SIDE
     )
     queue = Queue(
-        key=hashlib.sha256("\0".join(ids).encode() + seen.hashes.tobytes()).hexdigest()[:24],
+        key=hashlib.sha256("\0".join(ids).encode() + predictions.hashes.tobytes()).hexdigest()[:24],
         classes=record.model.classes,
         images=[
-            Queued(ids[row], seen.choices[row], _picture(work, row, int(side))) for row in rows
+            Queued(
+                ids[row], predictions.choices[row] or [], _picture(runner, images, row, int(side))
+            )
+            for row in rows
         ],
         left_out=len(waiting) - len(rows),
     )
-    examples = {ids.index(name) for change in changes for name in change.examples}
+    examples = {
+        ids.index(name) for change in decisions._summary.changes for name in change.examples
+    }
     ordinary = {name: gate.pictures[name] for name in record.ordinary}
-    return TriagePictures(queue, work.thumbnails(examples), ordinary)
+    return TriagePictures(queue, runner.thumbnails(images, examples), ordinary)
 
 
 def _waiting(decisions: Decisions) -> Array:
@@ -64,12 +70,12 @@ def _waiting(decisions: Decisions) -> Array:
     return np.append(checks, np.array(decisions.queue(len(decisions)), int))
 
 
-def _picture(work: Workspace, row: int, side: int) -> bytes | None:
+def _picture(runner: Runner, images: Images, row: int, side: int) -> bytes | None:
     """All of it, and not only the part that the model saw."""
     try:
-        picture = work.images[row]
+        picture = images[row]
     except Unreadable:
         return None
     if picture.dtype != np.uint8:
-        picture = work.probed.preprocess.standardise(np.nan_to_num(picture))
+        picture = runner.engine.probed.preprocess.standardise(np.nan_to_num(picture))
     return thumbnail(picture, side)

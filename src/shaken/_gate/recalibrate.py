@@ -4,22 +4,20 @@ import dataclasses
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import asdict, replace
 
 from shaken._data.classes import Classes, require_joinable
 from shaken._errors import ShakenError, require_share, warn
-from shaken._gate.calibration_table import LOG_P_OF_LABEL, judged_rows, table_parts, with_cut
-from shaken._gate.certify import Promise, certify
-from shaken._gate.conformal import Sets, fit_sets
-from shaken._gate.cut_figures import cut_figures, foreign_examples
+from shaken._gate.calibration_table import LOG_P_OF_LABEL, table_parts, with_cut
+from shaken._gate.certificate.certify import Certificate
+from shaken._gate.certificate.conformal import Sets, fit_sets
+from shaken._gate.certificate.cut_figures import cut_figures, foreign_examples
+from shaken._gate.certificate.promise import Misses, Promise, parse_misses
 from shaken._gate.gate import Gate
 from shaken._gate.page.findings import gate_cautions
-from shaken._gate.promise import Limits, Misses
-from shaken._gate.records import EXAMPLES, GateManifest, GateRecord, GateSummary
-from shaken._stats import Array
-from shaken._store.contents import Contents, read_contents
+from shaken._gate.records import GateManifest, GateSummary
+from shaken._gate.stored import FOREIGN_SCORES, StoredGate, read_gate
 from shaken._store.files import Location
 
 
@@ -37,55 +35,49 @@ def recalibrate(
     What is not given stays as it was, and so do the limits of classes that `max_miss` doesn't name.
     """
     require_share("--sets", sets)
-    stored = gate._contents if isinstance(gate, Gate) else read_contents(Path(gate), GateManifest)
-    record, names = stored.manifest.record, stored.manifest.record.model.classes
-    promise = _promise(stored.manifest, max_error, confidence, max_miss)
+    if not isinstance(gate, Gate):
+        gate = Gate(read_gate(Path(gate)))
+    stored, record, before = gate._contents, gate._record, gate._certificate.promise
+    promise = Promise.checked(
+        before.max_error if max_error is None else max_error,
+        before.confidence if confidence is None else confidence,
+    )
+    classes = Classes(record.model.classes, record.model.aliases)
+    promise = dataclasses.replace(promise, max_miss=before.max_miss)
+    certificate = gate._certificate.for_promise(
+        promise.with_misses(parse_misses(max_miss), classes)
+    )
 
-    fitting, certifying = table_parts(stored.table)
-    fitted = judged_rows(fitting, names) if record.summary.fitted else None
-    tested = judged_rows(certifying, names)
-    cut = certify(fitted, tested, promise)
-    summary = replace(record.summary, **asdict(cut_figures(fitted, tested, cut, promise, names)))
+    summary = replace(record.summary, **asdict(cut_figures(certificate, classes.ids)))
     if sets is not None:
-        summary = replace(summary, sets=_sets(sets, record, certifying, tested.repeated))
+        summary = replace(summary, sets=_sets(sets, stored, certificate))
     if summary.foreign is not None:
-        tried = stored.arrays_of(EXAMPLES)["log_odds"]
-        summary = replace(summary, foreign=foreign_examples(tried, cut, promise.confidence))
+        tried = stored.arrays[FOREIGN_SCORES]
+        summary = replace(summary, foreign=foreign_examples(tried, certificate))
     for caution in gate_cautions(summary):
         warn(caution)
 
-    changed = _changed(stored, promise, cut, summary)
-    made = gate.with_record(changed) if isinstance(gate, Gate) else Gate(changed)
+    changed = _changed(stored, certificate, summary)
+    runner = gate._opened and gate._opened.with_record(changed.manifest.record)
+    made = Gate(changed, runner, gate.on_drift)
     return made if out is None else made.save(out)
 
 
-def _promise(
-    stored: GateManifest, max_error: float | None, confidence: float | None, misses: Misses | None
-) -> Promise:
-    before, model = stored.identity, stored.record.model
-    asked = Limits(
-        before.max_error if max_error is None else max_error,
-        before.confidence if confidence is None else confidence,
-        misses,
-    ).promise(Classes(model.classes, model.aliases))
-    return dataclasses.replace(asked, max_miss={**dict(before.max_miss), **asked.max_miss})
-
-
-def _sets(level: float, record: GateRecord, certifying: pa.Table, repeated: Array | None) -> Sets:
-    if LOG_P_OF_LABEL not in certifying.column_names:
+def _sets(level: float, stored: StoredGate, certificate: Certificate) -> Sets:
+    record, repeated = stored.manifest.record, certificate.sample.repeated
+    if not record.procedure.shortlist:
         raise ShakenError(
-            "This gate is from format 1, which kept no probabilities of other classes. For "
-            "--sets, calibrate again."
+            "This gate kept no probabilities of other classes. For --sets, calibrate again."
         )
     require_joinable(record.model.classes)
     assert repeated is not None
+    of_label = np.asarray(table_parts(stored.table)[1][LOG_P_OF_LABEL])
     all_listed = record.procedure.shortlist == len(record.model.classes)
-    return fit_sets(level, np.asarray(certifying[LOG_P_OF_LABEL]), repeated, all_listed)
+    return fit_sets(level, of_label, repeated, all_listed)
 
 
-def _changed(
-    stored: Contents[GateManifest], promise: Promise, cut: float | None, summary: GateSummary
-) -> Contents[GateManifest]:
+def _changed(stored: StoredGate, certificate: Certificate, summary: GateSummary) -> StoredGate:
+    promise, cut = certificate.promise, certificate.cut
     table = with_cut(stored.table, cut)
     reviewed = set(table.filter(~pc.field("accepted"))["image"].to_pylist())
     queue = [image for image in stored.manifest.record.queue if image in reviewed]

@@ -1,157 +1,192 @@
-"""A finished calibration -> the gate, as it is stored and as it runs."""
+"""A finished calibration -> the gate's folder."""
 
 import hashlib
+from dataclasses import dataclass
 
 import numpy as np
 from msgspec.structs import asdict, replace
 
+from shaken._engine.engine import Engine
 from shaken._errors import warn
 from shaken._gate.calibration_table import calibration_table, surest_mistakes
-from shaken._gate.certify import accepted_at
-from shaken._gate.conformal import Sets, fit_sets
-from shaken._gate.cut_figures import cut_figures, foreign_examples
-from shaken._gate.fit import Fit
-from shaken._gate.gate import Gate
-from shaken._gate.model_runner import RunningGate
-from shaken._gate.neighbours import Neighbours
-from shaken._gate.observe import Calibration
+from shaken._gate.certificate.certify import Certificate, accepted_at
+from shaken._gate.certificate.conformal import Sets, fit_sets
+from shaken._gate.certificate.cut_figures import cut_figures, foreign_examples
+from shaken._gate.fitting.fit import Selection
+from shaken._gate.fitting.search import Search
+from shaken._gate.fitting.split import Parts
 from shaken._gate.page.findings import gate_cautions
+from shaken._gate.passes.observe import LabelledImages
+from shaken._gate.passes.reducers import FollowPolicy
+from shaken._gate.policy.evidence import LabelledEvidence
+from shaken._gate.policy.policy import Policy
 from shaken._gate.records import (
-    EXAMPLES,
-    NEIGHBOURS,
-    SCREEN,
+    GateIdentity,
     GateManifest,
     GateModel,
     GateRecord,
     GateSetting,
     GateSummary,
+    StoredStages,
 )
-from shaken._gate.screen import Screen
-from shaken._gate.split import Parts
-from shaken._gate.summary import Decided, best_answer, gate_figures
+from shaken._gate.stored import FOREIGN_SCORES, StoredGate, arrays_of
+from shaken._gate.summary import best_answer, gate_figures, log_p_of_label
 from shaken._noise.settings import Setting
-from shaken._run.workspace import Workspace
+from shaken._run.inputs import Inputs
+from shaken._run.runner import Runner
 from shaken._stats import Array
 from shaken._stats.votes import NO_CLASS
 from shaken._store.contents import Contents
-from shaken._store.files import Arrays, encoded
+from shaken._store.files import encoded
+from shaken._store.run_records import Ladders
 
 _QUEUE, _ORDINARY = 12, 6
 
 
-def recorded_gate(
-    steps: Calibration, parts: Parts, fit: Fit, fitted: Decided, tested: Decided, cut: float | None
-) -> Gate:
-    work, readable, decide = steps.work, steps.readable, steps.reducer(fit)
-    summary = _summary(steps, parts, fit, fitted, tested, cut)
-    arrays = _named(NEIGHBOURS, fit.neighbours) | _named(SCREEN, fit.screen)
-    if steps.examples is not None:
-        tried = arrays[f"{EXAMPLES}/log_odds"] = steps.examples.log_odds(decide)
-        summary = replace(summary, foreign=foreign_examples(tried, cut, summary.confidence))
+@dataclass(frozen=True)
+class Calibrated:
+    """All that a calibration found."""
+
+    labelled: LabelledImages
+    parts: Parts
+    selection: Selection
+    reducer: FollowPolicy
+    fitting: LabelledEvidence
+    certifying: LabelledEvidence
+    certificate: Certificate
+    foreign_scores: Array | None
+
+
+def stored_gate(
+    runner: Runner,
+    inputs: Inputs,
+    data: str,
+    search: Search,
+    identity: GateIdentity,
+    ladders: Ladders,
+    found: Calibrated,
+) -> StoredGate:
+    policy, certificate, images = found.selection.policy, found.certificate, found.labelled.images
+    summary = _summary(runner.engine, inputs, data, search, identity, found)
+    arrays = arrays_of(policy)
+    if found.foreign_scores is not None:
+        arrays[FOREIGN_SCORES] = found.foreign_scores
+        summary = replace(summary, foreign=foreign_examples(found.foreign_scores, certificate))
     for caution in gate_cautions(summary):
         warn(caution)
-    queue = readable.rows[parts.certifying[_least_trusted(tested, cut)]].tolist()
-    ordinary = readable.rows[parts.certifying[_ordinary(tested)]].tolist()
-    # Whatever the cut, since these are the first that any other accepts.
-    surest = surest_mistakes(tested.judged, among=~tested.repeated)
-    mistakes = readable.rows[parts.certifying[surest]].tolist()
-    identity = work.with_pixels(steps.identity, readable.hashes)
-    settings = [_described(work, setting) for setting in decide.settings]
+    queue, ordinary, mistakes = _rows_to_show(found)
+    settings = [_described(runner.engine, setting) for setting in found.reducer.settings]
     record = GateRecord(
         summary=summary,
-        cut=cut,
-        procedure=fit.procedure,
+        cut=certificate.cut,
+        procedure=StoredStages(policy.power, policy.stages, policy.shortlist),
         settings=settings,
-        ladders=steps.ladders,
-        model=_model_of(work),
-        queue=[work.images.ids[row] for row in queue],
-        ordinary=[work.images.ids[row] for row in ordinary],
-        key=hashlib.sha256(encoded([identity, decide.key, settings])).hexdigest(),
+        ladders=ladders,
+        model=_model_of(inputs),
+        queue=[images.ids[row] for row in queue],
+        ordinary=[images.ids[row] for row in ordinary],
+        key=hashlib.sha256(encoded([identity, policy.key, settings])).hexdigest(),
     )
-    ids, names = work.images.take(readable.rows).ids, work.classes.ids
-    stored = Contents(
-        GateManifest(identity=identity, record=record),
-        calibration_table(ids, readable.hashes, parts, fitted, tested, cut, fit.candidates, names),
-        work.thumbnails(queue + ordinary + mistakes),
-        arrays,
+    table = calibration_table(
+        images.ids,
+        found.labelled.hashes,
+        found.parts,
+        found.selection,
+        (found.fitting, found.certifying),
+        certificate.cut,
+        inputs.classes.ids,
     )
-    return Gate(stored, RunningGate(stored, work.engine, decide))
+    pictures = runner.thumbnails(images, queue + ordinary + mistakes)
+    return Contents(GateManifest(identity=identity, record=record), table, pictures, arrays)
 
 
 def _summary(
-    steps: Calibration, parts: Parts, fit: Fit, fitted: Decided, tested: Decided, cut: float | None
+    engine: Engine,
+    inputs: Inputs,
+    data: str,
+    search: Search,
+    identity: GateIdentity,
+    found: Calibrated,
 ) -> GateSummary:
-    work, search, settings = steps.work, steps.search, steps.reducer(fit).settings
-    forecast = fitted.judged if parts.fits_a_score else None
-    at_the_cut = cut_figures(forecast, tested.judged, cut, steps.promise, work.classes.ids)
-    best = None if search.wish.best else best_answer(tested, steps.promise)
+    policy, parts, labelled = found.selection.policy, found.parts, found.labelled
+    fresh = found.certifying[~parts.repeated]
+    at_the_cut = cut_figures(found.certificate, inputs.classes.ids)
+    best = None if search.best else best_answer(policy, fresh, found.certificate.promise)
     return GateSummary(
-        **asdict(gate_figures(at_the_cut, fit, len(parts.fitting), tested, best)),
-        model=work.probed.name,
-        data=work.data_name,
-        images=len(steps.readable.rows),
+        **asdict(gate_figures(at_the_cut, found.selection, len(parts.fitting), fresh, best)),
+        model=inputs.probed.name,
+        data=data,
+        images=len(labelled.images),
         duplicates=parts.duplicates,
-        grouped=steps.readable.groups is not None,
-        unreadable=work.name_unreadable(),
+        grouped=labelled.groups is not None,
+        unreadable=labelled.unreadable,
         draws=int(search.draws),
-        seed=steps.identity.seed,
-        dtype=steps.identity.precision,
-        fast_paths=work.engine.fast_paths(settings),
+        seed=identity.seed,
+        dtype=identity.precision,
+        fast_paths=engine.fast_paths(found.reducer.settings),
         answer=search.answer,
         fitted=parts.fits_a_score,
-        views=[setting.noise.name for setting in settings] if search.chooses_views else [],
-        sets=None if search.sets is None else _sets(search.sets, tested, len(work.classes)),
-        screened_layers=None if fit.screen is None else list(fit.screen.layers),
-        turned_away=None if fit.screen is None else _turned_away(tested),
+        views=[setting.noise.name for setting in found.reducer.settings]
+        if search.chooses_views
+        else [],
+        sets=None if search.sets is None else _sets(search.sets, policy, found.certifying, parts),
+        screened_layers=None if policy.screen is None else list(policy.screen.layers),
+        turned_away=_turned_away(fresh),
     )
 
 
-def _named(part: str, fitted: Neighbours | Screen | None) -> Arrays:
-    return {} if fitted is None else {f"{part}/{name}": v for name, v in fitted.arrays.items()}
-
-
-def _turned_away(tested: Decided) -> float:
-    own = tested.screened.foreign[~tested.repeated & (tested.labels != NO_CLASS)]
+def _turned_away(fresh: LabelledEvidence) -> float | None:
+    if fresh.evidence.screening is None:
+        return None
+    own = fresh.evidence.screening.foreign[fresh.labels != NO_CLASS]
     return float(own.sum() / max(len(own), 1))
 
 
-def _ordinary(tested: Decided) -> Array:
-    usual = np.flatnonzero(~tested.screened.foreign & tested.right)
-    return usual[:: len(usual) // _ORDINARY + 1]
+def _sets(level: float, policy: Policy, tested: LabelledEvidence, parts: Parts) -> Sets:
+    predictions, shortlists = policy(tested.evidence), tested.evidence.shortlists
+    assert shortlists is not None
+    of_label = log_p_of_label(policy, tested, predictions)
+    sets = fit_sets(level, of_label, parts.repeated, policy.shortlist == tested.classes)
+    log_p = policy.posterior(tested.evidence, predictions).log_p
+    members = sets.members(shortlists.classes, log_p, predictions.answers)
+    return replace(sets, size=float(members[~parts.repeated].sum(1).mean()))
 
 
-def _sets(level: float, tested: Decided, classes: int) -> Sets:
-    rivals = tested.evidence.rivals
-    assert rivals is not None
-    all_listed = rivals.classes.shape[1] == classes
-    sets = fit_sets(level, tested.log_p_of_label, tested.repeated, all_listed)
-    members = sets.members(rivals.classes, tested.belief.log_p, tested.outcome.answers)
-    return replace(sets, size=float(members[~tested.repeated].sum(1).mean()))
+def _rows_to_show(found: Calibrated) -> tuple[list[int], list[int], list[int]]:
+    """The least trusted of those that go to review, some ordinary ones, and the surest mistakes."""
+    predictions, sample = (
+        found.selection.policy(found.certifying.evidence),
+        found.certificate.sample,
+    )
+    lowest = np.argsort(predictions.log_odds, kind="stable")[:_QUEUE]
+    queue = lowest[~accepted_at(predictions.log_odds[lowest], found.certificate.cut)]
+    usual = np.flatnonzero(~predictions.foreign & ~sample.wrong)
+    ordinary = usual[:: len(usual) // _ORDINARY + 1]
+    # Whatever the cut, since these are the first that any other accepts.
+    mistakes = surest_mistakes(sample, among=~found.parts.repeated)
+    rows = found.parts.certifying
+    return rows[queue].tolist(), rows[ordinary].tolist(), rows[mistakes].tolist()
 
 
-def _least_trusted(tested: Decided, cut: float | None) -> Array:
-    lowest = np.argsort(tested.outcome.log_odds, kind="stable")[:_QUEUE]
-    return np.asarray(lowest[~accepted_at(tested.outcome.log_odds[lowest], cut)])
-
-
-def _described(work: Workspace, setting: Setting) -> GateSetting:
+def _described(engine: Engine, setting: Setting) -> GateSetting:
     return GateSetting(
         noise=setting.noise.name,
         sigma=setting.sigma,
         key=setting.key,
-        response=work.response(setting),
+        response=engine.response(setting),
         **setting.reach._asdict(),
     )
 
 
-def _model_of(work: Workspace) -> GateModel:
+def _model_of(inputs: Inputs) -> GateModel:
+    probed = inputs.probed
     return GateModel(
-        work.loaded.origin,
-        work.classes.ids,
-        work.classes.aliases,
-        work.probed.reading.classes is not None,
-        tuple(work.probed.example.shape[1:]),
-        work.probed.writes_into_input,
-        () if work.probed.reading.own is None else work.probed.reading.own.names.ids,
-        work.probed.reading.part,
+        inputs.loaded.origin,
+        inputs.classes.ids,
+        inputs.classes.aliases,
+        probed.reading.classes is not None,
+        tuple(probed.example.shape[1:]),
+        probed.writes_into_input,
+        () if probed.reading.own is None else probed.reading.own.names.ids,
+        probed.reading.part,
     )

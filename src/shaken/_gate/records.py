@@ -2,17 +2,15 @@
 
 from msgspec import UNSET, Struct, UnsetType
 
-from shaken._gate.conformal import Sets
-from shaken._gate.cut_figures import ForeignExamples
-from shaken._gate.policy import Procedure
+from shaken._gate.certificate.conformal import Sets
+from shaken._gate.certificate.cut_figures import ForeignExamples
+from shaken._gate.policy.policy import Stage
 from shaken._gate.summary import GateFigures
 from shaken._store.behaviour import Response
 from shaken._store.identity import Preprocessing, RunIdentity
 from shaken._store.manifest import Manifest
 from shaken._store.model import Origin
 from shaken._store.run_records import FastPath, Ladders, NoiseLevel
-
-NEIGHBOURS, SCREEN, EXAMPLES = "neighbours", "screen", "examples"  # the parts of its arrays
 
 
 class GateIdentity(RunIdentity, frozen=True, kw_only=True):
@@ -56,7 +54,7 @@ class GateSetting(NoiseLevel, frozen=True, kw_only=True):
     key: str
     parameters: tuple[str, ...]
     inputs_of: tuple[str, ...] = ()
-    response: Response | None = None  # format 1 has none
+    response: Response | None = None  # without it, the noise is known by its key
 
 
 class GateModel(Struct, frozen=True):
@@ -68,6 +66,16 @@ class GateModel(Struct, frozen=True):
     writes_into_input: bool
     outputs: tuple[str, ...] = ()  # their names, where a class map joins them
     part: str | None = None  # of its answer, which holds the scores
+    any_size: bool = False  # whether images of another size than the calibration's are decided
+    plain_weights: bool = False  # whether they go before averaged ones in the same file
+
+
+class StoredStages(Struct, frozen=True):
+    """A policy without its arrays."""
+
+    power: int
+    stages: tuple[Stage, ...]
+    shortlist: int = 0
 
 
 class GateSearch(Struct, frozen=True, kw_only=True):
@@ -77,7 +85,7 @@ class GateSearch(Struct, frozen=True, kw_only=True):
 class GateRecord(GateSearch, frozen=True, kw_only=True):
     summary: GateSummary
     cut: float | None
-    procedure: Procedure
+    procedure: StoredStages
     settings: list[GateSetting]  # one noise, or fixed views in their order
     model: GateModel
     queue: list[str]  # the images that the report shows

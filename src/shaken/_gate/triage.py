@@ -4,22 +4,36 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
+import numpy as np
+from msgspec.structs import asdict
+
 from shaken._data.classes import SEPARATOR
+from shaken._data.open import describe_data
 from shaken._errors import ShakenError, warn
-from shaken._gate.acceptance import Handling
+from shaken._gate.acceptance import ReviewOptions, decide
 from shaken._gate.batch_note import write_note
-from shaken._gate.decisions import Decisions
+from shaken._gate.decisions import Decisions, columns, mean_of
 from shaken._gate.gate import Gate, as_targets
 from shaken._gate.label_studio import require_free_for_tasks, write_tasks
-from shaken._gate.model_runner import RunningGate
-from shaken._gate.open_model import start_gate
-from shaken._gate.queue import shown
-from shaken._gate.records import BegunTriage, GateManifest, TriageIdentity
+from shaken._gate.passes.model_runner import ModelRunner
+from shaken._gate.passes.open_model import open_model
+from shaken._gate.policy.predictions import Predictions
+from shaken._gate.queue import triage_pictures
+from shaken._gate.records import (
+    BegunTriage,
+    CheckedTriage,
+    TriageIdentity,
+    TriageSummary,
+)
+from shaken._gate.stored import read_gate
 from shaken._models.classifier import ModelOptions
 from shaken._noise.settings import Noises
 from shaken._run.options import DataOptions, RunOptions
-from shaken._run.workspace import Options, Workspace
-from shaken._store.contents import read_contents
+from shaken._run.output import output_table
+from shaken._run.runner import running
+from shaken._stats import Array
+from shaken._stats.ranking import aurc
+from shaken._stats.votes import NO_CLASS
 from shaken._store.files import Location
 from shaken._store.output import REPORT_MARK, require_replaceable, write_report
 
@@ -60,61 +74,96 @@ def triage(
         on_drift: "warn", or "review" to accept nothing where the images have drifted.
         seed: Of the spot checks, and of the sample that `limit` takes.
     """
-    run = RunOptions(batch_size, device, dtype, ray, progress)
-    sample = DataOptions(labels, split, limit, seed, strict, needs_all_images=True)
-    options = Options(sample, run, model_options)
+    run = RunOptions(batch_size, device, dtype, ray, strict, progress)
     on_drift = on_drift or (gate.on_drift if isinstance(gate, Gate) else "warn")
-    handling = Handling(on_drift, spot_check, seed, explain, for_review=True)
+    options = ReviewOptions(on_drift, spot_check, seed, explain)
     if report is not None:
         require_replaceable(Path(report), REPORT_MARK)
     if tasks is not None:
         require_free_for_tasks(Path(tasks))
-    running = _running(gate, model, noise, options)
+    gate, model_runner = _opened(gate, model, noise, model_options, run)
+    record = gate._record
+    images = DataOptions(labels, split, limit, seed, needs_all_images=True).open(data)
+    targets = None if images.labels is None else as_targets(images.labels, record.model)
+    begun = BegunTriage(identity=TriageIdentity(record.key, images.fingerprint()))
+    header = columns(explain, spot_check is not None, record.summary.sets is not None)
 
-    with Workspace(running.engine, data, options, out) as work:
-        known = work.images.labels
-        targets = None if known is None else as_targets(known, running.record.model)
-        identity = TriageIdentity(running.record.key, work.images.fingerprint())
-        add = work.table(BegunTriage(identity=identity), running.columns(handling))
+    with (
+        output_table(out, begun, header) as (add, blocks),
+        running(model_runner.engine, run, blocks, model_runner.one_size) as runner,
+    ):
+        runner.say(str(gate._preprocessing))
+
+        def write(span: slice, part: Predictions) -> None:
+            add(_rows(decide(record, images.ids[span], part, options)))
+
         # Where drift can take an acceptance back, no row may leave before the last image.
         at_once = on_drift == "warn"
-        seen = running.decide_all(
-            work, handling, (lambda part: add(_rows(part))) if at_once else None
+        predictions, unreadable = model_runner.predict_all(
+            runner, images, for_review=True, each_block=write if at_once else None
         )
-        summary = running.checked(running.summarise(work, seen, handling), seen, targets)
-        decisions = running.decisions(work.images, seen, handling, summary=summary)
+        name = describe_data(data)
+        decisions = gate._decide(model_runner, images, name, predictions, unreadable, options)
         if not at_once:
             add(_rows(decisions))
     if out is not None:
-        write_note(Path(out), running.record, summary.changes)
+        write_note(Path(out), record, decisions._summary.changes)
     whole = report is not None or tasks is not None
-    for_people = shown(work, running.stored, seen, decisions, summary.changes, whole)
-    decisions = replace(decisions, _shown=for_people)
+    pictures = triage_pictures(runner, images, gate._contents, predictions, decisions, whole)
+    summary = _checked(decisions, predictions, targets)
+    decisions = replace(decisions, _figures=summary, _pictures=pictures)
     if report is not None:
         write_report(Path(report), decisions.to_html())
-    if tasks is not None and for_people.queue is not None:
-        write_tasks(Path(tasks), for_people.queue)
+    if tasks is not None and pictures.queue is not None:
+        write_tasks(Path(tasks), pictures.queue)
     return decisions
 
 
-def _running(
-    gate: Gate | Location, model: object, noise: Noises | None, options: Options
-) -> RunningGate:
-    stored = gate._contents if isinstance(gate, Gate) else read_contents(Path(gate), GateManifest)
-    precision, run = stored.manifest.identity.precision, options.run
+def _opened(
+    gate: Gate | Location,
+    model: object,
+    noise: Noises | None,
+    options: ModelOptions,
+    run: RunOptions,
+) -> tuple[Gate, ModelRunner]:
+    stored = gate._contents if isinstance(gate, Gate) else read_gate(Path(gate))
+    precision = stored.manifest.identity.precision
     if run.dtype not in ("auto", precision):
         raise ShakenError(f"The gate was certified in {precision}. Leave out --dtype.")
     if stored.manifest.record.cut is None:
         warn("The gate is not certified, so every image goes to review.")
-    if not isinstance(gate, Gate) or model is not None or options.model:
-        return start_gate(stored, model, noise, options.model, run)
-    if run.device is None and run.batch_size is None:
-        return gate.running
-    return gate.running.moved(run)
+    if not isinstance(gate, Gate) or model is not None or options:
+        runner = open_model(stored, model, noise, options, run)
+        return Gate(stored, runner), runner
+    stays = run.device is None and run.batch_size is None
+    return gate, gate._runner if stays else gate._runner.moved(run)
+
+
+def _checked(
+    decisions: Decisions, predictions: Predictions, targets: Array | None
+) -> TriageSummary:
+    """With the true figures, if there are labels."""
+    read = predictions.passes > 0
+    if targets is None or not read.any():
+        return decisions._summary
+    right, model_is_right = predictions.answers == targets, predictions.model_answers == targets
+    in_sets = None
+    if decisions.candidates is not None:
+        pairs = zip(targets, predictions.candidates, strict=True)
+        listed = np.array([label in (own or ()) for label, own in pairs])
+        in_sets = mean_of(listed[read & (targets != NO_CLASS)])
+    return CheckedTriage(
+        **asdict(decisions._summary),
+        accuracy=float(right[read].mean()),
+        error=mean_of(~right[decisions.accepted]),
+        aurc=aurc(predictions.log_odds[read], right[read]),
+        baseline_aurc=aurc(predictions.model_log_odds[read], model_is_right[read]),
+        sets_coverage=in_sets,
+    )
 
 
 def _rows(decisions: Decisions) -> list[list[object]]:
-    names = decisions.columns
+    names = decisions._columns
     return [[_cell(getattr(decision, name)) for name in names] for decision in decisions]
 
 

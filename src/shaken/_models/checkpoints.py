@@ -75,7 +75,7 @@ def read_checkpoint(source: Path | Mapping[str, Any]) -> Checkpoint:
 
 
 def with_plain_key(path: str) -> str:
-    """As `FILE:KEY`, with the key that format 1 took where averaged weights lie beside it."""
+    """As `FILE:KEY`, with the key of the plain weights, where averaged ones lie beside them."""
     if not Path(path).is_file():
         return path
     keys = {name.partition(".")[0] for name in read_checkpoint(Path(path)).tensors}

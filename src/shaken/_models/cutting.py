@@ -32,7 +32,7 @@ class Cutter:
         steps, shapes = self.preprocess, {picture.shape for picture in self.pictures}
         pays = self.device.type == "cuda" or (self.device.type == "cpu" and not self._is_large)
         if (
-            not (steps.quick and pays and shapes)
+            not (steps.batched_views and pays and shapes)
             or steps.transform
             or steps.interpolation not in _KERNELS
         ):

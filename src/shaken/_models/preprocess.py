@@ -49,20 +49,20 @@ class Preprocess:
     input_is_normalised: bool = False
     bgr: bool = False  # whether the model takes its channels in reverse
     transform: Callable[[Picture], Picture] | None = None  # replaces our own resizing
-    # Whether JPEGs may be decoded smaller and views cut in batches, which rounds the pixels
-    # otherwise. It follows from the sampler, and is not stored.
-    quick: bool = False
+    # Both round the pixels otherwise. They follow from the sampler, and are not stored.
+    batched_views: bool = False
+    drafts: bool = False  # whether large JPEGs are decoded smaller
 
     @property
     def least_side(self) -> int:
         """Down to which a JPEG may be decoded smaller, or 0."""
-        if not self.quick or self.size is None or self.transform is not None:
+        if not self.drafts or self.size is None or self.transform is not None:
             return 0
         return _LEAST_DETAIL * max(self.size)
 
     def to_record(self) -> Preprocessing:
         fields = dict(vars(self))
-        del fields["quick"]
+        del fields["batched_views"], fields["drafts"]
         fields["transform"] = self.transform is not None
         return Preprocessing(**fields)
 

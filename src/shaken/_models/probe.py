@@ -47,9 +47,8 @@ class Probed:
     sampler: int = 1
 
     def with_sampler(self, sampler: int) -> "Probed":
-        return replace(
-            self, sampler=sampler, preprocess=replace(self.preprocess, quick=sampler > 1)
-        )
+        preprocess = replace(self.preprocess, batched_views=sampler > 1, drafts=sampler == 2)
+        return replace(self, sampler=sampler, preprocess=preprocess)
 
     @cached_property
     def calls(self) -> list[Call]:

@@ -7,7 +7,9 @@ from typing import Unpack
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from shaken._engine.task import Reducer
+from shaken._data.images import Images, name_unreadable
+from shaken._engine.choices import choose_precision
+from shaken._engine.engine import Engine
 from shaken._errors import ShakenError, require_count
 from shaken._models.classifier import Classifier, ModelOptions
 from shaken._models.outputs import Reading
@@ -22,12 +24,14 @@ from shaken._multilabel.records import (
     write_note,
 )
 from shaken._multilabel.scores import Scores
-from shaken._multilabel.windows.best import boxes_in
+from shaken._multilabel.windows.best import ScoreReducer
 from shaken._multilabel.windows.fixed import Look
 from shaken._multilabel.windows.search import MOST_WINDOWS, Sliding, WindowSearch, choose_search
 from shaken._noise.settings import NOISES, Setting
+from shaken._run.inputs import model_identity, probe_on
 from shaken._run.options import DataOptions, RunOptions
-from shaken._run.workspace import Options, Workspace
+from shaken._run.output import output_table
+from shaken._run.runner import Runner, running, start_engine
 from shaken._stats import Array
 from shaken._store.files import Location
 from shaken._store.output import AddRows, is_plain_file, require_replaceable
@@ -67,10 +71,8 @@ def predict(
         boxes: A JSON file for the rough places of each picture's best classes, as COCO results.
     """
     views = _parse_views(views)
-    sample = DataOptions(
-        "none" if labels in (None, "folders") else labels, split, limit, seed, strict
-    )
-    options = Options(sample, RunOptions(batch_size, device, dtype, ray, progress), {})
+    sample = DataOptions("none" if labels in (None, "folders") else labels, split, limit, seed)
+    run = RunOptions(batch_size, device, dtype, ray, strict, progress)
     file = Path(out) if out is not None and is_plain_file(Path(out)) else None
     if file is not None:
         require_replaceable_note(file)
@@ -78,30 +80,36 @@ def predict(
     if boxes is not None:
         _check_boxes(Path(boxes), file, views)
 
+    loaded, images = _seeing_all(model, model_options).loaded, sample.open(data)
     # Stored thresholds rest on the very pixels that the first sampler gives.
-    with Workspace(_seeing_all(model, model_options), data, options, out, sampler=1) as work:
-        _check_views(views, work.probed.reading)
-        look = choose_search(work.probed) if isinstance(views, str) else Look(views, locates)
-        about_as_strong = [Setting(NOISES["views"], 0.2)] if views != 1 else []
-        precision = work.choose_precision(about_as_strong).dtype
-        method = look.method if isinstance(look, WindowSearch) else None
-        identity = asdict(work.model_identity(sketches=False))
-        origin = ScoreOrigin(**identity, views=views, search=method)
-        begun = ScoresIdentity(
-            **asdict(origin), data=work.images.fingerprint(), seed=int(seed), precision=precision
-        )
-        work.engine.expect(0 if isinstance(look, Sliding) else len(work.images) * look.passes)
-        work.announce(round(len(work.images) * look.passes), about_as_strong)
-        header = ["image", *work.probed.reading.names.ids]
-        add = work.table(BegunScores(identity=begun), header, of_scores=True)
-        values, located = _look(work, look, add, locates)
-        note = _note(work, look, origin, precision)
+    probed = probe_on(loaded, images, sampler=1, progress=progress)
+    _check_views(views, probed.reading)
+    look = choose_search(probed) if isinstance(views, str) else Look(views, locates)
+    about_as_strong = [Setting(NOISES["views"], 0.2)] if views != 1 else []
+    exact = start_engine(probed, seed, run)
+    engine, precision = choose_precision(exact, images, about_as_strong, dtype)
+    method = look.method if isinstance(look, WindowSearch) else None
+    identity = asdict(model_identity(probed, images, sketches=False))
+    origin = ScoreOrigin(**identity, views=views, search=method)
+    begun = ScoresIdentity(
+        **asdict(origin), data=images.fingerprint(), seed=int(seed), precision=precision.dtype
+    )
+    engine.expect(0 if isinstance(look, Sliding) else len(images) * look.passes)
+    header = ["image", *probed.reading.names.ids]
+
+    with (
+        output_table(out, BegunScores(identity=begun), header, of_scores=True) as (add, blocks),
+        running(engine, run, blocks) as runner,
+    ):
+        runner.announce(images, round(len(images) * look.passes), about_as_strong)
+        values, located, unreadable = _look(runner, images, look, add, locates)
+        note = _note(engine, look, origin, name_unreadable(images, unreadable))
         if boxes is not None:
             write_boxes(Path(boxes), located)
         if file is not None:
             beside = None if boxes is None else os.path.relpath(boxes, file.parent)
             write_note(file, header, replace(note, boxes=beside))
-    return Scores(list(work.images.ids), list(note.classes), values, note, located)
+    return Scores(list(images.ids), list(note.classes), values, note, located)
 
 
 def _parse_views(views: int | str) -> int | str:
@@ -146,17 +154,22 @@ def _seeing_all(model: object, options: ModelOptions) -> Classifier:
     return Classifier(classifier, resize="squash")
 
 
-def _look(work: Workspace, look: Reducer, add: AddRows, locates: bool) -> tuple[Array, list[Box]]:
-    classes, images, boxes = work.probed.reading.names.ids, list(work.images.ids), []
-    values = np.full((len(images), len(classes)), np.nan, np.float32)
-    for block in work.stream("Looking", look):
-        if len(block.state["rows"]):
-            values[block.state["rows"]] = block.state["scores"]
-            readable = work.drop(block.state, np.isnan(block.state["scores"].sum(1)))
+def _look(
+    runner: Runner, images: Images, look: ScoreReducer, add: AddRows, locates: bool
+) -> tuple[Array, list[Box], dict[int, str]]:
+    """The scores, the boxes, and why the other images are unreadable."""
+    classes, ids = runner.engine.probed.reading.names.ids, list(images.ids)
+    values = np.full((len(ids), len(classes)), np.nan, np.float32)
+    boxes, unreadable = list[Box](), dict[int, str]()
+    for block in runner.stream("Looking", images, look):
+        if len(block):
+            values[block.rows] = block.found.scores
+            block = block.without_invalid(np.isnan(block.found.scores.sum(1)))
             if locates:
-                boxes += boxes_in(readable, images, classes)
-        add([images[row], *_cells(values[row])] for row in block.span)
-    return values, boxes
+                boxes += block.found.boxes([ids[row] for row in block.rows], classes)
+        unreadable |= block.unreadable
+        add([ids[row], *_cells(values[row])] for row in block.span)
+    return values, boxes, unreadable
 
 
 def _cells(scores: Array) -> list[str]:
@@ -165,14 +178,16 @@ def _cells(scores: Array) -> list[str]:
     return [f"{score:.{_DIGITS}g}" for score in scores.tolist()]
 
 
-def _note(work: Workspace, look: Reducer, origin: ScoreOrigin, precision: str) -> ScoresNote:
-    classes, paths = work.probed.reading.names, work.engine.fast_paths([])
+def _note(
+    engine: Engine, look: ScoreReducer, origin: ScoreOrigin, unreadable: dict[str, str]
+) -> ScoresNote:
+    classes, paths = engine.probed.reading.names, engine.fast_paths([])
     return ScoresNote(
-        model=work.probed.name,
+        model=engine.probed.name,
         views=origin.views,
-        dtype=precision,
+        dtype=engine.blueprint.dtype,
         origin=origin,
-        unreadable=work.name_unreadable(),
+        unreadable=unreadable,
         classes=classes.ids,
         aliases=classes.aliases,
         fast_paths=[*paths, look.path] if isinstance(look, WindowSearch) else paths,

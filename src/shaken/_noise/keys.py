@@ -12,8 +12,10 @@ from shaken._models.devices import on_device
 from shaken._noise.counter import counted_normal
 
 # Any change to these values needs a new version, and must keep the old one.
-# Version 1 draws weight noise from the CPU's generator, and has no `Preprocess.quick`.
+# Version 1 draws weight noise from the CPU's generator. Only 2 decodes large JPEGs smaller.
 SAMPLER = 2
+# A gate decodes large JPEGs whole, so that a file and its pixels in memory get the same answer.
+GATE_SAMPLER = NEWEST_SAMPLER = 3
 
 _OFFSET_BITS = 18
 

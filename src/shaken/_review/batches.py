@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec import Struct
 
 from shaken._errors import ShakenError
 from shaken._gate.batch_note import BatchNote, note_path
+from shaken._gate.decisions import Decision
 from shaken._gate.records import DriftSign, GateRecord
 from shaken._review.standing import Standing
 from shaken._store.files import checksum_of
@@ -17,18 +17,10 @@ from shaken._store.tables import IMAGE_COLUMNS, image_key, open_table
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 
-class Row(NamedTuple):
-    image: str
-    label: str
-    p_correct: float | None
-    accepted: bool
-    spot_check: bool
-
-
 @dataclass(frozen=True)
 class Batch:
     name: str
-    rows: list[Row]
+    rows: list[Decision]
     changes: list[DriftSign] | None  # None where only the rows are known
 
 
@@ -65,7 +57,7 @@ def read_batch(path: Path, gate: GateRecord) -> Batch:
     return Batch(str(path), rows, note.changes)
 
 
-def _read_rows(path: Path) -> list[Row]:
+def _read_rows(path: Path) -> list[Decision]:
     rows = []
     with open_table(path) as table:
         image = table.require(IMAGE_COLUMNS)
@@ -78,12 +70,12 @@ def _read_rows(path: Path) -> list[Row]:
             if not cells[image]:
                 raise ShakenError(f"{where} names no image. Mend or delete that row.")
             rows.append(
-                Row(
+                Decision(
                     image_key(cells[image]),
                     cells[label],
                     None if chance is None else _number(cells[chance], where),
                     _truth(cells[accepted], where),
-                    checked is not None and _truth(cells[checked] or "false", where),
+                    spot_check=checked is not None and _truth(cells[checked] or "false", where),
                 )
             )
     return rows

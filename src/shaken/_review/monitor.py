@@ -12,24 +12,25 @@ from msgspec.structs import asdict
 from shaken._data.images import Labels
 from shaken._errors import ShakenError, warn
 from shaken._gate.acceptance import lots
-from shaken._gate.decisions import Decisions
+from shaken._gate.decisions import Decision, Decisions
 from shaken._gate.drift import SCORE
 from shaken._gate.drift_detector import changes_of, reference_of
 from shaken._gate.gate import Gate, as_targets
 from shaken._gate.records import DriftSign, GateManifest, GateModel, GateRecord
+from shaken._gate.stored import read_gate
 from shaken._page.page import Page
 from shaken._page.result import Result
-from shaken._review.batches import Batch, BatchFigures, MonitorSummary, Row, read_batch
+from shaken._review.batches import Batch, BatchFigures, MonitorSummary, read_batch
 from shaken._review.betting import interval
 from shaken._review.monitor_page import monitor_cautions, monitor_page
 from shaken._review.standing import standing
 from shaken._review.verdicts import Reviewed, answers, read_reviews
 from shaken._stats import Array
-from shaken._store.contents import Contents, read_contents
+from shaken._store.contents import Contents
 from shaken._store.files import Location, as_dict
 from shaken._store.output import REPORT_MARK, require_replaceable, write_report
 
-Decided = Decisions | Location
+BatchSource = Decisions | Location
 
 
 @dataclass(repr=False)
@@ -70,7 +71,7 @@ class Monitoring(Result):
 
 def monitor(
     gate: Gate | Location,
-    *decisions: Decided | Sequence[Decided],
+    *decisions: BatchSource | Sequence[BatchSource],
     labels: Reviewed | Sequence[Reviewed],
     report: Location | None = None,
 ) -> Monitoring:
@@ -83,7 +84,7 @@ def monitor(
     """
     if report is not None:
         require_replaceable(Path(report), REPORT_MARK)
-    stored = gate._contents if isinstance(gate, Gate) else read_contents(Path(gate), GateManifest)
+    stored = gate._contents if isinstance(gate, Gate) else read_gate(Path(gate))
     record, promise = stored.manifest.record, stored.manifest.record.summary
     batches, reviews = _batches(decisions, record), read_reviews(labels)
 
@@ -107,8 +108,8 @@ def monitor(
     return result
 
 
-def _batches(given: Sequence[Decided | Sequence[Decided]], gate: GateRecord) -> list[Batch]:
-    each_one: list[Decided] = []
+def _batches(given: Sequence[BatchSource | Sequence[BatchSource]], gate: GateRecord) -> list[Batch]:
+    each_one: list[BatchSource] = []
     for part in given:
         each_one += part if isinstance(part, Sequence) and not isinstance(part, str) else [part]
     if not each_one:
@@ -122,11 +123,14 @@ def _batches(given: Sequence[Decided | Sequence[Decided]], gate: GateRecord) -> 
 
 
 def _as_batch(name: str, decisions: Decisions) -> Batch:
-    rows = [Row(d.image, d.label or "", d.p_correct, d.accepted, d.spot_check) for d in decisions]
+    rows = [
+        Decision(d.image, d.label or "", d.p_correct, d.accepted, spot_check=d.spot_check)
+        for d in decisions
+    ]
     return Batch(name, rows, msgspec.convert(decisions.to_dict()["changes"], list[DriftSign]))
 
 
-def _wrong(checks: dict[Row, str | None], model: GateModel) -> Array:
+def _wrong(checks: dict[Decision, str | None], model: GateModel) -> Array:
     """For each answered check. They are shuffled, as a batch is often sorted by what it shows."""
     rows = [row for row, label in checks.items() if label is not None]
     if not rows:
@@ -140,7 +144,7 @@ def _wrong(checks: dict[Row, str | None], model: GateModel) -> Array:
 def _figures(
     gate: Contents[GateManifest],
     batches: Sequence[Batch],
-    checks: Sequence[dict[Row, str | None]],
+    checks: Sequence[dict[Decision, str | None]],
     wrong: Sequence[Array],
     level: float,
 ) -> list[BatchFigures]:
@@ -174,6 +178,6 @@ def _changes_in_rows(gate: Contents[GateManifest], batch: Batch) -> list[DriftSi
     numbers = {name: at for at, name in enumerate(classes)}
     new = reference.rank(
         {SCORE: np.array([row.p_correct for row in rows], float)},
-        np.array([numbers.get(row.label, -1) for row in rows], int),
+        np.array([numbers.get(row.label or "", -1) for row in rows], int),
     )
     return changes_of(reference, reference.shifts(new), new, [row.image for row in rows], classes)

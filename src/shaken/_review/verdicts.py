@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from shaken._data.label_studio import read_export
 from shaken._errors import ShakenError, listed
-from shaken._review.batches import Batch, Row
-from shaken._review.label_studio import read_export
+from shaken._gate.decisions import Decision
+from shaken._review.batches import Batch
 from shaken._store.files import Location
 from shaken._store.tables import IMAGE_COLUMNS, LABEL_COLUMNS, image_key, open_table
 
@@ -45,7 +46,9 @@ def _add(labels: Labelled, image: str, label: str, where: str) -> None:
         )
 
 
-def answers(batches: Sequence[Batch], reviews: Sequence[Labelled]) -> list[dict[Row, str | None]]:
+def answers(
+    batches: Sequence[Batch], reviews: Sequence[Labelled]
+) -> list[dict[Decision, str | None]]:
     """Each batch's spot checks with their labels. An image that came again counts once."""
     distinct = {row[:3] for batch in batches for row in batch.rows}
     uses = Counter(image for image, _, _ in distinct)
@@ -66,8 +69,8 @@ def answers(batches: Sequence[Batch], reviews: Sequence[Labelled]) -> list[dict[
             f"Several batches have images named {listed(shared, 3)}, so their labels could mean "
             "any. Give --labels once for each batch, in the same order."
         )
-    found: list[dict[Row, str | None]] = [{} for _ in batches]
-    first: dict[Row, int] = {}
+    found: list[dict[Decision, str | None]] = [{} for _ in batches]
+    first: dict[Decision, int] = {}
     for at, (rows, labels) in enumerate(zip(checks, reviews, strict=True)):
         for row in rows:
             own = found[first.setdefault(row, at)]

@@ -10,9 +10,10 @@ from shaken._data.classes import Classes
 from shaken._data.images import Images
 from shaken._engine.blocks import read_block
 from shaken._engine.engine import Engine
-from shaken._errors import listed
+from shaken._errors import listed, warn
 from shaken._models.sources.predictor import Predictor
 from shaken._run.class_order import better_order, far_better
+from shaken._run.inputs import Inputs
 from shaken._stats import Array
 from shaken._stats.bounds import binomial_p
 
@@ -24,7 +25,19 @@ _MOST_NAMES = 40
 _Trial = Callable[[torch.Tensor], torch.Tensor]
 
 
-def why_it_misfits(
+def warn_of_a_misfit(engine: Engine, inputs: Inputs, answers: Array) -> None:
+    """From the model's clean answers to all of these images."""
+    if inputs.targets is None:
+        return
+    known = np.flatnonzero((inputs.targets >= 0) & (answers >= 0))
+    if not len(known):
+        return
+    images, labels = inputs.images.take(known), inputs.targets[known]
+    if cause := _why_it_misfits(engine, images, labels, answers[known], inputs.classes):
+        warn(cause)
+
+
+def _why_it_misfits(
     engine: Engine, images: Images, labels: Array, answers: Array, classes: Classes
 ) -> str | None:
     right = labels == answers

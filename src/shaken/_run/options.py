@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 from shaken._data.images import Images, Split
 from shaken._data.open import open_images
-from shaken._errors import require_choice, require_count
+from shaken._errors import ShakenError, require_choice, require_count
 from shaken._store.files import Location
 
-MOST_DRAWS = 100_000
 MOST_VOTES = 2**28  # a job keeps some tens of bytes for each
 
 
@@ -17,7 +16,6 @@ class DataOptions:
     split: str | None = None
     limit: int | None = None
     seed: int = 0
-    strict: bool = False
     needs_labels: bool = False
     needs_all_images: bool = False
 
@@ -32,8 +30,17 @@ class RunOptions:
     device: str | None = None
     dtype: str = "auto"
     ray: str | None = None
+    strict: bool = False  # whether an unreadable image stops the job
     progress: bool = False
 
     def __post_init__(self) -> None:
         require_count("--batch-size", self.batch_size)
         require_choice("--dtype", self.dtype, ("fp32", "bf16", "auto"))
+
+
+def require_room(images: int, settings: int, draws: int) -> None:
+    if images * settings * draws > MOST_VOTES:
+        raise ShakenError(
+            f"{images:,} images × {settings} settings × {draws:,} draws is past the limit of "
+            f"{MOST_VOTES:,} votes. Pass --limit, or fewer --draws."
+        )

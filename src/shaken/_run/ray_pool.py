@@ -16,7 +16,7 @@ from shaken._engine.hardware import choose_device
 from shaken._engine.task import Task, Work
 from shaken._errors import ShakenError, cause, explained
 from shaken._models.sources.from_factory import MODULE_PREFIX
-from shaken._run.runner import SECONDS_BETWEEN_SAVES
+from shaken._run.workers import SECONDS_BETWEEN_SAVES
 
 _RETRIES = 5
 _MOST_THREADS = 16
@@ -110,13 +110,13 @@ def _work_a_while(token: str, job: list[object], device: str, threads: int, work
             tune_allocator()
         _loaded[token] = Engine(blueprint, choose_device(device)), task
     engine, task = _loaded[token]
-    started, known = time.monotonic(), set(work.state) | {"rows", "hashes"}
+    started, known = time.monotonic(), set(work.saved) | {"rows", "hashes"}
     block, work = task.read(engine, work)
     if not len(block) and all("No such file" in reason for reason in block.unreadable.values()):
         raise ShakenError(
             "A Ray worker can't find the images. Put them at the same path on every node."
         )
     for _ in task.steps(engine, block, work):
-        if time.monotonic() - started > SECONDS_BETWEEN_SAVES and set(work.state) - known:
+        if time.monotonic() - started > SECONDS_BETWEEN_SAVES and set(work.saved) - known:
             break
     return work

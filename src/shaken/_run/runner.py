@@ -1,81 +1,124 @@
-"""Runs a job's reducer over all blocks, and saves its work as it goes."""
+"""Runs a job's reducers over its images: in blocks, resumably, here or on Ray."""
 
-import time
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from dataclasses import replace
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
 
-import numpy as np
-
-from shaken._engine.engine import Engine
-from shaken._engine.sizes import block_size
-from shaken._engine.task import Task, Work
-from shaken._progress import progress_bar
+from shaken._data.images import Images, Picture, Rows
+from shaken._data.thumbnails import thumbnail
+from shaken._engine.blocks import read_block
+from shaken._engine.choices import sample_block, seconds_a_pass
+from shaken._engine.engine import Blueprint, Engine
+from shaken._engine.hardware import choose_device
+from shaken._engine.network import choose_shortcuts
+from shaken._engine.task import Found, Reducer, Task, Work
+from shaken._models.probe import Probed
+from shaken._noise.settings import Setting
+from shaken._progress import duration, say
+from shaken._run.cluster import cluster
+from shaken._run.options import RunOptions
+from shaken._run.reduced import Reduced
 from shaken._run.saved_blocks import Saved
-from shaken._store.files import Arrays
+from shaken._run.workers import Workers, run_blocks, run_here
 
-SECONDS_BETWEEN_SAVES = 10.0
-
-
-Report = Callable[[Work], None]
-Workers = Callable[[Engine, Task, Saved, Report], Generator[Work, None, None]]
+_MOST_KEPT_BYTES, _MOST_KEPT_PICTURES = 2**25, 512
 
 
-def span_from(start: int, engine: Engine, task: Task) -> range:
-    """To the end of the block that `start` lies in. Large images cut a block into several."""
-    size = block_size(engine.probed)
-    return range(start, min(start // size * size + size, len(task.images)))
+def start_engine(probed: Probed, seed: int, run: RunOptions, dtype: str = "fp32") -> Engine:
+    """With Ray, the device is the workers'; this machine only runs the first checks."""
+    here = choose_device(None if run.ray and run.device != "cpu" else run.device)
+    blueprint = Blueprint(probed, choose_shortcuts(probed), int(seed), dtype, run.batch_size)
+    return Engine(blueprint, here)
 
 
-def run_here(
-    engine: Engine, task: Task, saved: Saved, report: Report
-) -> Generator[Work, None, None]:
-    with ThreadPoolExecutor(1) as reader:
-        block, work = task.read(engine, saved.open(span_from(0, engine, task)))
-        while True:
-            rest = span_from(work.span.stop, engine, task)
-            following = reader.submit(task.read, engine, saved.open(rest)) if rest else None
-            last_saved = time.monotonic()
-            for _ in task.steps(engine, block, work):
-                report(work)
-                if time.monotonic() - last_saved > SECONDS_BETWEEN_SAVES:
-                    saved.write(work)
-                    last_saved = time.monotonic()
-            saved.write(work)
-            report(work)
-            yield replace(work, fitted=block.fitted)
-            if following is None:
+@dataclass(frozen=True)
+class Runner:
+    engine: Engine
+    options: RunOptions = field(default_factory=RunOptions)
+    blocks: Path | None = None  # where work is saved
+    one_size: bool = False  # whether an image of another input size counts as unreadable
+    workers: Workers = run_here
+    # The first pictures that were read, which `thumbnails` need not decode again.
+    _kept: dict[tuple[int, int], Picture] = field(default_factory=dict)
+
+    def say(self, message: str) -> None:
+        say(message, self.options.progress)
+
+    def announce(
+        self, images: Images, passes: int, settings: Sequence[Setting], at_most: bool = False
+    ) -> None:
+        """Say how long so many passes over such images will take."""
+        if not self.options.progress:
+            return
+        engine = self.engine
+        views = sum(setting.noise.needs_pictures for setting in settings) / max(len(settings), 1)
+        expected = duration(passes * seconds_a_pass(engine, sample_block(engine, images), views))
+        in_part = any(setting.reach.layers not in (None, "all") for setting in settings)
+        resumed = self.blocks is not None and self.blocks.exists()
+        about = "at most about" if at_most or in_part or resumed or self.options.ray else "about"
+        where = f"{engine.device.type} in {engine.blueprint.dtype}"
+        self.say(f"{passes:,} passes on {where}: {about} {expected}.")
+
+    def stream(
+        self,
+        title: str,
+        images: Images,
+        reducer: Reducer[Found],
+        rows: Rows | None = None,
+        name: str = "",
+    ) -> Iterator[Reduced[Found]]:
+        """Each block's result in turn, for all images or these rows. It is saved under `name`."""
+        chosen = images if rows is None else images.take(rows)
+        task, saved = Task(chosen, reducer, self.options.strict, self.one_size), Saved(None, {})
+        if self.blocks is not None:
+            noises = {setting.key: self.engine.response(setting) for setting in reducer.settings}
+            saved = Saved(self.blocks / name, noises)
+        for work in run_blocks(
+            self.workers, self.engine, task, saved, title, self.options.progress
+        ):
+            self._keep_pictures(chosen, work)
+            yield Reduced.of(work, reducer, rows)
+
+    def run(
+        self,
+        title: str,
+        images: Images,
+        reducer: Reducer[Found],
+        rows: Rows | None = None,
+        name: str = "",
+    ) -> Reduced[Found]:
+        """As `stream`, with all blocks joined."""
+        return Reduced.joined(list(self.stream(title, images, reducer, rows, name)))
+
+    def _keep_pictures(self, images: Images, work: Work) -> None:
+        for row, picture in zip(work.saved["rows"].tolist(), work.fitted, strict=False):
+            if len(self._kept) >= min(_MOST_KEPT_BYTES // picture.nbytes, _MOST_KEPT_PICTURES):
                 return
-            block, work = following.result()
+            self._kept[_source_of(images, row)] = picture.copy()
+
+    def thumbnails(self, images: Images, rows: Iterable[int]) -> dict[str, bytes]:
+        """What the model saw, by the images' ids. One at a time, so memory stays small."""
+        pictures, preprocess = {}, self.engine.probed.preprocess
+        for row in sorted(set(rows)):
+            if (kept := self._kept.get(_source_of(images, row))) is not None:
+                pictures[images.ids[row]] = thumbnail(kept)
+                continue
+            for picture in read_block(images, [row], preprocess, views=False, strict=False).fitted:
+                pictures[images.ids[row]] = thumbnail(picture)
+        return pictures
 
 
-def run_blocks(
-    workers: Workers, engine: Engine, task: Task, saved: Saved, title: str, progress: bool
-) -> Iterator[Work]:
-    """Each block's finished work, in the order of the images."""
-    shown: dict[range, float] = {}
-    with progress_bar(title, len(task.images), progress) as advance:
-
-        def report(work: Work) -> None:
-            advance((work.share - shown.get(work.span, 0)) * len(work.span))
-            shown[work.span] = work.share
-
-        with closing(workers(engine, task, saved, report)) as works:
-            yield from works
+def _source_of(images: Images, row: int) -> tuple[int, int]:
+    """The same for a picture in any subset of its data."""
+    return id(images.pictures), int(images.rows[row])
 
 
-def gather(works: Iterator[Work]) -> Arrays:
-    """All blocks' arrays joined. Where all of a block's images stopped early, it gives zeros."""
-    states = [work.state for work in works if len(work.state["rows"])]
-    counts, joined = [len(state["rows"]) for state in states], Arrays()
-    examples = dict(chain.from_iterable(state.items() for state in states))
-    while examples:
-        name, like = examples.popitem()
-        parts = [
-            state.pop(name) if name in state else np.zeros((count, *like.shape[1:]), like.dtype)
-            for state, count in zip(states, counts, strict=True)
-        ]
-        joined[name] = np.concatenate(parts)
-    return joined
+@contextmanager
+def running(
+    engine: Engine, options: RunOptions, blocks: Path | None, one_size: bool = False
+) -> Iterator[Runner]:
+    """A runner, on the cluster that `options` names, if any."""
+    on_ray = options.ray and cluster(options.ray, options.device)
+    with on_ray or nullcontext(run_here) as workers:
+        yield Runner(engine, options, blocks, one_size, workers)

@@ -43,9 +43,9 @@ class Saved:
         else:
             state, has_checksum = found
             self._drop_other_noises(span.start, state)
-            work = Work(saved, state, {}, needs_a_check=not has_checksum)
+            work = Work(saved, state, {}, unverified=not has_checksum)
             work = work.part(range(span.start, min(span.stop, saved.stop)))
-        self._stored[span.start] = set(work.state)
+        self._stored[span.start] = set(work.saved)
         return work
 
     def _drop_other_noises(self, start: int, state: Arrays) -> None:
@@ -63,10 +63,10 @@ class Saved:
 
     def write(self, work: Work) -> None:
         start = work.span.start
-        if self._folder is not None and set(work.state) != self._stored[start]:
+        if self._folder is not None and set(work.saved) != self._stored[start]:
             noises = encoded({**self._other_noises.get(start, {}), **self._noises})
-            write_arrays(self._path(work.span), work.state | {_NOISES: np.frombuffer(noises, "u1")})
-            self._stored[start] = set(work.state)
+            write_arrays(self._path(work.span), work.saved | {_NOISES: np.frombuffer(noises, "u1")})
+            self._stored[start] = set(work.saved)
         if work.finished:
             del self._stored[start]
             self._other_noises.pop(start, None)

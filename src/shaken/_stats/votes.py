@@ -6,6 +6,9 @@ from scipy.special import xlogy
 from shaken._stats import Array
 from shaken._stats.estimate import Estimate
 
+MOST_DRAWS = 100_000
+
+
 INVALID = -1  # the vote of a draw whose output isn't finite
 NO_CLASS = -2  # the label of an image that no class fits
 

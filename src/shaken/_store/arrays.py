@@ -26,7 +26,7 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
 
 
 def read_arrays(path: Path) -> tuple[Arrays, bool] | None:
-    """The arrays and whether they had a checksum, as format 1's have not. None if damaged."""
+    """The arrays and whether a checksum vouches for them. None if damaged."""
     try:
         packed = safetensors.numpy.load(path.read_bytes())
     except Exception:  # safetensors raises several kinds

@@ -26,9 +26,9 @@ from shaken._store.files import (
     writing,
 )
 from shaken._store.identity import differences
-from shaken._store.migrations import from_format_1
+from shaken._store.migrations import CHECKSUMS_SINCE, migrated
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "shaken.json"
 _LOCK = ".lock"
 _HARMLESS = {_LOCK, ".DS_Store", "Thumbs.db", MANIFEST + UNFINISHED_SUFFIX}
@@ -49,7 +49,7 @@ class Document(Struct, frozen=True, kw_only=True, tag_field="kind"):
 class Manifest(Document, Generic[Identity], frozen=True, kw_only=True):
     finished: bool = False
     identity: Identity  # what work in one folder must share
-    files: dict[str, str] = {}  # each one's SHA-256; format 1 has none
+    files: dict[str, str] = {}  # each one's SHA-256, where it is known
 
 
 class _Head(Struct, frozen=True):
@@ -81,11 +81,10 @@ def read_document(path: Path, form: type[AnyDocument]) -> AnyDocument:
     head = _read_head(path)
     with _damage_explained(path):
         document: Json = json.loads(path.read_bytes())
-        if head.format == 1 and "checksum" not in document:
-            return msgspec.convert(from_format_1(document) | {"format": FORMAT}, form)
         stated = document.pop("checksum", None)
-        record = msgspec.convert(document, form)  # first, since it names the field at fault
-        if stated != _checksum(document):
+        # First, since it names the field at fault.
+        record = msgspec.convert(migrated(document) | {"format": FORMAT}, form)
+        if (stated is not None or head.format >= CHECKSUMS_SINCE) and stated != _checksum(document):
             raise ValueError("its checksum is wrong")
         return record
 

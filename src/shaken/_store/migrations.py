@@ -5,8 +5,27 @@ import json
 
 from shaken._store.files import Json
 
+CHECKSUMS_SINCE = 2
 
-def from_format_1(document: Json) -> Json:
+
+def migrated(document: Json) -> Json:
+    for step in (_from_format_1, _from_format_2)[max(document["format"], 1) - 1 :]:
+        document = step(document)
+    return document
+
+
+def _from_format_2(document: Json) -> Json:
+    """Format 3 states what set a gate from format 1 apart, also where format 2 saved one again."""
+    if document["kind"] != "gate" or "procedure" not in document["record"]:
+        return document
+    record = dict(document["record"])
+    if "behaviour" not in document["identity"]:
+        record["model"] = record["model"] | {"any_size": True, "plain_weights": True}
+        record["summary"] = record["summary"] | {"accuracy": record["summary"]["clean_accuracy"]}
+    return document | {"record": record}
+
+
+def _from_format_1(document: Json) -> Json:
     """Format 2 adds checksums, behaviour and pixels. What format 1 did not record stays unset."""
     if document["kind"] == "gate":
         return _gate_from_format_1(document)

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shaken._gate.certify import Judged
-from shaken._gate.cut_figures import ClassMisses
+from shaken._gate.certificate.certify import CalibrationSet
+from shaken._gate.certificate.cut_figures import ClassMisses
 from shaken._gate.summary import EntropyMap, GateFigures
 from shaken._page.canvas import COLOURS, GREY, canvas, class_ticks, legend, literal
 from shaken._page.words import percent
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 MOST_CLASSES = 25
 
 
-def the_cut(summary: GateFigures, tested: Judged) -> "Figure":
+def the_cut(summary: GateFigures, tested: CalibrationSet) -> "Figure":
     """From the very images and scores that the summary's figures are of."""
     figure, (plot,) = canvas(("share of the images that is accepted", "errors among them"))
     scores, wrong, right = tally(tested.log_odds, tested.wrong)

@@ -1,6 +1,6 @@
 """A gate in plain sentences."""
 
-from shaken._gate.cut_figures import ClassMisses
+from shaken._gate.certificate.cut_figures import ClassMisses
 from shaken._gate.records import GateSummary
 from shaken._page.page import Step
 from shaken._page.words import number, percent, series
@@ -39,7 +39,7 @@ def decision(summary: GateSummary) -> list[str]:
             f"Certified: with {100 * summary.confidence:g}% confidence, {promise}, on images "
             "like these.",
             f"Here {percent(summary.error)} of them were wrong, against "
-            f"{percent(1 - (summary.accuracy or summary.clean_accuracy))} of all answers.",
+            f"{percent(1 - summary.accuracy)} of all answers.",
         ]
     aside = ", leaving the misses aside" if misses else ""
     lowest, needed = summary.lowest_certifiable_error, summary.labels_needed

@@ -3,8 +3,8 @@
 from functools import partial
 from typing import NamedTuple
 
-from shaken._gate.certify import Judged
-from shaken._gate.cut_figures import ClassMisses, Limit
+from shaken._gate.certificate.certify import CalibrationSet
+from shaken._gate.certificate.cut_figures import ClassMisses, Limit
 from shaken._gate.page.figures import (
     MOST_CLASSES,
     class_coverage,
@@ -36,7 +36,7 @@ class GatePictures(NamedTuple):
     pictures: dict[str, bytes]
 
 
-def gate_page(summary: GateSummary, tested: Judged, examples: GatePictures) -> Page:
+def gate_page(summary: GateSummary, tested: CalibrationSet, examples: GatePictures) -> Page:
     """`tested` holds each certifying image once."""
     candidates = sorted(summary.candidates, key=lambda candidate: candidate.aurc)
     classes = sorted(

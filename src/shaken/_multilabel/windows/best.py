@@ -1,9 +1,12 @@
 """What the reducers of `predict` keep of a picture: its scores, and where the best were seen."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from shaken._data.images import Picture, as_uint8
 from shaken._engine.blocks import Block
+from shaken._engine.task import Reducer
 from shaken._models.preprocess import resample
 from shaken._multilabel.boxes import Box
 from shaken._multilabel.windows.localisation import rough_boxes
@@ -34,12 +37,24 @@ def record_boxes(
     state["boxes"][row] = corners * np.tile(block.sizes[row][::-1], 2)
 
 
-def boxes_in(state: Arrays, images: list[str], classes: tuple[str, ...]) -> list[Box]:
-    found = []
-    for at, row in enumerate(state["rows"].tolist()):
-        for best, corners in zip(state["boxed"][at], state["boxes"][at].tolist(), strict=True):
-            left, top, right, bottom = (round(each, 2) for each in corners)
-            place = left, top, round(right - left, 2), round(bottom - top, 2)
-            if (score := float(state["scores"][at, best])) >= _LEAST_BOXED_SCORE:
-                found.append(Box(images[row], classes[best], place, float(f"{score:.7g}")))
-    return found
+@dataclass(frozen=True)
+class LocatedScores:
+    scores: Array  # (pictures, classes)
+    best: Array | None  # each picture's best classes, if places were asked for
+    corners: Array | None  # of their boxes
+
+    def boxes(self, images: list[str], classes: tuple[str, ...]) -> list[Box]:
+        assert self.best is not None and self.corners is not None
+        found = []
+        for at, image in enumerate(images):
+            for best, corners in zip(self.best[at], self.corners[at].tolist(), strict=True):
+                left, top, right, bottom = (round(each, 2) for each in corners)
+                place = left, top, round(right - left, 2), round(bottom - top, 2)
+                if (score := float(self.scores[at, best])) >= _LEAST_BOXED_SCORE:
+                    found.append(Box(image, classes[best], place, float(f"{score:.7g}")))
+        return found
+
+
+class ScoreReducer(Reducer[LocatedScores]):
+    def read(self, saved: Arrays) -> LocatedScores:
+        return LocatedScores(saved["scores"], saved.get("boxed"), saved.get("boxes"))

@@ -7,15 +7,19 @@ import numpy as np
 
 from shaken._engine.blocks import Block
 from shaken._engine.engine import Engine
-from shaken._engine.task import Reducer
 from shaken._models.preprocess import Window
-from shaken._multilabel.windows.best import fullness_of, make_room_for_boxes, record_boxes
+from shaken._multilabel.windows.best import (
+    ScoreReducer,
+    fullness_of,
+    make_room_for_boxes,
+    record_boxes,
+)
 from shaken._multilabel.windows.pooling import pool, windows
 from shaken._store.files import Arrays
 
 
 @dataclass(frozen=True)
-class Look(Reducer):
+class Look(ScoreReducer):
     views: int
     locates: bool = False
     settings = ()

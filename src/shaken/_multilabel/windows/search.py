@@ -13,10 +13,14 @@ from shaken._data.images import Picture, as_uint8
 from shaken._engine.blocks import Block
 from shaken._engine.engine import Engine
 from shaken._engine.sliding import Slide, find_slide
-from shaken._engine.task import Reducer
 from shaken._models.preprocess import Size, Window, resample, to_pixels
 from shaken._models.probe import Probed
-from shaken._multilabel.windows.best import fullness_of, make_room_for_boxes, record_boxes
+from shaken._multilabel.windows.best import (
+    ScoreReducer,
+    fullness_of,
+    make_room_for_boxes,
+    record_boxes,
+)
 from shaken._multilabel.windows.panels import SKETCH_SIDE, find_panels
 from shaken._multilabel.windows.pooling import coarse_windows, dimming, pool, pool_lattices, windows
 from shaken._stats import Array
@@ -43,7 +47,7 @@ class Sighting(NamedTuple):
     fullness: Array
 
 
-class WindowSearch(Reducer):
+class WindowSearch(ScoreReducer):
     """A collage is looked at panel by panel. Any other picture is searched as suits the model."""
 
     settings = ()

@@ -4,15 +4,15 @@ import numpy as np
 from msgspec import Struct
 from scipy.special import log_softmax
 
-from shaken._gate.evidence import Belief, Rivals, tamed
-from shaken._gate.neighbours import KINDS
+from shaken._gate.policy.evidence import Posterior, Shortlists, tamed
+from shaken._gate.policy.neighbours import KINDS
 from shaken._stats import Array
 
 _MOST_OFFSETS = 100  # with more classes, none has the labels for an offset of its own
 _PULL_ON_WEIGHTS, _PULL_ON_OFFSETS = 1.0, 20.0  # towards the plain mean
 
 
-class Pooling(Struct, frozen=True):
+class ViewPooling(Struct, frozen=True):
     """log p(class) = Σ weight · feature(class) + offset(class), normalised over the shortlist.
 
     Without weights it is the plain mean of the passes' probabilities.
@@ -21,52 +21,52 @@ class Pooling(Struct, frozen=True):
     weights: dict[str, float] = {}
     offsets: list[float] = []
 
-    def __call__(self, rivals: Rivals, best: bool) -> Belief:
+    def __call__(self, shortlists: Shortlists, best: bool) -> Posterior:
         """The answer is the likeliest class if `best`, and else the model's own."""
         if self.weights:
-            features = _features(rivals)
+            features = _features(shortlists)
             total = sum(weight * features[name] for name, weight in self.weights.items())
             if self.offsets:
-                total = total + np.array(self.offsets)[rivals.classes]
-            log_p, rest = log_softmax(total, 1), np.zeros(len(rivals.classes))
+                total = total + np.array(self.offsets)[shortlists.classes]
+            log_p, rest = log_softmax(total, 1), np.zeros(len(shortlists.classes))
         else:
-            log_p = _log_of_mean(rivals.glances["log_p"])
-            rest = np.exp(_log_of_mean(rivals.glances["log_p_of_the_rest"]))
+            log_p = _log_of_mean(shortlists.passes["log_p"])
+            rest = np.exp(_log_of_mean(shortlists.passes["log_p_of_the_rest"]))
         rows = np.arange(len(log_p))
         choice = log_p.argmax(1) if best else np.zeros(len(log_p), np.int64)
         others = np.exp(log_p)
         others[rows, choice] = 0
-        return Belief(log_p, choice, log_p[rows, choice] - np.log(others.sum(1) + rest + 1e-30))
+        return Posterior(log_p, choice, log_p[rows, choice] - np.log(others.sum(1) + rest + 1e-30))
 
 
 def _log_of_mean(log_p: Array) -> Array:
     return np.asarray(np.log(np.exp(log_p, dtype=np.float64).mean(1)))
 
 
-def _features(rivals: Rivals) -> dict[str, Array]:
+def _features(shortlists: Shortlists) -> dict[str, Array]:
     """(images, shortlist) for each name."""
-    log_p = rivals.glances["log_p"]
+    log_p = shortlists.passes["log_p"]
     found = {
         "mean_probability": tamed(_log_of_mean(log_p)),
-        "mean_normed_logit": rivals.glances["normed_logits"].mean(1, np.float64),
+        "mean_normed_logit": shortlists.passes["normed_logits"].mean(1, np.float64),
     }
     if log_p.shape[1] > 1:
         found["mean_logit"] = tamed(log_p).mean(1)
         found["clean_logit"] = tamed(log_p[:, 0])
-    if rivals.nearness is not None:
-        found |= zip(KINDS, np.moveaxis(rivals.nearness.astype(np.float64), 2, 0), strict=True)
+    if shortlists.nearness is not None:
+        found |= zip(KINDS, np.moveaxis(shortlists.nearness.astype(np.float64), 2, 0), strict=True)
     return found
 
 
-def fit_pooling(rivals: Rivals, labels: Array, classes: int) -> Pooling:
+def fit_pooling(shortlists: Shortlists, labels: Array, classes: int) -> ViewPooling:
     """By the likelihood of the labels: a conditional logit model with a ridge."""
     from scipy.optimize import minimize
 
-    places = rivals.place_of(labels)
-    rivals, places = rivals[places >= 0], places[places >= 0]
+    places = shortlists.place_of(labels)
+    shortlists, places = shortlists[places >= 0], places[places >= 0]
     if not len(places):
-        return Pooling()
-    named, rows = _features(rivals), np.arange(len(places))
+        return ViewPooling()
+    named, rows = _features(shortlists), np.arange(len(places))
     features = np.stack(list(named.values()), 2)
     features -= features.mean(1, keepdims=True)
     deviation = features.std((0, 1)).clip(1e-6)
@@ -79,7 +79,7 @@ def fit_pooling(rivals: Rivals, labels: Array, classes: int) -> Pooling:
     def loss(values: Array) -> tuple[float, Array]:
         total = features @ values[:count]
         if offsets:
-            total += values[count:][rivals.classes]
+            total += values[count:][shortlists.classes]
         log_p = log_softmax(total, 1)
         residual = np.exp(log_p)
         residual[rows, places] -= 1
@@ -87,9 +87,9 @@ def fit_pooling(rivals: Rivals, labels: Array, classes: int) -> Pooling:
         value = gradient @ (values - plain) / 2 - log_p[rows, places].sum()
         gradient[:count] += residual.ravel() @ features.reshape(-1, count)
         if offsets:
-            gradient[count:] += np.bincount(rivals.classes.ravel(), residual.ravel(), offsets)
+            gradient[count:] += np.bincount(shortlists.classes.ravel(), residual.ravel(), offsets)
         return float(value), gradient
 
     best = minimize(loss, plain, jac=True, method="L-BFGS-B", options={"ftol": 1e-7}).x
     weights = dict(zip(named, (best[:count] / deviation).tolist(), strict=True))
-    return Pooling(weights, best[count:].tolist())
+    return ViewPooling(weights, best[count:].tolist())

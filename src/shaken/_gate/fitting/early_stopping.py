@@ -7,7 +7,8 @@ from itertools import product
 import numpy as np
 from msgspec.structs import replace
 
-from shaken._gate.policy import Stage, Verdict
+from shaken._gate.policy.evidence import Evidence
+from shaken._gate.policy.policy import Stage
 from shaken._stats import Array
 from shaken._stats.ranking import aurc
 
@@ -38,13 +39,13 @@ def checkpoints(draws: int, passes: float) -> list[int]:
 
 
 def with_early_stops(
-    stages: Sequence[Stage], verdicts: Sequence[Verdict], labels: Array, passes: float
+    stages: Sequence[Stage], evidence: Evidence, labels: Array, power: int, passes: float
 ) -> tuple[Stage, ...]:
     """The stages with the bands that rank these images best, within `passes` on average."""
     if len(stages) == 1:
         return tuple(stages)
-    log_odds = np.stack([verdict.log_odds for verdict in verdicts], 1)
-    right = np.stack([verdict.answers == labels for verdict in verdicts], 1)
+    answers, scores = zip(*(stage(evidence, power) for stage in stages), strict=True)
+    log_odds, right = np.stack(scores, 1), np.stack(answers, 1) == labels[:, None]
     draws, rows = np.array([stage.draws for stage in stages]), np.arange(len(labels))
 
     def cost(bands: Bands) -> float:

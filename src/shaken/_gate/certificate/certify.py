@@ -1,12 +1,13 @@
 """A cut on a fixed score, with a finite-sample guarantee (Learn then Test, arXiv 2110.01052)."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import expit
 
+from shaken._gate.certificate.promise import Promise
+from shaken._gate.policy.predictions import Predictions
 from shaken._stats import Array
 from shaken._stats.bounds import binomial_p, passed_in_turn
 
@@ -17,14 +18,7 @@ _LEVEL_AT_BEST_START = 0.8
 
 
 @dataclass(frozen=True)
-class Promise:
-    max_error: float
-    confidence: float
-    max_miss: Mapping[int, float] = field(default_factory=dict)  # true class -> rate
-
-
-@dataclass(frozen=True)
-class Judged:
+class CalibrationSet:
     """Labelled images under a score."""
 
     log_odds: Array  # that the answer is right
@@ -32,17 +26,23 @@ class Judged:
     labels: Array
     repeated: Array | None = None  # a mask of copies, and of groups' other shots
 
-    def __getitem__(self, rows: Array) -> "Judged":
-        return Judged(self.log_odds[rows], self.wrong[rows], self.labels[rows])
+    @classmethod
+    def of(
+        cls, predictions: Predictions, labels: Array, repeated: Array | None = None
+    ) -> "CalibrationSet":
+        return cls(predictions.scores, predictions.answers != labels, labels, repeated)
 
-    def joined(self, other: "Judged") -> "Judged":
-        return Judged(
+    def __getitem__(self, rows: Array) -> "CalibrationSet":
+        return CalibrationSet(self.log_odds[rows], self.wrong[rows], self.labels[rows])
+
+    def joined(self, other: "CalibrationSet") -> "CalibrationSet":
+        return CalibrationSet(
             np.append(self.log_odds, other.log_odds),
             np.append(self.wrong, other.wrong),
             np.append(self.labels, other.labels),
         )
 
-    def readings(self) -> "list[Judged]":
+    def readings(self) -> "list[CalibrationSet]":
         """Without repeats, as accidents, and with them, as traffic. A promise must hold in both."""
         if self.repeated is None or not self.repeated.any():
             return [self]
@@ -64,13 +64,26 @@ class Judged:
         return worst
 
 
+@dataclass(frozen=True)
+class Certificate:
+    promise: Promise
+    cut: float | None  # None where no cut keeps the promise
+    sample: CalibrationSet  # that tested it, and that no fit has seen
+    fitting: CalibrationSet | None  # that chose which cuts were tested, if a score was fitted
+    policy: str  # a hash of what it holds for
+
+    @classmethod
+    def tested(
+        cls, promise: Promise, sample: CalibrationSet, fitting: CalibrationSet | None, policy: str
+    ) -> "Certificate":
+        return cls(promise, certify(fitting, sample, promise), sample, fitting, policy)
+
+    def for_promise(self, promise: Promise) -> "Certificate":
+        return Certificate.tested(promise, self.sample, self.fitting, self.policy)
+
+
 def accepted_at(log_odds: Array, cut: float | None) -> Array:
     return log_odds >= (math.inf if cut is None else cut)
-
-
-def past_the_screen(log_odds: Array, foreign: Array) -> Array:
-    """The scores that a cut is tested on and applied to."""
-    return np.where(foreign, -np.inf, log_odds)
 
 
 def candidate_cuts(log_odds: Array, most: int = _CUTS) -> Array:
@@ -82,20 +95,22 @@ def candidate_cuts(log_odds: Array, most: int = _CUTS) -> Array:
     return np.append((ranked[chosen] + ranked[chosen + 1]) / 2, ACCEPT_ALL)
 
 
-def _forecast(fitting: Judged, cuts: Array, promise: Promise, images: int) -> Array:
+def _forecast(fitting: CalibrationSet, cuts: Array, promise: Promise, images: int) -> Array:
     """The p-values to expect from so many fresh images. The fitted chances smooth the errors."""
     smoothed = replace(fitting, wrong=(fitting.wrong + expit(-fitting.log_odds)) / 2)
     return smoothed.p_values(cuts, promise, images / len(fitting.log_odds))
 
 
-def certify(fitting: Judged | None, fresh: Judged, promise: Promise) -> float | None:
+def certify(
+    fitting: CalibrationSet | None, fresh: CalibrationSet, promise: Promise
+) -> float | None:
     """The most lenient cut that keeps the promise, or None. Only `fresh` images test it."""
     if fitting is None:
         return _by_rank(fresh, promise)
     return _by_forecast(fitting, fresh, promise)
 
 
-def _by_rank(fresh: Judged, promise: Promise) -> float | None:
+def _by_rank(fresh: CalibrationSet, promise: Promise) -> float | None:
     """Test every gap between the scores, from strict to lenient, until one fails.
 
     It starts where enough images are accepted to pass with a quarter of the allowed errors.
@@ -112,7 +127,7 @@ def _by_rank(fresh: Judged, promise: Promise) -> float | None:
     return float(cuts[passed][-1]) if passed.any() else None
 
 
-def _by_forecast(fitting: Judged, fresh: Judged, promise: Promise) -> float | None:
+def _by_forecast(fitting: CalibrationSet, fresh: CalibrationSet, promise: Promise) -> float | None:
     """The fitting images settle which cuts are tested, and at what level.
 
     Most of the level starts where a pass is likeliest, and the rest is spread in case that fails.
@@ -127,7 +142,9 @@ def _by_forecast(fitting: Judged, fresh: Judged, promise: Promise) -> float | No
     return float(cuts[passed][-1]) if passed.any() else None
 
 
-def lowest_error(fitting: Judged | None, fresh: Judged, promise: Promise) -> float | None:
+def lowest_error(
+    fitting: CalibrationSet | None, fresh: CalibrationSet, promise: Promise
+) -> float | None:
     """The lowest limit on the error, to two digits, that these images would certify."""
     for power in range(-5, -1):
         for limit in (round(digits * 10.0**power, 6) for digits in range(10, 100)):
@@ -137,14 +154,14 @@ def lowest_error(fitting: Judged | None, fresh: Judged, promise: Promise) -> flo
     return None
 
 
-def images_needed(seen: Judged, promise: Promise, at_least: int) -> int | None:
+def images_needed(seen: CalibrationSet, promise: Promise, at_least: int) -> int | None:
     """About how many certifying images would do, if they erred as those seen; or None."""
     cuts = candidate_cuts(seen.log_odds)
     # A clean run at the top of a small sample is mostly luck, so count half an error more.
     wrong = seen.wrong + 0.5 * (np.arange(len(seen.log_odds)) == np.argmax(seen.log_odds))
     level = _LEVEL_AT_BEST_START * (1 - promise.confidence)
-    for judged in (replace(seen, wrong=wrong), seen):
+    for sample in (replace(seen, wrong=wrong), seen):
         for images in at_least * 1.1 ** np.arange(1, 120):
-            if judged.p_values(cuts, promise, images / len(seen.log_odds)).min() <= level:
+            if sample.p_values(cuts, promise, images / len(seen.log_odds)).min() <= level:
                 return math.ceil(float(images))
     return None

@@ -7,7 +7,15 @@ import numpy as np
 from msgspec import Struct, field
 from scipy.special import expit
 
-from shaken._gate.certify import Judged, Promise, accepted_at, certify, images_needed, lowest_error
+from shaken._gate.certificate.certify import (
+    CalibrationSet,
+    Certificate,
+    accepted_at,
+    certify,
+    images_needed,
+    lowest_error,
+)
+from shaken._gate.certificate.promise import Promise
 from shaken._stats import Array
 from shaken._stats.bounds import upper_bound
 
@@ -47,9 +55,10 @@ class ForeignExamples(Struct, frozen=True):
     bound: float  # on the share of such images that gets through
 
 
-def foreign_examples(log_odds: Array, cut: float | None, confidence: float) -> ForeignExamples:
-    through = int(accepted_at(log_odds, cut).sum())
-    return ForeignExamples(len(log_odds), through, upper_bound(through, len(log_odds), confidence))
+def foreign_examples(scores: Array, certificate: Certificate) -> ForeignExamples:
+    through = int(accepted_at(scores, certificate.cut).sum())
+    bound = upper_bound(through, len(scores), certificate.promise.confidence)
+    return ForeignExamples(len(scores), through, bound)
 
 
 class CutFigures(Struct, frozen=True, kw_only=True):
@@ -64,18 +73,18 @@ class CutFigures(Struct, frozen=True, kw_only=True):
     lowest_certifiable_error: float | None
     labels_needed: int | None
     classes: list[ClassMisses]
-    limits: list[Limit] = []  # format 1 has none
+    limits: list[Limit] = []
     repeats: Repeats | None = None
 
 
-def cut_figures(
-    fitted: Judged | None, tested: Judged, cut: float | None, promise: Promise, names: Sequence[str]
-) -> CutFigures:
+def cut_figures(certificate: Certificate, names: Sequence[str]) -> CutFigures:
+    fitted, tested = certificate.fitting, certificate.sample
+    cut, promise = certificate.cut, certificate.promise
     readings = tested.readings()
     distinct = readings[0]
 
-    def coverage(judged: Judged, asked: Promise) -> float:
-        return float(accepted_at(distinct.log_odds, certify(fitted, judged, asked)).mean())
+    def coverage(sample: CalibrationSet, asked: Promise) -> float:
+        return float(accepted_at(distinct.log_odds, certify(fitted, sample, asked)).mean())
 
     accepted = accepted_at(distinct.log_odds, cut)
     repeats = None
@@ -102,7 +111,9 @@ def cut_figures(
     )
 
 
-def _labels_needed(fitted: Judged | None, tested: Judged, promise: Promise) -> int | None:
+def _labels_needed(
+    fitted: CalibrationSet | None, tested: CalibrationSet, promise: Promise
+) -> int | None:
     both = tested if fitted is None else fitted.joined(tested)
     certifying = images_needed(both, promise, len(tested.labels))
     if certifying is None:
@@ -111,7 +122,7 @@ def _labels_needed(fitted: Judged | None, tested: Judged, promise: Promise) -> i
 
 
 def _class_misses(
-    tested: Judged, accepted: Array, promise: Promise, names: Sequence[str]
+    tested: CalibrationSet, accepted: Array, promise: Promise, names: Sequence[str]
 ) -> list[ClassMisses]:
     in_a_class = tested.labels >= 0
     tested, accepted = tested[in_a_class], accepted[in_a_class]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shaken._errors import ShakenError
+from shaken._gate.fitting.search import Search
 from shaken._stats import Array
 
 FOLDS = 5
@@ -30,14 +31,10 @@ class Parts:
     def used(self) -> Array:
         return np.append(self.fitting, self.certifying)
 
-
-@dataclass(frozen=True)
-class Needs:
-    """What the scores that may be taken need of the images."""
-
-    fitting: bool | None  # None where a score with and one without would both do
-    scouting: bool
-    fit_share: float | None = None
+    @property
+    def observed(self) -> Array:
+        """Those that get every draw. Without a fit that is all, since none stops early."""
+        return self.fitting if self.fits_a_score else self.used
 
 
 def every_so_often(count: int, share: float) -> Array:
@@ -45,7 +42,7 @@ def every_so_often(count: int, share: float) -> Array:
     return np.diff(np.round(np.arange(count + 1) * share)) > 0
 
 
-def split(hashes: Array, groups: Array | None, needs: Needs, seed: int) -> Parts:
+def split(hashes: Array, groups: Array | None, search: Search, seed: int) -> Parts:
     """By the images' pixels, so that neither their names nor their order matter.
 
     Whether a score is fitted follows from their number alone. A choice that looked at the labels
@@ -63,8 +60,8 @@ def split(hashes: Array, groups: Array | None, needs: Needs, seed: int) -> Parts
     # Shuffled again, since large groups tend to come first.
     rank = np.empty(len(firsts), np.int64)
     rank[np.argsort(firsts)] = generator.permutation(len(firsts))
-    fits = len(firsts) >= FEWEST_TO_FIT if needs.fitting is None else needs.fitting
-    fitting_units = _fitting_units(len(firsts), len(distinct), fits, needs)
+    fits = len(firsts) >= FEWEST_TO_FIT if search.needs_a_fit is None else search.needs_a_fit
+    fitting_units = _fitting_units(len(firsts), len(distinct), fits, search)
     # A repeat certifies as often as any image does, wherever the first of its kind went.
     # Otherwise one frame that fills the traffic could hide on the fitting side.
     unit = np.empty(len(hashes), np.int64)
@@ -86,10 +83,10 @@ def split(hashes: Array, groups: Array | None, needs: Needs, seed: int) -> Parts
     )
 
 
-def _fitting_units(units: int, images: int, fits: bool, needs: Needs) -> int:
+def _fitting_units(units: int, images: int, fits: bool, search: Search) -> int:
     if fits:
-        share = needs.fit_share or min(FIT_SHARE, MOST_FITTING_IMAGES / images)
+        share = search.fit_share or min(FIT_SHARE, MOST_FITTING_IMAGES / images)
         return int(np.clip(round(share * units), 2, units - 1))
-    if not needs.scouting:
+    if not search.chooses_views:
         return 0
     return min(int(np.clip(_SCOUTING_SHARE * units, _FEWEST_SCOUTS, _MOST_SCOUTS)), units // 3)

@@ -1,37 +1,21 @@
 """Rating the scores by cross-validation, and taking one."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from shaken._errors import ShakenError, listed, warn
-from shaken._gate.evidence import POWERS, Evidence
-from shaken._gate.policy import Stage
-from shaken._gate.scores import SCORES, PooledRefit, Score
+from shaken._gate.fitting.search import CHOSEN_VIEWS
+from shaken._gate.policy.evidence import POWERS, Evidence, LabelledEvidence
+from shaken._gate.policy.policy import Stage
+from shaken._gate.policy.scores import SCORES, PooledRefit, Score
 from shaken._stats import Array
 from shaken._stats.ranking import aurc, aurc_gain_error
 from shaken._stats.votes import fallback_classes
 
-CHOSEN_VIEWS = "chosen-views"
-
 _LEAST_GAIN = 0.02  # of the simpler score's AURC
 _SURE = 1.0  # standard errors
-
-
-@dataclass(frozen=True)
-class Observed:
-    """Labelled images, clean and under each way of shaking."""
-
-    clean: Evidence
-    shaken: Mapping[str, Evidence]
-    labels: Array
-    classes: int
-    features: Array | None = None  # what the model's head received
-    traits: Sequence[Array] = ()  # their looks, and what each screened layer gave
-
-    def under(self, source: str | None) -> Evidence:
-        return self.clean if source is None else self.shaken[source]
 
 
 @dataclass(frozen=True)
@@ -56,9 +40,10 @@ def best_power(evidence: Evidence, labels: Array) -> int:
     return POWERS[int(np.argmin(areas))]
 
 
-def rate(observed: Observed, folds: Array, best: bool) -> list[Candidate]:
+def rate(observed: LabelledEvidence, folds: Array, best: bool) -> list[Candidate]:
+    clean = observed.under(None)
     powers = {
-        fold: best_power(observed.clean[folds != fold], observed.labels[folds != fold])
+        fold: best_power(clean[folds != fold], observed.labels[folds != fold])
         for fold in np.unique(folds).tolist()
     }
     candidates = []
@@ -69,37 +54,41 @@ def rate(observed: Observed, folds: Array, best: bool) -> list[Candidate]:
     return candidates
 
 
-def _not_collapsed(observed: Observed) -> list[str]:
+def _not_collapsed(observed: LabelledEvidence) -> list[str]:
     collapsed = [
         source
-        for source, evidence in observed.shaken.items()
-        if fallback_classes(evidence.votes, evidence.answers, observed.classes)
+        for source in observed.sources
+        if fallback_classes(
+            observed.under(source).votes, observed.evidence.answers, observed.classes
+        )
     ]
     if collapsed:
         warn(
             f"No score is taken from {listed(collapsed)}: the votes collapse onto a fallback class."
         )
-    return [source for source in observed.shaken if source not in collapsed]
+    return [source for source in observed.sources if source not in collapsed]
 
 
 def _rated(
     score: Score,
     source: str | None,
-    observed: Observed,
+    observed: LabelledEvidence,
     folds: Array,
     powers: dict[int, int],
     best: bool,
 ) -> Candidate:
-    evidence, labels = observed.under(source), observed.labels
+    # Without the wide columns, which each fold would copy.
+    evidence = replace(observed.under(source), features=None, descriptors=())
+    labels = observed.labels
     if not score.needs_fitting:
-        verdict = Stage.unfitted(score, evidence.draws, best)(evidence, POWERS[0])
-        return Candidate(score, source, verdict.log_odds, verdict.answers == labels)
+        answers, log_odds = Stage.unfitted(score, evidence.draws, best)(evidence, POWERS[0])
+        return Candidate(score, source, log_odds, answers == labels)
     scores, right = np.zeros(len(labels)), np.zeros(len(labels), bool)
     for fold, power in powers.items():
         held = folds == fold
         stage = Stage.fit(score, evidence[~held], labels[~held], observed.classes, power, best)
-        verdict = stage(evidence[held], power)
-        scores[held], right[held] = verdict.log_odds, verdict.answers == labels[held]
+        answers, log_odds = stage(evidence[held], power)
+        scores[held], right[held] = log_odds, answers == labels[held]
     return Candidate(score, source, scores, right)
 
 

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from shaken._data.images import Images
 from shaken._errors import ShakenError, warn
 from shaken._gate.drift import SCORE, Reference
-from shaken._gate.reducers import Observe, evidence_of
+from shaken._gate.passes.reducers import Observe
 from shaken._run.options import DataOptions
-from shaken._run.workspace import Workspace
+from shaken._run.runner import Runner
 from shaken._stats import Array
 
 _SAMPLE = 300
@@ -23,14 +24,16 @@ _WHY = (
 )
 
 
-def warn_of_a_queue(work: Workspace, log_odds: Array) -> None:
-    """By the model's confidence where the data has unlabelled images too, and else by name."""
-    data, table = work.data, work.options.data.labels
+def warn_of_a_queue(
+    runner: Runner, data: object, options: DataOptions, given: int, log_odds: Array
+) -> None:
+    """By the model's confidence where the data has more than the `given` images, else by name."""
+    table = options.labels
     if table not in (None, "none", "folders") and isinstance(data, str | os.PathLike):
         with suppress(ShakenError):  # the split may be the table's own
-            whole = DataOptions("none", work.options.data.split).open(data)
-            if len(whole) > len(work.images):
-                _compare(work.on(whole.sample(_SAMPLE, 0)), log_odds)
+            whole = DataOptions("none", options.split).open(data)
+            if len(whole) > given:
+                _compare(runner, whole.sample(_SAMPLE, 0), log_odds)
                 return
     for source in (table, data):
         if isinstance(source, str | os.PathLike) and "reviewed" in Path(source).name.casefold():
@@ -38,11 +41,11 @@ def warn_of_a_queue(work: Workspace, log_odds: Array) -> None:
             return
 
 
-def _compare(whole: Workspace, labelled: Array) -> None:
-    state = whole.run("Sampling all images", Observe(), name="unlabelled")
-    if not state:
+def _compare(runner: Runner, whole: Images, labelled: Array) -> None:
+    read = runner.run("Sampling all images", whole, Observe(), name="unlabelled")
+    if not len(read):
         return
-    usual = evidence_of(state).clean["log_odds"]
+    usual = read.found.clean["log_odds"]
     reference = Reference({SCORE: usual}, np.zeros(len(usual), int), 1)
     ranked = reference.rank({SCORE: labelled}, np.zeros(len(labelled), int))
     if any(shift.by < 0 for shift in reference.shifts(ranked, _DEVIATIONS)):

@@ -1,14 +1,12 @@
-"""Dropping the views and noises that tell least, on a few images, before all get their passes."""
-
-from collections.abc import Mapping
+"""Which views suit the data (test-time augmentation), from a trial on some labelled images."""
 
 import numpy as np
 
-from shaken._gate.evidence import Evidence
-from shaken._gate.policy import Stage
-from shaken._gate.scores import Pooled
+from shaken._gate.fitting.search import Search
+from shaken._gate.policy.evidence import Evidence, LabelledEvidence
 from shaken._stats import Array
-from shaken._stats.ranking import aurc
+
+MOST_VIEWS = 7
 
 _TRIAL_IMAGES = 1000  # at least, if there are so many
 _DISAGREEMENT, _DISAGREEMENT_AN_ERROR = 0.12, 0.5  # the most, which grows with the error rate
@@ -23,9 +21,17 @@ def trial_share(fitting: int) -> slice:
     return slice(None, None, max(fitting // _TRIAL_IMAGES, 1))
 
 
+def choose_views(tried: LabelledEvidence, search: Search, many_labels: bool) -> list[str]:
+    """Each source of `tried` is one view."""
+    most = min(search.draws, MOST_VIEWS)
+    if many_labels:
+        return order_views(tried, most)
+    return suitable_views(tried, min(most, search.draws_for_all))
+
+
 def _probabilities(evidence: Evidence, draw: int) -> Array:
-    assert evidence.rivals is not None
-    return np.asarray(np.exp(evidence.rivals.glances["log_p"][:, draw], dtype=np.float64))
+    assert evidence.shortlists is not None
+    return np.asarray(np.exp(evidence.shortlists.passes["log_p"][:, draw], dtype=np.float64))
 
 
 def _changes_anything(view: Evidence) -> bool:
@@ -33,7 +39,7 @@ def _changes_anything(view: Evidence) -> bool:
     return bool(np.abs(changes).mean() > _LEAST_CHANGE) and view.invalid.mean() < 0.01
 
 
-def suitable_views(tried: Mapping[str, Evidence], labels: Array, most: int) -> list[str]:
+def suitable_views(tried: LabelledEvidence, most: int) -> list[str]:
     """For a handful of images: in the order given, those that the model takes for the same thing.
 
     Such a view must agree with the clean pass nearly as well as that does with itself. The labels
@@ -41,10 +47,11 @@ def suitable_views(tried: Mapping[str, Evidence], labels: Array, most: int) -> l
     mirror does where two classes are each other's image.
     """
     found = []
-    for name, view in tried.items():
+    for name in tried.sources:
+        view = tried.under(name)
         clean, other = _probabilities(view, 0), _probabilities(view, 1)
         agreement = (clean * other).sum() / (clean * clean).sum()
-        right = view.answers == labels
+        right = view.answers == tried.labels
         bearable = _DISAGREEMENT + _DISAGREEMENT_AN_ERROR * np.mean(~right)
         sure = right & (clean[:, 0] >= np.median(clean[:, 0]))
         overturned = np.sum(sure & (other[:, 0] < _OVERTURNED)) > _FEW * sure.sum()
@@ -53,14 +60,15 @@ def suitable_views(tried: Mapping[str, Evidence], labels: Array, most: int) -> l
     return found[:most]
 
 
-def order_views(tried: Mapping[str, Evidence], labels: Array, most: int) -> list[str]:
+def order_views(tried: LabelledEvidence, most: int) -> list[str]:
     """Greedily: next comes the view whose pooling makes the labels likeliest, unless it harms."""
-    left = {name: _probabilities(v, 1) for name, v in tried.items() if _changes_anything(v)}
+    views = {name: tried.under(name) for name in tried.sources}
+    left = {name: _probabilities(v, 1) for name, v in views.items() if _changes_anything(v)}
     if not left:
         return []
-    clean = next(iter(tried.values()))
-    assert clean.rivals is not None
-    places = clean.rivals.place_of(labels)
+    clean = tried.evidence
+    assert clean.shortlists is not None
+    places = clean.shortlists.place_of(tried.labels)
     rows = np.flatnonzero(places >= 0)
 
     def loss(summed: Array) -> float:
@@ -77,12 +85,3 @@ def order_views(tried: Mapping[str, Evidence], labels: Array, most: int) -> list
         order.append(best)
         summed = summed + left.pop(best)
     return order
-
-
-def best_noises(tried: Mapping[str, Evidence], labels: Array, most: int) -> list[str]:
-    def area(name: str) -> float:
-        verdict = Stage.unfitted(Pooled(), tried[name].draws, best=False)(tried[name], 0)
-        return aurc(verdict.log_odds, verdict.answers == labels)
-
-    best = sorted(tried, key=area)[:most]
-    return [name for name in tried if name in best]

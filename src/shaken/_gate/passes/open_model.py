@@ -1,4 +1,4 @@
-"""A stored gate and its model -> a running gate. Any other model is refused."""
+"""A stored gate and its model -> what runs its policy. Any other model is refused."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -12,11 +12,10 @@ from msgspec import UNSET
 from shaken._data.class_map import groups_of
 from shaken._data.classes import Classes
 from shaken._errors import ShakenError, explained, listed, warn
-from shaken._gate.model_runner import RunningGate
-from shaken._gate.neighbours import Neighbours
-from shaken._gate.records import NEIGHBOURS, SCREEN, GateIdentity, GateManifest, GateSetting
-from shaken._gate.reducers import Decide
-from shaken._gate.screen import Screen
+from shaken._gate.passes.model_runner import ModelRunner
+from shaken._gate.passes.reducers import FollowPolicy, in_turn
+from shaken._gate.records import GateIdentity, GateManifest, GateSetting
+from shaken._gate.stored import StoredGate, policy_of
 from shaken._models.checkpoints import with_plain_key
 from shaken._models.classifier import Classifier, ModelOptions, runs_code
 from shaken._models.outputs import Reading
@@ -28,22 +27,21 @@ from shaken._models.trials import behaviour_of
 from shaken._models.weights import fingerprint
 from shaken._noise.draw import Reach
 from shaken._noise.fixed_views import FIXED_VIEWS
-from shaken._noise.keys import SAMPLER
+from shaken._noise.keys import NEWEST_SAMPLER
 from shaken._noise.settings import Noises, Setting, find_noise
 from shaken._noise.trials import response_of
 from shaken._run.options import RunOptions
-from shaken._run.workspace import start_engine
-from shaken._store.contents import Contents
+from shaken._run.runner import start_engine
 from shaken._store.identity import Preprocessing, same_weights
 
 
-def start_gate(
-    stored: Contents[GateManifest],
+def open_model(
+    stored: StoredGate,
     model: object,
     noise: Noises | None,
     options: ModelOptions,
     run: RunOptions,
-) -> RunningGate:
+) -> ModelRunner:
     identity, record = stored.manifest.identity, stored.manifest.record
     probed = _probed(stored.manifest, _loaded(stored.manifest, model, options), options)
     shaken = [name for setting in record.settings for name in setting.parameters]
@@ -52,18 +50,16 @@ def start_gate(
     _require_same_model(identity, probed)
     probed = probed.with_sampler(identity.sampler)
     settings = [_setting(each, noise, probed) for each in record.settings]
-    near, layers = stored.arrays_of(NEIGHBOURS), record.summary.screened_layers
-    screen = None
-    if layers is not None:
-        screen = Screen(_today(layers, probed, probed.taps), stored.arrays_of(SCREEN))
-    decide = Decide(record.procedure, settings, Neighbours(near) if near else None, screen)
-    if hidden := decide.taps and decide.taps - probed.taps.keys():
+    policy, layers = policy_of(stored), record.summary.screened_layers or []
+    renamed = dict(zip(layers, _today(layers, probed, probed.taps), strict=True))
+    reducer = FollowPolicy(policy, in_turn(settings, policy.draws), renamed)
+    if hidden := reducer.taps and reducer.taps - probed.taps.keys():
         raise ShakenError(
             f"The gate looks at {listed(sorted(hidden))}, which this form of the model doesn't "
             "show. Pass it as it was calibrated, or calibrate again."
         )
     engine = start_engine(probed, identity.seed, run, identity.precision)
-    return RunningGate(stored, engine, decide)
+    return ModelRunner(engine, reducer, record)
 
 
 def _today(names: Sequence[str], probed: Probed, current: Iterable[str]) -> tuple[str, ...]:
@@ -86,7 +82,7 @@ def _loaded(manifest: GateManifest, model: object, options: ModelOptions) -> Loa
         model = origin.model if ":" in origin.model else Path(origin.model)
         options = options | {"weights": options.get("weights") or origin.weights}
     weights = options.get("weights")
-    if manifest.identity.behaviour is UNSET and isinstance(weights, str | os.PathLike):
+    if manifest.record.model.plain_weights and isinstance(weights, str | os.PathLike):
         options = options | {"weights": with_plain_key(str(weights))}
     return Classifier(model, **options).loaded
 
@@ -112,7 +108,7 @@ def _probed(manifest: GateManifest, loaded: Loaded, options: ModelOptions) -> Pr
 
 
 def _require_same_model(identity: GateIdentity, probed: Probed) -> None:
-    if identity.sampler > SAMPLER:
+    if identity.sampler > NEWEST_SAMPLER:
         raise ShakenError("The gate's draws come from a newer sampler. Upgrade shaken.")
     renamed = map(fingerprint, other_spellings(probed.module))
     if not same_weights(probed.weights_fingerprint, identity.weights) and (
@@ -125,8 +121,8 @@ def _require_same_model(identity: GateIdentity, probed: Probed) -> None:
     stored = identity.behaviour
     if stored is UNSET:
         warn(
-            "This gate is from format 1, so only its weights and its stated preprocessing can be "
-            "checked, and not that the model still answers as it did. Calibrate again for that."
+            "This gate holds no record of how its model answered, so only the weights and the "
+            "stated preprocessing can be checked. Calibrate again for the full check."
         )
         return
     problem = "The model fails on the images that the gate knows it by"

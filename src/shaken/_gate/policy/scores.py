@@ -8,8 +8,8 @@ from abc import ABC, abstractmethod
 import numpy as np
 from scipy.special import log_expit, logsumexp
 
-from shaken._gate.evidence import POWERS, Evidence, tamed
-from shaken._gate.view_pooling import Pooling
+from shaken._gate.policy.evidence import POWERS, Evidence, tamed
+from shaken._gate.policy.view_pooling import ViewPooling
 from shaken._stats import Array
 from shaken._stats.votes import entropy, majority
 
@@ -22,7 +22,7 @@ class Score(ABC):
     name: str
     shakes = True  # if not, the clean pass is all that it needs
     needs_fitting = False  # if not, its one feature ranks the images as it is
-    pools = False  # whether it rests on the evidence's `belief`, and so may change the answer
+    pools = False  # whether it rests on the evidence's `posterior`, and so may change the answer
 
     @abstractmethod
     def features(self, evidence: Evidence, power: int) -> Features:
@@ -111,28 +111,28 @@ class Pooled(Score):
     pools = True
 
     def features(self, evidence: Evidence, power: int) -> Features:
-        assert evidence.belief is not None
-        return {"pooled_log_odds": tamed(evidence.belief.log_odds)}
+        assert evidence.posterior is not None
+        return {"pooled_log_odds": tamed(evidence.posterior.log_odds)}
 
 
 class PooledRefit(Score):
-    """A belief that is fitted to the labels, from all passes and the image's neighbours."""
+    """A posterior that is fitted to the labels, from all passes and the image's neighbours."""
 
     name = "pooled-refit"
     needs_fitting = True
     pools = True
 
     def features(self, evidence: Evidence, power: int) -> Features:
-        belief, rivals = evidence.belief, evidence.rivals
-        assert belief is not None and rivals is not None
-        answers = np.arange(len(evidence)), belief.choice
-        plain = Pooling()(rivals, best=False).log_p[answers]
+        posterior, shortlists = evidence.posterior, evidence.shortlists
+        assert posterior is not None and shortlists is not None
+        answers = np.arange(len(evidence)), posterior.choice
+        plain = ViewPooling()(shortlists, best=False).log_p[answers]
         normed = MaxLogitNorm().features(evidence, power)["normed_logit"]
         return {
-            "fitted_log_odds": tamed(belief.log_odds),
+            "fitted_log_odds": tamed(posterior.log_odds),
             "pooled_log_p": tamed(plain),
-            "mean_normed_logit": rivals.glances["normed_logits"].mean(1, np.float64)[answers],
-            "normed_logit": np.where(belief.choice == 0, normed, 0),
+            "mean_normed_logit": shortlists.passes["normed_logits"].mean(1, np.float64)[answers],
+            "normed_logit": np.where(posterior.choice == 0, normed, 0),
         }
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shaken._gate.drift import LOOKS
+from shaken._gate.policy.runtime import LOOKS
 from shaken._stats import Array, Product
 from shaken._stats.ranking import tally
 
@@ -20,20 +20,16 @@ _COST_OF_A_REVIEW, _MOST_LIKE_EXAMPLES = 3.0, 0.1
 
 
 @dataclass(frozen=True)
-class Screened:
+class Screening:
     signs: Array  # (images, looks and layers): what drift is told by
     foreign: Array
 
-    def __getitem__(self, rows: Array | slice) -> "Screened":
-        return Screened(self.signs[rows], self.foreign[rows])
-
-    @classmethod
-    def not_at_all(cls, count: int) -> "Screened":
-        return cls(np.zeros((count, 0), np.float32), np.zeros(count, bool))
+    def __getitem__(self, rows: Array | slice) -> "Screening":
+        return Screening(self.signs[rows], self.foreign[rows])
 
 
 class Screen:
-    """A Gaussian for each layer and fold. An image's `traits` are its looks, then each layer's.
+    """A Gaussian for each layer and fold. `descriptors` are an image's looks, then each layer's.
 
     A new image gets the mean over the folds, and so compares with the held-out calibration images.
     """
@@ -41,24 +37,24 @@ class Screen:
     def __init__(self, layers: Sequence[str], arrays: Mapping[str, Array]) -> None:
         self.layers, self.arrays = tuple(layers), dict(arrays)
 
-    def __call__(self, traits: Array, product: Product = np.matmul) -> Screened:
-        arrays, traits = self.arrays, _finite(traits)
-        distances = _distances(arrays, traits, product).mean(0)
+    def __call__(self, descriptors: Array, product: Product = np.matmul) -> Screening:
+        arrays, descriptors = self.arrays, _finite(descriptors)
+        distances = _distances(arrays, descriptors, product).mean(0)
         strangeness = (distances - arrays["middle"]) / arrays["spread"]
         foreign = _overall(strangeness) > arrays["limit"]
         if "example_weights" in arrays:
-            likeness = product(np.hstack([traits, strangeness]), arrays["example_weights"])
+            likeness = product(np.hstack([descriptors, strangeness]), arrays["example_weights"])
             foreign |= likeness > arrays["example_limit"]
-        return _screened(traits, strangeness, foreign)
+        return _screened(descriptors, strangeness, foreign)
 
 
-def _finite(traits: Array) -> Array:
-    return np.asarray(np.nan_to_num(traits).clip(-1e9, 1e9), np.float32)
+def _finite(descriptors: Array) -> Array:
+    return np.asarray(np.nan_to_num(descriptors).clip(-1e9, 1e9), np.float32)
 
 
-def _screened(traits: Array, strangeness: Array, foreign: Array) -> Screened:
-    signs = np.hstack([traits[:, : len(LOOKS)], strangeness[:, 1:]], dtype=np.float32)
-    return Screened(signs, foreign)
+def _screened(descriptors: Array, strangeness: Array, foreign: Array) -> Screening:
+    signs = np.hstack([descriptors[:, : len(LOOKS)], strangeness[:, 1:]], dtype=np.float32)
+    return Screening(signs, foreign)
 
 
 def _overall(strangeness: Array) -> Array:
@@ -66,14 +62,16 @@ def _overall(strangeness: Array) -> Array:
     return np.asarray(np.sqrt(np.mean(strangeness.clip(0) ** 2, 1)))
 
 
-def _by_layer(widths: Array, traits: Array) -> list[Array]:
-    return np.split(traits, np.cumsum(widths)[:-1], 1)
+def _by_layer(widths: Array, descriptors: Array) -> list[Array]:
+    return np.split(descriptors, np.cumsum(widths)[:-1], 1)
 
 
-def _distances(arrays: Mapping[str, Array], traits: Array, product: Product = np.matmul) -> Array:
+def _distances(
+    arrays: Mapping[str, Array], descriptors: Array, product: Product = np.matmul
+) -> Array:
     """The logarithms of squared Mahalanobis distances: (folds, images, layers)."""
     found = []
-    for at, values in enumerate(_by_layer(arrays["widths"], traits)):
+    for at, values in enumerate(_by_layer(arrays["widths"], descriptors)):
         scaled = (values - arrays[f"{at}/centre"]) / arrays[f"{at}/deviation"]
         along = np.square(product(scaled, arrays[f"{at}/axes"]))
         across = (np.square(scaled).sum(2) - along.sum(2)).clip(0)
@@ -99,30 +97,30 @@ def _gaussian(values: Array) -> dict[str, Array]:
 
 
 @dataclass(frozen=True)
-class Sample:
+class ScreenSample:
     """The images that a screen is fitted on. One may be neither `ordinary` nor an `example`."""
 
-    traits: Array
+    descriptors: Array
     widths: Sequence[int]
     units: Array  # equal for copies and related shots
     ordinary: Array
     examples: Array  # of what must be refused
 
 
-def fit_screen(layers: Sequence[str], sample: Sample, few: bool) -> tuple[Screen, Screened]:
+def fit_screen(layers: Sequence[str], sample: ScreenSample, few: bool) -> tuple[Screen, Screening]:
     """The screen, and each image as it was judged by a fold that did not see it.
 
     With `few` labels it is more lenient, since each image that it turns away is a test less.
     """
-    traits, ordinary = _finite(sample.traits), sample.ordinary
+    descriptors, ordinary = _finite(sample.descriptors), sample.ordinary
     folds = _folds(sample)
     arrays = {"widths": np.array(sample.widths)}
-    for at, values in enumerate(_by_layer(arrays["widths"], traits)):
+    for at, values in enumerate(_by_layer(arrays["widths"], descriptors)):
         fits = [_gaussian(values[ordinary & (folds != fold)]) for fold in range(_FOLDS)]
         for name in fits[0]:
             arrays[f"{at}/{name}"] = np.stack([fit[name] for fit in fits], dtype=np.float32)
 
-    distances = _distances(arrays, traits)[folds, np.arange(len(traits))]
+    distances = _distances(arrays, descriptors)[folds, np.arange(len(descriptors))]
     arrays["middle"] = distances[ordinary].mean(0)
     arrays["spread"] = distances[ordinary].std(0).clip(0.05)
     strangeness = (distances - arrays["middle"]) / arrays["spread"]
@@ -130,21 +128,23 @@ def fit_screen(layers: Sequence[str], sample: Sample, few: bool) -> tuple[Screen
     arrays["limit"] = np.array([max(usual, _LOWEST_LIMIT_FOR_FEW if few else _LOWEST_LIMIT)])
     foreign = _overall(strangeness) > arrays["limit"]
     if len(np.unique(sample.units[sample.examples])) >= FEWEST_EXAMPLES:
-        weights, likeness = _tell_from_examples(np.hstack([traits, strangeness]), sample, folds)
+        weights, likeness = _tell_from_examples(
+            np.hstack([descriptors, strangeness]), sample, folds
+        )
         limit = _example_limit(likeness, sample, foreign)
         arrays |= {"example_weights": weights, "example_limit": np.array([limit])}
         foreign |= likeness > limit
-    return Screen(layers, arrays), _screened(traits, strangeness, foreign)
+    return Screen(layers, arrays), _screened(descriptors, strangeness, foreign)
 
 
-def _folds(sample: Sample) -> Array:
+def _folds(sample: ScreenSample) -> Array:
     """Dealt in turn, so that each has its share of the ordinary images and of the examples."""
     _, firsts, unit_of = np.unique(sample.units, return_index=True, return_inverse=True)
     order = np.lexsort((sample.examples[firsts], sample.ordinary[firsts]))
     return np.asarray(np.argsort(order)[unit_of] % _FOLDS)
 
 
-def _tell_from_examples(values: Array, sample: Sample, folds: Array) -> tuple[Array, Array]:
+def _tell_from_examples(values: Array, sample: ScreenSample, folds: Array) -> tuple[Array, Array]:
     """A linear score's weights, and each image's held-out score."""
     from sklearn.linear_model import LogisticRegression
 
@@ -160,7 +160,7 @@ def _tell_from_examples(values: Array, sample: Sample, folds: Array) -> tuple[Ar
     return unscaled, held_out + centre @ unscaled
 
 
-def _example_limit(likeness: Array, sample: Sample, foreign: Array) -> float:
+def _example_limit(likeness: Array, sample: ScreenSample, foreign: Array) -> float:
     """Where the most examples are stopped for the fewest ordinary images."""
     left = (sample.ordinary | sample.examples) & ~foreign
     scores, stopped, lost = tally(likeness[left], sample.examples[left])

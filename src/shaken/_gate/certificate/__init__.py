@@ -1,0 +1,1 @@
+"""A policy and labelled images -> a cut with a guarantee. No torch."""

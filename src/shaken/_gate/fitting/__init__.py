@@ -1,0 +1,1 @@
+"""Labelled evidence -> a policy. No torch."""

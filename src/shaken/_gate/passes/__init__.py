@@ -1,0 +1,1 @@
+"""Getting a gate's evidence from the model."""

@@ -1,0 +1,106 @@
+"""The engine as a policy's `Runtime`, whether torch or ONNX Runtime runs the network."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from shaken._engine.blocks import Block
+from shaken._engine.engine import Cell, Engine
+from shaken._gate.policy.neighbours import MOST_FEATURES
+from shaken._gate.policy.runtime import CleanPass
+from shaken._models.probe import Probed
+from shaken._models.taps import BLOCK, FEATURES, LOGITS
+from shaken._noise.fixed_views import FIXED_VIEWS
+from shaken._noise.settings import Setting
+from shaken._stats import Array
+
+_MOST_BLOCKS, _MOST_VALUES_A_LAYER = 5, 512
+_FAINT = 1 / 255
+
+
+@dataclass(frozen=True)
+class EngineRuntime:
+    engine: Engine
+    block: Block
+    cells: Sequence[Cell]  # its draws
+    renamed: Mapping[str, str] = field(default_factory=dict)  # a stored layer's name -> today's
+
+    @property
+    def independent(self) -> bool:
+        return self.engine.probed.reading.independent
+
+    def clean(self, features: bool, layers: Sequence[str] | None) -> CleanPass:
+        names = [self.renamed.get(name, name) for name in layers or ()]
+        outputs = self.engine.inspect(self.block, Cell(), {*names, *([FEATURES] * features)})
+        return CleanPass(
+            self.block.hashes.view(np.int64),
+            outputs[LOGITS].cpu().numpy(),
+            outputs[FEATURES].cpu().numpy() if features else None,
+            () if layers is None else _descriptors(self.block.pixels, [outputs[n] for n in names]),
+        )
+
+    def shaken(self, draws: Sequence[int], rows: Array) -> Iterator[tuple[int, Array]]:
+        block = self.block if len(rows) == len(self.block) else self.block.take(rows)
+        numbers: dict[Cell, list[int]] = {}
+        for draw in draws:
+            numbers.setdefault(self.cells[draw], []).append(draw)
+        for cell, logits in self.engine.run(block, list(numbers)):
+            yield from ((draw, logits.cpu().numpy()) for draw in numbers[cell])
+
+    def matmul(self, one: Array, other: Array, /) -> Array:
+        """NumPy's own threads would go on spinning, and slow the next pass down."""
+        kind = np.result_type(one, other)
+        first, second = (torch.from_numpy(np.require(each, kind, "W")) for each in (one, other))
+        return (first @ second).numpy()
+
+
+def views_for(probed: Probed) -> dict[str, Cell]:
+    height, width, _ = probed.input_shape
+    fitting = [view for view in FIXED_VIEWS.values() if view.fits(height, width)]
+    return {view.name: Cell(Setting(view, 1.0)) for view in fitting}
+
+
+def shows_features(probed: Probed) -> bool:
+    return FEATURES in probed.taps and probed.taps[FEATURES].width <= MOST_FEATURES
+
+
+def screened_layers(probed: Probed) -> tuple[str, ...]:
+    """Blocks from all depths, and what the head receives."""
+    blocks = [name for name in probed.taps if name.startswith(BLOCK)]
+    places = np.linspace(0, len(blocks) - 1, min(len(blocks), _MOST_BLOCKS)).round().astype(int)
+    chosen = tuple(blocks[at] for at in places)
+    return (*chosen, FEATURES) if FEATURES in probed.taps else chosen
+
+
+def _descriptors(pixels: torch.Tensor, layers: Sequence[torch.Tensor]) -> tuple[Array, ...]:
+    """The looks, and then some of each layer's values."""
+    found = [_looks(pixels)]
+    for layer in layers:
+        values = layer.reshape(len(pixels), -1)
+        found.append(values[:, :: -(-values.shape[1] // _MOST_VALUES_A_LAYER)])
+    return tuple(values.cpu().contiguous().numpy() for values in found)
+
+
+def _looks(pixels: torch.Tensor) -> torch.Tensor:
+    """`LOOKS`, as logarithms. All but the first are ratios, which the exposure leaves alone."""
+
+    def size(values: torch.Tensor) -> torch.Tensor:
+        norms: torch.Tensor = torch.linalg.vector_norm(values, dim=(1, 2))
+        return norms / math.sqrt(max(values[0].numel(), 1))
+
+    first, last = pixels[:, 0], pixels[:, -1]
+    grey = (first + pixels[:, pixels.shape[1] // 2] + last) / 3
+    mean = grey.mean((1, 2))
+    slopes = grey.diff(dim=1), grey.diff(dim=2)
+    bends = size(slopes[0].diff(dim=1)) + size(slopes[1].diff(dim=2))
+    brightness = mean.abs() + _FAINT
+    looks = [
+        brightness,
+        size(grey - mean[:, None, None]) / brightness,
+        bends / (size(slopes[0]) + size(slopes[1]) + _FAINT / 10),
+        (size(first - grey) + size(last - grey)) / brightness,
+    ]
+    return (torch.stack(looks, 1) + 0.05).log()

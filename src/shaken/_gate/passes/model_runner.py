@@ -1,0 +1,151 @@
+"""Runs a gate's policy on its model, for a triage or for any number of threads."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from shaken._data.images import Images, name_unreadable
+from shaken._data.open import open_images
+from shaken._engine.blocks import Block, read_block
+from shaken._engine.engine import Engine
+from shaken._engine.task import blaming_the_size
+from shaken._errors import warn
+from shaken._gate.passes.dynamic_batching import DynamicBatcher
+from shaken._gate.passes.reducers import FollowPolicy
+from shaken._gate.policy.predictions import Predictions
+from shaken._gate.rankings import with_rankings
+from shaken._gate.records import GateRecord
+from shaken._run.options import RunOptions
+from shaken._run.runner import Runner, start_engine
+from shaken._store.run_records import FastPath
+
+_FEW_IMAGES, _PASSES_OF_A_SERVICE = 8, 20_000
+_IMAGES_CHECKED = 16
+
+
+@dataclass(eq=False)
+class ModelRunner:
+    engine: Engine
+    reducer: FollowPolicy
+    record: GateRecord
+    fast_paths: list[FastPath] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.fast_paths = self.engine.fast_paths(self.reducer.settings)
+        self._lock = threading.Lock()  # an engine has one working copy of the weights
+        self._batcher, self._serves = DynamicBatcher(self._predict_block), False
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """For a service's worker processes, each of which needs its own locks."""
+        return ModelRunner, (self.engine, self.reducer, self.record)
+
+    def with_record(self, record: GateRecord) -> "ModelRunner":
+        return ModelRunner(Engine(self.engine.blueprint, self.engine.device), self.reducer, record)
+
+    def moved(self, run: RunOptions) -> "ModelRunner":
+        plan = self.engine.blueprint
+        engine = start_engine(plan.probed, plan.seed, run, plan.dtype)
+        return ModelRunner(engine, self.reducer, self.record)
+
+    @property
+    def one_size(self) -> bool:
+        return not self.record.model.any_size
+
+    def open(self, given: object) -> Images:
+        """One image or many."""
+        shape = tuple(getattr(given, "shape", ()))
+        in_colour = self.engine.probed.preprocess.channels == 3
+        one_colour_image = len(shape) == 3 and (shape[2] == 3 or (in_colour and shape[0] == 3))
+        return open_images([given] if len(shape) == 2 or one_colour_image else given, labels="none")
+
+    def predict(self, images: Images) -> tuple[Predictions, dict[str, str]]:
+        """With the unreadable images and their reasons. A few share passes with other callers'."""
+        if len(images) > self.engine.batch_size:
+            return self.predict_all(Runner(self.engine, one_size=self.one_size), images)
+        self._prepare(images, alone=len(images) < _FEW_IMAGES)
+        probed, rows, unreadable = self.engine.probed, range(len(images)), dict[int, str]()
+        predictions = Predictions.unread(len(images), self.reducer.policy.signs)
+        while rows:
+            block = read_block(
+                images,
+                rows,
+                probed.preprocess,
+                views=self.reducer.needs_pictures,
+                strict=False,
+                only_shape=probed.input_shape if self.one_size else None,
+                device=self.engine.device,
+            )
+            if len(block):
+                with blaming_the_size(self.engine, images, block):
+                    predictions[block.rows] = self._batcher(block)
+            rows, unreadable = rows[block.rows_read :], unreadable | block.unreadable
+        return predictions, name_unreadable(images, unreadable)
+
+    def predict_all(
+        self,
+        runner: Runner,
+        images: Images,
+        for_review: bool = False,
+        each_block: Callable[[slice, Predictions], None] | None = None,
+    ) -> tuple[Predictions, dict[str, str]]:
+        """As `predict`, block by block. `for_review` adds a reviewer's choices."""
+        self._prepare(images, alone=False)
+        policy, sets, unreadable = self.reducer.policy, self.record.summary.sets, dict[int, str]()
+        predictions = Predictions.unread(len(images), policy.signs)
+        with self._lock:
+            for block in runner.stream("Deciding", images, self.reducer):
+                if len(block):
+                    found = policy(block.found)
+                    if for_review or sets is not None:
+                        found = with_rankings(found, policy, block.found, sets)
+                    predictions[block.rows] = found
+                unreadable |= block.unreadable
+                if each_block is not None:
+                    span = slice(block.span.start, block.span.stop)
+                    each_block(span, predictions[span])
+        return predictions, name_unreadable(images, unreadable)
+
+    def thumbnails(self, images: Images, names: Sequence[str]) -> list[bytes]:
+        return list(Runner(self.engine).thumbnails(images, map(images.ids.index, names)).values())
+
+    def _predict_block(self, block: Block) -> Predictions:
+        policy, sets = self.reducer.policy, self.record.summary.sets
+        with self._lock:
+            runtime = self.reducer.runtime(self.engine, block)
+            evidence = policy.begin(runtime)
+            predictions = policy(evidence, runtime)
+        return predictions if sets is None else with_rankings(predictions, policy, evidence, sets)
+
+    def _prepare(self, images: Images, alone: bool) -> None:
+        """A call with a few images `alone` is taken for the first of a service's many."""
+        self._check_range(images)
+        if not self.one_size:
+            self._check_size(images)
+        if alone and self._serves:
+            return
+        expected = len(images) * self.record.summary.passes_per_image
+        with self._lock:
+            self.engine.expect(
+                _PASSES_OF_A_SERVICE if alone else expected, self.reducer.taps, alone
+            )
+            self.fast_paths = self.engine.fast_paths(self.reducer.settings)
+            self._serves |= alone
+
+    def _check_size(self, images: Images) -> None:
+        probed = self.engine.probed
+        if probed.preprocess.size is None:
+            height, width, _ = probed.input_shape
+            first = images.readable(range(min(len(images), _IMAGES_CHECKED)))
+            if any(picture.shape[:2] != (height, width) for picture in first):
+                warn(f"The guarantee holds only for images of the size {height} × {width}.")
+
+    def _check_range(self, images: Images) -> None:
+        if self.engine.probed.preprocess.input_is_normalised:
+            first = images.readable(range(min(len(images), _IMAGES_CHECKED)))
+            if first and all(p.dtype != np.uint8 and 0 <= p.min() <= p.max() <= 1 for p in first):
+                warn(
+                    "The gate was calibrated on normalised floats and reads these as such, but "
+                    "they lie in [0, 1]. Normalise them as in calibration, or pass uint8 images."
+                )

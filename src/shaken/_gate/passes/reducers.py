@@ -1,0 +1,113 @@
+"""The gate's passes as jobs that resume: all of them for a fit, or those that a policy asks for."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from shaken._engine.blocks import Block
+from shaken._engine.engine import Cell, Engine
+from shaken._engine.task import Reducer
+from shaken._gate.passes.engine_runtime import EngineRuntime
+from shaken._gate.passes.saved_evidence import add_evidence, read_evidence
+from shaken._gate.policy.evidence import Evidence
+from shaken._gate.policy.policy import Policy
+from shaken._models.taps import FEATURES
+from shaken._noise.settings import Setting
+from shaken._stats import Array
+from shaken._store.files import Arrays
+
+Sources = Mapping[str, Sequence[Cell]]  # the ways of shaking, each with its draws in order
+
+
+def in_turn(settings: Sequence[Setting], draws: int) -> list[Cell]:
+    """The draws of one noise, or one of each fixed view."""
+    return [Cell(settings[at % len(settings)], at // len(settings)) for at in range(draws)]
+
+
+def settings_of(cells: Sequence[Cell]) -> list[Setting]:
+    return list(dict.fromkeys(cell.setting for cell in cells if cell.setting is not None))
+
+
+class _Gathers(Reducer[Evidence]):
+    cells: Sequence[Cell]  # the evidence's draws
+
+    @property
+    def settings(self) -> list[Setting]:  # type: ignore[override]
+        return settings_of(self.cells)
+
+    @property
+    def _names(self) -> list[str]:
+        return [cell.name for cell in self.cells]
+
+    def read(self, saved: Arrays) -> Evidence:
+        evidence = read_evidence(saved, self._names)
+        assert evidence is not None
+        return evidence
+
+
+@dataclass(frozen=True)
+class Observe(_Gathers):
+    """All these cells on every image."""
+
+    cells: Sequence[Cell] = ()
+    shortlist: int = 0
+    features: bool = False
+    layers: Sequence[str] | None = None  # whose descriptors are kept
+    labels: Array | None = None  # to be on each shortlist, however unlikely
+
+    def bytes_an_image(self, classes: int) -> int:
+        return 8 * (self.shortlist + 3) * len(self.cells)
+
+    def __call__(self, engine: Engine, block: Block, saved: Arrays) -> Iterator[float]:
+        runtime, names = EngineRuntime(engine, block, self.cells), self._names
+        evidence = read_evidence(saved, names)
+        if evidence is None or self._lacks_a_column(evidence):
+            clean = runtime.clean(self.features, self.layers)
+            labels = None if self.labels is None else self.labels[block.rows]
+            evidence = Evidence.begun(
+                clean, runtime.independent, len(names), self.shortlist, labels
+            )
+            add_evidence(saved, evidence, names)
+            yield 0.0
+        for _ in evidence.complete(len(names), np.arange(len(block)), runtime):
+            add_evidence(saved, evidence, names)
+            yield float(evidence.observed.mean())
+
+    def _lacks_a_column(self, evidence: Evidence) -> bool:
+        return (
+            (self.shortlist > 0 and evidence.shortlists is None)
+            or (self.features and evidence.features is None)
+            or (self.layers is not None and not evidence.descriptors)
+        )
+
+
+@dataclass(frozen=True)
+class FollowPolicy(_Gathers):
+    """Only the passes that the policy asks for."""
+
+    policy: Policy
+    cells: Sequence[Cell]
+    # The screen's layers as the model's library spells them now, where that has changed.
+    renamed: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def taps(self) -> set[str]:
+        """The outputs that it needs of the model, besides logits."""
+        layers = () if self.policy.screen is None else self.policy.screen.layers
+        taps = {self.renamed.get(name, name) for name in layers}
+        return taps if self.policy.neighbours is None else taps | {FEATURES}
+
+    def runtime(self, engine: Engine, block: Block) -> EngineRuntime:
+        return EngineRuntime(engine, block, self.cells, self.renamed)
+
+    def __call__(self, engine: Engine, block: Block, saved: Arrays) -> Iterator[float]:
+        runtime, names = self.runtime(engine, block), self._names
+        evidence = read_evidence(saved, names)
+        if evidence is None:
+            evidence = self.policy.begin(runtime)
+            add_evidence(saved, evidence, names)
+            yield 0.0
+        for _ in self.policy.steps(evidence, runtime):
+            add_evidence(saved, evidence, names)
+            yield float(evidence.observed.any(0).sum() / max(len(names), 1))

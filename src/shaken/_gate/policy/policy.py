@@ -1,0 +1,163 @@
+"""How a gate scores an image: a screen, and stages of more passes from which clear cases leave."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from msgspec import Struct, structs
+
+from shaken._gate.policy.evidence import Evidence, Posterior
+from shaken._gate.policy.neighbours import Neighbours
+from shaken._gate.policy.predictions import Predictions
+from shaken._gate.policy.runtime import LOOKS, Runtime
+from shaken._gate.policy.scores import SCORES, Score, as_columns
+from shaken._gate.policy.screen import Screen
+from shaken._gate.policy.view_pooling import ViewPooling, fit_pooling
+from shaken._stats import Array, Product
+from shaken._stats.logistic import Logistic, fit_logistic
+from shaken._stats.votes import entropy
+from shaken._store.files import encoded
+
+
+class Stage(Struct, frozen=True):
+    draws: int  # seen by the end of this stage
+    kind: str  # the name of its score
+    model: Logistic
+    unclear: tuple[float, float] = (0.0, 0.0)  # images whose log-odds lie inside go on
+    pooling: ViewPooling = ViewPooling()
+    best: bool = False  # whether it answers with the likeliest class, and not the model's own
+
+    @classmethod
+    def unfitted(cls, score: Score, draws: int, best: bool) -> "Stage":
+        """For a score of one feature, which is then its log-odds."""
+        return cls(draws, score.name, Logistic((1.0,), 0.0), best=best and score.pools)
+
+    @classmethod
+    def fit(
+        cls, score: Score, evidence: Evidence, labels: Array, classes: int, power: int, best: bool
+    ) -> "Stage":
+        stage = cls.unfitted(score, evidence.draws, best)
+        if score.pools and score.needs_fitting and evidence.shortlists is not None:
+            pooling = fit_pooling(evidence.shortlists, labels, classes)
+            stage = structs.replace(stage, pooling=pooling)
+        answers, features = stage.read(evidence, power)
+        return structs.replace(stage, model=fit_logistic(features, answers == labels))
+
+    def posterior(self, evidence: Evidence, best: bool) -> Posterior:
+        shortlists = evidence.first(self.draws).shortlists
+        assert shortlists is not None
+        return self.pooling(shortlists, best)
+
+    def read(self, evidence: Evidence, power: int) -> tuple[Array, Array]:
+        """The answers, and the score's features."""
+        seen, score = evidence.first(self.draws), SCORES[self.kind]
+        answers = seen.answers
+        if score.pools and seen.shortlists is not None:
+            posterior = self.posterior(seen, self.best)
+            chosen = seen.shortlists.classes[np.arange(len(seen)), posterior.choice]
+            answers = np.where(seen.invalid, answers, chosen)
+            seen = replace(seen, posterior=posterior)
+        return answers, as_columns(score.features(seen, power))
+
+    def is_unclear(self, log_odds: Array) -> Array:
+        return (self.unclear[0] < log_odds) & (log_odds < self.unclear[1])
+
+    def __call__(self, evidence: Evidence, power: int) -> tuple[Array, Array]:
+        """The answers, and the log-odds that each is right: −inf where a vote is invalid."""
+        answers, features = self.read(evidence, power)
+        invalid = evidence.first(self.draws).invalid
+        return answers, np.where(invalid, -np.inf, self.model(features))
+
+
+@dataclass(frozen=True)
+class Policy:
+    stages: tuple[Stage, ...]
+    power: int  # the p of MaxLogit-pNorm
+    shortlist: int  # how many classes it weighs; with 0, the model's answer alone
+    neighbours: Neighbours | None = None
+    screen: Screen | None = None
+
+    @property
+    def draws(self) -> int:
+        """The most that an image gets, besides its clean pass."""
+        return self.stages[-1].draws
+
+    @property
+    def signs(self) -> int:
+        return 0 if self.screen is None else len(LOOKS) + len(self.screen.layers)
+
+    @property
+    def key(self) -> str:
+        """A hash of all that decides which passes an image gets. Saved work is named by it."""
+        stages = {"power": self.power, "stages": self.stages, "shortlist": self.shortlist}
+        digest = hashlib.sha256(encoded(stages))
+        for values in self.screen.arrays.values() if self.screen else ():
+            digest.update(values.tobytes())
+        return digest.hexdigest()[:12]
+
+    def begin(self, runtime: Runtime) -> Evidence:
+        """The evidence of the clean pass."""
+        layers = None if self.screen is None else self.screen.layers
+        clean = runtime.clean(self.neighbours is not None, layers)
+        evidence = Evidence.begun(clean, runtime.independent, self.draws, self.shortlist)
+        return self._digested(evidence, runtime.matmul)
+
+    def __call__(self, evidence: Evidence, runtime: Runtime | None = None) -> Predictions:
+        """Passes that the evidence lacks come from the runtime, and are added to it."""
+        *_, predictions = self.steps(evidence, runtime)
+        return predictions
+
+    def steps(self, evidence: Evidence, runtime: Runtime | None) -> Iterator[Predictions]:
+        """The predictions so far, after each new pass and at the end.
+
+        Fitting, certifying and every later decision go through this loop, and no other.
+        """
+        evidence = self._digested(evidence, np.matmul)
+        predictions, rows = self._of_the_clean_pass(evidence), np.arange(len(evidence))
+        for stage in self.stages:
+            if not len(rows):
+                break
+            for _ in evidence.complete(stage.draws, rows, runtime):
+                yield predictions
+            seen = evidence.first(stage.draws)[rows]
+            answers, log_odds = stage(seen, self.power)
+            predictions.answers[rows], predictions.log_odds[rows] = answers, log_odds
+            predictions.passes[rows] = 1 + stage.draws
+            if stage.draws:
+                predictions.entropy[rows] = entropy(seen.votes).terms
+            rows = rows[stage.is_unclear(log_odds)]
+        yield predictions
+
+    def posterior(self, evidence: Evidence, predictions: Predictions) -> Posterior:
+        """Of each image at the stage where it stopped, with its likeliest class as the choice."""
+        evidence = self._digested(evidence, np.matmul)
+        assert evidence.shortlists is not None
+        log_p = np.zeros(evidence.shortlists.classes.shape)
+        choice, log_odds = np.zeros(len(evidence), np.int64), np.zeros(len(evidence))
+        for stage in self.stages:
+            if (rows := predictions.passes == 1 + stage.draws).any():
+                found = stage.posterior(evidence[rows], best=True)
+                log_p[rows], choice[rows] = found.log_p, found.choice
+                log_odds[rows] = found.log_odds
+        return Posterior(log_p, choice, log_odds)
+
+    def _digested(self, evidence: Evidence, matmul: Product) -> Evidence:
+        """With what the neighbours and the screen say, in place of the wide columns they read."""
+        shortlists = evidence.shortlists
+        if self.neighbours and evidence.features is not None and shortlists is not None:
+            nearness = self.neighbours.nearness(evidence.features, shortlists.classes, matmul)
+            evidence = evidence.with_nearness(nearness)
+        if self.screen and evidence.descriptors:
+            evidence = evidence.with_screening(self.screen(np.hstack(evidence.descriptors), matmul))
+        return evidence
+
+    def _of_the_clean_pass(self, evidence: Evidence) -> Predictions:
+        predictions = Predictions.unread(len(evidence), self.signs)
+        predictions.hashes[:], predictions.model_answers[:] = evidence.hashes, evidence.answers
+        predictions.model_log_odds[:], predictions.passes[:] = evidence.clean["log_odds"], 1
+        if self.screen is not None:
+            assert evidence.screening is not None
+            predictions.foreign[:] = evidence.screening.foreign
+            predictions.signs[:] = evidence.screening.signs
+        return predictions
