@@ -1,11 +1,12 @@
-"""What the first release is pinned on: generated images, a small network, and its interface.
+"""What the releases are pinned on: generated images, a small network, jobs and the interface.
 
-`tests/stored/format-1/pinned/make.py` ran these under that release. Keep their results.
+Each `tests/stored/*/pinned/make.py` ran these under its release. Keep their results.
 """
 
 import inspect
 
 import numpy as np
+import pytest
 import typer.main
 from torch import nn
 
@@ -25,6 +26,8 @@ AUDIT = {
     "noise": ["weights:0.02", "weights-relative:0.2", "pixels:0.1", "views:0.3", "views-mirrored"],
     "draws": 3,
 }
+POSSIBLE = {"accuracy": (0, 1), "flips": (0, 1), "entropy": (0, np.log(3)), "correlation": (-1, 1)}
+POSSIBLE |= {f"psi.{weight}": (-weight, 1 + weight) for weight in (0.1, 0.5, 1, 2)}
 
 
 def shapes(count, seed):
@@ -61,6 +64,68 @@ def network():
         nn.Flatten(),
         nn.Linear(16, 4),
     )
+
+
+def foreign(count, seed):
+    return np.random.RandomState(seed).randint(0, 256, (count, 12, 12, 3)).astype(np.uint8)
+
+
+def images_seen(model):
+    """A list that gets the size of each batch that the model is given."""
+    sizes = []
+    model.module.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    return sizes
+
+
+def columns(result):
+    """Its table, or about 30 rows of a long one."""
+    table = result.to_arrow().to_pydict()
+    return {name: cells[:: max(len(cells) // 30, 1)] for name, cells in table.items()}
+
+
+def _calibrate(model, out):
+    asked = {"max_error": 0.1, "fit_share": 0.5, "answer": "best", "draws": 3}
+    return shaken.calibrate(model, shapes(540, 1), out=out, progress=False, **asked)
+
+
+# The jobs whose interrupted work format 2's samples hold, by its name. Each spans two blocks.
+UNFINISHED = {
+    "gate-trying": _calibrate,
+    "gate-shaking": _calibrate,
+    "gate-certifying": _calibrate,
+    "audit": lambda model, out: shaken.audit(
+        model, shapes(270, 2), out=out, noise=["weights:0.02", "motion:3"], draws=2, progress=False
+    ),
+    "decisions.csv": lambda model, out: shaken.triage(
+        "gate-foreign", shapes(270, 2)[0], out=out, model=model, progress=False
+    ),
+    "scores.csv": lambda model, out: shaken.predict(
+        model, shapes(270, 2)[0], out=out, views=3, progress=False
+    ),
+    "suspects.csv": lambda model, out: shaken.suspects(
+        model, shapes(270, 2), out=out, progress=False
+    ),
+}
+
+
+def assert_holds(found, expected, where="result"):
+    """All that was there is still there. More may have been added."""
+    if isinstance(expected, dict):
+        for key, value in expected.items():
+            assert_holds(found[key], value, f"{where}.{key}")
+    elif isinstance(expected, list):
+        assert len(found) == len(expected), where
+        for at, value in enumerate(expected):
+            assert_holds(found[at], value, f"{where}[{at}]")
+    elif isinstance(expected, float):
+        figure = where.partition(".intervals.")[2].partition("[")[0]
+        if figure in POSSIBLE:  # the release's intervals could go past these
+            low, high = POSSIBLE[figure]
+            ends = (low - high, high - low) if "compare" in where else (low, high)
+            expected = np.clip(expected, *ends)
+        assert found == pytest.approx(expected, rel=1e-3, abs=1e-4), where
+    else:
+        assert found == expected, where
 
 
 def parameters(function):

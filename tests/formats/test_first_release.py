@@ -7,14 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import ROOT
-from pinned import AUDIT, GATES, interface, network, shapes
+from pinned import AUDIT, GATES, assert_holds, interface, network, shapes
 
 import shaken
 
 PINNED = ROOT / "tests/stored/format-1/pinned"
 EXPECTED = json.loads((PINNED / "expected.json").read_text())
-POSSIBLE = {"accuracy": (0, 1), "flips": (0, 1), "entropy": (0, np.log(3)), "correlation": (-1, 1)}
-POSSIBLE |= {f"psi.{weight}": (-weight, 1 + weight) for weight in (0.1, 0.5, 1, 2)}
 KNOWN, NEW = shapes(800, 1), shapes(300, 2)
 
 
@@ -23,26 +21,6 @@ def model(tmp_path, monkeypatch, undrawn):
     shutil.copytree(PINNED, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     return shaken.Classifier(network(), weights="model")
-
-
-def assert_holds(found, expected, where="result"):
-    """All that was there is still there. More may have been added."""
-    if isinstance(expected, dict):
-        for key, value in expected.items():
-            assert_holds(found[key], value, f"{where}.{key}")
-    elif isinstance(expected, list):
-        assert len(found) == len(expected), where
-        for at, value in enumerate(expected):
-            assert_holds(found[at], value, f"{where}[{at}]")
-    elif isinstance(expected, float):
-        figure = where.partition(".intervals.")[2].partition("[")[0]
-        if figure in POSSIBLE:  # the release's intervals could go past these
-            low, high = POSSIBLE[figure]
-            ends = (low - high, high - low) if "compare" in where else (low, high)
-            expected = np.clip(expected, *ends)
-        assert found == pytest.approx(expected, rel=1e-3, abs=1e-4), where
-    else:
-        assert found == expected, where
 
 
 def test_every_released_name_parameter_and_flag_is_still_there():

@@ -1,4 +1,7 @@
-"""How this folder was made, with `tests/` on the path. Never again."""
+"""How this folder was made, with `tests/` on the path. Never again.
+
+Its audit and gates have sampler 1. Those in `pinned/` have sampler 2.
+"""
 
 import json
 import os
