@@ -121,6 +121,12 @@ def fresh_gate(shapes_gate):
 
 
 @pytest.fixture(autouse=True)
+def seeded():
+    """So that a test's fresh layers and random pixels don't depend on the tests before it."""
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def unpainted(request, monkeypatch):
     """A report's figures are built, but the slow part is left to tests that look at them."""
     if "browser" not in request.fixturenames and "painted" not in request.keywords:

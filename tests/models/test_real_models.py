@@ -128,10 +128,10 @@ GOOD, BAD = colour_reader().state_dict(), colour_reader(-6).state_dict()
     ],
 )
 def test_a_training_checkpoint_loads_and_none_of_its_code_runs(saved):
-    allowed = torch.serialization.get_safe_globals()
+    allowed = set(torch.serialization.get_safe_globals())
     torch.save(saved, "last.ckpt")
     assert accuracy(colour_reader(0), weights="last.ckpt") == 1
-    assert not Path("ran").exists() and torch.serialization.get_safe_globals() == allowed
+    assert not Path("ran").exists() and set(torch.serialization.get_safe_globals()) == allowed
 
 
 def test_averaged_weights_are_taken_as_timm_takes_them_unless_a_key_is_named():

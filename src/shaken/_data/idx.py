@@ -28,7 +28,7 @@ def idx_splits(files: Iterable[Path], pattern: re.Pattern[str] = _IMAGE_FILE) ->
 def read_idx(splits: dict[str, Path], split: Split, labelled: bool) -> Images:
     name = split.choose(splits)
     images = _load(splits[name])
-    label_file = idx_splits(splits[name].parent.iterdir(), _LABEL_FILE).get(name)
+    label_file = idx_splits(sorted(splits[name].parent.iterdir()), _LABEL_FILE).get(name)
     labels = Labels.of(_load(label_file)) if label_file and labelled else None
     return Images.numbered(Stack(images), len(images), labels, splits)
 

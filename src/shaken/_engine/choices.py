@@ -80,7 +80,7 @@ def only_felt(engine: Engine, block: Block, settings: Sequence[Setting]) -> list
         for cell, logits in answers
         if cell.setting and (logits - clean).abs().max() <= 1e-6 * clean.abs().max()
     }
-    for name in {name for name, _ in unfelt}:
+    for name in sorted({name for name, _ in unfelt}):
         if all(key in unfelt for key in heaviest if key[0] == name):
             raise ShakenError(
                 f"The noise {name} changes no output: σ is too small, or those weights are unused, "
