@@ -1,7 +1,6 @@
 """The standard normal values behind weight noise: made once a draw, and kept while they fit."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -10,7 +9,6 @@ from shaken._noise.keys import weight_normal
 
 _KEPT_ON_CPU = 2**29  # bytes
 _KEPT_SHARE_OF_GPU = 0.25
-_LEAST_VALUES_FOR_THREADS = 2**20
 
 
 class Normals:
@@ -30,7 +28,7 @@ class Normals:
         size = sum(self._shapes[name].numel() for name in missing)
         keep, sampler = 4 * size <= self._room, self._probed.sampler
 
-        @torch.inference_mode()  # each thread has its own mode
+        @torch.inference_mode()
         def make(name: str) -> torch.Tensor:
             out = None if keep else self._reused.get(name)
             if out is None:
@@ -40,11 +38,7 @@ class Normals:
             key = self._probed.stored_names.get(name, name)
             return weight_normal(self._seed, draw, key, out, sampler)
 
-        if sampler == 1 and size >= _LEAST_VALUES_FOR_THREADS:  # its generator takes one core
-            with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-                made = dict(zip(missing, threads.map(make, missing), strict=True))
-        else:
-            made = {name: make(name) for name in missing}
+        made = {name: make(name) for name in missing}
         if keep:
             self._room -= 4 * size
             self._kept |= {(draw, name): values for name, values in made.items()}
