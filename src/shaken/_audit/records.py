@@ -23,7 +23,7 @@ from shaken._store.run_records import FastPath, Ladders, Precision
 
 class AuditedSetting(Shaking, frozen=True, kw_only=True):
     key: str  # names its saved work
-    response: Response | None = None  # format 1 has none
+    response: Response | None = None  # what the noise does; without it, the key alone decides
 
     def is_same_as(self, other: "AuditedSetting") -> bool:
         if self.response is None or other.response is None:

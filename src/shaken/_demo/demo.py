@@ -44,7 +44,7 @@ class _NoOptions(Struct, frozen=True):
 
 
 class _DemoManifest(Manifest[_NoOptions], frozen=True, kw_only=True, tag="demo"):
-    steps_in: str = "again"  # format 1's demo took other steps, whose folders stay as they are
+    steps_in: str = "again"  # the folder for the steps, apart from other results that are there
 
 
 @dataclass(repr=False)

@@ -145,7 +145,7 @@ class ThresholdsRecord(Struct, frozen=True, kw_only=True):
     shown_rule: str
     categories: dict[str, str] = {}  # a detector's, by their ids
     shown_boxes: dict[str, list[ShownBox]] = {}  # by picture
-    mistakes: dict[str, Mistakes] = {}  # by rule; format 1 has none
+    mistakes: dict[str, Mistakes] = {}  # for each rule whose mistakes the report shows
 
 
 class ThresholdsManifest(Manifest[ThresholdsIdentity], frozen=True, kw_only=True, tag="thresholds"):

@@ -57,7 +57,7 @@ class ModelIdentity(Struct, frozen=True, kw_only=True):
     preprocessing: Preprocessing
     outputs: str
     class_map: tuple[tuple[int, ...], ...] = ()  # the outputs of each class
-    behaviour: Behaviour | UnsetType = UNSET  # format 1 has none
+    behaviour: Behaviour | UnsetType = UNSET  # without it, the weights alone tell models apart
 
 
 class RunIdentity(ModelIdentity, frozen=True, kw_only=True):

@@ -49,7 +49,7 @@ class Document(Struct, frozen=True, kw_only=True, tag_field="kind"):
 class Manifest(Document, Generic[Identity], frozen=True, kw_only=True):
     finished: bool = False
     identity: Identity  # what work in one folder must share
-    files: dict[str, str] = {}  # each one's SHA-256; format 1 has none
+    files: dict[str, str] = {}  # the SHA-256 of each file that is checked
 
 
 class _Head(Struct, frozen=True):

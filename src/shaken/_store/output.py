@@ -33,7 +33,7 @@ def _checksums_of(path: Path) -> Path:
 def require_replaceable(path: Path, mark: bytes | None) -> None:
     """It must be our output of the same kind, known by `mark`: a table's header, or a title.
 
-    Format 1 kept no checksum, so there the mark alone decides. A kind without a mark is younger.
+    If a checksum lies beside it, that must match too. A kind without a mark needs one.
     """
     if path.is_dir():
         raise ShakenError(f"{path} is a folder. Name a file.")

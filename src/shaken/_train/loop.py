@@ -83,7 +83,8 @@ class Trainer:
         def under(prefix: str) -> State:
             return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
 
-        stated = state.pop(_CHECKSUM, None)  # format 1 has none
+        stated = state.pop(_CHECKSUM, None)
+        # A checkpoint that states no checksum is taken on trust.
         if stated is not None and not torch.equal(stated, _checksum(state)):
             raise ShakenError(f"{self.checkpoint} is damaged. Delete it, and training begins anew.")
         self.module.load_state_dict(under("model/"))

@@ -103,7 +103,7 @@ def galleries(
         lines.append(_tally(found.votes[setting][row], names, result))
         return Tile(pictures[found.ids[row]], found.ids[row], lines)
 
-    # An audit from format 1 kept the pictures of one setting only.
+    # Only images whose picture was stored can be shown.
     kept = np.array([image in pictures for image in found.ids])
     word, by_class = "Answered" if found.labels is None else "Labelled", []
     for at, (least, most) in _extremes(images, found.groups, kept).items():
