@@ -16,7 +16,7 @@ from shaken._engine.task import Reducer
 from shaken._gate.acceptance import Handling
 from shaken._gate.drift import Reference
 from shaken._gate.model_runner import RunningGate
-from shaken._noise.pixels import Pixels
+from shaken._noise.gaussian import Pixels
 from shaken._noise.settings import Setting
 from shaken._review.standing import standing
 from shaken._run.options import DataOptions, RunOptions

@@ -29,8 +29,7 @@ if TYPE_CHECKING:
     from shaken._multilabel.threshold import Thresholds, threshold
     from shaken._noise.kinds import PixelNoise, ViewNoise, WeightNoise
     from shaken._review.monitor import Monitoring, monitor
-    from shaken._train.train import train
-    from shaken._train.trained import Trained
+    from shaken._train.train import Trained, train
 
 __all__ = [
     "Audit", "Classifier", "Comparison", "Decision", "Decisions", "Demo", "Drift", "Gate",
@@ -60,8 +59,7 @@ _HOMES = {
     "_multilabel.threshold": ["Thresholds", "threshold"],
     "_load": ["load", "report"],
     "_audit.suspects": ["Suspects", "suspects"],
-    "_train.train": ["train"],
-    "_train.trained": ["Trained"],
+    "_train.train": ["Trained", "train"],
     "_models.classifier": ["Classifier"],
     "_models.preprocess": ["Window"],
     "_noise.kinds": ["PixelNoise", "ViewNoise", "WeightNoise"],

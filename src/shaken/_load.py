@@ -48,7 +48,7 @@ def load(
     path = Path(folder)
     kind = finished_kind(path)
     if kind == "model":
-        from shaken._train.trained import Trained
+        from shaken._train.train import Trained
 
         if model is not None:
             model_options.setdefault("weights", path)

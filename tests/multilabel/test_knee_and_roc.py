@@ -11,7 +11,7 @@ from sklearn import metrics
 
 import shaken
 from shaken._multilabel.cuts import class_cuts, guaranteed_cuts, shared_cuts
-from shaken._multilabel.metrics import SetScore
+from shaken._multilabel.metrics import SetCounts
 from shaken._multilabel.roc import best_curve, binormal, empirical, paper_threshold, sweep
 from shaken._stats.bounds import bounded_mean_p
 
@@ -85,7 +85,7 @@ def test_the_empirical_curve_and_set_scores_equal_scikit_learn():
     curve = empirical(flat, present.ravel())
     assert curve.auc == pytest.approx(metrics.auc(fpr, tpr))
     assert curve.score_threshold == cuts[np.argmax(tpr - fpr)]
-    found = SetScore(6).add(named[:50], present[:50]).add(named[50:], present[50:]).figures()
+    found = SetCounts(6).add(named[:50], present[:50]).add(named[50:], present[50:]).figures()
     for prefix, average in (("", "micro"), ("macro_", "macro")):
         expected = metrics.precision_recall_fscore_support(present, named, average=average)[:3]
         assert [

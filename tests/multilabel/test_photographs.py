@@ -12,7 +12,7 @@ from torch import nn
 
 import shaken
 from shaken._engine.sliding import Slide
-from shaken._multilabel.windows.localisation import rough_boxes
+from shaken._multilabel.windows.boxes import rough_boxes
 from shaken._multilabel.windows.panels import find_panels
 from shaken._multilabel.windows.pooling import filled
 

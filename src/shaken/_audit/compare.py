@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from shaken._audit.page.comparison import comparison_page
-from shaken._audit.pairing import Pair
+from shaken._audit.pairing import PairedAudits
 from shaken._audit.records import ComparisonSummary
 from shaken._audit.result import Audit, open_audit
 from shaken._errors import warn
@@ -45,7 +45,7 @@ def compare(first: Audit | Location, second: Audit | Location) -> Comparison:
     Pairing images and draws cancels most of the noise. `audit(..., like=first)` makes a full pair.
     """
     one, other = open_audit(first), open_audit(second)
-    summary = Pair(one.run, other.run).summary()
+    summary = PairedAudits(one.run, other.run).summary()
     for caution in summary.warnings:
         warn(caution)
     return Comparison(summary, (one, other))

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from shaken._audit.page.words import setting_name
+from shaken._audit.page.setting_names import setting_name
 from shaken._audit.paired_tests import Drop, beyond_chance
-from shaken._audit.pairing import Pair, Run
+from shaken._audit.pairing import PairedAudits, Run
 from shaken._audit.records import AuditManifest
 from shaken._audit.stability import LAMBDAS
 from shaken._audit.summary import SettingResult
@@ -75,7 +75,7 @@ def failures(
 
 
 def _failures_of_a_pair(
-    criteria: Sequence[str], pair: Pair, changed: float
+    criteria: Sequence[str], pair: PairedAudits, changed: float
 ) -> tuple[list[str], list[str]]:
     """The criteria that are met, and the drops over a limit that chance could explain."""
     met, lines, drops = [], [], []
@@ -105,7 +105,7 @@ def _failures_of_a_pair(
 
 def against_baseline(baseline: Run, new: Run) -> AuditManifest:
     """The new run's manifest, with the comparison and what it fails."""
-    pair, record = Pair(baseline, new), new.manifest.record
+    pair, record = PairedAudits(baseline, new), new.manifest.record
     summary = pair.summary()
     met, doubts = _failures_of_a_pair(record.criteria, pair, summary.changes.share)
     if doubts:

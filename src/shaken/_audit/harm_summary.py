@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct, field
 
 from shaken._audit.stability import Votes, share_of
-from shaken._audit.summary import Shaking
+from shaken._audit.summary import AuditedSetting
 from shaken._stats.estimate import Estimate, Interval
 
 _FEWEST_OF_A_CLASS, _MOST_CLASSES = 5, 10
@@ -38,12 +38,12 @@ class HarmSummary(Struct, frozen=True):
     classes: list[ClassUnderHarm]  # those that lose most
 
 
-def accuracy_at(found: Votes, at: int, setting: Shaking) -> Estimate:
+def accuracy_at(found: Votes, at: int, setting: AuditedSetting) -> Estimate:
     return share_of(found.votes[at] == found.groups[:, None], setting.random)
 
 
 def harm_summary(
-    settings: Sequence[Shaking], found: Votes, names: Sequence[str]
+    settings: Sequence[AuditedSetting], found: Votes, names: Sequence[str]
 ) -> HarmSummary | None:
     strengths: dict[tuple[str, str], list[Estimate]] = {}
     for at, setting in enumerate(settings):

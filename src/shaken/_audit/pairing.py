@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shaken._audit.harm_summary import accuracy_at
-from shaken._audit.page.words import noise_name
+from shaken._audit.page.setting_names import noise_name
 from shaken._audit.paired_tests import (
     Changes,
     PairedAccuracy,
@@ -13,9 +13,9 @@ from shaken._audit.paired_tests import (
     overall_verdict,
     paired_accuracy,
 )
-from shaken._audit.records import AuditedSetting, AuditManifest, ComparisonSummary
+from shaken._audit.records import AuditManifest, ComparisonSummary
 from shaken._audit.stability import Votes, estimates
-from shaken._audit.summary import as_figures
+from shaken._audit.summary import AuditedSetting, as_figures
 from shaken._errors import ShakenError
 from shaken._page.words import series
 from shaken._stats import Array
@@ -50,7 +50,7 @@ class Run:
         return estimates(found.votes[self.places[level]], found.clean, found.labels, random)
 
 
-class Pair:
+class PairedAudits:
     def __init__(self, first: Run, second: Run) -> None:
         _, rows, other_rows = np.intersect1d(first.votes.ids, second.votes.ids, return_indices=True)
         if not len(rows):

@@ -10,25 +10,14 @@ from msgspec import Struct
 from shaken._audit.harm_summary import HarmSummary
 from shaken._audit.paired_tests import Changes, PairedAccuracy
 from shaken._audit.stability import PerImage, Votes
-from shaken._audit.summary import BestSigma, Figures, Fragility, SettingResult, Shaking
+from shaken._audit.summary import AuditedSetting, BestSigma, Figures, Fragility, SettingResult
 from shaken._stats import Array
 from shaken._stats.estimate import Interval
 from shaken._stats.votes import INVALID
-from shaken._store.behaviour import Response
 from shaken._store.identity import Preprocessing, RunIdentity
 from shaken._store.manifest import Manifest
 from shaken._store.parquet import class_numbers, named_column
 from shaken._store.run_records import FastPath, Ladders, Precision
-
-
-class AuditedSetting(Shaking, frozen=True, kw_only=True):
-    key: str  # names its saved work
-    response: Response | None = None  # what the noise does; without it, the key alone decides
-
-    def is_same_as(self, other: "AuditedSetting") -> bool:
-        if self.response is None or other.response is None:
-            return self.key == other.key
-        return self.key == other.key and self.response.matches(other.response)
 
 
 class ComparisonSummary(Struct, frozen=True, kw_only=True):

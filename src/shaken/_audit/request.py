@@ -7,14 +7,15 @@ import msgspec
 
 from shaken._audit.counting import Enough
 from shaken._audit.criteria import parse_criteria
-from shaken._audit.records import AuditedSetting, AuditManifest, AuditRecord
+from shaken._audit.records import AuditManifest, AuditRecord
 from shaken._audit.result import Audit, refuse_to_shrink
+from shaken._audit.summary import AuditedSetting
 from shaken._data.open import describe_data
 from shaken._errors import Numbers, ShakenError, require_count, require_share, warn
 from shaken._models.probe import Probed
 from shaken._noise.draw import Reach
 from shaken._noise.kinds import Noise
-from shaken._noise.parts import share_shaken
+from shaken._noise.layers import share_shaken
 from shaken._noise.settings import Asked, Noises, Setting, check_layers, find_noise, parse_noises
 from shaken._run.options import MOST_DRAWS, DataOptions
 from shaken._run.sigma_ladders import choose_settings

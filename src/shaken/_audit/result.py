@@ -11,7 +11,7 @@ from shaken._audit.criteria import failures
 from shaken._audit.harm_summary import harm_summary
 from shaken._audit.page.audit import audit_page
 from shaken._audit.page.gallery import GalleryRows, choose_shown
-from shaken._audit.page.words import setting_name
+from shaken._audit.page.setting_names import setting_name
 from shaken._audit.pairing import Run
 from shaken._audit.records import AuditManifest, AuditRecord, AuditSummary, table_votes
 from shaken._audit.stability import Votes

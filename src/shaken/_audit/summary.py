@@ -13,15 +13,23 @@ from shaken._stats.entropy_map import EntropyWindow, Line, regression, windows
 from shaken._stats.estimate import Estimate, Interval
 from shaken._stats.ranking import auroc
 from shaken._stats.votes import INVALID, fallback_classes, swings
+from shaken._store.behaviour import Response
 from shaken._store.run_records import NoiseLevel, NoiseTarget
 
 
-class Shaking(NoiseLevel, frozen=True, kw_only=True):
-    """A setting, with what its figures need to know of it."""
+class AuditedSetting(NoiseLevel, frozen=True, kw_only=True):
+    """A setting as an audit stores it."""
 
     weights_shaken: float | None
     random: bool = True
     meaning: str | None = None  # of σ, for a real harm
+    key: str  # names its saved work
+    response: Response | None = None  # what the noise does; without it, the key alone decides
+
+    def is_same_as(self, other: "AuditedSetting") -> bool:
+        if self.response is None or other.response is None:
+            return self.key == other.key
+        return self.key == other.key and self.response.matches(other.response)
 
 
 class Intervals(Struct, frozen=True):
@@ -112,7 +120,7 @@ def as_figures(level: NoiseLevel, found: Mapping[str, Estimate], cautious: bool)
 
 
 def summarise(
-    level: Shaking, found: Votes, at: int, names: Sequence[str]
+    level: AuditedSetting, found: Votes, at: int, names: Sequence[str]
 ) -> tuple[SettingResult, PerImage]:
     """The setting at this position among the votes."""
     votes, clean, labels = found.votes[at], found.clean, found.labels

@@ -13,7 +13,7 @@ from shaken._engine.engine import Cell, Engine
 from shaken._engine.hardware import has_fast_bf16
 from shaken._errors import ShakenError, cause, listed, warn
 from shaken._models.preprocess import Window
-from shaken._noise.parts import share_shaken
+from shaken._noise.layers import share_shaken
 from shaken._noise.settings import Setting
 from shaken._store.run_records import Precision
 

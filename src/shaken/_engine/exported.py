@@ -14,9 +14,9 @@ from torch import nn
 
 from shaken._engine.shortcuts import failure_of
 from shaken._errors import cause
-from shaken._models.answers import scores_of
 from shaken._models.copying import private_copy
 from shaken._models.onnx_runtime import import_onnx_runtime
+from shaken._models.outputs import scores_of
 from shaken._models.preprocess import normalise
 from shaken._models.probe import Probed
 from shaken._models.taps import LOGITS, Outputs, tapped

@@ -6,7 +6,7 @@ import torch
 
 from shaken._engine.network import Network
 from shaken._engine.shortcuts import failure_of, trial_inputs
-from shaken._models.answers import scores_of
+from shaken._models.outputs import scores_of
 from shaken._models.probe import Probed
 from shaken._noise.draw import Change
 

@@ -20,8 +20,7 @@ from shaken._models.randomness import seeded_torch
 from shaken._models.sources.from_factory import call_factory
 from shaken._models.sources.from_folder import load_folder, with_folder
 from shaken._models.sources.from_hf import load_hf
-from shaken._models.sources.from_onnx import load_onnx
-from shaken._models.sources.from_predictor import load_predictor
+from shaken._models.sources.from_predictor import load_onnx, load_predictor
 from shaken._models.sources.from_timm import load_timm
 from shaken._models.sources.from_torchvision import load_torchvision
 from shaken._models.sources.loaded import Loaded

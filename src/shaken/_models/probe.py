@@ -12,9 +12,8 @@ from shaken._data.class_map import groups_of
 from shaken._data.classes import Classes
 from shaken._data.images import Images, Picture, Unreadable
 from shaken._errors import ShakenError, cause, warn
-from shaken._models.answers import choose_part, no_head, scores_of
 from shaken._models.copying import private_copy
-from shaken._models.outputs import Reading, decide_reading
+from shaken._models.outputs import Reading, choose_part, decide_reading, no_head, scores_of
 from shaken._models.preprocess import OVERSHOOT, RANGE_SLACK, Preprocess, normalise, to_pixels
 from shaken._models.sources.loaded import Loaded
 from shaken._models.structure import Call, lacks_its_head, trace

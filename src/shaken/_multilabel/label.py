@@ -12,13 +12,13 @@ from msgspec.structs import asdict, replace
 
 from shaken._data.classes import SEPARATOR, Names, require_joinable
 from shaken._errors import ShakenError, listed, warn
-from shaken._multilabel.metrics import SetScore
+from shaken._multilabel.metrics import SetCounts
 from shaken._multilabel.page.thresholds import label_page
 from shaken._multilabel.records import LabelSummary
 from shaken._multilabel.rules import RULES, TRIVIAL_RULES, apply_rule
 from shaken._multilabel.score_tables import ScoreStream
 from shaken._multilabel.scores import open_scores
-from shaken._multilabel.stored_cuts import Cuts
+from shaken._multilabel.stored_cuts import LabelRule
 from shaken._multilabel.threshold import Thresholds, open_thresholds
 from shaken._multilabel.truth import GivenTruth, Truth
 from shaken._page.page import Page
@@ -76,7 +76,7 @@ def label(
         open_scores, scores, classes, given, None if record is None else record.categories
     )
     with opened() as stream:
-        cuts = Cuts(rule, record, stream, adapt)
+        cuts = LabelRule(rule, record, stream, adapt)
         if adapt and not stream.live:
             with opened() as whole:
                 for _, values in whole.chunks:
@@ -127,8 +127,8 @@ class _Tally:
         self._names, self._keeps_rows = stream.classes.ids, keeps_rows
         require_joinable(self._names)
         self._truth = None if truth is None else Truth(truth, stream.classes, stream.is_mapped)
-        self._own = SetScore(len(self._names))
-        self._trivial = {rule: SetScore(len(self._names)) for rule in TRIVIAL_RULES}
+        self._own = SetCounts(len(self._names))
+        self._trivial = {rule: SetCounts(len(self._names)) for rule in TRIVIAL_RULES}
         self._counts, self._example = Counter[str](), ""
         self._images: list[str] = []
         self._sets: list[list[str]] = []

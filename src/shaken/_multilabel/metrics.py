@@ -32,14 +32,14 @@ def micro_f1(named: Array, present: Array) -> float:
     return float(2 * (named & present).sum() / max(named.sum() + present.sum(), 1))
 
 
-class SetScore:
+class SetCounts:
     """Running counts over (pictures, classes) masks, so that a stream needs no memory."""
 
     def __init__(self, classes: int) -> None:
         self.hits, self.named, self.present = np.zeros((3, classes), np.int64)
         self.pictures = self.exact = 0
 
-    def add(self, named: Array, present: Array) -> "SetScore":
+    def add(self, named: Array, present: Array) -> "SetCounts":
         self.hits += (named & present).sum(0)
         self.named += named.sum(0)
         self.present += present.sum(0)

@@ -11,7 +11,7 @@ from shaken._engine.task import Reducer
 from shaken._errors import ShakenError, require_count
 from shaken._models.classifier import Classifier, ModelOptions
 from shaken._models.outputs import Reading
-from shaken._multilabel.boxes import Box, write_boxes
+from shaken._multilabel.detections import Box, write_boxes
 from shaken._multilabel.records import (
     BegunScores,
     ScoreOrigin,
@@ -22,7 +22,7 @@ from shaken._multilabel.records import (
     write_note,
 )
 from shaken._multilabel.scores import Scores
-from shaken._multilabel.windows.best import boxes_in
+from shaken._multilabel.windows.boxes import boxes_in
 from shaken._multilabel.windows.fixed import Look
 from shaken._multilabel.windows.search import MOST_WINDOWS, Sliding, WindowSearch, choose_search
 from shaken._noise.settings import NOISES, Setting

@@ -16,8 +16,7 @@ import pyarrow.parquet as pq
 from shaken._data.arrays import to_numpy
 from shaken._data.classes import Classes, Names, parse_class_names
 from shaken._errors import ShakenError, explained, listed
-from shaken._multilabel.boxes import Box, read_detections
-from shaken._multilabel.detections import Detections, Vocabulary
+from shaken._multilabel.detections import Box, Detections, Vocabulary, read_detections
 from shaken._multilabel.records import ScoreOrigin, ScoresNote, note_path
 from shaken._stats import Array
 from shaken._store.manifest import read_document

@@ -9,8 +9,7 @@ import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from shaken._data.classes import Names
-from shaken._multilabel.boxes import Box
-from shaken._multilabel.detections import Vocabulary
+from shaken._multilabel.detections import Box, Vocabulary
 from shaken._multilabel.page.thresholds import ROUGH
 from shaken._multilabel.records import ScoresNote, ScoresSummary
 from shaken._multilabel.score_tables import ScoreStream, checked_stream, open_score_table

@@ -11,7 +11,7 @@ from shaken._stats import Array
 from shaken._store.identity import differences
 
 
-class Cuts:
+class LabelRule:
     """A rule, with the cuts that it needs."""
 
     def __init__(

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from shaken._multilabel.cuts import class_cuts, guaranteed_cuts, held_out_f1, shared_cuts
 from shaken._multilabel.knee import TRUSTED_TOP_SCORE, knee
-from shaken._multilabel.metrics import MaybeSetFigures, SetFigures, SetScore
+from shaken._multilabel.metrics import MaybeSetFigures, SetCounts, SetFigures
 from shaken._multilabel.roc import (
     ENOUGH_VALUES,
     BestCurve,
@@ -94,7 +94,7 @@ def tune(
     if cuts is None:
         return Tuned(kind=kind, threshold=None, held_out_f1=f1, guarantee=guarantee, cuts=None)
     return Tuned(
-        **asdict(SetScore(len(names)).add(scores >= cuts, present).figures()),
+        **asdict(SetCounts(len(names)).add(scores >= cuts, present).figures()),
         kind=kind,
         threshold=float(cuts[0]) if kind == "shared" else None,
         held_out_f1=f1,
@@ -141,7 +141,7 @@ def summarise_thresholds(scores: Array, present: Array, tuned: Tuned) -> Thresho
     fared = {}
     for rule in (*rules, *TRIVIAL_RULES):
         named = _named(rule, scores, whole, tuned)
-        fared[rule] = SetScore(scores.shape[1]).add(named, present).figures()
+        fared[rule] = SetCounts(scores.shape[1]).add(named, present).figures()
     return ThresholdSummary(
         len(scores),
         whole,

@@ -11,7 +11,7 @@ from shaken._data.images import Images
 from shaken._engine.blocks import read_block
 from shaken._engine.engine import Engine
 from shaken._errors import listed
-from shaken._models.sources.predictor import Predictor
+from shaken._models.sources.from_predictor import Predictor
 from shaken._run.class_order import better_order, far_better
 from shaken._stats import Array
 from shaken._stats.bounds import binomial_p

@@ -18,7 +18,7 @@ from shaken._models.preprocess import Preprocess, normalise
 from shaken._progress import progress_bar
 from shaken._store.files import writing
 from shaken._store.run_records import FastPath
-from shaken._train.untrained import TwoHeads
+from shaken._train.initial_model import TwoHeads
 
 
 def compact_pixels(pixels: torch.Tensor) -> np.ndarray:

@@ -10,10 +10,10 @@ from msgspec import UNSET
 from shaken._data.classes import Classes, Names, match_labels, parse_class_names
 from shaken._data.images import Images, Labels, Picture, Rows
 from shaken._errors import ShakenError, warn
-from shaken._models.answers import scores_of
 from shaken._models.architectures import ARCHITECTURES
 from shaken._models.classifier import ModelOptions
 from shaken._models.imagenet import recognise
+from shaken._models.outputs import scores_of
 from shaken._models.preprocess import normalise
 from shaken._models.probe import readable_sample
 from shaken._models.randomness import seeded_torch
@@ -23,14 +23,14 @@ from shaken._progress import progress_bar, say
 from shaken._store.behaviour import Behaviour
 from shaken._store.manifest import write_result
 from shaken._store.model import CHECKPOINT, WEIGHTS, ModelManifest, Training, TrainingIdentity
+from shaken._train.initial_model import fresh_model, with_new_head
 from shaken._train.inputs import HeadFeatures, TrainingInputs, in_blocks
 from shaken._train.loop import Trainer
 from shaken._train.recipes import CCT_RECIPE, Recipe
-from shaken._train.untrained import fresh_model, with_new_head
 
 
 @dataclass(frozen=True)
-class Course:
+class TrainingOptions:
     """What the user asks of the training. None leaves it to the architecture's recipe."""
 
     epochs: int
@@ -50,18 +50,22 @@ class Learner:
         self,
         arch: object,
         images: Images,
-        course: Course,
-        options: ModelOptions,
+        options: TrainingOptions,
+        model_options: ModelOptions,
         device: torch.device,
     ) -> None:
-        self._course, self._device, self._ours = course, device, is_ours(arch)
-        self._targets, self.classes = _targets(images, options.pop("classes", None))
-        with seeded_torch(course.seed):
+        self._options, self._device, self._ours = options, device, is_ours(arch)
+        self._targets, self.classes = _targets(images, model_options.pop("classes", None))
+        with seeded_torch(options.seed):
             if self._ours:
-                self.loaded, self._head = fresh_model(str(arch), images, len(self.classes), options)
+                self.loaded, self._head = fresh_model(
+                    str(arch), images, len(self.classes), model_options
+                )
             else:
                 pictures = list(readable_sample(images).values())
-                self.loaded, self._head = with_new_head(arch, pictures, len(self.classes), options)
+                self.loaded, self._head = with_new_head(
+                    arch, pictures, len(self.classes), model_options
+                )
         behaviour = UNSET if self._ours else self._behaviour(pictures[0])
         self._module = self.loaded.module.to(device)
         self.head_features = HeadFeatures(self._module, self._head, self.loaded.preprocess)
@@ -70,17 +74,17 @@ class Learner:
         mirrors = recipe.annealed and self.loaded.preprocess.channels == 3
         self._recipe = replace(
             recipe,
-            learning_rate=course.learning_rate or recipe.learning_rate,
-            batch_size=course.batch_size or recipe.batch_size,
-            mirror=mirrors if course.mirror is None else course.mirror,
+            learning_rate=options.learning_rate or recipe.learning_rate,
+            batch_size=options.batch_size or recipe.batch_size,
+            mirror=mirrors if options.mirror is None else options.mirror,
         )
         self.identity = TrainingIdentity(
             starting_weights=fingerprint(self._module.state_dict()),
             data=images.fingerprint(),
             preprocessing=self.loaded.preprocess.to_record(),
-            recipe=asdict(self._recipe) | {"head_only": course.head_only},
-            epochs=course.epochs,
-            seed=course.seed,
+            recipe=asdict(self._recipe) | {"head_only": options.head_only},
+            epochs=options.epochs,
+            seed=options.seed,
             classes=self.classes.ids,
             behaviour=behaviour,
         )
@@ -94,7 +98,7 @@ class Learner:
         self, inputs: TrainingInputs, data: str, folder: Path, keep_epochs: bool, progress: bool
     ) -> Training:
         """From the folder's checkpoint on, if it has one."""
-        trainer, epochs = self._trainer(inputs, folder / CHECKPOINT), self._course.epochs
+        trainer, epochs = self._trainer(inputs, folder / CHECKPOINT), self._options.epochs
 
         def so_far() -> Training:
             count, paths = len(inputs.rows), self.head_features.fast_paths
@@ -108,20 +112,20 @@ class Learner:
         return so_far()
 
     def _trainer(self, inputs: TrainingInputs, checkpoint: Path) -> Trainer:
-        course = self._course
+        options = self._options
         layout = torch.channels_last if self._ours else torch.contiguous_format
 
         def logits(chosen: torch.Tensor) -> torch.Tensor:
             batch = torch.from_numpy(inputs.values[chosen.numpy()].astype(np.float32))
-            if course.head_only:
+            if options.head_only:
                 return _pooled(self._head(batch.to(self._device)))
             pixels = self._recipe.augment(batch.div_(65535))
             return self._forward(pixels.contiguous(memory_format=layout))
 
         wanted = torch.from_numpy(self._targets[inputs.rows]).to(self._device)
-        learning = self._head if course.head_only else self._module
+        learning = self._head if options.head_only else self._module
         return Trainer(
-            learning, logits, wanted, self._recipe, course.epochs, course.seed, checkpoint
+            learning, logits, wanted, self._recipe, options.epochs, options.seed, checkpoint
         )
 
     def _forward(self, pixels: torch.Tensor) -> torch.Tensor:

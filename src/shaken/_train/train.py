@@ -11,15 +11,49 @@ from shaken._data.images import SPLITS, Images
 from shaken._data.open import describe_data
 from shaken._engine.hardware import choose_device
 from shaken._errors import ShakenError, require_count
-from shaken._models.classifier import ModelOptions
+from shaken._models.classifier import Classifier, ModelOptions
+from shaken._page.page import Page, Step
 from shaken._progress import say
 from shaken._run.options import DataOptions
-from shaken._store.files import Location
-from shaken._store.manifest import claim, earlier_work, write_manifest
-from shaken._store.model import CHECKPOINT, BegunModel
+from shaken._store.files import Json, Location, as_dict
+from shaken._store.manifest import claim, earlier_work, read_manifest, write_manifest
+from shaken._store.model import CHECKPOINT, BegunModel, ModelManifest
 from shaken._train.inputs import compact_pixels, stored_inputs
-from shaken._train.learner import Course, Learner, is_ours
-from shaken._train.trained import Trained
+from shaken._train.learner import Learner, TrainingOptions, is_ours
+
+
+class Trained(Classifier):
+    """A model that `train` wrote, ready to hand to any job."""
+
+    def __init__(self, model: object, folder: Path, **options: Unpack[ModelOptions]) -> None:
+        super().__init__(model, **options)
+        self.name = folder.absolute().name
+        self.folder = folder
+
+    def to_dict(self) -> Json:
+        manifest = read_manifest(self.folder, ModelManifest)
+        return {"classes": list(manifest.classes), **as_dict(manifest.training)}
+
+    def _page(self) -> Page:
+        """What the command prints."""
+        tested = read_manifest(self.folder, ModelManifest).training.test_accuracy is not None
+        command = f"shaken audit MODEL {'DATA' if tested else 'OTHER_IMAGES'} --out run"
+        step = Step("see how stable it is, on images that it was not trained on", command)
+        return Page(f"Trained {self.folder}", self._described(), [], steps=[step])
+
+    def __repr__(self) -> str:
+        return f"{self.folder}: {self._described()}"
+
+    def _described(self) -> str:
+        manifest = read_manifest(self.folder, ModelManifest)
+        training = manifest.training
+        text = (
+            f"{len(manifest.classes)} classes, {len(training.losses)} epochs on "
+            f"{training.images:,} images, loss {training.losses[-1]:.4f}"
+        )
+        if training.test_accuracy is None:
+            return text
+        return f"{text}, test accuracy {training.test_accuracy:.1%}"
 
 
 def train(
@@ -48,12 +82,13 @@ def train(
     `keep_checkpoints` leaves the model of each epoch in `out/epoch-N`. An interrupted run goes on
     from its last whole epoch.
     """
-    course, folder = Course(epochs, head_only, learning_rate, batch_size, mirror, seed), Path(out)
-    _check(arch, course)
+    options = TrainingOptions(epochs, head_only, learning_rate, batch_size, mirror, seed)
+    folder = Path(out)
+    _check(arch, options)
     earlier_work(folder, BegunModel)
     sample = DataOptions(labels, split, limit, seed)
     images = sample.open(data, preferred_split="train")
-    learner = Learner(arch, images, course, model_options, choose_device(device))
+    learner = Learner(arch, images, options, model_options, choose_device(device))
     start = learner.loaded
     say(str(learner.identity.preprocessing), progress)
 
@@ -79,12 +114,12 @@ def train(
     return Trained(start if start.architecture is None else folder, folder, weights=folder)
 
 
-def _check(arch: object, course: Course) -> None:
-    require_count("--epochs", course.epochs)
-    require_count("--batch-size", course.batch_size)
-    if course.learning_rate is not None and not 0 < course.learning_rate < math.inf:
-        raise ShakenError(f"--learning-rate must be above 0, not {course.learning_rate!r}.")
-    if course.head_only and is_ours(arch):
+def _check(arch: object, options: TrainingOptions) -> None:
+    require_count("--epochs", options.epochs)
+    require_count("--batch-size", options.batch_size)
+    if options.learning_rate is not None and not 0 < options.learning_rate < math.inf:
+        raise ShakenError(f"--learning-rate must be above 0, not {options.learning_rate!r}.")
+    if options.head_only and is_ours(arch):
         raise ShakenError(f"{arch} has no pretrained backbone. Drop --head-only, or name a model.")
 
 

@@ -23,8 +23,8 @@ from shaken._audit.page.findings import (
     worst_first,
 )
 from shaken._audit.page.gallery import GalleryRows, galleries
-from shaken._audit.page.winner import accuracy_tables, changed_answers
-from shaken._audit.page.words import noise_name, setting_name
+from shaken._audit.page.setting_names import noise_name, setting_name
+from shaken._audit.page.verdict import accuracy_tables, changed_answers
 from shaken._audit.records import AuditSummary
 from shaken._audit.stability import LAMBDAS, PerImage, Votes
 from shaken._audit.summary import Figures, SettingResult

@@ -7,7 +7,7 @@ from functools import partial
 from shaken._audit.page.audit import figure_tables
 from shaken._audit.page.figures import against_sigma
 from shaken._audit.page.findings import curves_of
-from shaken._audit.page.winner import (
+from shaken._audit.page.verdict import (
     accuracy_tables,
     changed_answers,
     comparison_decision,

@@ -2,8 +2,8 @@
 
 from shaken._audit.harm_summary import HarmSummary
 from shaken._audit.page.gallery import is_sound
-from shaken._audit.page.winner import comparison_decision, comparison_findings, comparison_steps
-from shaken._audit.page.words import in_plain_words, noise_name, setting_name
+from shaken._audit.page.setting_names import in_plain_words, noise_name, setting_name
+from shaken._audit.page.verdict import comparison_decision, comparison_findings, comparison_steps
 from shaken._audit.records import AuditSummary
 from shaken._audit.summary import ClassFigures, SettingResult
 from shaken._page.page import Step, Table

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shaken._audit.page.words import noise_name, setting_name
+from shaken._audit.page.setting_names import noise_name, setting_name
 from shaken._audit.stability import PerImage, Votes
 from shaken._audit.summary import SettingResult
 from shaken._page.page import Gallery, Tile

@@ -1,14 +1,42 @@
-"""Predictors that aren't modules: ONNX sessions, scikit-learn models and plain functions."""
+"""Models that aren't modules: ONNX files and sessions, scikit-learn's, and plain functions."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import nn
 
+from shaken._data.arrays import to_numpy
 from shaken._data.classes import Classes
-from shaken._errors import ShakenError
-from shaken._models.sources.from_onnx import load_session
+from shaken._errors import ShakenError, explained, listed
+from shaken._models.onnx_runtime import import_onnx_runtime
+from shaken._models.preprocess import Preprocess
 from shaken._models.sources.loaded import Loaded
-from shaken._models.sources.predictor import Predictor
+
+
+class Predictor(nn.Module):
+    """Gives a function the form of a module without weights."""
+
+    def __init__(self, function: Callable[[Any], Any], takes_numpy: bool | None) -> None:
+        super().__init__()
+        self.function = function
+        self.takes_numpy = takes_numpy
+
+    def __deepcopy__(self, memo: object) -> "Predictor":
+        return Predictor(self.function, self.takes_numpy)  # nothing in it is ever shaken
+
+    def forward(self, pixels: torch.Tensor) -> Any:
+        pixels = pixels.contiguous()
+        if self.takes_numpy is None:
+            try:
+                answer = self.function(pixels)
+                self.takes_numpy = False
+                return answer
+            except Exception:  # a function doesn't say which it takes
+                self.takes_numpy = True
+        return self.function(to_numpy(pixels) if self.takes_numpy else pixels)
 
 
 def load_predictor(predictor: Any) -> Loaded:
@@ -34,3 +62,80 @@ def _scikit_learn(estimator: Any) -> Loaded:
 
     classes = Classes.named([str(name) for name in estimator.classes_])
     return Loaded(Predictor(run, True), classes=classes, outputs="probabilities")
+
+
+_TYPES = {"tensor(float16)": np.float16, "tensor(double)": np.float64, "tensor(uint8)": np.uint8}
+
+
+def load_onnx(path: Path) -> Loaded:
+    return load_session(_open(path), path.absolute())
+
+
+def _open(path: Path) -> Any:
+    try:
+        onnxruntime = import_onnx_runtime()
+    except ImportError:
+        raise ShakenError(
+            "ONNX files need the extra 'onnx'. Run: pip install 'shaken[onnx]'"
+        ) from None
+    with explained(f"Could not open {path}", "Check the path, or export it again."):
+        return onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+
+
+def load_session(session: Any, path: Path | None = None) -> Loaded:
+    run = _OnnxCall(session, path)
+    *_, channels, height, width = None, None, *run.shape
+    if run.channels_last:
+        height, width, channels = channels, height, width
+    if len(run.shape) < 3:
+        return Loaded(Predictor(run, True))
+    size = (height, width) if height and width else None
+    steps = Preprocess(size=size, channels=channels if len(run.shape) == 4 else 1)
+    return Loaded(Predictor(run, True), steps)
+
+
+class _OnnxCall:
+    """Feeds pixels in the layout and type that the model takes. Returns its arrays by name."""
+
+    def __init__(self, session: Any, path: Path | None) -> None:
+        if len(feeds := session.get_inputs()) != 1:
+            raise ShakenError(
+                f"The ONNX model takes {listed(feed.name for feed in feeds)}. Export it with the "
+                "images as its only input."
+            )
+        self._session, self._path, self._feed = session, path, feeds[0]
+        self.shape = [size if isinstance(size, int) else None for size in feeds[0].shape]
+        self.channels_last = (
+            len(self.shape) == 4 and self.shape[3] in (1, 3) and self.shape[1] not in (1, 3)
+        )
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A session can't be sent to another process, which opens the file instead."""
+        if self._path is None:
+            raise ShakenError("An ONNX session can't be sent to Ray. Pass the file's path.")
+        return _reopened, (self._path,)
+
+    def __call__(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
+        inputs, batch = self._inputs(pixels), self.shape[0] or len(pixels)
+        # An export with a fixed batch size needs its last batch filled up.
+        filled = np.resize(inputs, (-(-len(inputs) // batch), batch, *inputs.shape[1:]))
+        answers = [self._session.run(None, {self._feed.name: each}) for each in filled]
+        return {
+            output.name: np.concatenate(parts)[: len(pixels)]
+            for output, *parts in zip(self._session.get_outputs(), *answers, strict=True)
+            if getattr(parts[0], "ndim", 0)
+        }
+
+    def _inputs(self, pixels: np.ndarray) -> np.ndarray:
+        if self.channels_last:
+            pixels = pixels.transpose(0, 2, 3, 1)
+        elif len(self.shape) < 4:
+            pixels = pixels[:, 0] if len(self.shape) == 3 else pixels.reshape(len(pixels), -1)
+        kind = _TYPES.get(self._feed.type, np.float32)
+        if kind is np.uint8:
+            pixels = (255 * pixels).round().clip(0, 255)
+        return np.ascontiguousarray(pixels, kind)
+
+
+def _reopened(path: Path) -> _OnnxCall:
+    return _OnnxCall(_open(path), path)

@@ -9,7 +9,7 @@ from shaken._engine.blocks import Block
 from shaken._engine.engine import Engine
 from shaken._engine.task import Reducer
 from shaken._models.preprocess import Window
-from shaken._multilabel.windows.best import fullness_of, make_room_for_boxes, record_boxes
+from shaken._multilabel.windows.boxes import fullness_of, make_room_for_boxes, record_boxes
 from shaken._multilabel.windows.pooling import pool, windows
 from shaken._store.files import Arrays
 

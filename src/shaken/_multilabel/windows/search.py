@@ -16,7 +16,7 @@ from shaken._engine.sliding import Slide, find_slide
 from shaken._engine.task import Reducer
 from shaken._models.preprocess import Size, Window, resample, to_pixels
 from shaken._models.probe import Probed
-from shaken._multilabel.windows.best import fullness_of, make_room_for_boxes, record_boxes
+from shaken._multilabel.windows.boxes import fullness_of, make_room_for_boxes, record_boxes
 from shaken._multilabel.windows.panels import SKETCH_SIDE, find_panels
 from shaken._multilabel.windows.pooling import coarse_windows, dimming, pool, pool_lattices, windows
 from shaken._stats import Array
@@ -34,7 +34,7 @@ _FINE_VIEWS = 56
 _INSETS = (0, 0.03, 0.06)  # of a panel's side
 
 
-class Sighting(NamedTuple):
+class WindowScores(NamedTuple):
     """Of one picture."""
 
     scores: Array
@@ -77,7 +77,7 @@ class WindowSearch(Reducer):
             yield float(state["done"].mean())
 
     @abstractmethod
-    def _search(self, engine: Engine, pictures: Sequence[Picture]) -> Iterator[Sighting]: ...
+    def _search(self, engine: Engine, pictures: Sequence[Picture]) -> Iterator[WindowScores]: ...
 
 
 def _panels_of(picture: Picture) -> Array:
@@ -96,7 +96,7 @@ def _look_at(engine: Engine, parts: Sequence[tuple[Picture, Array]]) -> list[Arr
     return [each.numpy() for each in seen.split([len(boxes) for _, boxes in parts])]
 
 
-def _by_panels(engine: Engine, collages: Sequence[tuple[Picture, Array]]) -> Iterator[Sighting]:
+def _by_panels(engine: Engine, collages: Sequence[tuple[Picture, Array]]) -> Iterator[WindowScores]:
     parts = []
     for picture, panels in collages:
         sides = panels[:, 2:] - panels[:, :2]
@@ -104,7 +104,7 @@ def _by_panels(engine: Engine, collages: Sequence[tuple[Picture, Array]]) -> Ite
         parts.append((picture, np.vstack(shaken)))
     for (_, panels), seen in zip(collages, _look_at(engine, parts), strict=True):
         mean = seen.reshape(len(_INSETS), len(panels), -1).mean(0)
-        yield Sighting(mean.max(0), panels, mean, np.ones(len(panels)))
+        yield WindowScores(mean.max(0), panels, mean, np.ones(len(panels)))
 
 
 @dataclass
@@ -114,7 +114,7 @@ class Sliding(WindowSearch):
     passes = sum(_AREAS)
     path = FastPath(_SLIDING, True, None)
 
-    def _search(self, engine: Engine, pictures: Sequence[Picture]) -> Iterator[Sighting]:
+    def _search(self, engine: Engine, pictures: Sequence[Picture]) -> Iterator[WindowScores]:
         probed = engine.probed
         for sizes, alike in groupby(pictures, lambda picture: self._sizes(probed, picture)):
             group, lattices = list(alike), []
@@ -127,7 +127,7 @@ class Sliding(WindowSearch):
             for picture, seen in zip(group, np.concatenate(shares, 1), strict=True):
                 fullness = fullness_of(picture, boxes)
                 dimmed = seen * dimming(fullness)[:, None]
-                yield Sighting(pool_lattices(np.split(dimmed, ends)), boxes, seen, fullness)
+                yield WindowScores(pool_lattices(np.split(dimmed, ends)), boxes, seen, fullness)
 
     def _sizes(self, probed: Probed, picture: Picture) -> list[Size]:
         """In the picture's proportions, and in whole cells of the map."""
@@ -152,12 +152,12 @@ class Cropping(WindowSearch):
     def _windows(self, height: int, width: int) -> Array:
         return coarse_windows(height, width) if self.coarse else windows(height, width, _FINE_VIEWS)
 
-    def _search(self, engine: Engine, pictures: Sequence[Picture]) -> Iterator[Sighting]:
+    def _search(self, engine: Engine, pictures: Sequence[Picture]) -> Iterator[WindowScores]:
         parts = [(picture, self._windows(*picture.shape[:2])) for picture in pictures]
         exclusive = not engine.probed.reading.independent
         for (picture, boxes), seen in zip(parts, _look_at(engine, parts), strict=True):
             fullness = fullness_of(picture, boxes)
-            yield Sighting(pool(boxes, seen, fullness, exclusive), boxes, seen, fullness)
+            yield WindowScores(pool(boxes, seen, fullness, exclusive), boxes, seen, fullness)
 
 
 def choose_search(probed: Probed) -> WindowSearch:

@@ -1,13 +1,13 @@
-"""What the reducers of `predict` keep of a picture: its scores, and where the best were seen."""
+"""Rough boxes for a picture's best classes, from the scores of the windows that were seen."""
 
 import numpy as np
+from scipy import ndimage
 
 from shaken._data.images import Picture, as_uint8
 from shaken._engine.blocks import Block
 from shaken._models.preprocess import resample
-from shaken._multilabel.boxes import Box
-from shaken._multilabel.windows.localisation import rough_boxes
-from shaken._multilabel.windows.pooling import dimming, filled
+from shaken._multilabel.detections import Box
+from shaken._multilabel.windows.pooling import areas, dimming, filled
 from shaken._stats import Array
 from shaken._store.files import Arrays
 
@@ -43,3 +43,28 @@ def boxes_in(state: Arrays, images: list[str], classes: tuple[str, ...]) -> list
             if (score := float(state["scores"][at, best])) >= _LEAST_BOXED_SCORE:
                 found.append(Box(images[row], classes[best], place, float(f"{score:.7g}")))
     return found
+
+
+_GRID = 32
+
+
+_LEAST_SHARE_OF_PEAK = 0.5
+
+
+def rough_boxes(windows: Array, seen: Array) -> Array:
+    """One for each class of `seen`, which is (windows, classes).
+
+    A place's heat is the mean score of the windows over it, in which small ones count more. The
+    box surrounds the hottest place, as far as the heat stays near its peak.
+    """
+    centres = (np.arange(_GRID) + 0.5) / _GRID
+    across, down = ((windows[:, [a]] <= centres) & (centres <= windows[:, [a + 2]]) for a in (0, 1))
+    weights = (down[:, :, None] & across[:, None]).reshape(len(windows), -1).T / areas(windows)
+    heat = (weights @ seen) / (weights.sum(1, keepdims=True) + 1e-12)
+    return np.asarray(np.divide([_around_peak(h.reshape(_GRID, _GRID)) for h in heat.T], _GRID))
+
+
+def _around_peak(heat: Array) -> tuple[int, int, int, int]:
+    patches, _ = ndimage.label(heat >= _LEAST_SHARE_OF_PEAK * heat.max())
+    rows, columns = ndimage.find_objects(patches)[patches.flat[heat.argmax()] - 1]
+    return columns.start, rows.start, columns.stop, rows.stop

@@ -1,9 +1,9 @@
-"""Gaussian noise on parameters."""
+"""Gaussian noise on parameters, and on the model's input before its normalisation."""
 
 import torch
 from torch import nn
 
-from shaken._noise.kinds import WeightNoise
+from shaken._noise.kinds import PixelNoise, WeightNoise
 
 
 class Weights(WeightNoise):
@@ -36,3 +36,17 @@ class RelativeWeights(Weights):
     ) -> torch.Tensor:
         length = torch.linalg.vector_norm(weight, dim=tuple(range(1, weight.ndim)), keepdim=True)
         return torch.addcmul(weight, normal, length * (sigma / weight[0].numel() ** 0.5), out=out)
+
+
+class Pixels(PixelNoise):
+    """clamp(x + σN, 0, 1)."""
+
+    name = "pixels"
+
+    def shake(self, pixels: torch.Tensor, normal: torch.Tensor, sigma: float) -> torch.Tensor:
+        return self.shake_into(torch.empty_like(pixels), pixels, normal, sigma)
+
+    def shake_into(
+        self, out: torch.Tensor, pixels: torch.Tensor, normal: torch.Tensor, sigma: float
+    ) -> torch.Tensor:
+        return torch.add(pixels, normal, alpha=sigma, out=out).clamp_(0, 1)

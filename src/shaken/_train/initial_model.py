@@ -8,10 +8,10 @@ from torch import nn
 
 from shaken._data.images import Images, Picture
 from shaken._errors import ShakenError, explained
-from shaken._models.answers import scores_of
 from shaken._models.architectures import build
 from shaken._models.classifier import Classifier, ModelOptions, load_backbone
 from shaken._models.copying import private_copy
+from shaken._models.outputs import scores_of
 from shaken._models.preprocess import normalise, to_pixels
 from shaken._models.probe import readable_sample, sampled_pictures, settle_preprocess
 from shaken._models.sources.loaded import Loaded
