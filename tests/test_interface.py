@@ -1,7 +1,9 @@
-"""The command mirrors the functions, and the library leaves its process alone."""
+"""The command and the manual mirror the library, which leaves its process alone."""
 
+import ast
 import inspect
 import random
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +12,19 @@ import numpy as np
 import pytest
 import torch
 import typer.main
+from helpers import ROOT
 
 import shaken
 from shaken._cli.commands import app
+from shaken._page.result import Result
 
 COMMANDS = typer.main.get_command(app).commands
 ONLY_OBJECTS = {"preprocess", "triage noise"}  # which no command line can spell
+CLASSES = {name for name in shaken.__all__ if inspect.isclass(getattr(shaken, name))}
+UNLISTED_CLASSES = {"Gate", "Decision", "Decisions", "Drift"}
+# Still to be made private.
+UNLISTED_MEMBERS = {"loaded", "measured", "noises", "record", "run"}
+UNLISTED_MEMBERS |= {"meaning", "needs_pictures", "parts_reached", "takes_layers"}
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -35,6 +44,32 @@ def test_every_keyword_has_its_flag_and_the_same_default(name):
                 assert key == "out" or parameters[key].default is inspect.Parameter.empty
             else:
                 assert str(option.default) == str(parameters[key].default), key
+
+
+def public_members(kind):
+    """What shaken's own classes define or annotate, and what their methods set on `self`."""
+    found = set()
+    for base in (base for base in kind.__mro__ if base.__module__.startswith("shaken.")):
+        found |= {*vars(base), *inspect.get_annotations(base)}
+        for node in ast.walk(ast.parse(inspect.getsource(base))):
+            is_set = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+            if is_set and ast.unparse(node.value) == "self":
+                found.add(node.attr)
+    return {name for name in found if not name.startswith("_")}
+
+
+def test_the_manual_lists_every_public_member_and_no_other():
+    section = (ROOT / "docs/output.md").read_text("utf-8").partition("## Members")[2]
+    listed = {name: set() for name in CLASSES}
+    for classes, members in re.findall(r"^\|([^|]*)\| (`[^|]*)\|", section, re.M):
+        if "each result" in classes:
+            owners = [name for name in CLASSES if issubclass(getattr(shaken, name), Result)]
+        elif classes.strip():  # an empty cell goes on with the row above
+            owners = re.findall(r"`(\w+)`", classes)
+        for name in owners:
+            listed[name] |= set(re.findall(r"`(\w+)[^`]*`", members))
+    for name in sorted(CLASSES - UNLISTED_CLASSES):
+        assert public_members(getattr(shaken, name)) - UNLISTED_MEMBERS == listed[name], name
 
 
 def test_only_the_command_tunes_the_allocator(linear, digits_file):

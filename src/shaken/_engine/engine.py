@@ -191,7 +191,7 @@ class Engine:
                 if cell.setting is None or cell.is_clean:
                     yield cell, Change()
                 else:
-                    yield cell, cell.setting.noise.change_for(draw, cell.setting.sigma)
+                    yield cell, cell.setting.noise._change_for(draw, cell.setting.sigma)
 
     def _forward(self, cell: Cell, change: Change, from_clean: Callable[[], _Forward]) -> _Forward:
         """Set the network up for this change."""

@@ -27,7 +27,7 @@ class Scores(Result):
     images: list[str]
     classes: list[str]
     values: Array
-    note: ScoresNote | None = None  # what made them
+    _note: ScoresNote | None = None  # what made them
     boxes: list[Box] = field(default_factory=list)  # with several views: where each class was seen
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
@@ -35,7 +35,7 @@ class Scores(Result):
 
     @property
     def _summary(self) -> ScoresSummary:
-        images, classes, note = len(self.images), len(self.classes), self.note
+        images, classes, note = len(self.images), len(self.classes), self._note
         if note is None:
             return ScoresSummary(images, classes)
         return ScoresSummary(
@@ -50,7 +50,7 @@ class Scores(Result):
 
     @property
     def _preprocessing(self) -> Preprocessing | None:
-        return None if self.note is None else self.note.origin.preprocessing
+        return None if self._note is None else self._note.origin.preprocessing
 
     def _page(self) -> Page:
         views = self._summary.views or 1
@@ -73,7 +73,7 @@ def open_scores(
     """A detector's results take their classes' names from `categories`, or else the truth."""
     if isinstance(given, Scores):
         table = given.classes, iter([(given.images, given.values)])
-        stream = checked_stream("the scores", table, classes, given.note)
+        stream = checked_stream("the scores", table, classes, given._note)
         return nullcontext(replace(stream, boxes=given.boxes.copy))
     if truth is None:
         return open_score_table(given, classes, Vocabulary(categories or {}))

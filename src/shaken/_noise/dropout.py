@@ -31,7 +31,7 @@ class Dropout(Noise):
         ]
         return [Reach(inputs_of=tuple(dict.fromkeys(own or [head])))]
 
-    def change_for(self, draw: Draw, sigma: float) -> Change:
+    def _change_for(self, draw: Draw, sigma: float) -> Change:
         def dropped(rows: slice, layer: str, run: int, values: torch.Tensor) -> torch.Tensor:
             call = [call for call in draw.probed.calls if call.name == layer][run]
             # The images lie along the axis that is longer than in a pass of one.

@@ -51,10 +51,10 @@ class FixedView(Noise):
         pixels = pixels.rot90(self.quarter_turns, (2, 3)) if self.quarter_turns else pixels
         return pixels.flip(3) if self.mirrored else pixels
 
-    def change_for(self, draw: Draw, sigma: float) -> Change:
+    def _change_for(self, draw: Draw, sigma: float) -> Change:
         return Change(pixels=lambda rows: self.show(draw.pixels[rows]))
 
-    def trial_changes(self, probed: Probed, reach: Reach, sigma: float) -> list[torch.Tensor]:
+    def _trial_changes(self, probed: Probed, reach: Reach, sigma: float) -> list[torch.Tensor]:
         clean = pixel_normal(0, 0, TRIAL_HASHES, empty_pixels(probed.example[:2])).sigmoid()
         return list(self.show(clean) - clean)
 

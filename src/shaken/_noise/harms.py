@@ -40,14 +40,14 @@ class Harm(Noise):
             raise ShakenError(f"{self.name} needs grey or colour pictures. Use --noise pixels.")
         return [Reach()]
 
-    def change_for(self, draw: Draw, sigma: float) -> Change:
+    def _change_for(self, draw: Draw, sigma: float) -> Change:
         def harmed(rows: slice) -> torch.Tensor:
             angles = torch.atan2(*draw.normal(self.name, rows, 2).T)
             return self.harm(draw.pixels[rows], sigma, angles)
 
         return Change(pixels=harmed)
 
-    def trial_changes(self, probed: Probed, reach: Reach, sigma: float) -> list[torch.Tensor]:
+    def _trial_changes(self, probed: Probed, reach: Reach, sigma: float) -> list[torch.Tensor]:
         clean = pixel_normal(0, 0, TRIAL_HASHES, empty_pixels(probed.example[:2])).sigmoid()
         return list(self.harm(clean, sigma, torch.tensor([1.0, -2.0])) - clean)
 

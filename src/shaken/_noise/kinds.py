@@ -41,9 +41,9 @@ class Noise(ABC):
         return [Reach()]
 
     @abstractmethod
-    def change_for(self, draw: Draw, sigma: float) -> Change: ...
+    def _change_for(self, draw: Draw, sigma: float) -> Change: ...
 
-    def trial_changes(self, probed: Probed, reach: Reach, sigma: float) -> list[torch.Tensor]:
+    def _trial_changes(self, probed: Probed, reach: Reach, sigma: float) -> list[torch.Tensor]:
         """What it does to fixed values, by which it is known again."""
         return [image_normal("trial", 0, 0, TRIAL_HASHES, torch.empty(2, 16, dtype=torch.float32))]
 
@@ -90,13 +90,13 @@ class WeightNoise(Noise):
             )
         return parts
 
-    def change_for(self, draw: Draw, sigma: float) -> Change:
+    def _change_for(self, draw: Draw, sigma: float) -> Change:
         def write(name: str, out: torch.Tensor) -> None:
             self.shake_into(out, draw.weights[name], draw.weight_normals[name], sigma)
 
         return Change(weight=write)
 
-    def trial_changes(self, probed: Probed, reach: Reach, sigma: float) -> list[torch.Tensor]:
+    def _trial_changes(self, probed: Probed, reach: Reach, sigma: float) -> list[torch.Tensor]:
         weights = dict(probed.module.named_parameters())
         reached = set(reach.parameters)
         changes = [torch.tensor([float(name in reached) for name in weights])]
@@ -123,7 +123,7 @@ class PixelNoise(Noise):
         """Override this too, to spare an allocation for each batch."""
         return out.copy_(self.shake(pixels.clone(), normal.clone(), sigma))
 
-    def change_for(self, draw: Draw, sigma: float) -> Change:
+    def _change_for(self, draw: Draw, sigma: float) -> Change:
         def shaken(rows: slice) -> torch.Tensor:
             out = empty_pixels(draw.pixels[rows])
             self.shake_into(out, draw.pixels[rows], draw.pixel_normal[rows], sigma)
@@ -131,7 +131,7 @@ class PixelNoise(Noise):
 
         return Change(pixels=shaken)
 
-    def trial_changes(self, probed: Probed, reach: Reach, sigma: float) -> list[torch.Tensor]:
+    def _trial_changes(self, probed: Probed, reach: Reach, sigma: float) -> list[torch.Tensor]:
         like = probed.example[:2]
         clean = pixel_normal(0, 0, TRIAL_HASHES, empty_pixels(like)).sigmoid()
         normal, shaken = pixel_normal(0, 1, TRIAL_HASHES, empty_pixels(like)), empty_pixels(like)
@@ -146,7 +146,7 @@ class ViewNoise(Noise):
     def shake(self, clean: Window, uniform: tuple[float, ...], sigma: float) -> Window:
         """The part of the picture to show, given the usual part and eight values in [0, 1)."""
 
-    def change_for(self, draw: Draw, sigma: float) -> Change:
+    def _change_for(self, draw: Draw, sigma: float) -> Change:
         preprocess, uniform = draw.probed.preprocess, draw.uniform
         windows = {
             shape: self.shake(preprocess.clean_window(shape), uniform, sigma)
@@ -155,7 +155,7 @@ class ViewNoise(Noise):
         own = [windows[picture.shape] for picture in draw.cutter.pictures]
         return Change(pixels=lambda rows: draw.cutter(rows, own[rows]))
 
-    def trial_changes(self, probed: Probed, reach: Reach, sigma: float) -> list[torch.Tensor]:
+    def _trial_changes(self, probed: Probed, reach: Reach, sigma: float) -> list[torch.Tensor]:
         usual = Window(), Window(0.2, 0.05, 0.8, 0.95)
         draws = [view_uniform(0, draw) for draw in range(_TRIAL_DRAWS)]
         windows = [self.shake(clean, uniform, sigma) for clean, uniform in product(usual, draws)]

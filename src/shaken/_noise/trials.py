@@ -19,7 +19,7 @@ def response_of(probed: Probed, setting: Setting) -> Response:
     """
 
     def changes() -> list[Array]:
-        found = setting.noise.trial_changes(probed, setting.reach, setting.sigma)
+        found = setting.noise._trial_changes(probed, setting.reach, setting.sigma)
         return [np.asarray(change.double()) for change in found]
 
     first = Response.of(changes(), _TOLERANCE)
