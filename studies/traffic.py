@@ -15,7 +15,7 @@ from shaken._engine.engine import Cell
 from shaken._engine.task import Reducer
 from shaken._gate.drift import Reference
 from shaken._gate.passes.model_runner import ModelRunner
-from shaken._noise.pixels import Pixels
+from shaken._noise.gaussian import Pixels
 from shaken._noise.settings import Setting
 from shaken._review.standing import standing
 from shaken._run.runner import Runner

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 from shaken._audit.counting import StoppingRule
 from shaken._audit.criteria import parse_criteria
-from shaken._audit.records import AuditedSetting, AuditRecord
+from shaken._audit.records import AuditRecord
 from shaken._audit.result import Audit
+from shaken._audit.summary import AuditedSetting
 from shaken._data.images import Images
 from shaken._data.open import describe_data
 from shaken._engine.choices import choose_precision
@@ -15,7 +16,7 @@ from shaken._errors import Numbers, ShakenError, require_count, require_share, w
 from shaken._models.probe import Probed
 from shaken._noise.draw import Reach
 from shaken._noise.kinds import Noise
-from shaken._noise.parts import share_shaken
+from shaken._noise.layers import share_shaken
 from shaken._noise.settings import Asked, Noises, Setting, check_layers, find_noise, parse_noises
 from shaken._run.options import DataOptions, require_room
 from shaken._run.sigma_ladders import choose_settings

@@ -14,7 +14,7 @@ from shaken._engine.engine import Cell, Engine
 from shaken._engine.hardware import has_fast_bf16
 from shaken._errors import ShakenError, cause, listed, warn
 from shaken._models.preprocess import Window
-from shaken._noise.parts import share_shaken
+from shaken._noise.layers import share_shaken
 from shaken._noise.settings import Setting
 from shaken._store.run_records import Precision
 
@@ -81,7 +81,7 @@ def only_felt(engine: Engine, block: Block, settings: Sequence[Setting]) -> list
         for cell, logits in answers
         if cell.setting and (logits - clean).abs().max() <= 1e-6 * clean.abs().max()
     }
-    for name in {name for name, _ in unfelt}:
+    for name in sorted({name for name, _ in unfelt}):
         if all(key in unfelt for key in heaviest if key[0] == name):
             raise ShakenError(
                 f"The noise {name} changes no output: σ is too small, or those weights are unused, "

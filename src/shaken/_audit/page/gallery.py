@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shaken._audit.page.words import noise_name, setting_name
+from shaken._audit.page.setting_names import noise_name, setting_name
 from shaken._audit.stability import PerImage, Votes
 from shaken._audit.summary import SettingResult
 from shaken._page.page import Gallery, Tile
@@ -103,7 +103,7 @@ def galleries(
         lines.append(_tally(found.votes[setting][row], names, result))
         return Tile(pictures[found.ids[row]], found.ids[row], lines)
 
-    # An audit from format 1 kept the pictures of one setting only.
+    # Only images whose picture was stored can be shown.
     kept = np.array([image in pictures for image in found.ids])
     word, by_class = "Answered" if found.labels is None else "Labelled", []
     for at, (least, most) in _extremes(images, found.groups, kept).items():

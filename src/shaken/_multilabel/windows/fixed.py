@@ -8,7 +8,7 @@ import numpy as np
 from shaken._engine.blocks import Block
 from shaken._engine.engine import Engine
 from shaken._models.preprocess import Window
-from shaken._multilabel.windows.best import (
+from shaken._multilabel.windows.boxes import (
     ScoreReducer,
     fullness_of,
     make_room_for_boxes,
