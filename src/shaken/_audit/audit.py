@@ -40,6 +40,7 @@ def audit(
     fail_if: str | list[str] | None = None,
     within: float | None = None,
     labels: Location | None = None,
+    label_column: str | None = None,
     split: str | None = None,
     limit: int | None = None,
     seed: int | None = None,
@@ -70,7 +71,7 @@ def audit(
     earlier = (None if run is None else open_audit(run) for run in (like, baseline))
     request = Request.of(noise, sigma, draws, layers, fail_if, within, *earlier)
     run = RunOptions(batch_size, device, dtype, ray, strict, progress)
-    sample, sampler = DataOptions(labels, split, limit, seed or 0), SAMPLER
+    sample, sampler = DataOptions(labels, split, limit, seed or 0, label_column), SAMPLER
     if request.like is not None:
         sample = sample_like(request.like, data, sample, seed)
         sampler = request.like._contents.manifest.identity.sampler

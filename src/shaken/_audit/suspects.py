@@ -81,6 +81,7 @@ def suspects(
     out: Location | None = None,
     report: Location | None = None,
     labels: Location | None = None,
+    label_column: str | None = None,
     split: str | None = None,
     limit: int | None = None,
     seed: int = 0,
@@ -103,7 +104,7 @@ def suspects(
     run = RunOptions(batch_size, device, dtype, ray, strict, progress)
     if report is not None:
         require_replaceable(Path(report), REPORT_MARK)
-    images = DataOptions(labels, split, limit, seed, needs_labels=True).open(data)
+    images = DataOptions(labels, split, limit, seed, label_column, needs_labels=True).open(data)
     if images.labels is None:
         raise ShakenError("There are no labels to doubt. Use class folders, or --labels FILE.")
     inputs = open_inputs(model, images, model_options, SAMPLER, progress).without_classless()

@@ -153,14 +153,8 @@ def calibrate(
     passes: Annotated[
         float | None, option("The most passes an image on average. By default 3.", "N")
     ] = None,
-    group: Annotated[
-        str | None,
-        option(
-            "Related shots: folder, regex:PATTERN, a column of the label table, or a table "
-            "image,group.",
-            "HOW",
-        ),
-    ] = None,
+    mirror: Annotated[bool, option("Whether mirrored views may be tried.")] = True,
+    group: o.Group = None,
     fit_share: Annotated[
         float | None,
         option("The images that fit the score. By default 0.4, of 1,200 or more.", "SHARE"),

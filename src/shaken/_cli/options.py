@@ -64,6 +64,7 @@ ScoresFrom = Annotated[Text, _model("Which of the model's several arrays is the 
 ClassMap = Annotated[Text, _model("Your own classes: a table class,outputs.", "FILE")]
 
 Labels = Annotated[Text, _data("Where the labels come from.", "folders|none|FILE")]
+LabelColumn = Annotated[Text, _data("The column with the labels, where several could be.", "NAME")]
 Split = Annotated[Text, _data("By default train for training, and else test.", "NAME")]
 Limit = Annotated[int | None, _data("Take a seeded sample of this many images.", "N")]
 Strict = Annotated[bool, option("Stop at an unreadable image.", None, "Data", "--strict")]
@@ -87,6 +88,14 @@ Layers = Annotated[
 MaxMiss = Annotated[
     list[str] | None,
     option("The most of a class that may pass as another. May repeat.", "CLASS=RATE"),
+]
+Group = Annotated[
+    Text,
+    option(
+        "Related shots: folder, regex:PATTERN, a column of the label table, a table image,group, "
+        "or none. By default they are found.",
+        "HOW",
+    ),
 ]
 Sets = Annotated[
     float | None, option("List candidate classes that hold the true one this often.", "SHARE")
@@ -120,6 +129,7 @@ class OfModel:
 @dataclass
 class OfData:
     labels: Labels = None
+    label_column: LabelColumn = None
     split: Split = None
     limit: Limit = None
     strict: Strict = False

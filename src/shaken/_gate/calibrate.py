@@ -63,6 +63,7 @@ def calibrate(
     foreign: object = None,
     score: str | None = None,
     passes: float | None = None,
+    mirror: bool = True,
     group: object = None,
     fit_share: float | None = None,
     noise: Noises | None = None,
@@ -70,6 +71,7 @@ def calibrate(
     draws: int = 10,
     layers: str | None = None,
     labels: Location | None = None,
+    label_column: str | None = None,
     split: str | None = None,
     limit: int | None = None,
     seed: int = 0,
@@ -96,6 +98,7 @@ def calibrate(
         score: Use this score, such as "max-softmax", "entropy" or "fusion:views:0.2".
         passes: The most passes an image may cost on average. By default 3, but a forced
             "entropy", "probability" or "margin" gets all its draws.
+        mirror: If false, no view is mirrored, as suits signs and text.
         group: What makes images related: "folder", "regex:PATTERN", a column of the label table,
             a table with a `group` column, or one value an image.
         fit_share: The share of images that fit the score. By default 0.4, up to 4,000 images;
@@ -103,13 +106,13 @@ def calibrate(
         dtype: "auto" means fp32 here, since a gate may run on other machines.
     """
     promise, misses = Promise.checked(max_error, confidence), parse_misses(max_miss)
-    search = Search(score, passes, answer, sets, fit_share, draws, noise, sigma, layers)
+    search = Search(score, passes, answer, sets, fit_share, draws, noise, sigma, layers, mirror)
     asked_noises(search, None)  # a bad name is refused before anything slow
     run = RunOptions(
         batch_size, device, "fp32" if dtype == "auto" else dtype, ray, strict, progress
     )
     sampler = sampler_for(out, BegunGate, GATE_SAMPLER)
-    sample = DataOptions(labels, split, limit, seed, needs_labels=True)
+    sample = DataOptions(labels, split, limit, seed, label_column, needs_labels=True)
     images = sample.open(data)
     if images.labels is None:
         raise ShakenError(
@@ -205,5 +208,6 @@ def _identity(
         precision=engine.blueprint.dtype,
         answer=search.answer,
         sets=search.sets,
+        mirror=search.mirror,
         foreign=None if foreign is None else foreign.fingerprint(),
     )

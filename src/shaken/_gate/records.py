@@ -27,6 +27,7 @@ class GateIdentity(RunIdentity, frozen=True, kw_only=True):
     answer: str = "model"
     sets: float | None = None
     foreign: str | None = None
+    mirror: bool = True
     noise_behaviour: Response | UnsetType = UNSET
 
 

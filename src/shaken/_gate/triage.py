@@ -51,6 +51,7 @@ def triage(
     on_drift: str | None = None,
     noise: Noises | None = None,
     labels: Location | None = None,
+    label_column: str | None = None,
     split: str | None = None,
     limit: int | None = None,
     seed: int = 0,
@@ -83,7 +84,7 @@ def triage(
         require_free_for_tasks(Path(tasks))
     gate, model_runner = _opened(gate, model, noise, model_options, run)
     record = gate._record
-    images = DataOptions(labels, split, limit, seed, needs_all_images=True).open(data)
+    images = DataOptions(labels, split, limit, seed, label_column, needs_all_images=True).open(data)
     targets = None if images.labels is None else as_targets(images.labels, record.model)
     begun = BegunTriage(identity=TriageIdentity(record.key, images.fingerprint()))
     header = columns(explain, spot_check is not None, record.summary.sets is not None)

@@ -49,6 +49,7 @@ def predict(
     views: int | str = 1,
     boxes: Location | None = None,
     labels: Location | None = None,
+    label_column: str | None = None,
     split: str | None = None,
     limit: int | None = None,
     seed: int = 0,
@@ -71,7 +72,9 @@ def predict(
         boxes: A JSON file for the rough places of each picture's best classes, as COCO results.
     """
     views = _parse_views(views)
-    sample = DataOptions("none" if labels in (None, "folders") else labels, split, limit, seed)
+    sample = DataOptions(
+        "none" if labels in (None, "folders") else labels, split, limit, seed, label_column
+    )
     run = RunOptions(batch_size, device, dtype, ray, strict, progress)
     file = Path(out) if out is not None and is_plain_file(Path(out)) else None
     if file is not None:

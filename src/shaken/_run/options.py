@@ -16,6 +16,7 @@ class DataOptions:
     split: str | None = None
     limit: int | None = None
     seed: int = 0
+    label_column: str | None = None
     needs_labels: bool = False
     needs_all_images: bool = False
 

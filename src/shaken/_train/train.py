@@ -68,6 +68,7 @@ def train(
     mirror: bool | None = None,
     keep_checkpoints: bool = False,
     labels: Location | None = None,
+    label_column: str | None = None,
     split: str | None = None,
     limit: int | None = None,
     seed: int = 0,
@@ -86,7 +87,7 @@ def train(
     folder = Path(out)
     _check(arch, options)
     earlier_work(folder, BegunModel)
-    sample = DataOptions(labels, split, limit, seed)
+    sample = DataOptions(labels, split, limit, seed, label_column)
     images = sample.open(data, preferred_split="train")
     learner = Learner(arch, images, options, model_options, choose_device(device))
     start = learner.loaded

@@ -37,6 +37,7 @@ class Search:
     noise: "Noises | None" = None
     sigma: Numbers | None = None
     layers: str | None = None
+    mirror: bool = True  # whether mirrored views may be tried
 
     def __post_init__(self) -> None:
         require_share("--fit-share", self.fit_share)

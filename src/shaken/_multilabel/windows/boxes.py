@@ -15,9 +15,9 @@ from shaken._stats import Array
 from shaken._store.files import Arrays
 
 _SKETCH = (64, 64)  # the size at which a picture is searched for blank parts
-_MOST_BOXES, _GRID = 32
+_GRID = 32
 _LEAST_SHARE_OF_PEAK = 0.5
-_LEAST_BOXED_SCORE = 20, 0.001
+_MOST_BOXES, _LEAST_BOXED_SCORE = 20, 0.001
 
 
 def fullness_of(picture: Picture, windows: Array) -> Array:
