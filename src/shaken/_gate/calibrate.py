@@ -1,5 +1,6 @@
 """Fit a score on some labelled images, and certify a cut on the others."""
 
+from shaken._gate.passes.labelled_images import LabelledImages, read_labelled
 from typing import Unpack
 
 import numpy as np
@@ -29,11 +30,9 @@ from shaken._gate.passes.foreign_examples import (
 from shaken._gate.passes.model_runner import ModelRunner
 from shaken._gate.passes.noise_search import asked_noises, noise_behaviour, noises_to_try
 from shaken._gate.passes.observe import (
-    LabelledImages,
     choose_sources,
     follow,
     observe,
-    read_labelled,
 )
 from shaken._gate.passes.reducers import FollowPolicy, Sources
 from shaken._gate.passes.selection_bias import warn_of_a_queue

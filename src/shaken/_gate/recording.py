@@ -16,7 +16,7 @@ from shaken._gate.fitting.fit import Selection
 from shaken._gate.fitting.search import Search
 from shaken._gate.fitting.split import Parts
 from shaken._gate.page.findings import gate_cautions
-from shaken._gate.passes.observe import LabelledImages
+from shaken._gate.passes.labelled_images import LabelledImages
 from shaken._gate.passes.reducers import FollowPolicy
 from shaken._gate.policy.evidence import LabelledEvidence
 from shaken._gate.policy.policy import Policy
