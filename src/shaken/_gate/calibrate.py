@@ -1,6 +1,5 @@
 """Fit a score on some labelled images, and certify a cut on the others."""
 
-from shaken._gate.passes.labelled_images import LabelledImages, read_labelled
 from typing import Unpack
 
 import numpy as np
@@ -27,6 +26,7 @@ from shaken._gate.passes.foreign_examples import (
     read_foreign,
     score_foreign,
 )
+from shaken._gate.passes.labelled_images import LabelledImages, read_labelled
 from shaken._gate.passes.model_runner import ModelRunner
 from shaken._gate.passes.noise_search import asked_noises, noise_behaviour, noises_to_try
 from shaken._gate.passes.observe import (

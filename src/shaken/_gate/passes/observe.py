@@ -1,27 +1,21 @@
 """The passes of a calibration: labelled images in, evidence out."""
 
-from shaken._gate.passes.labelled_images import LabelledImages
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, chain
 
-from shaken._data.images import Images, Rows, name_unreadable
-from shaken._engine.engine import Cell, Engine
-from shaken._errors import warn
+from shaken._data.images import Images, Rows
+from shaken._engine.engine import Cell
 from shaken._gate.fitting.search import CHOSEN_VIEWS, Search
 from shaken._gate.fitting.split import Parts
 from shaken._gate.fitting.view_selection import MOST_VIEWS, choose_views, trial_share
 from shaken._gate.passes.engine_runtime import screened_layers, shows_features, views_for
+from shaken._gate.passes.labelled_images import LabelledImages
 from shaken._gate.passes.noise_search import best_noises
 from shaken._gate.passes.reducers import FollowPolicy, Observe, Sources, settings_of
 from shaken._gate.policy.evidence import LabelledEvidence
 from shaken._noise.draw import Reach
 from shaken._noise.fixed_views import FIXED_VIEWS
-from shaken._run.diagnosis import warn_of_a_misfit
-from shaken._run.inputs import Inputs
 from shaken._run.runner import Runner
-from shaken._stats import Array
-from shaken._stats.votes import INVALID
 
 
 def choose_sources(
