@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from shaken._data.images import Labels, Rows
+from shaken._data.images import UNLABELLED, Labels, Rows, natural_order
 from shaken._errors import ShakenError, explained, listed
 from shaken._stats.votes import NO_CLASS
 from shaken._store.files import Location
@@ -22,6 +22,9 @@ from shaken._store.tables import NONE
 # A list, "a,b,c", a file with one a line, or a dictionary between names and positions.
 Names = Location | Sequence[str | int] | Mapping[Any, Any]
 
+NO_LABEL = -3  # the target of an unlabelled image: no output, `NO_CLASS` or vote has this value
+
+_MOST_UNKNOWN = 0.1  # of the labelled images
 _OTHER_MENDS = (
     f"Label images that no class fits as {NONE!r}. If these folders aren't classes, pass "
     "--labels none."
@@ -102,6 +105,48 @@ def _index(spell: Callable[[str], str], groups: Iterable[Iterable[str]]) -> dict
         for name in names:
             index.setdefault(spell(name), set()).add(output)
     return index
+
+
+class MatchedSample(NamedTuple):
+    targets: Rows  # an output of the model, `NO_CLASS` or `NO_LABEL`
+    classes: Classes
+    unknown: dict[str, int]  # the number of images in each class that the model lacks
+
+
+def match_sample(labels: Labels, classes: Classes | None, outputs: int) -> MatchedSample:
+    """As `match_labels`, where some images are unlabelled or of a class that the model lacks."""
+    labelled = labels.codes != UNLABELLED
+    counts = Counter(labels.names[code] for code in labels.codes[labelled].tolist())
+    unknown = {name: counts[name] for name in _unknown(labels, list(counts), classes, outputs)}
+    if sum(unknown.values()) > _MOST_UNKNOWN * labelled.sum():
+        unknown = {}
+    codes = [code for code, name in enumerate(labels.names) if name in unknown]
+    rows = np.flatnonzero(labelled & ~np.isin(labels.codes, codes))
+    targets = np.where(labelled, NO_CLASS, NO_LABEL)
+    if not len(rows):
+        return MatchedSample(targets, classes or Classes.numbered(outputs), unknown)
+    known = labels.take(rows)
+    if unknown and labels.numbers is None:  # the remaining names may be numbers
+        known = Labels.of(np.array(labels.names)[known.codes])
+    targets[rows], names = match_labels(known, classes, outputs)
+    return MatchedSample(targets, names, unknown)
+
+
+def _unknown(labels: Labels, used: list[str], classes: Classes | None, outputs: int) -> list[str]:
+    """The classes that the model lacks, unless they look like its own under other names."""
+    used = sorted((name for name in used if name.casefold() != NONE), key=natural_order)
+    if len(used) == outputs:
+        return []
+    if classes is not None:
+        found = classes.find(used)
+        if all(map(str.isdecimal, classes.ids)) or (found and not labels.nameless):
+            return [name for name in used if name not in found]
+    numbers = {name: int(name) for name in used if name.isdecimal()}
+    if classes is None and labels.numbers is not None:
+        numbers = dict(zip(labels.names, labels.numbers, strict=True))
+    if all(numbers.get(name) != 0 for name in used):  # they may count from 1
+        return []
+    return [name for name in used if numbers.get(name, outputs) >= outputs]
 
 
 def match_labels(labels: Labels, classes: Classes | None, outputs: int) -> tuple[Rows, Classes]:

@@ -105,11 +105,13 @@ def read_folder(root: Path, paths: list[str], split: Split | None, labels: str |
     loose = [name for name, parts in zip(names, below, strict=True) if len(parts) == 1]
     if labels == "none" or (labels is None and len(loose) == len(ids)):
         found = None
-    elif loose:
+    elif loose and not (split and split.keeps_unlabelled):
         raise ShakenError(
             f"{root / loose[0]} lies in no class folder. Move it into one, or pass --labels none."
         )
     else:
         nested = labels is None and max(map(len, below)) > 2
-        found = replace(Labels.of([parts[0] for parts in below]), guessed=nested)
+        rows = np.flatnonzero([len(parts) > 1 for parts in below])
+        found = Labels.of([below[row][0] for row in rows]).spread(rows, len(ids))
+        found = replace(found, guessed=nested)
     return Images(Files(root.resolve(), paths), np.arange(len(paths)), ids, found, splits)

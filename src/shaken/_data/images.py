@@ -44,20 +44,23 @@ class Pictures(Protocol):
 class Labels:
     codes: Rows  # for each image, an index into `names`, or UNLABELLED
     names: tuple[str, ...]
+    skipped: NDArray[np.bool_]  # named by the source and left open, as against never mentioned
     numbers: tuple[int, ...] | None = None  # each name's class number, where the data gives one
     guessed: bool = False  # the top folders of a deeper tree, which may be no classes at all
 
     @classmethod
     def of(cls, values: Any, names: Sequence[str] | None = None) -> "Labels":
         """From one name or number an image. `names` says what the numbers stand for."""
-        array = _one_value_an_image(np.asarray(values))
+        array = np.asarray(values)
+        if array.ndim == 1 and (empty := _are_empty(array)).any():
+            return cls.of(array[~empty].tolist(), names).among_skipped(empty)
+        array = _one_value_an_image(array)
         withheld = array == (UNLABELLED if array.dtype.kind in "iu" else str(UNLABELLED))
         if names is None and withheld.any() and _are_signs(array):
             array = array.astype(str)
         elif withheld.any():
-            others, codes = cls.of(array[~withheld], names), np.full(len(array), UNLABELLED)
-            codes[~withheld] = others.codes
-            return replace(others, codes=codes)
+            return cls.of(array[~withheld], names).among_skipped(withheld)
+        skipped = np.zeros(len(array), bool)
         if array.dtype.kind in "iu":
             if array.min(initial=0) < 0:
                 raise ShakenError("Some labels are below -1. Mend them, or pass --labels none.")
@@ -67,13 +70,27 @@ class Labels:
                         f"Label {array.max()} has no name among the data's {len(names)} classes. "
                         "Mend the labels or the names."
                     )
-                return cls(array.astype(np.int64), tuple(map(str, names)), tuple(range(len(names))))
+                texts = list(map(str, names))
+                return cls(array.astype(np.int64), tuple(texts), skipped, tuple(range(len(names))))
         found, codes = np.unique(array, return_inverse=True)
         texts = [str(name) for name in found]
         order = sorted(range(len(texts)), key=lambda index: natural_order(texts[index]))
         ordered = tuple(texts[index] for index in order)
         numbers = tuple(map(int, ordered)) if all(name.isdecimal() for name in ordered) else None
-        return cls(np.argsort(order)[codes], ordered, numbers)
+        return cls(np.argsort(order)[codes], ordered, skipped, numbers)
+
+    def take(self, indices: Rows) -> "Labels":
+        return replace(self, codes=self.codes[indices], skipped=self.skipped[indices])
+
+    def spread(self, rows: Rows, count: int) -> "Labels":
+        """These as the labels of `rows`, among `count` images of which no other is mentioned."""
+        codes, skipped = np.full(count, UNLABELLED), np.zeros(count, bool)
+        codes[rows], skipped[rows] = self.codes, self.skipped
+        return replace(self, codes=codes, skipped=skipped)
+
+    def among_skipped(self, skipped: NDArray[np.bool_]) -> "Labels":
+        spread = self.spread(np.flatnonzero(~skipped), len(skipped))
+        return replace(spread, skipped=spread.skipped | skipped)
 
     def warn_if_guessed(self) -> None:
         """For jobs that have no model whose classes would show a wrong guess."""
@@ -86,6 +103,11 @@ class Labels:
     @property
     def nameless(self) -> bool:
         return all(name.isdecimal() for name in self.names)
+
+
+def _are_empty(labels: NDArray[Any]) -> NDArray[np.bool_]:
+    """A cell without a value is "" in text, None in Parquet and NaN in pandas."""
+    return np.array([each in (None, "") or each != each for each in labels.tolist()], bool)
 
 
 def _are_signs(labels: NDArray[Any]) -> bool:
@@ -103,8 +125,7 @@ def _one_value_an_image(array: NDArray[Any]) -> NDArray[Any]:
     missing = array.dtype.kind == "O" and any(not isinstance(v, str | int) for v in array.flat)
     if array.ndim != 1 or array.dtype.kind == "f" or missing:
         raise ShakenError(
-            "Labels must be one whole number or name an image, with none missing. "
-            "Mend them, or pass --labels none."
+            "Labels must be one whole number or name an image. Mend them, or pass --labels none."
         )
     return array.astype(str) if array.dtype.kind in "OS" else array
 
@@ -138,7 +159,7 @@ class Images:
         return self.pictures[int(self.rows[index])]
 
     def take(self, indices: Rows) -> "Images":
-        labels = self.labels and replace(self.labels, codes=self.labels.codes[indices])
+        labels = self.labels and self.labels.take(indices)
         ids = [self.ids[index] for index in indices.tolist()]
         return replace(self, rows=self.rows[indices], ids=ids, labels=labels)
 
@@ -198,12 +219,14 @@ def check_size(what: object, size: int) -> None:
 
 @dataclass(frozen=True)
 class Split:
-    """The split that the user named, if any, and the one that the job prefers."""
+    """What a job asks of its data: the split that the user named or it prefers, and the labels."""
 
     asked: str | None
     preferred: str = "test"
     needs_labels: bool = False  # so that a labelled split goes before an unlabelled one
     needs_all_images: bool = False  # so that labels with gaps are dropped, and no image
+    keeps_unlabelled: bool = False  # so that neither is dropped
+    label_column: str | None = None
 
     def choose(self, offered: Collection[str]) -> str:
         by_key = {name.casefold(): name for name in offered}

@@ -48,6 +48,11 @@ class _Task(Struct):
 
 def read_export(path: Path) -> dict[str, str]:
     """Each annotated image's label: the one marked as ground truth, or else the majority's."""
+    return {image: label for image, label in read_tasks(path).items() if label}
+
+
+def read_tasks(path: Path) -> dict[str, str]:
+    """The same for every task, with "" where it was skipped or the annotators are split."""
     votes: dict[str, Counter[str]] = {}
     with explained(f"{path} is no export of Label Studio's", "Export it as JSON or JSON-MIN."):
         for task in msgspec.json.decode(path.read_text("utf-8-sig"), type=list[_Task]):
@@ -59,4 +64,5 @@ def read_export(path: Path) -> dict[str, str]:
     tied = {image for image, top in leaders.items() if len(top) == 2 and top[0][1] == top[1][1]}
     if tied:
         warn(f"The annotators in {path} are split on {listed(sorted(tied))}, which get no label.")
-    return {image: top[0][0] for image, top in leaders.items() if image not in tied}
+    labels = {image: top[0][0] for image, top in leaders.items() if image not in tied}
+    return {image: labels.get(image, "") for image in votes}

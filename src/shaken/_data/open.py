@@ -67,14 +67,17 @@ def _open(
         images = replace(images, labels=None)
     if table:
         images = label_from_table(images, table, split)
-    return _without_gaps(images, split.needs_all_images)
+    return _without_gaps(images, split)
 
 
-def _without_gaps(images: Images, keeps_images: bool) -> Images:
+def _without_gaps(images: Images, split: Split) -> Images:
     if images.labels is None or not (gaps := images.labels.codes == UNLABELLED).any():
         return images
     if gaps.all():
         return replace(images, labels=None)
+    if split.keeps_unlabelled:
+        return images
+    keeps_images = split.needs_all_images
     warn(
         f"{gaps.sum():,} of {len(gaps):,} images have no label, such as "
         f"{images.ids[gaps.argmax()]!r}, so {'none is used' if keeps_images else 'are left out'}."

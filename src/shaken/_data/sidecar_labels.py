@@ -7,9 +7,15 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from shaken._data.folder import read_folder
-from shaken._data.images import UNLABELLED, Images, Labels, Split, is_split
+from shaken._data.images import Images, Labels, Split, is_split
 from shaken._data.lists import TABLE_SUFFIXES, open_list
-from shaken._data.table import label_from_table, locate, read_column, without_other_splits
+from shaken._data.table import (
+    label_from_table,
+    locate,
+    read_column,
+    read_labels,
+    without_other_splits,
+)
 from shaken._errors import ShakenError, warn
 from shaken._store.manifest import MANIFEST
 from shaken._store.tables import LABEL_COLUMNS
@@ -37,24 +43,24 @@ def labelled_beside(
     if not wanted:
         return None
     images = read_folder(root, pictures, split, "none")
-    labels, splits, elsewhere = np.full(len(images), str(UNLABELLED), object), images.splits, set()
+    labels: dict[int, str] = {}
+    splits, elsewhere = images.splits, set()
     for file in wanted:
         prefix = "".join(f"{part}/" for part in file.parent.parts)
         rows = [row for row, name in enumerate(images.ids) if name.startswith(prefix)]
         if not rows:
             continue
-        own = None if images.splits else split
-        cells, offered, others = read_column(root / file, LABEL_COLUMNS, own)
+        cells, offered, others = read_labels(root / file, split, by_split=not images.splits)
         if not prefix:
             cells = without_other_splits(cells, images)
         ids = [images.ids[row].removeprefix(prefix) for row in rows]
-        labels[np.array(rows)[locate(ids, list(cells), root / file)]] = [
-            label or str(UNLABELLED) for label in cells.values()
-        ]
+        located = np.array(rows)[locate(ids, list(cells), root / file)]
+        labels |= zip(located.tolist(), cells.values(), strict=True)
         splits = splits or offered
         if not split.needs_all_images or split.asked is not None:
             elsewhere |= {rows[at] for at in locate(ids, list(others - cells.keys()), root / file)}
-    images = replace(images, labels=Labels.of(labels), splits=splits)
+    found = Labels.of(list(labels.values())).spread(np.array(list(labels), int), len(images))
+    images = replace(images, labels=found, splits=splits)
     return images.take(np.setdiff1d(np.arange(len(images)), list(elsewhere)))
 
 
@@ -67,10 +73,11 @@ def _from_list(
     name = split.choose(lists)
     images = read_folder(root, pictures, None, "none")
     if not _has_labels(lists[name]):
-        cells = read_column(lists[name], LABEL_COLUMNS, required=False).cells
+        cells = read_column(lists[name], ()).cells
         images = images.take(locate(images.ids, list(cells), lists[name]))
     else:
-        images = label_from_table(images, lists[name], Split(None), is_one_split=len(lists) > 1)
+        own = replace(split, asked=None)
+        images = label_from_table(images, lists[name], own, is_one_split=len(lists) > 1)
     return replace(images, splits=tuple(lists))
 
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from shaken._data.folder import Files, find_file
 from shaken._data.images import Images, Labels, Split
-from shaken._data.label_studio import read_export
+from shaken._data.label_studio import read_export, read_tasks
 from shaken._data.lists import open_list
 from shaken._errors import ShakenError, listed, warn
-from shaken._store.tables import IMAGE_COLUMNS, LABEL_COLUMNS, image_key
+from shaken._store.tables import IMAGE_COLUMNS, DelimitedText, image_key
 
 
 class Column(NamedTuple):
@@ -24,7 +24,12 @@ class Column(NamedTuple):
 
 def read_table(path: Path, split: Split, labelled: bool) -> Images:
     """The images that a table lists, at paths relative to the table."""
-    labels, splits, _ = read_column(path, LABEL_COLUMNS, split, required=False)
+    if labelled and split.needs_all_images and split.label_column is None:
+        with open_list(path) as table:
+            labelled = not table.holds_decisions
+    labels, splits, _ = (
+        read_labels(path, split, required=False) if labelled else read_column(path, (), split)
+    )
     ids = list(labels)
     root = path.parent.resolve()
     if ids and not any(find_file(root, name).exists() for name in ids):
@@ -32,21 +37,25 @@ def read_table(path: Path, split: Split, labelled: bool) -> Images:
             f"None of the images in {path} exists, such as {root / ids[0]}. Paths are relative to "
             f"the table; for images elsewhere, name their folder and pass --labels {path}."
         )
-    found = _labels(path, labels) if labelled and any(labels.values()) else None
+    found = _labels(path, labels, split) if any(labels.values()) else None
     return Images(Files(root, ids), np.arange(len(ids)), ids, found, splits)
 
 
 def label_from_table(
     images: Images, path: Path, split: Split, is_one_split: bool = False
 ) -> Images:
-    """Those of `images` that the table labels."""
-    labels, splits = _read_labels(path, split)
+    """Those of `images` that the table lists, and the unlisted ones if the job keeps them."""
+    labels, splits, others = read_labels(path, split)
     labels = without_other_splits(labels, images)
     rows = locate(images.ids, list(labels), path)
+    found = _labels(path, labels, split).spread(rows, len(images))
+    images = replace(images, labels=found, splits=images.splits or splits)
+    if split.keeps_unlabelled and not is_one_split:
+        elsewhere = set(chain(*_candidates(images.ids, list(others)))) - set(rows.tolist())
+        return images.take(np.setdiff1d(np.arange(len(images)), list(elsewhere)))
     if len(rows) < len(images) and not splits and not is_one_split:
         warn(f"{len(images) - len(rows)} images have no row in {path} and are left out.")
-    labelled = replace(images.take(rows), labels=_labels(path, labels))
-    return replace(labelled.take(np.argsort(rows)), splits=images.splits or splits)
+    return images.take(np.sort(rows))
 
 
 def without_other_splits(labels: dict[str, str], images: Images) -> dict[str, str]:
@@ -55,17 +64,20 @@ def without_other_splits(labels: dict[str, str], images: Images) -> dict[str, st
     return {name: label for name, label in labels.items() if name.partition("/")[0] not in others}
 
 
-def _read_labels(path: Path, split: Split) -> tuple[dict[str, str], tuple[str, ...]]:
-    if path.suffix.lower() != ".json":
-        return read_column(path, LABEL_COLUMNS, split)[:2]
-    labels = read_export(path)
-    if not labels:
-        raise ShakenError(f"{path} holds no annotation. Label some tasks, and export them again.")
-    return labels, ()
+def read_labels(path: Path, split: Split, required: bool = True, by_split: bool = True) -> Column:
+    if path.suffix.lower() == ".json":
+        labels = read_tasks(path) if split.keeps_unlabelled else read_export(path)
+        if not any(labels.values()):
+            raise ShakenError(f"{path} holds no annotation. Label some tasks, and export again.")
+        return Column(labels, (), set())
+    with open_list(path) as table:
+        column = table.label_column(split.label_column, required)
+        if column is None and len(table.header) > 1 + (table.find(["split"]) is not None):
+            warn(f"{path} has no 'label' among its columns {listed(table.header)}.")
+        return _cells(table, column, split if by_split else None)
 
 
-def locate(ids: Sequence[str], names: Sequence[str], path: Path) -> np.ndarray:
-    """Where each name lies in `ids`: by its path, else by a file name that only one image has."""
+def _candidates(ids: Sequence[str], names: Sequence[str]) -> list[set[int]]:
     exact = {name: row for row, name in enumerate(ids)}
     loose: dict[str, set[int]] = {}
     if not exact.keys() >= set(names):
@@ -73,7 +85,12 @@ def locate(ids: Sequence[str], names: Sequence[str], path: Path) -> np.ndarray:
             file = PurePosixPath(name.casefold())
             for key in (str(file), file.name, file.stem):
                 loose.setdefault(key, set()).add(row)
-    found = [{exact[name]} if name in exact else loose.get(name.casefold(), ()) for name in names]
+    return [{exact[name]} if name in exact else loose.get(name.casefold(), set()) for name in names]
+
+
+def locate(ids: Sequence[str], names: Sequence[str], path: Path) -> np.ndarray:
+    """Where each name lies in `ids`: by its path, else by a file name that only one image has."""
+    found = _candidates(ids, names)
     unmatched = [name for name, rows in zip(names, found, strict=True) if len(rows) != 1]
     if unmatched:
         raise ShakenError(
@@ -86,28 +103,27 @@ def locate(ids: Sequence[str], names: Sequence[str], path: Path) -> np.ndarray:
     return rows
 
 
-def read_column(
-    path: Path, names: Sequence[str], split: Split | None = None, required: bool = True
-) -> Column:
-    """Each image's cell in the column with one of these names."""
-    by_split: dict[str, dict[str, str]] = {}
+def read_column(path: Path, names: Sequence[str], split: Split | None = None) -> Column:
+    """Each image's cell in the column with one of these names. Without names, just the images."""
     with open_list(path) as table:
-        image = table.require(IMAGE_COLUMNS)
-        column = table.require(names) if required else table.find(names)
-        split_column = table.find(["split"]) if split else None
-        if column is None and len(table.header) > 1 + (split_column is not None):
-            warn(f"{path} has no {names[0]!r} among its columns {listed(table.header)}.")
-        for line, row in table.rows:
-            if not row[image]:
-                raise ShakenError(f"{path}, line {line} names no image. Mend or delete that row.")
-            part = "" if split_column is None else row[split_column].casefold()
-            value = "" if column is None else row[column]
-            earlier = by_split.setdefault(part, {}).setdefault(image_key(row[image]), value)
-            if earlier != value:
-                raise ShakenError(
-                    f"{path}, line {line} gives {row[image]!r} the {names[0]} {value!r}, and an "
-                    f"earlier line {earlier!r}. Keep one."
-                )
+        return _cells(table, table.require(names) if names else None, split)
+
+
+def _cells(table: DelimitedText, column: int | None, split: Split | None) -> Column:
+    path, image = table.name, table.require(IMAGE_COLUMNS)
+    split_column = table.find(["split"]) if split else None
+    by_split: dict[str, dict[str, str]] = {}
+    for line, row in table.rows:
+        if not row[image]:
+            raise ShakenError(f"{path}, line {line} names no image. Mend or delete that row.")
+        part = "" if split_column is None else row[split_column].casefold()
+        value = "" if column is None else row[column]
+        earlier = by_split.setdefault(part, {}).setdefault(image_key(row[image]), value)
+        if column is not None and earlier != value:
+            raise ShakenError(
+                f"{path}, line {line} gives {row[image]!r} the {table.header[column]} {value!r}, "
+                f"and an earlier line {earlier!r}. Keep one."
+            )
     if not by_split:
         raise ShakenError(f"{path} has a header but no rows. Add one row an image.")
     if split is None or set(by_split) == {""}:
@@ -118,9 +134,9 @@ def read_column(
     return Column(by_split.pop(split.choose(splits)), splits, set(chain(*by_split.values())))
 
 
-def _labels(path: Path, labels: dict[str, str]) -> Labels:
+def _labels(path: Path, labels: dict[str, str], split: Split) -> Labels:
     blank = [name for name, label in labels.items() if not label]
-    if blank:
+    if blank and not split.keeps_unlabelled:
         raise ShakenError(
             f"{path} has no label for {listed(blank)}. Fill them in, delete those rows, "
             "or pass --labels none."

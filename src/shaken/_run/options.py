@@ -19,9 +19,17 @@ class DataOptions:
     label_column: str | None = None
     needs_labels: bool = False
     needs_all_images: bool = False
+    keeps_unlabelled: bool = False
 
     def open(self, data: object, preferred_split: str = "test") -> Images:
-        split = Split(self.split, preferred_split, self.needs_labels, self.needs_all_images)
+        split = Split(
+            self.split,
+            preferred_split,
+            self.needs_labels,
+            self.needs_all_images,
+            self.keeps_unlabelled,
+            self.label_column,
+        )
         return open_images(data, labels=self.labels, split=split, limit=self.limit, seed=self.seed)
 
 

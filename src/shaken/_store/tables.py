@@ -62,6 +62,28 @@ class DelimitedText:
             )
         return column
 
+    @property
+    def holds_decisions(self) -> bool:
+        """Whether triage wrote it, so that its `label` is a gate's answer."""
+        keys = set(map(column_key, self.header))
+        return {"label", "pcorrect", "accepted"} <= keys and "prediction" not in keys
+
+    def label_column(self, asked: str | None, required: bool = True) -> int | None:
+        """The column that --label-column names, or else the one that is named as labels are."""
+        if self.holds_decisions and column_key(asked or "label") == "label":
+            raise ShakenError(
+                f"{self.name} holds a gate's decisions, so its column 'label' is the gate's own "
+                "answer. Put people's labels in another column, and name it with --label-column."
+            )
+        names = [asked] if asked else LABEL_COLUMNS
+        column = self.find(names)
+        if column is None and (asked or required):
+            raise ShakenError(
+                f"{self.name} has no column named {names[0]!r}; it has {listed(self.header)}. "
+                "Name the one with the labels with --label-column."
+            )
+        return column
+
 
 @contextmanager
 def open_table(path: Path, keys: Sequence[str] = IMAGE_COLUMNS) -> Iterator[DelimitedText]:
