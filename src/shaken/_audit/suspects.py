@@ -15,6 +15,7 @@ from shaken._audit.page.suspects import Suspect, suspects_page
 from shaken._audit.records import COLUMNS, LIKELY, BegunSuspects, Confusion, SuspectsSummary
 from shaken._data.images import Rows, name_unreadable, sample_rows
 from shaken._data.open import describe_data
+from shaken._data.sketches import read_sketches
 from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Cell
 from shaken._errors import ShakenError, warn
@@ -118,13 +119,22 @@ def suspects(
         views = _choose_views(runner, inputs, seed)
         doubts, hashes, unreadable = _doubts(runner, inputs, list(views.values()), seed)
         warn_of_a_misfit(exact, inputs, doubts.suggested)
-        trained_on = inputs.was_trained_on(hashes)
+        seen = _seen_in_training(inputs, hashes, progress)
         name = describe_data(data)
-        found = _ranked(runner, inputs, name, doubts, list(views), unreadable, trained_on)
+        found = _ranked(runner, inputs, name, doubts, list(views), unreadable, seen)
         add(found)
     if report is not None:
         write_report(Path(report), found.to_html())
     return found
+
+
+def _seen_in_training(inputs: Inputs, hashes: Array, progress: bool) -> int:
+    known = inputs.loaded.trained_on
+    if known.includes_whole(hashes):
+        return len(hashes)
+    if not len(known.hashes):
+        return 0
+    return int(known.seen(read_sketches(inputs.images, progress), None).sum())
 
 
 def _observer(inputs: Inputs, rows: Rows, cells: Sequence[Cell], features: bool) -> Observe:
@@ -186,7 +196,7 @@ def _ranked(
     doubts: Doubts,
     views: list[str],
     unreadable: dict[int, str],
-    trained_on: bool,
+    seen: int,
 ) -> Suspects:
     images, names, targets = inputs.images, inputs.classes.ids, inputs.targets
     assert targets is not None
@@ -198,12 +208,13 @@ def _ranked(
         chance = None if suggested is None else chances[row]
         rows.append(Suspect(images.ids[row], names[targets[row]], suggested, chance))
     pairs = Counter((r.label, r.suggested or "") for r in rows if (r.suspicion or 0) >= LIKELY)
-    whether = "This one was trained on these very images, so" if trained_on else "If these were,"
-    caution = (
-        "A model remembers the labels that it was trained on, wrong ones too. "
-        f"{whether} use a model that was trained on others."
-    )
-    warn(caution)
+    cautions = []
+    if seen:
+        cautions.append(
+            f"The model was trained on {seen:,} of these images, and remembers their labels, wrong "
+            "ones too. Use a model that was trained on others."
+        )
+        warn(cautions[0])
     summary = SuspectsSummary(
         model=inputs.probed.name,
         data=data,
@@ -212,7 +223,7 @@ def _ranked(
         views=views,
         confusions=[Confusion(*pair, count) for pair, count in pairs.most_common(_CONFUSIONS)],
         unreadable=name_unreadable(images, unreadable),
-        warnings=[caution],
+        warnings=cautions,
         preprocessing=inputs.probed.preprocess.to_record(),
     )
     return Suspects(rows, summary, runner.thumbnails(images, order[:_SHOWN]))

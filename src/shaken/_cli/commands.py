@@ -85,6 +85,10 @@ def train(
     keep_checkpoints: Annotated[
         bool, option("Keep each epoch in DIR/epoch-N.", None, None, "--keep-checkpoints")
     ] = False,
+    hold_out: Annotated[
+        float | None, option("Keep this share aside for calibrate, in whole groups.", "SHARE")
+    ] = None,
+    group: o.Group = None,
     device: o.Device = None,
     progress: o.Progress = True,
 ) -> None:

@@ -11,11 +11,24 @@ import numpy as np
 from shaken._data.arrays import to_numpy
 from shaken._data.images import Images, Rows
 from shaken._data.lists import TABLE_SUFFIXES
+from shaken._data.related import find_related
+from shaken._data.sketches import Sketches
 from shaken._data.table import read_column
 from shaken._errors import ShakenError, explained, listed
 
 
-def read_groups(group: object, images: Images, tables: Sequence[Any]) -> Rows:
+def scenes_and_groups(
+    group: object, images: Images, sketches: Sketches, tables: Sequence[Any]
+) -> tuple[Rows | None, Rows]:
+    """The scenes that are found, unless `group` is "none"; and the groups, which are those that it
+    names, or else the scenes."""
+    if isinstance(group, str) and group == "none":
+        return None, np.unique(sketches.hashes, return_inverse=True)[1]
+    scenes = find_related(images, sketches)
+    return scenes, scenes if group is None else _read_groups(group, images, tables)
+
+
+def _read_groups(group: object, images: Images, tables: Sequence[Any]) -> Rows:
     """A number for each image, the same within a group.
 
     `group` is "folder", "regex:PATTERN", a table with a `group` column, the name of a column in
@@ -55,6 +68,6 @@ def _column(group: str, tables: Sequence[Any]) -> dict[str, str]:
     if table is None:
         raise ShakenError(
             f"There is no label table with a column {group!r}. --group takes such a column, "
-            "a table with the columns image and group, folder, or regex:PATTERN."
+            "a table with the columns image and group, folder, regex:PATTERN or none."
         )
     return read_column(Path(table), [group])[0]

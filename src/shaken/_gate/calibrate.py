@@ -6,12 +6,11 @@ import numpy as np
 from msgspec.structs import asdict
 
 from shaken._data.classes import require_joinable
-from shaken._data.groups import read_groups
 from shaken._data.images import Images
 from shaken._data.open import describe_data
 from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Engine
-from shaken._errors import Numbers, ShakenError
+from shaken._errors import Numbers
 from shaken._gate.certificate.certify import CalibrationSet, Certificate
 from shaken._gate.certificate.promise import Misses, Promise, parse_misses
 from shaken._gate.fitting.fit import fit_policy, select_unfitted, with_screen
@@ -35,10 +34,10 @@ from shaken._gate.passes.observe import (
     observe,
 )
 from shaken._gate.passes.reducers import FollowPolicy, Sources
-from shaken._gate.passes.selection_bias import warn_of_a_queue
+from shaken._gate.passes.sample import choose_sample, open_data
 from shaken._gate.recording import Calibrated, stored_gate
 from shaken._gate.records import BegunGate, GateIdentity, GateSearch
-from shaken._models.classifier import ModelOptions
+from shaken._models.classifier import Classifier, ModelOptions
 from shaken._noise.keys import GATE_SAMPLER
 from shaken._noise.settings import Noises
 from shaken._run.inputs import open_inputs
@@ -99,7 +98,8 @@ def calibrate(
             "entropy", "probability" or "margin" gets all its draws.
         mirror: If false, no view is mirrored, as suits signs and text.
         group: What makes images related: "folder", "regex:PATTERN", a column of the label table,
-            a table with a `group` column, or one value an image.
+            a table with a `group` column, or one value an image. By default copies and bursts are
+            found, and "none" turns that off.
         fit_share: The share of images that fit the score. By default 0.4, up to 4,000 images;
             with fewer than 1,200 images no score is fitted, and nearly all of them certify.
         dtype: "auto" means fp32 here, since a gate may run on other machines.
@@ -111,21 +111,23 @@ def calibrate(
         batch_size, device, "fp32" if dtype == "auto" else dtype, ray, strict, progress
     )
     sampler = sampler_for(out, BegunGate, GATE_SAMPLER)
-    sample = DataOptions(labels, split, limit, seed, label_column, needs_labels=True)
-    images = sample.open(data)
-    if images.labels is None:
-        raise ShakenError(
-            "Calibration needs labels. Use one folder a class, or pass --labels FILE."
-        )
-    groups = None if group is None else read_groups(group, images, [labels, data])
-    inputs = open_inputs(model, images, model_options, sampler, progress)
+    data_options = DataOptions(
+        labels, split, limit, seed, label_column, needs_labels=True, keeps_unlabelled=True
+    )
+    images = open_data(data, data_options)
+    classifier = Classifier(model, **model_options)
+    sample = choose_sample(data, images, data_options, group, classifier.loaded, progress)
+    images = sample.images
+    inputs = open_inputs(classifier, images, {}, sampler, progress, allows_gaps=True)
     promise = promise.with_misses(misses, inputs.classes)
     if sets is not None:
         require_joinable(inputs.classes.ids)
     exact = start_engine(inputs.probed, seed, run)
     engine, _ = choose_precision(exact, images, [], run.dtype)
     foreign_images = None if foreign is None else open_foreign(foreign, seed)
-    identity = _identity(inputs.identity(seed, groups), engine, promise, search, foreign_images)
+    identity = _identity(
+        inputs.identity(seed, sample.groups), engine, promise, search, foreign_images
+    )
 
     with (
         output_folder(out, BegunGate, identity) as folder,
@@ -133,8 +135,7 @@ def calibrate(
     ):
         ladders = {} if folder.earlier is None else folder.earlier.record.ladders
         folder.begin(BegunGate(identity=identity, record=GateSearch(ladders=ladders)))
-        labelled = read_labelled(runner, exact, inputs, groups)
-        warn_of_a_queue(runner, data, sample, len(images), labelled.confidence)
+        labelled = read_labelled(runner, exact, inputs, sample)
         examples = None
         if foreign_images is not None:
             examples = read_foreign(runner, foreign_images, labelled.hashes)
@@ -179,8 +180,11 @@ def _fit_and_certify(
     else:
         chose_views = np.arange(len(held_out)) < len(parts.fitting)
         fitting, certifying = held_out[chose_views], held_out[~chose_views]
-    sample = CalibrationSet.of(policy(certifying.evidence), certifying.labels, parts.repeated)
-    forecast = CalibrationSet.of(policy(fitting.evidence), fitting.labels) if fits else None
+    targets = labelled.targets[parts.certifying]
+    sample = CalibrationSet.of(policy(certifying.evidence), targets, parts.repeated)
+    forecast = None
+    if fits:
+        forecast = CalibrationSet.of(policy(fitting.evidence), labelled.targets[parts.fitting])
     certificate = Certificate.tested(promise, sample, forecast, policy.key)
     foreign_scores = None if foreign is None else score_foreign(runner, foreign, reducer)
     return Calibrated(

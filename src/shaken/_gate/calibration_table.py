@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.special import expit
 
+from shaken._data.classes import NO_LABEL
 from shaken._gate.certificate.certify import CalibrationSet, accepted_at
 from shaken._gate.drift import sign_names
 from shaken._gate.fitting.fit import Selection
@@ -16,7 +17,7 @@ from shaken._gate.policy.evidence import LabelledEvidence
 from shaken._gate.policy.predictions import past_the_screen
 from shaken._gate.summary import log_p_of_label
 from shaken._stats import Array
-from shaken._store.parquet import class_numbers, label_column, named_column
+from shaken._store.parquet import class_numbers, named_column
 
 LOG_P_OF_LABEL = "log_p_of_label"
 FOREIGN = "foreign"
@@ -27,6 +28,7 @@ _MISTAKES_SHOWN = 24
 def calibration_table(
     ids: Sequence[str],
     hashes: Array,
+    labels: Sequence[str | None],
     parts: Parts,
     selection: Selection,
     used: Sequence[LabelledEvidence],
@@ -47,8 +49,9 @@ def calibration_table(
     answers = np.concatenate([each.answers for each in predicted])
     foreign = np.concatenate([each.foreign for each in predicted])
     signs = np.vstack([each.signs for each in predicted]).T
-    labels = np.concatenate([each.labels for each in used])
+    given = pa.array(labels, pa.string()).take(parts.used)
     of_label = np.concatenate(list(map(partial(log_p_of_label, policy), used, predicted)))
+    of_label[np.asarray(given.is_null())] = -np.inf
     tests = np.where(parts.repeated, "repeat", "certifying")
     part = np.append(np.full(len(parts.fitting), "fitting"), tests)
     return pa.table(
@@ -56,7 +59,7 @@ def calibration_table(
             "image": pa.array(ids, pa.string()),
             "hash": hashes,
             "part": column(part).fill_null("unused"),
-            "label": column(label_column(labels, names)),
+            "label": column(given),
             "prediction": column(named_column(answers, names)),
             "log_odds": column(log_odds),
             "p_correct": column(expit(log_odds)),
@@ -77,12 +80,13 @@ def table_parts(table: pa.Table) -> tuple[pa.Table, pa.Table]:
 
 def surest_mistakes(sample: CalibrationSet, among: Array) -> Array:
     """The rows whose pictures a gate keeps for its report."""
-    wrong = np.flatnonzero(sample.wrong & among)
+    wrong = np.flatnonzero(sample.wrong & among & (sample.labels != NO_LABEL))
     return wrong[np.argsort(-sample.log_odds[wrong], kind="stable")[:_MISTAKES_SHOWN]]
 
 
 def calibration_set(rows: pa.Table, names: Sequence[str]) -> CalibrationSet:
-    labels = class_numbers(rows["label"], names)
+    skipped = np.asarray(rows["label"].is_null())
+    labels = np.where(skipped, NO_LABEL, class_numbers(rows["label"], names))
     wrong = class_numbers(rows["prediction"], names) != labels
     log_odds = past_the_screen(np.asarray(rows["log_odds"]), np.asarray(rows[FOREIGN], bool))
     return CalibrationSet(log_odds, wrong, labels, np.asarray(rows["part"]) == "repeat")

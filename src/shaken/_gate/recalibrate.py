@@ -48,7 +48,9 @@ def recalibrate(
         promise.with_misses(parse_misses(max_miss), classes)
     )
 
-    summary = replace(record.summary, **asdict(cut_figures(certificate, classes.ids)))
+    summary = replace(
+        record.summary, **asdict(cut_figures(certificate, classes.ids, record.summary.scenes))
+    )
     if sets is not None:
         summary = replace(summary, sets=_sets(sets, stored, certificate))
     if summary.foreign is not None:

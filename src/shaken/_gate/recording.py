@@ -1,11 +1,13 @@
 """A finished calibration -> the gate's folder."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from msgspec.structs import asdict, replace
 
+from shaken._data.classes import NO_LABEL
 from shaken._engine.engine import Engine
 from shaken._errors import warn
 from shaken._gate.calibration_table import calibration_table, surest_mistakes
@@ -19,7 +21,6 @@ from shaken._gate.page.findings import gate_cautions
 from shaken._gate.passes.labelled_images import LabelledImages
 from shaken._gate.passes.reducers import FollowPolicy
 from shaken._gate.policy.evidence import LabelledEvidence
-from shaken._gate.policy.policy import Policy
 from shaken._gate.records import (
     GateIdentity,
     GateManifest,
@@ -90,6 +91,7 @@ def stored_gate(
     table = calibration_table(
         images.ids,
         found.labelled.hashes,
+        _label_names(found.labelled, inputs.classes.ids),
         found.parts,
         found.selection,
         (found.fitting, found.certifying),
@@ -110,7 +112,8 @@ def _summary(
 ) -> GateSummary:
     policy, parts, labelled = found.selection.policy, found.parts, found.labelled
     fresh = found.certifying[~parts.repeated]
-    at_the_cut = cut_figures(found.certificate, inputs.classes.ids)
+    scenes = None if labelled.groups is None else len(np.unique(labelled.groups))
+    at_the_cut = cut_figures(found.certificate, inputs.classes.ids, scenes)
     best = None if search.best else best_answer(policy, fresh, found.certificate.promise)
     return GateSummary(
         **asdict(gate_figures(at_the_cut, found.selection, len(parts.fitting), fresh, best)),
@@ -129,10 +132,27 @@ def _summary(
         views=[setting.noise.name for setting in found.reducer.settings]
         if search.chooses_views
         else [],
-        sets=None if search.sets is None else _sets(search.sets, policy, found.certifying, parts),
+        sets=None if search.sets is None else _sets(search.sets, found),
         screened_layers=None if policy.screen is None else list(policy.screen.layers),
         turned_away=_turned_away(fresh),
+        scenes=scenes,
+        seen_in_training=labelled.seen_in_training,
+        skipped=int(np.sum(labelled.targets == NO_LABEL)),
+        unknown_classes=inputs.unknown_classes,
     )
+
+
+def _label_names(labelled: LabelledImages, classes: Sequence[str]) -> list[str | None]:
+    """As the model spells them, or as the data does where the model has no such class."""
+    own = labelled.images.labels
+    assert own is not None
+    names: list[str | None] = []
+    for target, code in zip(labelled.targets.tolist(), own.codes.tolist(), strict=True):
+        if target == NO_LABEL:
+            names.append(None)
+        else:
+            names.append(own.names[code] if target == NO_CLASS else classes[target])
+    return names
 
 
 def _turned_away(fresh: LabelledEvidence) -> float | None:
@@ -142,10 +162,12 @@ def _turned_away(fresh: LabelledEvidence) -> float | None:
     return float(own.sum() / max(len(own), 1))
 
 
-def _sets(level: float, policy: Policy, tested: LabelledEvidence, parts: Parts) -> Sets:
+def _sets(level: float, found: Calibrated) -> Sets:
+    policy, tested, parts = found.selection.policy, found.certifying, found.parts
     predictions, shortlists = policy(tested.evidence), tested.evidence.shortlists
     assert shortlists is not None
     of_label = log_p_of_label(policy, tested, predictions)
+    of_label[found.certificate.sample.labels == NO_LABEL] = -np.inf
     sets = fit_sets(level, of_label, parts.repeated, policy.shortlist == tested.classes)
     log_p = policy.posterior(tested.evidence, predictions).log_p
     members = sets.members(shortlists.classes, log_p, predictions.answers)

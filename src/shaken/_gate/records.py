@@ -49,6 +49,10 @@ class GateSummary(GateFigures, frozen=True, kw_only=True):
     screened_layers: list[str] | None = None  # None where it has no screen
     turned_away: float | None = None  # by the screen, of the certifying images that have a class
     foreign: ForeignExamples | None = None
+    scenes: int | None = None  # the groups of related shots, if there are any
+    seen_in_training: int = 0  # images that were left out
+    skipped: int = 0  # images without a label, which count as errors
+    unknown_classes: dict[str, int] = {}  # that the model lacks, with their numbers of images
 
 
 class GateSetting(NoiseLevel, frozen=True, kw_only=True):

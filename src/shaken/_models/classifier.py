@@ -10,6 +10,7 @@ from torch import nn
 
 from shaken._data.class_map import ClassMap, read_class_map
 from shaken._data.classes import Names, parse_class_names
+from shaken._data.training_images import TrainingImages
 from shaken._errors import Numbers, ShakenError, parse_numbers, require_choice
 from shaken._models.checkpoints import read_checkpoint
 from shaken._models.copying import private_copy
@@ -18,7 +19,7 @@ from shaken._models.outputs import OUTPUTS
 from shaken._models.preprocess import INTERPOLATIONS, Preprocess, Size
 from shaken._models.randomness import seeded_torch
 from shaken._models.sources.from_factory import call_factory
-from shaken._models.sources.from_folder import load_folder, with_folder
+from shaken._models.sources.from_folder import load_folder, training_images_of, with_folder
 from shaken._models.sources.from_hf import load_hf
 from shaken._models.sources.from_predictor import load_onnx, load_predictor
 from shaken._models.sources.from_timm import load_timm
@@ -231,15 +232,17 @@ def _with_weights(loaded: Loaded, weights: Weights, borrowed: bool) -> Loaded:
     source = weights if isinstance(weights, Mapping) else Path(weights)
     if isinstance(source, Path) and source.is_dir():
         return with_folder(loaded, source)
+    trained_on = TrainingImages()
     if isinstance(source, Path) and source.name == WEIGHTS and source.with_name(MANIFEST).exists():
         checked_file(source.parent, read_manifest(source.parent, ModelManifest), WEIGHTS)
+        trained_on = training_images_of(source.parent)
     checkpoint = read_checkpoint(source)
     classes = None if load_weights(loaded.module, checkpoint) else loaded.classes
     names, head = checkpoint.class_names, find_head(loaded.module, [])
     if names and head is not None:
         outputs = len(next(loaded.module.get_submodule(head).parameters()))
         classes = recognise(names) if len(names) == max(outputs, 2) else classes
-    return replace(loaded, classes=classes, trained_on=None)
+    return replace(loaded, classes=classes, trained_on=trained_on)
 
 
 def _resized(steps: Preprocess, size: Size | None, resize: str | None) -> Preprocess:

@@ -1,11 +1,11 @@
 """A job's model and images, opened and fitted to each other."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from msgspec.structs import asdict
 
-from shaken._data.classes import Classes, match_labels
+from shaken._data.classes import Classes, match_labels, match_sample
 from shaken._data.images import Images, Rows
 from shaken._errors import ShakenError, warn
 from shaken._models.classifier import Classifier, ModelOptions
@@ -14,7 +14,6 @@ from shaken._models.probe import Probed, probe, readable_sample
 from shaken._models.sources.loaded import Loaded
 from shaken._models.trials import behaviour_of, choose_trials
 from shaken._progress import say
-from shaken._stats import Array
 from shaken._stats.votes import NO_CLASS
 from shaken._store.identity import ModelIdentity, RunIdentity
 from shaken._store.tables import NONE
@@ -27,6 +26,7 @@ class Inputs:
     probed: Probed
     classes: Classes
     targets: Rows | None  # each image's label, as an output of the model
+    unknown_classes: dict[str, int] = field(default_factory=dict)  # with their numbers of images
 
     def take(self, rows: Rows) -> "Inputs":
         targets = None if self.targets is None else self.targets[rows]
@@ -50,21 +50,25 @@ class Inputs:
             sampler=self.probed.sampler,
         )
 
-    def was_trained_on(self, hashes: Array) -> bool:
-        """Known only of a model that `train` made."""
-        known = self.loaded.trained_on
-        return known is not None and bool(int(known, 16) % 2**64 == hashes.view("u8").sum())
-
 
 def open_inputs(
-    model: object, images: Images, options: ModelOptions, sampler: int, progress: bool
+    model: object,
+    images: Images,
+    options: ModelOptions,
+    sampler: int,
+    progress: bool,
+    allows_gaps: bool = False,
 ) -> Inputs:
+    """With `allows_gaps`, some images may lack a label or be of a class that the model lacks."""
     loaded = Classifier(model, **options).loaded
     probed = probe_on(loaded, images, sampler, progress)
     reading = probed.reading
     if images.labels is None:
         return Inputs(images, loaded, probed, reading.names, None)
     named = reading.classes or by_wordnet_ids(images.labels.names, reading.count)
+    if allows_gaps:
+        targets, classes, unknown = match_sample(images.labels, named, reading.count)
+        return Inputs(images, loaded, probed, classes, targets, unknown)
     targets, classes = match_labels(images.labels, named, reading.count)
     return Inputs(images, loaded, probed, classes, targets)
 

@@ -9,6 +9,7 @@ from shaken._store.manifest import Manifest
 from shaken._store.run_records import FastPath
 
 WEIGHTS = "weights.safetensors"
+TRAINING_IMAGES = "training-images.safetensors"
 CHECKPOINT = "checkpoint.safetensors"  # while training is unfinished
 
 
@@ -59,6 +60,9 @@ class Training(Struct, frozen=True):
     losses: list[float]
     test_accuracy: float | None = None
     fast_paths: list[FastPath] = []
+    held_out: int = 0  # images
+    held_out_accuracy: float | None = None
+    held_out_split: str | None = None
 
 
 class BegunModel(Manifest[TrainingIdentity], frozen=True, kw_only=True, tag="model"):

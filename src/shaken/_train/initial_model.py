@@ -74,9 +74,10 @@ def with_new_head(
         raise ShakenError("The model doesn't return its last layer's logits. Make it return them.")
     function = backbone.function
     architecture = None if function else backbone.architecture
-    return Loaded(module, steps, None, "logits", architecture, function), (
-        head if twin is None else TwoHeads([twin, head])
+    loaded = Loaded(
+        module, steps, None, "logits", architecture, function, trained_on=backbone.trained_on
     )
+    return loaded, head if twin is None else TwoHeads([twin, head])
 
 
 class TwoHeads(nn.ModuleList):

@@ -22,7 +22,14 @@ from shaken._models.weights import fingerprint, state_bytes
 from shaken._progress import progress_bar, say
 from shaken._store.behaviour import Behaviour
 from shaken._store.manifest import write_result
-from shaken._store.model import CHECKPOINT, WEIGHTS, ModelManifest, Training, TrainingIdentity
+from shaken._store.model import (
+    CHECKPOINT,
+    TRAINING_IMAGES,
+    WEIGHTS,
+    ModelManifest,
+    Training,
+    TrainingIdentity,
+)
 from shaken._train.initial_model import fresh_model, with_new_head
 from shaken._train.inputs import HeadFeatures, TrainingInputs, in_blocks
 from shaken._train.loop import Trainer
@@ -67,6 +74,7 @@ class Learner:
                     arch, pictures, len(self.classes), model_options
                 )
         behaviour = UNSET if self._ours else self._behaviour(pictures[0])
+        self.trained_on = self.loaded.trained_on
         self._module = self.loaded.module.to(device)
         self.head_features = HeadFeatures(self._module, self._head, self.loaded.preprocess)
         recipe = CCT_RECIPE if self._ours and arch != "linear" else Recipe()
@@ -156,7 +164,11 @@ class Learner:
             outputs=self.loaded.outputs,
             training=training,
         )
-        write_result(folder, manifest, {WEIGHTS: state_bytes(self._module.state_dict())})
+        files = {
+            WEIGHTS: state_bytes(self._module.state_dict()),
+            TRAINING_IMAGES: self.trained_on.to_bytes(),
+        }
+        write_result(folder, manifest, files)
 
 
 def _targets(images: Images, order: Names | None) -> tuple[Rows, Classes]:

@@ -5,12 +5,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Unpack
 
+import numpy as np
 from msgspec.structs import replace
 
-from shaken._data.images import SPLITS, Images
+from shaken._data.groups import scenes_and_groups
+from shaken._data.images import SPLITS, Images, Split
 from shaken._data.open import describe_data
+from shaken._data.sketches import read_sketches
 from shaken._engine.hardware import choose_device
-from shaken._errors import ShakenError, require_count
+from shaken._errors import ShakenError, require_count, require_share
 from shaken._models.classifier import Classifier, ModelOptions
 from shaken._page.page import Page, Step
 from shaken._progress import say
@@ -18,6 +21,7 @@ from shaken._run.options import DataOptions
 from shaken._store.files import Json, Location, as_dict
 from shaken._store.manifest import claim, earlier_work, read_manifest, write_manifest
 from shaken._store.model import CHECKPOINT, BegunModel, ModelManifest
+from shaken._train.hold_out import held_out_mask
 from shaken._train.inputs import compact_pixels, stored_inputs
 from shaken._train.learner import Learner, TrainingOptions, is_ours
 
@@ -36,9 +40,13 @@ class Trained(Classifier):
 
     def _page(self) -> Page:
         """What the command prints."""
-        tested = read_manifest(self.folder, ModelManifest).training.test_accuracy is not None
+        training = read_manifest(self.folder, ModelManifest).training
+        tested = training.test_accuracy is not None
         command = f"shaken audit MODEL {'DATA' if tested else 'OTHER_IMAGES'} --out run"
         step = Step("see how stable it is, on images that it was not trained on", command)
+        if training.held_out:
+            command = "shaken calibrate MODEL DATA --max-error 0.02 --out gate"
+            step = Step("make a gate from the images that were held out", command)
         return Page(f"Trained {self.folder}", self._described(), [], steps=[step])
 
     def __repr__(self) -> str:
@@ -51,6 +59,11 @@ class Trained(Classifier):
             f"{len(manifest.classes)} classes, {len(training.losses)} epochs on "
             f"{training.images:,} images, loss {training.losses[-1]:.4f}"
         )
+        if training.held_out_accuracy is not None:
+            text += (
+                f", accuracy {training.held_out_accuracy:.1%} on {training.held_out:,} held-out "
+                "images"
+            )
         if training.test_accuracy is None:
             return text
         return f"{text}, test accuracy {training.test_accuracy:.1%}"
@@ -67,6 +80,8 @@ def train(
     batch_size: int | None = None,
     mirror: bool | None = None,
     keep_checkpoints: bool = False,
+    hold_out: float | None = None,
+    group: object = None,
     labels: Location | None = None,
     label_column: str | None = None,
     split: str | None = None,
@@ -82,14 +97,29 @@ def train(
     `head_only` freezes the backbone, computes its features once and fits a new head.
     `keep_checkpoints` leaves the model of each epoch in `out/epoch-N`. An interrupted run goes on
     from its last whole epoch.
+
+    `hold_out` keeps this share of the images aside, in whole groups of related shots, and
+    `calibrate` then finds them in the same data. `group` is as for `calibrate`.
     """
     options = TrainingOptions(epochs, head_only, learning_rate, batch_size, mirror, seed)
     folder = Path(out)
     _check(arch, options)
+    require_share("--hold-out", hold_out)
+    if group is not None and hold_out is None:
+        raise ShakenError("--group says which images --hold-out keeps together. Give both.")
     earlier_work(folder, BegunModel)
     sample = DataOptions(labels, split, limit, seed, label_column)
     images = sample.open(data, preferred_split="train")
+    sketches = read_sketches(images, progress)
+    scenes, groups, aside = None, np.arange(len(images)), np.zeros(len(images), bool)
+    if hold_out is not None and images.labels is not None:
+        scenes, groups = scenes_and_groups(group, images, sketches, [labels, data])
+        aside = held_out_mask(groups, images.labels.codes, hold_out, seed)
+    whole, images = images, images.take(np.flatnonzero(~aside))
     learner = Learner(arch, images, options, model_options, choose_device(device))
+    held = np.flatnonzero(aside)
+    held = held[~learner.trained_on.seen(sketches[held], None if scenes is None else scenes[held])]
+    learner.trained_on = learner.trained_on.extended(sketches[~aside], sketches[held], groups[held])
     start = learner.loaded
     say(str(learner.identity.preprocessing), progress)
 
@@ -110,6 +140,15 @@ def train(
             )
             if split is None and _has_test_split(images):
                 training = replace(training, test_accuracy=learner.accuracy(sample.open(data)))
+            if len(held):
+                training = replace(
+                    training,
+                    held_out=len(held),
+                    held_out_accuracy=learner.accuracy(whole.take(held)),
+                    held_out_split=Split(split, "train").choose(whole.splits)
+                    if len(whole.splits) > 1
+                    else None,
+                )
             learner.save(folder, training)
             (folder / CHECKPOINT).unlink()
     return Trained(start if start.architecture is None else folder, folder, weights=folder)

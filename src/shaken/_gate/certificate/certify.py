@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import expit
 
+from shaken._data.classes import NO_LABEL
 from shaken._gate.certificate.promise import Promise
 from shaken._gate.policy.predictions import Predictions
 from shaken._stats import Array
@@ -15,6 +16,7 @@ ACCEPT_ALL = -1e30  # images that must be reviewed score −inf, which is lower 
 
 _CUTS = 200
 _LEVEL_AT_BEST_START = 0.8
+_LEVEL_FOR_A_SAFE_START = 0.2  # of the whole level
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class CalibrationSet:
 
     log_odds: Array  # that the answer is right
     wrong: Array  # 0 or 1, or the chance of it
-    labels: Array
+    labels: Array  # `NO_LABEL` for a skipped image, which is taken to be wrong and of any class
     repeated: Array | None = None  # a mask of copies, and of groups' other shots
 
     @classmethod
@@ -58,8 +60,10 @@ class CalibrationSet:
 
         worst = binomial_p(errors(self.wrong), accepted * scale, promise.max_error)
         for label, rate in promise.max_miss.items():
-            own = self.labels == label
-            missed = binomial_p(errors(self.wrong * own), np.asarray(own.sum() * scale), rate)
+            own, skipped = self.labels == label, errors(self.labels == NO_LABEL)
+            missed = binomial_p(
+                errors(self.wrong * own) + skipped, own.sum() * scale + skipped, rate
+            )
             worst = np.maximum(worst, missed)
         return worst
 
@@ -113,14 +117,17 @@ def certify(
 def _by_rank(fresh: CalibrationSet, promise: Promise) -> float | None:
     """Test every gap between the scores, from strict to lenient, until one fails.
 
-    It starts where enough images are accepted to pass with a quarter of the allowed errors.
+    It starts where enough images are accepted to pass easily with a quarter of the allowed errors,
+    since a first test on fewer often fails by bad luck, and that ends the search.
     """
     readings, level = fresh.readings(), 1 - promise.confidence
     cuts = candidate_cuts(fresh.log_odds, len(fresh.log_odds))
     ascending = np.sort(readings[0].log_odds)
     accepted = len(ascending) - np.searchsorted(ascending, cuts)
     allowed = np.floor(accepted * promise.max_error / 4)
-    enough = binomial_p(allowed, accepted, promise.max_error) <= level
+    enough = binomial_p(allowed, accepted, promise.max_error) <= _LEVEL_FOR_A_SAFE_START * level
+    if not enough.any():
+        enough = binomial_p(allowed, accepted, promise.max_error) <= level
     cuts = cuts[np.argmax(enough) if enough.any() else -1 :]
     p_values = np.max([reading.p_values(cuts, promise) for reading in readings], 0)
     passed = np.logical_and.accumulate(p_values <= level)

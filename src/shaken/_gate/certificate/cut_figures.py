@@ -77,7 +77,8 @@ class CutFigures(Struct, frozen=True, kw_only=True):
     repeats: Repeats | None = None
 
 
-def cut_figures(certificate: Certificate, names: Sequence[str]) -> CutFigures:
+def cut_figures(certificate: Certificate, names: Sequence[str], scenes: int | None) -> CutFigures:
+    """With the number of `scenes` in the whole sample, `labels_needed` counts scenes too."""
     fitted, tested = certificate.fitting, certificate.sample
     cut, promise = certificate.cut, certificate.promise
     readings = tested.readings()
@@ -101,7 +102,7 @@ def cut_figures(certificate: Certificate, names: Sequence[str]) -> CutFigures:
         error=float(distinct.wrong[accepted].mean()) if accepted.any() else None,
         least_p_correct=None if cut is None else float(expit(cut)),
         lowest_certifiable_error=lowest_error(fitted, tested, promise) if cut is None else None,
-        labels_needed=_labels_needed(fitted, distinct, promise) if cut is None else None,
+        labels_needed=_labels_needed(fitted, distinct, promise, scenes) if cut is None else None,
         classes=_class_misses(distinct, accepted, promise, names),
         limits=[
             Limit(limit, coverage(tested, replace(promise, max_error=limit)))
@@ -112,13 +113,13 @@ def cut_figures(certificate: Certificate, names: Sequence[str]) -> CutFigures:
 
 
 def _labels_needed(
-    fitted: CalibrationSet | None, tested: CalibrationSet, promise: Promise
+    fitted: CalibrationSet | None, tested: CalibrationSet, promise: Promise, scenes: int | None
 ) -> int | None:
     both = tested if fitted is None else fitted.joined(tested)
     certifying = images_needed(both, promise, len(tested.labels))
     if certifying is None:
         return None
-    return int(float(f"{certifying * len(both.labels) / len(tested.labels):.2g}"))
+    return int(float(f"{certifying * (scenes or len(both.labels)) / len(tested.labels):.2g}"))
 
 
 def _class_misses(

@@ -55,11 +55,11 @@ def split(hashes: Array, groups: Array | None, search: Search, seed: int) -> Par
     units = np.arange(len(distinct)) if groups is None else groups[distinct]
     _, firsts, unit_of = np.unique(units, return_index=True, return_inverse=True)
     if len(firsts) < 4:
-        what = "distinct images" if groups is None else "groups"
-        raise ShakenError(f"The data has {len(firsts)} {what}. Calibration needs hundreds.")
-    # Shuffled again, since large groups tend to come first.
-    rank = np.empty(len(firsts), np.int64)
-    rank[np.argsort(firsts)] = generator.permutation(len(firsts))
+        what = "distinct images" if groups is None else "groups of related shots"
+        advice = "" if groups is None else " If the images are independent, pass --group none."
+        raise ShakenError(f"The data has {len(firsts)} {what}. Calibration needs hundreds.{advice}")
+    # Shuffled again, since large groups tend to come first. Finding one more group moves no other.
+    rank = np.argsort(np.argsort(generator.permutation(len(distinct))[firsts]))
     fits = len(firsts) >= FEWEST_TO_FIT if search.needs_a_fit is None else search.needs_a_fit
     fitting_units = _fitting_units(len(firsts), len(distinct), fits, search)
     # A repeat certifies as often as any image does, wherever the first of its kind went.

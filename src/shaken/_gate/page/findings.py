@@ -5,6 +5,8 @@ from shaken._gate.records import GateSummary
 from shaken._page.page import Step
 from shaken._page.words import number, percent, series
 
+_MOSTLY_SCENES = 0.98  # a stray copy or two deserve no sentence
+
 
 def findings(summary: GateSummary, classes: list[ClassMisses]) -> list[str]:
     return [
@@ -40,19 +42,49 @@ def decision(summary: GateSummary) -> list[str]:
             "like these.",
             f"Here {percent(summary.error)} of them were wrong, against "
             f"{percent(1 - summary.accuracy)} of all answers.",
+            *_about_the_sample(summary),
         ]
     aside = ", leaving the misses aside" if misses else ""
     lowest, needed = summary.lowest_certifiable_error, summary.labels_needed
+    unit = "independent scenes" if _has_bursts(summary) else "labelled images"
     return [
         f"Not certified: these images can't show that {promise}, so review everything.",
         f"The lowest error that they can certify is {percent(lowest)}{aside}."
         if lowest
         else "They can certify no error at all.",
-        f"About {needed:,} labelled images would do, if they behave like these."
+        *_about_the_sample(summary),
+        f"About {needed:,} {unit} would do, if they behave like these."
         if needed
         else "More labels like these would not help: even the surest answers are wrong too often, "
         "or a limited class has no images.",
     ]
+
+
+def _has_bursts(summary: GateSummary) -> bool:
+    return summary.scenes is not None and summary.scenes < _MOSTLY_SCENES * summary.images
+
+
+def _about_the_sample(summary: GateSummary) -> list[str]:
+    found = []
+    if summary.seen_in_training:
+        found.append(
+            f"{summary.seen_in_training:,} images were left out, because the model was trained on "
+            "them or on other shots of their scenes."
+        )
+    if _has_bursts(summary):
+        found.append(
+            f"The {summary.images:,} images show {summary.scenes:,} independent scenes, and "
+            "related shots count as one test."
+        )
+    if summary.skipped:
+        found.append(
+            f"{summary.skipped:,} images have no label. They count as errors, since they may be "
+            "the hard ones. Label them, or remove them if they were left out at random."
+        )
+    if summary.unknown_classes:
+        counts = [f"{name} ({count:,})" for name, count in summary.unknown_classes.items()]
+        found.append(f"Images of classes that the model lacks count as errors: {series(counts)}.")
+    return found
 
 
 def _about_score(summary: GateSummary) -> str:
@@ -120,7 +152,9 @@ def gate_cautions(summary: GateSummary) -> list[str]:
 
 def _about_repeats(summary: GateSummary) -> list[str]:
     repeats = summary.repeats
-    if repeats is None or abs(repeats.coverage_if_accidental - repeats.coverage_if_traffic) < 0.01:
+    if repeats is None or _has_bursts(summary):
+        return []
+    if abs(repeats.coverage_if_accidental - repeats.coverage_if_traffic) < 0.01:
         return []
     return [
         f"{repeats.images:,} certifying images are copies or related shots. If they are "

@@ -1,16 +1,20 @@
-"""The images that a calibration may use, with their labels and groups."""
+"""A calibration's images after one clean pass, with their labels and groups."""
 
 from dataclasses import dataclass
 
-from shaken._data.images import Images, Rows, name_unreadable
+import numpy as np
+
+from shaken._data.classes import NO_LABEL
+from shaken._data.images import Images, name_unreadable
 from shaken._engine.engine import Engine
-from shaken._errors import warn
+from shaken._gate.passes.label_checks import require_a_fair_sample, require_independent_labels
 from shaken._gate.passes.reducers import Observe
+from shaken._gate.passes.sample import Sample, trained_on_them
 from shaken._run.diagnosis import warn_of_a_misfit
 from shaken._run.inputs import Inputs
 from shaken._run.runner import Runner
 from shaken._stats import Array
-from shaken._stats.votes import INVALID
+from shaken._stats.votes import INVALID, NO_CLASS
 
 
 @dataclass(frozen=True)
@@ -18,12 +22,17 @@ class LabelledImages:
     """Those that the model has an answer for. `Parts` count among these."""
 
     images: Images
-    labels: Array
+    targets: Array  # an output of the model, `NO_CLASS`, or `NO_LABEL` if the image was skipped
     classes: int
     hashes: Array
     groups: Array | None
-    confidence: Array  # max softmax, as log-odds
+    seen_in_training: int  # so many others were left out
     unreadable: dict[str, str]  # the others, with the reasons
+
+    @property
+    def labels(self) -> Array:
+        """For a fit, to which no answer is right for a skipped image."""
+        return np.where(self.targets == NO_LABEL, NO_CLASS, self.targets)
 
     @property
     def units(self) -> Array:
@@ -31,26 +40,35 @@ class LabelledImages:
         return self.hashes if self.groups is None else self.groups
 
 
-def read_labelled(
-    runner: Runner, exact: Engine, inputs: Inputs, groups: Rows | None
-) -> LabelledImages:
-    """One clean pass over all images."""
+def read_labelled(runner: Runner, exact: Engine, inputs: Inputs, sample: Sample) -> LabelledImages:
     read = runner.run("Reading", inputs.images, Observe(), name="reading")
     read = read.without_invalid(read.found.answers == INVALID)
-    usable = inputs.take(read.rows)
-    warn_of_a_misfit(exact, usable, read.found.answers)
-    if inputs.was_trained_on(read.hashes):
-        warn(
-            "The model was trained on these very images, so the guarantee will not hold for "
-            "new ones. Calibrate on others."
-        )
+    if inputs.loaded.trained_on.includes_whole(read.hashes):
+        raise trained_on_them(len(read), len(read))
+    usable, answers, clean = inputs.take(read.rows), read.found.answers, read.found.clean
     assert usable.targets is not None
+    labelled = np.flatnonzero(usable.targets != NO_LABEL)
+    warn_of_a_misfit(exact, usable.take(labelled), answers[labelled])
+    require_independent_labels(
+        usable.targets[labelled], answers[labelled], clean["margin"][labelled]
+    )
+    groups = None if sample.groups is None else sample.groups[read.rows]
+    if sample.unlabelled is not None:
+        others = runner.run(
+            "Reading unlabelled images", sample.unlabelled, Observe(), name="others"
+        )
+        # Each scene counts once, through a random image of it.
+        shuffled = np.argsort(read.hashes)
+        units = read.hashes if groups is None else groups
+        firsts = shuffled[np.unique(units[shuffled], return_index=True)[1]]
+        if len(others):
+            require_a_fair_sample(clean["log_odds"][firsts], others.found.clean["log_odds"])
     return LabelledImages(
         usable.images,
         usable.targets,
         len(inputs.classes),
         read.hashes,
-        None if groups is None else groups[read.rows],
-        read.found.clean["log_odds"],
+        groups,
+        sample.seen_in_training,
         name_unreadable(inputs.images, read.unreadable),
     )

@@ -3,7 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from shaken._data.classes import Classes
+from shaken._data.training_images import TrainingImages
 from shaken._errors import ShakenError
 from shaken._models.architectures import build
 from shaken._models.checkpoints import read_checkpoint
@@ -15,6 +18,7 @@ from shaken._models.sources.loaded import Loaded
 from shaken._models.weights import load_weights
 from shaken._store.manifest import checked_file, read_manifest
 from shaken._store.model import (
+    TRAINING_IMAGES,
     WEIGHTS,
     HfArchitecture,
     ModelManifest,
@@ -49,5 +53,16 @@ def with_folder(loaded: Loaded, folder: Path) -> Loaded:
         preprocess=Preprocess.from_record(manifest.preprocess),
         classes=Classes(manifest.classes),
         outputs=manifest.outputs,
-        trained_on=manifest.identity.pixels or None,
+        trained_on=training_images_of(folder),
+        held_out_split=manifest.training.held_out_split,
     )
+
+
+def training_images_of(folder: Path) -> TrainingImages:
+    manifest = read_manifest(folder, ModelManifest)
+    if TRAINING_IMAGES in manifest.files:
+        return TrainingImages.from_bytes(
+            checked_file(folder, manifest, TRAINING_IMAGES).read_bytes()
+        )
+    checksums = [int(manifest.identity.pixels, 16) % 2**64] if manifest.identity.pixels else []
+    return TrainingImages(checksums=np.array(checksums, np.uint64))

@@ -8,6 +8,7 @@ from torch import nn
 
 from shaken._data.class_map import Members
 from shaken._data.classes import Classes
+from shaken._data.training_images import TrainingImages
 from shaken._models.preprocess import Preprocess
 from shaken._store.model import Architecture, Origin
 
@@ -25,7 +26,8 @@ class Loaded:
     )
     function: Callable[[Any], Any] | None = None  # preprocessing that only code can describe
     name: str = ""
-    trained_on: str | None = None  # the sum of the images' hashes, where `train` made it
+    trained_on: TrainingImages = field(default_factory=TrainingImages)  # known if `train` made it
+    held_out_split: str | None = None  # the split from which `train` kept images aside
     origin: Origin | None = None  # None where loading it again would run the user's code
     # Only a mean and std from the user may be undone on data that is already normalised.
     states_normalisation: bool = False

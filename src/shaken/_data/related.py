@@ -1,0 +1,144 @@
+"""Finds images that show one scene: copies in any order, and bursts in the order of their taking."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from shaken._data.images import Images, Rows, natural_order
+from shaken._data.sketches import Sketches
+from shaken._stats import Array
+
+_COPY_DISTANCE = 6.0  # in grey levels: the most that compressing and resizing change a sketch
+_COPY_GAP = 3.0  # how many times further off than a copy all other images must be
+_MOST_COPIES = 200
+_FALSE_ALARMS = 0.05  # the chance of finding bursts among independent images
+_FALSE_LINKS = 0.2  # their largest expected share, once there are bursts
+_REACH = 3  # so that a frame or two that are blurred don't cut a burst in two
+_DISTANT_PAIRS = 20_000
+_ROUNDS = 3
+_WHITENING_FLOOR = 0.3  # of the mean variance; weaker directions hold mostly noise
+
+
+def find_related(images: Images, sketches: Sketches) -> Rows:
+    """A number for each image, the same for those of one scene."""
+    count = len(images)
+    classes = np.zeros(count, np.int64) if images.labels is None else images.labels.codes
+    # Exact copies would pass for bursts, so only the first of each kind is compared.
+    _, firsts, kind = np.unique(sketches.hashes, return_index=True, return_inverse=True)
+    links = [np.stack([np.arange(count), firsts[kind]], 1)]
+    firsts = np.sort(firsts)
+    for rows in _by_class(firsts, classes):
+        links.append(rows[near_copies(sketches.signatures[rows])])
+    patterns = _patterns(sketches.values)
+    for order in _orders(firsts, images.ids, sketches.times):
+        links.append(_bursts(patterns, _by_class(order, classes)))
+    return linked(count, np.concatenate(links))
+
+
+def linked(count: int, pairs: Array) -> Rows:
+    graph = coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), (count, count))
+    return np.asarray(connected_components(graph, directed=False)[1], np.int64)
+
+
+def near_copies(signatures: Array, among: Array | None = None) -> Array:
+    """Pairs of rows, the second of `among` if that is given.
+
+    Being close is not enough, since all the pictures of a fixed camera are. A copy is also far
+    closer than the other images.
+    """
+    others = len(signatures) - 1 if among is None else len(among)
+    if others < 2:
+        return np.empty((0, 2), np.int64)
+    distances, nearest = nearest_images(signatures, among, min(others, _MOST_COPIES + 1))
+    is_gap = distances[:, 1:] > _COPY_GAP * distances[:, :-1]
+    is_gap &= distances[:, :-1] < _COPY_DISTANCE
+    before_a_gap = np.logical_or.accumulate(is_gap[:, ::-1], 1)[:, ::-1]
+    rows, places = np.nonzero(before_a_gap)
+    return np.stack([rows, nearest[rows, places]], 1)
+
+
+def nearest_images(signatures: Array, among: Array | None, count: int) -> tuple[Array, Array]:
+    """For each row the distances and places of the closest others, or of the closest `among`."""
+    from sklearn.neighbors import NearestNeighbors
+
+    search = NearestNeighbors(n_neighbors=count, algorithm="brute")
+    search.fit(signatures if among is None else among)
+    distances, places = search.kneighbors(None if among is None else signatures)
+    return distances, places
+
+
+def _by_class(order: Rows, classes: Rows) -> list[Rows]:
+    order = order[np.argsort(classes[order], kind="stable")]
+    return np.split(order, np.flatnonzero(np.diff(classes[order])) + 1)
+
+
+def _orders(rows: Rows, names: Sequence[str], times: Array) -> Iterator[Rows]:
+    """As stored, by name, by name with its last number first (FRAME_TRACK), and by capture time."""
+    parts = {row: natural_order(names[row]) for row in rows.tolist()}
+    by_name = sorted(parts, key=lambda row: parts[row])
+    backwards = sorted(parts, key=lambda row: parts[row][::-1])
+    by_time = sorted((row for row in by_name if times[row]), key=lambda row: times[row])
+    for order in dict.fromkeys(map(tuple, (parts, by_name, backwards, by_time))):
+        yield np.array(order, np.int64)
+
+
+def _patterns(sketches: Array) -> Array:
+    """Unit vectors, whitened so that what all the images share counts for little."""
+    values = np.log(sketches + np.float32(8))  # so that dark scenes differ as much as bright ones
+    values -= values.mean(0)
+    variances, directions = np.linalg.eigh(values.T @ values / len(values))
+    values = values @ (directions / np.sqrt(variances + _WHITENING_FLOOR * variances.mean() + 1e-6))
+    return np.asarray(values / (np.linalg.norm(values, axis=1, keepdims=True) + 1e-9))
+
+
+def _bursts(patterns: Array, runs: list[Rows]) -> Array:
+    """Links between neighbours in their class's order, where they are alike or lie between two
+    images that are.
+
+    A long burst makes distant pairs alike too, so those of one burst are dropped for a next round.
+    """
+    order = np.concatenate(runs)
+    run_of = np.repeat(np.arange(len(runs)), list(map(len, runs)))
+    ordered, distant = patterns[order], _distant_pairs(list(map(len, runs)))
+    usual = np.einsum("ij,ij->i", ordered[distant[:, 0]], ordered[distant[:, 1]])
+    likeness = np.full((_REACH, len(order)), -np.inf)
+    for steps in range(1, _REACH + 1):
+        alike = np.einsum("ij,ij->i", ordered[:-steps], ordered[steps:])
+        likeness[steps - 1, :-steps] = np.where(run_of[:-steps] == run_of[steps:], alike, -np.inf)
+    joins_the_next = np.zeros(len(order), bool)
+    for _ in range(_ROUNDS):
+        burst = np.cumsum(~joins_the_next) - ~joins_the_next
+        unrelated = usual[burst[distant[:, 0]] != burst[distant[:, 1]]]
+        bar = _unusually_alike(likeness[0][np.isfinite(likeness[0])], unrelated)
+        for gap, first in zip(*np.nonzero(likeness >= bar), strict=True):
+            joins_the_next[first : first + gap + 1] = True
+    firsts = np.flatnonzero(joins_the_next)
+    return np.stack([order[firsts], order[firsts + 1]], 1)
+
+
+def _unusually_alike(neighbours: Array, unrelated: Array) -> float:
+    """The least likeness that makes a link, by the Benjamini-Hochberg rule.
+
+    It is low where most neighbours are alike, and out of reach where their order means nothing.
+    """
+    ranked = np.sort(neighbours)[::-1]
+    as_alike = len(unrelated) - np.searchsorted(np.sort(unrelated), ranked)
+    p_values = (1 + as_alike) / (1 + len(unrelated))
+    false_shares = p_values * len(ranked) / np.arange(1, len(ranked) + 1)
+    if not (false_shares <= _FALSE_ALARMS).any():
+        return np.inf
+    return float(ranked[false_shares <= _FALSE_LINKS][-1])
+
+
+def _distant_pairs(lengths: list[int]) -> Array:
+    """Places in one class, one in each half. Each class weighs as it does among neighbours."""
+    generator, pairs, start = np.random.default_rng(0), [np.empty((0, 2), np.int64)], 0
+    for length in lengths:
+        if length > 2:
+            count = _DISTANT_PAIRS * length // sum(lengths) + 1
+            first, last = np.sort(generator.integers(0, length // 2, (2, count)), 0)
+            pairs.append(start + np.stack([first, last + (length + 1) // 2], 1))
+        start += length
+    return np.concatenate(pairs)

@@ -1,0 +1,84 @@
+"""What tells images apart whatever their size, format and model: a hash, a sketch and a time."""
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from shaken._data.images import Encoded, Images, Picture, Rows, Unreadable, as_uint8, decoded
+from shaken._progress import progress_bar
+from shaken._stats import Array
+
+_SIDE = 8
+_VALUES = 3 * _SIDE**2
+SIGNATURE_LENGTH = 32
+_LEAST_DECODED_SIDE = 64
+_IMAGES_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Sketches:
+    hashes: Array  # of the decoded pixels; 0 for an unreadable image
+    values: Array  # each image at 8 × 8 pixels in colour, as a row of bytes
+    times: Array  # of capture, as text that sorts; empty where the file has none
+
+    def __getitem__(self, rows: Rows) -> "Sketches":
+        return Sketches(self.hashes[rows], self.values[rows], self.times[rows])
+
+    @cached_property
+    def signatures(self) -> Array:
+        """Random projections: too few to draw a picture from, but they keep distances.
+
+        The distance of two is about the root mean square difference of their sketches. Trained
+        folders store them, so the directions come from a hash, which no library can change.
+        """
+        stream = hashlib.shake_256(b"signature").digest(_VALUES * SIGNATURE_LENGTH)
+        signs = np.where(np.frombuffer(stream, np.uint8) % 2, 1, -1).reshape(_VALUES, -1)
+        return np.asarray(self.values @ (signs / np.sqrt(signs.size)).astype(np.float32))
+
+
+def read_sketches(images: Images, progress: bool) -> Sketches:
+    found: list[tuple[int, Array, str]] = []
+    with ThreadPoolExecutor(4) as pool, progress_bar("Comparing", len(images), progress) as advance:
+        for start in range(0, len(images), _IMAGES_AT_ONCE):
+            rows = range(start, min(start + _IMAGES_AT_ONCE, len(images)))
+            sources = [_source(images, row) for row in rows]  # a data set may not suit threads
+            found += (pool.map if callable(sources[0]) else map)(_sketch, sources)
+            advance(len(rows))
+    hashes, values, times = zip(*found, strict=True)
+    return Sketches(np.array(hashes, np.int64), np.stack(values), np.array(times))
+
+
+def _source(images: Images, row: int) -> Picture | Encoded | None:
+    with suppress(Unreadable):
+        return images.source(row)
+    return None
+
+
+def _sketch(source: Picture | Encoded | None) -> tuple[int, Array, str]:
+    if source is not None:
+        with suppress(Unreadable):  # the job's own passes name it
+            picture = as_uint8(decoded(source, _LEAST_DECODED_SIDE))
+            digest = hashlib.sha256(np.ascontiguousarray(picture)).digest()
+            return int.from_bytes(digest[:8], signed=True), _shrunk(picture), _capture_time(source)
+    return 0, np.zeros(_VALUES, np.uint8), ""
+
+
+def _shrunk(picture: Picture) -> Array:
+    image = Image.fromarray(picture[..., :3] if picture.shape[2] >= 3 else picture[..., 0])
+    return np.asarray(image.resize((_SIDE, _SIDE), Image.Resampling.BOX).convert("RGB")).ravel()
+
+
+def _capture_time(source: Picture | Encoded) -> str:
+    if isinstance(source, partial):
+        # A file whose header Pillow can't read has no known time.
+        with suppress(Exception), Image.open(source.args[0]) as image:
+            if "exif" in image.info:
+                tags = image.getexif().get_ifd(ExifTags.IFD.Exif)
+                fraction = tags.get(ExifTags.Base.SubsecTimeOriginal, "")
+                return f"{tags[ExifTags.Base.DateTimeOriginal]}.{fraction}"
+    return ""

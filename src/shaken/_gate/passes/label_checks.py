@@ -1,0 +1,41 @@
+"""Refuses labels that can't certify: those of an unfair sample, and the model's own answers."""
+
+import numpy as np
+from scipy.stats import hypergeom
+
+from shaken._errors import ShakenError
+from shaken._stats import Array
+
+_SHARES = (0.02, 0.05, 0.15, 0.5)  # of the least confident images
+_FALSE_REFUSALS = 0.001
+_NEAR_TIE = 0.1  # of the median lead
+_MOST_NEAR_TIES_RIGHT = 15  # each is about a toss of a coin
+
+
+def require_a_fair_sample(labelled: Array, unlabelled: Array) -> None:
+    """By the model's confidence, which a random choice of images to label would not follow."""
+    both = np.append(labelled, unlabelled)
+    for bar in np.quantile(both, _SHARES):
+        by_chance = hypergeom(len(both), np.sum(both <= bar), len(labelled))
+        found, level = np.sum(labelled <= bar), _FALSE_REFUSALS / (2 * len(_SHARES))
+        lacks_hard_ones = by_chance.cdf(found) < level
+        if lacks_hard_ones or by_chance.sf(found - 1) < level:
+            kind = "easier" if lacks_hard_ones else "harder"
+            cause = "hard ones are skipped" if lacks_hard_ones else "a review queue is labelled"
+            raise ShakenError(
+                f"The labelled images are {kind} for the model than the others, as happens when "
+                f"{cause}. A certificate from them would not hold for your images. Have a random "
+                "sample labelled whole: shaken triage GATE DATA --limit 500 --spot-check 1 "
+                "--out sample.csv --report sample.html."
+            )
+
+
+def require_independent_labels(labels: Array, answers: Array, leads: Array) -> None:
+    """True labels don't side with the model wherever two classes nearly tie."""
+    near_ties = int(np.sum(leads < _NEAR_TIE * np.median(leads)))
+    if near_ties > _MOST_NEAR_TIES_RIGHT and np.array_equal(labels, answers):
+        raise ShakenError(
+            f"Every label is the model's own answer, even for {near_ties:,} images on which it is "
+            "all but undecided. Such labels can't show its errors. Calibrate on labels that "
+            "people gave."
+        )

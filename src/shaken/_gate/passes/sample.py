@@ -1,0 +1,86 @@
+"""Which of the given images make up a calibration's sample."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from shaken._data.groups import scenes_and_groups
+from shaken._data.images import UNLABELLED, Images, Rows, sample_rows
+from shaken._data.sketches import Sketches, read_sketches
+from shaken._errors import ShakenError
+from shaken._models.sources.loaded import Loaded
+from shaken._run.options import DataOptions
+
+_MOST_LEFT_OPEN = 1 / 3  # if more images than this go unmentioned, nobody meant to label them all
+_UNLABELLED_COMPARED = 1000
+_FEWEST_UNSEEN = 30
+
+
+@dataclass(frozen=True)
+class Sample:
+    images: Images  # those without a label were skipped, and may be the hardest
+    groups: Rows | None  # None where only exact copies are related
+    seen_in_training: int  # so many were left out
+    unlabelled: Images | None  # some of those that nobody was asked about
+
+
+def open_data(data: object, options: DataOptions) -> Images:
+    """A table of labels may cover a small part of the data, so `--limit` has to wait."""
+    has_table = options.labels not in (None, "none", "folders")
+    return (replace(options, limit=None) if has_table else options).open(data)
+
+
+def choose_sample(
+    data: object, images: Images, options: DataOptions, group: object, model: Loaded, progress: bool
+) -> Sample:
+    trained = model.trained_on
+    if options.split is None and model.held_out_split in images.splits:
+        own = open_data(data, replace(options, split=model.held_out_split))
+        if np.isin(read_sketches(own, progress).hashes, trained.held_out).any():
+            images = own
+    images, unlabelled = _asked_about(images, options.seed)
+    images = images.sample(options.limit, options.seed)
+    sketches = read_sketches(images, progress)
+    scenes, groups = scenes_and_groups(group, images, sketches, [options.labels, data])
+    if group is None:
+        groups = trained.with_held_out_groups(sketches, groups)
+    seen = trained.seen(sketches, scenes)
+    seen |= np.isin(groups, groups[seen]) & ~np.isin(sketches.hashes, trained.held_out)
+    rows = np.flatnonzero(~seen)
+    if seen.any() and len(rows) < _FEWEST_UNSEEN:
+        raise trained_on_them(int(seen.sum()), len(images))
+    groups = _unless_copies(groups[rows], sketches[rows])
+    return Sample(images.take(rows), groups, int(seen.sum()), unlabelled)
+
+
+def trained_on_them(seen: int, images: int) -> ShakenError:
+    return ShakenError(
+        f"The model was trained on {seen:,} of these {images:,} images, or on other shots of their "
+        "scenes, so they can't show how it does on new ones. Calibrate on other images, or train "
+        "again with --hold-out 0.3."
+    )
+
+
+def _asked_about(images: Images, seed: int) -> tuple[Images, Images | None]:
+    """The images that were put before a labeller, and some of the others."""
+    if images.labels is None:
+        raise ShakenError(
+            "Calibration needs labels. Use one folder a class, or pass --labels FILE."
+        )
+    mentioned = (images.labels.codes != UNLABELLED) | images.labels.skipped
+    if np.mean(~mentioned) <= _MOST_LEFT_OPEN:
+        return images, None
+    # If they all lie in a sample that `--limit` takes, that sample was the labeller's task.
+    places = np.argsort(np.random.default_rng(seed).permutation(len(images)))
+    drawn = sample_rows(len(images), places[mentioned].max() + 1, seed)
+    if len(drawn) < 2 * mentioned.sum() and len(drawn) < 0.9 * len(images):
+        return images.take(drawn), None
+    others = images.take(np.flatnonzero(~mentioned)).sample(_UNLABELLED_COMPARED, seed)
+    return images.take(np.flatnonzero(mentioned)), replace(others, labels=None)
+
+
+def _unless_copies(groups: Rows, sketches: Sketches) -> Rows | None:
+    _, groups = np.unique(groups, return_inverse=True)
+    kinds = np.unique(np.stack([groups, sketches.hashes]), axis=1).shape[1]
+    only_copies = kinds == groups.max() + 1 == len(np.unique(sketches.hashes))
+    return None if only_copies else groups
