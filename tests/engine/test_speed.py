@@ -249,7 +249,7 @@ def test_a_service_decides_in_onnx_runtime_as_in_torch(staged_gate, in_onnx, mon
 def watched(gate, before):
     """`before` is called with each batch."""
     gate = shaken.recalibrate(gate)
-    gate.running.engine.network.module.register_forward_pre_hook(lambda _, inputs: before(*inputs))
+    gate._runner.engine.network.module.register_forward_pre_hook(lambda _, inputs: before(*inputs))
     return gate
 
 
@@ -259,7 +259,7 @@ def test_an_uncertain_images_views_share_a_batch(staged_gate):
     hardest = images[gate(images).passes.argmax()]
     batches.clear()
     passes = gate(hardest)[0].passes
-    stages = [1 + stage.draws for stage in gate.record.procedure.stages if stage.draws < passes]
+    stages = [1 + stage.draws for stage in gate._record.procedure.stages if stage.draws < passes]
     assert passes > 4 and np.cumsum(batches).tolist() == stages
 
 

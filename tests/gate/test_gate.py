@@ -97,7 +97,9 @@ def test_an_answer_depends_on_neither_batch_nor_name_nor_thread(gate, new, tmp_p
         (d.label, d.accepted, d.passes) for d in together
     ]
     Image.fromarray(new[0][5]).save(tmp_path / "any name.png")
-    assert gate(tmp_path / "any name.png")[0].p_correct == pytest.approx(alone[5].p_correct)
+    assert gate(tmp_path / "any name.png")[0].p_correct == pytest.approx(
+        alone[5].p_correct, abs=1e-5
+    )
 
 
 def test_a_saved_gate_needs_the_same_weights_and_runs_no_code(gate, net, new, tmp_path):

@@ -30,7 +30,7 @@ def results(net, digits, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def _page(browser, results, tmp_path_factory):
+def page(browser, results, tmp_path_factory):
     path = shaken.report(*results, out=tmp_path_factory.mktemp("page") / "report.html")
     with opened(browser, path) as page:
         yield page

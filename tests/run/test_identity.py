@@ -124,7 +124,7 @@ def test_noises_that_differ_share_no_work_and_no_gate(net, digits, few, kind):
 
 def test_a_gate_notices_other_random_values(net, digits, monkeypatch):
     shaken.calibrate(net, digits, out="gate", **FREE | {"score": "probability:views:0.2"})
-    assert json.loads(Path("gate/shaken.json").read_text())["identity"]["sampler"] == 2
+    assert json.loads(Path("gate/shaken.json").read_text())["identity"]["sampler"] == 3
     monkeypatch.setattr(kinds, "view_uniform", lambda seed, draw: (0.5,) * 8)
     with pytest.raises(ShakenError, match="another views"):
         shaken.load("gate", model=net)

@@ -1,4 +1,4 @@
-"""Finds images that show one scene: copies in any order, and bursts in the order of their taking."""
+"""Finds the images of one scene: copies in any order, and bursts in the order of their taking."""
 
 from collections.abc import Iterator, Sequence
 

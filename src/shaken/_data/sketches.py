@@ -63,7 +63,7 @@ def _sketch(source: Picture | Encoded | None) -> tuple[int, Array, str]:
     if source is not None:
         with suppress(Unreadable):  # the job's own passes name it
             picture = as_uint8(decoded(source, _LEAST_DECODED_SIDE))
-            digest = hashlib.sha256(np.ascontiguousarray(picture)).digest()
+            digest = hashlib.sha256(picture.tobytes()).digest()
             return int.from_bytes(digest[:8], signed=True), _shrunk(picture), _capture_time(source)
     return 0, np.zeros(_VALUES, np.uint8), ""
 

@@ -49,8 +49,8 @@ def choose_sample(
     rows = np.flatnonzero(~seen)
     if seen.any() and len(rows) < _FEWEST_UNSEEN:
         raise trained_on_them(int(seen.sum()), len(images))
-    groups = _unless_copies(groups[rows], sketches[rows])
-    return Sample(images.take(rows), groups, int(seen.sum()), unlabelled)
+    related = _unless_copies(groups[rows], sketches[rows])
+    return Sample(images.take(rows), related, int(seen.sum()), unlabelled)
 
 
 def trained_on_them(seen: int, images: int) -> ShakenError:
