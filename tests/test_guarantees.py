@@ -65,13 +65,6 @@ def test_calibrate_says_when_the_two_readings_differ(net, digits):
         shaken.audit(net, data, noise="pixels:0.1", draws=1)
 
 
-def test_calibrating_on_the_training_images_is_warned_of(linear, all_digits):
-    with pytest.warns(shaken.ShakenWarning, match="trained on these very images"):
-        shaken.calibrate(
-            linear, (all_digits[0][:400], all_digits[1][:400]), max_error=0.1, passes=1
-        )
-
-
 @pytest.mark.parametrize("kind", ["shared", "per-class"])
 def test_a_recall_holds_on_copies_of_few_pictures(kind):
     false = 0

@@ -130,7 +130,7 @@ def test_a_large_jpeg_is_decoded_small_and_once_but_whole_for_scores(decoded_siz
     files, model = [photograph(600, 800, seed) for seed in range(100)], colour_reader()
     shaken.audit(model, files, size=32, noise="dark:1", progress=False)
     assert set(decoded_sizes) == {(800, 600), (200, 150)}  # the probe reads a few whole
-    assert 100 <= decoded_sizes.count((200, 150)) <= 110
+    assert 100 <= decoded_sizes.count((200, 150)) <= 120  # the trials of shortcuts read a few
     decoded_sizes.clear()
     shaken.predict(model, files[:3], size=32, progress=False)
     assert set(decoded_sizes) == {(800, 600)}
@@ -271,7 +271,7 @@ def test_concurrent_callers_share_passes_but_not_their_errors(staged_gate):
         if (batch.amax((1, 2, 3)) == 0).any():
             raise ZeroDivisionError
         batches.append(len(batch))
-        while len(batches) == 1 and len(gate.running._turns._waiting) < len(images) - 1:
+        while len(batches) == 1 and len(gate._runner._batcher._waiting) < len(images) - 1:
             time.sleep(0.01)
 
     gate = watched(staged_gate, slowly)

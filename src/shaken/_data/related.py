@@ -10,7 +10,7 @@ from shaken._data.images import Images, Rows, natural_order
 from shaken._data.sketches import Sketches
 from shaken._stats import Array
 
-_COPY_DISTANCE = 6.0  # in grey levels: the most that compressing and resizing change a sketch
+_COPY_DISTANCE = 10.0  # in grey levels: the most that compressing and resizing change a sketch
 _COPY_GAP = 3.0  # how many times further off than a copy all other images must be
 _MOST_COPIES = 200
 _FALSE_ALARMS = 0.05  # the chance of finding bursts among independent images

@@ -31,12 +31,17 @@ class Reduced(Generic[Found]):
         return cls(rows[own], unreadable, saved, reducer)
 
     @classmethod
-    def joined(cls, parts: Sequence["Reduced[Found]"]) -> "Reduced[Found]":
-        """In the order of the rows. A pass that no image of a block needed is NaN there."""
+    def joined(
+        cls, parts: Sequence["Reduced[Found]"], asked: Rows | None = None
+    ) -> "Reduced[Found]":
+        """In the order of the `asked` rows. A pass that no image of a block needed is NaN."""
         unreadable = {row: reason for part in parts for row, reason in part.unreadable.items()}
         read = [part for part in parts if len(part)] or parts[:1]
         rows = np.concatenate([part.rows for part in read])
         order, saved = np.argsort(rows, kind="stable"), Arrays()
+        if asked is not None:
+            places = np.argsort(asked)[np.searchsorted(np.sort(asked), rows)]
+            order = np.argsort(places)
         examples = {name: values for part in read for name, values in part.saved.items()}
         for name, like in examples.items():
             saved[name] = np.concatenate([part.column(name, like) for part in read])[order]

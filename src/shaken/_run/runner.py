@@ -88,8 +88,8 @@ class Runner:
         rows: Rows | None = None,
         name: str = "",
     ) -> Reduced[Found]:
-        """As `stream`, with all blocks joined."""
-        return Reduced.joined(list(self.stream(title, images, reducer, rows, name)))
+        """As `stream`, with all blocks joined in the order of `rows`."""
+        return Reduced.joined(list(self.stream(title, images, reducer, rows, name)), rows)
 
     def _keep_pictures(self, images: Images, work: Work) -> None:
         for row, picture in zip(work.saved["rows"].tolist(), work.fitted, strict=False):

@@ -9,7 +9,7 @@ from shaken._gate.policy.predictions import Predictions
 
 
 @dataclass(eq=False)
-class _Call:
+class _Caller:
     block: Block
     predictions: Predictions | None = None
 
@@ -19,11 +19,11 @@ class DynamicBatcher:
 
     def __init__(self, predict: Callable[[Block], Predictions]) -> None:
         self._predict = predict
-        self._waiting: list[_Call] = []
+        self._waiting: list[_Caller] = []
         self._busy, self._changed = False, threading.Condition()
 
     def __call__(self, block: Block) -> Predictions:
-        call, shape = _Call(block), block.pixels.shape[1:]
+        call, shape = _Caller(block), block.pixels.shape[1:]
         with self._changed:
             self._waiting.append(call)
             self._changed.wait_for(lambda: call.predictions is not None or not self._busy)
@@ -41,7 +41,7 @@ class DynamicBatcher:
                 self._busy = False
                 self._changed.notify_all()
 
-    def _together(self, calls: Sequence[_Call]) -> None:
+    def _together(self, calls: Sequence[_Caller]) -> None:
         """If it fails, each runs alone, so that an error reaches only the caller of that image."""
         try:
             predictions = self._predict(Block.joined([call.block for call in calls]))

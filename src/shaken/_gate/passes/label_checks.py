@@ -30,10 +30,10 @@ def require_a_fair_sample(labelled: Array, unlabelled: Array) -> None:
             )
 
 
-def require_independent_labels(labels: Array, answers: Array, leads: Array) -> None:
-    """True labels don't side with the model wherever two classes nearly tie."""
+def require_few_near_ties(leads: Array) -> None:
+    """For labels that all agree with the model, which true ones don't where classes nearly tie."""
     near_ties = int(np.sum(leads < _NEAR_TIE * np.median(leads)))
-    if near_ties > _MOST_NEAR_TIES_RIGHT and np.array_equal(labels, answers):
+    if near_ties > _MOST_NEAR_TIES_RIGHT:
         raise ShakenError(
             f"Every label is the model's own answer, even for {near_ties:,} images on which it is "
             "all but undecided. Such labels can't show its errors. Calibrate on labels that "
