@@ -2,7 +2,9 @@
 
 import copy
 import shutil
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,8 +21,20 @@ import shaken
 from shaken._gate.certificate.certify import CalibrationSet, certify
 from shaken._gate.certificate.conformal import fit_sets
 from shaken._gate.certificate.promise import Promise
-from shaken._gate.policy.evidence import Shortlists, shortlist_of, shortlist_statistics
+from shaken._gate.fitting.answer_selection import beats_the_model, classes_to_keep
+from shaken._gate.fitting.fit import fit_policy, unfitted_policy
+from shaken._gate.fitting.gains import aurc_gain_error, z_score
+from shaken._gate.fitting.search import Search
+from shaken._gate.fitting.view_selection import order_views, suitable_views
+from shaken._gate.policy.evidence import (
+    Evidence,
+    LabelledEvidence,
+    Shortlists,
+    shortlist_of,
+    shortlist_statistics,
+)
 from shaken._gate.policy.neighbours import KINDS, Neighbours
+from shaken._gate.policy.runtime import CleanPass
 from shaken._gate.policy.view_pooling import fit_pooling
 from shaken._noise.fixed_views import FIXED_VIEWS
 
@@ -96,6 +110,117 @@ def test_the_labels_decide_whether_a_mirror_suits(count):
 
     assert views([(1, 1), (1, 6)], [(5, 2), (5, 5)])[0] == "mirror"
     assert "mirror" not in views([(3, 1)], [(3, 6)])
+
+
+@pytest.mark.parametrize("count", [400, 2000])
+def test_no_mirror_rules_out_a_mirror_that_would_help(count):
+    task = marks(count, 0, ([(1, 1), (1, 6)], [(5, 2), (5, 5)]))
+    views = shaken.calibrate(*task, max_error=0.1, mirror=False).to_dict()["views"]
+    assert not any("mirror" in view for view in views)
+
+
+def test_no_mirror_covers_the_search_over_noises():
+    task, asked = marks(100, 0, ([(1, 1)], [(5, 2)])), {"max_error": 0.2, "mirror": False}
+    found = shaken.calibrate(*task, sigma=0.05, draws=1, **asked).to_dict()["candidates"]
+    assert {each["score"].partition(":")[2] for each in found} == {"", "pixels:0.05", "views:0.05"}
+    with pytest.raises(shaken.ShakenError, match="--no-mirror rules out"):
+        shaken.calibrate(*task, noise="views-mirrored", **asked)
+
+
+def observed(labels, clean, **views):
+    """Evidence from logits. Each view is a source."""
+    logits, rows = list(views.values()), np.arange(len(labels))
+    runtime = SimpleNamespace(
+        independent=False, shaken=lambda draws, rows: ((at, logits[at][rows]) for at in draws)
+    )
+    evidence = Evidence.begun(CleanPass(rows, clean, None, ()), False, len(views), 20)
+    list(evidence.complete(len(views), rows, runtime))
+    sources = {name: [at] for at, name in enumerate(views)}
+    return LabelledEvidence(evidence, labels, clean.shape[1], sources)
+
+
+def glimpse(labels, random, lead=2.5, classes=10):
+    """Calibrated logits of one noisy pass."""
+    return lead * (lead * np.eye(classes)[labels] + random.normal(size=(len(labels), classes)))
+
+
+@pytest.mark.parametrize("choose", [order_views, suitable_views])
+def test_a_mirror_that_helps_on_average_but_swaps_two_rare_classes_is_left_out(choose):
+    random = np.random.default_rng(0)
+    labels = np.append(np.arange(980) % 8, [8, 9] * 10)
+    scene = glimpse(labels, random)
+    clean, mirror, shift = scene + random.normal(0, 1.5, (3, *scene.shape))
+    assert "mirror" in choose(observed(labels, clean, mirror=mirror), 2)
+    swapped = mirror[:, [*range(8), 9, 8]]
+    pooled = softmax(clean, 1) + softmax(swapped, 1)
+    assert np.mean(pooled.argmax(1) == labels) > np.mean(clean.argmax(1) == labels)
+    views = {"mirror": swapped, "mirror+shift": mirror, "shift": shift}
+    assert choose(observed(labels, clean, **views), 3) == ["shift"]
+
+
+def test_few_labels_seldom_pay_for_a_view_that_only_adds_noise():
+    random, labels, taken = np.random.default_rng(0), np.arange(60) % 10, []
+    for _ in range(100):
+        clean, equal = glimpse(labels, random) + random.normal(0, 1.5, (2, 60, 10))
+        views = {"noisy": clean + random.normal(0, 2.5, clean.shape), "equal": equal}
+        taken += suitable_views(observed(labels, clean, **views), 2)
+    assert taken.count("noisy") <= 15 and taken.count("equal") >= 50
+
+
+def test_a_model_that_no_view_suits_takes_one_pass(linear, digits):
+    found = shaken.calibrate(linear, (digits[0][:800], digits[1][:800]), max_error=0.05).to_dict()
+    assert (found["score"], found["views"], found["passes_per_image"]) == ("max-softmax", [], 1)
+
+
+def test_many_labels_seldom_pay_for_views_or_change_answers_that_gain_nothing():
+    random, labels, paid, changed = np.random.default_rng(0), np.arange(500) % 4, 0, 0
+    for _ in range(10):
+        clean = glimpse(labels, random, 2, 4)
+        tried = observed(labels, clean, view=clean + random.normal(0, 0.7, clean.shape))
+        tried = replace(tried, sources={"chosen-views": [0]})
+        policy = fit_policy(tried, np.arange(500) % 5, Search(answer="best")).policy
+        paid, changed = paid + policy.draws, changed + policy.stages[-1].best
+    assert paid <= 1 and changed <= 1
+
+
+def test_related_shots_count_once():
+    random = np.random.default_rng(0)
+    gains, scenes = random.choice([-1.0, 0, 1], 40, p=[0.2, 0.4, 0.4]), np.arange(40)
+    won, lost = np.sum(gains > 0), np.sum(gains < 0)
+    frames = scenes.repeat(random.integers(1, 30, 40))
+    assert z_score(gains[frames], frames) == pytest.approx((won - lost) / np.sqrt(won + lost))
+
+    scores, right = random.normal(size=(2, 40)), random.random(40) < 0.7
+    alone = aurc_gain_error(scores[0], right, scores[1], right, scenes)
+    frames = scenes.repeat(25)
+    bursts = scores[0, frames], right[frames], scores[1, frames], right[frames]
+    assert aurc_gain_error(*bursts, frames) == pytest.approx(alone, rel=0.15)
+    assert aurc_gain_error(*bursts, np.arange(1000)) < alone / 3
+
+    labels = np.arange(300) % 2
+    mended = observed(labels, np.eye(2)[np.where(np.arange(300) < 30, 1 - labels, labels)])
+    assert beats_the_model(mended, labels)
+    assert not beats_the_model(replace(mended, groups=np.arange(300) // 30), labels)
+
+
+def test_the_model_is_not_overruled_for_a_class_that_suffers_or_was_hardly_seen():
+    labels = np.repeat([0, 1, 2, 3], [300, 300, 40, 3])
+    own, others = labels.copy(), labels.copy()
+    own[:60], others[600:620] = 1, 0  # the others mend class 0, at the cost of half of class 2
+    tried = observed(labels, np.eye(5)[own])
+    assert beats_the_model(tried, others) and classes_to_keep(tried, others) == (2, 3, 4)
+
+
+def test_with_few_labels_only_the_scouts_say_where_the_model_is_overruled():
+    random, labels = np.random.default_rng(0), np.append(np.arange(60) % 3, np.arange(600) % 4)
+    clean, view = glimpse(labels, random, 1, 4), glimpse(labels, random, 3, 4)
+    tried = observed(labels, clean, view=view)
+    answers, own = unfitted_policy(tried, 60, best=True)(tried.evidence).answers, clean.argmax(1)
+    assert np.mean(answers == labels) > np.mean(own == labels) + 0.15
+    assert (answers[own == 3] == 3).all()  # no scout is of that class
+    view[:60] = clean[:60]
+    tried = observed(labels, clean, view=view)
+    assert np.array_equal(unfitted_policy(tried, 60, best=True)(tried.evidence).answers, own)
 
 
 def test_pictures_without_an_up_get_turns():
@@ -179,7 +304,9 @@ def test_few_labels_all_certify_and_match_the_plain_test(model):
     assert (gate.to_dict()["fitting_images"], gate.to_dict()["certifying_images"]) == (0, 200)
     scores = shaken.predict(model, images)
     top, wrong = scores.values.max(1), np.array(scores.classes)[scores.values.argmax(1)] != names
-    assert gate.coverage == np.mean(top >= plain_cut(top, wrong, 0.1)) > 0.7
+    passed = ~gate.to_pandas().foreign.to_numpy(bool)
+    assert gate.coverage == np.mean(passed & (top >= plain_cut(top[passed], wrong[passed], 0.1)))
+    assert gate.coverage > 0.7
     shaking = shaken.calibrate(model, (images, names), max_error=0.1, answer="best")
     assert shaking.score == "pooled:chosen-views" and set(shaking(NEW[0][:50]).passes) == {3}
 

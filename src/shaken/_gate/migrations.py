@@ -1,4 +1,4 @@
-"""A gate's table as an older format wrote it -> today's."""
+"""A gate's table and screen as an older format wrote them -> today's."""
 
 import numpy as np
 import pyarrow as pa
@@ -6,6 +6,7 @@ import pyarrow.compute as pc
 
 from shaken._gate.calibration_table import FOREIGN, LOG_P_OF_LABEL
 from shaken._gate.fitting.split import every_so_often
+from shaken._store.files import Arrays
 
 
 def todays_table(table: pa.Table) -> pa.Table:
@@ -29,3 +30,10 @@ def _from_format_1(table: pa.Table) -> pa.Table:
     columns[FOREIGN] = pa.array(np.zeros(len(table), bool), mask=part == "unused")
     columns[LOG_P_OF_LABEL] = pa.nulls(len(table), pa.float64())
     return pa.table(columns)
+
+
+def todays_screen(arrays: Arrays) -> Arrays:
+    """Format 2 had one Gaussian around the mean for each part, and weighed all parts alike."""
+    parts = len(arrays["widths"])
+    means = {f"{at}/centroids": np.zeros_like(arrays[f"{at}/along"]) for at in range(parts)}
+    return {"weights": np.ones(parts)} | means | arrays

@@ -5,7 +5,7 @@ from pathlib import Path
 from shaken._gate.calibration_table import calibration_set, table_parts
 from shaken._gate.certificate.certify import Certificate
 from shaken._gate.certificate.promise import Promise
-from shaken._gate.migrations import todays_table
+from shaken._gate.migrations import todays_screen, todays_table
 from shaken._gate.policy.neighbours import Neighbours
 from shaken._gate.policy.policy import Policy
 from shaken._gate.policy.screen import Screen
@@ -42,7 +42,7 @@ def policy_of(stored: StoredGate) -> Policy:
         record.procedure.power,
         record.procedure.shortlist,
         Neighbours(neighbours) if neighbours else None,
-        None if layers is None else Screen(layers, stored.arrays_of(_SCREEN)),
+        None if layers is None else Screen(layers, todays_screen(stored.arrays_of(_SCREEN))),
     )
 
 

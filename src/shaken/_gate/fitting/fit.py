@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shaken._errors import warn
+from shaken._gate.fitting.answer_selection import beats_the_model, classes_to_keep
 from shaken._gate.fitting.early_stopping import checkpoints, with_early_stops
 from shaken._gate.fitting.score_selection import Candidate, best_power, choose, find, rate
 from shaken._gate.fitting.search import PASSES, Search
 from shaken._gate.fitting.split import FOLDS
-from shaken._gate.policy.evidence import POWERS, Evidence, LabelledEvidence
+from shaken._gate.policy.evidence import POWERS, LabelledEvidence
 from shaken._gate.policy.neighbours import Neighbours, held_out_nearness
 from shaken._gate.policy.policy import Policy, Stage
 from shaken._gate.policy.scores import FreeFusion, Fusion, MaxSoftmax, Pooled, Score
@@ -39,41 +40,49 @@ class Selection:
 def fit_policy(observed: LabelledEvidence, folds: Array, search: Search) -> Selection:
     """Cross-validate each score, take the best or the one asked for, and stop clear cases early."""
     neighbours, observed = _with_nearness(observed, folds)
-    candidates = rate(observed, folds, search.best)
-    chosen = choose(candidates) if search.score is None else find(candidates, search.score)
+    candidates, chosen = _rated_and_chosen(observed, folds, search.score, search.best)
+    best = search.best and beats_the_model(observed, chosen.answers)
+    if search.best and chosen.score.pools and not best:
+        candidates, chosen = _rated_and_chosen(observed, folds, search.score, best=False)
+    kept = classes_to_keep(observed, chosen.answers) if best else ()
     evidence, labels = observed.under(chosen.source), observed.labels
     power, passes = best_power(evidence, labels), _budget(search, chosen.score)
     stages = []
     for draws in checkpoints(evidence.draws, passes):
         score = chosen.score if draws == evidence.draws else _early(chosen.score, draws)
         seen = evidence.first(draws)
-        stages.append(Stage.fit(score, seen, labels, observed.classes, power, search.best))
+        stages.append(Stage.fit(score, seen, labels, observed.classes, power, best, kept))
     stops = with_early_stops(stages, evidence, labels, power, passes)
     uses_neighbours = chosen.score.pools and chosen.score.needs_fitting
     policy = Policy(stops, power, evidence.shortlist, neighbours if uses_neighbours else None)
     return Selection(policy, chosen, candidates, observed)
 
 
-def unfitted_policy(evidence: Evidence, labels: Array, best: bool) -> Policy:
-    """The plain mean of the views, or max softmax without any. Every label can then certify.
+def unfitted_policy(observed: LabelledEvidence, scouts: int, best: bool) -> Policy:
+    """The plain mean of the views, or max softmax without any.
 
-    The labels only turn its score into a probability, which changes no decision.
+    The first images are the `scouts`, which chose the views and say where the model is overruled.
+    The other labels only turn the score into a probability, so they can still certify.
     """
-    score = Pooled() if evidence.draws else MaxSoftmax()
-    stage = Stage.fit(score, evidence, labels, 0, POWERS[0], best)
+    evidence, scouted = observed.evidence, observed[np.arange(scouts)]
+    score, kept = Pooled() if evidence.draws else MaxSoftmax(), tuple[int, ...]()
+    if best := best and score.pools and scouts > 0:
+        answers, _ = Stage.unfitted(score, evidence.draws, best)(scouted.evidence, POWERS[0])
+        best, kept = beats_the_model(scouted, answers), classes_to_keep(scouted, answers)
+    stage = Stage.fit(score, evidence, observed.labels, 0, POWERS[0], best, kept if best else ())
     return Policy((stage,), POWERS[0], evidence.shortlist)
 
 
-def select_unfitted(observed: LabelledEvidence, search: Search, views_suit: bool) -> Selection:
+def select_unfitted(observed: LabelledEvidence, search: Search, scouts: int) -> Selection:
     """With the other scores rated as well, but only for the report."""
-    candidates = rate(observed, np.arange(len(observed)) % FOLDS, search.best)
-    # The votes may have collapsed, which leaves no pooled score.
-    views_suit &= any(isinstance(candidate.score, Pooled) for candidate in candidates)
-    name = search.score or (Pooled if views_suit else MaxSoftmax).name
+    candidates = rate(observed, observed.units % FOLDS, best=False)
+    # No view may suit, or the votes may have collapsed, which leaves no pooled score.
+    pools = any(isinstance(candidate.score, Pooled) for candidate in candidates)
+    name = search.score or (Pooled if pools else MaxSoftmax).name
     # Pooled over the clean pass alone, the score is max softmax.
     chosen = find(candidates, name if search.draws_for_all else MaxSoftmax.name)
     evidence = observed.under(chosen.source).first(search.draws_for_all)
-    policy = unfitted_policy(evidence, observed.labels, search.best)
+    policy = unfitted_policy(replace(observed, evidence=evidence), scouts, search.best)
     return Selection(policy, chosen, candidates, observed)
 
 
@@ -97,10 +106,18 @@ def with_screen(
         examples = np.append(examples, [True] * len(foreign))
     widths = [values.shape[1] for values in observed.evidence.descriptors]
     sample = ScreenSample(descriptors, widths, units, ordinary, examples)
-    screen, screening = fit_screen(layers, sample, few)
+    screen, screening = fit_screen(layers, sample)
     evidence = observed.evidence.with_screening(screening[: len(observed)])
     policy = replace(selection.policy, screen=screen)
     return replace(selection, policy=policy, observed=replace(observed, evidence=evidence))
+
+
+def _rated_and_chosen(
+    observed: LabelledEvidence, folds: Array, forced: str | None, best: bool
+) -> tuple[list[Candidate], Candidate]:
+    candidates = rate(observed, folds, best)
+    chosen = choose(candidates, observed.units) if forced is None else find(candidates, forced)
+    return candidates, chosen
 
 
 def _with_nearness(

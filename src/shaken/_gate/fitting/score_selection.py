@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shaken._errors import ShakenError, listed, warn
-from shaken._gate.fitting.search import CHOSEN_VIEWS
+from shaken._gate.fitting.gains import aurc_gain_error
 from shaken._gate.policy.evidence import POWERS, Evidence, LabelledEvidence
 from shaken._gate.policy.policy import Stage
 from shaken._gate.policy.scores import SCORES, PooledRefit, Score
 from shaken._stats import Array
-from shaken._stats.ranking import aurc, aurc_gain_error
+from shaken._stats.ranking import aurc
 from shaken._stats.votes import fallback_classes
 
 _LEAST_GAIN = 0.02  # of the simpler score's AURC
@@ -23,7 +23,8 @@ class Candidate:
     score: Score
     source: str | None  # the way of shaking
     held_out: Array  # each image's score, from a fit that did not see it
-    right: Array  # whether its answer then was
+    answers: Array  # from the same fits
+    right: Array
 
     @property
     def name(self) -> str:
@@ -82,37 +83,35 @@ def _rated(
     labels = observed.labels
     if not score.needs_fitting:
         answers, log_odds = Stage.unfitted(score, evidence.draws, best)(evidence, POWERS[0])
-        return Candidate(score, source, log_odds, answers == labels)
-    scores, right = np.zeros(len(labels)), np.zeros(len(labels), bool)
+        return Candidate(score, source, log_odds, answers, answers == labels)
+    scores, answers = np.zeros(len(labels)), np.zeros(len(labels), np.int64)
     for fold, power in powers.items():
         held = folds == fold
         stage = Stage.fit(score, evidence[~held], labels[~held], observed.classes, power, best)
-        answers, log_odds = stage(evidence[held], power)
-        scores[held], right[held] = log_odds, answers == labels[held]
-    return Candidate(score, source, scores, right)
+        answers[held], scores[held] = stage(evidence[held], power)
+    return Candidate(score, source, scores, answers, answers == labels)
 
 
-def choose(candidates: Sequence[Candidate]) -> Candidate:
+def choose(candidates: Sequence[Candidate], units: Array) -> Candidate:
     """Max softmax, unless another free score beats it; shaking only if it beats that."""
     free = [candidate for candidate in candidates if not candidate.score.shakes]
     shaken = [candidate for candidate in candidates if candidate.score.shakes]
-    chosen = _better(free[0], free[1:])
+    chosen = _better(free[0], free[1:], units)
     # The score that holds the others is taken unless one clearly beats it, and not by luck.
     widest = [candidate for candidate in shaken if isinstance(candidate.score, PooledRefit)]
     if not widest:
         return chosen
-    rival = _better(min(widest, key=lambda each: each.aurc), shaken)
-    # Views have had to make the labels likelier already, so they need no second proof.
-    return _better(chosen, [rival], 0 if rival.source == CHOSEN_VIEWS else _SURE)
+    rival = _better(min(widest, key=lambda each: each.aurc), shaken, units)
+    return _better(chosen, [rival], units)
 
 
-def _better(holder: Candidate, rivals: Sequence[Candidate], sure: float = _SURE) -> Candidate:
+def _better(holder: Candidate, rivals: Sequence[Candidate], units: Array) -> Candidate:
     rival = min(rivals, key=lambda each: each.aurc, default=holder)
     gain = holder.aurc - rival.aurc
     if gain <= _LEAST_GAIN * holder.aurc:
         return holder
-    error = aurc_gain_error(rival.held_out, rival.right, holder.held_out, holder.right)
-    return rival if gain > sure * error else holder
+    error = aurc_gain_error(rival.held_out, rival.right, holder.held_out, holder.right, units)
+    return rival if gain > _SURE * error else holder
 
 
 def find(candidates: Sequence[Candidate], forced: str) -> Candidate:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from shaken._gate.fitting.gains import ClassGains, weights_of, z_score
 from shaken._gate.fitting.search import Search
 from shaken._gate.policy.evidence import Evidence, LabelledEvidence
 from shaken._stats import Array
@@ -9,10 +10,9 @@ from shaken._stats import Array
 MOST_VIEWS = 7
 
 _TRIAL_IMAGES = 1000  # at least, if there are so many
-_DISAGREEMENT, _DISAGREEMENT_AN_ERROR = 0.12, 0.5  # the most, which grows with the error rate
 _OVERTURNED, _FEW = 0.1, 0.05  # a probability, and a share of the sure images
 _LEAST_CHANGE = 1e-3  # in the mean log-probability
-_BEARABLE_LOSS = 1.01  # a view within chance of helping is kept, since few images tell so little
+_BEARABLE_FOR_A_CLASS = 0.1  # in the mean probability of its label, beyond what chance explains
 _SHARPNESSES = np.array([0.6, 0.8, 1, 1.25, 1.6])
 
 
@@ -39,48 +39,79 @@ def _changes_anything(view: Evidence) -> bool:
     return bool(np.abs(changes).mean() > _LEAST_CHANGE) and view.invalid.mean() < 0.01
 
 
-def suitable_views(tried: LabelledEvidence, most: int) -> list[str]:
-    """For a handful of images: in the order given, those that the model takes for the same thing.
+def _harmless(tried: LabelledEvidence) -> dict[str, Array]:
+    """The probabilities under each view that changes something, and that costs no class much.
 
-    Such a view must agree with the clean pass nearly as well as that does with itself. The labels
-    are too few to rank views by, but they veto one that overturns sure, right answers, as a
-    mirror does where two classes are each other's image.
+    A mirror may help on average, and yet turn two rare classes into each other.
     """
-    found = []
+    clean, units = _of_labels(tried, _probabilities(tried.evidence, 0)), tried.units
+    found, harmful = {}, set()
     for name in tried.sources:
         view = tried.under(name)
-        clean, other = _probabilities(view, 0), _probabilities(view, 1)
-        agreement = (clean * other).sum() / (clean * clean).sum()
-        right = view.answers == tried.labels
-        bearable = _DISAGREEMENT + _DISAGREEMENT_AN_ERROR * np.mean(~right)
-        sure = right & (clean[:, 0] >= np.median(clean[:, 0]))
-        overturned = np.sum(sure & (other[:, 0] < _OVERTURNED)) > _FEW * sure.sum()
-        if _changes_anything(view) and 1 - agreement <= bearable and not overturned:
-            found.append(name)
-    return found[:most]
+        probabilities = _probabilities(view, 1)
+        gains = _of_labels(tried, probabilities) - clean
+        each = ClassGains.of(gains, units, tried.labels, tried.classes)
+        # The root bounds what chance does, even in a class of two images.
+        if np.any(-each.summed > _BEARABLE_FOR_A_CLASS * each.units + np.sqrt(each.units)):
+            harmful.add(name)
+        elif _changes_anything(view):
+            found[name] = probabilities
+    return _without(found, harmful)
+
+
+def _without(views: dict[str, Array], harmful: set[str]) -> dict[str, Array]:
+    """A view such as mirror+zoom-in also goes with any of its parts."""
+    return {n: each for n, each in views.items() if harmful.isdisjoint([n, *n.split("+")])}
+
+
+def _of_labels(tried: LabelledEvidence, probabilities: Array) -> Array:
+    """0 for a label outside the shortlist."""
+    assert tried.evidence.shortlists is not None
+    is_label = tried.evidence.shortlists.classes == tried.labels[:, None]
+    return np.asarray((probabilities * is_label).sum(-1))
+
+
+def _log_likelihoods(tried: LabelledEvidence, summed: Array, weights: Array) -> Array:
+    """At the best temperature, or a view would win by merely softening a bold model."""
+    powers = summed ** _SHARPNESSES[:, None, None]
+    each = np.log(_of_labels(tried, powers) / powers.sum(2) + 1e-4)
+    return np.asarray(each[np.argmax(each @ weights)])
+
+
+def suitable_views(tried: LabelledEvidence, most: int) -> list[str]:
+    """For a handful of images, too few to rank views by: those that help, in the order given.
+
+    Pooling gains rarely, and so few labels show that badly. They show well when a view by itself
+    is worse than the clean pass, so the two pieces of evidence are added.
+    """
+    views, clean = _harmless(tried), _probabilities(tried.evidence, 0)
+    units, right = tried.units, tried.evidence.answers == tried.labels
+    weights = weights_of(units)
+    sure = weights * (right & (clean[:, 0] >= np.median(clean[:, 0])))
+    alone = _log_likelihoods(tried, clean, weights)
+
+    def overturns(view: Array) -> bool:
+        """Most classes have too few images here to be judged alone."""
+        return bool(sure @ (view[:, 0] < _OVERTURNED) > _FEW * sure.sum())
+
+    def helps(view: Array) -> bool:
+        pooled = _log_likelihoods(tried, clean + view, weights) - alone
+        by_itself = _of_labels(tried, view - clean)
+        return z_score(pooled, units) + z_score(by_itself, units) > 0
+
+    views = _without(views, {name for name, view in views.items() if overturns(view)})
+    return [name for name, view in views.items() if helps(view)][:most]
 
 
 def order_views(tried: LabelledEvidence, most: int) -> list[str]:
-    """Greedily: next comes the view whose pooling makes the labels likeliest, unless it harms."""
-    views = {name: tried.under(name) for name in tried.sources}
-    left = {name: _probabilities(v, 1) for name, v in views.items() if _changes_anything(v)}
-    if not left:
-        return []
-    clean = tried.evidence
-    assert clean.shortlists is not None
-    places = clean.shortlists.place_of(tried.labels)
-    rows = np.flatnonzero(places >= 0)
-
-    def loss(summed: Array) -> float:
-        # At its best temperature, or a view would win by merely softening a bold model.
-        powers = summed[rows] ** _SHARPNESSES[:, None, None]
-        shares = powers[:, np.arange(len(rows)), places[rows]] / powers.sum(2)
-        return float(-np.log(shares + 1e-4).sum(1).max())
-
-    order, summed = list[str](), _probabilities(clean, 0)
+    """Greedily: next comes the view whose pooling makes the labels likeliest, while one helps."""
+    left, weights = _harmless(tried), weights_of(tried.units)
+    order, summed = list[str](), _probabilities(tried.evidence, 0)
     while left and len(order) < most:
-        best = min(left, key=lambda name: loss(summed + left[name]))
-        if loss(summed + left[best]) > _BEARABLE_LOSS * loss(summed):
+        before = _log_likelihoods(tried, summed, weights)
+        gains = {n: _log_likelihoods(tried, summed + v, weights) - before for n, v in left.items()}
+        best = max(gains, key=lambda name: gains[name] @ weights)
+        if gains[best] @ weights <= 0:
             break
         order.append(best)
         summed = summed + left.pop(best)

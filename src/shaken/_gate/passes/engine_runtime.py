@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from shaken._stats import Array
 
 _MOST_BLOCKS, _MOST_VALUES_A_LAYER = 5, 512
 _FAINT = 1 / 255
+_EDGE_GRID = 7
 
 
 @dataclass(frozen=True)
@@ -76,15 +78,36 @@ def screened_layers(probed: Probed) -> tuple[str, ...]:
 
 
 def _descriptors(pixels: torch.Tensor, layers: Sequence[torch.Tensor]) -> tuple[Array, ...]:
-    """The looks, and then some of each layer's values."""
-    found = [_looks(pixels)]
+    """The looks, some of each layer's values, and the edges."""
+    grey = (pixels[:, 0] + pixels[:, pixels.shape[1] // 2] + pixels[:, -1]) / 3
+    slopes = grey.diff(dim=1), grey.diff(dim=2)
+    found = [_looks(pixels, grey, slopes)]
     for layer in layers:
         values = layer.reshape(len(pixels), -1)
         found.append(values[:, :: -(-values.shape[1] // _MOST_VALUES_A_LAYER)])
+    found.append(_edges(slopes))
     return tuple(values.cpu().contiguous().numpy() for values in found)
 
 
-def _looks(pixels: torch.Tensor) -> torch.Tensor:
+def _edges(slopes: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Their strength in each cell of a grid. A layer's values don't say where things are."""
+    strength = []
+    for slope in slopes:
+        rows, columns = (_cell_means(side).to(slope) for side in slope.shape[1:])
+        strength.append(rows @ (slope.abs() @ columns.T))
+    return (strength[0] + strength[1]).flatten(1).sqrt()
+
+
+@lru_cache
+def _cell_means(side: int) -> torch.Tensor:
+    """The matrix that averages so many pixels into the grid's cells. An empty cell gets 0."""
+    inside = np.linspace(0, _EDGE_GRID, side, False, dtype=int) == np.arange(_EDGE_GRID)[:, None]
+    return torch.from_numpy(inside / inside.sum(1, keepdims=True).clip(1)).float()
+
+
+def _looks(
+    pixels: torch.Tensor, grey: torch.Tensor, slopes: Sequence[torch.Tensor]
+) -> torch.Tensor:
     """`LOOKS`, as logarithms. All but the first are ratios, which the exposure leaves alone."""
 
     def size(values: torch.Tensor) -> torch.Tensor:
@@ -92,9 +115,7 @@ def _looks(pixels: torch.Tensor) -> torch.Tensor:
         return norms / math.sqrt(max(values[0].numel(), 1))
 
     first, last = pixels[:, 0], pixels[:, -1]
-    grey = (first + pixels[:, pixels.shape[1] // 2] + last) / 3
     mean = grey.mean((1, 2))
-    slopes = grey.diff(dim=1), grey.diff(dim=2)
     bends = size(slopes[0].diff(dim=1)) + size(slopes[1].diff(dim=2))
     brightness = mean.abs() + _FAINT
     looks = [

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from shaken._data.images import Images
 from shaken._engine.engine import Engine
+from shaken._errors import ShakenError
 from shaken._gate.fitting.search import Search
 from shaken._gate.passes.reducers import Sources, in_turn
 from shaken._gate.policy.evidence import LabelledEvidence
@@ -19,7 +20,8 @@ from shaken._stats.ranking import aurc
 from shaken._store.behaviour import Response
 from shaken._store.run_records import Ladders
 
-_ON_THE_INPUT = ["pixels", "views", "views-mirrored"]
+_MIRRORED = "views-mirrored"
+_ON_THE_INPUT = ["pixels", "views", _MIRRORED]
 _KEPT = 2
 
 
@@ -29,11 +31,14 @@ def asked_noises(search: Search, probed: Probed | None) -> Asked:
         return {}
     has_weights = probed is None or probed.has_weights
     defaults = ["weights-relative", *_ON_THE_INPUT] if has_weights else _ON_THE_INPUT
+    defaults = [name for name in defaults if search.mirror or name != _MIRRORED]
     asked = parse_noises(defaults if search.noise is None else search.noise, search.sigma, probed)
     if named := (search.score or "").partition(":")[2]:
         name, _, own = named.partition("@")[0].partition(":")
         only = find_noise(name, search.noise)
         asked = parse_noises(only, own or asked.get(only) or search.sigma)
+    if not search.mirror and any(noise.name == _MIRRORED for noise in asked):
+        raise ShakenError(f"--no-mirror rules out the noise {_MIRRORED}. Use views instead.")
     check_layers(search.layers, asked)
     return asked if search.shakes else {}
 
@@ -51,7 +56,7 @@ def noises_to_try(
     exact: Engine, images: Images, search: Search, asked: Asked, stored: Ladders, progress: bool
 ) -> tuple[Sources, Ladders]:
     # A mirror flips votes at any σ, so those views take the plain views' ladder.
-    stand_ins = {"views-mirrored": "views"}
+    stand_ins = {_MIRRORED: "views"}
     settings, ladders = choose_settings(
         exact, images, asked, search.layers, stored, _light_middle, progress, stand_ins
     )

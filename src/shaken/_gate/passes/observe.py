@@ -20,22 +20,23 @@ from shaken._run.runner import Runner
 
 def choose_sources(
     runner: Runner, labelled: LabelledImages, parts: Parts, search: Search, noises: Sources
-) -> tuple[Sources, bool]:
-    """The views or `noises` that tell most on some fitting images, and whether they suit."""
+) -> Sources:
+    """The views or `noises` that tell most on some fitting images."""
     trying, pool = parts.fitting[trial_share(len(parts.fitting))], noises
     if search.chooses_views:
-        pool = {name: [cell] for name, cell in views_for(runner.engine.probed).items()}
+        views = views_for(runner.engine.probed)
+        pool = {n: [views[n]] for n in views if search.mirror or not FIXED_VIEWS[n].mirrored}
     _announce(runner, labelled.images, parts, search, len(trying), _all_cells(pool))
     reducer = Observe(_all_cells(pool), search.shortlist)
     title = "Trying views" if search.chooses_views else "Trying noises"
     trial = partial(_observed, runner, labelled, trying, pool, reducer, title)
     if not (search.chooses_views and pool):
         is_cheaper = len(trying) < len(parts.fitting)
-        return best_noises(pool, search, trial) if is_cheaper else pool, True
+        return best_noises(pool, search, trial) if is_cheaper else pool
     names = choose_views(trial(), search, parts.fits_a_score)
-    # Where none suits, two are still rated, so that the report can show it.
-    rated = names or [name for name in pool if not FIXED_VIEWS[name].mirrored][:2]
-    return {CHOSEN_VIEWS: [pool[name][0] for name in rated]}, bool(names)
+    if not names and search.score is not None:  # it needs views, though none helps
+        names = [name for name in pool if not FIXED_VIEWS[name].mirrored][:2]
+    return {CHOSEN_VIEWS: [pool[name][0] for name in names]} if names else {}
 
 
 def observe(
@@ -70,7 +71,8 @@ def _observed(
     draws = {
         name: range(end - len(sources[name]), end) for name, end in zip(sources, ends, strict=True)
     }
-    return LabelledEvidence(evidence, labelled.labels[rows], labelled.classes, draws)
+    labels, units = labelled.labels[rows], labelled.units[rows]
+    return LabelledEvidence(evidence, labels, labelled.classes, draws, units)
 
 
 def _announce(

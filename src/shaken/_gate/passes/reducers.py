@@ -65,11 +65,10 @@ class Observe(_Gathers):
         if evidence is None or self._lacks_a_column(evidence):
             clean = runtime.clean(self.features, self.layers)
             labels = None if self.labels is None else self.labels[block.rows]
-            evidence = Evidence.begun(
-                clean, runtime.independent, len(names), self.shortlist, labels
-            )
-            add_evidence(saved, evidence, names)
+            begun = Evidence.begun(clean, runtime.independent, len(names), self.shortlist, labels)
+            add_evidence(saved, begun, names)
             yield 0.0
+            evidence = self.read(saved)  # with the draws that were saved before
         for _ in evidence.complete(len(names), np.arange(len(block)), runtime):
             add_evidence(saved, evidence, names)
             yield float(evidence.observed.mean())
@@ -78,7 +77,7 @@ class Observe(_Gathers):
         return (
             (self.shortlist > 0 and evidence.shortlists is None)
             or (self.features and evidence.features is None)
-            or (self.layers is not None and not evidence.descriptors)
+            or (self.layers is not None and len(evidence.descriptors) < len(self.layers) + 2)
         )
 
 

@@ -239,12 +239,21 @@ class LabelledEvidence:
     classes: int
     # Where several ways of shaking are to be compared: the draws of each, by its name.
     sources: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    groups: Array | None = None  # equal for copies and related shots
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: Array) -> "LabelledEvidence":
-        return replace(self, evidence=self.evidence[rows], labels=self.labels[rows])
+        groups = None if self.groups is None else self.groups[rows]
+        return replace(self, evidence=self.evidence[rows], labels=self.labels[rows], groups=groups)
+
+    @property
+    def units(self) -> Array:
+        """Numbers from 0 for the independent pieces of evidence: groups, or else images."""
+        if self.groups is None:
+            return np.arange(len(self))
+        return np.unique(self.groups, return_inverse=True)[1]
 
     def under(self, source: str | None) -> Evidence:
         """With None, the clean pass alone."""

@@ -27,6 +27,7 @@ class Stage(Struct, frozen=True):
     unclear: tuple[float, float] = (0.0, 0.0)  # images whose log-odds lie inside go on
     pooling: ViewPooling = ViewPooling()
     best: bool = False  # whether it answers with the likeliest class, and not the model's own
+    kept: tuple[int, ...] = ()  # where the model names one of these, its answer stands even so
 
     @classmethod
     def unfitted(cls, score: Score, draws: int, best: bool) -> "Stage":
@@ -35,16 +36,23 @@ class Stage(Struct, frozen=True):
 
     @classmethod
     def fit(
-        cls, score: Score, evidence: Evidence, labels: Array, classes: int, power: int, best: bool
+        cls,
+        score: Score,
+        evidence: Evidence,
+        labels: Array,
+        classes: int,
+        power: int,
+        best: bool,
+        kept: tuple[int, ...] = (),
     ) -> "Stage":
-        stage = cls.unfitted(score, evidence.draws, best)
+        stage = structs.replace(cls.unfitted(score, evidence.draws, best), kept=kept)
         if score.pools and score.needs_fitting and evidence.shortlists is not None:
             pooling = fit_pooling(evidence.shortlists, labels, classes)
             stage = structs.replace(stage, pooling=pooling)
         answers, features = stage.read(evidence, power)
         return structs.replace(stage, model=fit_logistic(features, answers == labels))
 
-    def posterior(self, evidence: Evidence, best: bool) -> Posterior:
+    def posterior(self, evidence: Evidence, best: bool | Array) -> Posterior:
         shortlists = evidence.first(self.draws).shortlists
         assert shortlists is not None
         return self.pooling(shortlists, best)
@@ -54,7 +62,7 @@ class Stage(Struct, frozen=True):
         seen, score = evidence.first(self.draws), SCORES[self.kind]
         answers = seen.answers
         if score.pools and seen.shortlists is not None:
-            posterior = self.posterior(seen, self.best)
+            posterior = self.posterior(seen, self.best & ~np.isin(answers, self.kept))
             chosen = seen.shortlists.classes[np.arange(len(seen)), posterior.choice]
             answers = np.where(seen.invalid, answers, chosen)
             seen = replace(seen, posterior=posterior)

@@ -14,7 +14,7 @@ class CleanPass:
     hashes: Array  # of each image's pixels
     logits: Array
     features: Array | None  # what the model's head received
-    descriptors: tuple[Array, ...]  # the `LOOKS`, and then some values of each layer
+    descriptors: tuple[Array, ...]  # the `LOOKS`, some values of each layer, and the edges
 
 
 class Runtime(Protocol):

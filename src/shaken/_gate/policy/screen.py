@@ -1,4 +1,4 @@
-"""How strange an image is to each of the model's layers. It needs no labels."""
+"""How strange an image is, in itself and to each of the model's layers. It needs no labels."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,8 +14,11 @@ FEWEST_IMAGES, FEWEST_EXAMPLES = 40, 10
 _FOLDS = 4
 _AXES = 48  # of each layer; all other directions share one variance
 _LEAST_VARIANCE = 0.02
-_TURNED_AWAY = 0.01  # of the ordinary images
-_LOWEST_LIMIT, _LOWEST_LIMIT_FOR_FEW = 2.0, 3.0  # in deviations
+_MOST_CENTROIDS, _LLOYD_STEPS = 16, 8
+_FEWEST_IN_A_CLUSTER = 5  # so that no centroid shows a picture
+_WEIGHT_OF_THE_LAST_LAYER = 0.2  # it has learnt to ignore all that doesn't tell its classes apart
+_TURNED_AWAY = 0.015  # of the ordinary images
+_LOWEST_LIMIT = 1.8  # in deviations
 _COST_OF_A_REVIEW, _MOST_LIKE_EXAMPLES = 3.0, 0.1
 
 
@@ -29,8 +32,9 @@ class Screening:
 
 
 class Screen:
-    """A Gaussian for each layer and fold. `descriptors` are an image's looks, then each layer's.
+    """A mixture of Gaussians for each fold and each part of an image's `descriptors`.
 
+    The parts are its looks, each layer's values and its edges; `widths` says how many are read.
     A new image gets the mean over the folds, and so compares with the held-out calibration images.
     """
 
@@ -38,28 +42,31 @@ class Screen:
         self.layers, self.arrays = tuple(layers), dict(arrays)
 
     def __call__(self, descriptors: Array, product: Product = np.matmul) -> Screening:
-        arrays, descriptors = self.arrays, _finite(descriptors)
+        arrays = self.arrays
+        descriptors = _finite(descriptors[:, : arrays["widths"].sum()])
         distances = _distances(arrays, descriptors, product).mean(0)
         strangeness = (distances - arrays["middle"]) / arrays["spread"]
-        foreign = _overall(strangeness) > arrays["limit"]
+        foreign = _overall(arrays, strangeness) > arrays["limit"]
         if "example_weights" in arrays:
             likeness = product(np.hstack([descriptors, strangeness]), arrays["example_weights"])
             foreign |= likeness > arrays["example_limit"]
-        return _screened(descriptors, strangeness, foreign)
+        return _screened(self.layers, descriptors, strangeness, foreign)
 
 
 def _finite(descriptors: Array) -> Array:
     return np.asarray(np.nan_to_num(descriptors).clip(-1e9, 1e9), np.float32)
 
 
-def _screened(descriptors: Array, strangeness: Array, foreign: Array) -> Screening:
-    signs = np.hstack([descriptors[:, : len(LOOKS)], strangeness[:, 1:]], dtype=np.float32)
-    return Screening(signs, foreign)
+def _screened(
+    layers: Sequence[str], descriptors: Array, strangeness: Array, foreign: Array
+) -> Screening:
+    signs = descriptors[:, : len(LOOKS)], strangeness[:, 1 : 1 + len(layers)]
+    return Screening(np.hstack(signs, dtype=np.float32), foreign)
 
 
-def _overall(strangeness: Array) -> Array:
+def _overall(arrays: Mapping[str, Array], strangeness: Array) -> Array:
     """Several odd layers count for more than one, and a very usual one excuses nothing."""
-    return np.asarray(np.sqrt(np.mean(strangeness.clip(0) ** 2, 1)))
+    return np.asarray(np.sqrt(np.mean(arrays["weights"] * strangeness.clip(0) ** 2, 1)))
 
 
 def _by_layer(widths: Array, descriptors: Array) -> list[Array]:
@@ -69,31 +76,62 @@ def _by_layer(widths: Array, descriptors: Array) -> list[Array]:
 def _distances(
     arrays: Mapping[str, Array], descriptors: Array, product: Product = np.matmul
 ) -> Array:
-    """The logarithms of squared Mahalanobis distances: (folds, images, layers)."""
+    """The logarithms of squared Mahalanobis distances to the nearest centroid.
+
+    Their shape is (folds, images, layers).
+    """
     found = []
     for at, values in enumerate(_by_layer(arrays["widths"], descriptors)):
         scaled = (values - arrays[f"{at}/centre"]) / arrays[f"{at}/deviation"]
-        along = np.square(product(scaled, arrays[f"{at}/axes"]))
-        across = (np.square(scaled).sum(2) - along.sum(2)).clip(0)
-        found.append((along / arrays[f"{at}/along"]).sum(2) + across / arrays[f"{at}/across"])
+        points, centroids = product(scaled, arrays[f"{at}/axes"]), arrays[f"{at}/centroids"]
+        squares, along = np.square(points), arrays[f"{at}/along"]
+        outside = (np.square(scaled).sum(2) - squares.sum(2)).clip(0) / arrays[f"{at}/across"]
+        # |p − c|² = |p|² + (|c|² − 2 p·c), which takes one product for all centroids.
+        nearer = (np.square(centroids) / along).sum(2)[:, None]
+        nearer = nearer - 2 * product(points / along, centroids.swapaxes(1, 2))
+        found.append(((squares / along).sum(2) + nearer.min(2)).clip(0) + outside)
     return np.log(np.stack(found, 2, dtype=np.float64) + 1e-3)
 
 
-def _gaussian(values: Array) -> dict[str, Array]:
+def _fit_layer(values: Array, units: Array, clusters: int) -> dict[str, Array]:
     centre, deviation = values.mean(0, keepdims=True), values.std(0, keepdims=True)
     # A channel that hardly ever fires would otherwise decide alone.
     deviation = deviation.clip(0.1 * deviation.mean() + 1e-6)
     scaled = (values - centre) / deviation
-    variances, axes = np.linalg.eigh((scaled.T @ scaled).astype(np.float64) / len(values))
-    variances = variances.clip(0) + _LEAST_VARIANCE
+    variances, axes = _principal_axes(scaled)
     others = variances[:-_AXES] if len(variances) > _AXES else np.ones(1)
+    centroids, offsets = _k_means(scaled @ axes[:, -_AXES:], units, clusters)
+    # The axes are turned to those of the covariance within clusters, which all of them share.
+    within, turn = _principal_axes(offsets)
     return {
         "centre": centre,
         "deviation": deviation,
-        "axes": axes[:, -_AXES:],
-        "along": variances[None, -_AXES:],
+        "axes": axes[:, -_AXES:] @ turn,
+        "centroids": centroids @ turn,
+        "along": within[None],
         "across": others.mean(keepdims=True),
     }
+
+
+def _principal_axes(centred: Array) -> tuple[Array, Array]:
+    """Their variances in rising order, and the axes as columns."""
+    variances, axes = np.linalg.eigh((centred.T @ centred).astype(np.float64) / len(centred))
+    return variances.clip(0) + _LEAST_VARIANCE, axes
+
+
+def _k_means(points: Array, units: Array, clusters: int) -> tuple[Array, Array]:
+    """The centroids, and each point's offset from its own. A small cluster gets the largest's."""
+    _, firsts, unit_of, shots = np.unique(
+        units, return_index=True, return_inverse=True, return_counts=True
+    )
+    centroids = points[firsts[:clusters]]
+    for _ in range(_LLOYD_STEPS):
+        nearest = (np.square(centroids).sum(1) - 2 * points @ centroids.T).argmin(1)
+        members = (nearest == np.arange(clusters)[:, None]) / shots[unit_of]
+        sizes = members.sum(1, keepdims=True)
+        centroids = members @ points / sizes.clip(1e-9)
+    kept = np.where(sizes >= _FEWEST_IN_A_CLUSTER, centroids, centroids[sizes.argmax()])
+    return kept, points - centroids[nearest]
 
 
 @dataclass(frozen=True)
@@ -107,16 +145,18 @@ class ScreenSample:
     examples: Array  # of what must be refused
 
 
-def fit_screen(layers: Sequence[str], sample: ScreenSample, few: bool) -> tuple[Screen, Screening]:
-    """The screen, and each image as it was judged by a fold that did not see it.
-
-    With `few` labels it is more lenient, since each image that it turns away is a test less.
-    """
+def fit_screen(layers: Sequence[str], sample: ScreenSample) -> tuple[Screen, Screening]:
+    """The screen, and each image as it was judged by a fold that did not see it."""
     descriptors, ordinary = _finite(sample.descriptors), sample.ordinary
     folds = _folds(sample)
-    arrays = {"widths": np.array(sample.widths)}
+    weights = np.ones(len(sample.widths))
+    weights[1 : 1 + len(layers)] = np.linspace(1, _WEIGHT_OF_THE_LAST_LAYER, len(layers))
+    arrays = {"widths": np.array(sample.widths), "weights": weights / weights.mean()}
+    parts = [ordinary & (folds != fold) for fold in range(_FOLDS)]
+    fewest = min(len(np.unique(sample.units[part])) for part in parts)
+    clusters = int(np.clip(fewest // (2 * _FEWEST_IN_A_CLUSTER), 1, _MOST_CENTROIDS))
     for at, values in enumerate(_by_layer(arrays["widths"], descriptors)):
-        fits = [_gaussian(values[ordinary & (folds != fold)]) for fold in range(_FOLDS)]
+        fits = [_fit_layer(values[part], sample.units[part], clusters) for part in parts]
         for name in fits[0]:
             arrays[f"{at}/{name}"] = np.stack([fit[name] for fit in fits], dtype=np.float32)
 
@@ -124,9 +164,11 @@ def fit_screen(layers: Sequence[str], sample: ScreenSample, few: bool) -> tuple[
     arrays["middle"] = distances[ordinary].mean(0)
     arrays["spread"] = distances[ordinary].std(0).clip(0.05)
     strangeness = (distances - arrays["middle"]) / arrays["spread"]
-    usual = np.quantile(_overall(strangeness[ordinary]), 1 - _TURNED_AWAY)
-    arrays["limit"] = np.array([max(usual, _LOWEST_LIMIT_FOR_FEW if few else _LOWEST_LIMIT)])
-    foreign = _overall(strangeness) > arrays["limit"]
+    overall = _overall(arrays, strangeness)
+    # This kind of quantile leaves the same share of new images beyond it, however few it rests on.
+    usual = np.quantile(overall[ordinary], 1 - _TURNED_AWAY, method="weibull")
+    arrays["limit"] = np.array([max(usual, _LOWEST_LIMIT)])
+    foreign = overall > arrays["limit"]
     if len(np.unique(sample.units[sample.examples])) >= FEWEST_EXAMPLES:
         weights, likeness = _tell_from_examples(
             np.hstack([descriptors, strangeness]), sample, folds
@@ -134,7 +176,7 @@ def fit_screen(layers: Sequence[str], sample: ScreenSample, few: bool) -> tuple[
         limit = _example_limit(likeness, sample, foreign)
         arrays |= {"example_weights": weights, "example_limit": np.array([limit])}
         foreign |= likeness > limit
-    return Screen(layers, arrays), _screened(descriptors, strangeness, foreign)
+    return Screen(layers, arrays), _screened(layers, descriptors, strangeness, foreign)
 
 
 def _folds(sample: ScreenSample) -> Array:

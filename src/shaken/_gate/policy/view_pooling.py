@@ -21,8 +21,8 @@ class ViewPooling(Struct, frozen=True):
     weights: dict[str, float] = {}
     offsets: list[float] = []
 
-    def __call__(self, shortlists: Shortlists, best: bool) -> Posterior:
-        """The answer is the likeliest class if `best`, and else the model's own."""
+    def __call__(self, shortlists: Shortlists, best: bool | Array) -> Posterior:
+        """The answer is the likeliest class where `best` is true, and else the model's own."""
         if self.weights:
             features = _features(shortlists)
             total = sum(weight * features[name] for name, weight in self.weights.items())
@@ -33,7 +33,7 @@ class ViewPooling(Struct, frozen=True):
             log_p = _log_of_mean(shortlists.passes["log_p"])
             rest = np.exp(_log_of_mean(shortlists.passes["log_p_of_the_rest"]))
         rows = np.arange(len(log_p))
-        choice = log_p.argmax(1) if best else np.zeros(len(log_p), np.int64)
+        choice = np.where(best, log_p.argmax(1), 0)
         others = np.exp(log_p)
         others[rows, choice] = 0
         return Posterior(log_p, choice, log_p[rows, choice] - np.log(others.sum(1) + rest + 1e-30))
