@@ -25,7 +25,7 @@ from shaken._gate.fitting.answer_selection import beats_the_model, classes_to_ke
 from shaken._gate.fitting.fit import fit_policy, unfitted_policy
 from shaken._gate.fitting.gains import aurc_gain_error, z_score
 from shaken._gate.fitting.search import Search
-from shaken._gate.fitting.view_selection import order_views, suitable_views
+from shaken._gate.fitting.view_selection import helpful_views, order_views
 from shaken._gate.policy.evidence import (
     Evidence,
     LabelledEvidence,
@@ -144,7 +144,7 @@ def glimpse(labels, random, lead=2.5, classes=10):
     return lead * (lead * np.eye(classes)[labels] + random.normal(size=(len(labels), classes)))
 
 
-@pytest.mark.parametrize("choose", [order_views, suitable_views])
+@pytest.mark.parametrize("choose", [order_views, helpful_views])
 def test_a_mirror_that_helps_on_average_but_swaps_two_rare_classes_is_left_out(choose):
     random = np.random.default_rng(0)
     labels = np.append(np.arange(980) % 8, [8, 9] * 10)
@@ -163,7 +163,7 @@ def test_few_labels_seldom_pay_for_a_view_that_only_adds_noise():
     for _ in range(100):
         clean, equal = glimpse(labels, random) + random.normal(0, 1.5, (2, 60, 10))
         views = {"noisy": clean + random.normal(0, 2.5, clean.shape), "equal": equal}
-        taken += suitable_views(observed(labels, clean, **views), 2)
+        taken += helpful_views(observed(labels, clean, **views), 2)
     assert taken.count("noisy") <= 15 and taken.count("equal") >= 50
 
 

@@ -1,5 +1,7 @@
 """Which views suit the data (test-time augmentation), from a trial on some labelled images."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from shaken._gate.fitting.gains import ClassGains, weights_of, z_score
@@ -10,6 +12,7 @@ from shaken._stats import Array
 MOST_VIEWS = 7
 
 _TRIAL_IMAGES = 1000  # at least, if there are so many
+_DISAGREEMENT, _DISAGREEMENT_AN_ERROR = 0.12, 0.5  # the most, which grows with the error rate
 _OVERTURNED, _FEW = 0.1, 0.05  # a probability, and a share of the sure images
 _LEAST_CHANGE = 1e-3  # in the mean log-probability
 _BEARABLE_FOR_A_CLASS = 0.1  # in the mean probability of its label, beyond what chance explains
@@ -26,7 +29,7 @@ def choose_views(tried: LabelledEvidence, search: Search, many_labels: bool) -> 
     most = min(search.draws, MOST_VIEWS)
     if many_labels:
         return order_views(tried, most)
-    return suitable_views(tried, min(most, search.draws_for_all))
+    return helpful_views(tried, min(most, search.draws_for_all))
 
 
 def _probabilities(evidence: Evidence, draw: int) -> Array:
@@ -39,29 +42,20 @@ def _changes_anything(view: Evidence) -> bool:
     return bool(np.abs(changes).mean() > _LEAST_CHANGE) and view.invalid.mean() < 0.01
 
 
-def _harmless(tried: LabelledEvidence) -> dict[str, Array]:
-    """The probabilities under each view that changes something, and that costs no class much.
+def _harmless(tried: LabelledEvidence, names: Iterable[str]) -> dict[str, Array]:
+    """The probabilities under each of these views, unless it costs some class much.
 
     A mirror may help on average, and yet turn two rare classes into each other.
     """
     clean, units = _of_labels(tried, _probabilities(tried.evidence, 0)), tried.units
-    found, harmful = {}, set()
-    for name in tried.sources:
-        view = tried.under(name)
-        probabilities = _probabilities(view, 1)
-        gains = _of_labels(tried, probabilities) - clean
-        each = ClassGains.of(gains, units, tried.labels, tried.classes)
+    views, harmful = {name: _probabilities(tried.under(name), 1) for name in tried.sources}, set()
+    for name, view in views.items():
+        each = ClassGains.of(_of_labels(tried, view) - clean, units, tried.labels, tried.classes)
         # The root bounds what chance does, even in a class of two images.
         if np.any(-each.summed > _BEARABLE_FOR_A_CLASS * each.units + np.sqrt(each.units)):
             harmful.add(name)
-        elif _changes_anything(view):
-            found[name] = probabilities
-    return _without(found, harmful)
-
-
-def _without(views: dict[str, Array], harmful: set[str]) -> dict[str, Array]:
-    """A view such as mirror+zoom-in also goes with any of its parts."""
-    return {n: each for n, each in views.items() if harmful.isdisjoint([n, *n.split("+")])}
+    # A view such as mirror+zoom-in also goes with either of its parts.
+    return {name: views[name] for name in names if harmful.isdisjoint([name, *name.split("+")])}
 
 
 def _of_labels(tried: LabelledEvidence, probabilities: Array) -> Array:
@@ -79,33 +73,47 @@ def _log_likelihoods(tried: LabelledEvidence, summed: Array, weights: Array) -> 
 
 
 def suitable_views(tried: LabelledEvidence, most: int) -> list[str]:
-    """For a handful of images, too few to rank views by: those that help, in the order given.
+    """For a handful of images: in the order given, those that the model takes for the same thing.
 
-    Pooling gains rarely, and so few labels show that badly. They show well when a view by itself
-    is worse than the clean pass, so the two pieces of evidence are added.
+    Such a view must agree with the clean pass nearly as well as that does with itself. The labels
+    are too few to rank views by, but they veto one that overturns sure, right answers, as a
+    mirror does where two classes are each other's image.
     """
-    views, clean = _harmless(tried), _probabilities(tried.evidence, 0)
-    units, right = tried.units, tried.evidence.answers == tried.labels
-    weights = weights_of(units)
+    clean, weights = _probabilities(tried.evidence, 0), weights_of(tried.units)
+    right = tried.evidence.answers == tried.labels
+    bearable = _DISAGREEMENT + _DISAGREEMENT_AN_ERROR * np.average(~right, weights=weights)
     sure = weights * (right & (clean[:, 0] >= np.median(clean[:, 0])))
+    found = []
+    for name in tried.sources:
+        view = tried.under(name)
+        other = _probabilities(view, 1)
+        agreement = np.sum(weights @ (clean * other)) / np.sum(weights @ (clean * clean))
+        overturned = sure @ (other[:, 0] < _OVERTURNED) > _FEW * sure.sum()
+        if _changes_anything(view) and 1 - agreement <= bearable and not overturned:
+            found.append(name)
+    return found[:most]
+
+
+def helpful_views(tried: LabelledEvidence, most: int) -> list[str]:
+    """Of the suitable views, those that a handful of labels speak for.
+
+    Pooling gains on few images, which so few labels show badly. They show well when a view by
+    itself is worse than the clean pass, so the two pieces of evidence are added.
+    """
+    clean, units = _probabilities(tried.evidence, 0), tried.units
+    weights, found = weights_of(units), []
     alone = _log_likelihoods(tried, clean, weights)
-
-    def overturns(view: Array) -> bool:
-        """Most classes have too few images here to be judged alone."""
-        return bool(sure @ (view[:, 0] < _OVERTURNED) > _FEW * sure.sum())
-
-    def helps(view: Array) -> bool:
+    for name, view in _harmless(tried, suitable_views(tried, len(tried.sources))).items():
         pooled = _log_likelihoods(tried, clean + view, weights) - alone
-        by_itself = _of_labels(tried, view - clean)
-        return z_score(pooled, units) + z_score(by_itself, units) > 0
-
-    views = _without(views, {name for name, view in views.items() if overturns(view)})
-    return [name for name, view in views.items() if helps(view)][:most]
+        if z_score(pooled, units) + z_score(_of_labels(tried, view - clean), units) > 0:
+            found.append(name)
+    return found[:most]
 
 
 def order_views(tried: LabelledEvidence, most: int) -> list[str]:
     """Greedily: next comes the view whose pooling makes the labels likeliest, while one helps."""
-    left, weights = _harmless(tried), weights_of(tried.units)
+    changing = [name for name in tried.sources if _changes_anything(tried.under(name))]
+    left, weights = _harmless(tried, changing), weights_of(tried.units)
     order, summed = list[str](), _probabilities(tried.evidence, 0)
     while left and len(order) < most:
         before = _log_likelihoods(tried, summed, weights)
