@@ -199,45 +199,57 @@ def _match(labels: Labels, classes: Classes | None, outputs: int) -> tuple[Rows,
 
 
 def parse_class_names(given: Names) -> list[str]:
+    numbered, is_explicit = names_by_number(given)
+    if is_explicit and list(numbered) != list(range(len(numbered))):
+        raise ShakenError(
+            f"A dictionary of classes needs each position from 0 to {len(numbered) - 1}. Mend it."
+        )
+    return list(numbered.values())
+
+
+def names_by_number(given: Names) -> tuple[dict[int, str], bool]:
+    """Numbers may be left out. Also whether they are stated, or just those of lines or places."""
+    # Not Path.is_file, which raises on a long list of names.
+    is_file = isinstance(given, str | os.PathLike) and os.path.isfile(given)  # noqa: PTH113
     if isinstance(given, Mapping):
-        names = _in_order(given)
+        lines = _stated_numbers(given)
     elif isinstance(given, Set):
         raise ShakenError("A set of classes has no order. Give a list, in the outputs' order.")
     elif not isinstance(given, str | os.PathLike):
-        names = [str(name) for name in given]
+        lines = dict(enumerate(map(str, given)))
     elif str(given).lower().endswith(".json"):
         with explained(f"Could not read {given}", "Give a JSON list or dictionary of names."):
             kinds = list[str | int] | dict[str, str | int]
-            return parse_class_names(msgspec.json.decode(Path(given).read_bytes(), type=kinds))
-    elif os.path.isfile(given):  # noqa: PTH113 - Path.is_file raises on a long list of names
+            text = Path(given).read_text("utf-8-sig")
+            return names_by_number(msgspec.json.decode(text, type=kinds))
+    elif is_file:
         with explained(f"Could not read {given}", "Save it as UTF-8, with one class a line."):
-            names = [
-                line for line in Path(given).read_text("utf-8-sig").splitlines() if line.strip()
-            ]
+            lines = dict(enumerate(Path(given).read_text("utf-8-sig").splitlines()))
     else:
-        names = str(given).split(",")
-    names = [name.strip() for name in names]
-    if len(names) < 2 or not all(names):
+        lines = dict(enumerate(str(given).split(",")))
+    names = {number: name.strip() for number, name in sorted(lines.items()) if name.strip()}
+    if len(names) < 2 or (len(names) < len(lines) and not is_file):
         raise ShakenError(
             f"--classes takes two or more names, as a,b,c or as a file with one a line; {given!r} "
             "is neither."
         )
-    return names
+    return names, isinstance(given, Mapping)
 
 
-def _in_order(given: Mapping[Any, Any]) -> list[str]:
+def _stated_numbers(given: Mapping[Any, Any]) -> dict[int, str]:
     """As `class_to_idx` has them, or `id2label`. Of two columns of numbers, text is the names."""
-    keys, values = list(given), list(given.values())
-    readings = [(keys, values), (values, keys)]
-    if not all(isinstance(value, str) for value in values):
-        readings.reverse()
-    for positions, names in readings:
-        by_position = dict(zip(map(str, positions), map(str, names), strict=True))
-        if by_position.keys() == set(map(str, range(len(given)))):
-            return [by_position[str(at)] for at in range(len(given))]
-    raise ShakenError(
-        f"A dictionary of classes needs each position from 0 to {len(given) - 1}, once. Mend it."
-    )
+    keys, values = list(map(str, given)), list(map(str, given.values()))
+    columns = [(keys, values), (values, keys)]
+    if not all(isinstance(value, str) for value in given.values()):
+        columns.reverse()
+    readings = [
+        dict(zip(map(int, numbers), names, strict=True))
+        for numbers, names in columns
+        if all(map(str.isdecimal, numbers)) and len(set(numbers)) == len(given)
+    ]
+    if not readings:
+        raise ShakenError("A dictionary of classes needs a position for each name, once. Mend it.")
+    return min(readings, key=lambda reading: max(reading, default=0) >= len(given))
 
 
 SEPARATOR = "|"

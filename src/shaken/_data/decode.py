@@ -7,6 +7,7 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from shaken._data.deep_colour import has_deep_colour, read_deep_colour
 from shaken._data.images import Picture, Unreadable
 from shaken._errors import cause
 
@@ -39,6 +40,8 @@ def decode(file: Path | IO[bytes], least_side: int = 0) -> Picture:
             _require_size(image.size)
             if least_side:
                 _draft(image, least_side)
+            if has_deep_colour(image):
+                return read_deep_colour(image, file)
             image.load()
             return from_pil(image)
     except Image.DecompressionBombError:

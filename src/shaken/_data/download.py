@@ -34,4 +34,10 @@ def download(name: str, split: Split) -> Images:
 def class_names(dataset: object) -> list[str] | None:
     """A torchvision data set's classes. Its MNIST calls them "0 - zero", which no model does."""
     names = getattr(dataset, "classes", None)
-    return None if names is None or names[0] == "0 - zero" else list(names)
+    if names is None or names[0] == "0 - zero":
+        return None
+    # The items' numbers come from this, and a folder's `find_classes` may give them in any order.
+    numbers = getattr(dataset, "class_to_idx", {})
+    if sorted(numbers.values()) == list(range(len(names))) and numbers.keys() == set(names):
+        return sorted(names, key=numbers.__getitem__)
+    return list(names)

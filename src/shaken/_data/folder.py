@@ -2,6 +2,7 @@
 
 import os
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -91,6 +92,14 @@ def _splits_of(paths: Sequence[str]) -> tuple[str, ...]:
     return tuple(tops)
 
 
+def _recurring(paths: Sequence[Sequence[str]]) -> tuple[str, ...]:
+    """The innermost folders, if two or more lie below several top ones, as in north/cat."""
+    pairs = {(parts[0], parts[-2]) for parts in paths if len(parts) > 2}
+    counts = Counter(inner for _, inner in pairs)
+    names = tuple(sorted(name for name, count in counts.items() if count > 1))
+    return names if len(names) > 1 else ()
+
+
 def read_folder(root: Path, paths: list[str], split: Split | None, labels: str | None) -> Images:
     """`labels` is "folders", "none", or None to take them from the folders if there are any."""
     splits = () if split is None else _splits_of(paths)
@@ -113,5 +122,5 @@ def read_folder(root: Path, paths: list[str], split: Split | None, labels: str |
         nested = labels is None and max(map(len, below)) > 2
         rows = np.flatnonzero([len(parts) > 1 for parts in below])
         found = Labels.of([below[row][0] for row in rows]).spread(rows, len(ids))
-        found = replace(found, guessed=nested)
+        found = replace(found, guessed=nested, rivals=_recurring(below) if nested else ())
     return Images(Files(root.resolve(), paths), np.arange(len(paths)), ids, found, splits)

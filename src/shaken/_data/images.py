@@ -1,16 +1,20 @@
 """The one form that every kind of data takes."""
 
 import hashlib
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shaken._ambiguity import settle
 from shaken._errors import ShakenError, listed, warn
+from shaken._store.tables import DelimitedText
 
 # Height × width × channels; uint8, or float32 that is meant to lie in [0, 1].
 Picture = NDArray[Any]
@@ -18,7 +22,11 @@ Rows = NDArray[np.int64]
 
 UNLABELLED = -1  # in every format
 MAX_BYTES_IN_MEMORY = 4 * 2**30
-SPLITS = {"train": ("train", "training"), "test": ("test", "testing", "validation", "val", "valid")}
+_RARE_SPLITS = ("eval", "evaluation", "dev")
+SPLITS = {
+    "train": ("train", "training"),
+    "test": ("test", "testing", "validation", "val", "valid", *_RARE_SPLITS),
+}
 
 
 class Unreadable(Exception):
@@ -47,6 +55,7 @@ class Labels:
     skipped: NDArray[np.bool_]  # named by the source and left open, as against never mentioned
     numbers: tuple[int, ...] | None = None  # each name's class number, where the data gives one
     guessed: bool = False  # the top folders of a deeper tree, which may be no classes at all
+    rivals: tuple[str, ...] = ()  # the folders that recur below several of those
 
     @classmethod
     def of(cls, values: Any, names: Sequence[str] | None = None) -> "Labels":
@@ -79,6 +88,27 @@ class Labels:
         numbers = tuple(map(int, ordered)) if all(name.isdecimal() for name in ordered) else None
         return cls(np.argsort(order)[codes], ordered, skipped, numbers)
 
+    @classmethod
+    def by_name(cls, labels: Sequence[str], order: Sequence[str] | None) -> "Labels":
+        """`order` numbers the classes, which serves a model that doesn't name its outputs."""
+        if order is None:
+            return cls.of(labels)
+        number = {name: at for at, name in enumerate(order)}
+        return cls.of([number.get(label, UNLABELLED) for label in labels], order)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Labels"]) -> "Labels":
+        """By name, since the same number may mean another class in each part."""
+        names = set(chain(*(part.names for part in parts)))
+        numbered = (part for part in parts if part.numbers and not part.nameless)
+        orders = {part.names for part in numbered if set(part.names) == names}
+        labels = list(chain(*(part.each() for part in parts)))
+        return cls.by_name(labels, orders.pop() if len(orders) == 1 else None)
+
+    def each(self) -> list[str]:
+        """Each image's label, or "" if it has none."""
+        return [self.names[code] if code != UNLABELLED else "" for code in self.codes.tolist()]
+
     def take(self, indices: Rows) -> "Labels":
         return replace(self, codes=self.codes[indices], skipped=self.skipped[indices])
 
@@ -95,6 +125,12 @@ class Labels:
     def warn_if_guessed(self) -> None:
         """For jobs that have no model whose classes would show a wrong guess."""
         if self.guessed:
+            settle(
+                f"Which folders are the classes, {listed(self.names, 3)} or "
+                f"{listed(self.rivals, 3)}?",
+                {"the top folders": self.names, "the folders within": self.rivals or self.names},
+                "Pass --labels folders for the top ones, or else --labels FILE.",
+            )
             warn(
                 f"The top folders, {listed(self.names)}, are taken as the classes, though they "
                 "hold other folders. If that is right pass --labels folders, else --labels FILE."
@@ -107,7 +143,12 @@ class Labels:
 
 def _are_empty(labels: NDArray[Any]) -> NDArray[np.bool_]:
     """A cell without a value is "" in text, None in Parquet and NaN in pandas."""
-    return np.array([each in (None, "") or each != each for each in labels.tolist()], bool)
+    cells = labels.tolist()
+    return np.array([each is None or str(each) == "" or _is_nan(each) for each in cells], bool)
+
+
+def _is_nan(cell: object) -> bool:
+    return isinstance(cell, float) and math.isnan(cell)
 
 
 def _are_signs(labels: NDArray[Any]) -> bool:
@@ -228,6 +269,16 @@ class Split:
     keeps_unlabelled: bool = False  # so that neither is dropped
     label_column: str | None = None
 
+    def ignores_labels_of(self, table: DelimitedText) -> bool:
+        """A job that needs no labels may take a gate's decisions as a list of images."""
+        return self.needs_all_images and self.label_column is None and table.holds_decisions
+
+    def require_no_column(self) -> None:
+        if self.label_column is not None:
+            raise ShakenError(
+                "This data has no columns. Leave out --label-column, or pass --labels FILE."
+            )
+
     def choose(self, offered: Collection[str]) -> str:
         by_key = {name.casefold(): name for name in offered}
         if self.asked is not None:
@@ -243,8 +294,9 @@ class Split:
 
 
 def split_word(name: str) -> str | None:
-    """As "test" in test_ood."""
-    return next(filter(is_split, re.split(r"[-_. ]", name)), None)
+    """As "test" in test_ood, and in dev_test."""
+    words = filter(is_split, re.split(r"[-_. ]", name))
+    return min(words, key=lambda word: word.casefold() in _RARE_SPLITS, default=None)
 
 
 def is_split(name: str) -> bool:

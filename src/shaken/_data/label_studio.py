@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from shaken._errors import explained, listed, warn
-from shaken._store.tables import image_key
+from shaken._ambiguity import settle
+from shaken._errors import ShakenError, explained, listed, warn
+from shaken._store.tables import IMAGE_COLUMNS, LABEL_COLUMNS, column_key, image_key
 
 
 class _Value(Struct):
@@ -16,6 +18,7 @@ class _Value(Struct):
 
 
 class _Result(Struct):
+    from_name: str = ""  # the question
     value: _Value = msgspec.field(default_factory=_Value)
 
 
@@ -25,44 +28,74 @@ class _Annotation(Struct):
     ground_truth: bool = False
 
 
-class _Data(Struct):
-    image: str | int
-
-
 class _Task(Struct):
-    """As JSON holds it, or with the last two fields as JSON-MIN does."""
-
-    data: _Data | None = None
+    data: dict[str, Any]
     annotations: list[_Annotation] = []
-    image: str | int | None = None
-    label: str | int | None = None
-
-    def verdicts(self) -> Iterator[str]:
-        made = [each for each in self.annotations if not each.was_cancelled]
-        for annotation in [each for each in made if each.ground_truth] or made:
-            for result in annotation.result:
-                yield from result.value.choices
-        if self.label not in (None, ""):
-            yield str(self.label)
 
 
-def read_export(path: Path) -> dict[str, str]:
+_Votes = dict[str, Counter[str]]  # by image
+_QUESTIONS = (*LABEL_COLUMNS, "choice")  # the last is that of Label Studio's own template
+
+
+def read_export(path: Path, question: str | None = None) -> dict[str, str]:
     """Each annotated image's label: the one marked as ground truth, or else the majority's."""
-    return {image: label for image, label in read_tasks(path).items() if label}
+    return {image: label for image, label in read_tasks(path, question).items() if label}
 
 
-def read_tasks(path: Path) -> dict[str, str]:
+def read_tasks(path: Path, question: str | None = None) -> dict[str, str]:
     """The same for every task, with "" where it was skipped or the annotators are split."""
-    votes: dict[str, Counter[str]] = {}
+    images, by_question = [], dict[str, _Votes]()
     with explained(f"{path} is no export of Label Studio's", "Export it as JSON or JSON-MIN."):
-        for task in msgspec.json.decode(path.read_text("utf-8-sig"), type=list[_Task]):
-            image = task.image if task.data is None else task.data.image
-            if image is None:
-                raise ValueError("a task has no 'image'")
-            votes.setdefault(image_key(str(image)), Counter()).update(task.verdicts())
-    leaders = {image: counted.most_common(2) for image, counted in votes.items() if counted}
+        for task in msgspec.json.decode(path.read_text("utf-8-sig"), type=list[dict[str, Any]]):
+            images.append(_image_of(task.get("data", task)))
+            for asked, answer in _answers(task, question):
+                by_question.setdefault(asked, {}).setdefault(images[-1], Counter())[answer] += 1
+    votes = _votes_on_the_label(path, by_question, question)
+    leaders = {image: counted.most_common(2) for image, counted in votes.items()}
     tied = {image for image, top in leaders.items() if len(top) == 2 and top[0][1] == top[1][1]}
     if tied:
         warn(f"The annotators in {path} are split on {listed(sorted(tied))}, which get no label.")
     labels = {image: top[0][0] for image, top in leaders.items() if image not in tied}
-    return {image: labels.get(image, "") for image in votes}
+    return {image: labels.get(image, "") for image in images}
+
+
+def _image_of(fields: dict[str, Any]) -> str:
+    by_key = {column_key(name): value for name, value in fields.items()}
+    for key in IMAGE_COLUMNS:
+        if key != "id" and isinstance(by_key.get(key), str | int):  # `id` is the task's
+            return image_key(str(by_key[key]))
+    raise ValueError("a task has no 'image'")
+
+
+def _answers(task: dict[str, Any], question: str | None) -> Iterator[tuple[str, str]]:
+    """Each with its question. JSON-MIN holds them among the task's other fields."""
+    if "data" not in task:
+        for name, answer in task.items():
+            if (name == question or column_key(name) in _QUESTIONS) and answer not in (None, ""):
+                yield name, str(msgspec.convert(answer, str | int))
+        return
+    made = [each for each in msgspec.convert(task, _Task).annotations if not each.was_cancelled]
+    for annotation in [each for each in made if each.ground_truth] or made:
+        for result in annotation.result:
+            yield from ((result.from_name, choice) for choice in result.value.choices)
+
+
+def _votes_on_the_label(path: Path, by_question: dict[str, _Votes], asked: str | None) -> _Votes:
+    if asked is not None:
+        if asked not in by_question:
+            raise ShakenError(
+                f"{path} answers no question named {asked!r}. Give --label-column one of "
+                f"{listed(by_question)}."
+            )
+        return by_question[asked]
+    if not by_question:
+        return {}
+    question = settle(
+        f"Which question in {path} asks for the label?",
+        {name: name for name in by_question},
+        "Name it with --label-column, or call it 'label' in the labelling setup.",
+        lambda name: column_key(name) == "label",
+        lambda name: column_key(name) in LABEL_COLUMNS,
+        same=lambda one, other: by_question[one] == by_question[other],
+    )
+    return by_question[question]

@@ -9,7 +9,7 @@ from pathlib import Path
 from shaken._data.decode import IMAGE_SUFFIXES
 from shaken._data.images import UNLABELLED
 from shaken._errors import ShakenError
-from shaken._store.tables import IMAGE_COLUMNS, DelimitedText, open_table
+from shaken._store.tables import DelimitedText, open_table
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".jsonl"}
 
@@ -52,7 +52,7 @@ def _without_header(path: Path) -> list[tuple[int, list[str]]] | None:
 
 
 def _from_one_hot(table: DelimitedText) -> DelimitedText:
-    image = table.require(IMAGE_COLUMNS)
+    image = table.image_column()
 
     def labelled(line: int, row: list[str]) -> tuple[int, list[str]]:
         marked = [name for name, cell in zip(table.header, row, strict=True) if cell == "1"]

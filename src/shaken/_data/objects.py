@@ -2,9 +2,11 @@
 
 import io
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch
 from PIL import Image
 from torch.utils import data as torch_data
 
+from shaken._ambiguity import settle
 from shaken._data.arrays import Stack, from_array, to_numpy
 from shaken._data.decode import decode, from_pil
 from shaken._data.download import class_names
@@ -28,7 +31,7 @@ from shaken._data.images import (
     sample_rows,
 )
 from shaken._errors import ShakenError, cause, listed, warn
-from shaken._store.tables import LABEL_COLUMNS
+from shaken._store.tables import LABEL_COLUMNS, DelimitedText
 
 _ENCODED = bytes | bytearray | memoryview
 _IMAGE_KEYS = ("pixel_values", "image", "images", "img", "x", "input", "inputs")
@@ -36,6 +39,7 @@ _LABEL_KEYS = (*LABEL_COLUMNS, "targets", "fine_label", "y")
 
 
 def read_object(data: Any, split: Split, labelled: bool, limit: int | None, seed: int) -> Images:
+    column = split.label_column
     if isinstance(data, Mapping) and data and all(hasattr(v, "features") for v in data.values()):
         images = read_object(data[split.choose(data)], split, labelled, limit, seed)
         return replace(images, splits=tuple(data))
@@ -44,15 +48,16 @@ def read_object(data: Any, split: Split, labelled: bool, limit: int | None, seed
     if isinstance(data, list) and any(hasattr(item, "read") for item in data):
         data = [item.read() if hasattr(item, "read") else item for item in data]  # just once
     if isinstance(data, torch_data.DataLoader):
-        return _from_loader(data, labelled, limit, seed)
+        return _from_loader(data, labelled, column, limit, seed)
     if isinstance(data, np.ndarray | torch.Tensor | Mapping) or _is_pair(data):
-        pictures, labels = _unpack(data)
+        pictures, labels = _unpack(data, column)
         found = Labels.of(to_numpy(labels)) if labelled and labels is not None else None
         return Images.numbered(_column(pictures), len(pictures), found).sample(limit, seed)
     if hasattr(data, "__getitem__") and hasattr(data, "__len__") and not _is_stream(data):
-        return _from_dataset(data, np.arange(len(data)), labelled, limit, seed)
+        return _from_dataset(data, np.arange(len(data)), labelled, column, limit, seed)
     if isinstance(data, Iterable):
-        return _from_stream(map(_unpack, data), labelled, _names(data)).sample(limit, seed)
+        items = (_unpack(item, column) for item in data)
+        return _from_stream(items, labelled, _names(data, column)).sample(limit, seed)
     raise ShakenError(
         f"Can't read images from a {type(data).__name__}. Pass a path, a Dataset, a DataLoader, "
         "an array, a list of images, or (images, labels)."
@@ -75,16 +80,25 @@ def _is_pair(data: Any) -> bool:
     return many and (labels is None or 1 <= dimensions <= 2)
 
 
-def _unpack(item: Any) -> tuple[Any, Any]:
+def _unpack(item: Any, column: str | None = None) -> tuple[Any, Any]:
     """The image and the label (or None) of an item, or the images and labels of a batch."""
     if isinstance(item, Mapping):
         image = next((key for key in _IMAGE_KEYS if key in item), None)
         if image is None:
             raise ShakenError(f"The data has the keys {listed(item)}. Name the images 'image'.")
-        return item[image], next((item[key] for key in _LABEL_KEYS if key in item), None)
+        key = _label_key(item, column)
+        return item[image], None if key is None else item[key]
+    if column is not None:
+        raise ShakenError("The data's items have no keys. Leave out --label-column.")
     if isinstance(item, tuple | list):
         return item[0], item[1] if len(item) > 1 else None
     return item, None
+
+
+def _label_key(keys: Collection[str], column: str | None) -> str | None:
+    if column is not None and column not in keys:
+        raise ShakenError(f"The data has no {column!r}. Give --label-column one of {listed(keys)}.")
+    return column or next((key for key in _LABEL_KEYS if key in keys), None)
 
 
 def _source(image: Any) -> Picture | Encoded:
@@ -119,26 +133,67 @@ def _column(pictures: Any) -> Stack | _Items:
     return _Items(list(pictures))
 
 
-def _names(dataset: Any) -> Sequence[str] | None:
+def _names(dataset: Any, column: str | None) -> Sequence[str] | None:
     while isinstance(dataset, torch_data.Subset):
         dataset = dataset.dataset
+    if isinstance(dataset, torch_data.ConcatDataset):  # in a stream, items don't tell their part
+        return _shared_names([_names(part, column) for part in dataset.datasets])
     features = getattr(dataset, "features", None)
     if isinstance(features, Mapping):
-        key = next((key for key in _LABEL_KEYS if key in features), None)
-        return getattr(features.get(key), "names", None)
+        return getattr(features.get(_label_key(features, column)), "names", None)
     return None if getattr(dataset, "target_transform", None) else class_names(dataset)
 
 
+def _shared_names(of_parts: Collection[Sequence[str] | None]) -> Sequence[str] | None:
+    """For joined data sets whose labels can't all be turned into names."""
+    named = {", ".join(map(str, names)): list(names) for names in of_parts if names}
+    if not named:
+        return None
+    names = settle(
+        "The joined data sets number their classes differently, so which numbering holds?",
+        named,
+        "Give them all the same `classes`, or pass --labels FILE.",
+    )
+    return None if None in of_parts else names
+
+
+def _part_with(dataset: Any, row: int) -> Any:
+    """The data set that an item comes from, through any that were cut or joined."""
+    if isinstance(dataset, torch_data.Subset):
+        return _part_with(dataset.dataset, int(dataset.indices[row]))
+    if isinstance(dataset, torch_data.ConcatDataset):
+        row %= len(dataset)
+        at = bisect_right(dataset.cumulative_sizes, row)
+        return _part_with(dataset.datasets[at], row - [0, *dataset.cumulative_sizes][at])
+    return dataset
+
+
 def _from_dataset(
-    dataset: Any, rows: np.ndarray, labelled: bool, limit: int | None, seed: int
+    dataset: Any, rows: np.ndarray, labelled: bool, column: str | None, limit: int | None, seed: int
 ) -> Images:
     rows = rows[sample_rows(len(rows), limit, seed)]
     # Only a data set with code of its own can draw random numbers.
     if len(rows) and not isinstance(dataset, list | tuple | torch_data.TensorDataset):
         _warn_if_random(dataset, int(rows[0]))
-    values = _label_values(dataset, rows.tolist()) if labelled and len(rows) else None
-    labels = None if values is None else Labels.of(values, _names(dataset))
+    labels = _labels(dataset, rows.tolist(), column) if labelled and len(rows) else None
     return Images(_Items(dataset), rows, [str(row) for row in rows], labels)
+
+
+def _labels(dataset: Any, rows: list[int], column: str | None) -> Labels | None:
+    if _has_columns(dataset):
+        table = DelimitedText("the data set", dataset.column_names, iter(()))
+        at = table.label_column(column, False, lambda at: _cells(dataset, rows, table.header[at]))
+        column = None if at is None else table.header[at]
+    values = _label_values(dataset, rows, column)
+    if values is None:
+        return None
+    parts = [_part_with(dataset, row) for row in rows]
+    distinct = {id(part): part for part in parts}
+    names = {key: _names(part, column) for key, part in distinct.items()}
+    if None in names.values() or all(own == names[id(parts[0])] for own in names.values()):
+        return Labels.of(values, _shared_names(list(names.values())))
+    runs = groupby(zip(map(id, parts), values, strict=True), key=lambda pair: pair[0])
+    return Labels.joined([Labels.of([v for _, v in run], names[key]) for key, run in runs])
 
 
 def _warn_if_random(dataset: Any, row: int) -> None:
@@ -153,40 +208,51 @@ def _warn_if_random(dataset: Any, row: int) -> None:
         )
 
 
-def _label_values(dataset: Any, rows: list[int]) -> list[Any] | None:
+def _has_columns(dataset: Any) -> bool:
+    """As a Hugging Face data set has, unless a transform makes its items."""
+    return hasattr(dataset, "select_columns") and dataset.format["type"] != "custom"
+
+
+def _cells(dataset: Any, rows: list[int], column: str) -> list[Any]:
+    return list(dataset.select_columns(column).with_format(None)[rows][column])
+
+
+def _label_values(dataset: Any, rows: list[int], column: str | None) -> list[Any] | None:
     # Where the labels can be had without decoding every image, take them there.
     from_torchvision = type(dataset).__module__.startswith("torchvision.")
-    if from_torchvision and hasattr(dataset, "targets") and dataset.target_transform is None:
+    has_targets = from_torchvision and hasattr(dataset, "targets")
+    if has_targets and dataset.target_transform is None and column is None:
+        # Items come from these pairs. `targets` is a copy, which editing them leaves stale.
+        if pairs := getattr(dataset, "samples", None) or getattr(dataset, "imgs", None):
+            return [pairs[row][1] for row in rows]
         return list(to_numpy(dataset.targets)[rows])
-    if hasattr(dataset, "select_columns") and dataset.format["type"] != "custom":
-        key = next((key for key in _LABEL_KEYS if key in dataset.column_names), None)
-        return None if key is None else dataset.select_columns(key).with_format(None)[rows][key]
-    if _unpack(dataset[rows[0]])[1] is None:
+    if _has_columns(dataset):
+        key = _label_key(dataset.column_names, column)
+        return None if key is None else _cells(dataset, rows, key)
+    if _unpack(dataset[rows[0]], column)[1] is None:
         return None
-    return [to_numpy(_unpack(dataset[row])[1]) for row in rows]
+    return [to_numpy(_unpack(dataset[row], column)[1]) for row in rows]
 
 
-def _from_loader(loader: Any, labelled: bool, limit: int | None, seed: int) -> Images:
+def _from_loader(
+    loader: Any, labelled: bool, column: str | None, limit: int | None, seed: int
+) -> Images:
     """Go to the loader's data set where we can, so that shuffling changes nothing."""
-    sampler = getattr(loader.batch_sampler, "sampler", None)
-    if loader.collate_fn is torch_data.default_collate and not _is_stream(loader.dataset):
+    dataset, sampler = loader.dataset, getattr(loader.batch_sampler, "sampler", None)
+    if loader.collate_fn is torch_data.default_collate and not _is_stream(dataset):
         if isinstance(sampler, torch_data.SubsetRandomSampler):
-            return _from_dataset(loader.dataset, np.unique(sampler.indices), labelled, limit, seed)
+            return _from_dataset(dataset, np.unique(sampler.indices), labelled, column, limit, seed)
         whole = isinstance(sampler, torch_data.SequentialSampler | torch_data.RandomSampler)
-        if whole and len(loader.sampler) == len(loader.dataset):
-            return _from_dataset(
-                loader.dataset, np.arange(len(loader.dataset)), labelled, limit, seed
-            )
-    items = (
-        (
+        if whole and len(loader.sampler) == len(dataset):
+            return _from_dataset(dataset, np.arange(len(dataset)), labelled, column, limit, seed)
+    items = (_unpack(item, column) for item in loader)
+    if loader.batch_sampler is not None:
+        items = (
             (image, None if labels is None else labels[at])
-            for images, labels in map(_unpack, loader)
+            for images, labels in items
             for at, image in enumerate(images)
         )
-        if loader.batch_sampler is not None
-        else map(_unpack, loader)
-    )
-    return _from_stream(items, labelled, _names(loader.dataset)).sample(limit, seed)
+    return _from_stream(items, labelled, _names(dataset, column)).sample(limit, seed)
 
 
 def _from_stream(

@@ -53,14 +53,15 @@ def _open(
 ) -> Images:
     table = None if labels is None or labels in ("none", "folders") else Path(labels)
     own_labels = "none" if table else None if labels is None else str(labels)
+    own = replace(split, label_column=None) if own_labels == "none" else split
     if isinstance(data, Images):
         images = data
     elif isinstance(data, str | os.PathLike):
-        images = _read_path(data, split, own_labels)
+        images = _read_path(data, own, own_labels)
     else:
         from shaken._data.objects import read_object  # imports torch
 
-        images = read_object(data, split, own_labels != "none", None if table else limit, seed)
+        images = read_object(data, own, own_labels != "none", None if table else limit, seed)
     if not len(images):
         raise ShakenError("The data holds no images. Check the path and the split.")
     if own_labels == "none":
@@ -96,6 +97,7 @@ def _read_path(data: Location, split: Split, labels: str | None) -> Images:
     labelled = labels != "none"
     if not path.exists():
         if str(data).lower() in DOWNLOADS:
+            split.require_no_column()
             return download(str(data).lower(), split)
         raise ShakenError(f"{data} does not exist. Name {_FORMS}, or one of {listed(DOWNLOADS)}.")
     if path.is_dir():
@@ -113,13 +115,16 @@ def _read_files(root: Path, names: list[str], split: Split, labels: str | None) 
     # A packed data set often comes with a preview picture or two beside it.
     if len(pictures) <= 2:
         if idx := idx_splits(others):
+            split.require_no_column()
             return read_idx(idx, split, labelled)
         if cifar := cifar_splits(others):
+            split.require_no_column()
             return read_cifar(cifar, split)
         if parquet := parquet_splits(file for file in others if file.stem != "metadata"):
             return read_parquet_images(parquet, split, labelled)
     archives = [file for file in others if file.suffix.lower() == ".npz"]
     if len(archives) == 1 and not pictures:
+        split.require_no_column()
         return read_npz(archives[0], split, labelled)
     pictures = all_images(root, names)
     if not pictures:
@@ -128,4 +133,5 @@ def _read_files(root: Path, names: list[str], split: Split, labels: str | None) 
         )
     if labels is None and (images := labelled_beside(root, names, pictures, split)) is not None:
         return images
+    split.require_no_column()
     return read_folder(root, pictures, split, labels)

@@ -14,10 +14,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shaken._ambiguity import settle
 from shaken._data.decode import decode
 from shaken._data.folder import find_file
 from shaken._data.images import (
-    UNLABELLED,
     Encoded,
     Images,
     Labels,
@@ -27,7 +27,7 @@ from shaken._data.images import (
     split_word,
 )
 from shaken._errors import ShakenError, explained, listed, warn
-from shaken._store.tables import IMAGE_COLUMNS, LABEL_COLUMNS, column_key, image_key
+from shaken._store.tables import IMAGE_COLUMNS, DelimitedText, column_key, image_key
 
 _MEND = "Download or copy it again."
 
@@ -87,13 +87,20 @@ class _RowGroups:
 
 def read_parquet_images(splits: dict[str, list[Path]], split: Split, labelled: bool) -> Images:
     files = splits[split.choose(splits)]
-    subsets = dict.fromkeys(f"{file.parent.name}/{_shardless(file)}" for file in files)
-    if len(subsets) > 1:
-        warn(f"The subsets {listed(subsets)} are read as one. For one alone, name its own path.")
     schema = _open(files[0]).schema_arrow
+    label = _label_column(files, schema, split) if labelled else None
+    subsets = {f"{file.parent.name}/{_shardless(file)}": file for file in files}
+    if len(subsets) > 1:
+        settle(
+            "The subsets have no class in common, so which one is meant?",
+            {name: set((label and _class_names(f, label)) or ()) for name, f in subsets.items()},
+            "Name its own path.",
+            same=lambda one, other: one == other or not one.isdisjoint(other),
+        )
+        warn(f"The subsets {listed(subsets)} are read as one. For one alone, name its own path.")
     column = _image_column(files[0], schema)
     pictures = _RowGroups(files, column)
-    labels = _labels(files, schema) if labelled else None
+    labels = None if label is None else _labels(files, label)
     images = Images.numbered(pictures, pictures.starts[-1], labels, splits)
     if _is_text(schema.field(column).type):
         return replace(images, ids=[image_key(str(path)) for path in _column(files, column)])
@@ -117,6 +124,9 @@ def _image_column(file: Path, schema: pa.Schema) -> str:
         or (pa.types.is_struct(field.type) and field.type.get_field_index("bytes") >= 0)
     ]
     texts = [field.name for field in schema if _is_text(field.type)]
+    paths = DelimitedText(str(file), texts, iter(()))
+    if not encoded and paths.file_columns():
+        return texts[paths.image_column()]
     column = encoded[0] if len(encoded) == 1 else _named(encoded or texts, IMAGE_COLUMNS)
     if column is None:
         raise ShakenError(
@@ -136,19 +146,20 @@ def _column(files: list[Path], name: str) -> list[Any]:
         return [value for file in files for value in _open(file).read([name])[0].to_pylist()]
 
 
-def _labels(files: list[Path], schema: pa.Schema) -> Labels | None:
-    column = _named(schema.names, (*LABEL_COLUMNS, "finelabel"))
-    if column is None:
+def _label_column(files: list[Path], schema: pa.Schema, split: Split) -> str | None:
+    table = DelimitedText(str(files[0]), schema.names, iter(()))
+    if split.ignores_labels_of(table):
         return None
+    at = table.label_column(split.label_column, False, lambda at: _column(files, table.header[at]))
+    return _named(schema.names, ("finelabel",)) if at is None else table.header[at]
+
+
+def _labels(files: list[Path], column: str) -> Labels:
     names = [_class_names(file, column) for file in files]
     if all(own == names[0] for own in names):
         return Labels.of(np.array(_column(files, column)), names[0])
-    # The same number may mean another class in each file.
-    parts = [
-        Labels.of(_column([file], column), own) for file, own in zip(files, names, strict=True)
-    ]
-    return Labels.of(
-        np.concatenate([np.array([*each.names, UNLABELLED])[each.codes] for each in parts])
+    return Labels.joined(
+        [Labels.of(_column([file], column), own) for file, own in zip(files, names, strict=True)]
     )
 
 

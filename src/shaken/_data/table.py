@@ -1,95 +1,113 @@
 """Tables of paths and labels."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
 
 from shaken._data.folder import Files, find_file
-from shaken._data.images import Images, Labels, Split
-from shaken._data.label_studio import read_export, read_tasks
+from shaken._data.images import UNLABELLED, Images, Labels, Split
+from shaken._data.label_maps import read_label_map
+from shaken._data.label_studio import read_tasks
 from shaken._data.lists import open_list
 from shaken._errors import ShakenError, listed, warn
-from shaken._store.tables import IMAGE_COLUMNS, DelimitedText, image_key
+from shaken._store.tables import DelimitedText, image_key
 
 
 class Column(NamedTuple):
     cells: dict[str, str]  # by image
     splits: tuple[str, ...]  # those on offer
     others: set[str]  # the images of the other splits
+    companions: frozenset[str] = frozenset()  # files in other columns, such as masks
+    classes: Sequence[str] | None = None  # what the cells' numbers stand for
+
+    def labels(self) -> Labels:
+        if self.classes is None:
+            return Labels.of(list(self.cells.values()))
+        return Labels.of([int(cell or UNLABELLED) for cell in self.cells.values()], self.classes)
 
 
 def read_table(path: Path, split: Split, labelled: bool) -> Images:
     """The images that a table lists, at paths relative to the table."""
-    if labelled and split.needs_all_images and split.label_column is None:
-        with open_list(path) as table:
-            labelled = not table.holds_decisions
-    labels, splits, _ = (
-        read_labels(path, split, required=False) if labelled else read_column(path, (), split)
-    )
-    ids = list(labels)
+    with open_list(path) as table:
+        labelled = labelled and not split.ignores_labels_of(table)
+    column = read_labels(path, split, required=False) if labelled else read_column(path, (), split)
+    ids = list(column.cells)
     root = path.parent.resolve()
     if ids and not any(find_file(root, name).exists() for name in ids):
         raise ShakenError(
             f"None of the images in {path} exists, such as {root / ids[0]}. Paths are relative to "
             f"the table; for images elsewhere, name their folder and pass --labels {path}."
         )
-    found = _labels(path, labels, split) if any(labels.values()) else None
-    return Images(Files(root, ids), np.arange(len(ids)), ids, found, splits)
+    found = _labels(path, column, split) if any(column.cells.values()) else None
+    return Images(Files(root, ids), np.arange(len(ids)), ids, found, column.splits)
 
 
 def label_from_table(
     images: Images, path: Path, split: Split, is_one_split: bool = False
 ) -> Images:
     """Those of `images` that the table lists, and the unlisted ones if the job keeps them."""
-    labels, splits, others = read_labels(path, split)
-    labels = without_other_splits(labels, images)
-    rows = locate(images.ids, list(labels), path)
-    found = _labels(path, labels, split).spread(rows, len(images))
-    images = replace(images, labels=found, splits=images.splits or splits)
+    column = without_other_splits(read_labels(path, split), images)
+    rows = locate(images.ids, list(column.cells), path)
+    found = _labels(path, column, split).spread(rows, len(images))
+    images = replace(images, labels=found, splits=images.splits or column.splits)
+    apart = rows_named(images.ids, column.others | column.companions) - set(rows.tolist())
     if split.keeps_unlabelled and not is_one_split:
-        elsewhere = set(chain(*_candidates(images.ids, list(others)))) - set(rows.tolist())
-        return images.take(np.setdiff1d(np.arange(len(images)), list(elsewhere)))
-    if len(rows) < len(images) and not splits and not is_one_split:
-        warn(f"{len(images) - len(rows)} images have no row in {path} and are left out.")
+        return images.take(np.setdiff1d(np.arange(len(images)), list(apart)))
+    unlisted = len(images) - len(rows) - len(apart)
+    if unlisted and not column.splits and not is_one_split:
+        warn(f"{unlisted} images have no row in {path} and are left out.")
     return images.take(np.sort(rows))
 
 
-def without_other_splits(labels: dict[str, str], images: Images) -> dict[str, str]:
+def without_other_splits(column: Column, images: Images) -> Column:
     """A table may also cover the splits that `images` were not taken from."""
     others = set(images.splits) - {images.ids[0].partition("/")[0]}
-    return {name: label for name, label in labels.items() if name.partition("/")[0] not in others}
+    cells = {name: v for name, v in column.cells.items() if name.partition("/")[0] not in others}
+    return column._replace(cells=cells)
 
 
 def read_labels(path: Path, split: Split, required: bool = True, by_split: bool = True) -> Column:
     if path.suffix.lower() == ".json":
-        labels = read_tasks(path) if split.keeps_unlabelled else read_export(path)
-        if not any(labels.values()):
+        cells, classes = read_label_map(path) or (read_tasks(path, split.label_column), None)
+        if not any(cells.values()):
             raise ShakenError(f"{path} holds no annotation. Label some tasks, and export again.")
-        return Column(labels, (), set())
+        kept = {name: cell for name, cell in cells.items() if cell or split.keeps_unlabelled}
+        return Column(kept, (), set(), classes=classes)
     with open_list(path) as table:
         column = table.label_column(split.label_column, required)
         if column is None and len(table.header) > 1 + (table.find(["split"]) is not None):
-            warn(f"{path} has no 'label' among its columns {listed(table.header)}.")
+            warn(
+                f"{path} has no 'label' among its columns {listed(table.header)}. If one of them "
+                "holds the labels, name it with --label-column."
+            )
         return _cells(table, column, split if by_split else None)
 
 
-def _candidates(ids: Sequence[str], names: Sequence[str]) -> list[set[int]]:
+def _candidates(ids: Sequence[str], names: Collection[str]) -> list[set[int]]:
     exact = {name: row for row, name in enumerate(ids)}
-    loose: dict[str, set[int]] = {}
+    paths: dict[str, set[int]] = {}
+    ends: dict[str, set[int]] = {}
     if not exact.keys() >= set(names):
         for row, name in enumerate(ids):
             file = PurePosixPath(name.casefold())
-            for key in (str(file), file.name, file.stem):
-                loose.setdefault(key, set()).add(row)
+            paths.setdefault(str(file), set()).add(row)
+            for start, last in product(range(len(file.parts)), (file.name, file.stem)):
+                ends.setdefault("/".join((*file.parts[start:-1], last)), set()).add(row)
+    loose = ends | paths
     return [{exact[name]} if name in exact else loose.get(name.casefold(), set()) for name in names]
 
 
+def rows_named(ids: Sequence[str], names: Collection[str]) -> set[int]:
+    """Where any of these names lies in `ids`. They need not all be there."""
+    return set(chain(*_candidates(ids, names)))
+
+
 def locate(ids: Sequence[str], names: Sequence[str], path: Path) -> np.ndarray:
-    """Where each name lies in `ids`: by its path, else by a file name that only one image has."""
+    """Where each name lies in `ids`: by its path, else by an end that only one path has."""
     found = _candidates(ids, names)
     unmatched = [name for name, rows in zip(names, found, strict=True) if len(rows) != 1]
     if unmatched:
@@ -110,15 +128,17 @@ def read_column(path: Path, names: Sequence[str], split: Split | None = None) ->
 
 
 def _cells(table: DelimitedText, column: int | None, split: Split | None) -> Column:
-    path, image = table.name, table.require(IMAGE_COLUMNS)
+    path, image = table.name, table.image_column()
     split_column = table.find(["split"]) if split else None
     by_split: dict[str, dict[str, str]] = {}
+    other_files, companions = set(table.file_columns()) - {image}, set[str]()
     for line, row in table.rows:
         if not row[image]:
             raise ShakenError(f"{path}, line {line} names no image. Mend or delete that row.")
         part = "" if split_column is None else row[split_column].casefold()
         value = "" if column is None else row[column]
         earlier = by_split.setdefault(part, {}).setdefault(image_key(row[image]), value)
+        companions.update(image_key(row[at]) for at in other_files)
         if column is not None and earlier != value:
             raise ShakenError(
                 f"{path}, line {line} gives {row[image]!r} the {table.header[column]} {value!r}, "
@@ -126,19 +146,21 @@ def _cells(table: DelimitedText, column: int | None, split: Split | None) -> Col
             )
     if not by_split:
         raise ShakenError(f"{path} has a header but no rows. Add one row an image.")
+    beside = frozenset(companions.difference(*by_split.values()))
     if split is None or set(by_split) == {""}:
-        return Column(by_split[""], (), set())
+        return Column(by_split[""], (), set(), beside)
     if "" in by_split:
         warn(f"{len(by_split[''])} rows of {path} have a blank split, and are left out.")
     splits = tuple(filter(None, by_split))
-    return Column(by_split.pop(split.choose(splits)), splits, set(chain(*by_split.values())))
+    cells = by_split.pop(split.choose(splits))
+    return Column(cells, splits, set(chain(*by_split.values())), beside)
 
 
-def _labels(path: Path, labels: dict[str, str], split: Split) -> Labels:
-    blank = [name for name, label in labels.items() if not label]
+def _labels(path: Path, column: Column, split: Split) -> Labels:
+    blank = [name for name, label in column.cells.items() if not label]
     if blank and not split.keeps_unlabelled:
         raise ShakenError(
             f"{path} has no label for {listed(blank)}. Fill them in, delete those rows, "
             "or pass --labels none."
         )
-    return Labels.of(list(labels.values()))
+    return column.labels()

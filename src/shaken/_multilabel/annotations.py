@@ -1,5 +1,6 @@
 """Objects as people annotate them: YOLO folders, COCO JSON and Pascal VOC XML."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from xml.etree import ElementTree
@@ -8,12 +9,13 @@ import msgspec
 import yaml
 from msgspec import Struct
 
+from shaken._ambiguity import settle
 from shaken._data.folder import list_files, only_images
 from shaken._errors import ShakenError, explained, listed
 from shaken._store.tables import image_key
 
 _YAML_SUFFIXES = (".yaml", ".yml")
-_SPLITS = ("train", "val", "test")
+_SPLITS = ("val", "train", "test")
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,8 @@ class Annotations:
     folders: list[Path]  # where the pictures may lie
     categories: dict[str, str] = field(default_factory=dict)  # by the ids that detectors give
     pictures: dict[str, str] = field(default_factory=dict)  # likewise
-    ids_are_positions: bool = False
+    splits: dict[str, list[str]] = field(default_factory=dict)  # their pictures
+    difficult: dict[str, frozenset[str]] = field(default_factory=dict)  # classes that don't count
 
 
 def read_annotations(path: Path) -> Annotations | None:
@@ -56,39 +59,56 @@ def _yolo(path: Path) -> Annotations:
         about = msgspec.convert(yaml.load(path.read_bytes(), yaml.BaseLoader), _Yolo, strict=False)
     numbered = about.names.items() if isinstance(about.names, dict) else enumerate(about.names)
     names = {str(number): str(name) for number, name in numbered}
-    classes_in, folders = {}, []
-    for picture in _yolo_pictures(path, about):
-        folders.append(picture.parent)
-        relative = (
-            picture.relative_to(path.parent) if picture.is_relative_to(path.parent) else picture
-        )
-        classes_in[image_key(relative.as_posix())] = _yolo_objects(picture, names)
+    classes_in, folders, splits = {}, [], {}
+    for split in _SPLITS:
+        pictures = _yolo_pictures(path, about, split)
+        objects = {_yolo_name(path, each): _yolo_objects(each, names) for each in pictures}
+        if any(own is not None for own in objects.values()):  # or else nobody has labelled it
+            classes_in |= {picture: own or frozenset() for picture, own in objects.items()}
+            folders += [picture.parent for picture in pictures]
+            splits[split] = list(objects)
     if not any(classes_in.values()):
         raise ShakenError(f"Found no labelled pictures for {path}. It needs images/ and labels/.")
-    return Annotations(classes_in, [path.parent, *dict.fromkeys(folders)], names, {}, True)
+    return Annotations(classes_in, [path.parent, *dict.fromkeys(folders)], names, splits=splits)
 
 
-def _yolo_pictures(path: Path, about: _Yolo) -> list[Path]:
+def _yolo_name(path: Path, picture: Path) -> str:
+    inside = picture.is_relative_to(path.parent)
+    return image_key((picture.relative_to(path.parent) if inside else picture).as_posix())
+
+
+def _yolo_pictures(path: Path, about: _Yolo, split: str) -> list[Path]:
     """Its `path` is often that of another machine, and exports begin each split with ../."""
     found: list[Path] = []
-    for split in _SPLITS:
-        value = getattr(about, split)
-        for entry in [value] if isinstance(value, str) else value or ():
-            places = (path.parent / entry.removeprefix("../"), path.parent / about.path / entry)
-            place = next((each for each in places if entry and each.exists()), None)
-            if place is not None and place.is_dir():
-                found += [place / name for name in only_images(list_files(place))]
-            elif place is not None:
-                lines = place.read_text("utf-8-sig").splitlines()
-                found += [place.parent / line.strip() for line in lines if line.strip()]
-    return list(dict.fromkeys(found))
+    value = getattr(about, split)
+    for entry in [value] if isinstance(value, str) else value or ():
+        places = (path.parent / entry.removeprefix("../"), path.parent / about.path / entry)
+        place = next((each for each in places if entry and each.exists()), None)
+        if place is not None and place.is_dir():
+            found += [place / name for name in only_images(list_files(place))]
+        elif place is not None:
+            lines = place.read_text("utf-8-sig").splitlines()
+            found += [place.parent / line.strip() for line in lines if line.strip()]
+    return found
 
 
-def _yolo_objects(picture: Path, names: dict[str, str]) -> frozenset[str]:
-    ahead, images, rest = f"/{picture.as_posix()}".rpartition("/images/")
-    file = (Path(f"{ahead}/labels/{rest}"[1:]) if images else picture).with_suffix(".txt")
-    if not file.is_file():  # a picture without objects needs none
-        return frozenset()
+def _yolo_objects(picture: Path, names: dict[str, str]) -> frozenset[str] | None:
+    """None without a label file, which a picture without objects doesn't need."""
+    beside = picture.with_suffix(".txt")
+    ahead, images, rest = f"/{beside.as_posix()}".rpartition("/images/")
+    apart = Path(f"{ahead}/labels/{rest}"[1:])
+    if not images or not apart.parent.is_dir():
+        return _yolo_classes(beside, names) if beside.is_file() else None
+    readings = {str(apart): _yolo_classes(apart, names)} if apart.is_file() else {}
+    if beside.is_file():
+        with suppress(ShakenError):  # it may be a caption
+            readings[str(beside)] = _yolo_classes(beside, names)
+    if not readings:
+        return None
+    return settle(f"Which label file holds for {picture}?", readings, "Delete the other.")
+
+
+def _yolo_classes(file: Path, names: dict[str, str]) -> frozenset[str]:
     with explained(f"{file} is no YOLO label file", "Begin each line with a class's number."):
         rows = filter(None, map(str.split, file.read_text("utf-8-sig").splitlines()))
         numbers = {f"{float(row[0]):g}" for row in rows}
@@ -124,34 +144,50 @@ def _coco(path: Path) -> Annotations:
         coco = msgspec.json.decode(path.read_text("utf-8-sig"), type=_Coco)
     pictures = {str(image.id): image_key(image.file_name) for image in coco.images}
     names = {str(category.id): category.name for category in coco.categories}
-    classes_in: dict[str, set[str]] = {picture: set() for picture in pictures.values()}
+    classes_in: dict[str, set[str]] = {image: set() for image in pictures}
     for each in coco.annotations:
         if str(each.image_id) not in pictures or str(each.category_id) not in names:
             raise ShakenError(
                 f"{path} has an object of category {each.category_id} in image {each.image_id}, "
                 "but doesn't list both. Mend or delete it."
             )
-        classes_in[pictures[str(each.image_id)]].add(names[str(each.category_id)])
-    frozen = {picture: frozenset(own) for picture, own in classes_in.items()}
+        classes_in[str(each.image_id)].add(names[str(each.category_id)])
+    by_name: dict[str, dict[str, frozenset[str]]] = {}
+    for image, own in classes_in.items():
+        by_name.setdefault(pictures[image], {})[f"id {image}"] = frozenset(own)
+    mend = "Put each picture's folder into its file_name."
+    frozen = {
+        picture: settle(f"Which image of {path} is {picture!r}?", readings, mend)
+        for picture, readings in by_name.items()
+    }
     return Annotations(frozen, [path.parent, path.parent / "images"], names, pictures)
 
 
 def _voc(folder: Path) -> Annotations | None:
     """A picture goes by its XML file's name, since the name inside is often stale."""
-    classes_in = {}
+    classes_in, difficult = {}, {}
     for name in list_files(folder):
         if name.lower().endswith(".xml"):
             with explained(f"{folder / name} is no Pascal VOC file", "Mend or remove it."):
                 root = ElementTree.parse(folder / name).getroot()
             if root.tag == "annotation":
-                objects = ((each.text or "").strip() for each in root.iterfind("object/name"))
                 parts = [
                     part for part in PurePosixPath(name).parts if part.lower() != "annotations"
                 ]
-                classes_in[image_key("/".join(parts))] = frozenset(filter(None, objects))
+                picture = image_key("/".join(parts))
+                classes_in[picture] = _voc_classes(root, difficult=False)
+                difficult[picture] = _voc_classes(root, difficult=True) - classes_in[picture]
     if not classes_in:
         return None
     homes = [home / name for home in (folder, folder.parent) for name in ("JPEGImages", "images")]
-    return Annotations(
-        classes_in, [folder, *homes], {n: n for own in classes_in.values() for n in sorted(own)}
+    names = {n: n for own in (*classes_in.values(), *difficult.values()) for n in sorted(own)}
+    return Annotations(classes_in, [folder, *homes], names, difficult=difficult)
+
+
+def _voc_classes(root: ElementTree.Element, difficult: bool) -> frozenset[str]:
+    names = (
+        each.findtext("name", "").strip()
+        for each in root.iterfind("object")
+        if (each.findtext("difficult", "").strip().lower() in ("1", "true")) == difficult
     )
+    return frozenset(filter(None, names))

@@ -1,16 +1,15 @@
 """COCO results: what `--boxes` writes, and a detector's as scores, each class at its best box."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from shaken._errors import ShakenError, explained, listed, warn
-from shaken._multilabel.annotations import Annotations
+from shaken._errors import ShakenError, explained, warn
+from shaken._multilabel.result_ids import PictureKey, Vocabulary, interpret
 from shaken._stats import Array
 from shaken._store.output import replacing_own
 from shaken._store.tables import image_key
@@ -30,6 +29,7 @@ class Detection(Struct, frozen=True):
     bbox: tuple[float, float, float, float] | None = None
     image: str | int | None = None
     image_id: str | int | None = None
+    file_name: str | None = None
     category: str | int | None = None
     category_id: str | int | None = None
     category_name: str | None = None
@@ -55,33 +55,24 @@ def read_detections(path: Path) -> list[Detection]:
 _ROWS_AT_ONCE = 512
 
 
-@dataclass(frozen=True)
-class Vocabulary:
-    """What results leave out: names for their ids, and all that was never detected."""
-
-    categories: Mapping[str, str] = field(default_factory=dict)  # by id
-    annotations: Annotations | None = None
-    pictures: tuple[str, ...] = ()
-
-
 class Detections:
     def __init__(self, path: Path, results: list[Detection], known: Vocabulary) -> None:
         if not results:
             raise ShakenError(f"{path} holds no results. Lower the detector's own threshold.")
-        self.categories = _categories(path, results, known)
+        found: dict[PictureKey, dict[str, float]] = {}
+        for result in results:
+            scores, category = found.setdefault(_picture(result), {}), _category(result)
+            scores[category] = max(scores.get(category, 0), result.score)
+        self.categories, pictures, covered = interpret(path, found, known)
         self.classes = list(dict.fromkeys(self.categories.values()))
         self.best: dict[str, dict[str, Detection]] = {}
-        picture_of = _picture_names(known)
         for result in results:
-            image = image_key(str(result.image_id if result.image is None else result.image))
-            own = self.best.setdefault(
-                picture_of.get(image, picture_of.get(_stem(image), image)), {}
-            )
+            own = self.best.setdefault(pictures[_picture(result)], {})
             name = self.categories[_category(result)]
             if name not in own or result.score > own[name].score:
                 own[name] = result
-        empty = [picture for picture in known.pictures if picture not in self.best]
-        if 0 < len(empty) < len(known.pictures):  # with all, the names don't match
+        empty = [picture for picture in covered if picture not in self.best]
+        if 0 < len(empty) < len(covered):  # with all, the names don't match
             warn(
                 f"{len(empty):,} labelled pictures have no results, and score 0. If the detector "
                 "did not see them, take them out of the truth."
@@ -112,38 +103,7 @@ def _category(result: Detection) -> str:
     return str(result.category_id if named is None else named)
 
 
-def _categories(path: Path, results: list[Detection], known: Vocabulary) -> dict[str, str]:
-    """The known ones and those of the results, each by how the results call it."""
-    used = sorted(set(map(_category, results)), key=lambda each: (len(each), each))
-    if not all(map(str.isdecimal, used)) or not known.categories:
-        spelt = {name.casefold(): name for name in known.categories.values()}
-        return {name: name for name in spelt.values()} | {
-            name: spelt.get(name.casefold(), name) for name in used
-        }
-    if unknown := [each for each in used if each not in known.categories]:
-        raise ShakenError(
-            f"{path} has the category ids {listed(unknown)}, which nothing names. Give COCO "
-            "annotations as the truth, or --classes with the name of each id from 0 on."
-        )
-    if known.annotations is not None and known.annotations.ids_are_positions:
-        first = used[0]
-        warn(
-            f"Category ids are read as the numbers in data.yaml, so {first} is "
-            f"{known.categories[first]!r}. If they count otherwise, pass --classes."
-        )
-    return dict(known.categories)
-
-
-def _stem(image: str) -> str:
-    stem = PurePosixPath(image).stem
-    return str(int(stem)) if stem.isdecimal() else stem
-
-
-def _picture_names(known: Vocabulary) -> dict[str, str]:
-    """By its name, by its id, or by a file name's stem that only one picture has."""
-    stems: dict[str, list[str]] = {}
-    for picture in known.pictures:
-        stems.setdefault(_stem(picture), []).append(picture)
-    names = {stem: own[0] for stem, own in stems.items() if len(own) == 1}
-    names |= {} if known.annotations is None else known.annotations.pictures
-    return names | {picture: picture for picture in known.pictures}
+def _picture(result: Detection) -> PictureKey:
+    name = image_key(str(result.image_id if result.image is None else result.image))
+    file = result.file_name or (result.image if isinstance(result.image, str) else None)
+    return PictureKey(name, file and image_key(file))

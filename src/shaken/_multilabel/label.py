@@ -126,7 +126,7 @@ class _Tally:
     def __init__(self, stream: ScoreStream, truth: GivenTruth | None, keeps_rows: bool) -> None:
         self._names, self._keeps_rows = stream.classes.ids, keeps_rows
         require_joinable(self._names)
-        self._truth = None if truth is None else Truth(truth, stream.classes, stream.is_mapped)
+        self._truth = None if truth is None else Truth(truth, stream)
         self._own = SetCounts(len(self._names))
         self._trivial = {rule: SetCounts(len(self._names)) for rule in TRIVIAL_RULES}
         self._counts, self._example = Counter[str](), ""
@@ -144,10 +144,10 @@ class _Tally:
             self._sets += sets
             self._status += status.tolist()
         if self._truth is not None:
-            rows, present = self._truth.join(images)
-            self._own.add(named[rows], present)
+            rows, present, counted = self._truth.join(images)
+            self._own.add(named[rows] & counted, present)
             for rule, tally in self._trivial.items():
-                tally.add(apply_rule(rule, scores)[0][rows], present)
+                tally.add(apply_rule(rule, scores)[0][rows] & counted, present)
 
     def result(self, rule: str | float, frequencies: Array | None) -> LabelSets:
         summary = LabelSummary(rule=rule, images=self._counts.total(), status=dict(self._counts))

@@ -16,8 +16,9 @@ import pyarrow.parquet as pq
 from shaken._data.arrays import to_numpy
 from shaken._data.classes import Classes, Names, parse_class_names
 from shaken._errors import ShakenError, explained, listed
-from shaken._multilabel.detections import Box, Detections, Vocabulary, read_detections
+from shaken._multilabel.detections import Box, Detections, read_detections
 from shaken._multilabel.records import ScoreOrigin, ScoresNote, note_path
+from shaken._multilabel.result_ids import Vocabulary
 from shaken._stats import Array
 from shaken._store.manifest import read_document
 from shaken._store.tables import (
@@ -91,11 +92,7 @@ def _boxes_in(path: Path) -> list[Box]:
 
 
 def _from_results(path: Path, classes: Names | None, known: Vocabulary) -> ScoreStream:
-    if classes is not None:
-        names = {str(at): name for at, name in enumerate(parse_class_names(classes))}
-        annotations = known.annotations and replace(known.annotations, ids_are_positions=False)
-        known = replace(known, categories=names, annotations=annotations)
-    found = Detections(path, read_detections(path), known)
+    found = Detections(path, read_detections(path), replace(known, classes=classes))
     stream = checked_stream(str(path), (found.classes, found.chunks()), None)
     return replace(stream, boxes=found.boxes, categories=found.categories)
 

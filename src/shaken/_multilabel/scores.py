@@ -9,9 +9,10 @@ import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from shaken._data.classes import Names
-from shaken._multilabel.detections import Box, Vocabulary
+from shaken._multilabel.detections import Box
 from shaken._multilabel.page.thresholds import ROUGH
 from shaken._multilabel.records import ScoresNote, ScoresSummary
+from shaken._multilabel.result_ids import Vocabulary
 from shaken._multilabel.score_tables import ScoreStream, checked_stream, open_score_table
 from shaken._multilabel.truth import GivenTruth
 from shaken._page.page import Page, Step
@@ -77,6 +78,5 @@ def open_scores(
         return nullcontext(replace(stream, boxes=given.boxes.copy))
     if truth is None:
         return open_score_table(given, classes, Vocabulary(categories or {}))
-    own = {name: name for names in truth.sets.values() for name in sorted(names)}
-    named = categories or (own if truth.annotations is None else truth.annotations.categories)
-    return open_score_table(given, classes, Vocabulary(named, truth.annotations, tuple(truth.sets)))
+    known = Vocabulary(categories or {}, truth.annotations, truth.sets)
+    return open_score_table(given, classes, known)

@@ -93,9 +93,7 @@ def threshold(
         earlier_work(Path(out), ThresholdsManifest)
     given = GivenTruth(truth)
     with open_scores(scores, classes, given) as stream:
-        ids, values, present, unnamed = _joined(
-            stream, Truth(given, stream.classes, stream.is_mapped)
-        )
+        ids, values, present, unnamed = _joined(stream, Truth(given, stream))
     names, folders = stream.classes.ids, [*([Path(images)] if images else []), *given.folders]
 
     independent = _independent(ids, values, folders) if goal else np.ones(len(ids), bool)
@@ -133,9 +131,9 @@ def _joined(stream: ScoreStream, truth: Truth) -> tuple[list[str], Array, Array,
     """The labelled pictures in the order of their names, so that no row order matters."""
     ids, values, present, example = [], [], [], ""
     for images, chunk in stream.chunks:
-        rows, masks = truth.join(images)
+        rows, masks, counted = truth.join(images)
         ids += [images[row] for row in rows]
-        values.append(chunk[rows])
+        values.append(chunk[rows] * counted)  # at 0 and absent, it is neither a hit nor a miss
         present.append(masks)
         example = images[0]
     unnamed = truth.finish(example)

@@ -3,17 +3,18 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 
 from shaken._data.arrays import to_numpy
 from shaken._data.classes import SEPARATOR, Classes
-from shaken._data.decode import IMAGE_SUFFIXES
 from shaken._errors import ShakenError, listed, warn
 from shaken._multilabel.annotations import Annotations, read_annotations
+from shaken._multilabel.picture_names import PictureIndex
+from shaken._multilabel.score_tables import ScoreStream
 from shaken._stats import Array
-from shaken._store.tables import IMAGE_COLUMNS, LABEL_COLUMNS, DelimitedText, image_key, open_table
+from shaken._store.tables import LABEL_COLUMNS, DelimitedText, image_key, open_table
 
 _MARKS = {"1": True, "true": True, "x": True, "0": False, "false": False, "": False}
 Sets = dict[str, frozenset[str]]
@@ -50,8 +51,9 @@ class GivenTruth:
 class Truth:
     """A truth in the terms of some scores' classes and images."""
 
-    def __init__(self, given: GivenTruth, classes: Classes, is_a_choice: bool = False) -> None:
-        """Where the classes are the user's choice, the truth may have others."""
+    def __init__(self, given: GivenTruth, stream: ScoreStream) -> None:
+        """Where a class map chose the classes, the truth may have others."""
+        classes = stream.classes
         self.name, self._given = given.name, given
         named = given.sets if given.mask is None else _from_mask(given.mask, classes)
         names = sorted(frozenset().union(*named.values()))
@@ -60,7 +62,7 @@ class Truth:
         numbered = all(name.isdecimal() and int(name) < len(classes) for name in names)
         if numbered and not any(map(str.isdecimal, classes.ids)):
             place = {name: int(name) for name in names}
-        elif given.is_typed and not is_a_choice:
+        elif given.is_typed and not stream.is_mapped:
             classes.require(names, self.name)
         if names and not place:
             raise ShakenError(
@@ -70,16 +72,16 @@ class Truth:
         self._sets = {image: [place[n] for n in own if n in place] for image, own in named.items()}
         self._others = {image: own - place.keys() for image, own in named.items()}
         self._classes, self._met = len(classes), dict[str, str]()
-        self._by_stem: dict[str, list[str]] = {}
-        for image in () if given.is_typed else named:
-            self._by_stem.setdefault(_parts(image)[-1], []).append(image)
+        marked = {} if given.annotations is None else given.annotations.difficult
+        hard = classes.find(frozenset[str]().union(*marked.values())) | place
+        self._difficult = {
+            image: [hard[n] for n in own if n in hard] for image, own in marked.items()
+        }
+        # A detector's pictures have been matched with the truth's already.
+        self._index = PictureIndex(() if given.is_typed or stream.categories else named)
 
     def _entry(self, image: str) -> str | None:
-        """A tool's name for a picture may have other folders ahead of it, or no extension."""
-        if image in self._sets:
-            return image
-        own = _parts(image)
-        found = [e for e in self._by_stem.get(own[-1], ()) if _end_alike(own, _parts(e))]
+        found = [image] if image in self._sets else self._index.find(image)
         if len(found) > 1:
             raise ShakenError(
                 f"{image!r} could be any of {listed(found, 3)} in {self.name}. Run predict on the "
@@ -87,18 +89,20 @@ class Truth:
             )
         return found[0] if found else None
 
-    def join(self, ids: Sequence[str]) -> tuple[Array, Array]:
-        """Which of these images it covers, and for those a mask of their classes."""
+    def join(self, ids: Sequence[str]) -> tuple[Array, Array, Array]:
+        """Which of these images it covers, and masks of their classes and of those that count."""
         entries = {row: entry for row, entry in enumerate(map(self._entry, ids)) if entry}
         present = np.zeros((len(entries), self._classes), bool)
+        counted = np.ones_like(present)
         for at, (row, entry) in enumerate(entries.items()):
             present[at, self._sets[entry]] = True
+            counted[at, self._difficult.get(entry, [])] = False
             if self._met.setdefault(entry, ids[row]) != ids[row]:
                 raise ShakenError(
                     f"{entry!r} in {self.name} could be {self._met[entry]!r} or {ids[row]!r}. "
                     "Score only the annotated pictures."
                 )
-        return np.array(list(entries), np.int64), present
+        return np.array(list(entries), np.int64), present, counted
 
     def finish(self, example: str) -> dict[str, int]:
         """After the last image. Returns in how many pictures each class without scores is."""
@@ -121,17 +125,6 @@ class Truth:
         return dict(unnamed.most_common())
 
 
-def _parts(image: str) -> tuple[str, ...]:
-    path = PurePosixPath(image.casefold())
-    known = path.suffix in IMAGE_SUFFIXES or path.suffix == ".xml"
-    last = path.stem if known else path.name
-    return *path.parts[:-1], str(int(last)) if last.isdecimal() else last
-
-
-def _end_alike(one: Sequence[str], other: Sequence[str]) -> bool:
-    return all(a == b for a, b in zip(reversed(one), reversed(other), strict=False))
-
-
 def _names(cell: str | Iterable[object]) -> frozenset[str]:
     parts = cell.split(SEPARATOR) if isinstance(cell, str) else map(str, cell)
     return frozenset(filter(None, map(str.strip, parts)))
@@ -139,7 +132,7 @@ def _names(cell: str | Iterable[object]) -> frozenset[str]:
 
 def _read_table(table: DelimitedText, has_labels: bool) -> Sets:
     named: Sets = {}
-    image = table.require(IMAGE_COLUMNS)
+    image = table.image_column()
     column = table.require(("labels", *LABEL_COLUMNS)) if has_labels else None
     for line, row in table.rows:
         where = f"{table.name}, line {line}"

@@ -5,12 +5,14 @@ import io
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
+from shaken._ambiguity import settle
 from shaken._errors import ShakenError, explained, listed
 
 IMAGE_COLUMNS = (
@@ -23,7 +25,12 @@ NONE = "none"  # the label that says that no class fits, unless the model has su
 
 _SEPARATORS = (",", ";", "\t", "|")
 _MOST_LINES_ABOVE_HEADER = 50
-_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_FILE_NAME = "filename"  # the Hugging Face Hub reads every column whose name ends so as files
+# A spreadsheet that splits at semicolons or tabs starts cells and rows inside ours, quoted or not.
+_FORMULA_PLACES = (r"^{}(?='*[=+\-@\t\r])", r"""(?<=[;\t\r\n]){}(?=['" ]*[=+\-@])""")
+_BEFORE_FORMULA, _GUARD = (
+    re.compile("|".join(place.format(mark) for place in _FORMULA_PLACES)) for mark in ("", "'")
+)
 
 
 def column_key(name: str) -> str:
@@ -68,21 +75,69 @@ class DelimitedText:
         keys = set(map(column_key, self.header))
         return {"label", "pcorrect", "accepted"} <= keys and "prediction" not in keys
 
-    def label_column(self, asked: str | None, required: bool = True) -> int | None:
-        """The column that --label-column names, or else the one that is named as labels are."""
+    def file_columns(self) -> list[int]:
+        keys = map(column_key, self.header)
+        return [at for at, key in enumerate(keys) if key.endswith(_FILE_NAME)]
+
+    def image_column(self) -> int:
+        """A column such as `photo_file_name` goes before one of ids, and after the others."""
+        column = self.find([name for name in IMAGE_COLUMNS if not name.endswith("id")])
+        if column is not None or not self.file_columns():
+            return self.require(IMAGE_COLUMNS)
+        return settle(
+            f"Which column of {self.name} holds the images?",
+            {self.header[at]: at for at in self.file_columns()},
+            "Name that one file_name.",
+            lambda at: column_key(self.header[at]).removesuffix(_FILE_NAME) in IMAGE_COLUMNS,
+            lambda at: "mask" not in column_key(self.header[at]),
+        )
+
+    def label_column(
+        self,
+        asked: str | None,
+        required: bool = True,
+        cells: Callable[[int], list[Any]] | None = None,
+    ) -> int | None:
+        """The column that --label-column names, or else the one that is named as labels are.
+
+        `cells` reads a column, for a source that has only lent its header.
+        """
         if self.holds_decisions and column_key(asked or "label") == "label":
             raise ShakenError(
                 f"{self.name} holds a gate's decisions, so its column 'label' is the gate's own "
                 "answer. Put people's labels in another column, and name it with --label-column."
             )
-        names = [asked] if asked else LABEL_COLUMNS
-        column = self.find(names)
-        if column is None and (asked or required):
+        names, read = [asked] if asked else LABEL_COLUMNS, cells or self._cells
+        found = [at for name in names if (at := self.find([name])) is not None]
+        if not found and (asked or required):
             raise ShakenError(
                 f"{self.name} has no column named {names[0]!r}; it has {listed(self.header)}. "
                 "Name the one with the labels with --label-column."
             )
-        return column
+        if not found or column_key(self.header[found[0]]) in ("label", "labels"):
+            return next(iter(found), None)
+        return settle(
+            f"Which column of {self.name} holds the labels?",
+            {self.header[at]: at for at in found},
+            "Name it with --label-column.",
+            lambda at: any(map(_as_text, read(at))),
+            same=lambda one, other: _same_labels(read(one), read(other)),
+        )
+
+    def _cells(self, column: int) -> list[str]:
+        rows = list(self.rows)
+        self.rows = iter(rows)
+        return [row[column] for _, row in rows]
+
+
+def _same_labels(one: list[Any], other: list[Any]) -> bool:
+    """Also where one column has the numbers of the classes that the other names."""
+    pairs = set(zip(map(_as_text, one), map(_as_text, other), strict=True))
+    firsts, seconds = {first for first, _ in pairs}, {second for _, second in pairs}
+    numbered = [all(map(str.isdecimal, side - {"", "-1"})) for side in (firsts, seconds)]
+    if numbered[0] != numbered[1]:
+        return len(pairs) == len(firsts) == len(seconds)
+    return all(first == second for first, second in pairs)
 
 
 @contextmanager
@@ -134,7 +189,8 @@ def _parse(name: str, lines: Iterator[str], keys: Sequence[str] = IMAGE_COLUMNS)
             while header and not header[-1]:
                 header.pop()
             named = [column_key(cell) for cell in header if cell]
-            if len(named) > 1 and any(key in keys for key in named):
+            has_files = keys is IMAGE_COLUMNS and any(key.endswith(_FILE_NAME) for key in named)
+            if len(named) > 1 and (has_files or any(key in keys for key in named)):
                 return DelimitedText(name, header, _rows(name, lines, separator, header, number))
         if keys is IMAGE_COLUMNS and column_key(line.strip().strip('"')) in keys:
             return _after_lone_word(name, lines, number)
@@ -175,13 +231,13 @@ def _rows(
 
 
 def _unguarded(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+    return _GUARD.sub("", cell) if "'" in cell else cell
 
 
 def csv_line(cells: Iterable[object]) -> str:
     """One row. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     line = io.StringIO()
     csv.writer(line).writerow(
-        "'" + cell if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in cells
+        _BEFORE_FORMULA.sub("'", cell) if isinstance(cell, str) else cell for cell in cells
     )
     return line.getvalue()[:-2] + "\n"

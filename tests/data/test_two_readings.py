@@ -1,0 +1,281 @@
+"""Data that can be read in two ways is read as its other facts say, or else refused."""
+
+import csv
+import io
+import json
+import struct
+import subprocess
+import sys
+import tempfile
+import zipfile
+import zlib
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torch.utils.data import DataLoader, Subset
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import ToTensor
+
+from shaken import ShakenError
+from shaken._data.decode import decode
+from shaken._run.options import DataOptions
+from shaken._store.tables import _parse, csv_line
+
+SHADES = {"cat": 10, "dog": 20, "fox": 30}
+ANIMALS = list(SHADES)
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+
+def png(animal):
+    Image.new("L", (4, 4), SHADES[animal]).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def saved(pattern, animals=ANIMALS * 2):
+    paths = [Path(pattern.format(animal=animal, at=at)) for at, animal in enumerate(animals)]
+    for path, animal in zip(paths, animals, strict=True):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(png(animal))
+    return pd.DataFrame({"image": [path.name for path in paths], "animal": animals})
+
+
+def rightly_labelled(data, **options):
+    """How many images there are, if each one's label is the animal of its shade."""
+    images = DataOptions(**options).open(data)
+    shades = [
+        each.max() * (1 if each.dtype == np.uint8 else 255)
+        for each in images.readable(range(len(images)))
+    ]
+    assert [SHADES[name] for name in images.labels.each()] == pytest.approx(shades)
+    return len(images)
+
+
+def test_joined_image_folders_keep_their_own_classes(here):
+    saved("all/{animal}/{at}.png")
+    saved("some/{animal}/{at}.png", ["dog", "fox"])
+    whole, some = ImageFolder("all", ToTensor()), ImageFolder("some", ToTensor())
+    assert rightly_labelled(some + whole) == 8
+    assert rightly_labelled(DataLoader(Subset(Subset(whole, [5, 0]) + some, [3, 1, 2]))) == 3
+    assert DataOptions().open(some + whole).labels.codes.tolist() == [1, 2, 0, 0, 1, 1, 2, 2]
+    for unclear in (some + whole + [whole[0]], DataLoader(some + whole, collate_fn=lambda b: b[0])):
+        with pytest.raises(ShakenError, match="number their classes differently"):
+            DataOptions().open(unclear)
+
+
+@pytest.mark.parametrize("rows", [[5, 4, 3, 2, 1, 0], [2, 5], [*range(6), 0]])
+def test_edited_samples_carry_their_labels(here, rows):
+    saved("set/{animal}/{at}.png")
+    data = ImageFolder("set")
+    data.samples = [data.samples[row] for row in rows]
+    assert rightly_labelled(data) == len(rows)
+
+
+DEEP = np.random.default_rng(0).integers(0, 65536, (3, 5, 4)).astype(">u2")
+
+
+def deep_png(values):
+    def chunk(kind, body):
+        check = struct.pack(">I", zlib.crc32(kind + body))
+        return struct.pack(">I", len(body)) + kind + body + check
+
+    rows = values.reshape(3, -1).copy().view(np.uint8)
+    filtered = np.insert(np.diff(rows, axis=0, prepend=np.uint8(0)), 0, 2, axis=1)
+    head = struct.pack(">IIBBBBB", 5, 3, 16, {2: 4, 3: 2, 4: 6}[values.shape[2]], 0, 0, 0)
+    parts = (b"IHDR", head), (b"IDAT", zlib.compress(filtered.tobytes())), (b"IEND", b"")
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunk(*part) for part in parts)
+
+
+def deep_tiff(order, packed):
+    pixels = DEEP[..., :3].astype(f"{order}u2").tobytes()
+    pixels = zlib.compress(pixels) if packed else pixels
+    tags = {256: 5, 257: 3, 258: 16, 259: 8 if packed else 1, 262: 2, 273: 122, 277: 3, 278: 3}
+    entries = (tags | {279: len(pixels)}).items()
+    head = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HIH", 42, 8, 9)
+    table = b"".join(struct.pack(f"{order}HHIHH", tag, 3, 1, value, 0) for tag, value in entries)
+    return head + table + bytes(4) + pixels
+
+
+def test_colour_keeps_all_16_bits():
+    values = DEEP / 65535
+    files = [deep_tiff(order, packed) for order in "<>" for packed in (False, True)]
+    files += [deep_png(DEEP[..., :3]), b"P6 5 3 65535\n" + DEEP[..., :3].tobytes()]
+    for file in files:
+        assert decode(io.BytesIO(file)) == pytest.approx(values[..., :3], abs=1e-6), file[:4]
+    for first in (0, 2):
+        on_white = values[..., first:3] * values[..., 3:] + 1 - values[..., 3:]
+        assert decode(io.BytesIO(deep_png(DEEP[..., first:]))) == pytest.approx(on_white, abs=1e-6)
+
+
+@pytest.mark.parametrize("name", ["dev", "eval", "Evaluation"])
+def test_other_names_of_the_held_out_split(here, name):
+    saved("set/train/{animal}/{at}.png")
+    saved(f"set/{name}/{{animal}}/{{at}}.png", ANIMALS)
+    assert rightly_labelled("set") == 3
+
+
+@pytest.mark.filterwarnings("error::shaken.ShakenWarning")
+def test_columns_of_file_names(here):
+    frame, masks = saved("set/{at}.png"), saved("set/m{at}.png", ["cat"] * 6)
+    table = {"id": range(9, 15), "mask_file_name": masks.image, "photo_file_name": frame.image}
+    table = pd.DataFrame(table | {"label": frame.animal})
+    table.to_csv("set/metadata.csv", index=False)
+    assert rightly_labelled("set") == rightly_labelled("set", needs_all_images=True) == 6
+    table.rename(columns={"mask_file_name": "old_file_name"}).to_csv("set/metadata.csv")
+    with pytest.raises(ShakenError, match="'old_file_name', 'photo_file_name'"):
+        rightly_labelled("set")
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"classes": ANIMALS[::-1], "labels": {"a/0": 2, "a/1": 1, "b/0": None}},
+        {"classes": None, "labels": {"a/0": "cat", "1": {"label": "dog", "confidence": 1}}},
+        {"labels": [["data/a/0.png", "cat"], ["data/a/1.png", "dog"]]},
+        {"a/0.png": "cat", "1.png": "dog"},
+        [{"file_name": "a/0.png", "label": "cat"}, {"file_name": "1.png", "label": "dog"}],
+    ],
+)
+def test_labels_as_json_beside_the_images(here, document):
+    saved("set/data/a/{at}.png", ["cat", "dog"])
+    saved("set/data/b/{at}.png", ["fox"])
+    Path("set/labels.json").write_text(json.dumps(document))
+    assert rightly_labelled("set") == rightly_labelled("set", labels="set/labels.json") == 2
+
+
+@pytest.mark.parametrize("document", [ANIMALS, dict(enumerate(ANIMALS))])
+def test_the_classes_names_are_no_labels(here, document):
+    saved("set/{at}.png")
+    Path("set/labels.json").write_text(json.dumps(document))
+    assert DataOptions().open("set").labels is None
+
+
+def test_sources_of_labels_that_differ(here):
+    frame = saved("set/{animal}/{at}.png").rename(columns={"animal": "label"})
+    for agreeing in (frame, frame.assign(label=[2, 1, 0] * 2)):
+        agreeing.to_csv("set/labels.csv")
+        assert rightly_labelled("set") == 6
+    frame.assign(label=[*frame.label[:5], "cat"]).to_csv("set/labels.csv")
+    with pytest.raises(ShakenError, match="--labels folders, or --labels FILE"):
+        rightly_labelled("set")
+    assert rightly_labelled("set", labels="folders") == 6
+    saved("flat/{at}.png")
+    frame.to_csv("flat/annotations.csv")
+    Path("set/labels.csv").rename("flat/labels.csv")
+    with pytest.raises(ShakenError, match=r"5\.png.*--labels FILE"):
+        rightly_labelled("flat")
+
+
+def test_folders_within_folders_that_could_be_the_classes(here):
+    saved("set/north/{animal}/{at}.png")
+    saved("set/south/{animal}/{at}.png")
+    with pytest.raises(ShakenError, match=r"'north', 'south' or 'cat'.*--labels folders"):
+        DataOptions().open("set").labels.warn_if_guessed()
+
+
+def sources(frame):
+    frame.to_csv("set/table.csv", index=False)
+    frame.to_csv("set/metadata.csv", index=False)
+    frame.to_parquet("set/paths.parquet")
+    hub = datasets.Dataset.from_pandas(frame.assign(image="set/" + frame.image))
+    hub = hub.cast_column("image", datasets.Image()).class_encode_column(frame.columns[-1])
+    hub.to_parquet("hub.parquet")
+    yield from ((data, {}) for data in ("set", "set/table.csv", "set/paths.parquet", hub))
+    yield "set", {"labels": "set/table.csv"}
+    yield "hub.parquet", {}
+
+
+def test_the_label_column_is_named_where_two_could_be_it(here):
+    frame = saved("set/{at}.png")
+    both = frame[["image"]].assign(**{"class": ["in", "out"] * 3, "category": frame.animal})
+    for data, options in sources(both):
+        with pytest.raises(ShakenError, match=r"'class', 'category'.*--label-column"):
+            rightly_labelled(data, **options)
+        with pytest.raises(ShakenError, match="no column named 'kind'"):
+            rightly_labelled(data, **options, label_column="kind")
+        assert rightly_labelled(data, **options, label_column="Category") == 6
+    alike = frame.rename(columns={"animal": "class"}).assign(target=[0, 1, 2] * 2)
+    for data, options in sources(alike):
+        assert rightly_labelled(data, **options) == 6
+
+
+def test_a_label_column_is_never_ignored(here):
+    frame = saved("set/{animal}/{at}.png")
+    items = [{"image": png(animal), "label": 0, "animal": animal} for animal in frame.animal]
+    assert rightly_labelled(items, label_column="animal") == 6
+    for data in ("set", ImageFolder("set")):
+        with pytest.raises(ShakenError, match="Leave out --label-column"):
+            rightly_labelled(data, label_column="animal")
+
+
+def test_an_export_with_two_questions(here):
+    def export(question):
+        tasks = []
+        for image, animal in saved("set/{at}.png").to_numpy():
+            answers = {"quality": "sharp", question: animal}.items()
+            result = [{"from_name": name, "value": {"choices": [said]}} for name, said in answers]
+            tasks.append({"data": {"image": image}, "annotations": [{"result": result}]})
+        Path("export.json").write_text(json.dumps(tasks))
+        return "export.json"
+
+    assert rightly_labelled("set", labels=export("label")) == 6
+    with pytest.raises(ShakenError, match=r"'quality', 'animal'.*--label-column"):
+        rightly_labelled("set", labels=export("animal"))
+    assert rightly_labelled("set", labels="export.json", label_column="animal") == 6
+
+
+def zipped(*members):
+    with zipfile.ZipFile("set.zip", "w") as archive:
+        for name, animal in members:
+            archive.writestr(name, png(animal))
+    return "set.zip"
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_names_in_a_zip(here):
+    members = ("cat\\XX.png", "cat"), ("dog/a.png", "dog"), ("dog/a.png", "dog")
+    file = Path(zipped(*members))
+    file.write_bytes(file.read_bytes().replace(b"XX.png", "é.png".encode()))
+    assert DataOptions().open(file).ids == ["cat/é.png", "dog/a.png"]
+    assert rightly_labelled(file) == 2
+    for again in ("dog/a.png", "./dog//a.png"):
+        with pytest.raises(ShakenError, match="two files named"):
+            rightly_labelled(zipped(*members, (again, "fox")))
+    assert not list(Path().glob("shaken-*"))
+
+
+def test_a_killed_jobs_files_are_removed_and_a_living_ones_are_not(here):
+    job = (
+        "import tempfile; from shaken._data.open import open_images; tempfile.tempdir = '.'; "
+        "images = open_images('set.zip'); print(flush=True); input()"
+    )
+    archive, pipe = zipped(("a.png", "cat")), subprocess.PIPE
+    with subprocess.Popen([sys.executable, "-c", job], stdin=pipe, stdout=pipe) as other:
+        other.stdout.readline()
+        own = DataOptions().open(archive)
+        DataOptions().open(archive)
+        assert len(list(Path().rglob("a.png"))) == 2
+        other.kill()
+    del own
+    DataOptions().open(archive)
+    assert not list(Path().glob("shaken-*"))
+
+
+@given(st.text("=+@'\",;\t\n a", min_size=1).filter(lambda text: text == text.strip()))
+def test_no_separator_uncovers_a_formula(cell):
+    line = csv_line(["x", cell, cell])
+    for separator in ",;\t":
+        rows = csv.reader(io.StringIO(line), delimiter=separator)
+        assert not any(each.startswith(tuple("=+@")) for row in rows for each in row)
+    [(_, row)] = _parse("", io.StringIO("image,a,b\n" + line)).rows
+    assert row == ["x", cell, cell]
