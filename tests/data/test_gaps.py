@@ -46,6 +46,11 @@ def test_a_table_tells_skipped_images_from_unmentioned_ones(table):
         assert some.items() <= whole.items()
 
 
+def test_numbers_as_pandas_writes_them_beside_gaps():
+    Path("truth.csv").write_text("image,label\na,0.0\nb,\nc,2.0\nd,-1.0\n")
+    assert list(kept(labels="truth.csv").values()) == ["0", "skipped", "2", "skipped"]
+
+
 def test_another_splits_images_are_not_unlabelled():
     Path("truth.csv").write_text("image,label,split\na,cat,train\nb,dog,test\nc,,test\n")
     assert kept(labels="truth.csv") == {"b.png": "dog", "c.png": "skipped", "d.png": "unmentioned"}

@@ -81,6 +81,26 @@ def test_edited_samples_carry_their_labels(here, rows):
     assert rightly_labelled(data) == len(rows)
 
 
+def test_an_image_folder_that_numbers_its_own_classes(here):
+    class Backwards(ImageFolder):
+        def find_classes(self, _):
+            return ANIMALS, {animal: at for at, animal in enumerate(ANIMALS[::-1])}
+
+    saved("set/{animal}/{at}.png")
+    assert rightly_labelled(Backwards("set")) == 6
+
+
+def test_subsets_without_a_class_in_common(here):
+    for subset, names in (("animals", ANIMALS), ("places", ["in", "out"])):
+        table = datasets.Dataset.from_dict({"image": [png("cat")], "label": [0]})
+        Path("hub", subset).mkdir(parents=True)
+        table = table.cast_column("label", datasets.ClassLabel(names=names))
+        table.to_parquet(f"hub/{subset}/test.parquet")
+    with pytest.raises(ShakenError, match="'animals/test', 'places/test'"):
+        rightly_labelled("hub")
+    assert rightly_labelled("hub/animals") == 1
+
+
 DEEP = np.random.default_rng(0).integers(0, 65536, (3, 5, 4)).astype(">u2")
 
 
@@ -141,6 +161,7 @@ def test_columns_of_file_names(here):
     [
         {"classes": ANIMALS[::-1], "labels": {"a/0": 2, "a/1": 1, "b/0": None}},
         {"classes": None, "labels": {"a/0": "cat", "1": {"label": "dog", "confidence": 1}}},
+        {"classes": ANIMALS, "labels": {"a/0": "0", "a/1": "1"}},
         {"labels": [["data/a/0.png", "cat"], ["data/a/1.png", "dog"]]},
         {"a/0.png": "cat", "1.png": "dog"},
         [{"file_name": "a/0.png", "label": "cat"}, {"file_name": "1.png", "label": "dog"}],

@@ -123,7 +123,7 @@ class Labels:
         return replace(spread, skipped=spread.skipped | skipped)
 
     def warn_if_guessed(self) -> None:
-        """For jobs that have no model whose classes would show a wrong guess."""
+        """For jobs that have no model to show a wrong guess. One with rivals is refused."""
         if self.guessed:
             settle(
                 f"Which folders are the classes, {listed(self.names, 3)} or "

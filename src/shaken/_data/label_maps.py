@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
+from shaken._data.images import UNLABELLED
 from shaken._errors import explained
 from shaken._store.tables import image_key
 
@@ -17,14 +18,14 @@ class _Described(Struct):
 _Label = str | int | _Described | None
 
 
-class _Document(Struct):
+class _LabelFile(Struct):
     labels: dict[str, _Label] | list[tuple[str, _Label]]
     classes: list[str] | None = None
 
 
 class LabelMap(NamedTuple):
     cells: dict[str, str]  # by image, with "" for none
-    classes: list[str] | None  # what the cells stand for, if they are numbers
+    classes: list[str] | None  # in the order of their numbers
 
 
 def read_label_map(path: Path) -> LabelMap | None:
@@ -35,11 +36,21 @@ def read_label_map(path: Path) -> LabelMap | None:
         if isinstance(content, list):
             return None
         wrapped = isinstance(content.get("labels"), dict | list)
-        document = msgspec.convert(content if wrapped else {"labels": content}, _Document)
-    labels = {
-        image_key(image): label.label if isinstance(label, _Described) else label
-        for image, label in dict(document.labels).items()
-    }
-    cells = {image: "" if label is None else str(label) for image, label in labels.items()}
-    numbered = not any(isinstance(label, str) for label in labels.values())
-    return LabelMap(cells, document.classes or None if numbered else None)
+        document = msgspec.convert(content if wrapped else {"labels": content}, _LabelFile)
+        classes = document.classes or []
+        cells = {
+            image_key(image): _name_of(label, classes)
+            for image, label in dict(document.labels).items()
+        }
+    return LabelMap(cells, classes if classes and {*cells.values()} <= {*classes, ""} else None)
+
+
+def _name_of(label: _Label, classes: list[str]) -> str:
+    label = label.label if isinstance(label, _Described) else label
+    if label is None or (classes and label == UNLABELLED):
+        return ""
+    if classes and str(label).isdecimal() and label not in classes:
+        if int(label) >= len(classes):
+            raise ValueError(f"the label {label} has no name among its {len(classes)} classes")
+        return classes[int(label)]
+    return str(label)

@@ -17,18 +17,18 @@ class _Value(Struct):
     choices: list[str] = []
 
 
-class _Result(Struct):
+class _Answer(Struct):
     from_name: str = ""  # the question
     value: _Value = msgspec.field(default_factory=_Value)
 
 
 class _Annotation(Struct):
-    result: list[_Result] = []
+    result: list[_Answer] = []
     was_cancelled: bool = False
     ground_truth: bool = False
 
 
-class _Task(Struct):
+class _ExportedTask(Struct):
     data: dict[str, Any]
     annotations: list[_Annotation] = []
 
@@ -74,7 +74,9 @@ def _answers(task: dict[str, Any], question: str | None) -> Iterator[tuple[str, 
             if (name == question or column_key(name) in _QUESTIONS) and answer not in (None, ""):
                 yield name, str(msgspec.convert(answer, str | int))
         return
-    made = [each for each in msgspec.convert(task, _Task).annotations if not each.was_cancelled]
+    made = [
+        each for each in msgspec.convert(task, _ExportedTask).annotations if not each.was_cancelled
+    ]
     for annotation in [each for each in made if each.ground_truth] or made:
         for result in annotation.result:
             yield from ((result.from_name, choice) for choice in result.value.choices)

@@ -1,5 +1,6 @@
 """Tables of paths and labels."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import chain, product
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shaken._data.folder import Files, find_file
-from shaken._data.images import UNLABELLED, Images, Labels, Split
+from shaken._data.images import Images, Labels, Split
 from shaken._data.label_maps import read_label_map
 from shaken._data.label_studio import read_tasks
 from shaken._data.lists import open_list
@@ -22,12 +23,14 @@ class Column(NamedTuple):
     splits: tuple[str, ...]  # those on offer
     others: set[str]  # the images of the other splits
     companions: frozenset[str] = frozenset()  # files in other columns, such as masks
-    classes: Sequence[str] | None = None  # what the cells' numbers stand for
+    classes: Sequence[str] | None = None  # in the order of their numbers
 
     def labels(self) -> Labels:
-        if self.classes is None:
-            return Labels.of(list(self.cells.values()))
-        return Labels.of([int(cell or UNLABELLED) for cell in self.cells.values()], self.classes)
+        cells = list(self.cells.values())
+        # pandas writes whole numbers as 1.0 in a column with gaps.
+        if "" in cells and all(re.fullmatch(r"(-?\d+\.0)?", cell) for cell in cells):
+            cells = [cell.removesuffix(".0") for cell in cells]
+        return Labels.by_name(cells, self.classes)
 
 
 def read_table(path: Path, split: Split, labelled: bool) -> Images:

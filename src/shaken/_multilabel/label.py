@@ -81,7 +81,7 @@ def label(
             with opened() as whole:
                 for _, values in whole.chunks:
                     cuts.learn(values)
-        tally = _Tally(stream, given, keeps_rows=not stream.live or out is None)
+        tally = _SetTally(stream, given, keeps_rows=not stream.live or out is None)
         with growing_table(None if out is None else Path(out), _HEADER, stream.live) as add:
             for images, values in stream.chunks:
                 if adapt and stream.live:
@@ -120,7 +120,7 @@ def _surest_first(named: Array, scores: Array, names: Sequence[str]) -> list[lis
     return sets
 
 
-class _Tally:
+class _SetTally:
     """What has been named so far and, if there is a truth, how well."""
 
     def __init__(self, stream: ScoreStream, truth: GivenTruth | None, keeps_rows: bool) -> None:

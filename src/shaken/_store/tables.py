@@ -25,6 +25,7 @@ NONE = "none"  # the label that says that no class fits, unless the model has su
 
 _SEPARATORS = (",", ";", "\t", "|")
 _MOST_LINES_ABOVE_HEADER = 50
+_NUMBER_OR_GAP = re.compile(r"(-?\d+(\.0)?)?")
 _FILE_NAME = "filename"  # the Hugging Face Hub reads every column whose name ends so as files
 # A spreadsheet that splits at semicolons or tabs starts cells and rows inside ours, quoted or not.
 _FORMULA_PLACES = (r"^{}(?='*[=+\-@\t\r])", r"""(?<=[;\t\r\n]){}(?=['" ]*[=+\-@])""")
@@ -134,7 +135,7 @@ def _same_labels(one: list[Any], other: list[Any]) -> bool:
     """Also where one column has the numbers of the classes that the other names."""
     pairs = set(zip(map(_as_text, one), map(_as_text, other), strict=True))
     firsts, seconds = {first for first, _ in pairs}, {second for _, second in pairs}
-    numbered = [all(map(str.isdecimal, side - {"", "-1"})) for side in (firsts, seconds)]
+    numbered = [all(map(_NUMBER_OR_GAP.fullmatch, side)) for side in (firsts, seconds)]
     if numbered[0] != numbered[1]:
         return len(pairs) == len(firsts) == len(seconds)
     return all(first == second for first, second in pairs)
