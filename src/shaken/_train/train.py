@@ -5,13 +5,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Unpack
 
-import numpy as np
 from msgspec.structs import replace
 
-from shaken._data.groups import scenes_and_groups
 from shaken._data.images import SPLITS, Images, Split
 from shaken._data.open import describe_data
-from shaken._data.sketches import read_sketches
 from shaken._engine.hardware import choose_device
 from shaken._errors import ShakenError, require_count, require_share
 from shaken._models.classifier import Classifier, ModelOptions
@@ -21,7 +18,7 @@ from shaken._run.options import DataOptions
 from shaken._store.files import Json, Location, as_dict
 from shaken._store.manifest import claim, earlier_work, read_manifest, write_manifest
 from shaken._store.model import CHECKPOINT, BegunModel, ModelManifest
-from shaken._train.hold_out import held_out_mask
+from shaken._train.hold_out import divide
 from shaken._train.inputs import compact_pixels, stored_inputs
 from shaken._train.learner import Learner, TrainingOptions, is_ours
 
@@ -109,17 +106,11 @@ def train(
         raise ShakenError("--group says which images --hold-out keeps together. Give both.")
     earlier_work(folder, BegunModel)
     sample = DataOptions(labels, split, limit, seed, label_column)
-    images = sample.open(data, preferred_split="train")
-    sketches = read_sketches(images, progress)
-    scenes, groups, aside = None, np.arange(len(images)), np.zeros(len(images), bool)
-    if hold_out is not None and images.labels is not None:
-        scenes, groups = scenes_and_groups(group, images, sketches, [labels, data])
-        aside = held_out_mask(groups, images.labels.codes, hold_out, seed)
-    whole, images = images, images.take(np.flatnonzero(~aside))
+    whole = sample.open(data, preferred_split="train")
+    division = divide(whole, hold_out, group, [labels, data], seed, progress)
+    images = division.training
     learner = Learner(arch, images, options, model_options, choose_device(device))
-    held = np.flatnonzero(aside)
-    held = held[~learner.trained_on.seen(sketches[held], None if scenes is None else scenes[held])]
-    learner.trained_on = learner.trained_on.extended(sketches[~aside], sketches[held], groups[held])
+    learner.trained_on, held_out = division.recorded(learner.loaded.trained_on)
     start = learner.loaded
     say(str(learner.identity.preprocessing), progress)
 
@@ -140,14 +131,12 @@ def train(
             )
             if split is None and _has_test_split(images):
                 training = replace(training, test_accuracy=learner.accuracy(sample.open(data)))
-            if len(held):
+            if len(held_out):
                 training = replace(
                     training,
-                    held_out=len(held),
-                    held_out_accuracy=learner.accuracy(whole.take(held)),
-                    held_out_split=Split(split, "train").choose(whole.splits)
-                    if len(whole.splits) > 1
-                    else None,
+                    held_out=len(held_out),
+                    held_out_accuracy=learner.accuracy(held_out),
+                    held_out_split=_training_split(whole, split),
                 )
             learner.save(folder, training)
             (folder / CHECKPOINT).unlink()
@@ -161,6 +150,10 @@ def _check(arch: object, options: TrainingOptions) -> None:
         raise ShakenError(f"--learning-rate must be above 0, not {options.learning_rate!r}.")
     if options.head_only and is_ours(arch):
         raise ShakenError(f"{arch} has no pretrained backbone. Drop --head-only, or name a model.")
+
+
+def _training_split(images: Images, asked: str | None) -> str | None:
+    return Split(asked, "train").choose(images.splits) if len(images.splits) > 1 else None
 
 
 def _has_test_split(images: Images) -> bool:
