@@ -13,6 +13,8 @@ from shaken._stats import Array
 
 _no_numbers = partial(np.zeros, 0, np.int64)
 _FEWEST_FRAMES = 3
+_SUSPECT, _TRAINED_ON = 0.2, 1 / 3  # shares of a burst's frames
+_MANY_BURSTS = 0.3
 
 
 @dataclass(frozen=True)
@@ -77,12 +79,16 @@ class TrainingImages:
 def _interleaved(signatures: Array, scenes: Rows, trained: Array) -> Array:
     """A mask of the bursts whose other frames were trained on, as after a split by frames.
 
-    A frame of a new scene is far closer to its own burst than to any training image.
+    Most frames of a new scene are closer to their own burst than to any training image.
     """
-    interleaved = np.zeros(len(scenes), bool)
+    closer_to_training = np.full(len(scenes), np.nan)  # the share of each image's burst
     for scene in np.flatnonzero(np.bincount(scenes) >= _FEWEST_FRAMES):
         rows = np.flatnonzero(scenes == scene)
         to_training, _ = nearest_images(signatures[rows], trained, 1)
         to_own, _ = nearest_images(signatures[rows], None, 1)
-        interleaved[rows] = np.mean(to_training < to_own) >= 1 / 3
-    return interleaved
+        closer_to_training[rows] = np.mean(to_training < to_own)
+    # Where many bursts are suspect, the data was split by frames, and one such frame is enough.
+    suspect = np.sum(closer_to_training >= _SUSPECT)
+    if suspect > _MANY_BURSTS * np.isfinite(closer_to_training).sum():
+        return closer_to_training > 0
+    return closer_to_training >= _TRAINED_ON

@@ -73,8 +73,8 @@ def _about_the_sample(summary: GateSummary) -> list[str]:
         )
     if _has_bursts(summary):
         found.append(
-            f"The {summary.images:,} images show {summary.scenes:,} independent scenes, and "
-            "related shots count as one test."
+            f"The {summary.images:,} images show at most {summary.scenes:,} independent scenes, "
+            "and related shots count as one test."
         )
     if summary.skipped:
         found.append(
