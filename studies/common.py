@@ -19,6 +19,12 @@ import shaken
 SIZES = ("tiny", "small", "full")
 VIT = "hf:google/vit-base-patch16-224"
 RESNET18 = "timm:resnet18.a1_in1k"
+BACKBONES = {
+    "convnext-tiny": "timm:convnext_tiny.fb_in22k_ft_in1k",
+    "convnext-tiny-1k": "timm:convnext_tiny.fb_in1k",
+    "convnext-base": "timm:convnext_base.fb_in22k_ft_in1k",
+    "vit": VIT,
+}
 
 
 @dataclass
@@ -38,6 +44,13 @@ class Study:
     def work(self, name):
         """A place for a step's result. A step that finds its work there goes on from it."""
         return self.root / "work" / name
+
+    def finished(self, name):
+        """A step's result, or None. Opening an audit needs neither its model nor a GPU."""
+        try:
+            return shaken.load(self.work(name))
+        except shaken.ShakenError:
+            return None
 
     def pretrained(self, name):
         """A tiny run only checks the script, so a fresh little network stands in."""
@@ -81,17 +94,24 @@ class Study:
             limit=self.pick(2000, None, None),
         )
 
-    def convnext(self, width):
-        """A small one, trained on MNIST."""
-        torch.manual_seed(0)
-        widths = tuple(width * factor for factor in (1, 2, 4, 8))
-        return shaken.train(
-            timm.models.ConvNeXt(1, depths=(1, 1, 2, 1), dims=widths, patch_size=2),
+    def with_new_head(self, backbone, name=None, **changes):
+        """Frozen, with a head trained on MNIST by the first paper's recipe."""
+        name = name or backbone
+        options = {"limit": self.pick(32, 10_000, None), "epochs": self.pick(1, 10, 10)} | changes
+        return self.finished(name) or shaken.train(
+            self.pretrained(BACKBONES[backbone]),
             self.data / "mnist",
-            out=self.work(f"convnext-{width}"),
-            size=32,
-            epochs=self.pick(1, 2, 10),
-            limit=self.pick(64, 20_000, None),
+            out=self.work(name),
+            head_only=True,
+            split="train",
+            **options,
+        )
+
+    def audit_on_mnist(self, name, make_model, **options):
+        """`make_model` is called only if the audit is yet to be done."""
+        defaults = {"draws": self.pick(2, 10, 10), "dtype": self.pick("auto", "auto", "bf16")}
+        return self.finished(name) or shaken.audit(
+            make_model(), self.data / "mnist", out=self.work(name), **defaults | options
         )
 
     def pictures(self, name, count):

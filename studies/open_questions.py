@@ -1,5 +1,7 @@
 """The questions in section 5.1 of the entropy paper, and whether PSI's best σ finds errors best."""
 
+from functools import partial
+
 from common import RESNET18, VIT, figure_of, spread, start
 
 import shaken
@@ -112,36 +114,40 @@ def layers():
     study.table("Parts shaken alone", ["model", "σ", "part", "of the weights", "flips", "PI"], rows)
 
 
-def side_by_side(title, models, data, noises, size):
-    rows, first = [], None
-    for name, model in models.items():
-        found = audit(name, model, data, noise=noises, **size)
-        first = first or found
+def side_by_side(title, audits):
+    rows, first = [], next(iter(audits.values()))
+    for name, found in audits.items():
         for result, gain in zip(
             found.results, shaken.compare(first, found).to_dict()["results"], strict=True
         ):
-            figures = [figure_of(result, "pi"), figure_of(result, "psi"), figure_of(gain, "psi")]
+            figures = [figure_of(of, key) for of in (result, gain) for key in ("pi", "psi")]
             rows.append(
                 [f"{result['noise']} {result['sigma']:g}", name, found.clean_accuracy, *figures]
             )
-    header = ["noise", "model", "clean", "PI", "PSI(1)", "minus the first's"]
+    header = ["noise", "model", "clean", "PI", "PSI(1)", "PI minus the first's", "PSI(1) likewise"]
     study.table(f"{title} ({size_of(first)})", header, sorted(rows, key=lambda row: row[0]))
 
 
 def checkpoints():
-    folder = study.cct().folder
-    models = {
-        f"epoch-{n}": folder / f"epoch-{n}" for n in study.pick((1, 3), (1, 3, 10), (1, 3, 10))
-    }
-    noises = ["weights-relative:0.1,0.4", "pixels:0.03,0.1"]
-    side_by_side("Checkpoints of cct-2", models, "cifar10", noises, LIGHT)
+    folder, noises = study.cct().folder, ["weights-relative:0.1,0.4", "pixels:0.03,0.1"]
+    names = [f"epoch-{n}" for n in study.pick((1, 3), (1, 3, 10), (1, 3, 10))]
+    audits = {name: audit(name, folder / name, "cifar10", noise=noises, **LIGHT) for name in names}
+    side_by_side("Checkpoints of cct-2", audits)
 
 
 def sizes():
-    models = {f"convnext-{width}": study.convnext(width) for width in (12, 24, 48)}
-    side_by_side(
-        "ConvNeXts of three widths", models, "mnist", ["weights-relative:0.3", "pixels:0.2"], LIGHT
-    )
+    """The first two differ in size alone, and the first and last in their pretraining."""
+    names = ["convnext-tiny", "convnext-base", "convnext-tiny-1k"][: study.pick(2, 3, 3)]
+    audits = {
+        name: study.audit_on_mnist(
+            f"open-{name}",
+            partial(study.with_new_head, name),
+            noise=["weights-relative:0.05,0.1", "pixels:0.03,0.1"],
+            limit=study.pick(16, 300, 2000),
+        )
+        for name in names
+    }
+    side_by_side("ConvNeXt-Tiny and ConvNeXt-Base", audits)
 
 
 for part in (lower_sigma, more_draws, layers, checkpoints, sizes):

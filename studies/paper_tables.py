@@ -1,11 +1,14 @@
 """Tables 2 to 4 and Figures 12 to 15 of the entropy paper, ours beside theirs."""
 
-from common import VIT, figure_of, start
+from functools import partial
+
+from common import spread, start
 
 import shaken
 
 SIGMAS = (0.1, 0.5, 1, 10)
-# For each σ: PI, then PSI at λ = 0.1, 0.5, 1 and 2.
+COLUMNS = ("PI", "PSI(0.1)", "PSI(0.5)", "PSI(1)", "PSI(2)")
+# A row for each σ.
 PAPER = {
     "linear": {
         "weights": [
@@ -52,26 +55,42 @@ PAPER = {
 }
 
 study = start(__file__, __doc__)
-mnist = study.data / "mnist"
+EIGHT_SETTINGS = ["pixels:0.1,0.5,1,10", "weights:0.1,0.5,1,10"]
 
 
-def repeat(name, model, paper, images, plan):
-    """`plan` gives, for each number of draws, the noises to run with it."""
-    rows = {}
-    for draws, noises in plan.items():
-        out = study.work(f"table-{name}-{draws}")
-        audit = shaken.audit(model, mnist, out=out, noise=noises, draws=draws, limit=images)
-        rows |= {(r["noise"], r["sigma"]): row(r, draws, paper) for r in audit.results}
-        for kind, noise, sigma, figure in eac_figures(audit):
-            if sigma in ("0.1", "10"):
-                study.figure(f"{name}-{kind}-{noise}-{sigma}", figure)
+def repeat(name, make_model, **options):
+    noises = study.pick(["pixels:0.5"], EIGHT_SETTINGS, EIGHT_SETTINGS)
+    audit = study.audit_on_mnist(f"table-{name}", make_model, noise=noises, **options)
     summary = audit.to_dict()
+    clean = spread(audit.clean_accuracy, summary["clean_accuracy_interval"])
     study.table(
-        f"{name}: ours / the paper's {paper} ({summary['images']} images, {summary['dtype']}, "
-        f"clean accuracy {audit.clean_accuracy:.3f})",
-        ["noise", "σ", "draws", "PI", "PSI(0.1)", "PSI(0.5)", "PSI(1)", "PSI(2)", "collapses onto"],
-        [rows[key] for key in sorted(rows)],
+        f"{name}: ours / the paper's, which is bold outside our interval ({summary['images']} "
+        f"images, {summary['draws']} draws, {summary['dtype']}, clean accuracy {clean})",
+        ["noise", "σ", *COLUMNS, "entropy", "collapses onto", "invalid votes"],
+        [row(result, PAPER[name]) for result in audit.results],
     )
+    for kind, noise, sigma, figure in eac_figures(audit):
+        if sigma in ("0.1", "10"):
+            study.figure(f"{name}-{kind}-{noise}-{sigma}", figure)
+
+
+def row(result, paper):
+    ours = result["pi"], *result["psi"].values()
+    intervals = result["intervals"]["pi"], *result["intervals"]["psi"].values()
+    theirs = paper[result["noise"]][SIGMAS.index(result["sigma"])]
+    return [
+        result["noise"],
+        f"{result['sigma']:g}",
+        *map(beside, ours, intervals, theirs),
+        result["entropy"],
+        ", ".join(result["fallback_classes"]),
+        result["invalid_votes"],
+    ]
+
+
+def beside(ours, interval, theirs):
+    inside = interval is None or interval[0] <= theirs <= interval[1]
+    return f"{spread(ours, interval)} / " + (f"{theirs:.3f}" if inside else f"**{theirs:.3f}**")
 
 
 def eac_figures(audit):
@@ -81,53 +100,12 @@ def eac_figures(audit):
             yield kind, noise, sigma, figure
 
 
-def row(result, draws, paper):
-    pi, *psis = PAPER[paper][result["noise"]][SIGMAS.index(result["sigma"])]
-    pairs = [
-        f"{ours:.2f} / {psi:.2f}" for ours, psi in zip(result["psi"].values(), psis, strict=True)
-    ]
-    pairs[2] = f"{figure_of(result, 'psi')} / {psis[2]:.3f}"
-    setting = [result["noise"], f"{result['sigma']:g}", draws]
-    fallback = ", ".join(result["fallback_classes"])
-    return [*setting, f"{figure_of(result, 'pi')} / {pi:.3f}", *pairs, fallback]
-
-
-def with_new_head(name, backbone):
-    return shaken.train(
-        study.pretrained(backbone),
-        mnist,
-        out=study.work(name),
-        head_only=True,
-        # A head on 2,000 images gets a thirtieth of the paper's steps, so it gets more epochs.
-        epochs=study.pick(2, 100, 10),
-        split="train",
-        limit=study.pick(64, 2000, None),
-    )
-
-
-WHOLE = {10: ["weights:0.1,0.5,1,10", "pixels:0.1,0.5,1,10"]}
-# Where the paper finds chance, a small run spends three draws on a large model.
-THRIFTY = {10: ["pixels:0.1,0.5"], 3: ["weights:0.1,0.5,1,10", "pixels:1,10"]}
-TINY = {2: ["pixels:0.5"]}
-light = study.pick(20, 1000, None), study.pick(TINY, WHOLE, WHOLE)
-heavy = study.pick(20, 200, None), study.pick(TINY, THRIFTY, WHOLE)
-
 if study.wants("linear"):
     linear, limit = study.linear(), study.pick(100, None, None)
-    repeat("linear", linear, "linear", limit, light[1])
-    still = shaken.audit(linear, mnist, noise="pixels:0", limit=limit)
+    repeat("linear", lambda: linear, limit=limit, dtype="fp32")
+    still = shaken.audit(linear, study.data / "mnist", noise="pixels:0", limit=limit)
     for kind, _, _, figure in eac_figures(still):
         study.figure(f"linear-{kind}-clean", figure)
-if study.wants("convnext"):
-    try:
-        convnext = None if study.size == "tiny" else shaken.Classifier("timm:convnext_base.fb_in1k")
-    except shaken.ShakenError as error:
-        print(f"Two other models stand in for ConvNeXt-Base. {error}\n")
-        convnext = None
-    if convnext:
-        repeat("convnext", with_new_head("convnext", convnext), "convnext", *heavy)
-    else:
-        repeat("small-convnext", study.convnext(24), "convnext", *light)
-        repeat("resnet-50", with_new_head("resnet-50", "timm:resnet50.a1_in1k"), "convnext", *heavy)
-if study.wants("vit"):
-    repeat("vit", with_new_head("vit", VIT), "vit", *heavy)
+for name, backbone in {"convnext": "convnext-base", "vit": "vit"}.items():
+    if study.wants(name):
+        repeat(name, partial(study.with_new_head, backbone), limit=study.pick(20, 300, None))
