@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import shaken
 from shaken._cli.commands import app
-from shaken._report import html
+from shaken._page import html
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # for the tests that import ONNX Runtime themselves
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
@@ -118,6 +118,12 @@ def shapes_gate(shapes_model):
 @pytest.fixture
 def fresh_gate(shapes_gate):
     return shaken.recalibrate(shapes_gate)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """So that a test's fresh layers and random pixels don't depend on the tests before it."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)

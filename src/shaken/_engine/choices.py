@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -13,9 +14,9 @@ from shaken._engine.engine import Cell, Engine
 from shaken._engine.hardware import has_fast_bf16
 from shaken._errors import ShakenError, cause, listed, warn
 from shaken._models.preprocess import Window
-from shaken._noise.parts import share_shaken
+from shaken._noise.layers import share_shaken
 from shaken._noise.settings import Setting
-from shaken._store.running import Precision
+from shaken._store.run_records import Precision
 
 RUNGS = 5
 MOST_ROUNDING = 0.25  # of the lightest noise's effect; the two add in squares, so 3% more
@@ -25,7 +26,7 @@ _MOST_HALVINGS = 24
 _LEAST_MULTIPLICATIONS_FOR_BF16 = 1e7
 
 
-def sample_block(engine: Engine, images: Images, count: int, views: bool = True) -> Block:
+def sample_block(engine: Engine, images: Images, count: int = 8, views: bool = True) -> Block:
     """Up to `count` readable images."""
     while True:
         rows = sample_rows(len(images), count, 0).tolist()
@@ -80,7 +81,7 @@ def only_felt(engine: Engine, block: Block, settings: Sequence[Setting]) -> list
         for cell, logits in answers
         if cell.setting and (logits - clean).abs().max() <= 1e-6 * clean.abs().max()
     }
-    for name in {name for name, _ in unfelt}:
+    for name in sorted({name for name, _ in unfelt}):
         if all(key in unfelt for key in heaviest if key[0] == name):
             raise ShakenError(
                 f"The noise {name} changes no output: σ is too small, or those weights are unused, "
@@ -105,10 +106,19 @@ def _place(setting: Setting) -> tuple[str, str | None]:
 
 
 def choose_precision(
-    exact: Engine, block: Block, settings: Sequence[Setting], asked: str, stored: Precision | None
+    exact: Engine,
+    images: Images,
+    settings: Sequence[Setting],
+    asked: str,
+    stored: Precision | None = None,
+    like: Precision | None = None,
 ) -> tuple[Engine, Precision]:
     """The engine to run, and a record of why. Saved work keeps the precision that it began in."""
+    block = sample_block(exact, images)
     if stored is None:
+        if asked == "auto" and like is not None:
+            with suppress(ShakenError):  # a quantised export runs in no other precision
+                return _precision(exact, block, settings, like.dtype)
         return _precision(exact, block, settings, asked)
     if asked not in ("auto", stored.dtype):
         raise ShakenError(

@@ -16,7 +16,7 @@ from shaken._engine.prefix import Cut, find_cut
 from shaken._engine.shortcuts import Shortcuts, trial_inputs
 from shaken._engine.sizes import batch_size, draws_at_once
 from shaken._engine.sliding import Lattice, Slide
-from shaken._engine.stacking import Stack, why_not_stacked
+from shaken._engine.stacking import StackedDraws, why_not_stacked
 from shaken._engine.unshaken import Unshaken
 from shaken._errors import ShakenError
 from shaken._models.cutting import Cutter
@@ -26,7 +26,9 @@ from shaken._models.probe import Probed
 from shaken._models.taps import Outputs
 from shaken._noise.draw import Change, Draw, Reach
 from shaken._noise.settings import Setting
-from shaken._store.running import FastPath
+from shaken._noise.trials import response_of
+from shaken._store.behaviour import Response
+from shaken._store.run_records import FastPath
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -78,6 +80,7 @@ class Engine:
         self.batch_size = blueprint.batch_size or batch_size(probed, device, dtype)
         self._normals = Normals(blueprint.seed, probed, device)
         self._cuts: dict[Reach, Cut | str] = {}
+        self._responses: dict[Setting, Response] = {}
         self._unshaken = Unshaken(self.network, probed, blueprint.exported)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -111,6 +114,12 @@ class Engine:
             else:
                 for cell, change in changes:
                     yield cell, self._logits(self._forward(cell, change, from_clean), len(block))
+
+    def response(self, setting: Setting) -> Response:
+        """What this noise does to fixed values, by which stored work knows it."""
+        if setting not in self._responses:
+            self._responses[setting] = response_of(self.probed, setting)
+        return self._responses[setting]
 
     def clean(self, block: Block) -> torch.Tensor:
         return next(self.run(block, [Cell()]))[1]
@@ -191,7 +200,7 @@ class Engine:
                 if cell.setting is None or cell.is_clean:
                     yield cell, Change()
                 else:
-                    yield cell, cell.setting.noise.change_for(draw, cell.setting.sigma)
+                    yield cell, cell.setting.noise._change_for(draw, cell.setting.sigma)
 
     def _forward(self, cell: Cell, change: Change, from_clean: Callable[[], _Forward]) -> _Forward:
         """Set the network up for this change."""
@@ -260,7 +269,7 @@ class Engine:
     ) -> Answers:
         """Many draws of a tiny model in one pass."""
         size = min(draws_at_once(self.probed, len(inputs)), count)
-        stack, waiting = Stack(self.network, reach.parameters, size), list[Cell]()
+        stack, waiting = StackedDraws(self.network, reach.parameters, size), list[Cell]()
         self.network.load()
         for done, (cell, change) in enumerate(changes, 1):
             stack.put(len(waiting), cell.reach.parameters, change)

@@ -1,0 +1,178 @@
+"""The audit's reducer: each draw's vote, and the probability that it gives the label."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from shaken._audit.sample_size import is_enough, stages
+from shaken._audit.stability import Votes, share_of
+from shaken._data.images import Rows
+from shaken._engine.blocks import Block
+from shaken._engine.engine import Cell, Engine
+from shaken._engine.task import Reducer
+from shaken._errors import ShakenError, warn
+from shaken._models.devices import on_device
+from shaken._models.outputs import Reading
+from shaken._noise.settings import Setting
+from shaken._run.diagnosis import warn_of_a_misfit
+from shaken._run.inputs import Inputs
+from shaken._run.reduced import Reduced
+from shaken._run.runner import Runner
+from shaken._stats import Array
+from shaken._stats.estimate import Estimate
+from shaken._stats.votes import INVALID
+from shaken._store.files import Arrays
+
+CLEAN = Cell().name
+
+_FEW_COPIES = 0.05
+# A GPU is asked for its results seldom, since each time it must finish and then stand idle.
+_SECONDS_BETWEEN_COPIES, _SECONDS_BETWEEN_COPIES_ON_CPU = 2, 0
+
+
+def _counted(logits: torch.Tensor, classes: torch.Tensor | None, reading: Reading) -> torch.Tensor:
+    """Two rows: the votes, and the probability of `classes` or the vote; 0 if it is invalid."""
+    # With classes along the first axis, the softmax of a few classes is vectorised over images.
+    by_class, votes = logits.T.contiguous(), logits.argmax(1)
+    invalid = (0 * by_class).sum(0).isnan()
+    shares = by_class.sigmoid() if reading.independent else by_class.softmax(0)
+    chosen = shares.gather(0, (votes if classes is None else classes.clamp_min(0))[None])[0]
+    return torch.stack([votes.masked_fill_(invalid, INVALID), chosen.masked_fill_(invalid, 0)])
+
+
+@dataclass(frozen=True)
+class Tally:
+    clean: Array  # each image's answer
+    confidence: Array
+    votes: list[Array]  # for each setting, (images, draws)
+    certainty: list[Array]
+
+
+@dataclass(frozen=True)
+class CountVotes(Reducer[Tally]):
+    settings: Sequence[Setting]
+    draws: int
+    labels: Array | None  # without them, the clean answer stands in
+
+    def bytes_an_image(self, classes: int) -> int:
+        return 8 * len(self.settings) * self.draws
+
+    def __call__(self, engine: Engine, block: Block, saved: Arrays) -> Iterator[float]:
+        cells = [Cell()]
+        for setting in self.settings:
+            cells += [Cell(setting, draw) for draw in range(setting.passes(self.draws))]
+        missing = [cell for cell in cells if f"{cell.name}/vote" not in saved]
+        known = saved.get(f"{CLEAN}/vote") if self.labels is None else self.labels[block.rows]
+        classes = None if known is None else on_device(torch.tensor(known).long(), engine.device)
+        patience = (
+            _SECONDS_BETWEEN_COPIES_ON_CPU if block.pixels.is_cpu else _SECONDS_BETWEEN_COPIES
+        )
+        waiting, copied = dict[str, torch.Tensor](), time.monotonic()
+        answers = engine.run(block, missing)
+        for done, (cell, logits) in enumerate(answers, len(cells) - len(missing) + 1):
+            of_these = None if cell.setting is None else classes
+            waiting[cell.name] = _counted(logits, of_these, engine.probed.reading)
+            if classes is None:
+                classes = waiting[CLEAN][0].long()
+            if done == len(cells) or time.monotonic() - copied >= patience:
+                found = torch.stack(list(waiting.values())).cpu().numpy()
+                for name, (votes, probabilities) in zip(waiting, found, strict=True):
+                    saved[f"{name}/probability"] = probabilities.copy()
+                    saved[f"{name}/vote"] = votes.astype(np.int32)
+                waiting, copied = {}, time.monotonic()
+                yield done / len(cells)
+
+    def read(self, saved: Arrays) -> Tally:
+        def by_draw(setting: Setting, what: str) -> Array:
+            # One pass of a harm without randomness fills all draws.
+            cells = [Cell(setting, draw % setting.passes(self.draws)) for draw in range(self.draws)]
+            return np.stack([saved[f"{cell.name}/{what}"] for cell in cells], 1)
+
+        return Tally(
+            saved[f"{CLEAN}/vote"],
+            saved[f"{CLEAN}/probability"],
+            [by_draw(setting, "vote") for setting in self.settings],
+            [by_draw(each, "probability").mean(1, dtype=np.float64) for each in self.settings],
+        )
+
+
+@dataclass(frozen=True)
+class StoppingRule:
+    """An audit that stops: once its accuracies are known `within` this, but not before `least`."""
+
+    within: float | None
+    least: int
+
+
+@dataclass(frozen=True)
+class Counted:
+    rows: Rows  # of the images that have votes
+    hashes: Array  # of those that any rerun has too
+    votes: Votes
+    unreadable: dict[int, str]
+    taken: int | None = None
+
+
+def count_votes(
+    runner: Runner,
+    exact: Engine,
+    inputs: Inputs,
+    settings: Sequence[Setting],
+    draws: int,
+    stopping: StoppingRule | None,
+) -> Counted:
+    images, targets = inputs.images, inputs.targets
+    each = 1 + sum(setting.passes(draws) for setting in settings if setting.sigma > 0)
+    if stopping is None:
+        runner.announce(images, len(images) * each, settings)
+        reduced = runner.run("Shaking", images, CountVotes(settings, draws, targets))
+        return _counted_votes(exact, inputs, reduced)
+    most = max(stopping.least, 0 if stopping.within is None else round(1.2 / stopping.within**2))
+    runner.announce(images, min(len(images), most) * each, settings, at_most=True)
+    parts, taken = list[Reduced[Tally]](), 0
+    for rows in stages(len(images), runner.engine.blueprint.seed):
+        reducer = CountVotes(settings, draws, None if targets is None else targets[rows])
+        title = f"Shaking images {taken + 1:,} to {taken + len(rows):,}"
+        parts.append(runner.run(title, images, reducer, rows, f"from-{taken}"))
+        reduced, taken = Reduced.joined(parts), taken + len(rows)
+        if len(reduced) and taken >= stopping.least:
+            accuracies = _accuracies(reduced, targets, settings)
+            if stopping.within is None or is_enough(accuracies, stopping.within):
+                break
+    first = next(filter(len, parts))
+    return replace(_counted_votes(exact, inputs, reduced), hashes=first.hashes, taken=taken)
+
+
+def _accuracies(
+    reduced: Reduced[Tally], targets: Array | None, settings: Sequence[Setting]
+) -> list[Estimate]:
+    """Without labels, the shares of clean answers that stay."""
+    tally = reduced.found
+    labels = tally.clean if targets is None else targets[reduced.rows]
+    return [Estimate.fixed(tally.clean == labels)] + [
+        share_of(votes == labels[:, None], setting.noise.is_random)
+        for setting, votes in zip(settings, tally.votes, strict=True)
+    ]
+
+
+def _counted_votes(engine: Engine, inputs: Inputs, reduced: Reduced[Tally]) -> Counted:
+    invalid = reduced.found.clean == INVALID
+    if invalid.all():
+        raise ShakenError(
+            "The model gives NaN or infinity on every clean image. Pass --dtype fp32."
+        )
+    reduced = reduced.without_invalid(invalid)
+    read, tally = inputs.take(reduced.rows), reduced.found
+    warn_of_a_misfit(engine, read, tally.clean)
+    copies = len(reduced) - len(np.unique(reduced.hashes))
+    if copies > _FEW_COPIES * len(reduced):
+        warn(
+            f"{copies:,} of the {len(reduced):,} images are copies of others, and count as often "
+            "as they come. If they are accidental, the intervals are too narrow: remove them."
+        )
+    ids = list(read.images.ids)
+    votes = Votes(ids, read.targets, tally.clean, tally.confidence, tally.votes, tally.certainty)
+    return Counted(reduced.rows, reduced.hashes, votes, reduced.unreadable)

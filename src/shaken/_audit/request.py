@@ -1,0 +1,190 @@
+"""What an audit is asked to shake, and the settings that follow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from shaken._audit.counting import StoppingRule
+from shaken._audit.criteria import parse_criteria
+from shaken._audit.records import AuditRecord
+from shaken._audit.result import Audit
+from shaken._audit.summary import AuditedSetting
+from shaken._data.images import Images
+from shaken._data.open import describe_data
+from shaken._engine.choices import choose_precision
+from shaken._engine.engine import Engine
+from shaken._errors import Numbers, ShakenError, require_count, require_share, warn
+from shaken._models.probe import Probed
+from shaken._noise.draw import Reach
+from shaken._noise.kinds import Noise
+from shaken._noise.layers import share_shaken
+from shaken._noise.settings import Asked, Noises, Setting, check_layers, find_noise, parse_noises
+from shaken._run.options import DataOptions, require_room
+from shaken._run.sigma_ladders import choose_settings
+from shaken._stats.votes import MOST_DRAWS
+from shaken._store.run_records import Ladders, Precision
+
+DRAWS = 10
+
+
+@dataclass(frozen=True)
+class Request:
+    noise: Noises | None
+    sigma: Numbers | None
+    draws: int
+    layers: str | None
+    fail_if: str | Sequence[str] | None
+    within: float | None
+    like: Audit | None
+    baseline: Audit | None
+
+    @classmethod
+    def of(
+        cls,
+        noise: Noises | None,
+        sigma: Numbers | None,
+        draws: int | None,
+        layers: str | None,
+        fail_if: str | Sequence[str] | None,
+        within: float | None,
+        like: Audit | None,
+        baseline: Audit | None,
+    ) -> "Request":
+        if like is not None and baseline is not None:
+            raise ShakenError("--baseline repeats its own settings. Leave out --like.")
+        if (like := baseline or like) is not None:
+            layers = layers or like.record.layers
+            draws = like.record.draws if draws is None else draws
+        require_count("--draws", draws, most=MOST_DRAWS)
+        require_share("--within", within)
+        draws = DRAWS if draws is None else int(draws)
+        request = cls(noise, sigma, draws, layers, fail_if, within, like, baseline)
+        check_layers(layers, request.noises(None) or parse_noises("weights-relative", sigma))
+        return request
+
+    def noises(self, probed: Probed | None) -> Asked | None:
+        """None leaves them to the model."""
+        asked = None if self.noise is None else parse_noises(self.noise, self.sigma, probed)
+        return asked if self.like is None else _noises_like(self.like, asked, self.sigma)
+
+    @property
+    def stops_early(self) -> bool:
+        return self.within is not None or bool(self.like and self.like.record.taken)
+
+    def criteria(self, images: Images) -> list[str]:
+        labelled = images.labels is not None
+        if self.baseline is not None:
+            _require_pairing(images, self.draws, self.baseline)
+            labelled &= self.baseline.clean_accuracy is not None
+        return parse_criteria(self.fail_if, labelled, paired=self.baseline is not None)
+
+    def images_needed(self, available: int) -> int:
+        """At most."""
+        return available if self.within is None else min(available, round(1.2 / self.within**2))
+
+    def stopping_rule(self, earlier: AuditRecord | None) -> StoppingRule | None:
+        if not self.stops_early:
+            return None
+        runs = (earlier, None if self.like is None else self.like.record)
+        return StoppingRule(self.within, max((run.taken or 0 for run in runs if run), default=0))
+
+
+def _noises_like(like: Audit, asked: Asked | None, sigma: Numbers | None) -> Asked:
+    """The other run's noises and σ, but for those given here."""
+    theirs: dict[str, dict[float, None]] = {}
+    for setting in like.record.settings:
+        theirs.setdefault(setting.noise, {})[setting.sigma] = None
+    asked = asked or parse_noises([find_noise(name, like.noises) for name in theirs], sigma)
+    return {noise: own or tuple(theirs.get(noise.name, ())) or None for noise, own in asked.items()}
+
+
+def plan_settings(
+    engine: Engine, images: Images, request: Request, earlier: AuditRecord | None, progress: bool
+) -> tuple[list[Setting], Ladders]:
+    """Saved work keeps its own ladders."""
+
+    def rungs_to_use(noise: Noise, ladder: Sequence[float]) -> Sequence[float]:
+        # One block bears more than the whole network does, and there are many blocks.
+        return ladder[-2:] if request.layers == "each" and noise.takes_layers else ladder
+
+    asked = request.noises(engine.probed) or _default_noises(engine.probed, request)
+    if request.like is not None and request.noise is None:
+        asked = _possible(engine.probed, asked, request.layers)
+    stored = {} if earlier is None else earlier.ladders
+    settings, ladders = choose_settings(
+        engine, images, asked, request.layers, stored, rungs_to_use, progress
+    )
+    require_room(request.images_needed(len(images)), len(settings), request.draws)
+    return settings, ladders
+
+
+def plan_engine(
+    exact: Engine,
+    images: Images,
+    request: Request,
+    settings: Sequence[Setting],
+    dtype: str,
+    earlier: AuditRecord | None,
+) -> tuple[Engine, Precision]:
+    """In the precision and the runtime that suit these settings."""
+    stored = None if earlier is None else earlier.precision
+    like = None if request.like is None else request.like.record.precision
+    engine, precision = choose_precision(exact, images, settings, dtype, stored, like)
+    on_inputs = sum(s.passes(request.draws) for s in settings if s.sigma and s.reach == Reach())
+    if on_inputs:
+        engine.expect(request.images_needed(len(images)) * on_inputs)
+    return engine, precision
+
+
+def _require_pairing(images: Images, draws: int, baseline: Audit) -> None:
+    if set(baseline.measured.votes.ids).isdisjoint(images.ids):
+        raise ShakenError(
+            f"The baseline has none of these images; it ran on {baseline.record.data}. Pass that."
+        )
+    if draws != baseline.record.draws:
+        raise ShakenError(f"The baseline has {baseline.record.draws} draws. Leave out --draws.")
+
+
+def _possible(probed: Probed, inherited: Asked, layers: str | None) -> Asked:
+    """An export hides the weights and layers that its original was shaken in."""
+    kept: Asked = {}
+    for noise, sigmas in inherited.items():
+        try:
+            noise.parts_reached(probed, layers)
+            kept[noise] = sigmas
+        except ShakenError:
+            warn(f"{noise.name} can't shake this model, and is left out.")
+    return kept or parse_noises("pixels:0", None)
+
+
+def _default_noises(probed: Probed, request: Request) -> Asked:
+    if request.layers is not None:
+        return parse_noises("weights-relative", request.sigma)
+    if probed.has_weights:
+        return parse_noises(["weights-relative", "pixels"], request.sigma)
+    warn("The model has no weights to shake, so it gets pixels and views.")
+    return parse_noises(["pixels", "views"], request.sigma)
+
+
+def described(engine: Engine, setting: Setting) -> AuditedSetting:
+    parameters = setting.reach.parameters
+    return AuditedSetting(
+        noise=setting.noise.name,
+        sigma=setting.sigma,
+        layers=setting.reach.layers,
+        key=setting.key,
+        response=engine.response(setting),
+        random=setting.noise.is_random,
+        meaning=setting.noise.meaning,
+        weights_shaken=share_shaken(engine.probed, parameters) if parameters else None,
+    )
+
+
+def sample_like(like: Audit, data: object, given: DataOptions, seed: int | None) -> DataOptions:
+    """The other run's sample of the images, but for what is given here."""
+    theirs = like.record
+    return replace(
+        given,
+        seed=theirs.seed if seed is None else seed,
+        limit=given.limit or theirs.limit,
+        split=given.split or (theirs.split if theirs.data == describe_data(data) else None),
+    )

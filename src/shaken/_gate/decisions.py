@@ -1,0 +1,140 @@
+"""What a gate decides. No torch."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from msgspec import structs
+
+from shaken._gate.page.triage import TriagePictures, triage_page
+from shaken._gate.records import TriageSummary
+from shaken._page.page import Page
+from shaken._page.result import Result
+from shaken._stats import Array
+from shaken._store.identity import Preprocessing
+
+
+class Decision(NamedTuple):
+    """An unreadable image has no label and no `p_correct`; one that wasn't shaken, no entropy."""
+
+    image: str
+    label: str | None
+    p_correct: float | None
+    accepted: bool
+    entropy: float | None = None
+    passes: int = 0
+    reason: str | None = None  # why it goes to review
+    spot_check: bool = False
+    candidates: list[str] | None = None  # from a gate made with `sets`
+
+
+@dataclass(repr=False, eq=False)
+class Decisions(Result):
+    """A list of `Decision`, and a column for each of their fields, with NaN where one is empty."""
+
+    image: list[str]
+    label: list[str | None]
+    p_correct: Array
+    accepted: Array
+    entropy: Array
+    passes: Array
+    reason: list[str | None]
+    spot_check: Array | None  # where a share was asked for
+    candidates: list[list[str]] | None  # from a gate made with `sets`
+    _figures: TriageSummary | None = None  # None for a part of a triage that still runs
+    _pictures: TriagePictures = field(default_factory=TriagePictures)
+    _explained: bool = False
+
+    def __len__(self) -> int:
+        return len(self.image)
+
+    def __iter__(self) -> Iterator[Decision]:
+        return (self[at] for at in range(len(self)))
+
+    def __getitem__(self, key: int | slice | str) -> Any:
+        """An image's `Decision` by its position, some `Decisions`, or a whole field by its name."""
+        if isinstance(key, slice):
+            return self._part(key)
+        if isinstance(key, str):
+            return {name: getattr(self, name) for name in (*self._columns, "reason")}[key]
+        return Decision(
+            self.image[key],
+            self.label[key],
+            _or_none(self.p_correct[key]),
+            bool(self.accepted[key]),
+            _or_none(self.entropy[key]),
+            int(self.passes[key]),
+            self.reason[key],
+            self.spot_check is not None and bool(self.spot_check[key]),
+            None if self.candidates is None else self.candidates[key],
+        )
+
+    def _part(self, rows: slice) -> "Decisions":
+        """Its shares are its own. Drift and warnings remain those of the whole."""
+        fields: dict[str, Any] = {}
+        for name in Decision._fields:
+            fields[name] = None if getattr(self, name) is None else getattr(self, name)[rows]
+        part, whole = replace(self, **fields, _pictures=TriagePictures()), self._summary
+        unreadable = {name: why for name, why in whole.unreadable.items() if name in part.image}
+        summary = structs.replace(
+            TriageSummary(**{n: getattr(whole, n) for n in TriageSummary.__struct_fields__}),
+            **figures_of(part),
+            unreadable=unreadable,
+        )
+        return replace(part, _figures=summary)
+
+    @property
+    def _columns(self) -> tuple[str, ...]:
+        return columns(self._explained, self.spot_check is not None, self.candidates is not None)
+
+    @property
+    def _summary(self) -> TriageSummary:
+        assert self._figures is not None
+        return self._figures
+
+    def to_arrow(self) -> pa.Table:
+        return pa.table({name: pa.array(self[name], from_pandas=True) for name in self._columns})
+
+    def queue(self, most: int) -> list[int]:
+        """The positions of the least trusted among the images that go to review."""
+        reviewed = np.flatnonzero(~self.accepted)
+        order = np.argsort(np.nan_to_num(self.p_correct[reviewed], nan=-1), kind="stable")
+        return list(reviewed[order[:most]].tolist())
+
+    @property
+    def _preprocessing(self) -> Preprocessing | None:
+        return self._summary.preprocessing
+
+    def _page(self) -> Page:
+        return triage_page(self._summary, self._pictures)
+
+
+def columns(explained: bool, spot_checked: bool, with_sets: bool) -> tuple[str, ...]:
+    more = {"reason": explained, "spot_check": spot_checked, "candidates": with_sets}
+    return tuple(name for name in Decision._fields if more.get(name, True))
+
+
+def figures_of(decisions: Decisions) -> dict[str, Any]:
+    """The fields of a `TriageSummary` that follow from the rows alone."""
+    read, sets = decisions.passes > 0, decisions.candidates
+    return {
+        "images": len(decisions),
+        "coverage": mean_of(decisions.accepted),
+        "passes_per_image": mean_of(decisions.passes[read]) or 0.0,
+        "estimated_accuracy": mean_of(decisions.p_correct[read]),
+        "estimated_error": mean_of(1 - decisions.p_correct[decisions.accepted]),
+        "sets_size": None if sets is None else mean_of(np.array(list(map(len, sets)))[read]),
+        "foreign": decisions.reason.count("foreign"),
+        "spot_checks": 0 if decisions.spot_check is None else int(decisions.spot_check.sum()),
+    }
+
+
+def _or_none(value: float) -> float | None:
+    return None if math.isnan(value) else float(value)
+
+
+def mean_of(values: Array) -> float | None:
+    return float(values.mean()) if len(values) else None

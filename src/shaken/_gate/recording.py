@@ -1,0 +1,192 @@
+"""A finished calibration -> the gate's folder."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec.structs import asdict, replace
+
+from shaken._engine.engine import Engine
+from shaken._errors import warn
+from shaken._gate.calibration_table import calibration_table, surest_mistakes
+from shaken._gate.certificate.certify import Certificate, accepted_at
+from shaken._gate.certificate.conformal import Sets, fit_sets
+from shaken._gate.certificate.cut_figures import cut_figures, foreign_examples
+from shaken._gate.fitting.fit import Selection
+from shaken._gate.fitting.search import Search
+from shaken._gate.fitting.split import Parts
+from shaken._gate.page.findings import gate_cautions
+from shaken._gate.passes.observe import LabelledImages
+from shaken._gate.passes.reducers import FollowPolicy
+from shaken._gate.policy.evidence import LabelledEvidence
+from shaken._gate.policy.policy import Policy
+from shaken._gate.records import (
+    GateIdentity,
+    GateManifest,
+    GateModel,
+    GateRecord,
+    GateSetting,
+    GateSummary,
+    StoredStages,
+)
+from shaken._gate.stored import FOREIGN_SCORES, StoredGate, arrays_of
+from shaken._gate.summary import best_answer, gate_figures, log_p_of_label
+from shaken._noise.settings import Setting
+from shaken._run.inputs import Inputs
+from shaken._run.runner import Runner
+from shaken._stats import Array
+from shaken._stats.votes import NO_CLASS
+from shaken._store.contents import Contents
+from shaken._store.files import encoded
+from shaken._store.run_records import Ladders
+
+_QUEUE, _ORDINARY = 12, 6
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    """All that a calibration found."""
+
+    labelled: LabelledImages
+    parts: Parts
+    selection: Selection
+    reducer: FollowPolicy
+    fitting: LabelledEvidence
+    certifying: LabelledEvidence
+    certificate: Certificate
+    foreign_scores: Array | None
+
+
+def stored_gate(
+    runner: Runner,
+    inputs: Inputs,
+    data: str,
+    search: Search,
+    identity: GateIdentity,
+    ladders: Ladders,
+    found: Calibrated,
+) -> StoredGate:
+    policy, certificate, images = found.selection.policy, found.certificate, found.labelled.images
+    summary = _summary(runner.engine, inputs, data, search, identity, found)
+    arrays = arrays_of(policy)
+    if found.foreign_scores is not None:
+        arrays[FOREIGN_SCORES] = found.foreign_scores
+        summary = replace(summary, foreign=foreign_examples(found.foreign_scores, certificate))
+    for caution in gate_cautions(summary):
+        warn(caution)
+    queue, ordinary, mistakes = _rows_to_show(found)
+    settings = [_described(runner.engine, setting) for setting in found.reducer.settings]
+    record = GateRecord(
+        summary=summary,
+        cut=certificate.cut,
+        procedure=StoredStages(policy.power, policy.stages, policy.shortlist),
+        settings=settings,
+        ladders=ladders,
+        model=_model_of(inputs),
+        queue=[images.ids[row] for row in queue],
+        ordinary=[images.ids[row] for row in ordinary],
+        key=hashlib.sha256(encoded([identity, policy.key, settings])).hexdigest(),
+    )
+    table = calibration_table(
+        images.ids,
+        found.labelled.hashes,
+        found.parts,
+        found.selection,
+        (found.fitting, found.certifying),
+        certificate.cut,
+        inputs.classes.ids,
+    )
+    pictures = runner.thumbnails(images, queue + ordinary + mistakes)
+    return Contents(GateManifest(identity=identity, record=record), table, pictures, arrays)
+
+
+def _summary(
+    engine: Engine,
+    inputs: Inputs,
+    data: str,
+    search: Search,
+    identity: GateIdentity,
+    found: Calibrated,
+) -> GateSummary:
+    policy, parts, labelled = found.selection.policy, found.parts, found.labelled
+    fresh = found.certifying[~parts.repeated]
+    at_the_cut = cut_figures(found.certificate, inputs.classes.ids)
+    best = None if search.best else best_answer(policy, fresh, found.certificate.promise)
+    return GateSummary(
+        **asdict(gate_figures(at_the_cut, found.selection, len(parts.fitting), fresh, best)),
+        model=inputs.probed.name,
+        data=data,
+        images=len(labelled.images),
+        duplicates=parts.duplicates,
+        grouped=labelled.groups is not None,
+        unreadable=labelled.unreadable,
+        draws=int(search.draws),
+        seed=identity.seed,
+        dtype=identity.precision,
+        fast_paths=engine.fast_paths(found.reducer.settings),
+        answer=search.answer,
+        fitted=parts.fits_a_score,
+        views=[setting.noise.name for setting in found.reducer.settings]
+        if search.chooses_views
+        else [],
+        sets=None if search.sets is None else _sets(search.sets, policy, found.certifying, parts),
+        screened_layers=None if policy.screen is None else list(policy.screen.layers),
+        turned_away=_turned_away(fresh),
+    )
+
+
+def _turned_away(fresh: LabelledEvidence) -> float | None:
+    if fresh.evidence.screening is None:
+        return None
+    own = fresh.evidence.screening.foreign[fresh.labels != NO_CLASS]
+    return float(own.sum() / max(len(own), 1))
+
+
+def _sets(level: float, policy: Policy, tested: LabelledEvidence, parts: Parts) -> Sets:
+    predictions, shortlists = policy(tested.evidence), tested.evidence.shortlists
+    assert shortlists is not None
+    of_label = log_p_of_label(policy, tested, predictions)
+    sets = fit_sets(level, of_label, parts.repeated, policy.shortlist == tested.classes)
+    log_p = policy.posterior(tested.evidence, predictions).log_p
+    members = sets.members(shortlists.classes, log_p, predictions.answers)
+    return replace(sets, size=float(members[~parts.repeated].sum(1).mean()))
+
+
+def _rows_to_show(found: Calibrated) -> tuple[list[int], list[int], list[int]]:
+    """The least trusted of those that go to review, some ordinary ones, and the surest mistakes."""
+    predictions, sample = (
+        found.selection.policy(found.certifying.evidence),
+        found.certificate.sample,
+    )
+    lowest = np.argsort(predictions.log_odds, kind="stable")[:_QUEUE]
+    queue = lowest[~accepted_at(predictions.log_odds[lowest], found.certificate.cut)]
+    usual = np.flatnonzero(~predictions.foreign & ~sample.wrong)
+    ordinary = usual[:: len(usual) // _ORDINARY + 1]
+    # Whatever the cut, since these are the first that any other accepts.
+    mistakes = surest_mistakes(sample, among=~found.parts.repeated)
+    rows = found.parts.certifying
+    return rows[queue].tolist(), rows[ordinary].tolist(), rows[mistakes].tolist()
+
+
+def _described(engine: Engine, setting: Setting) -> GateSetting:
+    return GateSetting(
+        noise=setting.noise.name,
+        sigma=setting.sigma,
+        key=setting.key,
+        response=engine.response(setting),
+        **setting.reach._asdict(),
+    )
+
+
+def _model_of(inputs: Inputs) -> GateModel:
+    probed = inputs.probed
+    return GateModel(
+        inputs.loaded.origin,
+        inputs.classes.ids,
+        inputs.classes.aliases,
+        probed.reading.classes is not None,
+        tuple(probed.example.shape[1:]),
+        probed.writes_into_input,
+        () if probed.reading.own is None else probed.reading.own.names.ids,
+        probed.reading.part,
+    )

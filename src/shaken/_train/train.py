@@ -1,0 +1,127 @@
+"""Train one of the papers' models, fine-tune another, or fit a new head on it."""
+
+import math
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Unpack
+
+from msgspec.structs import replace
+
+from shaken._data.images import SPLITS, Images
+from shaken._data.open import describe_data
+from shaken._engine.hardware import choose_device
+from shaken._errors import ShakenError, require_count
+from shaken._models.classifier import Classifier, ModelOptions
+from shaken._page.page import Page, Step
+from shaken._progress import say
+from shaken._run.options import DataOptions
+from shaken._store.files import Json, Location, as_dict
+from shaken._store.manifest import claim, earlier_work, read_manifest, write_manifest
+from shaken._store.model import CHECKPOINT, BegunModel, ModelManifest
+from shaken._train.inputs import compact_pixels, stored_inputs
+from shaken._train.learner import Learner, TrainingOptions, is_ours
+
+
+class Trained(Classifier):
+    """A model that `train` wrote, ready to hand to any job."""
+
+    def __init__(self, model: object, folder: Path, **options: Unpack[ModelOptions]) -> None:
+        super().__init__(model, **options)
+        self.name = folder.absolute().name
+        self.folder = folder
+
+    def to_dict(self) -> Json:
+        manifest = read_manifest(self.folder, ModelManifest)
+        return {"classes": list(manifest.classes), **as_dict(manifest.training)}
+
+    def _page(self) -> Page:
+        """What the command prints."""
+        tested = read_manifest(self.folder, ModelManifest).training.test_accuracy is not None
+        command = f"shaken audit MODEL {'DATA' if tested else 'OTHER_IMAGES'} --out run"
+        step = Step("see how stable it is, on images that it was not trained on", command)
+        return Page(f"Trained {self.folder}", self._described(), [], steps=[step])
+
+    def __repr__(self) -> str:
+        return f"{self.folder}: {self._described()}"
+
+    def _described(self) -> str:
+        manifest = read_manifest(self.folder, ModelManifest)
+        training = manifest.training
+        text = (
+            f"{len(manifest.classes)} classes, {len(training.losses)} epochs on "
+            f"{training.images:,} images, loss {training.losses[-1]:.4f}"
+        )
+        if training.test_accuracy is None:
+            return text
+        return f"{text}, test accuracy {training.test_accuracy:.1%}"
+
+
+def train(
+    arch: object,
+    data: object,
+    *,
+    out: Location,
+    epochs: int = 10,
+    head_only: bool = False,
+    learning_rate: float | None = None,
+    batch_size: int | None = None,
+    mirror: bool | None = None,
+    keep_checkpoints: bool = False,
+    labels: Location | None = None,
+    split: str | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+    device: str | None = None,
+    strict: bool = False,
+    progress: bool = True,
+    **model_options: Unpack[ModelOptions],
+) -> Trained:
+    """Train `arch` ("linear", "cct-2", "cct-7" or any model) on `data`, into the folder `out`.
+
+    `head_only` freezes the backbone, computes its features once and fits a new head.
+    `keep_checkpoints` leaves the model of each epoch in `out/epoch-N`. An interrupted run goes on
+    from its last whole epoch.
+    """
+    options = TrainingOptions(epochs, head_only, learning_rate, batch_size, mirror, seed)
+    folder = Path(out)
+    _check(arch, options)
+    earlier_work(folder, BegunModel)
+    sample = DataOptions(labels, split, limit, seed)
+    images = sample.open(data, preferred_split="train")
+    learner = Learner(arch, images, options, model_options, choose_device(device))
+    start = learner.loaded
+    say(str(learner.identity.preprocessing), progress)
+
+    with ExitStack() as closing:
+        earlier = closing.enter_context(claim(folder, BegunModel, learner.identity))
+        finished = earlier is not None and earlier.finished
+        # A finished folder only needs its pixels checked, not its features computed again.
+        keep = learner.head_features if head_only and not finished else compact_pixels
+        inputs = closing.enter_context(
+            stored_inputs(images, start.preprocess, keep, strict, progress)
+        )
+        learner.identity = replace(learner.identity, pixels=inputs.checksum)
+        earlier_work(folder, BegunModel, learner.identity)
+        if not finished:
+            write_manifest(folder, BegunModel(identity=learner.identity))
+            training = learner.learn(
+                inputs, describe_data(data), folder, keep_checkpoints, progress
+            )
+            if split is None and _has_test_split(images):
+                training = replace(training, test_accuracy=learner.accuracy(sample.open(data)))
+            learner.save(folder, training)
+            (folder / CHECKPOINT).unlink()
+    return Trained(start if start.architecture is None else folder, folder, weights=folder)
+
+
+def _check(arch: object, options: TrainingOptions) -> None:
+    require_count("--epochs", options.epochs)
+    require_count("--batch-size", options.batch_size)
+    if options.learning_rate is not None and not 0 < options.learning_rate < math.inf:
+        raise ShakenError(f"--learning-rate must be above 0, not {options.learning_rate!r}.")
+    if options.head_only and is_ours(arch):
+        raise ShakenError(f"{arch} has no pretrained backbone. Drop --head-only, or name a model.")
+
+
+def _has_test_split(images: Images) -> bool:
+    return len(images.splits) > 1 and any(s.casefold() in SPLITS["test"] for s in images.splits)
