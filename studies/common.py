@@ -24,6 +24,7 @@ BACKBONES = {
     "convnext-tiny-1k": "timm:convnext_tiny.fb_in1k",
     "convnext-base": "timm:convnext_base.fb_in22k_ft_in1k",
     "vit": VIT,
+    "deit": "timm:deit_base_patch16_224.fb_in1k",
 }
 
 
@@ -97,14 +98,16 @@ class Study:
     def with_new_head(self, backbone, name=None, **changes):
         """Frozen, with a head trained on MNIST by the first paper's recipe."""
         name = name or backbone
-        options = {"limit": self.pick(32, 10_000, None), "epochs": self.pick(1, 10, 10)} | changes
+        options = {"limit": self.pick(32, 10_000, None), "epochs": self.pick(1, 10, 10)}
+        if "preprocess" not in changes:  # the paper resizes the digits, and speaks of no crop
+            options |= {"resize": "squash", "interpolation": "bilinear"}
         return self.finished(name) or shaken.train(
             self.pretrained(BACKBONES[backbone]),
             self.data / "mnist",
             out=self.work(name),
             head_only=True,
             split="train",
-            **options,
+            **options | changes,
         )
 
     def audit_on_mnist(self, name, make_model, **options):

@@ -142,7 +142,7 @@ def sizes():
         name: study.audit_on_mnist(
             f"open-{name}",
             partial(study.with_new_head, name),
-            noise=["weights-relative:0.05,0.1", "pixels:0.03,0.1"],
+            noise=["weights-relative:0.05,0.1", "pixels:0.03,0.1,0.5"],
             limit=study.pick(16, 300, 2000),
         )
         for name in names

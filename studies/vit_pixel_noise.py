@@ -28,6 +28,7 @@ HEADS = {
         "2000-images": {"limit": study.pick(32, 2000, 2000)},
         "10000-images": {},
         "another-seed": {"seed": 1},
+        "lower-rate": {"learning_rate": 1e-4},
     },
     "resizing": {
         "crop": {"preprocess": CROP},
@@ -38,6 +39,7 @@ HEADS = {
         "imagenet": {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)},
         "unnormalised": {"mean": 0, "std": 1},
     },
+    "pretraining": {"deit": {"backbone": "deit"}},
 }
 
 
@@ -85,10 +87,9 @@ def vit_at_28_pixels():
     return shaken.Classifier(network, size=28, classes=vit().classes, **in_three_channels)
 
 
-def rows_of(name, make_model, noises):
-    audit = study.audit_on_mnist(
-        f"pixels-{name}", make_model, noise=noises, sigma=SIGMAS, limit=study.pick(16, 300, 2000)
-    )
+def rows_of(name, make_model, noises, **options):
+    options |= {"noise": noises, "sigma": SIGMAS, "limit": study.pick(16, 300, 1000)}
+    audit = study.audit_on_mnist(f"pixels-{name}", make_model, **options)
     losses = {}
     for result in audit.results:
         losses.setdefault(result["noise"], []).append(figure_of(result, "pi"))
@@ -103,10 +104,8 @@ def table(title, rows):
 def with_other_heads(part):
     rows = []
     for name, changes in list(HEADS[part].items())[: study.pick(1, None, None)]:
-        options = {"limit": study.pick(32, 10_000, 10_000)} | changes
-        rows += rows_of(
-            name, partial(study.with_new_head, "vit", f"vit-{name}", **options), "pixels"
-        )
+        options = {"backbone": "vit", "limit": study.pick(32, 10_000, 10_000)} | changes
+        rows += rows_of(name, partial(study.with_new_head, name=f"vit-{name}", **options), "pixels")
     table(f"ViT with other {part}", rows)
 
 
@@ -114,6 +113,7 @@ def with_noise_elsewhere():
     elsewhere = [OneChannel(), Unclamped(), AfterNormalising(), AfterNormalisingClamped()]
     rows = rows_of("table-4", vit, ["pixels", *elsewhere])
     rows += rows_of("at-28-pixels", vit_at_28_pixels, ["pixels", OneChannel()])
+    rows += rows_of("in-fp32", vit, "pixels", dtype="fp32")
     table("Table 4's ViT, with the noise in other places", rows)
 
 
