@@ -225,7 +225,8 @@ class Engine:
             shows = [change.pixels for _, change in some if change.pixels is not None]
             show = shows[0]
             if len(shows) > 1:
-                show = torch.cat([each(slice(None)) for each in shows]).__getitem__
+                shown = [on_device(each(slice(None)), self.device) for each in shows]
+                show = torch.cat(shown).__getitem__
             logits = self._logits(partial(self._logits_of_shown, show), images * len(some))
             yield from zip((cell for cell, _ in some), logits.split(images), strict=True)
 

@@ -110,7 +110,8 @@ class Network:
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         with whole_fp32(self.device):
-            return self.reading.logits(self.module(inputs))
+            logits = self.reading.logits(self.module(inputs))
+        return on_device(logits, self.device)  # ONNX and scikit-learn models answer on the CPU
 
 
 class _Fold:
