@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import ROOT
 from pinned import GATES, shapes
+from sklearn.linear_model import LogisticRegression
 from test_engine import assert_close, engine_for, fresh, shaken_logits
 
 import shaken
@@ -99,3 +100,32 @@ def test_training_learns_and_its_model_runs_in_bf16(tmp_path):
     trained = shaken.train("cct-2", data, out=tmp_path / "model", epochs=20, device="cuda")
     found = shaken.audit(trained.folder, data, noise="pixels:0.3", dtype="bf16", device="cuda")
     assert found.clean_accuracy > 0.5 and found.to_dict()["dtype"] == "bf16"
+
+
+class WithPlainTensor(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.mean = inner, torch.full((1, 1, 1), 0.1)
+
+    def forward(self, pixels):
+        return self.inner(pixels - self.mean)
+
+
+@pytest.mark.parametrize("kind", ["scikit-learn", "function", "plain tensor"])
+def test_models_that_torch_does_not_move_give_the_cpus_votes(net, few, kind):
+    model = {
+        "scikit-learn": LogisticRegression().fit(few[0].reshape(60, -1) / 255, few[1]),
+        "function": lambda pixels: net(pixels),
+        "plain tensor": WithPlainTensor(net),
+    }[kind]
+    on_gpu, on_cpu = (
+        shaken.audit(model, few, noise="pixels:0.2", dtype="fp32", device=device).votes
+        for device in DEVICES
+    )
+    assert (on_gpu == on_cpu).mean() > 0.99
+
+
+def test_the_precision_is_chosen_on_pixel_noise_and_views_together():
+    noises = ["pixels:0.1", "views:0.2"]
+    found = shaken.audit(fresh("resnet18"), PICTURES, noise=noises, draws=2, device="cuda")
+    assert found.votes.shape == (2, len(PICTURES), 2)

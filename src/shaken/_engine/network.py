@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from shaken._engine.shortcuts import Shortcuts, failure_of, fastest_shortcuts, nudged, trial_inputs
-from shaken._models.devices import on_device, whole_fp32
+from shaken._models.devices import module_on_device, on_device, whole_fp32
 from shaken._models.preprocess import normalise
 from shaken._models.probe import Probed
+from shaken._models.sources.from_predictor import Predictor
 from shaken._models.structure import find_head
 from shaken._models.taps import LOGITS, Outputs, tapped
 from shaken._noise.draw import Change
@@ -33,7 +34,7 @@ class Network:
             for name, weight in probed.module.named_parameters()
             if weight.is_floating_point()
         }
-        self.module = shortcuts.rewritten(probed.module).to(device)
+        self.module = module_on_device(shortcuts.rewritten(probed.module), device)
         first_names = {id(weight): name for name, weight in probed.module.named_parameters()}
         names = {
             alias: first_names[id(weight)]
@@ -109,9 +110,11 @@ class Network:
         return seen | {LOGITS: logits}
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
+        if isinstance(self.module, Predictor):  # it can't be moved, and was probed on the CPU
+            inputs = inputs.cpu()
         with whole_fp32(self.device):
             logits = self.reading.logits(self.module(inputs))
-        return on_device(logits, self.device)  # ONNX and scikit-learn models answer on the CPU
+        return on_device(logits, self.device)
 
 
 class _Fold:

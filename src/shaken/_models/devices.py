@@ -15,6 +15,14 @@ def on_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     return values.to(device)
 
 
+def module_on_device(module: torch.nn.Module, device: torch.device) -> torch.nn.Module:
+    """`to` alone leaves behind the tensors that a module keeps as plain attributes."""
+    for part in module.modules():
+        own = vars(part)
+        own |= {k: v.to(device) for k, v in own.items() if isinstance(v, torch.Tensor)}
+    return module.to(device)
+
+
 class _WholeFp32:
     """CUDA convolves fp32 in TF32, with three digits, which can move a gate's decisions.
 
