@@ -107,7 +107,8 @@
 
   function download() {
     // As in every table of shaken's, text that a spreadsheet would run gets an apostrophe.
-    const cell = (text) => `"${text.replace(/^(?='*[=+\-@\t\r])/, "'").replaceAll('"', '""')}"`;
+    const formula = /^(?='*[=+\-@\t\r])|(?<=[;\t\r\n])(?=['" ]*[=+\-@])/g;
+    const cell = (text) => `"${text.replace(formula, "'").replaceAll('"', '""')}"`;
     const rows = state.verdicts.map((verdict) => verdict.map(cell).join(",") + "\n");
     const link = document.createElement("a");
     link.href = URL.createObjectURL(new Blob(["image,label\n", ...rows], { type: "text/csv" }));
