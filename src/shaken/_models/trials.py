@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Sequence
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -10,12 +11,15 @@ import torch
 from shaken._data.images import Images, Picture, as_uint8
 from shaken._models.preprocess import Preprocess, normalise, resample, to_pixels
 from shaken._models.probe import Probed
+from shaken._stats import Array
 from shaken._store.behaviour import Behaviour, Response, Trial
 
 _SKETCH_SIDE = 32
 _SKETCH_BYTES = 2**15  # of all sketches together
 _MOST_SKETCHES, _SKETCHES_IF_SLOW = 64, 4
 _PATTERNS, _PATTERNS_IF_HIDDEN = 2, 16  # hidden weights leave only the answers to go by
+_MOST_SEARCHED = 512  # two-tone patterns, for a model that answers with a bare class
+_MOST_VALUES_OF_BARE_CLASSES = 4  # the top and the floor, each in sums of two lengths
 _MOST_VALUES = 2**24  # in the pictures of one kind of trial
 _BATCH = 8
 _LONGEST_SIDE = 512  # where our own resizing follows
@@ -33,7 +37,34 @@ def pattern_trials(preprocess: Preprocess, picture: Picture, count: int = _PATTE
 
 
 def choose_trials(probed: Probed, images: Images, sketches: bool) -> list[Trial]:
-    """Patterns and, with `sketches`, small copies of images from as many classes as possible."""
+    """Patterns and, with `sketches`, small copies of images from as many classes as possible.
+
+    The copies are never stored, so as many two-tone patterns stand in where there is no data.
+    """
+    trials = _patterns_and_sketches(probed, images, sketches)
+    shapes = [trial.shape for trial in trials if trial.sketch is not None]
+    return trials + _two_tone_trials(probed, shapes) if shapes else trials
+
+
+def _two_tone_trials(probed: Probed, shapes: list[tuple[int, int, int]]) -> list[Trial]:
+    def seeded(count: int) -> list[Trial]:
+        return [Trial(shapes[seed % len(shapes)], seed, two_tone=True) for seed in range(count)]
+
+    first = seeded(len(shapes))
+    if probed.reading.kind not in ("class", "probabilities"):
+        return first
+    values = {value for row in behaviour_of(probed, first).response.rows for value in row}
+    if len(values) > _MOST_VALUES_OF_BARE_CLASSES:
+        return first
+    # Bare classes tell little unless they vary, so the rare answers are sought out.
+    size = max(*map(math.prod, shapes), probed.example[0].numel())
+    many = seeded(_affordable(_MOST_SEARCHED, size))
+    rows = list(map(str, behaviour_of(probed, many).response.rows))
+    kept = _one_of_each_in_turn(np.unique(rows, return_inverse=True)[1])[:_MOST_SKETCHES]
+    return [many[at] for at in sorted(kept.tolist())]
+
+
+def _patterns_and_sketches(probed: Probed, images: Images, sketches: bool) -> list[Trial]:
     preprocess, trials = probed.preprocess, list[Trial]()
     most = _SKETCHES_IF_SLOW if probed.is_slow else _MOST_SKETCHES
     room = _SKETCH_BYTES
@@ -64,11 +95,14 @@ def _across_classes(images: Images) -> list[int]:
     """All rows in a seeded order, with one of each class before the second of any."""
     order = np.random.default_rng(0).permutation(len(images))
     if images.labels is not None:
-        codes = images.labels.codes[order]
-        by_class = np.argsort(codes, kind="stable")
-        turn = np.arange(len(order)) - np.searchsorted(codes[by_class], codes[by_class])
-        order = order[by_class[np.lexsort((by_class, turn))]]
+        order = order[_one_of_each_in_turn(images.labels.codes[order])]
     return list(order.tolist())
+
+
+def _one_of_each_in_turn(codes: Array) -> Array:
+    by_code = np.argsort(codes, kind="stable")
+    turn = np.arange(len(codes)) - np.searchsorted(codes[by_code], codes[by_code])
+    return by_code[np.lexsort((by_code, turn))]
 
 
 def _sketched(preprocess: Preprocess, picture: Picture, seed: int) -> Trial:
@@ -77,7 +111,8 @@ def _sketched(preprocess: Preprocess, picture: Picture, seed: int) -> Trial:
     side = min(height, _SKETCH_SIDE), min(width, _SKETCH_SIDE)
     if preprocess.size is not None and preprocess.transform is None:
         height, width = min(height, _LONGEST_SIDE), min(width, _LONGEST_SIDE)
-    return Trial((height, width, channels), seed, side, resample(picture, side, "box").tobytes())
+    sketch = resample(picture, side, "box").tobytes()
+    return Trial((height, width, channels), seed, sketch_side=side, sketch=sketch)
 
 
 def _picture(trial: Trial) -> Picture:
@@ -88,7 +123,16 @@ def _picture(trial: Trial) -> Picture:
         return np.frombuffer(digest, np.uint8).reshape(shape).astype(np.int16)
 
     height, width, channels = trial.shape
-    if trial.sketch is None or trial.sketch_side is None:
+    if trial.two_tone:
+        cells = (2, 3, 4, 5, 7, 10, 14)[trial.seed % 7]
+        ground, ink = random_bytes("colours", (2, channels))
+        if trial.seed % 3 == 0:  # light on black, as digits and scans are
+            ground, ink = 0 * ground, 255 - ink // 2
+        elif trial.seed % 3 == 1:  # faint, as much of a photograph is
+            ink = (3 * ground + ink) // 4
+        inked = random_bytes("ink", (cells, cells, 1)) < 40 + 20 * (trial.seed % 5)
+        small = np.where(inked, ink, ground)
+    elif trial.sketch is None or trial.sketch_side is None:
         cells = 3 + trial.seed % 4 * 2
         darkening = (0, 96, 160)[trial.seed % 3]
         small = random_bytes("pattern", (cells, cells, channels)) - darkening
@@ -109,8 +153,8 @@ def behaviour_in(
 ) -> Behaviour:
     outputs = []
     # Apart, since a quantised model's answers depend a little on their batch.
-    for is_pattern in (True, False):
-        alike = [trial for trial in trials if (trial.sketch is None) == is_pattern]
+    for _, kind in groupby(trials, lambda trial: (trial.two_tone, trial.sketch is None)):
+        alike = list(kind)
         for start in range(0, len(alike), _BATCH):
             pixels = to_pixels([preprocess.fit(_picture(t)) for t in alike[start : start + _BATCH]])
             found = logits(normalise(pixels, preprocess).contiguous())

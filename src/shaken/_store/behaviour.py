@@ -1,7 +1,10 @@
 """What a model or a noise did in a few trials. Two are the same only if they do the same."""
 
+import hashlib
+
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from shaken._stats import Array
 
@@ -47,21 +50,40 @@ def _folded(values: Array) -> list[float]:
     return [float(f"{value:.6g}") for value in values.tolist()]
 
 
-class Trial(Struct, frozen=True):
-    """Enough to make the same picture again."""
+class Trial(Struct, frozen=True, omit_defaults=True):
+    """A picture for a model to answer: a seeded pattern, or a sketch of one of the user's images.
+
+    A sketch is stored as its hash, so only a job that has the image can repeat that trial.
+    """
 
     shape: tuple[int, int, int]
     seed: int
+    two_tone: bool = False  # a pattern of ink on a plain ground
     sketch_side: tuple[int, int] | None = None
-    sketch: bytes | None = None  # the pixels of a small copy of one of the user's images
+    sketch: bytes | None = None
+    sketch_hash: str | None = None
+
+    def without_pixels(self) -> "Trial":
+        if self.sketch is None:
+            return self
+        return replace(self, sketch=None, sketch_hash=hashlib.sha256(self.sketch).hexdigest()[:16])
 
 
 class Behaviour(Struct, frozen=True):
     trials: list[Trial]
     response: Response
 
+    @property
+    def repeatable(self) -> list[Trial]:
+        """The trials that need no data."""
+        return [trial for trial in self.trials if trial.sketch_hash is None]
+
+    def without_pixels(self) -> "Behaviour":
+        return Behaviour([trial.without_pixels() for trial in self.trials], self.response)
+
     def matches(self, other: "Behaviour") -> bool:
         """On the trials that both were given."""
-        shared = [trial for trial in self.trials if trial in other.trials]
-        ours = self.response.take([self.trials.index(trial) for trial in shared])
-        return ours.matches(other.response.take([other.trials.index(trial) for trial in shared]))
+        ours, theirs = self.without_pixels().trials, other.without_pixels().trials
+        shared = [trial for trial in ours if trial in theirs]
+        answers = self.response.take([ours.index(trial) for trial in shared])
+        return answers.matches(other.response.take([theirs.index(trial) for trial in shared]))

@@ -1,4 +1,4 @@
-"""A result's folder: a manifest, one table, small pictures and a report."""
+"""A result's folder: a manifest and one table, and a report with its pictures, which may go."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +9,7 @@ import pyarrow as pa
 import safetensors.numpy
 from msgspec.structs import replace
 
-from shaken._store.files import Arrays
+from shaken._store.files import Arrays, scratch_of
 from shaken._store.manifest import (
     MANIFEST,
     AnyManifest,
@@ -18,6 +18,7 @@ from shaken._store.manifest import (
     write_manifest,
     write_result,
 )
+from shaken._store.origins import with_absolute_paths, with_relative_paths
 from shaken._store.output import REPORT_MARK, replacing_own
 from shaken._store.parquet import parquet_bytes, read_parquet
 
@@ -55,19 +56,26 @@ class Contents(Generic[AnyManifest]):
         if self.arrays:
             plain = {name: np.ascontiguousarray(each) for name, each in self.arrays.items()}
             files[_ARRAYS] = safetensors.numpy.save(plain)
+        manifest = with_relative_paths(self.manifest, folder)
         if not (folder / MANIFEST).exists():  # so that the folder is known as ours after a crash
-            write_manifest(folder, replace(self.manifest, finished=False, files={}))
+            write_manifest(folder, replace(manifest, finished=False, files={}))
         with replacing_own(folder / REPORT, REPORT_MARK) as scratch:
             scratch.write_bytes(report.encode())
-            write_result(folder, self.manifest, files)
+            write_result(folder, manifest, files)
 
 
 def read_contents(folder: Path, form: type[AnyManifest]) -> Contents[AnyManifest]:
     manifest = read_manifest(folder, form)
     table = read_parquet(checked_file(folder, manifest, _TABLES[form.kind()]))
-    pictures = read_parquet(checked_file(folder, manifest, _PICTURES)).to_pydict()
     arrays = {}
     if _ARRAYS in manifest.files:
         arrays = safetensors.numpy.load(checked_file(folder, manifest, _ARRAYS).read_bytes())
-    by_name = dict(zip(pictures["name"], pictures["jpeg"], strict=True))
-    return Contents(manifest, table, by_name, arrays)
+    return Contents(with_absolute_paths(manifest, folder), table, _pictures(folder, manifest), arrays)
+
+
+def _pictures(folder: Path, manifest: AnyManifest) -> dict[str, bytes]:
+    """None of them, where the user has deleted their file."""
+    if not ((folder / _PICTURES).exists() or scratch_of(folder / _PICTURES).exists()):
+        return {}
+    pictures = read_parquet(checked_file(folder, manifest, _PICTURES)).to_pydict()
+    return dict(zip(pictures["name"], pictures["jpeg"], strict=True))

@@ -2,7 +2,7 @@
 
 import numpy as np
 from msgspec import UNSET, Struct, UnsetType
-from msgspec.structs import fields
+from msgspec.structs import fields, replace
 
 from shaken._store.behaviour import Behaviour, Response
 from shaken._store.naming import in_users_words
@@ -68,6 +68,13 @@ class RunIdentity(ModelIdentity, frozen=True, kw_only=True):
     seed: int
     sampler: int = 1  # the version of the random values behind the draws
     pixels: str | UnsetType = UNSET  # known once all images are read
+
+
+def without_pixels(identity: Struct) -> Struct:
+    """As it is stored."""
+    if isinstance(identity, ModelIdentity) and identity.behaviour is not UNSET:
+        return replace(identity, behaviour=identity.behaviour.without_pixels())
+    return identity
 
 
 def differences(one: Struct, other: Struct) -> list[str]:

@@ -25,7 +25,7 @@ from shaken._store.files import (
     write_bytes,
     writing,
 )
-from shaken._store.identity import differences
+from shaken._store.identity import differences, without_pixels
 from shaken._store.migrations import CHECKSUMS_SINCE, migrated
 
 FORMAT = 3
@@ -118,7 +118,8 @@ def read_manifest(folder: Path, form: type[AnyManifest]) -> AnyManifest:
 
 
 def write_manifest(folder: Path, manifest: Manifest[Struct]) -> None:
-    write_bytes(folder / MANIFEST, document_bytes(manifest))
+    stored = replace(manifest, identity=without_pixels(manifest.identity))
+    write_bytes(folder / MANIFEST, document_bytes(stored))
 
 
 def write_result(folder: Path, manifest: Manifest[Struct], files: Mapping[str, bytes]) -> None:

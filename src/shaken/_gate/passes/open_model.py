@@ -125,9 +125,9 @@ def _require_same_model(identity: GateIdentity, probed: Probed) -> None:
             "stated preprocessing can be checked. Calibrate again for the full check."
         )
         return
-    problem = "The model fails on the images that the gate knows it by"
+    problem = "The model fails on the pictures that the gate knows it by"
     with explained(problem, "Pass the model and the preprocessing that were calibrated."):
-        now = behaviour_of(probed, stored.trials)
+        now = behaviour_of(probed, stored.repeatable)
     if not stored.matches(now):
         raise ShakenError(
             "The model has the gate's weights, but answers otherwise than in calibration, so the "

@@ -1,0 +1,56 @@
+"""Where a result's model lies. In memory its path is absolute, and on disk relative to the folder."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from shaken._store.model import Origin
+
+Record = TypeVar("Record", bound=Struct)
+
+# What stands before the path in a MODEL string. A name on a hub has no path, and doesn't match.
+_BEFORE_A_PATH = re.compile(r"hf:(?=[./]|\w:)|timm:local-dir:|(?!hf:|timm:|torchvision:)")
+
+
+def with_path(model: str, change: Callable[[str], str]) -> str:
+    """The MODEL string with its path changed, if it has one."""
+    found = _BEFORE_A_PATH.match(model)
+    return model if found is None else found[0] + change(model[found.end() :])
+
+
+def with_relative_paths(record: Record, folder: Path) -> Record:
+    def relative(path: str) -> str:
+        if Path(path).drive != folder.absolute().drive:  # on Windows, no way leads there
+            return f"./{Path(path).name}"
+        return f"./{Path(os.path.relpath(path, folder)).as_posix()}"
+
+    return _with_paths(record, relative)
+
+
+def with_absolute_paths(record: Record, folder: Path) -> Record:
+    def absolute(path: str) -> str:
+        # The folder may be named through a link, or have moved while the model stayed here.
+        places = folder / path, folder.resolve() / path, Path(path.replace("../", ""))
+        paths = [os.path.normpath(place.absolute()) for place in places]
+        return next(filter(_exists, paths), paths[0])
+
+    return _with_paths(record, absolute)
+
+
+def _exists(path: str) -> bool:
+    """Also as FILE:KEY."""
+    return Path(path).exists() or Path(path.rpartition(":")[0]).is_file()
+
+
+def _with_paths(record: Record, change: Callable[[str], str]) -> Record:
+    """Those of each `Origin` in it, however deep that lies."""
+    if isinstance(record, Origin):
+        weights = record.weights and change(record.weights)
+        return replace(record, model=with_path(record.model, change), weights=weights)
+    parts = {name: part for name, part in asdict(record).items() if isinstance(part, Struct)}
+    return replace(record, **{name: _with_paths(part, change) for name, part in parts.items()})
