@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -9,21 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 
-from shaken._data.classes import parse_class_names
-from shaken._errors import ShakenError, explained, listed, warn
+from shaken._errors import ShakenError, explained
+from shaken._models.stated import Stated, parsed
 from shaken._store.files import UNFINISHED_SUFFIX
 
 State = dict[str, torch.Tensor]
 
-_PLAIN = ("state_dict", "model_state_dict", "model", "net")
-_AVERAGED = re.compile(r"(^|[._])ema([._]|$)", re.IGNORECASE)
-_CLASS_KEYS = (
-    "classes", "class_names", "classnames", "class_to_idx", "idx_to_class", "id2label", "label2id",
-    "label_names", "names", "categories", "labels",
-)  # fmt: skip
 _DICTIONARY, _NO_ARRAY = re.compile("[Dd]ict$"), re.compile("(?!numpy)")
 _DEPTH = 4
 
@@ -32,27 +28,8 @@ _DEPTH = 4
 class Checkpoint:
     name: str
     tensors: State  # wherever they lie in it, by their keys joined with dots
-    class_names: list[str] | None = None
-
-    def choose(self, prefixes: list[str]) -> str:
-        """Among whole sets: the averaged one, as timm takes, or else the one with a usual key."""
-        if len(prefixes) == 1:
-            return prefixes[0]
-        plain = [each for key in _PLAIN for each in prefixes if each.partition(".")[0] == key]
-        usual = [each for each in plain if each.partition(".")[0] == plain[0].partition(".")[0]]
-        chosen = [each for each in prefixes if _AVERAGED.search(each)][:1] or usual
-        keys = [each.removesuffix(".") for each in (*chosen, *prefixes)]
-        if len(chosen) != 1:
-            raise ShakenError(
-                f"{self.name} holds several models, under {listed(dict.fromkeys(keys))}. Name the "
-                f"one you mean, as in --weights {self.name}:{keys[0]}"
-            )
-        other = next(key for key in keys if key != keys[0])
-        warn(
-            f"{self.name} holds several sets of weights, and {keys[0]!r} is used. For another, "
-            f"pass --weights {self.name}:{other}"
-        )
-        return chosen[0]
+    stated: Stated
+    key: str | None = None  # of the set of weights that the user named
 
 
 def read_checkpoint(source: Path | Mapping[str, Any]) -> Checkpoint:
@@ -66,30 +43,22 @@ def read_checkpoint(source: Path | Mapping[str, Any]) -> Checkpoint:
     tensors = {path: value for path, value in entries.items() if isinstance(value, torch.Tensor)}
     if not tensors and any(_is_a_module(each) for each in (saved, *entries.values())):
         raise _whole_model(name)
-    if key is not None:
+    if key:
         tensors = {path: value for path, value in tensors.items() if path.startswith(f"{key}.")}
     if not tensors:
         under = "" if key is None else f" under {key!r}"
         raise ShakenError(f"{name} holds no state dict{under}. Save model.state_dict().")
-    return Checkpoint(name, tensors, _class_names(entries))
-
-
-def with_plain_key(path: str) -> str:
-    """As `FILE:KEY`, with the key of the plain weights, where averaged ones lie beside them."""
-    if not Path(path).is_file():
-        return path
-    keys = {name.partition(".")[0] for name in read_checkpoint(Path(path)).tensors}
-    plain = [key for key in _PLAIN if key in keys]
-    return f"{path}:{plain[0]}" if plain and any(map(_AVERAGED.search, keys)) else path
+    return Checkpoint(name, tensors, Stated.among(dict(_entries(_settings(saved), ""))), key)
 
 
 class _Inert:
     """Stands in for any class or function that a checkpoint names, and only keeps its state."""
 
+    arguments: tuple[object, ...] = ()
     state: object = None
 
     def __init__(self, *arguments: object) -> None:
-        pass
+        self.arguments = arguments
 
     def __setstate__(self, state: object) -> None:
         self.state = state
@@ -110,7 +79,9 @@ def _read(path: Path) -> Any:
     named = []
     with explained(problem, mend):
         if path.name.lower().removesuffix(UNFINISHED_SUFFIX).endswith(".safetensors"):
-            return safetensors.torch.load(path.read_bytes())
+            with safetensors.safe_open(path, "pt") as file:
+                metadata = parsed(file.metadata() or {})
+            return metadata | safetensors.torch.load(path.read_bytes())
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 if any(name.endswith("/constants.pkl") for name in archive.namelist()):
@@ -148,12 +119,32 @@ def _entries(saved: object, path: str, depth: int = 0) -> Iterator[tuple[str, ob
             yield from _entries(value, f"{path}{key}.", depth + 1)
 
 
-def _class_names(entries: Mapping[str, object]) -> list[str] | None:
-    for key in _CLASS_KEYS:
-        for path, value in entries.items():
-            if path.rpartition(".")[2].lower() == key and isinstance(value, list | tuple | dict):
-                cells = [*value, *value.values()] if isinstance(value, dict) else value
-                if any(isinstance(cell, str) for cell in cells):
-                    with suppress(ShakenError):
-                        return parse_class_names(value)
+def _settings(saved: object, depth: int = 0) -> object:
+    """Its plain values, with those of objects such as a script's arguments, but no weights."""
+    if isinstance(saved, _Inert):
+        saved = saved.state if isinstance(saved.state, dict) else _few_floats(saved)
+    elif isinstance(saved, Namespace):
+        saved = vars(saved)
+    if isinstance(saved, torch.Tensor):
+        return saved.flatten().tolist() if saved.numel() <= 3 and not saved.is_quantized else None
+    if depth > _DEPTH:
+        return None
+    if isinstance(saved, list | tuple) and len(saved) <= 3:
+        return [_settings(each, depth + 1) for each in saved]
+    if isinstance(saved, Mapping):
+        is_state = any(str(key).rpartition(".")[2] == "weight" for key in saved)
+        return {
+            key: _settings(value, depth + 1)
+            for key, value in saved.items()
+            if not (is_state and isinstance(value, torch.Tensor))
+        }
+    return saved
+
+
+def _few_floats(array: _Inert) -> list[float] | None:
+    """Those of a small NumPy array or scalar, which is saved as its type and its bytes."""
+    parts = array.state if isinstance(array.state, tuple) else array.arguments
+    kinds = [each.arguments[:1] for each in parts if isinstance(each, _Inert)]
+    if kinds in ([("f4",)], [("f8",)]) and isinstance(raw := parts[-1], bytes) and len(raw) <= 24:
+        return list(np.frombuffer(raw, str(kinds[0][0])).tolist())
     return None

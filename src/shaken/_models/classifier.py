@@ -14,21 +14,29 @@ from shaken._errors import Numbers, ShakenError, parse_numbers, require_choice
 from shaken._models.checkpoints import read_checkpoint
 from shaken._models.copying import private_copy
 from shaken._models.imagenet import recognise
-from shaken._models.outputs import OUTPUTS
-from shaken._models.preprocess import INTERPOLATIONS, Preprocess, Size
+from shaken._models.outputs import OUTPUTS, SIGMOID_LOGITS
+from shaken._models.preprocess import INTERPOLATIONS, LONGEST_SIDE, Preprocess, Size
+from shaken._models.questions import (
+    answered,
+    settled,
+    with_given_classes,
+    with_stated,
+    with_weight_sets,
+)
 from shaken._models.randomness import seeded_torch
 from shaken._models.sources.from_factory import call_factory
 from shaken._models.sources.from_folder import load_folder, with_folder
-from shaken._models.sources.from_hf import load_hf
+from shaken._models.sources.from_hf import load_hf, outputs_of
 from shaken._models.sources.from_predictor import load_onnx, load_predictor
 from shaken._models.sources.from_timm import load_timm
 from shaken._models.sources.from_torchvision import load_torchvision
 from shaken._models.sources.loaded import Loaded
 from shaken._models.structure import find_head
-from shaken._models.weights import load_weights
+from shaken._models.weights import load_weights, weight_sets
 from shaken._store.files import Location
 from shaken._store.manifest import MANIFEST, checked_file, read_manifest
 from shaken._store.model import WEIGHTS, ModelManifest, Origin
+from shaken._store.origins import with_path
 
 Weights = Location | Mapping[str, Any]
 
@@ -104,6 +112,14 @@ class Classifier:
         normalisation = None if mean is None or std is None else _normalisation(mean, std)
         members = None if class_map is None else read_class_map(class_map)
         loaded = _load(model, weights)
+        if names is not None:
+            loaded = with_given_classes(loaded, names)
+        if sides is not None or preprocess is not None:
+            loaded = answered(loaded, "size")
+        if normalisation is not None or preprocess is not None:
+            loaded = answered(loaded, "mean")
+        if outputs == "sigmoids" and loaded.outputs in ("logits", SIGMOID_LOGITS):
+            outputs = SIGMOID_LOGITS  # it returns logits, also where they could pass for sigmoids
         steps = _resized(loaded.preprocess, sides, resize)
         steps = replace(steps, interpolation=interpolation or steps.interpolation)
         if normalisation is not None:
@@ -112,7 +128,6 @@ class Classifier:
         self._loaded: Loaded = replace(
             loaded,
             preprocess=steps,
-            classes=names or loaded.classes,
             outputs=outputs or loaded.outputs,
             function=preprocess or (None if resizes else loaded.function),
             origin=_origin(model, loaded, weights) if preprocess is None else None,
@@ -129,11 +144,12 @@ class Classifier:
 
     @property
     def module(self) -> nn.Module:
-        return self._loaded.module
+        return settled(self._loaded, only="weights").module
 
     @property
     def classes(self) -> list[str] | None:
-        return None if self._loaded.classes is None else list(self._loaded.classes.ids)
+        classes = settled(self._loaded, only="classes").classes
+        return None if classes is None else list(classes.ids)
 
     def __repr__(self) -> str:
         return f"Classifier({self.name!r})"
@@ -145,7 +161,7 @@ def load_backbone(model: object, options: ModelOptions) -> Loaded:
         raise ShakenError("Training takes its classes from the data. Leave out --class-map.")
     if isinstance(model, str) and model.startswith("hf:") and options.get("weights") is None:
         model = load_hf(model.removeprefix("hf:"), True, new_head=True)
-    return Classifier(model, **options).loaded
+    return settled(answered(Classifier(model, **options).loaded, "classes"))
 
 
 def _load(model: object, weights: Weights | None) -> Loaded:
@@ -161,8 +177,7 @@ def _load(model: object, weights: Weights | None) -> Loaded:
 def _name(model: object) -> str:
     if not isinstance(model, str | os.PathLike):
         return type(model).__name__
-    hub = str(model).startswith(_HUBS)
-    return str(model) if hub else Path(model).absolute().name
+    return with_path(str(model), lambda path: Path(path).absolute().name)
 
 
 def _origin(model: object, loaded: Loaded, weights: Weights | None) -> Origin | None:
@@ -175,7 +190,7 @@ def _origin(model: object, loaded: Loaded, weights: Weights | None) -> Origin | 
         return None
     if spec.startswith("hf:") and Path(spec[3:]).is_dir():
         spec = f"hf:{Path(spec[3:]).absolute()}"
-    return Origin(spec if spec.startswith(_HUBS) else str(Path(spec).absolute()), path)
+    return Origin(with_path(spec, lambda place: str(Path(place).absolute())), path)
 
 
 def runs_code(spec: str) -> bool:
@@ -222,35 +237,35 @@ def _from_object(model: object) -> Loaded:
         return model.loaded
     if isinstance(model, Loaded):
         return model
-    return Loaded(model) if isinstance(model, nn.Module) else load_predictor(model)
+    if isinstance(model, nn.Module):
+        return Loaded(model, outputs=outputs_of(model))
+    return load_predictor(model)
 
 
 def _with_weights(loaded: Loaded, weights: Weights, borrowed: bool) -> Loaded:
     if borrowed:
         loaded = replace(loaded, module=private_copy(loaded.module))
+    loaded = replace(loaded, questions={})  # they were about the weights that it had
     source = weights if isinstance(weights, Mapping) else Path(weights)
     if isinstance(source, Path) and source.is_dir():
         return with_folder(loaded, source)
     if isinstance(source, Path) and source.name == WEIGHTS and source.with_name(MANIFEST).exists():
         checked_file(source.parent, read_manifest(source.parent, ModelManifest), WEIGHTS)
     checkpoint = read_checkpoint(source)
-    classes = None if load_weights(loaded.module, checkpoint) else loaded.classes
-    names, head = checkpoint.class_names, find_head(loaded.module, [])
-    if names and head is not None:
-        outputs = len(next(loaded.module.get_submodule(head).parameters()))
-        classes = recognise(names) if len(names) == max(outputs, 2) else classes
-    return replace(loaded, classes=classes, trained_on=None)
+    first, *others = weight_sets(checkpoint, loaded.module)
+    modules = {first: loaded.module} | {prefix: private_copy(loaded.module) for prefix in others}
+    resized = [load_weights(module, checkpoint, prefix) for prefix, module in modules.items()]
+    loaded = replace(loaded, classes=None if resized[0] else loaded.classes)
+    loaded = with_weight_sets(loaded, checkpoint.name, modules)
+    head = find_head(loaded.module, [])
+    counts = [] if head is None else [len(next(loaded.module.get_submodule(head).parameters()))]
+    loaded = with_stated(loaded, checkpoint.name, checkpoint.stated, counts)
+    return replace(loaded, trained_on=None)
 
 
 def _resized(steps: Preprocess, size: Size | None, resize: str | None) -> Preprocess:
     if size is not None:
-        margin = None
-        if steps.size and steps.before_crop:
-            margin = (
-                size[0] * steps.before_crop[0] // steps.size[0],
-                size[1] * steps.before_crop[1] // steps.size[1],
-            )
-        steps = replace(steps, size=size, before_crop=margin)
+        steps = steps.resized(size)
     if resize is not None:
         margin = steps.before_crop if resize == "crop" else None
         steps = replace(steps, resize=resize, before_crop=margin)
@@ -261,8 +276,10 @@ def _size(given: Numbers) -> Size:
     sides = parse_numbers(
         "--size", given.lower().replace("x", ",") if isinstance(given, str) else given
     )
-    if len(sides) > 2 or any(side % 1 or not 1 <= side <= 4096 for side in sides):
-        raise ShakenError(f"--size takes a side or HEIGHTxWIDTH, from 1 to 4096, not {given!r}.")
+    if len(sides) > 2 or any(side % 1 or not 1 <= side <= LONGEST_SIDE for side in sides):
+        raise ShakenError(
+            f"--size takes a side or HEIGHTxWIDTH, from 1 to {LONGEST_SIDE}, not {given!r}."
+        )
     return int(sides[0]), int(sides[-1])
 
 

@@ -1,7 +1,8 @@
 """Whatever a model returns -> its scores -> logits."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,13 +11,16 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from shaken._ambiguity import settle
 from shaken._data.class_map import Groups
 from shaken._data.classes import Classes
 from shaken._errors import ShakenError, listed, warn
 from shaken._models.devices import on_device
 
 OUTPUTS = ("logits", "probabilities", "sigmoids")
+SIGMOID_LOGITS = "sigmoid-logits"  # one for each class, of a model that is known to return logits
 
+_LARGEST_LOGIT = 1e4  # past this, fp32 keeps less than three decimals
 _TINY = 1e-37  # keeps log(0) finite, since only a broken draw may count as invalid
 
 
@@ -24,7 +28,7 @@ _TINY = 1e-37  # keeps log(0) finite, since only a broken draw may count as inva
 class Reading:
     """How a model's answers are read. Decided once, on clean images."""
 
-    kind: str  # one of OUTPUTS, "class" for a bare answer, or "sigmoid-logits"
+    kind: str  # one of OUTPUTS, "class" for a bare answer, or SIGMOID_LOGITS
     count: int  # of classes
     classes: Classes | None
     part: str | None = None  # of an answer that has several
@@ -42,7 +46,7 @@ class Reading:
     @property
     def independent(self) -> bool:
         """Whether each class has a score of its own, and not a share of 1."""
-        return self.kind in ("sigmoids", "sigmoid-logits")
+        return self.kind in ("sigmoids", SIGMOID_LOGITS)
 
     @cached_property
     def _members(self) -> torch.Tensor:
@@ -72,6 +76,9 @@ class Reading:
                     f"The model answered outside its classes 0 to {self.count - 1}. Check classes."
                 )
             scores = F.one_hot(scores[:, 0].long(), self.count)
+        if scores.dtype == torch.float64 and self.kind == "logits" and scores.shape[1] > 1:
+            top = scores.amax(1, keepdim=True)
+            scores = scores - top.where(top.abs() > _LARGEST_LOGIT, 0)
         scores = scores.float()
         if self.kind in ("probabilities", "sigmoids"):
             # Clamping must not make a good value of one that is no probability.
@@ -128,18 +135,21 @@ def decide_reading(scores: torch.Tensor, stated: str | None, classes: Classes | 
         if width == 1:
             stated = "probabilities" if bounded else "logits"
         elif not bounded:
-            stated = "sigmoid-logits"
+            stated = SIGMOID_LOGITS
+    elif stated == SIGMOID_LOGITS and width == 1:
+        stated = "logits"
     return Reading(stated, count, classes)
 
 
 _KEYS = ("logits", "logit", "scores", "probabilities", "probs", "output", "out", "predictions")
+_NO_SCORES = re.compile("aux|embed|feat|hidden|pool|loss", re.IGNORECASE)
 
 
 def scores_of(answer: Any, classes: Classes | None = None, part: str | None = None) -> torch.Tensor:
     """With one row an image."""
     if not isinstance(answer, torch.Tensor):
         parts = _parts(answer)
-        answer = parts[part] if part in parts else parts[_likeliest(parts)[0]]
+        answer = parts[part] if part in parts else parts[_likeliest_first(parts)[0]]
     if not isinstance(answer, torch.Tensor):
         array = np.array(answer)
         if array.dtype.kind in "UO":
@@ -174,43 +184,79 @@ def _width(values: Any) -> int:
     return math.prod(shape[1:])
 
 
-def _likeliest(parts: Mapping[str, Any], count: int | None = None) -> list[str]:
-    """All that could be meant, given the number of classes."""
+def _likeliest_first(parts: Mapping[str, Any]) -> list[str]:
+    """All that could be meant."""
     if not parts:
         raise ShakenError("The model returns no array. Make it return its logits.")
-    widths = {name: _width(values) for name, values in parts.items()}
-    fitting = [name for name, width in widths.items() if width and max(width, 2) == count]
-    names = [name for name in fitting if widths[name] > 1] or fitting
-    names = names or [name for name in parts if widths[name] > 1]
-    names = names or [name for name in parts if widths[name]] or [next(iter(parts))]
-    return next(([name] for key in _KEYS for name in names if name.casefold() == key), names)
+
+    def rank(name: str) -> tuple[bool, int]:
+        return _width(parts[name]) == 1, (*_KEYS, name.casefold()).index(name.casefold())
+
+    return sorted((name for name in parts if _width(parts[name])), key=rank) or [next(iter(parts))]
 
 
-def choose_part(answer: Any, asked: str | None, count: int | None) -> str | None:
-    """None where the answer has no parts."""
+def possible_scores(answer: Any) -> dict[str, torch.Tensor]:
+    """The parts of an answer that could be its scores, by their names."""
     parts = _parts(answer)
-    shapes = {name: tuple(getattr(values, "shape", ())[1:]) for name, values in parts.items()}
+    return {name: scores_of(part).double() for name, part in parts.items() if _width(part)}
+
+
+def choose_part(
+    answer: Any,
+    asked: str | None,
+    named: int | None,
+    labelled: int | None,
+    layers: Callable[[], Collection[tuple[int, int]]],
+    facts: Sequence[Callable[[str], bool]],
+) -> str | None:
+    """None where the answer has no parts.
+
+    The model names so many classes, and the data has so many. `layers` gives the widths that each
+    linear layer takes and gives, and `facts` say whether a part suits what else is known.
+    """
+    parts = _parts(answer)
     if asked is not None and asked not in parts:
         offered = listed(parts) if "" not in parts else "a single array"
         raise ShakenError(f"The model returns {offered}, and no {asked!r}. Check --scores-from.")
     if parts and all("hidden_state" in name or "pooler" in name for name in parts):
         raise no_head()
-    first, *others = _likeliest(parts, count) if asked is None else [asked]
-    rivals = [name for name in others if not _say_the_same(parts[first], parts[name])]
-    if rivals:
-        described = ", ".join(f"{name!r} of shape {shapes[name]}" for name in (first, *rivals)[:8])
-        warn(
-            f"The model returns several arrays that could be its scores: {described}. The first "
-            "is used. If that holds features, pass --scores-from or --classes."
-        )
-    return first or None
+    widths = {name: _width(parts[name]) for name in ([asked] if asked else _likeliest_first(parts))}
+
+    def feeds_no_other(name: str) -> bool:
+        """Features go into a layer that gives the scores."""
+        others = set(widths.values()) - {widths[name]}
+        return not any((widths[name], width) in layers() for width in others)
+
+    shapes = ", ".join(f"{name!r} has {width}" for name, width in list(widths.items())[:8])
+    chosen = settle(
+        f"The model returns several arrays that could be its scores ({shapes} values an image).",
+        {name: name for name in widths},
+        "Name the right one with --scores-from.",
+        lambda name: max(widths[name], 2) == named,
+        lambda name: name.casefold() == "logits",
+        feeds_no_other,
+        *facts,
+        lambda name: max(widths[name], 2) == labelled,
+        lambda name: not _NO_SCORES.search(name),
+        lambda name: widths[name] > 1,
+        lambda name: name.casefold() in _KEYS,
+        same=lambda one, other: _say_the_same(parts[one], parts[other]),
+    )
+    return chosen or None
 
 
 def _say_the_same(one: Any, other: Any) -> bool:
     """As logits and their probabilities do."""
-    one, other = scores_of(one), scores_of(other)
-    return one.shape == other.shape and torch.equal(
-        one.argsort(1)[:, -3:], other.argsort(1)[:, -3:]
+
+    def forms(part: Any) -> list[torch.Tensor]:
+        scores = scores_of(part).double()
+        return [scores, scores.sigmoid(), *([scores.softmax(1)] if scores.shape[1] > 1 else [])]
+
+    ours, theirs = forms(one), forms(other)
+    pairs = [(ours[0], each) for each in theirs] + [(each, theirs[0]) for each in ours]
+    return ours[0].shape == theirs[0].shape and any(
+        torch.allclose(first, second, rtol=0.01, atol=1e-3)
+        for first, second in (*pairs, (ours[-1].log(), theirs[-1].log()))
     )
 
 

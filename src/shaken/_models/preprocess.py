@@ -19,6 +19,7 @@ from shaken._store.identity import Preprocessing
 Size = tuple[int, int]  # height, width
 
 INTERPOLATIONS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
+LONGEST_SIDE = 4096  # of a model's input
 RANGE_SLACK = 0.02  # rounding and resampling may leave floats a little outside [0, 1]
 OVERSHOOT = 0.25  # the most that bicubic resampling adds; anything beyond is normalised
 _MOST_SCALED_PIXELS = 2**24  # of a picture so thin that it grows past this, only the crop is scaled
@@ -59,6 +60,16 @@ class Preprocess:
         if not self.drafts or self.size is None or self.transform is not None:
             return 0
         return _LEAST_DETAIL * max(self.size)
+
+    def resized(self, size: Size) -> "Preprocess":
+        """To another input size, with a margin of the same share."""
+        margin = None
+        if self.size and self.before_crop:
+            margin = (
+                size[0] * self.before_crop[0] // self.size[0],
+                size[1] * self.before_crop[1] // self.size[1],
+            )
+        return replace(self, size=size, before_crop=margin)
 
     def to_record(self) -> Preprocessing:
         fields = dict(vars(self))

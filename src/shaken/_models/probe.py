@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -13,9 +13,23 @@ from shaken._data.classes import Classes
 from shaken._data.images import Images, Picture, Unreadable
 from shaken._errors import ShakenError, cause, warn
 from shaken._models.copying import private_copy
-from shaken._models.outputs import Reading, choose_part, decide_reading, no_head, scores_of
-from shaken._models.preprocess import OVERSHOOT, RANGE_SLACK, Preprocess, normalise, to_pixels
-from shaken._models.sources.loaded import Loaded
+from shaken._models.outputs import (
+    Reading,
+    choose_part,
+    decide_reading,
+    no_head,
+    possible_scores,
+    scores_of,
+)
+from shaken._models.preprocess import (
+    LONGEST_SIDE,
+    OVERSHOOT,
+    RANGE_SLACK,
+    Preprocess,
+    normalise,
+    to_pixels,
+)
+from shaken._models.sources.loaded import Fact, Loaded
 from shaken._models.structure import Call, lacks_its_head, trace
 from shaken._models.taps import Tap, find_taps
 from shaken._models.transform import from_function
@@ -26,7 +40,6 @@ _PICTURES_LOOKED_AT = 16
 _PICTURES_RUN = 4
 _SAMPLE_BYTES = 2**26
 _MOST_INPUT_VALUES = 2**25  # in the sample, at the model's input size
-_LONGEST_INPUT_SIDE = 4096
 _NEARLY_BLACK = 1.001 / 255
 
 
@@ -172,7 +185,12 @@ def _channels(module: nn.Module, steps: Preprocess, pictures: Sequence[Picture])
     return max(len(steps.mean or ()), *(int(picture.shape[2]) for picture in pictures))
 
 
-def probe(loaded: Loaded, sample: Mapping[str, Picture], labelled: int | None = None) -> Probed:
+def probe(
+    loaded: Loaded,
+    sample: Mapping[str, Picture],
+    labelled: int | None = None,
+    facts: Sequence[Fact] = (),
+) -> Probed:
     """`labelled` is the number of classes in the data, which may tell scores from features."""
     preprocess = settle_preprocess(loaded, list(sample.values()))
     pixels = _fitted(preprocess, sample)
@@ -193,24 +211,31 @@ def probe(loaded: Loaded, sample: Mapping[str, Picture], labelled: int | None = 
     def fresh(rows: torch.Tensor) -> torch.Tensor:
         return normalise(rows, preprocess).to(dtype).contiguous().clone()
 
-    count = labelled if loaded.classes is None else len(loaded.classes)
+    def linear_layers() -> set[tuple[int, int]]:
+        layers = (part for part in module.modules() if isinstance(part, nn.Linear))
+        return {(layer.in_features, layer.out_features) for layer in layers}
+
+    named = None if loaded.classes is None else len(loaded.classes)
     inputs = fresh(example)
     with torch.inference_mode():
         whole = module(inputs)
-        part = choose_part(whole, loaded.scores_from, count)
-        scores = scores_of(whole, loaded.classes, part).clone()
+        as_scores = {name: replace(loaded, scores_from=name) for name in possible_scores(whole)}
+    suits = [partial(fact, as_scores) for fact in facts]
+    part = choose_part(whole, loaded.scores_from, named, labelled, linear_layers, suits)
+    scores = scores_of(whole, loaded.classes, part).clone()
     _check(scores, answer(fresh(example)), answer(fresh(example[:1])), len(example), dtype)
     writes_into_input = not torch.equal(inputs, fresh(example))
     if writes_into_input:
         warn("The model writes into its input, so each pass gets a copy of the images.")
     may_be_shares = bool(((scores >= 0) & (scores <= 1 + 1e-3)).all())
-    if loaded.outputs is None and may_be_shares and len(pixels) > len(example):
+    if loaded.outputs in (None, "sigmoids") and may_be_shares and len(pixels) > len(example):
         scores = answer(fresh(pixels))
-    if scores.shape[1] != count and lacks_its_head(
+    if scores.shape[1] != (named or labelled) and lacks_its_head(
         trace(module, fresh(example[:1])), scores.shape[1]
     ):
         raise no_head()
     reading = replace(decide_reading(scores, loaded.outputs, loaded.classes), part=part)
+    _require_apart(scores, reading)
     if (members := loaded.class_map) is not None:
         reading = reading.mapped(Classes(tuple(members)), groups_of(members, reading.names))
     return Probed(loaded.name, module, dtype, preprocess, reading, example, writes_into_input)
@@ -221,20 +246,35 @@ def _fitted(preprocess: Preprocess, sample: Mapping[str, Picture]) -> torch.Tens
     for picture in sample.values():
         fitted.append(preprocess.fit(preprocess.standardise(picture)))
         height, width, _ = fitted[-1].shape
-        if height * width > _LONGEST_INPUT_SIDE**2:
+        if height * width > LONGEST_SIDE**2:
             raise ShakenError(
                 f"The model would get images of {height} × {width} pixels, past the limit of "
-                f"{_LONGEST_INPUT_SIDE} × {_LONGEST_INPUT_SIDE}. Pass --size."
+                f"{LONGEST_SIDE} × {LONGEST_SIDE}. Pass --size."
             )
         if sum(each.size for each in fitted) >= _MOST_INPUT_VALUES:
             break
     return to_pixels(fitted, list(sample))
 
 
-def runnable_copy(original: nn.Module, inputs: torch.Tensor) -> tuple[nn.Module, torch.dtype]:
-    """In fp32, unless the model's own code insists on the precision that it came in."""
-    native = next((p.dtype for p in original.parameters() if p.is_floating_point()), torch.float32)
-    for dtype in dict.fromkeys((torch.float32, native)):
+def _require_apart(scores: torch.Tensor, reading: Reading) -> None:
+    """Shaken keeps scores in fp32, whatever the model computes in."""
+    if scores.dtype == torch.float64 and scores.shape[1] > 1:
+        kept = reading.logits(scores)
+        if ((kept == kept[:, :1]).all(1) & (scores != scores[:, :1]).any(1)).all():
+            raise ShakenError(
+                "The model's outputs differ by less than fp32 can hold, so every answer would be "
+                "the first class. Make it return logits of an ordinary size."
+            )
+
+
+def runnable_copy(
+    original: nn.Module, inputs: torch.Tensor, keeps_float64: bool = True
+) -> tuple[nn.Module, torch.dtype]:
+    """In fp32, unless the model is in float64 or its own code insists on its precision."""
+    tensors: Sequence[torch.Tensor] = list(original.parameters()) or list(original.buffers())
+    own = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
+    exact = [torch.float64] if keeps_float64 and torch.float64 in own else []
+    for dtype in dict.fromkeys((*exact, torch.float32, *own[:1])):
         module = private_copy(original).eval().to("cpu", dtype)
         for parameter in module.parameters():
             parameter.requires_grad_(False)

@@ -1,6 +1,7 @@
 """A checkpoint's tensors -> a module's weights."""
 
 import hashlib
+import re
 from typing import Any
 
 import safetensors.torch
@@ -13,6 +14,7 @@ from shaken._models.renaming import speller
 
 # Counters, tables that a model computes by itself, and a head that only training uses.
 _NEEDLESS = ("num_batches_tracked", "relative_position_index", "AuxLogits.")
+_AVERAGED = re.compile(r"(^|[._])ema([._]|$)", re.IGNORECASE)
 
 
 def state_bytes(state: State) -> bytes:
@@ -21,9 +23,9 @@ def state_bytes(state: State) -> bytes:
     return safetensors.torch.save(plain)
 
 
-def load_weights(module: nn.Module, checkpoint: Checkpoint) -> bool:
+def load_weights(module: nn.Module, checkpoint: Checkpoint, prefix: str) -> bool:
     """Load every tensor of `module`, sizing its head to fit. Returns whether the head changed."""
-    state = _own_part(checkpoint, module)
+    state = _own_part(checkpoint, module, prefix)
     own, owners = module.state_dict(keep_vars=True), dict(module.named_modules())
     misfits = [name for name in own if name in state and state[name].shape != own[name].shape]
     resized = {name.rpartition(".")[0] for name in misfits}
@@ -43,17 +45,38 @@ def load_weights(module: nn.Module, checkpoint: Checkpoint) -> bool:
     return bool(resized)
 
 
-def _own_part(checkpoint: Checkpoint, module: nn.Module) -> State:
-    """Without what a script, Lightning, DataParallel or torch.compile put before the names."""
-    spelt, true_names = speller(module), list(module.state_dict())
+def _as_spelt(checkpoint: Checkpoint, module: nn.Module) -> tuple[State, State, list[str]]:
+    """The checkpoint's tensors and the module's under one spelling, and the names it needs."""
+    spelt = speller(module)
     state = {spelt(k.replace("_orig_mod.", "")): v for k, v in checkpoint.tensors.items()}
     own = {spelt(name): value for name, value in module.state_dict(keep_vars=True).items()}
-    needed = [name for name in own if not any(part in name for part in _NEEDLESS)]
+    return state, own, [name for name in own if not any(part in name for part in _NEEDLESS)]
+
+
+def weight_sets(checkpoint: Checkpoint, module: nn.Module) -> list[str]:
+    """What a script, Lightning or DataParallel put before the names of each set that differs."""
+    state, own, needed = _as_spelt(checkpoint, module)
     first = next(iter(needed), "")
     prefixes = [name.removesuffix(first) for name in state if f".{name}".endswith(f".{first}")]
     whole = [prefix for prefix in prefixes if all(prefix + name in state for name in needed)]
-    outermost = [each for each in whole if not any(each.startswith(p) for p in {*whole} - {each})]
-    prefix = checkpoint.choose(outermost) if whole else min(prefixes, key=len, default="")
+    if named := [prefix for prefix in whole if prefix.removesuffix(".") == checkpoint.key]:
+        return named
+
+    def is_a_part(prefix: str) -> bool:
+        """A layer of the model may have the very names that the model has."""
+        inner = [prefix.removeprefix(p) for p in whole if p != prefix and prefix.startswith(p)]
+        return any(each + first in own or not _AVERAGED.search(each) for each in inner)
+
+    distinct: dict[str, str] = {}
+    outermost = [prefix for prefix in whole if not is_a_part(prefix)]
+    for prefix in outermost if len(outermost) > 1 else ():
+        distinct.setdefault(fingerprint({name: state[prefix + name] for name in needed}), prefix)
+    return list(distinct.values()) or outermost or [min(prefixes, key=len, default="")]
+
+
+def _own_part(checkpoint: Checkpoint, module: nn.Module, prefix: str) -> State:
+    spelt, true_names = speller(module), list(module.state_dict())
+    state, own, needed = _as_spelt(checkpoint, module)
     state = {name.removeprefix(prefix): v for name, v in state.items() if name.startswith(prefix)}
     given = {id(own[name]) for name in own if name in state}  # a tied tensor is stored once
     missing = [name for name in needed if id(own[name]) not in given]

@@ -1,6 +1,7 @@
 """A job's model and images, opened and fitted to each other."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from msgspec.structs import asdict
@@ -11,9 +12,11 @@ from shaken._errors import ShakenError, warn
 from shaken._models.classifier import Classifier, ModelOptions
 from shaken._models.imagenet import by_wordnet_ids
 from shaken._models.probe import Probed, probe, readable_sample
-from shaken._models.sources.loaded import Loaded
+from shaken._models.questions import settled
+from shaken._models.sources.loaded import Fact, Loaded
 from shaken._models.trials import behaviour_of, choose_trials
 from shaken._progress import say
+from shaken._run.model_facts import FitsLabels, read_as_in, with_numbered_folders
 from shaken._stats import Array
 from shaken._stats.votes import NO_CLASS
 from shaken._store.identity import ModelIdentity, RunIdentity
@@ -48,6 +51,7 @@ class Inputs:
             classes=self.classes.fingerprint(),
             seed=int(seed),
             sampler=self.probed.sampler,
+            scores_from=self.probed.reading.part,
         )
 
     def was_trained_on(self, hashes: Array) -> bool:
@@ -57,10 +61,16 @@ class Inputs:
 
 
 def open_inputs(
-    model: object, images: Images, options: ModelOptions, sampler: int, progress: bool
+    model: object,
+    images: Images,
+    options: ModelOptions,
+    sampler: int,
+    progress: bool,
+    like: RunIdentity | None = None,
 ) -> Inputs:
+    """`like` is an earlier job, whose reading of the same model is kept."""
     loaded = Classifier(model, **options).loaded
-    probed = probe_on(loaded, images, sampler, progress)
+    probed = probe_on(loaded, images, sampler, progress, like)
     reading = probed.reading
     if images.labels is None:
         return Inputs(images, loaded, probed, reading.names, None)
@@ -69,9 +79,15 @@ def open_inputs(
     return Inputs(images, loaded, probed, classes, targets)
 
 
-def probe_on(loaded: Loaded, images: Images, sampler: int, progress: bool) -> Probed:
-    count = None if images.labels is None else len(images.labels.names)
-    probed = probe(loaded, readable_sample(images), count).with_sampler(sampler)
+def probe_on(
+    loaded: Loaded, images: Images, sampler: int, progress: bool, like: RunIdentity | None = None
+) -> Probed:
+    facts: list[Fact] = [] if like is None else [partial(read_as_in, like)]
+    count, sample = None, readable_sample(images)
+    if images.labels is not None:
+        facts.append(FitsLabels(images))
+        loaded, count = with_numbered_folders(loaded, images.labels), len(images.labels.names)
+    probed = probe(settled(loaded, facts), sample, count, facts).with_sampler(sampler)
     say(str(probed.preprocess.to_record()), progress)
     return probed
 

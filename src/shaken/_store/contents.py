@@ -70,7 +70,9 @@ def read_contents(folder: Path, form: type[AnyManifest]) -> Contents[AnyManifest
     arrays = {}
     if _ARRAYS in manifest.files:
         arrays = safetensors.numpy.load(checked_file(folder, manifest, _ARRAYS).read_bytes())
-    return Contents(with_absolute_paths(manifest, folder), table, _pictures(folder, manifest), arrays)
+    return Contents(
+        with_absolute_paths(manifest, folder), table, _pictures(folder, manifest), arrays
+    )
 
 
 def _pictures(folder: Path, manifest: AnyManifest) -> dict[str, bytes]:

@@ -67,6 +67,7 @@ class RunIdentity(ModelIdentity, frozen=True, kw_only=True):
     classes: str
     seed: int
     sampler: int = 1  # the version of the random values behind the draws
+    scores_from: str | UnsetType | None = UNSET  # the part of the model's answer
     pixels: str | UnsetType = UNSET  # known once all images are read
 
 

@@ -20,7 +20,7 @@ def _from_format_2(document: Json) -> Json:
         return document
     record = dict(document["record"])
     if "behaviour" not in document["identity"]:
-        record["model"] = record["model"] | {"any_size": True, "plain_weights": True}
+        record["model"] = record["model"] | {"any_size": True}
         record["summary"] = record["summary"] | {"accuracy": record["summary"]["clean_accuracy"]}
     return document | {"record": record}
 

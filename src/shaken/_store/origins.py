@@ -1,4 +1,4 @@
-"""Where a result's model lies. In memory its path is absolute, and on disk relative to the folder."""
+"""Where a result's model lies: an absolute path in memory, and a relative one on disk."""
 
 import os
 import re

@@ -1,6 +1,5 @@
 """A stored gate and its model -> what runs its policy. Any other model is refused."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,11 +15,11 @@ from shaken._gate.passes.model_runner import ModelRunner
 from shaken._gate.passes.reducers import FollowPolicy, in_turn
 from shaken._gate.records import GateIdentity, GateManifest, GateSetting
 from shaken._gate.stored import StoredGate, policy_of
-from shaken._models.checkpoints import with_plain_key
 from shaken._models.classifier import Classifier, ModelOptions, runs_code
 from shaken._models.outputs import Reading
 from shaken._models.preprocess import Preprocess, normalise
 from shaken._models.probe import Probed, runnable_copy, settle_preprocess
+from shaken._models.questions import readings_of
 from shaken._models.renaming import other_spellings, speller
 from shaken._models.sources.loaded import Loaded
 from shaken._models.trials import behaviour_of
@@ -43,7 +42,7 @@ def open_model(
     run: RunOptions,
 ) -> ModelRunner:
     identity, record = stored.manifest.identity, stored.manifest.record
-    probed = _probed(stored.manifest, _loaded(stored.manifest, model, options), options)
+    probed = _as_calibrated(stored.manifest, _loaded(stored.manifest, model, options), options)
     shaken = [name for setting in record.settings for name in setting.parameters]
     today = _today(shaken, probed, probed.module.state_dict())
     probed = replace(probed, stored_names=dict(zip(today, shaken, strict=True)))
@@ -81,26 +80,45 @@ def _loaded(manifest: GateManifest, model: object, options: ModelOptions) -> Loa
             raise ShakenError(f"The gate's model is no longer at {origin.model}. Pass --model.")
         model = origin.model if ":" in origin.model else Path(origin.model)
         options = options | {"weights": options.get("weights") or origin.weights}
-    weights = options.get("weights")
-    if manifest.record.model.plain_weights and isinstance(weights, str | os.PathLike):
-        options = options | {"weights": with_plain_key(str(weights))}
     return Classifier(model, **options).loaded
 
 
-def _probed(manifest: GateManifest, loaded: Loaded, options: ModelOptions) -> Probed:
+def _as_calibrated(manifest: GateManifest, loaded: Loaded, options: ModelOptions) -> Probed:
+    """Of a checkpoint's sets of weights, in their precision or in fp32, those that the gate has."""
+    stored = manifest.identity.weights
+    for reading in readings_of(loaded, "weights").values():
+        for keeps_float64 in (True, False):
+            probed = _probed(manifest, reading, options, keeps_float64)
+            renamed = map(fingerprint, other_spellings(probed.module))
+            if same_weights(probed.weights_fingerprint, stored) or stored in renamed:
+                return probed
+            if probed.dtype != torch.float64:
+                break
+    raise ShakenError(
+        "The gate was calibrated for other weights, and its guarantee doesn't carry over. "
+        "Pass that model, or calibrate again."
+    )
+
+
+def _probed(
+    manifest: GateManifest, loaded: Loaded, options: ModelOptions, keeps_float64: bool
+) -> Probed:
     identity, described = manifest.identity, manifest.record.model
     preprocess = _preprocess(identity.preprocessing, loaded, options)
     classes = Classes(described.classes, described.aliases)
     own = Classes(described.outputs) if identity.class_map else classes
-    if options.get("classes") is not None and loaded.classes and loaded.classes.ids != own.ids:
+    given = [each.classes for each in readings_of(loaded, "classes").values() if each.classes]
+    if options.get("classes") is not None and all(each.ids != own.ids for each in given):
         raise ShakenError("The gate was calibrated with other classes. Leave out --classes.")
     shape = (2, *described.input_shape)
     example = torch.from_numpy(np.random.default_rng(0).random(shape, np.float32))
-    module, dtype = runnable_copy(loaded.module, normalise(example, preprocess))
+    module, dtype = runnable_copy(loaded.module, normalise(example, preprocess), keeps_float64)
     reading = Reading(identity.outputs, len(own), own, described.part)
     if identity.class_map:
         reading = reading.mapped(classes, identity.class_map)
-    if loaded.class_map and groups_of(loaded.class_map, loaded.classes or own) != reading.groups:
+    if loaded.class_map and all(
+        groups_of(loaded.class_map, names) != reading.groups for names in given or [own]
+    ):
         raise ShakenError("The gate knows its own classes. Leave out --class-map.")
     return Probed(
         loaded.name, module, dtype, preprocess, reading, example, described.writes_into_input
@@ -110,14 +128,6 @@ def _probed(manifest: GateManifest, loaded: Loaded, options: ModelOptions) -> Pr
 def _require_same_model(identity: GateIdentity, probed: Probed) -> None:
     if identity.sampler > NEWEST_SAMPLER:
         raise ShakenError("The gate's draws come from a newer sampler. Upgrade shaken.")
-    renamed = map(fingerprint, other_spellings(probed.module))
-    if not same_weights(probed.weights_fingerprint, identity.weights) and (
-        identity.weights not in renamed
-    ):
-        raise ShakenError(
-            "The gate was calibrated for other weights, and its guarantee doesn't carry over. "
-            "Pass that model, or calibrate again."
-        )
     stored = identity.behaviour
     if stored is UNSET:
         warn(

@@ -12,7 +12,7 @@ from shaken._models.sources.from_hf import build_hf
 from shaken._models.sources.from_timm import load_timm
 from shaken._models.sources.from_torchvision import load_torchvision
 from shaken._models.sources.loaded import Loaded
-from shaken._models.weights import load_weights
+from shaken._models.weights import load_weights, weight_sets
 from shaken._store.manifest import checked_file, read_manifest
 from shaken._store.model import (
     WEIGHTS,
@@ -43,7 +43,8 @@ def load_folder(folder: Path) -> Loaded:
 def with_folder(loaded: Loaded, folder: Path) -> Loaded:
     """`loaded` with the folder's weights, preprocessing and classes."""
     manifest = read_manifest(folder, ModelManifest)
-    load_weights(loaded.module, read_checkpoint(checked_file(folder, manifest, WEIGHTS)))
+    checkpoint = read_checkpoint(checked_file(folder, manifest, WEIGHTS))
+    load_weights(loaded.module, checkpoint, weight_sets(checkpoint, loaded.module)[0])
     return replace(
         loaded,
         preprocess=Preprocess.from_record(manifest.preprocess),

@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from torch import nn
 
 from shaken._errors import ShakenError, explained, listed
 from shaken._models.imagenet import recognise
+from shaken._models.outputs import SIGMOID_LOGITS
 from shaken._models.preprocess import Preprocess, normalise, to_pixels
 from shaken._models.sources.loaded import OFFLINE_MEND, Loaded
+from shaken._store.files import Json
 from shaken._store.model import HfArchitecture
 
 
@@ -73,10 +76,24 @@ def load_hf(name: str, pretrained: bool, new_head: bool = False) -> Loaded:
         module,
         preprocess if described else _with_its_colours(preprocess, processor),
         None if unnamed or len(names) == 1 else recognise(names),
-        "sigmoids" if config.problem_type == "multi_label_classification" else "logits",
-        HfArchitecture(config.to_dict() | {"_name_or_path": ""}),
+        outputs_of(module) or "logits",
+        HfArchitecture(_without_paths(config.to_dict())),
         None if described else processor,
     )
+
+
+def outputs_of(module: nn.Module) -> str | None:
+    """What a Hugging Face classifier returns. None for any other model."""
+    if not type(module).__module__.startswith("transformers.") or not hasattr(module, "config"):
+        return None
+    problem = getattr(module.config, "problem_type", None)
+    return SIGMOID_LOGITS if problem == "multi_label_classification" else "logits"
+
+
+def _without_paths(config: Json) -> Json:
+    """It names the folder that it came from, and so may each of its parts."""
+    parts = {key: _without_paths(part) for key, part in config.items() if isinstance(part, dict)}
+    return config | parts | {key: "" for key in config if key == "_name_or_path"}
 
 
 def build_hf(architecture: HfArchitecture) -> Loaded:

@@ -1,6 +1,8 @@
 """Models that aren't modules: ONNX files and sessions, scikit-learn's, and plain functions."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,9 @@ from shaken._data.classes import Classes
 from shaken._errors import ShakenError, explained, listed
 from shaken._models.onnx_runtime import import_onnx_runtime
 from shaken._models.preprocess import Preprocess
+from shaken._models.questions import with_stated
 from shaken._models.sources.loaded import Loaded
+from shaken._models.stated import Stated, parsed
 
 
 class Predictor(nn.Module):
@@ -87,11 +91,22 @@ def load_session(session: Any, path: Path | None = None) -> Loaded:
     *_, channels, height, width = None, None, *run.shape
     if run.channels_last:
         height, width, channels = channels, height, width
-    if len(run.shape) < 3:
-        return Loaded(Predictor(run, True))
-    size = (height, width) if height and width else None
-    steps = Preprocess(size=size, channels=channels if len(run.shape) == 4 else 1)
-    return Loaded(Predictor(run, True), steps)
+    stated, steps = Stated.among(parsed(session.get_modelmeta().custom_metadata_map)), Preprocess()
+    if len(run.shape) >= 3:
+        size = (height, width) if height and width else None
+        steps = Preprocess(size=size, channels=channels if len(run.shape) == 4 else 1)
+    if steps.size is not None or len(run.shape) < 3:  # the graph takes no other size
+        stated = replace(stated, sizes={})
+    counts = [_count_of(output) for output in session.get_outputs()]
+    file = "the ONNX model's metadata" if path is None else f"the metadata of {path.name}"
+    return with_stated(Loaded(Predictor(run, True), steps), file, stated, counts)
+
+
+def _count_of(output: Any) -> int | None:
+    """How many classes an output stands for, if it shows that. A bare class doesn't."""
+    sides = output.shape[1:]
+    is_known = "int" not in output.type and all(isinstance(side, int) for side in sides)
+    return math.prod(sides) if is_known and output.shape else None
 
 
 class _OnnxCall:

@@ -1,6 +1,9 @@
 """`timm:NAME`."""
 
+import json
 import math
+from pathlib import Path
+from typing import Any
 
 from shaken._data.classes import Classes
 from shaken._errors import explained
@@ -8,6 +11,8 @@ from shaken._models.imagenet import imagenet_classes
 from shaken._models.preprocess import Preprocess
 from shaken._models.sources.loaded import OFFLINE_MEND, Loaded
 from shaken._store.model import TimmArchitecture
+
+_LOCAL = "local-dir:"
 
 
 def load_timm(name: str, pretrained: bool) -> Loaded:
@@ -35,4 +40,20 @@ def load_timm(name: str, pretrained: bool) -> Loaded:
     names = module.pretrained_cfg.get("label_names")
     subset = timm.data.infer_imagenet_subset(module)
     classes = Classes.named(names) if names else imagenet_classes(subset) if subset else None
-    return Loaded(module, preprocess, classes, "logits", TimmArchitecture(name), function)
+    return Loaded(module, preprocess, classes, "logits", _architecture(name, module), function)
+
+
+def _architecture(name: str, module: Any) -> TimmArchitecture | None:
+    """A folder's path is never stored. Its model goes by timm's name, if that builds the same."""
+    import timm.models
+
+    if not name.startswith(_LOCAL):
+        return TimmArchitecture(name)
+    config = json.loads(Path(name.removeprefix(_LOCAL), "config.json").read_bytes())
+    usual = timm.models.get_pretrained_cfg(config["architecture"])
+    same_input = usual is not None and (
+        not usual.fixed_input_size
+        or tuple(usual.input_size) == tuple(module.pretrained_cfg["input_size"])
+    )
+    is_plain = same_input and not config.get("model_args")
+    return TimmArchitecture(config["architecture"]) if is_plain else None

@@ -1,6 +1,6 @@
 """What every source of models gives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,3 +32,18 @@ class Loaded:
     states_resize: bool = False
     class_map: Members | None = None
     scores_from: str | None = None
+    questions: Mapping[str, "Question"] = field(default_factory=dict)  # by the option that answers
+
+
+@dataclass(frozen=True)
+class Question:
+    """Something about a model that can be read in several ways."""
+
+    text: str
+    advice: str
+    readings: Mapping[str, Callable[[Loaded], Loaded]]
+    presumed: tuple[str, ...] = ()  # those that hold unless a fact speaks against them
+
+
+# Whether, of these readings, the named one agrees with what a job knows.
+Fact = Callable[[Mapping[str, Loaded], str], bool]

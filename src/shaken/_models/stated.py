@@ -1,0 +1,110 @@
+"""What a checkpoint or an ONNX file says of its own classes and preprocessing."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from shaken._data.classes import parse_class_names
+from shaken._errors import ShakenError
+from shaken._models.preprocess import LONGEST_SIDE, Size
+
+Normalisation = tuple[tuple[float, ...], tuple[float, ...]]  # mean and std
+
+_CLASS_KEYS = (
+    "classes", "class_names", "classnames", "class_to_idx", "idx_to_class", "id2label", "label2id",
+    "label_names", "names", "categories", "labels",
+)  # fmt: skip
+_MEAN = re.compile(
+    r"(?P<start>(?P<within>.*\.)?((img|image|input|pixel|rgb|data|norm)[a-z]*_)*)mean(?P<end>s?)"
+)
+# A single mean and std are rather a metric's, if they stand elsewhere or the std is tiny.
+_LEAST_STD = 0.05
+_SETTINGS = re.compile(r"arg|cfg|conf|param|opt|setting|meta|norm|process|transform|data")
+_SIZE = re.compile(r"imgsz|(img|image|im|input|crop)_?(size|shape)|resolution")
+_SHORTEST_SIDE = 4
+
+
+@dataclass(frozen=True)
+class Stated:
+    """Each by the key under which it was found."""
+
+    class_names: dict[str, list[str]] = field(default_factory=dict)
+    normalisations: dict[str, Normalisation] = field(default_factory=dict)
+    sizes: dict[str, Size] = field(default_factory=dict)
+
+    @classmethod
+    def among(cls, entries: Mapping[str, object]) -> "Stated":
+        """`entries` are plain values, by their keys joined with dots."""
+        entries = {path.lower(): value for path, value in entries.items()}
+        normalisations = _normalisations(entries)
+        return cls(_class_names(entries), normalisations, _sizes(entries, normalisations))
+
+
+def parsed(metadata: Mapping[str, str]) -> dict[str, object]:
+    """Metadata holds only text: JSON, a Python literal, or a list with commas or line ends."""
+
+    def value_of(text: str) -> object:
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                return parse(text)
+        return re.split("\n" if "\n" in text else ",", text)
+
+    return {key: value_of(text.strip()) for key, text in metadata.items()}
+
+
+def _class_names(entries: Mapping[str, object]) -> dict[str, list[str]]:
+    found = {}
+    for key in _CLASS_KEYS:
+        for path, value in entries.items():
+            if path.rpartition(".")[2] == key and isinstance(value, list | tuple | dict):
+                cells = [*value, *value.values()] if isinstance(value, dict) else value
+                if any(isinstance(cell, str) for cell in cells):
+                    with suppress(ShakenError):
+                        found[path] = parse_class_names(value)
+    return found
+
+
+def _numbers(value: object) -> list[float]:
+    """Empty for anything but one to three of them."""
+    if isinstance(value, dict):
+        value = [value.get("height"), value.get("width")]
+    with suppress(TypeError, ValueError):
+        numbers = np.ravel(np.asarray(value, float))
+        if len(numbers) <= 3 and np.isfinite(numbers).all():
+            return [float(f"{number:.7g}") for number in numbers]
+    return []
+
+
+def _normalisations(entries: Mapping[str, object]) -> dict[str, Normalisation]:
+    found = {}
+    for path, value in entries.items():
+        if not (key := _MEAN.fullmatch(path)):
+            continue
+        mean, std = _numbers(value), _numbers(entries.get(f"{key['start']}std{key['end']}"))
+        if {len(mean), len(std)} - {1, 3} or min(mean) < 0 or min(std) <= 0:
+            continue
+        scale = 255 if max(mean) > 1 or min(std) > 2 else 1  # they are of pixels from 0 to 255
+        is_a_setting = not key["within"] or _SETTINGS.search(key["within"])
+        if len(mean) == 3 or (is_a_setting and min(std) / scale >= _LEAST_STD):
+            found[path] = tuple(each / scale for each in mean), tuple(each / scale for each in std)
+    return found
+
+
+def _sizes(entries: Mapping[str, object], normalisations: Mapping[str, object]) -> dict[str, Size]:
+    found = {}
+    # A bare "size" may be anything's, unless it stands beside the mean.
+    beside = {path.removesuffix("mean") + "size" for path in normalisations}
+    for path, value in entries.items():
+        if _SIZE.fullmatch(path.rpartition(".")[2]) or path in beside:
+            sides = [side for side in _numbers(value) if side not in (1, 3)]  # less the channels
+            if len(sides) in (1, 2) and all(
+                side % 1 == 0 and _SHORTEST_SIDE <= side <= LONGEST_SIDE for side in sides
+            ):
+                found[path] = int(sides[0]), int(sides[-1])
+    # A crop comes last, after any resizing.
+    return {path: size for path, size in found.items() if "crop" in path} or found
