@@ -31,7 +31,7 @@ from shaken._models.preprocess import (
 )
 from shaken._models.sources.loaded import Fact, Loaded
 from shaken._models.structure import Call, lacks_its_head, trace
-from shaken._models.taps import Tap, find_taps
+from shaken._models.taps import FEATURES, Tap, find_taps
 from shaken._models.transform import from_function
 from shaken._models.weights import fingerprint
 from shaken._store.identity import BY_ANSWERS
@@ -40,6 +40,7 @@ _PICTURES_LOOKED_AT = 16
 _PICTURES_RUN = 4
 _SAMPLE_BYTES = 2**26
 _MOST_INPUT_VALUES = 2**25  # in the sample, at the model's input size
+_FEWEST_PIXELS_OF_A_SKETCH = 16
 _NEARLY_BLACK = 1.001 / 255
 
 
@@ -71,6 +72,16 @@ class Probed:
     def taps(self) -> dict[str, Tap]:
         """The outputs that the engine can give besides logits."""
         return find_taps(self.module, self.calls)
+
+    @property
+    def features_are_pixels(self) -> bool:
+        """Whether its head is its only matrix, so that storing features would store the images."""
+        values = self.module.state_dict().values()
+        matrices = sum(
+            isinstance(each, torch.Tensor) and each.squeeze().ndim > 1 for each in values
+        )
+        width = self.taps[FEATURES].width if FEATURES in self.taps else 0
+        return matrices <= 1 and width >= _FEWEST_PIXELS_OF_A_SKETCH
 
     @cached_property
     def multiplications(self) -> int:
