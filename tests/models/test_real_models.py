@@ -4,7 +4,6 @@ import argparse
 import collections
 import json
 import re
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -52,20 +51,8 @@ Named = collections.namedtuple("Named", "embedding logits")
     ],
 )
 def test_the_scores_are_found_among_other_outputs(answer):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "The model returns several")
-        assert accuracy(Wrapped(colour_reader(), answer)) == 1
-        assert accuracy(Wrapped(colour_reader(), answer), classes=None) == 1
-
-
-def test_two_that_could_be_meant_are_named_and_a_gate_keeps_the_choice():
-    model = Wrapped(colour_reader(), lambda logits: (-logits, logits))
-    with said(r"'0' of shape \(3,\), '1' of shape.*--scores-from"):
-        shaken.predict(model, IMAGES)
-    with pytest.raises(shaken.ShakenError, match="'0', '1', and no '2'"):
-        shaken.predict(model, IMAGES, scores_from=2)
-    shaken.calibrate(model, swatches(60), max_error=0.2, scores_from=1, out="gate")
-    assert shaken.load("gate", model=model)(IMAGES).label == list(map(str, LABELS))
+    assert accuracy(Wrapped(colour_reader(), answer)) == 1
+    assert accuracy(Wrapped(colour_reader(), answer), classes=None) == 1
 
 
 def tiny_hf(kind="ViT", **more):
@@ -114,7 +101,7 @@ class RunsCode:
         return eval, ("open('ran', 'w')",)
 
 
-GOOD, BAD = colour_reader().state_dict(), colour_reader(-6).state_dict()
+GOOD = colour_reader().state_dict()
 
 
 @pytest.mark.parametrize(
@@ -132,19 +119,6 @@ def test_a_training_checkpoint_loads_and_none_of_its_code_runs(saved):
     torch.save(saved, "last.ckpt")
     assert accuracy(colour_reader(0), weights="last.ckpt") == 1
     assert not Path("ran").exists() and set(torch.serialization.get_safe_globals()) == allowed
-
-
-def test_averaged_weights_are_taken_as_timm_takes_them_unless_a_key_is_named():
-    torch.save(
-        {"state_dict": BAD, "model_ema": {f"module.{k}": v for k, v in GOOD.items()}}, "a.pt"
-    )
-    assert timm.models.load_state_dict("a.pt")["2.weight"].equal(GOOD["2.weight"])
-    with said("'model_ema.module' is used.*a.pt:state_dict"):
-        assert accuracy(colour_reader(0), weights="a.pt") == 1
-    assert accuracy(colour_reader(0), weights="a.pt:state_dict") == 0
-    torch.save({"student": BAD, "teacher": GOOD}, "b.pt")
-    with pytest.raises(shaken.ShakenError, match=r"several models.*b\.pt:student"):
-        accuracy(colour_reader(0), weights="b.pt")
 
 
 @pytest.mark.parametrize(

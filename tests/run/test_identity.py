@@ -14,6 +14,7 @@ from sklearn.svm import SVC
 import shaken
 from shaken import ShakenError
 from shaken._noise import kinds
+from shaken._noise.keys import GATE_SAMPLER
 
 FREE = {"max_error": 0.1, "score": "max-softmax", "progress": False}
 QUICK = {"noise": "pixels:0.2", "draws": 2, "progress": False}
@@ -124,7 +125,7 @@ def test_noises_that_differ_share_no_work_and_no_gate(net, digits, few, kind):
 
 def test_a_gate_notices_other_random_values(net, digits, monkeypatch):
     shaken.calibrate(net, digits, out="gate", **FREE | {"score": "probability:views:0.2"})
-    assert json.loads(Path("gate/shaken.json").read_text())["identity"]["sampler"] == 2
+    assert json.loads(Path("gate/shaken.json").read_text())["identity"]["sampler"] == GATE_SAMPLER
     monkeypatch.setattr(kinds, "view_uniform", lambda seed, draw: (0.5,) * 8)
     with pytest.raises(ShakenError, match="another views"):
         shaken.load("gate", model=net)

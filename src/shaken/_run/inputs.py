@@ -16,7 +16,7 @@ from shaken._models.questions import settled
 from shaken._models.sources.loaded import Fact, Loaded
 from shaken._models.trials import behaviour_of, choose_trials
 from shaken._progress import say
-from shaken._run.model_facts import FitsLabels, read_as_in, with_numbered_folders
+from shaken._run.model_facts import FitsLabels, read_as_in
 from shaken._stats import Array
 from shaken._stats.votes import NO_CLASS
 from shaken._store.identity import ModelIdentity, RunIdentity
@@ -86,7 +86,7 @@ def probe_on(
     count, sample = None, readable_sample(images)
     if images.labels is not None:
         facts.append(FitsLabels(images))
-        loaded, count = with_numbered_folders(loaded, images.labels), len(images.labels.names)
+        count = len(images.labels.names)
     probed = probe(settled(loaded, facts), sample, count, facts).with_sampler(sampler)
     say(str(probed.preprocess.to_record()), progress)
     return probed

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -12,14 +10,14 @@ from torch import nn
 
 from shaken._data.class_map import groups_of
 from shaken._data.classes import Classes, match_labels
-from shaken._data.images import Images, Labels, Picture, sample_rows
+from shaken._data.images import Images, Picture, sample_rows
 from shaken._errors import ShakenError
 from shaken._models.imagenet import by_wordnet_ids
 from shaken._models.outputs import possible_scores
 from shaken._models.preprocess import Preprocess, normalise, to_pixels
 from shaken._models.probe import readable_sample, runnable_copy, settle_preprocess
-from shaken._models.questions import all_readings, asking
-from shaken._models.sources.loaded import Loaded, Question
+from shaken._models.questions import all_readings
+from shaken._models.sources.loaded import Loaded
 from shaken._models.weights import fingerprint
 from shaken._run.class_order import far_better
 from shaken._stats import Array
@@ -122,25 +120,3 @@ def _is_as_in(earlier: RunIdentity, loaded: Loaded) -> bool:
 
 def _is_float(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
-
-
-def with_numbered_folders(loaded: Loaded, labels: Labels) -> Loaded:
-    """Folders named 0 to 11 are a nameless model's outputs by number, or as ImageFolder sorts."""
-    numbered = Classes.numbered(len(labels.names)).ids
-    as_text = tuple(sorted(numbered))
-    if loaded.classes or loaded.class_map or labels.nameless or as_text == numbered:
-        return loaded
-    if labels.numbers is None or list(map(str, labels.numbers)) != list(labels.names):
-        return loaded
-    if set(labels.names) != set(numbered):
-        return loaded
-    question = Question(
-        "The model doesn't name its outputs, and the classes are named by numbers.",
-        "Pass --classes.",
-        {
-            "in numerical order": partial(replace),
-            "sorted as text": partial(replace, classes=Classes(as_text)),
-        },
-        presumed=("in numerical order",),
-    )
-    return asking(loaded, "classes", question)

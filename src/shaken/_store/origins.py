@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TypeVar
 
@@ -40,6 +40,18 @@ def with_absolute_paths(record: Record, folder: Path) -> Record:
         return next(filter(_exists, paths), paths[0])
 
     return _with_paths(record, absolute)
+
+
+def without_folder(names: Collection[str]) -> list[str]:
+    """Images' names, with those that are absolute paths taken from the folder that they share."""
+    folders = [path.parent for path in map(Path, names) if path.is_absolute()]
+    if not folders:
+        return list(names)
+    shared = Path(os.path.commonpath(folders))
+    return [
+        Path(name).relative_to(shared).as_posix() if Path(name).is_absolute() else name
+        for name in names
+    ]
 
 
 def _exists(path: str) -> bool:

@@ -1,0 +1,319 @@
+"""Where a model can be read in two ways, its files or the labels decide, or it is refused."""
+
+import argparse
+import json
+
+import numpy as np
+import onnx
+import pytest
+import torch
+import transformers
+from helpers import COLOURS, Wrapped, clean_audit, colour_reader, swatches
+from safetensors.torch import save_file
+from torch import nn
+
+import shaken
+from shaken import ShakenError
+
+pytestmark = pytest.mark.usefixtures("cli", "undrawn")
+
+IMAGES, LABELS = swatches()
+NAMES = [COLOURS[label] for label in LABELS]
+NAMED = IMAGES, np.array(NAMES)
+PIXELS = torch.from_numpy(IMAGES).permute(0, 3, 1, 2) / 255
+GOOD, BAD = colour_reader().state_dict(), colour_reader(-6).state_dict()
+FREE = {"max_error": 0.2, "score": "max-softmax", "progress": False}
+
+
+def accuracy(model, data=NAMED, **options):
+    return clean_audit(model, data, **options)["clean_accuracy"]
+
+
+def scores(model, **options):
+    return shaken.predict(model, IMAGES, progress=False, **options).values
+
+
+def answers(model, **options):
+    found = shaken.predict(model, IMAGES, progress=False, **options)
+    return [found.classes[at] for at in found.values.argmax(1)]
+
+
+def calibrate(model, **options):
+    images, labels = swatches(60)
+    shaken.calibrate(model, (images, np.array(COLOURS)[labels]), out="gate", **FREE, **options)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda logits: (-logits, logits),
+        lambda logits: (logits, logits.roll(1, 1)),
+        lambda logits: {"output": -logits, "predictions": logits},
+    ],
+)
+def test_the_labels_choose_between_two_outputs_and_results_keep_the_choice(answer):
+    model = Wrapped(colour_reader(), answer)
+    with pytest.raises(ShakenError, match="--scores-from"):
+        scores(model)
+    first = shaken.audit(model, NAMED, classes=COLOURS, noise="dark:0.1")
+    assert first.clean_accuracy == 1
+    again = shaken.audit(model, IMAGES, classes=COLOURS, like=first)
+    assert again.to_arrow()["prediction"].to_pylist() == NAMES
+    calibrate(model, classes=COLOURS)
+    assert shaken.load("gate", model=model)(IMAGES).label == NAMES
+
+
+def test_two_good_outputs_that_differ_need_the_option():
+    model = Wrapped(colour_reader(), lambda logits: (logits, logits / 2))
+    with pytest.raises(ShakenError, match=r"any of '0', '1'.*--scores-from"):
+        accuracy(model)
+    with pytest.raises(ShakenError, match="'0', '1', and no '2'"):
+        scores(model, scores_from=2)
+    halved = (colour_reader()(PIXELS) / 2).softmax(1).detach()
+    assert scores(model, scores_from=1) == pytest.approx(halved.numpy(), abs=1e-6)
+
+
+def test_data_with_fewer_classes_doesnt_choose_a_narrower_output():
+    model = Wrapped(colour_reader(), lambda logits: (-logits[:, :2], logits))
+    images, labels = swatches(30)
+    assert accuracy(model, (images[labels < 2], labels[labels < 2]), classes=None) == 1
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_features_are_known_by_the_layer_that_takes_them(outputs):
+    head = nn.Linear(192, outputs)
+
+    class WithFeatures(nn.Sequential):
+        def forward(self, pixels):
+            return pixels.flatten(1), self[0](pixels.flatten(1))
+
+    expected = scores(nn.Sequential(nn.Flatten(), head), outputs="logits")
+    assert scores(WithFeatures(head), outputs="logits") == pytest.approx(expected)
+
+
+def prefixed(prefix, state):
+    return {prefix + name: value for name, value in state.items()}
+
+
+@pytest.mark.parametrize(
+    ("saved", "key"),
+    [
+        ({"model": GOOD, "model_ema": BAD}, "model"),
+        ({"state_dict": BAD, "model_ema": prefixed("module.", GOOD)}, "model_ema"),
+        ({"state_dict": GOOD | prefixed("ema.", BAD)}, "state_dict"),
+        (BAD | prefixed("ema.", GOOD), "ema"),
+        ({"student": BAD, "teacher": GOOD}, "teacher"),
+    ],
+)
+def test_the_labels_choose_among_sets_of_weights_and_results_keep_the_choice(saved, key):
+    torch.save(saved, "last.pt")
+    options = {"weights": "last.pt", "classes": COLOURS}
+    for job in (
+        lambda: scores(colour_reader(0), **options),
+        lambda: shaken.Classifier(colour_reader(0), **options).module,
+        lambda: shaken.train(colour_reader(0), NAMED, out="tuned", **options),
+    ):
+        with pytest.raises(ShakenError, match=r"--weights last.pt:"):
+            job()
+    assert answers(colour_reader(0), weights=f"last.pt:{key}", classes=COLOURS) == NAMES
+    with pytest.warns(shaken.ShakenWarning, match=f"best fit is '{key}"):
+        first = shaken.audit(colour_reader(0), NAMED, noise="dark:0.1", **options)
+    again = shaken.audit(colour_reader(0), IMAGES, like=first, **options)
+    assert again.to_arrow()["prediction"].to_pylist() == NAMES
+    calibrate(colour_reader(0), **options)
+    assert shaken.load("gate", model=colour_reader(0), weights="last.pt")(IMAGES).label == NAMES
+
+
+def test_sets_of_weights_that_the_labels_dont_separate_are_refused_unless_equal():
+    torch.save({"model": GOOD, "ema": colour_reader(5).state_dict()}, "last.pt")
+    with pytest.raises(ShakenError, match="any of 'model', 'ema'"):
+        accuracy(colour_reader(0), weights="last.pt")
+    torch.save({"model": GOOD, "ema": GOOD}, "same.pt")
+    assert answers(colour_reader(0), weights="same.pt", classes=COLOURS) == NAMES
+
+
+def test_equally_good_readings_are_hardly_ever_told_apart():
+    """Two heads that are each right on a random 70% of the images."""
+    chosen = 0
+    for seed in range(40):
+        random = np.random.default_rng(seed)
+        images, labels = swatches(96)
+        images[:, 0, 0, :2] = random.random((96, 2)) < 0.3
+
+        def two_heads(pixels):
+            logits = 6 * pixels.mean((2, 3)) - 2
+            return [logits * (1 - 510 * pixels[:, at, 0, :1]) * (at + 1) for at in range(2)]
+
+        try:
+            accuracy(two_heads, (images, labels))
+            chosen += 1
+        except ShakenError as error:
+            assert "--scores-from" in str(error)
+    assert chosen <= 1
+
+
+def export(metadata, side=8):
+    make, floats = onnx.helper, onnx.TensorProto.FLOAT
+    graph = make.make_graph(
+        [make.make_node("ReduceMean", ["x"], ["colour"], axes=[2, 3], keepdims=0)],
+        "colour",
+        [make.make_tensor_value_info("x", floats, ["n", 3, side, side])],
+        [make.make_tensor_value_info("colour", floats, ["n", 3])],
+    )
+    model = make.make_model(graph, opset_imports=[make.make_opsetid("", 13)], ir_version=8)
+    make.set_model_props(model, metadata)
+    onnx.save(model, "net.onnx")
+    return shaken.Classifier("net.onnx", outputs="logits")
+
+
+@pytest.mark.parametrize(
+    "metadata",
+    [
+        {"names": str(dict(enumerate(COLOURS))), "author": "A. Person, B. Person, C. Person"},
+        {"Classes": json.dumps(COLOURS), "labels": "one,two"},
+        {"labels": "red, green, blue"},
+        {"class_names": "red\ngreen\nblue\n"},
+    ],
+)
+def test_an_onnx_file_names_its_classes(metadata):
+    assert answers(export(metadata)) == NAMES
+
+
+def from_checkpoint(names):
+    torch.save({"model": GOOD, "classes": names}, "last.pt")
+    return shaken.Classifier(colour_reader(0), weights="last.pt")
+
+
+def from_safetensors(names):
+    save_file(GOOD, "net.safetensors", {"classes": json.dumps(names)})
+    return shaken.Classifier(colour_reader(0), weights="net.safetensors")
+
+
+@pytest.mark.parametrize(
+    "naming", [from_checkpoint, from_safetensors, lambda names: export({"names": str(names)})]
+)
+def test_the_labels_choose_between_a_models_own_order_and_the_given_one(naming):
+    other = sorted(COLOURS)
+    for given in (other, [name.upper() for name in other], ["green", "red", "navy"]):
+        with pytest.raises(ShakenError, match="another order than --classes"):
+            scores(naming(COLOURS), classes=given)
+    assert answers(naming(COLOURS), classes="r,g,b") == [name[0] for name in NAMES]
+    assert accuracy(naming(other), classes=COLOURS) == 1
+    assert answers(naming(other), class_map={"red": 0, "green": 1, "blue": 2}) == NAMES
+    calibrate(naming(COLOURS), classes=other)
+    assert shaken.load("gate", model=naming(COLOURS), classes=other)(IMAGES).label == NAMES
+
+
+def test_a_checkpoint_with_two_orders_of_its_classes():
+    by_folder = {name: at for at, name in enumerate(sorted(COLOURS))}
+    torch.save({"model": GOOD, "classes": sorted(COLOURS), "class_to_idx": by_folder}, "one.pt")
+    assert shaken.Classifier(colour_reader(), weights="one.pt").classes == sorted(COLOURS)
+    torch.save({"model": GOOD, "classes": COLOURS, "class_to_idx": by_folder}, "two.pt")
+    with pytest.raises(ShakenError, match=r"several orders.*--classes"):
+        scores(colour_reader(), weights="two.pt")
+    assert answers(colour_reader(), weights="two.pt", classes=COLOURS) == NAMES
+    assert accuracy(colour_reader(), weights="two.pt", classes=None) == 1
+
+
+MEAN, STD = [0.5, 0.25, 0.125], [0.25, 0.5, 0.75]
+STATED = {"mean": MEAN, "std": STD, "size": 5}
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        STATED,
+        {"args": argparse.Namespace(mean=tuple(MEAN), std=tuple(STD), img_size=5, size=9000)},
+        {"hyper_parameters": {"input_size": [3, 5, 5], "norm_mean": MEAN, "norm_std": STD}},
+        {"MEAN": np.array(MEAN), "STD": np.float32(STD), "image_size": 6, "crop_size": 5},
+        {"mean": torch.tensor(MEAN), "std": list(np.array(STD)), "imgsz": (5, 5)},
+        {"cfg": {"mean": [255 * m for m in MEAN], "std": [255 * s for s in STD], "size": 5}},
+    ],
+)
+def test_a_checkpoints_own_preprocessing_is_used_unless_options_say_otherwise(stated):
+    torch.save({"model": GOOD, **stated}, "last.pt")
+    expected = scores(colour_reader(), **STATED)
+    assert scores(colour_reader(0), weights="last.pt") == pytest.approx(expected, abs=1e-6)
+    plain = scores(colour_reader(0), weights="last.pt", mean=0, std=1, size=8)
+    assert plain == pytest.approx(scores(colour_reader()), abs=1e-6)
+
+
+def test_an_onnx_file_states_its_preprocessing():
+    expected = scores(export({}, "side"), **STATED)
+    stated = {"mean": str(MEAN), "std": ",".join(map(str, STD)), "imgsz": "[5, 5]"}
+    assert scores(export(stated, "side")) == pytest.approx(expected)
+
+
+def test_other_means_and_sizes_are_no_preprocessing():
+    flat = nn.Sequential(nn.Flatten(), nn.Linear(192, 3))
+    others = {"accuracy": {"mean": 0.9, "std": 0.1}, "mean": 0.93, "std": 0.01, "size": 500}
+    torch.save({"model": flat.state_dict(), "input_size": 192, **others}, "last.pt")
+    expected = scores(flat, outputs="logits")
+    assert scores(flat, weights="last.pt", outputs="logits") == pytest.approx(expected)
+
+
+def test_a_model_that_normalises_by_itself_isnt_normalised_twice():
+    mean, std = torch.tensor([0.1, 0.1, 0.9]).view(3, 1, 1), torch.full((3, 1, 1), 0.3)
+    reader = colour_reader()
+    reader[2].bias.data = 6 * (mean / std).flatten()
+    model = Wrapped(reader, before=lambda pixels: (pixels - mean) / std)
+    torch.save({"model": model.state_dict(), "mean": mean, "std": std}, "last.pt")
+    images, labels = swatches(30)
+    assert accuracy(model, (images, labels), weights="last.pt") == 1
+    model.register_buffer("centre", mean, persistent=False)
+    assert scores(model, weights="last.pt") == pytest.approx(scores(model))
+
+
+def test_a_checkpoint_with_two_sizes_needs_the_option():
+    torch.save({"model": GOOD, "train": {"img_size": 4}, "test": {"img_size": 6}}, "last.pt")
+    with pytest.raises(ShakenError, match="--size"):
+        scores(colour_reader(), weights="last.pt")
+    assert answers(colour_reader(), weights="last.pt", size=6, classes=COLOURS) == NAMES
+
+
+@pytest.mark.parametrize(
+    ("problem", "options"), [("multi_label_classification", {}), (None, {"outputs": "sigmoids"})]
+)
+def test_a_hugging_face_model_returns_logits_also_between_0_and_1(problem, options):
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8}
+    config = transformers.ViTConfig(
+        image_size=8, patch_size=4, num_hidden_layers=1, num_labels=3, problem_type=problem, **sizes
+    )
+    model = transformers.ViTForImageClassification(config).eval().requires_grad_(False)
+    model.classifier.bias.copy_(torch.tensor([0.2, 0.5, 0.8]))
+    model.save_pretrained("tagger")
+    transformers.ViTImageProcessor(size=8, do_normalize=False).save_pretrained("tagger")
+    logits = model(PIXELS).logits
+    assert 0 < logits.min() < logits.max() < 1
+    for form in (model, "hf:tagger"):
+        assert scores(form, **options) == pytest.approx(logits.sigmoid().numpy(), abs=1e-5)
+
+
+def in_float64(offset):
+    model = colour_reader().double()
+    model[2].bias.data += offset
+    return model
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        in_float64(1e10),
+        Wrapped(in_float64(1e10), lambda logits: logits - 1e10),
+        lambda pixels: in_float64(1e10)(pixels.double()),
+    ],
+)
+def test_float64_is_not_rounded_away(model):
+    assert scores(model) == pytest.approx(scores(colour_reader()), abs=1e-4)
+    calibrate(model, classes=COLOURS)
+    assert shaken.load("gate", model=model)(IMAGES).label == NAMES
+
+
+def test_a_gate_that_ran_a_float64_model_in_fp32_still_does():
+    calibrate(colour_reader(), classes=COLOURS)
+    assert shaken.load("gate", model=in_float64(0))(IMAGES).label == NAMES
+
+
+def test_outputs_too_small_for_fp32_are_refused():
+    with pytest.raises(ShakenError, match="less than fp32 can hold"):
+        scores(Wrapped(in_float64(0), lambda logits: 1e-60 * logits))
