@@ -1,12 +1,12 @@
 """A job's model and images, opened and fitted to each other."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 from msgspec.structs import asdict
 
-from shaken._data.classes import Classes, match_labels
+from shaken._data.classes import Classes, match_labels, match_sample
 from shaken._data.images import Images, Rows
 from shaken._errors import ShakenError, warn
 from shaken._models.classifier import Classifier, ModelOptions
@@ -17,7 +17,6 @@ from shaken._models.sources.loaded import Fact, Loaded
 from shaken._models.trials import behaviour_of, choose_trials
 from shaken._progress import say
 from shaken._run.model_facts import FitsLabels, read_as_in
-from shaken._stats import Array
 from shaken._stats.votes import NO_CLASS
 from shaken._store.identity import ModelIdentity, RunIdentity
 from shaken._store.tables import NONE
@@ -30,6 +29,7 @@ class Inputs:
     probed: Probed
     classes: Classes
     targets: Rows | None  # each image's label, as an output of the model
+    unknown_classes: dict[str, int] = field(default_factory=dict)  # with their numbers of images
 
     def take(self, rows: Rows) -> "Inputs":
         targets = None if self.targets is None else self.targets[rows]
@@ -54,11 +54,6 @@ class Inputs:
             scores_from=self.probed.reading.part,
         )
 
-    def was_trained_on(self, hashes: Array) -> bool:
-        """Known only of a model that `train` made."""
-        known = self.loaded.trained_on
-        return known is not None and bool(int(known, 16) % 2**64 == hashes.view("u8").sum())
-
 
 def open_inputs(
     model: object,
@@ -66,15 +61,22 @@ def open_inputs(
     options: ModelOptions,
     sampler: int,
     progress: bool,
+    allows_gaps: bool = False,
     like: RunIdentity | None = None,
 ) -> Inputs:
-    """`like` is an earlier job, whose reading of the same model is kept."""
+    """With `allows_gaps`, some images may lack a label or be of a class that the model lacks.
+
+    `like` is an earlier job, whose reading of the same model is kept.
+    """
     loaded = Classifier(model, **options).loaded
     probed = probe_on(loaded, images, sampler, progress, like)
     reading = probed.reading
     if images.labels is None:
         return Inputs(images, loaded, probed, reading.names, None)
     named = reading.classes or by_wordnet_ids(images.labels.names, reading.count)
+    if allows_gaps:
+        targets, classes, unknown = match_sample(images.labels, named, reading.count)
+        return Inputs(images, loaded, probed, classes, targets, unknown)
     targets, classes = match_labels(images.labels, named, reading.count)
     return Inputs(images, loaded, probed, classes, targets)
 
