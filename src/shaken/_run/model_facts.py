@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from shaken._data.class_map import groups_of
-from shaken._data.classes import Classes, match_labels
+from shaken._data.classes import Classes, match_sample
 from shaken._data.images import Images, Picture, sample_rows
 from shaken._errors import ShakenError
 from shaken._models.imagenet import by_wordnet_ids
@@ -70,7 +70,7 @@ class FitsLabels:
             scores = torch.stack([scores[:, list(group)].amax(1) for group in groups], 1)
             classes = Classes(tuple(loaded.class_map))
         classes = classes or by_wordnet_ids(labels.names, scores.shape[1])
-        return scores.argmax(1).numpy(), match_labels(labels, classes, scores.shape[1])[0]
+        return scores.argmax(1).numpy(), match_sample(labels, classes, scores.shape[1]).targets
 
     @torch.no_grad()
     def _run(self, loaded: Loaded) -> _Scores:
