@@ -78,7 +78,9 @@ def audit(
     sampler = sampler_for(out, AuditManifest, sampler)
     images = sample.open(data)
     criteria = request.criteria(images)
-    inputs = open_inputs(model, images, model_options, sampler, progress).without_classless()
+    as_before = None if request.like is None else request.like._contents.manifest.identity
+    inputs = open_inputs(model, images, model_options, sampler, progress, like=as_before)
+    inputs = inputs.without_classless()
     identity, images = inputs.identity(sample.seed), inputs.images
     if request.stops_early:  # its work lies in another order
         identity = replace(identity, data=f"{identity.data} in stages")

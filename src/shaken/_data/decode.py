@@ -49,7 +49,8 @@ def decode(file: Path | IO[bytes], least_side: int = 0) -> Picture:
     except UnidentifiedImageError:
         raise Unreadable("it is not in a known image format") from None
     except Exception as error:  # decoders raise many kinds
-        raise Unreadable(cause(error)) from error
+        # The system's own text ends in the file's whole path, which no result may hold.
+        raise Unreadable(getattr(error, "strerror", None) or cause(error)) from error
 
 
 def _draft(image: Image.Image, least_side: int) -> None:

@@ -119,7 +119,7 @@ class _Items:
         try:
             return _source(_unpack(self.items[row])[0])
         except OSError as error:
-            raise Unreadable(cause(error)) from error
+            raise Unreadable(getattr(error, "strerror", None) or cause(error)) from error
 
 
 def _column(pictures: Any) -> Stack | _Items:

@@ -60,7 +60,7 @@ def triage_pictures(
     examples = {
         ids.index(name) for change in decisions._summary.changes for name in change.examples
     }
-    ordinary = {name: gate.pictures[name] for name in record.ordinary}
+    ordinary = {name: gate.pictures[name] for name in record.ordinary if name in gate.pictures}
     return TriagePictures(queue, runner.thumbnails(images, examples), ordinary)
 
 

@@ -1,5 +1,6 @@
 """A finished calibration -> the gate's folder."""
 
+import dataclasses
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ from shaken._stats import Array
 from shaken._stats.votes import NO_CLASS
 from shaken._store.contents import Contents
 from shaken._store.files import encoded
+from shaken._store.origins import without_folder
 from shaken._store.run_records import Ladders
 
 _QUEUE, _ORDINARY = 12, 6
@@ -68,6 +70,7 @@ def stored_gate(
     found: Calibrated,
 ) -> StoredGate:
     policy, certificate, images = found.selection.policy, found.certificate, found.labelled.images
+    images = dataclasses.replace(images, ids=without_folder(images.ids))
     summary = _summary(runner.engine, inputs, data, search, identity, found)
     arrays = arrays_of(policy)
     if found.foreign_scores is not None:
@@ -122,7 +125,9 @@ def _summary(
         images=len(labelled.images),
         duplicates=parts.duplicates,
         grouped=labelled.groups is not None,
-        unreadable=labelled.unreadable,
+        unreadable=dict(
+            zip(without_folder(labelled.unreadable), labelled.unreadable.values(), strict=True)
+        ),
         draws=int(search.draws),
         seed=identity.seed,
         dtype=identity.precision,

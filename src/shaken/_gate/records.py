@@ -72,7 +72,6 @@ class GateModel(Struct, frozen=True):
     outputs: tuple[str, ...] = ()  # their names, where a class map joins them
     part: str | None = None  # of its answer, which holds the scores
     any_size: bool = False  # whether images of another size than the calibration's are decided
-    plain_weights: bool = False  # whether they go before averaged ones in the same file
 
 
 class StoredStages(Struct, frozen=True):

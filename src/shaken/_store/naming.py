@@ -9,7 +9,8 @@ _GUARANTEE = "min_recall", "min_precision", "confidence", "cut"
 _OPTIONS = {
     *_GUARANTEE, "answer", "batch_size", "count", "draws", "epochs", "fit_share", "head_only",
     "interpolation", "layers", "layout", "learning_rate", "max_error", "mean", "mirror", "outputs",
-    "part", "passes", "resize", "score", "seed", "sets", "size", "skew", "std", "tile", "views",
+    "part", "passes", "resize", "score", "scores_from", "seed", "sets", "size", "skew", "std",
+    "tile", "views",
 }  # fmt: skip
 # Their stored values are hashes, or otherwise not what the user typed.
 _NAMED = {

@@ -69,6 +69,8 @@ def shows_features(probed: Probed) -> bool:
 
 def screened_layers(probed: Probed) -> tuple[str, ...]:
     """Blocks from all depths, and what the head receives."""
+    if probed.features_are_pixels:  # a gate holds no pictures
+        return ()
     blocks = [name for name in probed.taps if name.startswith(BLOCK)]
     places = np.linspace(0, len(blocks) - 1, min(len(blocks), _MOST_BLOCKS)).round().astype(int)
     chosen = tuple(blocks[at] for at in places)

@@ -43,7 +43,7 @@ def observe(
 ) -> LabelledEvidence:
     """All that a fit may look at, under every source."""
     probed, fits = runner.engine.probed, parts.fits_a_score
-    features = fits and shows_features(probed)
+    features = fits and shows_features(probed) and not probed.features_are_pixels
     reducer = Observe(_all_cells(sources), search.shortlist, features, screened_layers(probed))
     return _observed(runner, labelled, parts.observed, sources, reducer, "Shaking")
 
