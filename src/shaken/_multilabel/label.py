@@ -81,7 +81,7 @@ def label(
             with opened() as whole:
                 for _, values in whole.chunks:
                     cuts.learn(values)
-        tally = _Tally(stream, given, keeps_rows=not stream.live or out is None)
+        tally = _SetTally(stream, given, keeps_rows=not stream.live or out is None)
         with growing_table(None if out is None else Path(out), _HEADER, stream.live) as add:
             for images, values in stream.chunks:
                 if adapt and stream.live:
@@ -120,13 +120,13 @@ def _surest_first(named: Array, scores: Array, names: Sequence[str]) -> list[lis
     return sets
 
 
-class _Tally:
+class _SetTally:
     """What has been named so far and, if there is a truth, how well."""
 
     def __init__(self, stream: ScoreStream, truth: GivenTruth | None, keeps_rows: bool) -> None:
         self._names, self._keeps_rows = stream.classes.ids, keeps_rows
         require_joinable(self._names)
-        self._truth = None if truth is None else Truth(truth, stream.classes, stream.is_mapped)
+        self._truth = None if truth is None else Truth(truth, stream)
         self._own = SetCounts(len(self._names))
         self._trivial = {rule: SetCounts(len(self._names)) for rule in TRIVIAL_RULES}
         self._counts, self._example = Counter[str](), ""
@@ -144,10 +144,10 @@ class _Tally:
             self._sets += sets
             self._status += status.tolist()
         if self._truth is not None:
-            rows, present = self._truth.join(images)
-            self._own.add(named[rows], present)
+            rows, present, counted = self._truth.join(images)
+            self._own.add(named[rows] & counted, present)
             for rule, tally in self._trivial.items():
-                tally.add(apply_rule(rule, scores)[0][rows], present)
+                tally.add(apply_rule(rule, scores)[0][rows] & counted, present)
 
     def result(self, rule: str | float, frequencies: Array | None) -> LabelSets:
         summary = LabelSummary(rule=rule, images=self._counts.total(), status=dict(self._counts))
