@@ -204,7 +204,7 @@ def test_related_shots_count_once():
 
 
 def test_the_model_is_not_overruled_for_a_class_that_suffers_or_was_hardly_seen():
-    labels = np.repeat([0, 1, 2, 3], [300, 300, 40, 3])
+    labels = np.repeat([0, 1, 2, 3], [300, 300, 40, 2])
     own, others = labels.copy(), labels.copy()
     own[:60], others[600:620] = 1, 0  # the others mend class 0, at the cost of half of class 2
     tried = observed(labels, np.eye(5)[own])

@@ -7,12 +7,13 @@ from shaken._gate.policy.evidence import LabelledEvidence
 from shaken._stats import Array
 
 _SURE = 1.0  # standard errors
-_FEWEST_OF_A_CLASS = 5
+_FEWEST_OF_A_CLASS = 3
 _BEARABLE_LOSS = 0.05  # of a class's recall
 
 
-def beats_the_model(observed: LabelledEvidence, answers: Array) -> bool:
-    return z_score(_gains(observed, answers), observed.units) > _SURE
+def beats_the_model(observed: LabelledEvidence, answers: Array, by: float = _SURE) -> bool:
+    """By so many standard errors."""
+    return z_score(_gains(observed, answers), observed.units) > by
 
 
 def classes_to_keep(observed: LabelledEvidence, answers: Array) -> tuple[int, ...]:

@@ -68,7 +68,8 @@ def unfitted_policy(observed: LabelledEvidence, scouts: int, best: bool) -> Poli
     score, kept = Pooled() if evidence.draws else MaxSoftmax(), tuple[int, ...]()
     if best := best and score.pools and scouts > 0:
         answers, _ = Stage.unfitted(score, evidence.draws, best)(scouted.evidence, POWERS[0])
-        best, kept = beats_the_model(scouted, answers), classes_to_keep(scouted, answers)
+        # The scouts have spoken for these views already, and are too few for a second proof.
+        best, kept = beats_the_model(scouted, answers, by=0), classes_to_keep(scouted, answers)
     stage = Stage.fit(score, evidence, observed.labels, 0, POWERS[0], best, kept if best else ())
     return Policy((stage,), POWERS[0], evidence.shortlist)
 
