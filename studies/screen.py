@@ -43,6 +43,8 @@ def grey(kind, count):
 class Features(Reducer):
     """What the head receives."""
 
+    settings = ()
+
     def __call__(self, engine, block, saved):
         saved["features"] = engine.inspect(block, Cell(), ["features"])["features"].cpu().numpy()
         yield 1.0
