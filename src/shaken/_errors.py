@@ -1,6 +1,7 @@
 """How shaken tells users that something is wrong."""
 
 import math
+import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -8,9 +9,20 @@ from numbers import Integral, Real
 
 Numbers = float | str | Iterable[float]
 
+# Control characters, those that break or reorder a line, and bytes of a file name that aren't text.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """One line that can't steer a terminal, whatever names it quotes."""
+    return _UNPRINTABLE.sub("?", text)
+
 
 class ShakenError(Exception):
     """Bad input. The message names the cause and the mend."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class ShakenWarning(UserWarning):
@@ -18,7 +30,7 @@ class ShakenWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, ShakenWarning, stacklevel=3)
+    warnings.warn(printable(message), ShakenWarning, stacklevel=3)
 
 
 def listed(items: Iterable[object], most: int = 8) -> str:

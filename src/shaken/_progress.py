@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import Progress, TimeElapsedColumn
+from rich.progress import Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from shaken._errors import printable
 
 _SECONDS_BETWEEN_LOG_LINES = 15
 
@@ -18,7 +21,7 @@ def duration(seconds: float) -> str:
 
 def say(message: str, shown: bool) -> None:
     if shown:
-        Console(stderr=True).print(message, markup=False, highlight=False, soft_wrap=True)
+        Console(stderr=True).print(Text(printable(message)), soft_wrap=True)
 
 
 @contextmanager
@@ -29,9 +32,10 @@ def progress_bar(title: str, total: int, shown: bool) -> Iterator[Callable[[floa
         return
     console = Console(stderr=True)
     live = console.is_terminal or console.is_jupyter
-    columns = (*Progress.get_default_columns(), TimeElapsedColumn())
+    plain_title = TextColumn("{task.description}", markup=False)
+    columns = (plain_title, *Progress.get_default_columns()[1:], TimeElapsedColumn())
     bar = Progress(*columns, console=console, disable=not live, redirect_stdout=False)
-    task = bar.add_task(title, total=total)
+    task = bar.add_task(printable(title), total=total)
     started = logged = time.monotonic()
 
     def advance(steps: float) -> None:

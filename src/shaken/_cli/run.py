@@ -1,15 +1,18 @@
 """Call one job, print its result, and set the exit status."""
 
+import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext, redirect_stdout
-from typing import Any
+from contextlib import redirect_stdout
+from typing import Any, TextIO
 
 import typer
 
 import shaken
+from shaken._errors import printable
 
 BAD_INPUT, NOT_MET, INTERRUPTED = 2, 3, 130
 
@@ -17,7 +20,18 @@ Met = Callable[[Any], bool]  # of a job's result
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"Warning: {message}", file=sys.stderr)
+    print("Warning:", *map(printable, str(message).splitlines()), file=sys.stderr)
+
+
+class _TableOnTerminal(io.StringIO):
+    """A table that is piped keeps its names whole. One that people read can't steer their screen."""
+
+    def __init__(self, terminal: TextIO) -> None:
+        super().__init__()
+        self._terminal = terminal
+
+    def write(self, text: str) -> int:
+        return self._terminal.write("\n".join(map(printable, re.split(r"\r?\n", text))))
 
 
 def _function(job: str) -> Any:
@@ -44,11 +58,10 @@ def run(job: str, given: dict[str, Any], met: Met | None) -> None:
     try:
         if table_on_stdout and (as_json or job not in ("predict", "triage", "label", "suspects")):
             raise shaken.ShakenError("--out - prints a table, and nothing beside it. Name a path.")
-        # A model's own prints must not end up in the JSON.
-        with (
-            warnings.catch_warnings(),
-            nullcontext() if table_on_stdout else redirect_stdout(sys.stderr),
-        ):
+        stdout = sys.stderr  # a model's own prints must not end up in the JSON
+        if table_on_stdout:
+            stdout = _TableOnTerminal(sys.stdout) if sys.stdout.isatty() else sys.stdout
+        with warnings.catch_warnings(), redirect_stdout(stdout):
             warnings.showwarning = _show_warning
             warnings.filterwarnings("ignore", module="PIL")  # such images are named, or harmless
             result = _function(job)(*positional, **keywords)

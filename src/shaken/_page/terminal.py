@@ -1,7 +1,6 @@
 """A page as text: its decision alone, or with all findings and the main tables."""
 
 import io
-import re
 import shutil
 import textwrap
 from collections.abc import Callable, Sequence
@@ -12,18 +11,14 @@ from rich.console import Console
 from rich.table import Table as Drawn
 from rich.text import Text
 
+from shaken._errors import printable
 from shaken._page.page import Page, Table
 
 _MOST_LINES = 20
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _TABLE_FRAME = 4  # blank lines, the header and its rule
 
 Fill = Callable[[str], str]  # puts the user's own paths into a command
-
-
-def _plain(text: str) -> str:
-    return _CONTROL.sub("?", text)  # a class name must not steer the terminal
 
 
 def _wrapped(text: str, first: str = "") -> list[str]:
@@ -31,15 +26,15 @@ def _wrapped(text: str, first: str = "") -> list[str]:
     wrapper = textwrap.TextWrapper(
         width, first, " " * len(first), break_on_hyphens=False, break_long_words=False
     )
-    return wrapper.wrap(_plain(text))
+    return wrapper.wrap(printable(text))
 
 
 def _table(source: Table) -> list[str]:
     table = Drawn(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for at, name in enumerate(source.header):
-        table.add_column(Text(_plain(name)), justify="right" if at else "left")
+        table.add_column(Text(printable(name)), justify="right" if at else "left")
     for row in source.rows:
-        table.add_row(*(Text(_plain(cell)) for cell in row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     out = io.StringIO()
     # Wider than the terminal if need be: a number that is cut short misleads.
     Console(file=out, width=400, color_system=None, force_jupyter=False).print(table)
@@ -55,7 +50,7 @@ def _ending(page: Page, written: Sequence[str], fill: Fill, steps: int | None) -
     for step in page.steps[:steps]:
         lines += _wrapped(f"Next: {step.purpose}{':' if step.command else '.'}")
         if step.command:
-            lines.append(f"  {_plain(fill(step.command))}")  # whole, to be copied
+            lines.append(f"  {printable(fill(step.command))}")  # whole, to be copied
     return lines
 
 
