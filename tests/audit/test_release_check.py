@@ -12,7 +12,7 @@ from scipy import stats
 from sklearn.metrics import average_precision_score
 
 import shaken
-from shaken._audit.paired_tests import Drop, beyond_chance
+from shaken._audit.limits import Loss as Drop, beyond_chance
 from shaken._audit.sample_size import is_enough, stages
 from shaken._page.markdown import to_markdown
 from shaken._page.page import Page, Table

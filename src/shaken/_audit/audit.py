@@ -5,13 +5,13 @@ from typing import Unpack
 from msgspec.structs import replace
 
 from shaken._audit.counting import count_votes
-from shaken._audit.criteria import against_baseline
+from shaken._audit.criteria import against_baseline, require_measurable
 from shaken._audit.page.findings import cautions
-from shaken._audit.pairing import Run
 from shaken._audit.pictures import audit_pictures
 from shaken._audit.records import AuditManifest, AuditRecord, votes_table
 from shaken._audit.request import Request, described, plan_engine, plan_settings, sample_like
-from shaken._audit.result import Audit, Measured, open_audit, refuse_to_shrink
+from shaken._audit.result import Audit, Measured, open_audit, refuse_to_shrink, run_of
+from shaken._audit.run import Run
 from shaken._data.images import name_unreadable
 from shaken._data.open import describe_data
 from shaken._errors import Numbers, warn
@@ -65,7 +65,7 @@ def audit(
         layers: "head", "backbone", "each" or "glob:PATTERN", for noise on weights.
         like: Another audit, whose settings, sample and precision fill in what is not given here.
         baseline: As `like`, and the result is compared with it.
-        fail_if: Criteria such as "accuracy_drop>0.02". Those that are met are in `failures`.
+        fail_if: Criteria such as "accuracy_drop>0.02". `failures` is empty only if they all pass.
         within: Take seeded images only until every accuracy is known this well.
     """
     earlier = (None if run is None else open_audit(run) for run in (like, baseline))
@@ -104,6 +104,8 @@ def audit(
             fast_paths=engine.fast_paths(settings),
             within=request.within,
         )
+        require_measurable(record)
+        request.require_a_shared_setting(record)
         if folder.earlier is not None and folder.earlier.finished:
             refuse_to_shrink(folder.earlier.record, record, str(folder.path))
         folder.begin(AuditManifest(identity=identity, record=record))
@@ -116,7 +118,7 @@ def audit(
             record=replace(record, unreadable=unreadable, taken=counted.taken),
         )
         if request.baseline is not None:
-            manifest = against_baseline(request.baseline.run, Run(manifest, counted.votes))
+            manifest = against_baseline(run_of(request.baseline), Run(manifest, counted.votes))
         measured = Measured(manifest.record, counted.votes)
         for caution in cautions(measured.summary):
             warn(caution)

@@ -7,7 +7,7 @@ import pyarrow as pa
 from shaken._audit.page.comparison import comparison_page
 from shaken._audit.pairing import PairedAudits
 from shaken._audit.records import ComparisonSummary
-from shaken._audit.result import Audit, open_audit
+from shaken._audit.result import Audit, open_audit, run_of
 from shaken._errors import warn
 from shaken._page.page import Page
 from shaken._page.result import Result
@@ -35,7 +35,7 @@ class Comparison(Result):
     def _page(self, letters: Sequence[str] = "AB") -> Page:
         first, second = self._audits
         pictures = first._contents.pictures | second._contents.pictures
-        summaries = [audit.measured.summary for audit in self._audits]
+        summaries = [audit._summary for audit in self._audits]
         return comparison_page(self._summary, summaries, pictures, letters)
 
 
@@ -45,7 +45,7 @@ def compare(first: Audit | Location, second: Audit | Location) -> Comparison:
     Pairing images and draws cancels most of the noise. `audit(..., like=first)` makes a full pair.
     """
     one, other = open_audit(first), open_audit(second)
-    summary = PairedAudits(one.run, other.run).summary()
+    summary = PairedAudits(run_of(one), run_of(other)).summary()
     for caution in summary.warnings:
         warn(caution)
     return Comparison(summary, (one, other))

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 
 from shaken._audit.sample_size import is_enough, stages
-from shaken._audit.stability import Votes, share_of
+from shaken._audit.source_hashes import source_hashes
+from shaken._audit.stability import Votes, agreeing, numbered_copies, share_of
 from shaken._data.images import Rows
 from shaken._engine.blocks import Block
 from shaken._engine.engine import Cell, Engine
 from shaken._engine.task import Reducer
-from shaken._errors import ShakenError, warn
+from shaken._errors import ShakenError
 from shaken._models.devices import on_device
 from shaken._models.outputs import Reading
 from shaken._noise.settings import Setting
@@ -28,7 +29,6 @@ from shaken._store.files import Arrays
 
 CLEAN = Cell().name
 
-_FEW_COPIES = 0.05
 # A GPU is asked for its results seldom, since each time it must finish and then stand idle.
 _SECONDS_BETWEEN_COPIES, _SECONDS_BETWEEN_COPIES_ON_CPU = 2, 0
 
@@ -152,27 +152,25 @@ def _accuracies(
     """Without labels, the shares of clean answers that stay."""
     tally = reduced.found
     labels = tally.clean if targets is None else targets[reduced.rows]
-    return [Estimate.fixed(tally.clean == labels)] + [
-        share_of(votes == labels[:, None], setting.noise.is_random)
+    accuracies = [Estimate.fixed(tally.clean == labels)] + [
+        share_of(agreeing(votes, labels), setting.noise.is_random)
         for setting, votes in zip(settings, tally.votes, strict=True)
     ]
+    copies = numbered_copies(reduced.hashes)
+    return [accuracy.merging(copies) for accuracy in accuracies]
 
 
 def _counted_votes(engine: Engine, inputs: Inputs, reduced: Reduced[Tally]) -> Counted:
-    invalid = reduced.found.clean == INVALID
-    if invalid.all():
+    """An image on which the model gives NaN stays, and counts against the model."""
+    read, tally = inputs.take(reduced.rows), reduced.found
+    answered = tally.clean != INVALID
+    if not answered.any():
         raise ShakenError(
             "The model gives NaN or infinity on every clean image. Pass --dtype fp32."
         )
-    reduced = reduced.without_invalid(invalid)
-    read, tally = inputs.take(reduced.rows), reduced.found
     warn_of_a_misfit(engine, read, tally.clean)
-    copies = len(reduced) - len(np.unique(reduced.hashes))
-    if copies > _FEW_COPIES * len(reduced):
-        warn(
-            f"{copies:,} of the {len(reduced):,} images are copies of others, and count as often "
-            "as they come. If they are accidental, the intervals are too narrow: remove them."
-        )
-    ids = list(read.images.ids)
-    votes = Votes(ids, read.targets, tally.clean, tally.confidence, tally.votes, tally.certainty)
-    return Counted(reduced.rows, reduced.hashes, votes, reduced.unreadable)
+    ids, hashes = list(read.images.ids), np.stack([reduced.hashes, source_hashes(read.images)], 1)
+    votes = Votes(
+        ids, read.targets, tally.clean, tally.confidence, tally.votes, tally.certainty, hashes
+    )
+    return Counted(reduced.rows, reduced.hashes[answered], votes, reduced.unreadable)

@@ -2,18 +2,30 @@
 
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from shaken._audit.limits import (
+    FAILED,
+    PASSED,
+    UNDECIDED,
+    Doubt,
+    Loss,
+    beyond_chance,
+    doubt_about,
+    is_shown_within,
+)
 from shaken._audit.page.setting_names import setting_name
-from shaken._audit.paired_tests import Drop, beyond_chance
-from shaken._audit.pairing import PairedAudits, Run
-from shaken._audit.records import AuditManifest
-from shaken._audit.stability import LAMBDAS
-from shaken._audit.summary import SettingResult
+from shaken._audit.paired_tests import WORSE, overall_verdict
+from shaken._audit.pairing import PairedAudits
+from shaken._audit.records import AuditManifest, AuditRecord, Check
+from shaken._audit.run import Run
+from shaken._audit.stability import LAMBDAS, Votes
+from shaken._audit.summary import AuditedSetting, SettingResult
 from shaken._errors import ShakenError, listed
-from shaken._store.run_records import NoiseLevel
+from shaken._stats.estimate import Estimate
 
 _DROPS = ("accuracy_drop", "clean_accuracy_drop")
 _OF_A_PAIR = (*_DROPS, "changed")
@@ -29,6 +41,59 @@ _FIGURES = (
 )
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 _CRITERION = re.compile(r"(.+?)([<>]=?)(-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)")
+
+
+class _Criterion(NamedTuple):
+    text: str
+    figure: str
+    comparison: str
+    limit: float
+
+    @classmethod
+    def of(cls, text: str) -> "_Criterion":
+        figure, comparison, limit = _CRITERION.findall(text)[0]
+        return cls(text, figure, comparison, float(limit))
+
+    @property
+    def is_a_drop(self) -> bool:
+        return self.figure in _DROPS and self.comparison[0] == ">" and self.limit >= 0
+
+
+class _Measurement(NamedTuple):
+    """A criterion's figure on the clean images, or at one setting."""
+
+    criterion: _Criterion
+    setting: AuditedSetting | None
+    value: float
+    share: Estimate | None = None  # the same, if it is a share of the images that chance can move
+
+    @property
+    def is_met(self) -> bool:
+        # Rounded, since 0.9 − 0.88 is a little over 0.02.
+        holds = _COMPARISONS[self.criterion.comparison]
+        return bool(holds(round(self.value, 12), self.criterion.limit))
+
+    @property
+    def loss(self) -> Loss | None:
+        """None where the measured value decides alone."""
+        criterion, share, setting = self.criterion, self.share, self.setting
+        if share is None:
+            return None
+        shared_draws = bool(setting and setting.sigma and setting.random and setting.weights_shaken)
+        if criterion.figure in ("accuracy", "clean_accuracy"):
+            is_a_floor = criterion.comparison[0] == "<" and 0 < criterion.limit < 1
+            return Loss(share.rest(), 1 - criterion.limit, shared_draws) if is_a_floor else None
+        is_a_ceiling = criterion.comparison[0] == ">" and 0 < criterion.limit < 1
+        return (
+            Loss(share, criterion.limit, shared_draws)
+            if is_a_ceiling or criterion.is_a_drop
+            else None
+        )
+
+    def line(self, outcome: str) -> str:
+        where = "clean images" if self.setting is None else setting_name(self.setting)
+        undecided = "undecided, though " if outcome == UNDECIDED else ""
+        return f"{self.criterion.text}: {undecided}it is {self.value:.4g} for {where}"
 
 
 def parse_criteria(given: str | Sequence[str] | None, labelled: bool, paired: bool) -> list[str]:
@@ -47,70 +112,106 @@ def parse_criteria(given: str | Sequence[str] | None, labelled: bool, paired: bo
             )
         if not paired and match[1] in _OF_A_PAIR:
             raise ShakenError(f"{match[1]} compares two models. Pass --baseline RUN.")
+        if match[1] in (*_OF_A_PAIR, "flips", "pi") and match[2][0] == ">" and float(match[3]) > 1:
+            raise ShakenError(
+                f"{criterion} could never be met, since {match[1]} is a share. Write 0.02 for 2%."
+            )
     return criteria
 
 
-def failures(
-    criteria: Sequence[str], clean_accuracy: float | None, results: Sequence[SettingResult]
-) -> list[str]:
-    """One line for each setting at which a criterion is met."""
-    met = []
-    for criterion in criteria:
-        figure, comparison, limit = _CRITERION.findall(criterion)[0]
-        values: dict[str, float | None]
+def require_measurable(record: AuditRecord) -> None:
+    """A criterion that nothing is measured for would pass any model."""
+    figures = {_Criterion.of(text).figure for text in record.criteria}
+    if "entropy" in figures and not any(setting.random for setting in record.settings):
+        raise ShakenError(
+            "These noises have no randomness, and so no entropy for --fail-if to test. Use flips "
+            "instead, or add a random noise."
+        )
+
+
+def _judged(measurements: Sequence[_Measurement]) -> tuple[list[str], list[Doubt]]:
+    """The lines of those that fail, and the doubts about those that neither fail nor pass."""
+    losses = [each.loss for each in measurements]
+    drops = {
+        at: loss for at, loss in enumerate(losses) if loss and measurements[at].criterion.is_a_drop
+    }
+    significant = dict(zip(drops, beyond_chance(list(drops.values())), strict=True))
+    failures, doubts = [], []
+    for at, (each, loss) in enumerate(zip(measurements, losses, strict=True)):
+        if each.is_met and significant.get(at, True):
+            failures.append(each.line(FAILED))
+        elif loss and (each.is_met or not is_shown_within(loss)):
+            doubts.append(doubt_about(loss, each.line(UNDECIDED)))
+    return failures, doubts
+
+
+def _of_one_model(
+    record: AuditRecord, votes: Votes, results: Sequence[SettingResult]
+) -> Iterator[_Measurement]:
+    for criterion in map(_Criterion.of, record.criteria):
+        figure = criterion.figure
         if figure in _OF_A_PAIR:
             continue
         if figure == "clean_accuracy":
-            values = {"clean images": clean_accuracy}
-        elif figure.startswith("psi"):
-            values = {setting_name(result): result.psi[figure[4:-1] or "1"] for result in results}
-        else:
-            values = {setting_name(result): getattr(result, figure) for result in results}
-        met += [
-            f"{criterion}: it is {value:.4g} for {where}"
-            for where, value in values.items()
-            if value is not None and _COMPARISONS[comparison](value, float(limit))
-        ]
-    return met
-
-
-def _failures_of_a_pair(
-    criteria: Sequence[str], pair: PairedAudits, changed: float
-) -> tuple[list[str], list[str]]:
-    """The criteria that are met, and the drops over a limit that chance could explain."""
-    met, lines, drops = [], [], []
-    for criterion in criteria:
-        figure, comparison, text = _CRITERION.findall(criterion)[0]
-        limit, holds = float(text), _COMPARISONS[comparison]
-        if figure == "changed" and holds(changed, limit):
-            met.append(f"{criterion}: it is {changed:.4g} for clean images")
-        if figure not in _DROPS:
+            right = votes.clean_accuracy().merging(votes.copies)
+            yield _Measurement(criterion, None, right.value, right)
             continue
-        # Where the models share no setting, the clean images are all that can be guarded.
-        levels: Sequence[NoiseLevel | None] = pair.fair_levels if figure == "accuracy_drop" else []
-        for level in levels or [None]:
-            lost, where = pair.lost(level), setting_name(level) if level else "clean images"
-            line = f"{criterion}: it is {lost.value:.4g} for {where}"
-            if comparison.startswith(">") and limit >= 0:
-                drops.append(Drop(lost, limit))
-                lines.append(line if holds(lost.value, limit) else None)
-            elif holds(lost.value, limit):
-                met.append(line)
-    doubts: list[str] = []
-    for over, sure in zip(lines, beyond_chance(drops), strict=True):
-        if over is not None:
-            (met if sure else doubts).append(over)
-    return met, doubts
+        for at, (setting, result) in enumerate(zip(record.settings, results, strict=True)):
+            is_psi = figure.startswith("psi")
+            value = result.psi[figure[4:-1] or "1"] if is_psi else getattr(result, figure)
+            if figure in ("accuracy", "flips", "pi"):
+                share = votes.estimates(at, setting.random)[figure].merging(votes.copies)
+                yield _Measurement(criterion, setting, share.value, share)
+            elif value is not None:
+                yield _Measurement(criterion, setting, value)
+        if figure == "invalid_votes":
+            yield _Measurement(criterion, None, votes.invalid_answers)
+
+
+def _of_a_pair(criteria: Sequence[str], pair: PairedAudits) -> Iterator[_Measurement]:
+    parsed = list(map(_Criterion.of, criteria))
+    clean_has_its_own = any(each.figure == "clean_accuracy_drop" for each in parsed)
+    for criterion in parsed:
+        shares: list[tuple[AuditedSetting | None, Estimate]] = []
+        if criterion.figure == "changed":
+            shares = [(None, pair.changed())]
+        elif criterion.figure == "clean_accuracy_drop":
+            shares = [(None, pair.lost(None))]
+        elif criterion.figure == "accuracy_drop":
+            shares = [(pair.first.setting(at), pair.lost(at)) for at in pair.guarded_levels]
+            if not (shares and clean_has_its_own):
+                shares.insert(0, (None, pair.lost(None)))
+        for setting, share in shares:
+            yield _Measurement(
+                criterion, setting, share.value, None if pair.is_one_model else share
+            )
 
 
 def against_baseline(baseline: Run, new: Run) -> AuditManifest:
-    """The new run's manifest, with the comparison and what it fails."""
+    """The new run's manifest, with the comparison and what it fails or leaves undecided."""
     pair, record = PairedAudits(baseline, new), new.manifest.record
     summary = pair.summary()
-    met, doubts = _failures_of_a_pair(record.criteria, pair, summary.changes.share)
-    if doubts:
-        doubt = (
-            f"Over the limit, but within chance: {'; '.join(doubts[:3])}. More images would tell."
-        )
-        summary = replace(summary, warnings=[*summary.warnings, doubt])
-    return replace(new.manifest, record=replace(record, baseline=summary, baseline_failures=met))
+    failures, doubts = _judged(list(_of_a_pair(record.criteria, pair)))
+    drops = tuple(f"{text}:" for text in record.criteria if _Criterion.of(text).is_a_drop)
+    if summary.verdict is not None and any(line.startswith(drops) for line in failures):
+        # Under a strict limit, the check finds a drop that the verdict alone would overlook.
+        summary = replace(summary, verdict=overall_verdict([summary.verdict, WORSE]))
+    record = replace(record, baseline=summary, baseline_failures=failures, baseline_doubts=doubts)
+    return replace(new.manifest, record=record)
+
+
+def check_of(
+    record: AuditRecord, votes: Votes, results: Sequence[SettingResult]
+) -> tuple[Check | None, list[str]]:
+    """The outcome, and a line for each criterion and setting that keeps it from being a pass."""
+    if not record.criteria:
+        return None, []
+    failures, doubts = _judged(list(_of_one_model(record, votes, results)))
+    if failures := record.baseline_failures + failures:
+        return Check(FAILED, record.criteria), failures
+    if not (doubts := record.baseline_doubts + doubts):
+        return Check(PASSED, record.criteria), []
+    doubts.sort(key=lambda doubt: (doubt.images is not None, -(doubt.images or 0)))
+    draws = max(doubt.draws or 0 for doubt in doubts) or None
+    check = Check(UNDECIDED, record.criteria, doubts[0].images, draws)
+    return check, [doubt.line for doubt in doubts]

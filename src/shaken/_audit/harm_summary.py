@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec import Struct, field
 
-from shaken._audit.stability import Votes, share_of
+from shaken._audit.stability import Votes, agreeing, share_of
 from shaken._audit.summary import AuditedSetting
 from shaken._stats.estimate import Estimate, Interval
 
@@ -39,7 +39,7 @@ class HarmSummary(Struct, frozen=True):
 
 
 def accuracy_at(found: Votes, at: int, setting: AuditedSetting) -> Estimate:
-    return share_of(found.votes[at] == found.groups[:, None], setting.random)
+    return share_of(agreeing(found.votes[at], found.groups), setting.random)
 
 
 def harm_summary(
@@ -53,16 +53,18 @@ def harm_summary(
     if not strengths:
         return None
     means = {harm: Estimate.average(own) for harm, own in strengths.items()}
-    harms = [UnderHarm(*harm, m.value, m.interval(cautious=True)) for harm, m in means.items()]
+    harms = [
+        UnderHarm(*harm, mean.value, mean.merging(found.copies).interval(cautious=True))
+        for harm, mean in means.items()
+    ]
     harms.sort(key=lambda harm: harm.accuracy)
     overall = Estimate.average(list(means.values()))
-    groups, counts = found.groups, np.bincount(found.groups)
-    clean = np.bincount(groups, found.clean == groups) / counts.clip(1)
-    harmed = np.bincount(groups, overall.terms) / counts.clip(1)
+    counts = found.class_sums()
+    clean, harmed = found.class_means(found.clean == found.groups), found.class_means(overall.terms)
     classes = [
         ClassUnderHarm(names[at], int(counts[at]), float(clean[at]), float(harmed[at]))
         for at in np.argsort(harmed - clean, kind="stable")
         if counts[at] >= _FEWEST_OF_A_CLASS
     ]
-    interval = overall.interval(cautious=True)
+    interval = overall.merging(found.copies).interval(cautious=True)
     return HarmSummary(overall.value, interval, harms[0].noise, harms, classes[:_MOST_CLASSES])

@@ -1,18 +1,18 @@
-"""Two models on the same images: which is better, what changed, and whether to fail a release."""
+"""Two models on the same images: which is better, and what changed."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from msgspec import Struct, field
-from scipy.special import stdtr
+from scipy.special import stdtrit
 
 from shaken._stats import Array
 from shaken._stats.estimate import Estimate, Interval
 
 BETTER, WORSE, MIXED, SAME, UNCLEAR = "better", "worse", "mixed", "same", "too few images to tell"
-FALSE_FAILURES = 0.05
+CLEAR = (BETTER, WORSE, MIXED)
 
+_SAME_WITHIN = 0.01  # of accuracy. Half of it is the least difference that is called one.
 _EXAMPLES = 48
 
 
@@ -25,19 +25,22 @@ class PairedAccuracy(Struct, frozen=True):
     verdict: str
 
 
-def paired_accuracy(under: str, first: Estimate, second: Estimate) -> PairedAccuracy:
-    gain = second.minus(first)
-    interval, verdict = gain.interval(cautious=True), UNCLEAR
+def verdict_on(gain: Estimate, chance: float = 0.05) -> str:
+    """Equal models are called better or worse with at most this `chance`."""
     if not gain.terms.any():
-        verdict = SAME
-    elif interval is not None and not interval[0] <= 0 <= interval[1]:
-        verdict = BETTER if gain.value > 0 else WORSE
-    return PairedAccuracy(under, first.value, second.value, gain.value, interval, verdict)
+        return SAME
+    interval = gain.interval(cautious=True)
+    if interval is None:
+        return UNCLEAR
+    spread = gain.spread(unseen=1)
+    reach = stdtrit(spread.freedom, 1 - chance / 2) * spread.deviation
+    if abs(gain.value) > max(reach, _SAME_WITHIN / 2):
+        return BETTER if gain.value > 0 else WORSE
+    return SAME if max(map(abs, interval)) <= _SAME_WITHIN else UNCLEAR
 
 
-def overall_verdict(leading: Sequence[PairedAccuracy]) -> str:
-    verdicts = {each.verdict for each in leading}
-    if verdicts >= {BETTER, WORSE}:
+def overall_verdict(verdicts: Collection[str]) -> str:
+    if MIXED in verdicts or (BETTER in verdicts and WORSE in verdicts):
         return MIXED
     return next(verdict for verdict in (BETTER, WORSE, UNCLEAR, SAME) if verdict in verdicts)
 
@@ -94,25 +97,3 @@ def changes(ids: Sequence[str], first: Array, second: Array, labels: Array | Non
             label = None if labels is None else str(labels[row])
             examples.append(ChangedAnswer(ids[row], label, str(first[row]), str(second[row])))
     return Changes(float(changed.mean()), *counted(np.arange(len(ids))), classes, examples)
-
-
-class Drop(NamedTuple):
-    lost: Estimate
-    limit: float
-
-
-def beyond_chance(drops: Sequence[Drop]) -> list[bool]:
-    """Which drops are significant, such that equal models fail on any in at most 5% of runs.
-
-    A drop fails if it is also over its limit. Where chance can hardly get there, its test needs
-    none of the 5%, and leaves more for the others.
-    """
-    if not drops:
-        return []
-    # Without a true drop, the one that was seen is itself spread.
-    spreads = [d.lost.spread(unseen=len(d.lost.terms) * d.lost.value**2 + 1e-9) for d in drops]
-    freedom, deviation = np.array([(each.freedom, each.deviation) for each in spreads]).T
-    seen, limits = np.array([(drop.lost.value, drop.limit) for drop in drops]).T
-    p_values = stdtr(freedom, -seen / deviation.clip(1e-12))
-    past_the_limit = stdtr(freedom, -limits / deviation.clip(1e-12))
-    return [bool(np.minimum(p, past_the_limit).sum() <= FALSE_FAILURES) for p in p_values]

@@ -1,57 +1,35 @@
 """Two audits' votes on the images and settings that they share. No torch."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
-from shaken._audit.harm_summary import accuracy_at
 from shaken._audit.page.setting_names import noise_name
 from shaken._audit.paired_tests import (
-    Changes,
+    CLEAR,
     PairedAccuracy,
     changes,
     overall_verdict,
-    paired_accuracy,
+    verdict_on,
 )
-from shaken._audit.records import AuditManifest, ComparisonSummary
-from shaken._audit.stability import Votes, estimates
-from shaken._audit.summary import AuditedSetting, as_figures
+from shaken._audit.records import ComparisonSummary
+from shaken._audit.run import Run
+from shaken._audit.same_data import require_none_lost, shared_class_names, verify_pixels
+from shaken._audit.summary import as_figures
 from shaken._errors import ShakenError
 from shaken._page.words import series
 from shaken._stats import Array
 from shaken._stats.estimate import Estimate
+from shaken._store.identity import same_weights
 from shaken._store.run_records import NoiseLevel
 
 _SAME_REACH = 0.05  # of the weights
 
 
-@dataclass(frozen=True)
-class Run:
-    manifest: AuditManifest
-    votes: Votes
-
-    @property
-    def places(self) -> dict[NoiseLevel, int]:
-        return {
-            NoiseLevel(noise=setting.noise, sigma=setting.sigma, layers=setting.layers): at
-            for at, setting in enumerate(self.manifest.record.settings)
-        }
-
-    def setting(self, level: NoiseLevel) -> AuditedSetting:
-        return self.manifest.record.settings[self.places[level]]
-
-    def accuracy(self, level: NoiseLevel | None) -> Estimate:
-        if level is None:
-            return Estimate.fixed(self.votes.clean == self.votes.labels)
-        return accuracy_at(self.votes, self.places[level], self.setting(level))
-
-    def estimates(self, level: NoiseLevel) -> dict[str, Estimate]:
-        found, random = self.votes, self.setting(level).random
-        return estimates(found.votes[self.places[level]], found.clean, found.labels, random)
-
-
 class PairedAudits:
     def __init__(self, first: Run, second: Run) -> None:
+        require_none_lost(first, second)
         _, rows, other_rows = np.intersect1d(first.votes.ids, second.votes.ids, return_indices=True)
         if not len(rows):
             raise ShakenError(
@@ -68,9 +46,39 @@ class PairedAudits:
                 f"The audits have {draws[0]} and {draws[1]} draws, and entropy grows with the "
                 "draws. Run the second again with --like the first."
             )
+        self._left_out = len(first.votes.ids) + len(second.votes.ids) - 2 * len(rows)
+        self._copies = self.second.votes.copies
+        self._pixels_are_verified = verify_pixels(self.first, self.second)
+        self._names = shared_class_names(self.first, self.second)
+        self._require_the_same_noises()
+
+    def _require_the_same_noises(self) -> None:
+        for level in self.levels:
+            if self.first.setting(level).key != self.second.setting(level).key:
+                raise ShakenError(
+                    f"The noise {level.noise} has other attributes in the two audits. Use the same "
+                    "for both, or give each a name of its own."
+                )
 
     @property
-    def fair_levels(self) -> list[NoiseLevel]:
+    def _runs(self) -> tuple[Run, Run]:
+        return self.first, self.second
+
+    @cached_property
+    def is_one_model(self) -> bool:
+        """Then nothing is left to chance, however few the images."""
+        one, other = (run.manifest.identity for run in self._runs)
+        before, after = self.first.votes, self.second.votes
+        return (
+            same_weights(one.weights, other.weights)
+            and one.preprocessing == other.preprocessing
+            and np.allclose(before.confidence, after.confidence, atol=1e-4)
+            and not self.changed().value
+            and not any(self.lost(level).terms.any() for level in self.guarded_levels)
+        )
+
+    @property
+    def guarded_levels(self) -> list[NoiseLevel]:
         """Noise that reaches fewer weights of a quantised model would make it look the stabler."""
 
         def reach(run: Run, level: NoiseLevel) -> float:
@@ -83,91 +91,100 @@ class PairedAudits:
             or abs(reach(self.first, level) - reach(self.second, level)) <= _SAME_REACH
         ]
 
+    def _depends_on_the_size(self, level: NoiseLevel) -> bool:
+        sizes = {run.manifest.identity.preprocessing.size for run in self._runs}
+        return len(sizes) > 1 and "pixels" in (self.first.setting(level).meaning or "")
+
     def lost(self, level: NoiseLevel | None) -> Estimate:
-        return self.first.accuracy(level).minus(self.second.accuracy(level))
+        return self.first.accuracy(level).minus(self.second.accuracy(level)).merging(self._copies)
+
+    def changed(self) -> Estimate:
+        before, after = self._answers()
+        return Estimate.fixed(before != after).merging(self._copies)
+
+    def _answers(self) -> tuple[Array, Array]:
+        return self._names[0][self.first.votes.clean], self._names[1][self.second.votes.clean]
 
     def summary(self) -> ComparisonSummary:
         results = []
         for level in self.levels:
             old, new = self.first.estimates(level), self.second.estimates(level)
             differences = {name: new[name].minus(old[name]) for name in old if name in new}
-            results.append(as_figures(level, differences, cautious=False))
+            results.append(as_figures(level, differences, self._copies, cautious=False))
         leading, by_noise = self._accuracies() if self.labelled else ([], [])
-        gain = self.second.accuracy(None).minus(self.first.accuracy(None)) if leading else None
+        verdicts = [row.verdict for row in leading]
+        verdicts += [row.verdict for row in by_noise if row.verdict in CLEAR]
+        gain = self._gain([None]) if leading else None
+        labels = self._names[0][self.first.votes.labels] if self.labelled else None
         return ComparisonSummary(
-            models=[run.manifest.record.model for run in (self.first, self.second)],
+            models=[run.record.model for run in self._runs],
             images=len(self.first.votes.ids),
-            verdict=overall_verdict(leading) if leading else None,
+            verdict=overall_verdict(verdicts) if leading else None,
             clean_accuracy=None if gain is None else gain.value,
             clean_accuracy_interval=None if gain is None else gain.interval(),
             accuracies=leading + by_noise,
-            changes=self._changes(),
+            changes=changes(self.first.votes.ids, *self._answers(), labels),
             results=results,
             warnings=self._cautions(),
         )
 
+    def _gain(self, *noises: Sequence[NoiseLevel | None]) -> Estimate:
+        old, new = (run.mean_accuracy(noises) for run in self._runs)
+        return new.minus(old).merging(self._copies)
+
     def _accuracies(self) -> tuple[list[PairedAccuracy], list[PairedAccuracy]]:
-        """Those that give the verdict, and the others."""
+        """Clean and under all noises; and under each, which counts only where it is clear."""
         noises: dict[str, list[NoiseLevel]] = {}
-        for level in self.fair_levels:
-            if level.sigma:
+        for level in self.guarded_levels:
+            if level.sigma and not self._depends_on_the_size(level):
                 noises.setdefault(noise_name(level), []).append(level)
+        # The noises and their single strengths are many, so they share one 5%.
+        chance = 0.05 / max(len(noises) + sum(map(len, noises.values())), 1)
 
-        def under(title: str, names: list[str]) -> PairedAccuracy:
-            first, second = (
-                Estimate.average(
-                    [Estimate.average(list(map(run.accuracy, noises[name]))) for name in names]
-                )
-                for run in (self.first, self.second)
-            )
-            return paired_accuracy(title, first, second)
+        def under(title: str, groups: Sequence[Sequence[NoiseLevel | None]]) -> PairedAccuracy:
+            old, new = (run.mean_accuracy(groups).value for run in self._runs)
+            gain, is_leading = self._gain(*groups), title not in noises or len(noises) == 1
+            verdicts = [verdict_on(gain) if is_leading else verdict_on(gain, chance)]
+            # A loss at one strength must not hide in the mean.
+            strengths = (verdict_on(self._gain([at]), chance) for at in noises.get(title, ()))
+            verdicts += [verdict for verdict in strengths if verdict in CLEAR]
+            interval = gain.interval(cautious=True)
+            return PairedAccuracy(title, old, new, gain.value, interval, overall_verdict(verdicts))
 
-        clean = paired_accuracy("clean", self.first.accuracy(None), self.second.accuracy(None))
-        by_noise = [under(name, [name]) for name in noises]
+        clean = under("clean", [[None]])
+        by_noise = [under(name, [levels]) for name, levels in noises.items()]
         if len(by_noise) < 2:
             return [clean, *by_noise], []
-        harms = [name for name, own in noises.items() if self.first.setting(own[0]).meaning]
-        overall = under("all harms", harms) if harms else under("all noises", list(noises))
+        only_harms = all(self.first.setting(levels[0]).meaning for levels in noises.values())
+        overall = under("all harms" if only_harms else "all noises", list(noises.values()))
         return [clean, overall], by_noise
-
-    def _names(self) -> tuple[Array, Array]:
-        """An export often has only numbers for the classes that its original names."""
-        ours, theirs = (run.manifest.record.classes for run in (self.first, self.second))
-        numbers = [str(at) for at in range(len(ours))]
-        if len(ours) == len(theirs) and numbers in (ours, theirs):
-            ours = theirs = theirs if ours == numbers else ours
-        return np.array(ours), np.array(theirs)
-
-    def _changes(self) -> Changes:
-        before, after, (ours, theirs) = self.first.votes, self.second.votes, self._names()
-        labels = ours[before.labels] if self.labelled else None
-        return changes(before.ids, ours[before.clean], theirs[after.clean], labels)
 
     def _cautions(self) -> list[str]:
         one, other = self.first.manifest, self.second.manifest
         found = []
-        if (one.identity.data, one.record.data) != (other.identity.data, other.record.data):
+        if self._left_out:
             found.append(
-                "The runs differ in their data. Only images with the same name are compared."
+                f"The runs differ in their data. {self._left_out:,} images that are in only one of "
+                "them are not compared."
+            )
+        if not self._pixels_are_verified:
+            found.append(
+                "One audit did not record its images' pixels, so they are matched by their names "
+                "alone. Run it again to have them checked."
             )
         if self.first.places.keys() != self.second.places.keys():
             found.append(
                 "The runs differ in their noises, σ or layers. Only shared ones are compared."
             )
-        for level in self.levels:
-            if self.first.setting(level).key != self.second.setting(level).key:
-                found.append(f"The runs differ in what their noise {level.noise} does.")
-                break
-        if unfair := {level.noise for level in set(self.levels) - set(self.fair_levels)}:
+        if unfair := {level.noise for level in set(self.levels) - set(self.guarded_levels)}:
             found.append(
                 f"The models differ in the share of weights that {series(sorted(unfair))} reaches, "
                 "so it counts for neither the verdict nor --fail-if."
             )
-        in_pixels = any("pixels" in (self.first.setting(at).meaning or "") for at in self.levels)
-        if in_pixels and one.identity.preprocessing.size != other.identity.preprocessing.size:
+        if sized := {level.noise for level in self.levels if self._depends_on_the_size(level)}:
             found.append(
-                "The models differ in their input size, so a blur of so many pixels harms the "
-                "smaller one more."
+                f"The models differ in their input size, so the smaller one suffers more from "
+                f"{series(sorted(sized))}. That doesn't enter the verdict, but --fail-if tests it."
             )
         if one.record.seed != other.record.seed:
             found.append(

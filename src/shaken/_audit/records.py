@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from msgspec import Struct
 
 from shaken._audit.harm_summary import HarmSummary
+from shaken._audit.limits import Doubt
 from shaken._audit.paired_tests import Changes, PairedAccuracy
 from shaken._audit.stability import PerImage, Votes
 from shaken._audit.summary import AuditedSetting, BestSigma, Figures, Fragility, SettingResult
@@ -18,6 +19,8 @@ from shaken._store.identity import Preprocessing, RunIdentity
 from shaken._store.manifest import Manifest
 from shaken._store.parquet import class_numbers, named_column
 from shaken._store.run_records import FastPath, Ladders, Precision
+
+_HASHES = ("hash", "source_hash")
 
 
 class ComparisonSummary(Struct, frozen=True, kw_only=True):
@@ -53,10 +56,20 @@ class AuditRecord(Struct, frozen=True, kw_only=True):
     taken: int | None = None  # how many of the images that needed
     baseline: ComparisonSummary | None = None
     baseline_failures: list[str] = []
+    baseline_doubts: list[Doubt] = []
 
 
 class AuditManifest(Manifest[RunIdentity], frozen=True, kw_only=True, tag="audit"):
     record: AuditRecord
+
+
+class Check(Struct, frozen=True):
+    """What `--fail-if` found."""
+
+    outcome: str
+    criteria: list[str]
+    images_needed: int | None = None  # to decide it, if it is undecided
+    draws_needed: int | None = None
 
 
 class AuditSummary(Struct, frozen=True, kw_only=True):
@@ -79,6 +92,9 @@ class AuditSummary(Struct, frozen=True, kw_only=True):
     harms: HarmSummary | None
     within: float | None
     comparison: ComparisonSummary | None  # with its baseline
+    check: Check | None
+    invalid_answers: int  # on clean images
+    copies: int  # images that repeat another
 
 
 def votes_table(record: AuditRecord, found: Votes, images: Sequence[PerImage]) -> pa.Table:
@@ -90,6 +106,9 @@ def votes_table(record: AuditRecord, found: Votes, images: Sequence[PerImage]) -
     accuracies = [each.accuracy for each in images if each.accuracy is not None]
     entropies = [np.full(count, np.nan) if i.entropy is None else i.entropy for i in images]
     votes = np.concatenate(found.votes)
+    hashes = {}
+    if found.hashes is not None:
+        hashes = dict(zip(_HASHES, found.hashes[image_of_row].T, strict=True))
     return pa.table(
         {
             "image": pa.array(found.ids, pa.string()).take(image_of_row),
@@ -105,6 +124,7 @@ def votes_table(record: AuditRecord, found: Votes, images: Sequence[PerImage]) -
             "flips": np.concatenate([each.flips for each in images]),
             "invalid_votes": (votes == INVALID).sum(1),
             "votes": pa.FixedSizeListArray.from_arrays(votes.ravel(), votes.shape[1]),
+            **hashes,
         }
     )
 
@@ -113,6 +133,7 @@ def table_votes(record: AuditRecord, table: pa.Table) -> Votes:
     settings = len(record.settings)
     first = table.slice(0, len(table) // settings)
     votes: Array = np.asarray(pc.list_flatten(table["votes"])).reshape(settings, len(first), -1)
+    hashes = [first[name] for name in _HASHES if name in first.column_names]
     return Votes(
         first["image"].to_pylist(),
         None if first["label"].null_count else class_numbers(first["label"], record.classes),
@@ -120,6 +141,7 @@ def table_votes(record: AuditRecord, table: pa.Table) -> Votes:
         np.asarray(first["confidence"]),
         list(votes),
         list(np.asarray(table["certainty"]).reshape(settings, -1)),
+        np.stack(hashes, 1) if hashes else None,
     )
 
 

@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 
 from shaken._audit.counting import StoppingRule
 from shaken._audit.criteria import parse_criteria
+from shaken._audit.page.setting_names import setting_name
 from shaken._audit.records import AuditRecord
-from shaken._audit.result import Audit
+from shaken._audit.result import Audit, run_of
 from shaken._audit.summary import AuditedSetting
 from shaken._data.images import Images
 from shaken._data.open import describe_data
 from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Engine
-from shaken._errors import Numbers, ShakenError, require_count, require_share, warn
+from shaken._errors import Numbers, ShakenError, listed, require_count, require_share, warn
 from shaken._models.probe import Probed
 from shaken._noise.draw import Reach
 from shaken._noise.kinds import Noise
@@ -52,8 +53,8 @@ class Request:
         if like is not None and baseline is not None:
             raise ShakenError("--baseline repeats its own settings. Leave out --like.")
         if (like := baseline or like) is not None:
-            layers = layers or like.record.layers
-            draws = like.record.draws if draws is None else draws
+            layers = layers or like._record.layers
+            draws = like._record.draws if draws is None else draws
         require_count("--draws", draws, most=MOST_DRAWS)
         require_share("--within", within)
         draws = DRAWS if draws is None else int(draws)
@@ -68,7 +69,7 @@ class Request:
 
     @property
     def stops_early(self) -> bool:
-        return self.within is not None or bool(self.like and self.like.record.taken)
+        return self.within is not None or bool(self.like and self.like._record.taken)
 
     def criteria(self, images: Images) -> list[str]:
         labelled = images.labels is not None
@@ -77,6 +78,18 @@ class Request:
             labelled &= self.baseline.clean_accuracy is not None
         return parse_criteria(self.fail_if, labelled, paired=self.baseline is not None)
 
+    def require_a_shared_setting(self, record: AuditRecord) -> None:
+        """Else a check that was asked for under these noises would pass on clean images alone."""
+        if self.baseline is None or (self.noise is None and self.sigma is None):
+            return
+        theirs = list(map(setting_name, self.baseline._record.settings))
+        guards_them = any(criterion.startswith("accuracy_drop") for criterion in record.criteria)
+        if guards_them and set(theirs).isdisjoint(map(setting_name, record.settings)):
+            raise ShakenError(
+                f"The baseline has none of these settings, but {listed(theirs, 3)}. Leave out "
+                "--noise and --sigma, or audit the old model with them too."
+            )
+
     def images_needed(self, available: int) -> int:
         """At most."""
         return available if self.within is None else min(available, round(1.2 / self.within**2))
@@ -84,16 +97,17 @@ class Request:
     def stopping_rule(self, earlier: AuditRecord | None) -> StoppingRule | None:
         if not self.stops_early:
             return None
-        runs = (earlier, None if self.like is None else self.like.record)
+        runs = (earlier, None if self.like is None else self.like._record)
         return StoppingRule(self.within, max((run.taken or 0 for run in runs if run), default=0))
 
 
 def _noises_like(like: Audit, asked: Asked | None, sigma: Numbers | None) -> Asked:
     """The other run's noises and σ, but for those given here."""
     theirs: dict[str, dict[float, None]] = {}
-    for setting in like.record.settings:
+    for setting in like._record.settings:
         theirs.setdefault(setting.noise, {})[setting.sigma] = None
-    asked = asked or parse_noises([find_noise(name, like.noises) for name in theirs], sigma)
+    objects = like._noises  # noqa: SLF001
+    asked = asked or parse_noises([find_noise(name, objects) for name in theirs], sigma)
     return {noise: own or tuple(theirs.get(noise.name, ())) or None for noise, own in asked.items()}
 
 
@@ -127,7 +141,7 @@ def plan_engine(
 ) -> tuple[Engine, Precision]:
     """In the precision and the runtime that suit these settings."""
     stored = None if earlier is None else earlier.precision
-    like = None if request.like is None else request.like.record.precision
+    like = None if request.like is None else request.like._record.precision
     engine, precision = choose_precision(exact, images, settings, dtype, stored, like)
     on_inputs = sum(s.passes(request.draws) for s in settings if s.sigma and s.reach == Reach())
     if on_inputs:
@@ -136,12 +150,12 @@ def plan_engine(
 
 
 def _require_pairing(images: Images, draws: int, baseline: Audit) -> None:
-    if set(baseline.measured.votes.ids).isdisjoint(images.ids):
+    if set(run_of(baseline).votes.ids).isdisjoint(images.ids):
         raise ShakenError(
-            f"The baseline has none of these images; it ran on {baseline.record.data}. Pass that."
+            f"The baseline has none of these images; it ran on {baseline._record.data}. Pass that."
         )
-    if draws != baseline.record.draws:
-        raise ShakenError(f"The baseline has {baseline.record.draws} draws. Leave out --draws.")
+    if draws != baseline._record.draws:
+        raise ShakenError(f"The baseline has {baseline._record.draws} draws. Leave out --draws.")
 
 
 def _possible(probed: Probed, inherited: Asked, layers: str | None) -> Asked:
@@ -181,7 +195,7 @@ def described(engine: Engine, setting: Setting) -> AuditedSetting:
 
 def sample_like(like: Audit, data: object, given: DataOptions, seed: int | None) -> DataOptions:
     """The other run's sample of the images, but for what is given here."""
-    theirs = like.record
+    theirs = like._record
     return replace(
         given,
         seed=theirs.seed if seed is None else seed,

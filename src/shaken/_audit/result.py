@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from shaken._audit.criteria import failures
+from shaken._audit.criteria import check_of
 from shaken._audit.harm_summary import harm_summary
 from shaken._audit.page.audit import audit_page
 from shaken._audit.page.gallery import GalleryRows, choose_shown
 from shaken._audit.page.setting_names import setting_name
-from shaken._audit.pairing import Run
 from shaken._audit.records import AuditManifest, AuditRecord, AuditSummary, table_votes
+from shaken._audit.run import Run
 from shaken._audit.stability import Votes
 from shaken._audit.summary import best_sigmas, fragility, summarise
 from shaken._errors import ShakenError
@@ -42,6 +42,10 @@ class Measured:
         results = [result for result, _ in each]
         right = None if votes.labels is None else votes.clean == votes.labels
         clean_accuracy = None if right is None else float(right.mean())
+        interval = None if right is None else wilson(int(right.sum()), len(right))
+        if right is not None and votes.copies is not None:
+            interval = votes.clean_accuracy().merging(votes.copies).interval(cautious=True)
+        check, failures = check_of(record, votes, results)
         self.votes = votes
         self.images = [images for _, images in each]
         self.summary = AuditSummary(
@@ -59,11 +63,14 @@ class Measured:
             results=results,
             best_sigma=best_sigmas(results),
             fragility=fragility(results) if record.layers == "each" else [],
-            failures=record.baseline_failures + failures(record.criteria, clean_accuracy, results),
-            clean_accuracy_interval=None if right is None else wilson(int(right.sum()), len(right)),
+            failures=failures,
+            clean_accuracy_interval=interval,
             harms=harm_summary(record.settings, votes, record.classes),
             within=record.within,
             comparison=record.baseline,
+            check=check,
+            invalid_answers=votes.invalid_answers,
+            copies=0 if votes.copies is None else len(votes.ids) - 1 - int(votes.copies.max()),
         )
 
     @cached_property
@@ -81,25 +88,23 @@ class Audit(Stored[AuditManifest]):
         noises: "Sequence[Noise]" = (),
     ) -> None:
         super().__init__(contents)
-        self.noises = noises  # for `like`. A folder can't hold the user's own.
-        self.record = contents.manifest.record
-        self.measured = measured or Measured(self.record, table_votes(self.record, contents.table))
+        self._noises = noises  # for `like`. A folder can't hold the user's own.
+        self._record = contents.manifest.record
+        self._measured = measured or Measured(
+            self._record, table_votes(self._record, contents.table)
+        )
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"noises": ()}  # which may not be picklable
+        return vars(self) | {"_noises": ()}  # which may not be picklable
 
     @property
     def _summary(self) -> AuditSummary:
-        return self.measured.summary
-
-    @property
-    def run(self) -> Run:
-        return Run(self._contents.manifest, self.measured.votes)
+        return self._measured.summary
 
     @property
     def classes(self) -> list[str]:
         """The names of the numbers in `votes`."""
-        return list(self.record.classes)
+        return list(self._record.classes)
 
     @property
     def clean_accuracy(self) -> float | None:
@@ -113,11 +118,16 @@ class Audit(Stored[AuditManifest]):
     @property
     def votes(self) -> Array:
         """(settings, images, draws), in the order of `results`. An invalid vote is -1."""
-        return np.stack(self.measured.votes.votes)
+        return np.stack(self._measured.votes.votes)
+
+    @property
+    def outcome(self) -> str | None:
+        """Of the check, if there are `fail_if` criteria: "passed", "failed" or "undecided"."""
+        return None if self._summary.check is None else self._summary.check.outcome
 
     @property
     def failures(self) -> list[str]:
-        """The `fail_if` criteria that were met."""
+        """The `fail_if` criteria that were met or, if none was, those that are undecided."""
         return list(self._summary.failures)
 
     @property
@@ -125,27 +135,31 @@ class Audit(Stored[AuditManifest]):
         return self._contents.manifest.identity.preprocessing
 
     def _page(self) -> Page:
-        found, pictures = self.measured, self._contents.pictures
+        found, pictures = self._measured, self._contents.pictures
         return audit_page(
             found.summary, self.classes, found.votes, found.images, found.shown, pictures
         )
 
     def _written_to(self, claimed: Path | None) -> Self:
         super()._written_to(claimed)
-        guards = self.record.baseline or self.record.criteria
+        guards = self._record.baseline or self._record.criteria
         if claimed is not None and (guards or (claimed / SUMMARY).exists()):
             with replacing_own(claimed / SUMMARY, None) as scratch:
                 scratch.write_bytes(self.to_markdown().encode())
         return self
 
     def _may_replace(self, earlier: AuditManifest, folder: Path) -> None:
-        if earlier.record.precision.dtype != self.record.precision.dtype:
+        if earlier.record.precision.dtype != self._record.precision.dtype:
             raise ShakenError(f"{folder} holds work in another precision. Name a new folder.")
-        refuse_to_shrink(earlier.record, self.record, str(folder))
+        refuse_to_shrink(earlier.record, self._record, str(folder))
 
 
 def open_audit(given: Audit | Location) -> Audit:
     return given if isinstance(given, Audit) else Audit(read_contents(Path(given), AuditManifest))
+
+
+def run_of(audit: Audit) -> Run:
+    return Run(audit._contents.manifest, table_votes(audit._record, audit._contents.table))
 
 
 def refuse_to_shrink(earlier: AuditRecord, record: AuditRecord, folder: str) -> None:

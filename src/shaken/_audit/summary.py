@@ -91,12 +91,14 @@ class Fragility(NoiseTarget, frozen=True, kw_only=True):
     pi: float | None
 
 
-def as_figures(level: NoiseLevel, found: Mapping[str, Estimate], cautious: bool) -> Figures:
+def as_figures(
+    level: NoiseLevel, found: Mapping[str, Estimate], copies: Array | None, cautious: bool
+) -> Figures:
     def value(name: str) -> float | None:
         return found[name].value if name in found else None
 
     def interval(name: str) -> Interval | None:
-        return found[name].interval(cautious=cautious) if name in found else None
+        return found[name].merging(copies).interval(cautious=cautious) if name in found else None
 
     return Figures(
         noise=level.noise,
@@ -133,18 +135,18 @@ def summarise(
     if accuracy is not None and entropy is not None:
         means, correlation = windows(entropy, accuracy), draw_correlation(accuracy, entropy)
         area = auroc(-entropy, clean == labels)
+    answered = votes[clean != INVALID], clean[clean != INVALID], len(names)
     result = SettingResult(
-        **asdict(as_figures(level, estimated, cautious=level.sigma > 0)),
+        **asdict(as_figures(level, estimated, found.copies, cautious=level.sigma > 0)),
         weights_shaken=level.weights_shaken,
         meaning=level.meaning,
         certainty=float(images.certainty.mean()),
         invalid_votes=int((votes == INVALID).sum()),
-        fallback_classes=[names[each] for each in fallback_classes(votes, clean, len(names))],
+        fallback_classes=[names[each] for each in fallback_classes(*answered)],
         swings=[
-            Swing([names[one], names[other]], count)
-            for one, other, count in swings(votes, clean, len(names))
+            Swing([names[one], names[other]], count) for one, other, count in swings(*answered)
         ],
-        classes=_by_class(found.groups, images, names),
+        classes=_by_class(found, images, names),
         draw_correlation=correlation,
         entropy_auroc=area,
         windows=means,
@@ -153,11 +155,11 @@ def summarise(
     return result, images
 
 
-def _by_class(groups: Array, images: PerImage, names: Sequence[str]) -> list[ClassFigures]:
-    counts = np.bincount(groups)
+def _by_class(found: Votes, images: PerImage, names: Sequence[str]) -> list[ClassFigures]:
+    counts = found.class_sums()
 
     def means(values: Array) -> list[float]:
-        return list((np.bincount(groups, values) / counts.clip(1)).tolist())
+        return list(found.class_means(values).tolist())
 
     certainty, flips = means(images.certainty), means(images.flips)
     entropy = None if images.entropy is None else means(images.entropy)

@@ -24,7 +24,7 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 
 class _TableOnTerminal(io.StringIO):
-    """A table that is piped keeps its names whole. One that people read can't steer their screen."""
+    """A table that is piped keeps its names whole, but this one must not steer the terminal."""
 
     def __init__(self, terminal: TextIO) -> None:
         super().__init__()

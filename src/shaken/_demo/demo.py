@@ -104,7 +104,7 @@ def demo(*, out: Location = "shaken-demo", progress: bool = True) -> Demo:
             _judged(on_digits, list(new[0][..., None]), list(map(str, new[1]))),
             _judged(on_photographs, photographs, [None] * len(photographs)),
             (audited.clean_accuracy or 0, checked.clean_accuracy or 0),
-            bool(checked.failures),
+            checked.outcome,
         )
         page = story_page(story)
         write_report(

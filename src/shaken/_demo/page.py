@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from shaken._audit.limits import FAILED, PASSED
 from shaken._page.page import Gallery, Page, Step, Table, Tile
 from shaken._page.words import percent
 
@@ -25,7 +26,7 @@ class Story(NamedTuple):
     digits: Sequence[Specimen]
     photographs: Sequence[Specimen]
     accuracies: tuple[float, float]  # of the model, and of the hasty one
-    caught: bool
+    outcome: str | None  # of the release check
 
 
 def story_page(story: Story) -> Page:
@@ -35,12 +36,13 @@ def story_page(story: Story) -> Page:
     refused = sum(each.reason is not None for each in photographs)
     kept = "within" if _error(accepted) <= story.max_error else "this time above"
     good, hasty = map(percent, story.accuracies)
+    checked = {FAILED: "caught", PASSED: "passed"}.get(story.outcome or "", "was undecided on")
     decision = [
         f"Its gate accepted {percent(len(accepted) / len(digits))} of {len(digits)} new digits, "
         f"and {percent(_error(accepted))} of those answers were wrong: {kept} its promise of "
         f"{percent(story.max_error)}.",
         f"It turned away {refused} of {len(photographs)} photographs.",
-        f"A release check {'caught' if story.caught else 'passed'} a hastily trained model, which "
+        f"A release check {checked} a hastily trained model, which "
         f"is right on {hasty} of the digits instead of {good}.",
     ]
     groups = {"all": digits, "accepted": accepted, "sent to review": reviewed}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -100,6 +100,22 @@ class Estimate:
             ),
             self.is_fixed and other.is_fixed,
         )
+
+    def rest(self) -> "Estimate":
+        """One minus a share."""
+        return replace(self, value=1 - self.value, terms=1 - self.terms, without=1 - self.without)
+
+    def merging(self, copies: Array | None) -> "Estimate":
+        """The same value, with one term for each set of copies, which `copies` numbers from 0.
+
+        Copies of an image are no new evidence, so they must not narrow an interval.
+        """
+        if copies is None:
+            return self
+        mean, size = self.terms.mean(), len(copies) / (copies.max() + 1)
+        without = np.transpose([np.bincount(copies, draw) for draw in self.without.T]) / size
+        terms = mean + np.bincount(copies, self.terms - mean) / size
+        return replace(self, terms=terms, without=without)
 
     def spread(self, unseen: float = 0) -> Spread:
         """The spread over images holds all the noise that is particular to an image.

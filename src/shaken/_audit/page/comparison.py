@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from shaken._audit.page.audit import figure_tables
+from shaken._audit.page.check import check_decision, check_steps
 from shaken._audit.page.figures import against_sigma
 from shaken._audit.page.findings import curves_of
 from shaken._audit.page.verdict import (
@@ -32,6 +33,9 @@ def comparison_page(
     if summary.results:
         sections.append(_stability(summary, audits, letters))
     models = f"{second} ({summary.models[1]}) against {first} ({summary.models[0]})"
+    # Beside a check that did not pass, the page must not advise a release.
+    held_back = audits[1].check if audits[1].failures else None
+    decision = comparison_decision(summary, second, first, held_back)
     return Page(
         "Comparison",
         f"{models}, on {summary.images:,} images",
@@ -39,9 +43,9 @@ def comparison_page(
         accuracies,
         sections,
         summary.warnings,
-        decision=comparison_decision(summary, second, first),
+        decision=check_decision(audits[1]) + decision if held_back else decision,
         key=accuracies[0] if accuracies else None,
-        steps=comparison_steps(summary),
+        steps=check_steps(audits[1]) if held_back else comparison_steps(summary),
     )
 
 

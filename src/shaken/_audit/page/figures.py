@@ -10,6 +10,7 @@ from shaken._audit.stability import PerImage
 from shaken._audit.summary import ClassFigures, Fragility, SettingResult
 from shaken._page.canvas import COLOURS, MARKERS, canvas, class_ticks, legend, literal, style
 from shaken._stats import Array
+from shaken._stats.votes import INVALID
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -55,7 +56,7 @@ def eac_graph(
     height = 1 - images.flips if images.accuracy is None else images.accuracy
     up = "share of votes for the clean answer" if images.accuracy is None else "accuracy"
     figure, (plot,) = canvas(("entropy of the votes (nats)", up), height=4.0)
-    counts = np.bincount(groups)
+    counts = np.bincount(groups[groups != INVALID])
     present = np.flatnonzero(counts)
     crowded = len(present) > len(MARKERS)
     own = (

@@ -1,6 +1,7 @@
 """An audit in plain sentences."""
 
 from shaken._audit.harm_summary import HarmSummary
+from shaken._audit.page.check import check_decision, check_findings, check_steps
 from shaken._audit.page.gallery import is_sound
 from shaken._audit.page.setting_names import in_plain_words, noise_name, setting_name
 from shaken._audit.page.verdict import comparison_decision, comparison_findings, comparison_steps
@@ -9,6 +10,7 @@ from shaken._audit.summary import ClassFigures, SettingResult
 from shaken._page.page import Step, Table
 from shaken._page.words import percent, percent_between, series
 
+_FEW_COPIES = 0.05
 _HARMLESS = 0.02  # of accuracy lost, or without labels twice that share of flipped votes
 
 
@@ -25,7 +27,22 @@ def weakest_first(result: SettingResult) -> list[ClassFigures]:
 
 def cautions(summary: AuditSummary) -> list[str]:
     compared = [] if summary.comparison is None else summary.comparison.warnings
-    return compared + _about_votes(summary.results) + _about_width(summary)
+    return compared + _about_images(summary) + _about_votes(summary.results) + _about_width(summary)
+
+
+def _about_images(summary: AuditSummary) -> list[str]:
+    found = []
+    if summary.invalid_answers:
+        found.append(
+            f"The model gives NaN or infinity on {summary.invalid_answers:,} of the "
+            f"{summary.images:,} clean images. Those answers count as wrong."
+        )
+    if summary.copies > _FEW_COPIES * summary.images:
+        found.append(
+            f"{summary.copies:,} of the {summary.images:,} images are copies of others. They weigh "
+            "as often as they come, but are no new evidence, so the intervals are wider."
+        )
+    return found
 
 
 def _about_width(summary: AuditSummary) -> list[str]:
@@ -65,12 +82,10 @@ def _about_votes(results: list[SettingResult]) -> list[str]:
 
 
 def decision(summary: AuditSummary, focus: SettingResult) -> list[str]:
-    failed = []
-    if summary.failures:
-        more = f", and {len(summary.failures) - 1} more" if summary.failures[1:] else ""
-        failed = [f"The check failed: {summary.failures[0]}{more}."]
+    checked = check_decision(summary)
     if summary.comparison is not None:
-        return failed + comparison_decision(summary.comparison, "The new model", "the baseline")
+        names = "The new model", "the baseline"
+        return checked + comparison_decision(summary.comparison, *names, summary.check)
     accuracy = summary.clean_accuracy
     found = ["Without labels, this shows only how often the model changes its answer."]
     if accuracy is not None:
@@ -87,9 +102,9 @@ def decision(summary: AuditSummary, focus: SettingResult) -> list[str]:
     else:
         found += _what_it_withstands(list(curves_of(summary.results).values()))
     weakest = [row for row in weakest_first(focus) if row.images >= 5]
-    if not failed and len(weakest) > 1 and focus.flips and summary.harms is None:
+    if not checked and len(weakest) > 1 and focus.flips and summary.harms is None:
         found.append(f"The class that does worst under noise is {weakest[0].name}.")
-    return failed + found
+    return checked + found
 
 
 def _harmless_and_harmful(
@@ -147,6 +162,8 @@ def key_figures(summary: AuditSummary) -> Table:
 
 
 def steps(summary: AuditSummary) -> list[Step]:
+    if after_a_check := check_steps(summary):
+        return after_a_check
     if summary.comparison is not None:
         return comparison_steps(summary.comparison)
     if summary.clean_accuracy is None:
@@ -170,7 +187,7 @@ def steps(summary: AuditSummary) -> list[Step]:
 
 def findings(summary: AuditSummary, focus: SettingResult) -> list[str]:
     results, accuracy = summary.results, summary.clean_accuracy
-    found = [f"Failed {failure}." for failure in summary.failures[1:6]]
+    found = check_findings(summary)
     if summary.comparison is not None:
         return found + comparison_findings(summary.comparison)
     if summary.harms is not None:

@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shaken._audit.page.setting_names import noise_name, setting_name
-from shaken._audit.stability import PerImage, Votes
+from shaken._audit.stability import NO_ANSWER, PerImage, Votes
 from shaken._audit.summary import SettingResult
 from shaken._page.page import Gallery, Tile
 from shaken._stats import Array
-from shaken._stats.votes import INVALID
 
 _MOST_SETTINGS, _MOST_PICTURES = 24, 30  # the pictures of each setting
 _LEAST_STABLE, _MOST_STABLE = 4, 2  # of a class
@@ -50,38 +49,32 @@ def choose_shown(results: list[SettingResult], found: Votes, images: list[PerIma
     typical = int(np.argmin(np.abs(flips - np.median(flips)) + (found.groups != found.clean)))
     rows, every = [typical], np.ones(len(flips), bool)
     for at in settings:
-        for least, most in _extremes(images[at], found.groups, every).values():
+        for least, most in _extremes(images[at], found, every).values():
             rows += least + most
     return GalleryRows(focus, settings, typical, rows)
 
 
-def _extremes(
-    here: PerImage, groups: Array, among: Array
-) -> dict[int, tuple[list[int], list[int]]]:
+def _extremes(here: PerImage, found: Votes, among: Array) -> dict[int, tuple[list[int], list[int]]]:
     """For the classes that flip most, their least and their most stable rows."""
     entropy = here.flips if here.entropy is None else here.entropy
-    flips = np.bincount(groups, here.flips) / np.bincount(groups).clip(1)
-    found, room = {}, _MOST_PICTURES
-    for group in np.argsort(-flips, kind="stable").tolist():
-        rows = np.flatnonzero((groups == group) & among)
+    extremes, room = {}, _MOST_PICTURES
+    for group in np.argsort(-found.class_means(here.flips), kind="stable").tolist():
+        rows = np.flatnonzero((found.groups == group) & among)
         rows = rows[np.lexsort((here.certainty[rows], -entropy[rows], -here.flips[rows]))].tolist()
         most = min(_MOST_STABLE, len(rows) // 2)
         least = min(_LEAST_STABLE, len(rows) - most)
         if rows:
-            found[group] = rows[:least], rows[::-1][:most]
+            extremes[group] = rows[:least], rows[::-1][:most]
         if (room := room - least - most) <= 0:
             break
-    return found
+    return extremes
 
 
 def _tally(votes: Array, names: Sequence[str], result: SettingResult) -> str:
-    def name(vote: int) -> str:
-        return "no valid answer" if vote == INVALID else str(names[vote])
-
     if result.entropy is None:  # there was one pass
-        return f"With it: “{name(votes[0])}”."
+        return f"With it: “{names[votes[0]]}”."
     counts = Counter(votes.tolist()).most_common(_CLASSES_NAMED)
-    parts = [f"{count} for “{name(vote)}”" for vote, count in counts]
+    parts = [f"{count} for “{names[vote]}”" for vote, count in counts]
     if others := len(votes) - sum(count for _, count in counts):
         parts.append(f"{others} for others")
     return f"Votes: {', '.join(parts)}."
@@ -96,7 +89,7 @@ def galleries(
     example: int,
     pictures: dict[str, bytes],
 ) -> list[Gallery]:
-    result = results[setting]
+    result, names = results[setting], [*names, NO_ANSWER]  # which INVALID, as −1, picks
 
     def tile(row: int, heading: str) -> Tile:
         lines = [f"{heading} Without noise: “{names[found.clean[row]]}”."]
@@ -106,7 +99,7 @@ def galleries(
     # Only images whose picture was stored can be shown.
     kept = np.array([image in pictures for image in found.ids])
     word, by_class = "Answered" if found.labels is None else "Labelled", []
-    for at, (least, most) in _extremes(images, found.groups, kept).items():
+    for at, (least, most) in _extremes(images, found, kept).items():
         tiles = [tile(row, "Least stable.") for row in least]
         by_class.append(
             (f"{word} {names[at]}", tiles + [tile(row, "Most stable.") for row in most])

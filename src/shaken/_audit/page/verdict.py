@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
+from shaken._audit.limits import PASSED
 from shaken._audit.paired_tests import BETTER, MIXED, SAME, UNCLEAR, WORSE, Changes, PairedAccuracy
-from shaken._audit.records import ComparisonSummary
+from shaken._audit.records import Check, ComparisonSummary
 from shaken._page.page import Gallery, Part, Section, Step, Table, Tile
 from shaken._page.words import MISSING, percent, series
 
@@ -15,22 +16,40 @@ def _points(row: PairedAccuracy) -> str:
     return f"{points} ({' to '.join(ends)})" if ends else points
 
 
-def comparison_decision(summary: ComparisonSummary, second: str, first: str) -> list[str]:
+def comparison_decision(
+    summary: ComparisonSummary, second: str, first: str, check: Check | None
+) -> list[str]:
+    """Only a passed check leaves room for a verdict beside its own outcome."""
     if summary.verdict is None:
         return [
             "Without labels, neither model can be called better.",
             _about_changes(summary.changes),
         ]
-    return [_verdict(summary, second, first)]
+    figures = ", and ".join(
+        f"{percent(row.second)} against {percent(row.first)} "
+        + ("on clean images" if row.under == "clean" else f"under {row.under}")
+        for row in summary.accuracies[:2]
+    )
+    if check is not None and (check.outcome != PASSED or summary.verdict == UNCLEAR):
+        return [f"{second} has an accuracy of {figures}."]
+    within = "" if check is None else ", but within the limits"
+    words = {
+        BETTER: f"{second} is better than {first}.",
+        WORSE: f"{second} is worse than {first}{within}.",
+        MIXED: f"{second} is better than {first} in one way, and worse in another{within}.",
+        SAME: f"{second} is as accurate as {first}.",
+        UNCLEAR: f"{second} may be better or worse than {first}: there are too few images to tell.",
+    }
+    return [f"{words[summary.verdict]} Its accuracy is {figures}."]
 
 
 def comparison_findings(summary: ComparisonSummary) -> list[str]:
     if summary.verdict is None:
         return []
     found = []
-    for verdict in (WORSE, BETTER):
+    for verdict, moved in {WORSE: "fell", MIXED: "fell at some strengths", BETTER: "rose"}.items():
         if clear := [row.under for row in summary.accuracies[2:] if row.verdict == verdict]:
-            found.append(f"It is {verdict} under {series(clear[:8])}.")
+            found.append(f"Its accuracy {moved} under {series(clear[:8])}.")
     return [*found, _about_changes(summary.changes)]
 
 
@@ -43,22 +62,6 @@ def comparison_steps(summary: ComparisonSummary) -> list[Step]:
         UNCLEAR: "audit both models on more labelled images",
     }
     return [Step(advice.get(summary.verdict or "", "label the images whose answers changed"))]
-
-
-def _verdict(summary: ComparisonSummary, second: str, first: str) -> str:
-    words = {
-        BETTER: f"{second} is better than {first}.",
-        WORSE: f"{second} is worse than {first}.",
-        MIXED: f"{second} is better than {first} in one way, and worse in another.",
-        SAME: f"{second} is right on the same images as {first}.",
-        UNCLEAR: f"{second} may be better or worse than {first}: there are too few images to tell.",
-    }
-    figures = [
-        f"{percent(row.second)} against {percent(row.first)} "
-        + ("on clean images" if row.under == "clean" else f"under {row.under}")
-        for row in summary.accuracies[:2]
-    ]
-    return f"{words[summary.verdict or UNCLEAR]} Its accuracy is {', and '.join(figures)}."
 
 
 def _about_changes(changes: Changes) -> str:
@@ -75,10 +78,19 @@ def _about_changes(changes: Changes) -> str:
 
 def accuracy_tables(summary: ComparisonSummary, second: str, first: str) -> list[Table]:
     rows = [
-        [row.under, percent(row.first), percent(row.second), _points(row), row.verdict]
+        [
+            row.under,
+            percent(row.first),
+            percent(row.second),
+            _points(row),
+            "unclear" if row.verdict == UNCLEAR else row.verdict,
+        ]
         for row in summary.accuracies
     ]
-    note = "Mean accuracy over each noise's strengths, and its change with a paired 95% interval."
+    note = (
+        "Mean accuracy over each noise's strengths, and its change with a paired 95% interval. "
+        "A noise's verdict also goes by its single strengths, and allows for the number of tests."
+    )
     return [Table(note, ["images", first, second, "points", "verdict"], rows)] if rows else []
 
 
