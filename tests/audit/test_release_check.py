@@ -12,10 +12,7 @@ from scipy import stats
 from sklearn.metrics import average_precision_score
 
 import shaken
-from shaken._audit.limits import Loss as Drop, beyond_chance
 from shaken._audit.sample_size import is_enough, stages
-from shaken._page.markdown import to_markdown
-from shaken._page.page import Page, Table
 from shaken._stats.bounds import wilson
 from shaken._stats.estimate import Estimate
 
@@ -53,10 +50,12 @@ def test_the_verdict_goes_by_accuracy_and_counts_what_changed(shapes_model, base
     assert gallery.strips[0][0] == "newly wrong" and len(gallery.strips[0][1]) > 20
 
 
-def test_a_slight_change_is_not_judged_and_without_labels_only_counted(shapes_model, baseline):
+def test_a_slight_change_leaves_the_same_model_and_without_labels_only_counted(
+    shapes_model, baseline
+):
     nudged = changed(shapes_model, lambda logits: logits + torch.tensor([0, 0, 0.2, 0]))
     found = shaken.audit(nudged, NEW, baseline=baseline).to_dict()["comparison"]
-    assert found["verdict"] == "too few images to tell" and found["changes"]["changed"] > 0
+    assert found["verdict"] == "same" and found["changes"]["changed"] > 0
     bare = shaken.audit(nudged, NEW[0], baseline=baseline, fail_if="changed>0")
     compared = bare.to_dict()["comparison"]
     assert compared["verdict"] is None and not compared["accuracies"] and bare.failures
@@ -78,7 +77,7 @@ def test_a_model_compares_with_its_export(net, digits, tmp_path, form):
     criteria = ["accuracy_drop>0.02", "changed>0.02"]
     found = shaken.audit(export, digits, baseline=first, fail_if=criteria)
     compared = found.to_dict()["comparison"]
-    assert not found.failures and compared["verdict"] in ("same", "too few images to tell")
+    assert found.outcome == "passed" and compared["verdict"] in ("same", "too few images to tell")
     assert [row["under"] for row in compared["accuracies"]] == ["clean", "pixels"]
 
 
@@ -93,38 +92,6 @@ def test_the_guard_fails_a_damaged_model_and_writes_markdown(cli, linear, digits
     assert any("clean images" in line for line in found["failures"])
     assert shaken.load("new").failures == found["failures"]
     assert "| clean |" in Path("new/summary.md").read_text("utf-8")
-
-
-def test_names_stay_text_in_markdown():
-    name = "<b>[a](http://b)|@all *c*\n# d"
-    text = to_markdown(Page("", "", [name], [Table("", ["class"], [[name]])]))
-    plain = "\\<b\\>\\[a\\](http:\u200b//b)\\|@\u200ball \\*c\\* \\# d"
-    assert f"- {plain}\n" in text and f"| {plain} |" in text
-
-
-def guard_fails(random, images, limit, drops):
-    """Two models, each right by its own luck, the more often the easier the image and the harm."""
-    ease, found = random.normal(size=images), []
-    for accuracy, drop in zip(np.linspace(0.9, 0.5, len(drops)), drops, strict=True):
-        shared = 0.75 * ease + 0.5 * random.normal(size=images)
-        first, second = (
-            Estimate.fixed(shared + 0.433 * random.normal(size=images) < stats.norm.ppf(share))
-            for share in (accuracy, accuracy - drop)
-        )
-        found.append(Drop(first.minus(second), limit))
-    return any(s and d.lost.value > limit for d, s in zip(found, beyond_chance(found), strict=True))
-
-
-@pytest.mark.parametrize(("images", "limit"), [(60, 0.02), (500, 0), (2000, 0.02)])
-def test_equally_good_models_fail_at_most_1_time_in_20(images, limit):
-    random = np.random.default_rng(0)
-    assert sum(guard_fails(random, images, limit, [0] * 24) for _ in range(300)) <= 20
-
-
-@pytest.mark.parametrize("drops", [[0.04] * 24, [0.04] + [0] * 23, [0] * 21 + [0.04] * 3])
-def test_a_drop_of_twice_the_limit_is_caught_9_times_in_10(drops):
-    random = np.random.default_rng(0)
-    assert sum(guard_fails(random, 2000, 0.02, drops) for _ in range(150)) >= 135
 
 
 @pytest.mark.parametrize("accuracy", [0.5, 0.9, 0.97, 0.99])

@@ -13,9 +13,8 @@ from shaken._audit.limits import (
     UNDECIDED,
     Doubt,
     Loss,
-    beyond_chance,
     doubt_about,
-    is_shown_within,
+    outcomes,
 )
 from shaken._audit.page.setting_names import setting_name
 from shaken._audit.paired_tests import WORSE, overall_verdict
@@ -77,17 +76,16 @@ class _Measurement(NamedTuple):
     def loss(self) -> Loss | None:
         """None where the measured value decides alone."""
         criterion, share, setting = self.criterion, self.share, self.setting
-        if share is None:
+        is_accuracy = criterion.figure in ("accuracy", "clean_accuracy")
+        is_a_guard = criterion.comparison[0] == ("<" if is_accuracy else ">")
+        if share is None or not (criterion.is_a_drop or (is_a_guard and 0 < criterion.limit < 1)):
             return None
-        shared_draws = bool(setting and setting.sigma and setting.random and setting.weights_shaken)
-        if criterion.figure in ("accuracy", "clean_accuracy"):
-            is_a_floor = criterion.comparison[0] == "<" and 0 < criterion.limit < 1
-            return Loss(share.rest(), 1 - criterion.limit, shared_draws) if is_a_floor else None
-        is_a_ceiling = criterion.comparison[0] == ">" and 0 < criterion.limit < 1
-        return (
-            Loss(share, criterion.limit, shared_draws)
-            if is_a_ceiling or criterion.is_a_drop
-            else None
+        return Loss(
+            share.rest() if is_accuracy else share,
+            1 - criterion.limit if is_accuracy else criterion.limit,
+            self.is_met,
+            criterion.is_a_drop,
+            bool(setting and setting.sigma and setting.random and setting.weights_shaken),
         )
 
     def line(self, outcome: str) -> str:
@@ -132,16 +130,14 @@ def require_measurable(record: AuditRecord) -> None:
 def _judged(measurements: Sequence[_Measurement]) -> tuple[list[str], list[Doubt]]:
     """The lines of those that fail, and the doubts about those that neither fail nor pass."""
     losses = [each.loss for each in measurements]
-    drops = {
-        at: loss for at, loss in enumerate(losses) if loss and measurements[at].criterion.is_a_drop
-    }
-    significant = dict(zip(drops, beyond_chance(list(drops.values())), strict=True))
+    tested = iter(outcomes([loss for loss in losses if loss is not None]))
     failures, doubts = [], []
-    for at, (each, loss) in enumerate(zip(measurements, losses, strict=True)):
-        if each.is_met and significant.get(at, True):
-            failures.append(each.line(FAILED))
-        elif loss and (each.is_met or not is_shown_within(loss)):
-            doubts.append(doubt_about(loss, each.line(UNDECIDED)))
+    for each, loss in zip(measurements, losses, strict=True):
+        outcome = next(tested) if loss is not None else FAILED if each.is_met else PASSED
+        if outcome == FAILED:
+            failures.append(each.line(outcome))
+        elif outcome == UNDECIDED and loss is not None:
+            doubts.append(doubt_about(loss, each.line(outcome)))
     return failures, doubts
 
 

@@ -25,6 +25,8 @@ class Loss(NamedTuple):
 
     lost: Estimate
     limit: float
+    is_over: bool  # as it was measured
+    is_a_drop: bool = True  # which fails only if it is also beyond chance
     shared_draws: bool = False  # whether a draw is the same for all images, as on weights
 
     @property
@@ -41,7 +43,19 @@ class Doubt(Struct, frozen=True):
     draws: int | None = None  # None where there are enough
 
 
-def beyond_chance(drops: Sequence[Loss]) -> list[bool]:
+def outcomes(losses: Sequence[Loss]) -> list[str]:
+    significant = iter(_beyond_chance([loss for loss in losses if loss.is_a_drop]))
+    found = []
+    for loss in losses:
+        is_sure = next(significant) if loss.is_a_drop else True
+        if loss.is_over:
+            found.append(FAILED if is_sure else UNDECIDED)
+        else:
+            found.append(PASSED if _is_shown_within(loss) else UNDECIDED)
+    return found
+
+
+def _beyond_chance(drops: Sequence[Loss]) -> list[bool]:
     """Which drops are significant, such that equal models fail on any in at most 5% of runs.
 
     A drop fails if it is also over its limit. Where chance can hardly get there, its test needs
@@ -58,7 +72,7 @@ def beyond_chance(drops: Sequence[Loss]) -> list[bool]:
     return [bool(np.minimum(p, past_the_limit).sum() <= FALSE_FAILURES) for p in p_values]
 
 
-def is_shown_within(loss: Loss) -> bool:
+def _is_shown_within(loss: Loss) -> bool:
     """A pass needs this at every setting, so the settings need no correction for their number."""
     spread = loss.lost.spread(unseen=_UNSEEN)
     bound = loss.lost.value + stdtrit(spread.freedom, 1 - FALSE_PASSES) * spread.deviation

@@ -8,6 +8,9 @@ import numpy as np
 from shaken._audit.page.setting_names import noise_name
 from shaken._audit.paired_tests import (
     CLEAR,
+    MIXED,
+    UNCLEAR,
+    WORSE,
     PairedAccuracy,
     changes,
     overall_verdict,
@@ -113,7 +116,9 @@ class PairedAudits:
             results.append(as_figures(level, differences, self._copies, cautious=False))
         leading, by_noise = self._accuracies() if self.labelled else ([], [])
         verdicts = [row.verdict for row in leading]
-        verdicts += [row.verdict for row in by_noise if row.verdict in CLEAR]
+        # A gain under one noise doesn't make a model better that may be worse as a whole.
+        if UNCLEAR not in verdicts or any(row.verdict in (WORSE, MIXED) for row in by_noise):
+            verdicts += [row.verdict for row in by_noise if row.verdict in CLEAR]
         gain = self._gain([None]) if leading else None
         labels = self._names[0][self.first.votes.labels] if self.labelled else None
         return ComparisonSummary(

@@ -1,5 +1,7 @@
 """A check's outcome in words, which are the same in the terminal, the page and the Markdown."""
 
+import re
+
 from shaken._audit.limits import FAILED, PASSED
 from shaken._audit.records import AuditSummary, Check
 from shaken._page.page import Step
@@ -18,9 +20,11 @@ def check_decision(summary: AuditSummary) -> list[str]:
         return [f"The check failed: {lines[0]}{more}."]
     criterion = lines[0].partition(": ")[0]
     doubt = f"The check is undecided: this sample is too small to test the limit {criterion}."
-    if check.images_needed is None:
-        return [doubt, "More images may decide it, but none are sure to if the limit is 0."]
-    return [doubt, f"About {_sample(check)} would do."]
+    if check.images_needed is not None:
+        return [doubt, f"About {_sample(check)} would do."]
+    if re.search(r">=?[0.]+$", criterion):
+        return [doubt, "A limit of 0 passes only a model that is shown to be better, so raise it."]
+    return [doubt]
 
 
 def check_findings(summary: AuditSummary) -> list[str]:
@@ -30,7 +34,7 @@ def check_findings(summary: AuditSummary) -> list[str]:
 
 
 def check_steps(summary: AuditSummary) -> list[Step]:
-    """None for a passed check of one model, which goes on as any audit does."""
+    """There are none for a passed check of one model, which goes on as any audit does."""
     check, has_baseline = summary.check, summary.comparison is not None
     if check is None:
         return []
@@ -40,7 +44,7 @@ def check_steps(summary: AuditSummary) -> list[Step]:
         return [Step("hold this model back, and see in the report where it goes wrong")]
     runs = "the baseline's audit and this check" if has_baseline else "this check"
     if check.images_needed is None:
-        return [Step(f"repeat {runs} with more images and a limit above 0")]
+        return [Step(f"repeat {runs} with more images or a higher limit")]
     return [Step(f"repeat {runs} with {_sample(check)}, and without --within")]
 
 

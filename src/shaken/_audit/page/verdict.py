@@ -16,6 +16,12 @@ def _points(row: PairedAccuracy) -> str:
     return f"{points} ({' to '.join(ends)})" if ends else points
 
 
+def _row_verdict(row: PairedAccuracy) -> str:
+    if row.verdict in (BETTER, WORSE) and row.interval and row.interval[0] < 0 < row.interval[1]:
+        return f"{row.verdict} at some σ"
+    return "unclear" if row.verdict == UNCLEAR else row.verdict
+
+
 def comparison_decision(
     summary: ComparisonSummary, second: str, first: str, check: Check | None
 ) -> list[str]:
@@ -33,9 +39,12 @@ def comparison_decision(
     if check is not None and (check.outcome != PASSED or summary.verdict == UNCLEAR):
         return [f"{second} has an accuracy of {figures}."]
     within = "" if check is None else ", but within the limits"
+    rows = [row.under for row in summary.accuracies if row.verdict == summary.verdict]
+    leading = [row.under for row in summary.accuracies[:2]]
+    where = f" under {series(rows[:3])}" if rows and rows[0] not in leading else ""
     words = {
-        BETTER: f"{second} is better than {first}.",
-        WORSE: f"{second} is worse than {first}{within}.",
+        BETTER: f"{second} is better than {first}{where}.",
+        WORSE: f"{second} is worse than {first}{where}{within}.",
         MIXED: f"{second} is better than {first} in one way, and worse in another{within}.",
         SAME: f"{second} is as accurate as {first}.",
         UNCLEAR: f"{second} may be better or worse than {first}: there are too few images to tell.",
@@ -78,13 +87,7 @@ def _about_changes(changes: Changes) -> str:
 
 def accuracy_tables(summary: ComparisonSummary, second: str, first: str) -> list[Table]:
     rows = [
-        [
-            row.under,
-            percent(row.first),
-            percent(row.second),
-            _points(row),
-            "unclear" if row.verdict == UNCLEAR else row.verdict,
-        ]
+        [row.under, percent(row.first), percent(row.second), _points(row), _row_verdict(row)]
         for row in summary.accuracies
     ]
     note = (
