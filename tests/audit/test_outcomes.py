@@ -206,6 +206,19 @@ def test_a_loss_under_a_random_noise_enters_the_verdict_beside_a_harm():
     assert shaken.compare(baseline, worse_under_noise).verdict == "mixed"
 
 
+def test_a_loss_at_one_strength_does_not_hide_behind_gains_at_the_others():
+    class WrongInTheDark(Reader):
+        def forward(self, pixels):
+            return super().forward(pixels) * (pixels[:, 0, 3, :1] - 0.9).sign()
+
+    data = scripted(1000, range(400), [])
+    data[0][:, 3] = 255
+    baseline = shaken.audit(Reader(0), data, noise="dark:0.01,0.02,0.03,0.2")
+    found = shaken.audit(WrongInTheDark(1), data, baseline=baseline).to_dict()["comparison"]
+    assert all(row["difference"] > 0.1 for row in found["accuracies"])
+    assert found["verdict"] == "mixed"
+
+
 def test_a_drop_on_clean_images_alone_fails():
     class WrongWhereBright(Reader):
         def forward(self, pixels):

@@ -90,7 +90,7 @@ class _Measurement(NamedTuple):
 
     def line(self, outcome: str) -> str:
         where = "clean images" if self.setting is None else setting_name(self.setting)
-        undecided = "undecided, though " if outcome == UNDECIDED else ""
+        undecided = "undecided; " if outcome == UNDECIDED else ""
         return f"{self.criterion.text}: {undecided}it is {self.value:.4g} for {where}"
 
 

@@ -152,7 +152,7 @@ class PairedAudits:
             verdicts = [verdict_on(gain) if is_leading else verdict_on(gain, chance)]
             # A loss at one strength must not hide in the mean.
             strengths = (verdict_on(self._gain([at]), chance) for at in noises.get(title, ()))
-            verdicts += [verdict for verdict in strengths if verdict in CLEAR]
+            verdicts += [verdict for verdict in strengths if verdict == WORSE]
             interval = gain.interval(cautious=True)
             return PairedAccuracy(title, old, new, gain.value, interval, overall_verdict(verdicts))
 

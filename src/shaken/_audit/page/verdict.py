@@ -17,8 +17,8 @@ def _points(row: PairedAccuracy) -> str:
 
 
 def _row_verdict(row: PairedAccuracy) -> str:
-    if row.verdict in (BETTER, WORSE) and row.interval and row.interval[0] < 0 < row.interval[1]:
-        return f"{row.verdict} at some σ"
+    if row.verdict == WORSE and row.interval and row.interval[0] < 0 < row.interval[1]:
+        return "worse at some σ"
     return "unclear" if row.verdict == UNCLEAR else row.verdict
 
 
@@ -92,7 +92,7 @@ def accuracy_tables(summary: ComparisonSummary, second: str, first: str) -> list
     ]
     note = (
         "Mean accuracy over each noise's strengths, and its change with a paired 95% interval. "
-        "A noise's verdict also goes by its single strengths, and allows for the number of tests."
+        "A noise's verdict also counts a loss at a single strength, and allows for the number of tests."
     )
     return [Table(note, ["images", first, second, "points", "verdict"], rows)] if rows else []
 
