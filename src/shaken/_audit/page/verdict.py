@@ -92,7 +92,8 @@ def accuracy_tables(summary: ComparisonSummary, second: str, first: str) -> list
     ]
     note = (
         "Mean accuracy over each noise's strengths, and its change with a paired 95% interval. "
-        "A noise's verdict also counts a loss at a single strength, and allows for the number of tests."
+        "A noise's verdict also counts a loss at a single strength, and allows for the "
+        "number of tests."
     )
     return [Table(note, ["images", first, second, "points", "verdict"], rows)] if rows else []
 
