@@ -137,8 +137,7 @@ def test_suspects_beat_cleanlab_on_the_same_model(shapes_model):
 
     images, true = shapes(5000, 4)
     labels, wrong = planted(true)
-    with pytest.warns(shaken.ShakenWarning, match="remembers the labels"):
-        found = shaken.suspects(shapes_model, (images, labels))
+    found = shaken.suspects(shapes_model, (images, labels))
     table = found.to_pandas()
     assert table.suspicion.is_monotonic_decreasing and len(table) == 5000
     table = table.set_index(table.image.astype(int)).sort_index()

@@ -6,6 +6,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import write_folders
 from hypothesis import given
@@ -35,7 +36,8 @@ def follow(cli, printed, **blanks):
 def test_each_suggested_command_runs_from_training_to_triage(cli, digits, digits_file, arch):
     Path("own.py").write_text(OWN_CODE)
     write_folders(Path("my images"), digits[0][:500], digits[1][:500])
-    trained = cli("train", arch, digits_file, "--out", "my model", "--learning-rate", 0.03)
+    np.savez("training.npz", images=digits[0][500:], labels=digits[1][500:])
+    trained = cli("train", arch, "training.npz", "--out", "my model", "--learning-rate", 0.03)
     audited = follow(cli, trained, OTHER_IMAGES="my images")
     gated = follow(cli, audited)
     triaged = follow(cli, gated, NEW_IMAGES=digits_file)
