@@ -7,6 +7,7 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from shaken._data.deep_colour import has_deep_colour, read_deep_colour
 from shaken._data.images import Picture, Unreadable
 from shaken._errors import cause
 
@@ -39,6 +40,8 @@ def decode(file: Path | IO[bytes], least_side: int = 0) -> Picture:
             _require_size(image.size)
             if least_side:
                 _draft(image, least_side)
+            if has_deep_colour(image):
+                return read_deep_colour(image, file)
             image.load()
             return from_pil(image)
     except Image.DecompressionBombError:
@@ -46,7 +49,8 @@ def decode(file: Path | IO[bytes], least_side: int = 0) -> Picture:
     except UnidentifiedImageError:
         raise Unreadable("it is not in a known image format") from None
     except Exception as error:  # decoders raise many kinds
-        raise Unreadable(cause(error)) from error
+        # The system's own text ends in the file's whole path, which no result may hold.
+        raise Unreadable(getattr(error, "strerror", None) or cause(error)) from error
 
 
 def _draft(image: Image.Image, least_side: int) -> None:
