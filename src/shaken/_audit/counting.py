@@ -44,7 +44,7 @@ def _counted(logits: torch.Tensor, classes: torch.Tensor | None, reading: Readin
 
 
 @dataclass(frozen=True)
-class Tally:
+class VoteCounts:
     clean: Array  # each image's answer
     confidence: Array
     votes: list[Array]  # for each setting, (images, draws)
@@ -52,7 +52,7 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class CountVotes(Reducer[Tally]):
+class CountVotes(Reducer[VoteCounts]):
     settings: Sequence[Setting]
     draws: int
     labels: Array | None  # without them, the clean answer stands in
@@ -85,13 +85,13 @@ class CountVotes(Reducer[Tally]):
                 waiting, copied = {}, time.monotonic()
                 yield done / len(cells)
 
-    def read(self, saved: Arrays) -> Tally:
+    def read(self, saved: Arrays) -> VoteCounts:
         def by_draw(setting: Setting, what: str) -> Array:
             # One pass of a harm without randomness fills all draws.
             cells = [Cell(setting, draw % setting.passes(self.draws)) for draw in range(self.draws)]
             return np.stack([saved[f"{cell.name}/{what}"] for cell in cells], 1)
 
-        return Tally(
+        return VoteCounts(
             saved[f"{CLEAN}/vote"],
             saved[f"{CLEAN}/probability"],
             [by_draw(setting, "vote") for setting in self.settings],
@@ -132,7 +132,7 @@ def count_votes(
         return _counted_votes(exact, inputs, reduced)
     most = max(stopping.least, 0 if stopping.within is None else round(1.2 / stopping.within**2))
     runner.announce(images, min(len(images), most) * each, settings, at_most=True)
-    parts, taken = list[Reduced[Tally]](), 0
+    parts, taken = list[Reduced[VoteCounts]](), 0
     for rows in stages(len(images), runner.engine.blueprint.seed):
         reducer = CountVotes(settings, draws, None if targets is None else targets[rows])
         title = f"Shaking images {taken + 1:,} to {taken + len(rows):,}"
@@ -147,7 +147,7 @@ def count_votes(
 
 
 def _accuracies(
-    reduced: Reduced[Tally], targets: Array | None, settings: Sequence[Setting]
+    reduced: Reduced[VoteCounts], targets: Array | None, settings: Sequence[Setting]
 ) -> list[Estimate]:
     """Without labels, the shares of clean answers that stay."""
     tally = reduced.found
@@ -160,7 +160,7 @@ def _accuracies(
     return [accuracy.merging(copies) for accuracy in accuracies]
 
 
-def _counted_votes(engine: Engine, inputs: Inputs, reduced: Reduced[Tally]) -> Counted:
+def _counted_votes(engine: Engine, inputs: Inputs, reduced: Reduced[VoteCounts]) -> Counted:
     """An image on which the model gives NaN stays, and counts against the model."""
     read, tally = inputs.take(reduced.rows), reduced.found
     answered = tally.clean != INVALID
