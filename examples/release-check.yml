@@ -1,6 +1,6 @@
 # A GitHub workflow that holds a new checkpoint against the released one.
 # Make the baseline once, and keep it with the data:
-#   shaken audit released-model data/val --noise camera --within 0.02 --out baseline
+#   shaken audit released-model data/val --noise camera --limit 10000 --out baseline
 name: release check
 on: pull_request
 permissions:

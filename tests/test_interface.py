@@ -23,7 +23,7 @@ ONLY_OBJECTS = {"preprocess", "triage noise"}  # which no command line can spell
 CLASSES = {name for name in shaken.__all__ if inspect.isclass(getattr(shaken, name))}
 UNLISTED_CLASSES = {"Gate", "Decision", "Decisions", "Drift"}
 # Still to be made private.
-UNLISTED_MEMBERS = {"loaded", "measured", "noises", "record", "run"}
+UNLISTED_MEMBERS = {"loaded"}
 UNLISTED_MEMBERS |= {"meaning", "needs_pictures", "parts_reached", "takes_layers"}
 
 

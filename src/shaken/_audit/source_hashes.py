@@ -1,11 +1,11 @@
 """What tells an audit's images from others of the same names, whichever model saw them."""
 
 import hashlib
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from shaken._data.decode import file_of
 from shaken._data.images import Encoded, Images, Picture, decoded
 from shaken._errors import explained
 from shaken._stats import Array
@@ -21,7 +21,6 @@ def source_hashes(images: Images) -> Array:
 
 def _content(source: Picture | Encoded) -> bytes:
     """A file's bytes will do, and spare decoding it a second time."""
-    if isinstance(source, partial):
-        file = source.args[0]
+    if (file := file_of(source)) is not None:
         return file.read_bytes() if isinstance(file, Path) else bytes(file.getvalue())
     return decoded(source).tobytes()

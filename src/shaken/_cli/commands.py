@@ -107,7 +107,8 @@ def audit(
     like: Annotated[Path | None, option("Repeat that audit's settings and draws.", "RUN")] = None,
     baseline: Annotated[Path | None, option("As --like, and compare with it.", "RUN")] = None,
     fail_if: Annotated[
-        list[str] | None, option("Exit 3 if, say, 'accuracy_drop>0.02'. May repeat.", "TEST")
+        list[str] | None,
+        option("Exit 3 if, say, 'accuracy_drop>0.02', or undecided. May repeat.", "TEST"),
     ] = None,
     within: Annotated[
         float | None, option("Stop once every accuracy is known this well, as 0.02.", "SHARE")

@@ -1,6 +1,8 @@
 """Image files and PIL images -> pictures."""
 
 from contextlib import nullcontext, suppress
+from functools import partial
+from io import BytesIO
 from pathlib import Path
 from typing import IO
 
@@ -8,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from shaken._data.deep_colour import has_deep_colour, read_deep_colour
-from shaken._data.images import Picture, Unreadable
+from shaken._data.images import Encoded, Picture, Unreadable
 from shaken._errors import cause
 
 MAX_PIXELS = 100_000_000
@@ -51,6 +53,11 @@ def decode(file: Path | IO[bytes], least_side: int = 0) -> Picture:
     except Exception as error:  # decoders raise many kinds
         # The system's own text ends in the file's whole path, which no result may hold.
         raise Unreadable(getattr(error, "strerror", None) or cause(error)) from error
+
+
+def file_of(source: Picture | Encoded | None) -> Path | BytesIO | None:
+    """Readers hand out a file as `partial(decode, file)`."""
+    return source.args[0] if isinstance(source, partial) else None
 
 
 def _draft(image: Image.Image, least_side: int) -> None:

@@ -7,7 +7,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from shaken._data.images import Images, Rows, natural_order
-from shaken._data.sketches import Sketches
+from shaken._data.sketches import Sketches, capture_times
 from shaken._stats import Array
 
 _COPY_DISTANCE = 10.0  # in grey levels: the most that compressing and resizing change a sketch
@@ -32,7 +32,7 @@ def find_related(images: Images, sketches: Sketches) -> Rows:
     for rows in _by_class(firsts, classes):
         links.append(rows[near_copies(sketches.signatures[rows])])
     patterns = _patterns(sketches.values)
-    for order in _orders(firsts, images.ids, sketches.times):
+    for order in _orders(firsts, images.ids, capture_times(images)):
         links.append(_bursts(patterns, _by_class(order, classes)))
     return linked(count, np.concatenate(links))
 
@@ -74,7 +74,7 @@ def _by_class(order: Rows, classes: Rows) -> list[Rows]:
     return np.split(order, np.flatnonzero(np.diff(classes[order])) + 1)
 
 
-def _orders(rows: Rows, names: Sequence[str], times: Array) -> Iterator[Rows]:
+def _orders(rows: Rows, names: Sequence[str], times: Sequence[str]) -> Iterator[Rows]:
     """As stored, by name, by name with its last number first (FRAME_TRACK), and by capture time."""
     parts = {row: natural_order(names[row]) for row in rows.tolist()}
     by_name = sorted(parts, key=lambda row: parts[row])

@@ -1,15 +1,25 @@
-"""What tells images apart whatever their size, format and model: a hash, a sketch and a time."""
+"""What tells images apart whatever their size, format and model: a hash and a sketch."""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 from PIL import ExifTags, Image
 
-from shaken._data.images import Encoded, Images, Picture, Rows, Unreadable, as_uint8, decoded
+from shaken._data.decode import file_of
+from shaken._data.images import (
+    Encoded,
+    Images,
+    Picture,
+    Rows,
+    Unreadable,
+    as_uint8,
+    decoded,
+    sample_rows,
+)
 from shaken._progress import progress_bar
 from shaken._stats import Array
 
@@ -18,16 +28,16 @@ _VALUES = 3 * _SIDE**2
 SIGNATURE_LENGTH = 32
 _LEAST_DECODED_SIDE = 64
 _IMAGES_AT_ONCE = 64
+_PROBED = 100
 
 
 @dataclass(frozen=True)
 class Sketches:
     hashes: Array  # of the decoded pixels; 0 for an unreadable image
     values: Array  # each image at 8 × 8 pixels in colour, as a row of bytes
-    times: Array  # of capture, as text that sorts; empty where the file has none
 
     def __getitem__(self, rows: Rows) -> "Sketches":
-        return Sketches(self.hashes[rows], self.values[rows], self.times[rows])
+        return Sketches(self.hashes[rows], self.values[rows])
 
     @cached_property
     def signatures(self) -> Array:
@@ -42,15 +52,15 @@ class Sketches:
 
 
 def read_sketches(images: Images, progress: bool) -> Sketches:
-    found: list[tuple[int, Array, str]] = []
+    found: list[tuple[int, Array]] = []
     with ThreadPoolExecutor(4) as pool, progress_bar("Comparing", len(images), progress) as advance:
         for start in range(0, len(images), _IMAGES_AT_ONCE):
             rows = range(start, min(start + _IMAGES_AT_ONCE, len(images)))
             sources = [_source(images, row) for row in rows]  # a data set may not suit threads
             found += (pool.map if callable(sources[0]) else map)(_sketch, sources)
             advance(len(rows))
-    hashes, values, times = zip(*found, strict=True)
-    return Sketches(np.array(hashes, np.int64), np.stack(values), np.array(times))
+    hashes, values = zip(*found, strict=True)
+    return Sketches(np.array(hashes, np.int64), np.stack(values))
 
 
 def _source(images: Images, row: int) -> Picture | Encoded | None:
@@ -59,13 +69,13 @@ def _source(images: Images, row: int) -> Picture | Encoded | None:
     return None
 
 
-def _sketch(source: Picture | Encoded | None) -> tuple[int, Array, str]:
+def _sketch(source: Picture | Encoded | None) -> tuple[int, Array]:
     if source is not None:
         with suppress(Unreadable):  # the job's own passes name it
             picture = as_uint8(decoded(source, _LEAST_DECODED_SIDE))
             digest = hashlib.sha256(picture.tobytes()).digest()
-            return int.from_bytes(digest[:8], signed=True), _shrunk(picture), _capture_time(source)
-    return 0, np.zeros(_VALUES, np.uint8), ""
+            return int.from_bytes(digest[:8], signed=True), _shrunk(picture)
+    return 0, np.zeros(_VALUES, np.uint8)
 
 
 def _shrunk(picture: Picture) -> Array:
@@ -73,12 +83,19 @@ def _shrunk(picture: Picture) -> Array:
     return np.asarray(image.resize((_SIDE, _SIDE), Image.Resampling.BOX).convert("RGB")).ravel()
 
 
-def _capture_time(source: Picture | Encoded) -> str:
-    if isinstance(source, partial):
+def capture_times(images: Images) -> list[str]:
+    """As text that sorts, and empty where a file has none. Most data has none at all."""
+    times = (_capture_time(_source(images, row)) for row in sample_rows(len(images), _PROBED, 0))
+    if not any(times):
+        return [""] * len(images)
+    return [_capture_time(_source(images, row)) for row in range(len(images))]
+
+
+def _capture_time(source: Picture | Encoded | None) -> str:
+    if (file := file_of(source)) is not None:
         # A file whose header Pillow can't read has no known time.
-        with suppress(Exception), Image.open(source.args[0]) as image:
-            if "exif" in image.info:
-                tags = image.getexif().get_ifd(ExifTags.IFD.Exif)
-                fraction = tags.get(ExifTags.Base.SubsecTimeOriginal, "")
-                return f"{tags[ExifTags.Base.DateTimeOriginal]}.{fraction}"
+        with suppress(Exception), Image.open(file) as image:
+            tags = image.getexif().get_ifd(ExifTags.IFD.Exif)
+            fraction = tags.get(ExifTags.Base.SubsecTimeOriginal, "")
+            return f"{tags[ExifTags.Base.DateTimeOriginal]}.{fraction}"
     return ""

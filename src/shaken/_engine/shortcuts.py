@@ -138,7 +138,7 @@ def failure_of(trial: Callable[[], tuple[torch.Tensor, torch.Tensor]]) -> str | 
     except Exception as error:  # a model's own code may reject a fast path in any way
         return f"the model fails on it ({cause(error)})"
     if found.shape == expected.shape:
-        distance = (found - expected).abs().max()
+        distance = (found.to(expected.device) - expected).abs().max()
         if distance <= 1e-4 * expected.abs().max():
             return None
     return "it changed the answers in a trial"

@@ -158,7 +158,7 @@ def behaviour_in(
         for start in range(0, len(alike), _BATCH):
             pixels = to_pixels([preprocess.fit(_picture(t)) for t in alike[start : start + _BATCH]])
             found = logits(normalise(pixels, preprocess).contiguous())
-            outputs += list(found.maximum(found.amax(1, True) - _LOGIT_RANGE).float().numpy())
+            outputs += list(found.maximum(found.amax(1, True) - _LOGIT_RANGE).float().cpu().numpy())
     return Behaviour(list(trials), Response.of(outputs, tolerance))
 
 

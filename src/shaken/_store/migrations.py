@@ -16,6 +16,8 @@ def migrated(document: Json) -> Json:
 
 def _from_format_2(document: Json) -> Json:
     """Format 3 states what set a gate from format 1 apart, also where format 2 saved one again."""
+    if document["kind"] == "audit":
+        return _audit_from_format_2(document)
     if document["kind"] != "gate" or "procedure" not in document["record"]:
         return document
     record = dict(document["record"])
@@ -23,6 +25,18 @@ def _from_format_2(document: Json) -> Json:
         record["model"] = record["model"] | {"any_size": True}
         record["summary"] = record["summary"] | {"accuracy": record["summary"]["clean_accuracy"]}
     return document | {"record": record}
+
+
+def _audit_from_format_2(document: Json) -> Json:
+    """A check that is undecided was then a pass with a warning."""
+    record, start = document["record"], "Over the limit, but within chance: "
+    doubts = [
+        {"line": line.replace(": ", ": undecided; ", 1)}
+        for warning in (record.get("baseline") or {}).get("warnings", [])
+        if warning.startswith(start)
+        for line in warning.removeprefix(start).rpartition(". More")[0].split("; ")
+    ]
+    return document | {"record": record | {"baseline_doubts": doubts}}
 
 
 def _from_format_1(document: Json) -> Json:
