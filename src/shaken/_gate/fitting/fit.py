@@ -37,13 +37,23 @@ class Selection:
         return replace(self.observed, evidence=self.observed.under(self.chosen.source), sources={})
 
 
-def fit_policy(observed: LabelledEvidence, folds: Array, search: Search) -> Selection:
+def fit_policy(
+    observed: LabelledEvidence, folds: Array, search: Search, views_suit: bool = True
+) -> Selection:
     """Cross-validate each score, take the best or the one asked for, and stop clear cases early."""
     neighbours, observed = _with_nearness(observed, folds)
-    candidates, chosen = _rated_and_chosen(observed, folds, search.score, search.best)
+
+    def rated_and_chosen(best: bool) -> tuple[list[Candidate], Candidate]:
+        candidates = rate(observed, folds, best)
+        if search.score is not None:
+            return candidates, find(candidates, search.score)
+        allowed = [each for each in candidates if views_suit or not each.score.shakes]
+        return candidates, choose(allowed, observed.units)
+
+    candidates, chosen = rated_and_chosen(search.best)
     best = search.best and beats_the_model(observed, chosen.answers)
     if search.best and chosen.score.pools and not best:
-        candidates, chosen = _rated_and_chosen(observed, folds, search.score, best=False)
+        candidates, chosen = rated_and_chosen(best=False)
     kept = classes_to_keep(observed, chosen.answers) if best else ()
     evidence, labels = observed.under(chosen.source), observed.labels
     power, passes = best_power(evidence, labels), _budget(search, chosen.score)
@@ -74,12 +84,14 @@ def unfitted_policy(observed: LabelledEvidence, scouts: int, best: bool) -> Poli
     return Policy((stage,), POWERS[0], evidence.shortlist)
 
 
-def select_unfitted(observed: LabelledEvidence, search: Search, scouts: int) -> Selection:
+def select_unfitted(
+    observed: LabelledEvidence, search: Search, views_suit: bool, scouts: int
+) -> Selection:
     """With the other scores rated as well, but only for the report."""
     candidates = rate(observed, observed.units % FOLDS, best=False)
-    # No view may suit, or the votes may have collapsed, which leaves no pooled score.
-    pools = any(isinstance(candidate.score, Pooled) for candidate in candidates)
-    name = search.score or (Pooled if pools else MaxSoftmax).name
+    # The votes may have collapsed, which leaves no pooled score.
+    views_suit &= any(isinstance(candidate.score, Pooled) for candidate in candidates)
+    name = search.score or (Pooled if views_suit else MaxSoftmax).name
     # Pooled over the clean pass alone, the score is max softmax.
     chosen = find(candidates, name if search.draws_for_all else MaxSoftmax.name)
     evidence = observed.under(chosen.source).first(search.draws_for_all)
@@ -111,14 +123,6 @@ def with_screen(
     evidence = observed.evidence.with_screening(screening[: len(observed)])
     policy = replace(selection.policy, screen=screen)
     return replace(selection, policy=policy, observed=replace(observed, evidence=evidence))
-
-
-def _rated_and_chosen(
-    observed: LabelledEvidence, folds: Array, forced: str | None, best: bool
-) -> tuple[list[Candidate], Candidate]:
-    candidates = rate(observed, folds, best)
-    chosen = choose(candidates, observed.units) if forced is None else find(candidates, forced)
-    return candidates, chosen
 
 
 def _with_nearness(

@@ -20,8 +20,8 @@ from shaken._run.runner import Runner
 
 def choose_sources(
     runner: Runner, labelled: LabelledImages, parts: Parts, search: Search, noises: Sources
-) -> Sources:
-    """The views or `noises` that tell most on some fitting images."""
+) -> tuple[Sources, bool]:
+    """The views or `noises` that tell most on some fitting images, and whether they suit."""
     trying, pool = parts.fitting[trial_share(len(parts.fitting))], noises
     if search.chooses_views:
         views = views_for(runner.engine.probed)
@@ -32,11 +32,11 @@ def choose_sources(
     trial = partial(_observed, runner, labelled, trying, pool, reducer, title)
     if not (search.chooses_views and pool):
         is_cheaper = len(trying) < len(parts.fitting)
-        return best_noises(pool, search, trial) if is_cheaper else pool
+        return best_noises(pool, search, trial) if is_cheaper else pool, True
     names = choose_views(trial(), search, parts.fits_a_score)
-    if not names and search.score is not None:  # it needs views, though none helps
-        names = [name for name in pool if not FIXED_VIEWS[name].mirrored][:2]
-    return {CHOSEN_VIEWS: [pool[name][0] for name in names]} if names else {}
+    # Where none suits, two are still rated, so that the report can show it.
+    rated = names or [name for name in pool if not FIXED_VIEWS[name].mirrored][:2]
+    return {CHOSEN_VIEWS: [pool[name][0] for name in rated]}, bool(names)
 
 
 def observe(
