@@ -3,6 +3,7 @@
 import argparse
 import gzip
 import io
+import json
 import os
 import warnings
 from dataclasses import dataclass
@@ -86,6 +87,43 @@ class Study:
             resize="squash",
         )
 
+    def in_file_order(self, pattern, count):
+        """The images of a Parquet file, and their classes' names."""
+        table = pq.read_table(next(self.data.glob(pattern))).slice(0, count)
+        names = json.loads(table.schema.metadata[b"huggingface"])["info"]["features"]["label"]
+        files = [io.BytesIO(cell["bytes"]) for cell in table["image"].to_pylist()]
+        images = np.stack([np.asarray(Image.open(file)) for file in files])
+        return images, np.array(names["names"])[np.asarray(table["label"])]
+
+    def blood(self):
+        """ResNet-18, tuned at 64 pixels on the first 2,000 cells; and the cells after those."""
+        trained, count = self.pick((100, 260), (2000, 8000), (2000, None))
+        images, labels = self.in_file_order("blood/*.parquet", count)
+        model = self.finished("blood") or shaken.train(
+            self.pretrained(RESNET18),
+            (images[:trained], labels[:trained]),
+            out=self.work("blood"),
+            size=64,
+            epochs=self.pick(1, 4, 4),
+        )
+        known = np.flatnonzero(np.isin(labels, model.classes))
+        return model, images[known[known >= trained]], labels[known[known >= trained]]
+
+    def signs(self):
+        """CCT-2, trained on half the tracks of 30 frames; and the other tracks of its classes."""
+        images, labels = self.in_file_order("signs/train*", self.pick(1500, None, None))
+        tracks = len(labels) // 30
+        trained = (np.random.default_rng(0).permutation(tracks) < tracks // 2).repeat(30)
+        model = self.finished("signs") or shaken.train(
+            self.pick("linear", "cct-2", "cct-2"),
+            (images[trained], labels[trained]),
+            out=self.work("signs"),
+            epochs=self.pick(1, 8, 8),
+            mirror=False,
+        )
+        others = ~trained & np.isin(labels, model.classes)
+        return model, images[others], labels[others]
+
     def linear(self):
         return shaken.train(
             "linear",
@@ -158,7 +196,7 @@ def start(script, description):
         type=Path,
         default=os.environ.get("SHAKEN_DATA"),
         required="SHAKEN_DATA" not in os.environ,
-        help="the folder that holds mnist, cifar10, imagenet-500 and coco-128",
+        help="the folder that holds mnist, cifar10 and the other data sets",
     )
     parser.add_argument("--only", nargs="+", metavar="PART", help="run just these parts")
     parser.add_argument("--out", type=Path, default=Path("runs/studies"))

@@ -2,8 +2,7 @@
 
 import numpy as np
 from common import RESNET18, bootstrap, start
-from replay import save_passes
-from scipy import stats
+from replay import plain_cut, save_passes
 from scipy.special import softmax
 
 import shaken
@@ -21,7 +20,6 @@ LIMITS = (0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2)
 REPEATS = study.pick(2, 300, 1000)
 MODELS = {
     "cct-2": (study.cct, "cifar10"),
-    "fine-tuned": (study.fine_tuned, "cifar10"),
     "imagenet": (lambda: study.pretrained(RESNET18), "imagenet-500"),
 }
 
@@ -73,19 +71,6 @@ def ranking(name):
         ["gate", "change in %", "passes", "accuracy"],
         rows,
     )
-
-
-def plain_cut(scores, wrong, limit):
-    """Max softmax on every label: 100 quantiles from strict to lenient, with exact tails."""
-    cut, started = np.inf, False
-    for candidate in np.quantile(scores, np.linspace(0.99, 0, 100)):
-        accepted = scores >= candidate
-        count = accepted.sum()
-        started = started or stats.binom.cdf(count * limit // 4, count, limit) <= 0.05
-        if started and stats.binom.cdf(wrong[accepted].sum(), count, limit) > 0.05:
-            break
-        cut = candidate if started else cut
-    return cut
 
 
 def repeated_gates(passes, labels, search):
@@ -241,13 +226,12 @@ def whole_command():
 for name in MODELS:
     if study.wants(f"ranking-{name}"):
         ranking(name)
-for name in ("cct-2", "fine-tuned"):
-    if study.wants(f"few-{name}"):
-        promises(name, 0.1, study.pick([50], [200, 400, 1000], [200, 400, 1000]))
-    if study.wants(f"many-{name}"):
-        promises(name, 0.05, study.pick([], [2000], [2000, 10_000]))
-    if study.wants(f"sets-{name}"):
-        candidate_sets(name)
+if study.wants("few"):
+    promises("cct-2", 0.1, study.pick([50], [200, 400, 1000], [200, 400, 1000]))
+if study.wants("many"):
+    promises("cct-2", 0.05, study.pick([], [2000], [2000, 10_000]))
+if study.wants("sets"):
+    candidate_sets("cct-2")
 if study.wants("limits"):
     choosing_a_limit("cct-2", study.pick([50], [400, 2000], [400, 2000, 10_000]))
 if study.wants("command"):

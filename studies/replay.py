@@ -6,6 +6,7 @@ It takes the steps of `shaken.calibrate` with that function's own parts.
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import stats
 
 from shaken._engine.engine import Cell
 from shaken._engine.task import Reducer
@@ -69,33 +70,41 @@ class Passes:
         self.all = Evidence.begun(clean, False, len(self.names), shortlist)
         list(self.all.complete(len(self.names), everything, SavedLogits(logits)))
 
-    def labelled(self, rows, sources):
+    def labelled(self, rows, sources, groups=None):
         """`sources` gives each one's views."""
         draws = {name: list(map(self.names.index, views)) for name, views in sources.items()}
-        return LabelledEvidence(self.all[rows], self.labels[rows], self.logits.shape[2], draws)
+        return LabelledEvidence(
+            self.all[rows], self.labels[rows], self.logits.shape[2], draws, groups
+        )
 
     def evidence(self, rows, views):
         evidence = self.labelled(rows, {CHOSEN_VIEWS: views}).under(CHOSEN_VIEWS)
         return replace(evidence, features=self.features[rows])
 
-    def fit(self, rows, search, seed):
-        """A policy from these labelled rows, each of which counts as an image of its own."""
-        parts = split(np.arange(len(rows)), None, search, seed)
-        fitting, certifying, views = rows[parts.fitting], rows[parts.certifying], []
+    def fit(self, rows, search, seed, groups=None):
+        """A policy from these labelled rows. Without `groups`, each is a scene of its own."""
+        parts = split(np.arange(len(rows)), groups, search, seed)
+        units = np.arange(len(rows)) if groups is None else groups
+
+        def labelled(places, views):
+            return self.labelled(rows[places], views, units[places])
+
+        views, certifying = [], rows[parts.certifying]
         if search.chooses_views:
-            each_view = {view: [view] for view in self.names}
-            tried = self.labelled(fitting[trial_share(len(fitting))], each_view)
+            trying = parts.fitting[trial_share(len(parts.fitting))]
+            tried = labelled(trying, {view: [view] for view in self.names})
             views = choose_views(tried, search, parts.fits_a_score)
         if not parts.fits_a_score:
-            used = rows[parts.used]
-            policy = unfitted_policy(self.evidence(used, views), self.labels[used], search.best)
-            return Replayed(self, policy, views, None, certifying)
-        observed = self.labelled(fitting, {CHOSEN_VIEWS: views} if views else {})
-        evidence = replace(observed.evidence, features=self.features[fitting])
+            evidence = self.evidence(rows[parts.used], views)
+            observed = replace(labelled(parts.used, {}), evidence=evidence)
+            policy = unfitted_policy(observed, len(parts.fitting), search.best)
+            return Replayed(self, policy, views, None, certifying, parts.repeated)
+        observed = labelled(parts.fitting, {CHOSEN_VIEWS: views} if views else {})
+        evidence = replace(observed.evidence, features=self.features[rows[parts.fitting]])
         selection = fit_policy(replace(observed, evidence=evidence), parts.folds, search)
         predictions = selection.policy(selection.held_out.evidence)
         fitted = CalibrationSet.of(predictions, observed.labels)
-        return Replayed(self, selection.policy, views, fitted, certifying)
+        return Replayed(self, selection.policy, views, fitted, certifying, parts.repeated)
 
 
 @dataclass
@@ -105,6 +114,7 @@ class Replayed:
     views: list
     fitted: object
     certifying: np.ndarray
+    repeated: np.ndarray  # a mask of those
 
     def predict(self, rows):
         return self.policy(self.passes.evidence(rows, self.views))
@@ -115,3 +125,20 @@ class Replayed:
     def accepts(self, tested, new, limit):
         """Which of the `new` scored images a cut that `tested` certifies accepts."""
         return accepted_at(new.log_odds, certify(self.fitted, tested, Promise(limit, 0.95)))
+
+
+def plain_cut(scores, wrong, limit):
+    """The baseline: max softmax on every label, tested from strict to lenient with exact tails.
+
+    Like ours, it starts where a quarter of the allowed errors would pass at the level 0.01.
+    """
+    order = np.argsort(-scores)
+    counts = np.arange(1, len(scores) + 1)
+    at_the_start = stats.binom.cdf(counts * limit // 4, counts, limit)
+    for level in (0.01, 0.05):
+        if (at_the_start <= level).any():
+            start = np.argmax(at_the_start <= level)
+            passes = stats.binom.cdf(wrong[order].cumsum(), counts, limit)[start:] <= 0.05
+            passed = scores[order][start:][np.logical_and.accumulate(passes)]
+            return passed[-1] if len(passed) else np.inf
+    return np.inf

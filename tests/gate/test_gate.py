@@ -78,7 +78,9 @@ def test_new_images_get_the_procedure_that_was_certified(gate, known):
     with pytest.warns(shaken.ShakenWarning, match="1000 of these images were used in calibration"):
         found = gate(known[0])
     assert found.p_correct == pytest.approx(table.p_correct.to_numpy(), abs=1e-4)
-    assert np.array_equal(found.accepted, table.accepted)
+    # The table's other images were screened by a fold that had not seen them.
+    certifying = (table.part == "certifying").to_numpy()
+    assert np.array_equal(found.accepted[certifying], table.accepted[certifying])
 
 
 def test_a_block_whose_images_all_stop_early_spoils_no_other(net, known):

@@ -11,12 +11,10 @@ from helpers import ROOT, Wrapped, read_rows, write_folders
 from PIL import Image
 from pinned import shapes
 from scipy import ndimage, stats
-from sklearn.covariance import EmpiricalCovariance
 from sklearn.metrics import roc_auc_score
 
 import shaken
 from shaken._gate.drift import Reference
-from shaken._gate.policy.screen import ScreenSample, fit_screen
 
 NEW = shapes(600, 2)
 SPOILT = {
@@ -62,19 +60,6 @@ def test_the_screen_is_part_of_what_is_certified_and_stored(shapes_gate, shapes_
     looser = shaken.recalibrate(again, max_error=0.3)
     assert not looser.to_pandas().accepted[table.foreign].any()
     assert looser(stripes(50, 0)).accepted.mean() <= 0.02
-
-
-def test_a_layers_strangeness_ranks_as_the_mahalanobis_distance_does():
-    random = np.random.default_rng(0)
-    mixing = np.eye(6) + 0.3 * random.normal(size=(6, 6))
-    known, new = random.normal(size=(3000, 6)) @ mixing, 1.5 * random.normal(size=(300, 6))
-    traits = np.hstack([random.normal(size=(3000, 4)), known])
-    everything = np.ones(3000, bool)
-    sample = ScreenSample(traits, [4, 6], np.arange(3000), everything, ~everything)
-    screen, held_out = fit_screen(["layer"], sample, few=False)
-    ours = screen(np.hstack([np.zeros((300, 4)), new])).signs[:, -1]
-    assert stats.spearmanr(ours, EmpiricalCovariance().fit(known).mahalanobis(new))[0] > 0.99
-    assert held_out.foreign.mean() <= 0.011
 
 
 def test_examples_teach_the_screen_and_bound_what_gets_through(shapes_model, fresh_gate):

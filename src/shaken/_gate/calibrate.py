@@ -165,9 +165,9 @@ def _fit_and_certify(
     # With a fit, all that shapes the policy sees the fitting images only.
     observed, fits = observe(runner, labelled, parts, search, sources), parts.fits_a_score
     if fits:
-        selection = fit_policy(observed, parts.folds, search)
+        selection = fit_policy(observed, parts.folds, search, views_suit)
     else:
-        selection = select_unfitted(observed, search, views_suit)
+        selection = select_unfitted(observed, search, views_suit, len(parts.fitting))
     layers, units = screened_layers(runner.engine.probed), labelled.units[parts.observed]
     examples = None if foreign is None else foreign.descriptors
     selection = with_screen(selection, layers, units, examples, few=not fits)

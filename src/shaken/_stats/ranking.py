@@ -45,15 +45,6 @@ def risk_coverage(scores: Array, right: Array, points: int = 50) -> list[list[fl
     return [[count / len(scores), float(errors[count - 1] / count)] for count in counts.tolist()]
 
 
-def aurc_gain_error(
-    scores: Array, right: Array, baseline: Array, baseline_right: Array, repeats: int = 200
-) -> float:
-    """The standard error of the difference between two AURCs, by a paired bootstrap."""
-    samples = np.random.default_rng(0).integers(len(right), size=(repeats, len(right)))
-    gains = [aurc(baseline[s], baseline_right[s]) - aurc(scores[s], right[s]) for s in samples]
-    return float(np.std(gains))
-
-
 class ReliabilityBin(Struct, frozen=True):
     images: int
     p_correct: float
