@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, write_folders
+from helpers import ROOT, colour_reader, swatches, write_folders
 from pinned import network, shapes
 from scipy import stats
 
@@ -169,8 +169,11 @@ def test_only_the_very_same_model_passes_on_few_images_or_at_a_limit_of_0():
 
 @pytest.mark.parametrize("criterion", ["changed>0.02", "clean_accuracy<0.98", "flips>0.02"])
 def test_no_share_passes_on_too_few_images(criterion):
-    assert checked(scripted(30, [], []), fail_if=criterion).outcome == "undecided"
-    assert checked(scripted(300, [], []), fail_if=criterion).outcome == "passed"
+    for images, outcome in ((30, "undecided"), (300, "passed")):
+        data = scripted(images, [], [])
+        baseline = shaken.audit(Reader(0), data, noise="dark:0.1")
+        found = shaken.audit(Reader(1), data, baseline=baseline, fail_if=criterion)
+        assert found.outcome == outcome
 
 
 def test_copies_are_no_evidence():
@@ -327,6 +330,10 @@ def test_a_baseline_with_only_one_hash_for_all_images_is_verified_by_that():
     [
         ({"fail_if": "entropy>0.1"}, "no entropy"),
         ({"fail_if": "accuracy_drop>2"}, "Write 0.02 for 2%"),
+        ({"fail_if": "flips>1"}, "never be met"),
+        ({"fail_if": "accuracy>90"}, "never be met"),
+        ({"fail_if": "accuracy_drop<0.02"}, "Write accuracy_drop>0.02"),
+        ({"noise": "dark:0", "fail_if": "flips>0.1"}, "no flips to test"),
         ({"noise": "blur:1", **GUARD}, "none of these settings"),
     ],
 )
@@ -349,3 +356,31 @@ def test_a_noise_that_changed_under_its_name_is_refused():
     baseline = shaken.audit(Reader(0), data, noise=Dim(0.5), sigma=1, draws=1)
     with pytest.raises(shaken.ShakenError, match="other attributes"):
         shaken.audit(Reader(0), data, noise=Dim(0.9), baseline=baseline)
+
+
+@pytest.mark.parametrize("limit", [None, 20])
+def test_a_check_is_refused_once_the_baselines_images_are_gone(tmp_path, limit):
+    paths = write_folders(tmp_path, *scripted(60, []))
+    baseline = shaken.audit(Reader(0), tmp_path, limit=limit, **STILL)
+    checking = {"baseline": baseline, **GUARD}
+    assert shaken.audit(Reader(0), tmp_path, limit=10, **checking).outcome == "passed"
+    for path in paths[:20]:
+        (tmp_path / path).unlink()
+    with pytest.raises(shaken.ShakenError, match="images are gone"):
+        shaken.audit(Reader(0), tmp_path, **checking)
+    assert shaken.audit(Reader(0), tmp_path, baseline=baseline).clean_accuracy == 1
+
+
+@pytest.mark.parametrize("first", range(4))
+def test_nan_counts_as_wrong_whichever_images_it_falls_on(first):
+    pixels, labels = scripted(16, [])
+    pixels[first::4, 3] = 255
+    assert shaken.audit(Overflows(0), (pixels, labels), **STILL).clean_accuracy == 0.75
+
+
+def test_only_harms_measured_in_pixels_leave_the_verdict_when_sizes_differ():
+    model, data = colour_reader(), swatches()
+    baseline = shaken.audit(model, data, noise=["blur:1", "dark:1", "bright:1"], size=8)
+    found = shaken.audit(model, data, baseline=baseline, size=6).to_dict()["comparison"]
+    assert any("suffers more from blur. " in warning for warning in found["warnings"])
+    assert "dark" in str(found["accuracies"]) and "blur" not in str(found["accuracies"])

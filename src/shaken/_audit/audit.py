@@ -78,6 +78,7 @@ def audit(
     sampler = sampler_for(out, AuditManifest, sampler)
     images = sample.open(data)
     criteria = request.criteria(images)
+    request.require_the_baselines_images(data, sample, images)
     as_before = None if request.like is None else request.like._contents.manifest.identity
     inputs = open_inputs(model, images, model_options, sampler, progress, like=as_before)
     inputs = inputs.without_classless()

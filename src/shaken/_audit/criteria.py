@@ -38,6 +38,7 @@ _FIGURES = (
     "psi",
     *(f"psi({w})" for w in LAMBDAS),
 )
+_SHARES = (*_OF_A_PAIR, "flips", "pi", "accuracy", "clean_accuracy")
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 _CRITERION = re.compile(r"(.+?)([<>]=?)(-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)")
 
@@ -110,11 +111,23 @@ def parse_criteria(given: str | Sequence[str] | None, labelled: bool, paired: bo
             )
         if not paired and match[1] in _OF_A_PAIR:
             raise ShakenError(f"{match[1]} compares two models. Pass --baseline RUN.")
-        if match[1] in (*_OF_A_PAIR, "flips", "pi") and match[2][0] == ">" and float(match[3]) > 1:
-            raise ShakenError(
-                f"{criterion} could never be met, since {match[1]} is a share. Write 0.02 for 2%."
-            )
+        _require_a_guard(_Criterion.of(criterion))
     return criteria
+
+
+def _require_a_guard(criterion: _Criterion) -> None:
+    """A limit that is out of reach, or the wrong way round, would pass the worst of models."""
+    text, figure, comparison, limit = criterion
+    if figure in _DROPS and comparison[0] == "<" and limit > 0:
+        raise ShakenError(
+            f"--fail-if says what fails, so {text} would pass a bad model and fail a good one. "
+            f"Write {figure}>{limit:g}."
+        )
+    ends = -1 if figure in (*_DROPS, "pi") else 0, 1
+    if figure in _SHARES and not any(_COMPARISONS[comparison](end, limit) for end in ends):
+        raise ShakenError(
+            f"{text} could never be met, since {figure} is a share. Write 0.02 for 2%."
+        )
 
 
 def require_measurable(record: AuditRecord) -> None:
@@ -124,6 +137,11 @@ def require_measurable(record: AuditRecord) -> None:
         raise ShakenError(
             "These noises have no randomness, and so no entropy for --fail-if to test. Use flips "
             "instead, or add a random noise."
+        )
+    if (of_noise := figures & {"flips", "pi"}) and not any(each.sigma for each in record.settings):
+        raise ShakenError(
+            f"No noise shakes this model, so --fail-if has no {min(of_noise)} to test. Pass a "
+            "--noise that does."
         )
 
 

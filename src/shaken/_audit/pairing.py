@@ -96,7 +96,7 @@ class PairedAudits:
 
     def _depends_on_the_size(self, level: NoiseLevel) -> bool:
         sizes = {run.manifest.identity.preprocessing.size for run in self._runs}
-        return len(sizes) > 1 and "pixels" in (self.first.setting(level).meaning or "")
+        return len(sizes) > 1 and "in pixels" in (self.first.setting(level).meaning or "")
 
     def lost(self, level: NoiseLevel | None) -> Estimate:
         return self.first.accuracy(level).minus(self.second.accuracy(level)).merging(self._copies)

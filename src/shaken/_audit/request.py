@@ -1,5 +1,6 @@
 """What an audit is asked to shake, and the settings that follow."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -25,6 +26,7 @@ from shaken._stats.votes import MOST_DRAWS
 from shaken._store.run_records import Ladders, Precision
 
 DRAWS = 10
+_MOST_MISSING = 0.01  # of a baseline's images, so that a few bad files may be deleted
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,25 @@ class Request:
             _require_pairing(images, self.draws, self.baseline)
             labelled &= self.baseline.clean_accuracy is not None
         return parse_criteria(self.fail_if, labelled, paired=self.baseline is not None)
+
+    def require_the_baselines_images(
+        self, data: object, sample: DataOptions, images: Images
+    ) -> None:
+        """Else a check would pass once the images that a model gets wrong are gone."""
+        if self.baseline is None or not self.fail_if:
+            return
+        theirs = run_of(self.baseline).votes.ids
+        missing = set(theirs).difference(images.ids)
+        if missing and len(images) == sample.limit:  # they may just lie outside this sample
+            if not isinstance(data, str | os.PathLike):  # which can't always be read twice
+                return
+            missing.difference_update(replace(sample, limit=None).open(data).ids)
+        if len(missing) > _MOST_MISSING * len(theirs):
+            raise ShakenError(
+                f"{len(missing):,} of the baseline's {len(theirs):,} images are gone or have no "
+                f"label: {listed(sorted(missing), 3)}. Restore them, or audit the old model again "
+                "on this data."
+            )
 
     def require_a_shared_setting(self, record: AuditRecord) -> None:
         """Else a check that was asked for under these noises would pass on clean images alone."""

@@ -234,6 +234,12 @@ def probe(
     suits = [partial(fact, as_scores) for fact in facts]
     part = choose_part(whole, loaded.scores_from, named, labelled, linear_layers, suits)
     scores = scores_of(whole, loaded.classes, part).clone()
+    finite = scores.isfinite().all(1).tolist()
+    if len(finite) <= len(sample) and any(finite) and not all(finite):
+        # Jobs count such images, whether or not they happen to be in this sample.
+        failed = {name for name, is_finite in zip(sample, finite, strict=False) if not is_finite}
+        others = {name: picture for name, picture in sample.items() if name not in failed}
+        return probe(loaded, others, labelled, facts)
     _check(scores, answer(fresh(example)), answer(fresh(example[:1])), len(example), dtype)
     writes_into_input = not torch.equal(inputs, fresh(example))
     if writes_into_input:
