@@ -300,3 +300,66 @@ def test_no_separator_uncovers_a_formula(cell):
         assert not any(each.startswith(tuple("=+@")) for row in rows for each in row)
     [(_, row)] = _parse("", io.StringIO("image,a,b\n" + line)).rows
     assert row == ["x", cell, cell]
+
+
+def test_metadata_does_not_hide_a_file_of_labels(here):
+    rows = saved("data/{at}.png").set_axis(["file_name", "label"], axis=1)
+    rows.to_csv("data/labels.csv", index=False)
+    rows.assign(label="cat").to_csv("data/metadata.csv", index=False)
+    with pytest.raises(ShakenError, match="different labels"):
+        rightly_labelled("data")
+    rows.to_csv("data/metadata.csv", index=False)
+    assert rightly_labelled("data") == 6
+    rows.rename(columns={"label": "caption"}).to_csv("data/metadata.csv", index=False)
+    with pytest.warns(match="metadata.csv is not used"):
+        assert rightly_labelled("data") == 6
+
+
+def test_a_row_for_a_deleted_image_does_not_hide_corrected_labels(here):
+    rows = saved("data/{animal}/{at}.png").rename(columns={"animal": "label"})
+    Path("data/fox/5.png").unlink()
+    rows.to_csv("data/labels.csv", index=False)
+    assert rightly_labelled("data") == 5
+    rows.loc[0, "label"] = "dog"
+    rows.to_csv("data/labels.csv", index=False)
+    with pytest.raises(ShakenError, match="--labels folders"):
+        rightly_labelled("data")
+
+
+def test_one_file_that_labels_an_image_twice(here):
+    saved("data/{at}.png", ["cat"])
+    for text in (
+        '{"0.png": "cat", "0.png": "dog"}',
+        '{"0.png": "cat", "./0.png": "dog"}',
+        '{"labels": [["0.png", "cat"], ["0.png", "dog"]]}',
+    ):
+        Path("given.json").write_text(text)
+        with pytest.raises(ShakenError, match="both 'cat' and 'dog'"):
+            rightly_labelled("data", labels="given.json")
+    Path("data/labels.csv").write_text("image,Label,label\n0.png,cat,dog\n")
+    with pytest.raises(ShakenError, match="two columns named 'label'"):
+        rightly_labelled("data")
+
+
+def plain(animal):
+    return np.full((4, 4), SHADES[animal], np.uint8)
+
+
+@pytest.mark.parametrize("gap", [None, float("nan")])
+def test_a_gap_among_labels_in_python_costs_only_its_image(gap):
+    images, labels = list(map(plain, ANIMALS)), [gap, *ANIMALS[1:]]
+    items = list(zip(images, labels, strict=True))
+    keyed = [{"image": image, "label": label} for image, label in items]
+    for data in ((images, labels), items, iter(items), keyed):
+        with pytest.warns(match="1 of 3 images have no label"):
+            assert rightly_labelled(data) == 2
+    for data in (iter(images), [(image, gap) for image in images]):
+        assert DataOptions().open(data).labels is None
+
+
+def test_items_with_two_keys_that_could_hold_the_labels():
+    items = [{"image": plain(each), "category": "cat", "target": each} for each in ANIMALS]
+    with pytest.raises(ShakenError, match="--label-column"):
+        rightly_labelled(items)
+    assert rightly_labelled(items, label_column="target") == 3
+    assert rightly_labelled([item | {"category": item["target"]} for item in items]) == 3

@@ -2,13 +2,14 @@
 
 import argparse
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 import torch
 import transformers
-from helpers import COLOURS, Wrapped, clean_audit, colour_reader, swatches
+from helpers import COLOURS, Wrapped, clean_audit, colour_reader, swatches, write_folders
 from safetensors.torch import save_file
 from torch import nn
 
@@ -223,6 +224,7 @@ STATED = {"mean": MEAN, "std": STD, "size": 5}
     "stated",
     [
         STATED,
+        {"args": {"mean": MEAN, "std": STD, "train_crop_size": 4, "val_crop_size": 5}},
         {"args": argparse.Namespace(mean=tuple(MEAN), std=tuple(STD), img_size=5, size=9000)},
         {"hyper_parameters": {"input_size": [3, 5, 5], "norm_mean": MEAN, "norm_std": STD}},
         {"MEAN": np.array(MEAN), "STD": np.float32(STD), "image_size": 6, "crop_size": 5},
@@ -247,6 +249,7 @@ def test_an_onnx_file_states_its_preprocessing():
 def test_other_means_and_sizes_are_no_preprocessing():
     flat = nn.Sequential(nn.Flatten(), nn.Linear(192, 3))
     others = {"accuracy": {"mean": 0.9, "std": 0.1}, "mean": 0.93, "std": 0.01, "size": 500}
+    others["config"] = {"gaussian_noise": {"mean": 0.0, "std": 0.1}}
     torch.save({"model": flat.state_dict(), "input_size": 192, **others}, "last.pt")
     expected = scores(flat, outputs="logits")
     assert scores(flat, weights="last.pt", outputs="logits") == pytest.approx(expected)
@@ -317,3 +320,31 @@ def test_a_gate_that_ran_a_float64_model_in_fp32_still_does():
 def test_outputs_too_small_for_fp32_are_refused():
     with pytest.raises(ShakenError, match="less than fp32 can hold"):
         scores(Wrapped(in_float64(0), lambda logits: 1e-60 * logits))
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"classes": np.array(COLOURS)},
+        {"classes": np.array(COLOURS, object)},
+        {"label_map": {name: at for at, name in enumerate(COLOURS)}},
+        {"idx2label": dict(enumerate(COLOURS))},
+    ],
+)
+def test_other_ways_in_which_a_checkpoint_names_its_classes(stated):
+    torch.save({"model": GOOD, **stated}, "last.pt")
+    assert answers(colour_reader(0), weights="last.pt") == NAMES
+
+
+def test_sets_of_weights_in_a_list():
+    torch.save({"model": BAD, "averaged": [BAD, GOOD], "classes": COLOURS}, "last.pt")
+    with pytest.raises(ShakenError, match="several models"):
+        scores(colour_reader(0), weights="last.pt")
+    assert answers(colour_reader(0), weights="last.pt:averaged.1") == NAMES
+
+
+def test_classes_a_level_below_the_top_folders_are_pointed_out():
+    for part in ("north", "south"):
+        write_folders(Path("data", part), IMAGES, LABELS, COLOURS)
+    with pytest.raises(ShakenError, match="a level down"):
+        accuracy(colour_reader(), "data", classes=COLOURS)

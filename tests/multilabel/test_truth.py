@@ -134,3 +134,12 @@ def test_a_rare_classs_cut_stays_nearer_the_shared_one():
         return abs(class_cuts(scores, present) - shared_cuts(scores, present))[2]
 
     assert 0 == distance(2) < distance(5) < distance(20) < distance(40) == distance(80)
+
+
+@pytest.mark.parametrize("listing", ["images", "categories"])
+def test_coco_files_joined_without_renumbering_are_refused(scores, listing):
+    truth = json.loads(Path(coco()).read_text())
+    first, second = truth[listing][:2]
+    truth[listing].append(second | {"id": first["id"]})
+    with pytest.raises(shaken.ShakenError, match="its own id"):
+        shaken.label(scores, rule=0.5, truth=write("joined.json", json.dumps(truth)))

@@ -186,6 +186,11 @@ def _match(labels: Labels, classes: Classes | None, outputs: int) -> tuple[Rows,
         )
     else:
         found = classes.find(names)
+        if not found and classes.find(labels.rivals):
+            raise ShakenError(
+                f"The model's classes lie a level down, within {listed(names)}. Name one of those "
+                "folders as the data, or pass --labels FILE."
+            )
         if len(found) < len(names):
             raise ShakenError(
                 f"The model has no class named {listed(n for n in names if n not in found)}; it "

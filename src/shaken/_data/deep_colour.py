@@ -19,7 +19,7 @@ _GREY_WITH_ALPHA = "LA;16B"
 def has_deep_colour(image: Any) -> bool:
     """Of an image that is opened but not yet loaded."""
     if image.format == "PPM":
-        return image.mode == "RGB" and image.tile[0][0] == "ppm" and image.tile[0][3][-1] > 255
+        return image.mode == "RGB" and image.tile[0][0] == "ppm" and int(image.tile[0][3][-1]) > 255
     if image.format not in ("PNG", "TIFF"):
         return False
     raw_mode = _raw_mode(image.tile[0][3])

@@ -1,5 +1,7 @@
 """Labels as a JSON dictionary from image to class, alone or under `labels` as FiftyOne has it."""
 
+import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -7,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from shaken._data.images import UNLABELLED
-from shaken._errors import explained
+from shaken._errors import ShakenError, explained
 from shaken._store.tables import image_key
 
 
@@ -32,17 +34,25 @@ def read_label_map(path: Path) -> LabelMap | None:
     """None for a list, which may be one of tasks."""
     mend = 'Give {"IMAGE": "LABEL"}, an export of Label Studio\'s, or a table.'
     with explained(f"{path} is missing, or holds no label for each image", mend):
-        content: Any = msgspec.json.decode(path.read_text("utf-8-sig"))
+        content: Any = json.loads(path.read_text("utf-8-sig"), object_pairs_hook=_one_value_each)
         if isinstance(content, list):
             return None
         wrapped = isinstance(content.get("labels"), dict | list)
         document = msgspec.convert(content if wrapped else {"labels": content}, _LabelFile)
         classes = document.classes or []
-        cells = {
-            image_key(image): _name_of(label, classes)
-            for image, label in dict(document.labels).items()
-        }
+        pairs = document.labels.items() if isinstance(document.labels, dict) else document.labels
+        cells = _one_value_each((image_key(image), _name_of(v, classes)) for image, v in pairs)
     return LabelMap(cells, classes if classes and {*cells.values()} <= {*classes, ""} else None)
+
+
+def _one_value_each(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) != value:
+            raise ShakenError(
+                f"The labels give {key!r} both {found[key]!r} and {value!r}. Keep one."
+            )
+    return found
 
 
 def _name_of(label: _Label, classes: list[str]) -> str:

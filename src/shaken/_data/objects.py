@@ -51,7 +51,9 @@ def read_object(data: Any, split: Split, labelled: bool, limit: int | None, seed
         return _from_loader(data, labelled, column, limit, seed)
     if isinstance(data, np.ndarray | torch.Tensor | Mapping) or _is_pair(data):
         pictures, labels = _unpack(data, column)
-        found = Labels.of(to_numpy(labels)) if labelled and labels is not None else None
+        found = (
+            Labels.of(to_numpy(_nan_as_none(labels))) if labelled and labels is not None else None
+        )
         return Images.numbered(_column(pictures), len(pictures), found).sample(limit, seed)
     if hasattr(data, "__getitem__") and hasattr(data, "__len__") and not _is_stream(data):
         return _from_dataset(data, np.arange(len(data)), labelled, column, limit, seed)
@@ -62,6 +64,13 @@ def read_object(data: Any, split: Split, labelled: bool, limit: int | None, seed
         f"Can't read images from a {type(data).__name__}. Pass a path, a Dataset, a DataLoader, "
         "an array, a list of images, or (images, labels)."
     )
+
+
+def _nan_as_none(labels: Any) -> Any:
+    """NumPy would turn a NaN among names into the name "nan"."""
+    if isinstance(labels, list | tuple):
+        return [None if isinstance(v, float) and np.isnan(v) else v for v in labels]
+    return labels
 
 
 def _is_stream(data: Any) -> bool:
@@ -75,7 +84,9 @@ def _is_pair(data: Any) -> bool:
     many = isinstance(data[0], list | tuple) or getattr(data[0], "ndim", 0) >= 3
     labels = data[1]
     if isinstance(labels, list | tuple | range):
-        return many and all(np.isscalar(v) or getattr(v, "ndim", 1) == 0 for v in labels)
+        return many and all(
+            v is None or np.isscalar(v) or getattr(v, "ndim", 1) == 0 for v in labels
+        )
     dimensions = getattr(labels, "ndim", 0)
     return many and (labels is None or 1 <= dimensions <= 2)
 
@@ -229,9 +240,19 @@ def _label_values(dataset: Any, rows: list[int], column: str | None) -> list[Any
     if _has_columns(dataset):
         key = _label_key(dataset.column_names, column)
         return None if key is None else _cells(dataset, rows, key)
-    if _unpack(dataset[rows[0]], column)[1] is None:
-        return None
-    return [to_numpy(_unpack(dataset[row], column)[1]) for row in rows]
+    first = dataset[rows[0]]
+    if isinstance(first, Mapping):
+        table = DelimitedText("the data set", list(map(str, first)), iter(()))
+        at = table.label_column(
+            column, False, lambda at: _item_labels(dataset, rows, table.header[at])
+        )
+        column = _label_key(first, column) if at is None else table.header[at]
+    has_a_place = column is not None or (isinstance(first, tuple | list) and len(first) > 1)
+    return _item_labels(dataset, rows, column) if has_a_place else None
+
+
+def _item_labels(dataset: Any, rows: list[int], key: str | None) -> list[Any]:
+    return list(_nan_as_none([to_numpy(_unpack(dataset[row], key)[1]).tolist() for row in rows]))
 
 
 def _from_loader(
@@ -263,7 +284,6 @@ def _from_stream(
         pictures.append(decoded(_source(image)).copy())
         size += pictures[-1].nbytes
         check_size("A data set that can only be read in order", size)
-        if label is not None:
-            values.append(to_numpy(label))
-    labels = Labels.of(values, names) if labelled and values else None
+        values.append(to_numpy(label).tolist())
+    labels = Labels.of(_nan_as_none(values), names) if labelled and values else None
     return Images.numbered(pictures, len(pictures), labels)

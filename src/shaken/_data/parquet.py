@@ -126,7 +126,7 @@ def _image_column(file: Path, schema: pa.Schema) -> str:
     texts = [field.name for field in schema if _is_text(field.type)]
     paths = DelimitedText(str(file), texts, iter(()))
     if not encoded and paths.file_columns():
-        return texts[paths.image_column()]
+        return str(texts[paths.image_column()])
     column = encoded[0] if len(encoded) == 1 else _named(encoded or texts, IMAGE_COLUMNS)
     if column is None:
         raise ShakenError(

@@ -19,10 +19,11 @@ from shaken._data.table import (
     read_labels,
     rows_named,
     without_other_splits,
+    without_strays,
 )
 from shaken._errors import ShakenError, warn
 from shaken._store.manifest import MANIFEST
-from shaken._store.tables import LABEL_COLUMNS
+from shaken._store.tables import LABEL_COLUMNS, column_key
 
 _METADATA = "metadata"
 _OTHER_NAMES = ("labels", "_classes", "annotations")
@@ -34,14 +35,18 @@ def labelled_beside(
     """Metadata goes before class folders, as in `datasets`. Other files must agree with them."""
     files = [PurePosixPath(name) for name in names]
     tables = [file for file in files if file.suffix.lower() in (*TABLE_SUFFIXES, ".parquet")]
-    if metadata := [file for file in tables if file.stem.lower() == _METADATA]:
-        return _from_files(root, pictures, metadata, split)
+    documents = [file for file in files if file.suffix.lower() == ".json"]
+    wanted = [file for file in tables + documents if file.stem.lower() in _OTHER_NAMES]
+    metadata = [file for file in tables if file.stem.lower() == _METADATA]
+    if metadata := _with_labels(root, pictures, metadata, split):
+        rivals = [file for file in wanted if file.stem.lower() == "labels"]
+        rivals = [] if split.label_column else _with_labels(root, pictures, rivals, split)
+        return _from_files(root, pictures, metadata + rivals, split)
     folders = {PurePosixPath(name).parent.name for name in pictures}
     needs_none = split.needs_all_images and folders == {""}
     if split.label_column is None and (MANIFEST in names or needs_none):
         return None
-    documents = [file for file in files if file.suffix.lower() == ".json"]
-    wanted = [file for file in tables + documents if file.stem.lower() in _OTHER_NAMES]
+    wanted = _with_labels(root, pictures, wanted, split)
     if sum(not is_split(name) for name in folders) > 1 and split.label_column is None:
         return _beside_folders(root, pictures, wanted, split)
     images = _from_files(root, pictures, wanted, split)
@@ -51,11 +56,20 @@ def labelled_beside(
     return images
 
 
-def _from_files(
+def _with_labels(
     root: Path, pictures: list[str], files: Sequence[PurePosixPath], split: Split
+) -> list[PurePosixPath]:
+    return [file for file in files if _has_labels(root / file, split, pictures)]
+
+
+def _from_files(
+    root: Path,
+    pictures: list[str],
+    files: Sequence[PurePosixPath],
+    split: Split,
+    skips_strays: bool = False,
 ) -> Images | None:
-    """Each file labels images of its own folder and those below."""
-    files = [file for file in files if _has_labels(root / file, split, pictures)]
+    """Each file labels images of its own folder and those below. A stray row names none of them."""
     if not files:
         return None
     images = read_folder(root, pictures, split, "none")
@@ -71,6 +85,8 @@ def _from_files(
         if not prefix:
             column = without_other_splits(column, images)
         ids = [images.ids[row].removeprefix(prefix) for row in rows]
+        if skips_strays:
+            column = without_strays(column, ids)
         located = locate(ids, list(column.cells), root / file)
         for at, label in zip(located, column.labels().each(), strict=True):
             given.setdefault(rows[at], {})[str(file)] = label
@@ -100,8 +116,8 @@ def _beside_folders(
     """None where the folders are the classes."""
     images = None
     with suppress(ShakenError):  # the files may be about something else, such as boxes
-        images = _from_files(root, pictures, files, split)
-    if images is None or images.labels is None:
+        images = _from_files(root, pictures, files, split, skips_strays=True)
+    if images is None or images.labels is None or not any(images.labels.each()):
         return None
     depth = int(all(name.partition("/")[0] in images.splits for name in images.ids))
     inside = [PurePosixPath(name).parts[depth:-1] for name in images.ids]
@@ -109,7 +125,7 @@ def _beside_folders(
     pairs = [(parts[0] if parts else "", label) for parts, label in labelled if label]
     folders, labels = [folder for folder, _ in pairs], [label for _, label in pairs]
     if len({parts[:1] for parts in inside}) == 1:  # such as images/part1 and images/part2
-        return images
+        return _from_files(root, pictures, files, split)
     settle(
         f"The folders in {root} and its file of labels differ, so which gives the classes?",
         {"the folders": folders, str(files[0]): labels},
@@ -150,7 +166,7 @@ def _has_labels(path: Path, split: Split, pictures: list[str]) -> bool:
     if path.suffix.lower() == ".json":
         return _labels_pictures(path, split, pictures)
     with suppress(ShakenError), open_list(path) as table:
-        if split.label_column is not None or table.find(LABEL_COLUMNS) is not None:
+        if split.label_column is not None or {*map(column_key, table.header)} & {*LABEL_COLUMNS}:
             return not split.ignores_labels_of(table)
     if path.stem.lower() == _METADATA:
         warn(

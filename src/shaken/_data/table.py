@@ -73,6 +73,12 @@ def without_other_splits(column: Column, images: Images) -> Column:
     return column._replace(cells=cells)
 
 
+def without_strays(column: Column, ids: Sequence[str]) -> Column:
+    """Only the rows that name exactly one of these images."""
+    found = zip(column.cells.items(), _candidates(ids, column.cells), strict=True)
+    return column._replace(cells=dict(cell for cell, rows in found if len(rows) == 1))
+
+
 def read_labels(path: Path, split: Split, required: bool = True, by_split: bool = True) -> Column:
     if path.suffix.lower() == ".json":
         cells, classes = read_label_map(path) or (read_tasks(path, split.label_column), None)

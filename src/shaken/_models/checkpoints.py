@@ -111,8 +111,14 @@ def _whole_model(name: str) -> ShakenError:
     )
 
 
+def _holds_tensors(saved: object) -> bool:
+    return isinstance(saved, Mapping) and any(map(torch.is_tensor, saved.values()))
+
+
 def _entries(saved: object, path: str, depth: int = 0) -> Iterator[tuple[str, object]]:
-    """Every value in nested mappings, the outer ones first."""
+    """Every value in nested mappings and in lists of state dicts, the outer ones first."""
+    if isinstance(saved, list | tuple) and any(map(_holds_tensors, saved)):
+        saved = dict(enumerate(saved))
     if isinstance(saved, Mapping) and depth < _DEPTH:
         yield from ((f"{path}{key}", value) for key, value in saved.items())
         for key, value in saved.items():
@@ -122,7 +128,7 @@ def _entries(saved: object, path: str, depth: int = 0) -> Iterator[tuple[str, ob
 def _settings(saved: object, depth: int = 0) -> object:
     """Its plain values, with those of objects such as a script's arguments, but no weights."""
     if isinstance(saved, _Inert):
-        saved = saved.state if isinstance(saved.state, dict) else _few_floats(saved)
+        saved = saved.state if isinstance(saved.state, dict) else _plain_values(saved)
     elif isinstance(saved, Namespace):
         saved = vars(saved)
     if isinstance(saved, torch.Tensor):
@@ -141,10 +147,14 @@ def _settings(saved: object, depth: int = 0) -> object:
     return saved
 
 
-def _few_floats(array: _Inert) -> list[float] | None:
-    """Those of a small NumPy array or scalar, which is saved as its type and its bytes."""
+def _plain_values(array: _Inert) -> list[Any] | None:
+    """A NumPy array's names, or its few floats. It is saved as its type and its bytes."""
     parts = array.state if isinstance(array.state, tuple) else array.arguments
     kinds = [each.arguments[:1] for each in parts if isinstance(each, _Inert)]
-    if kinds in ([("f4",)], [("f8",)]) and isinstance(raw := parts[-1], bytes) and len(raw) <= 24:
-        return list(np.frombuffer(raw, str(kinds[0][0])).tolist())
-    return None
+    if len(kinds) != 1 or not kinds[0]:
+        return None
+    kind, raw = str(kinds[0][0]), parts[-1]
+    if isinstance(raw, bytes) and (kind[:1] == "U" or (kind in ("f4", "f8") and len(raw) <= 24)):
+        with suppress(TypeError, ValueError):
+            return list(np.frombuffer(raw, kind).tolist())
+    return raw if isinstance(raw, list) else None

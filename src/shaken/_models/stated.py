@@ -17,7 +17,8 @@ Normalisation = tuple[tuple[float, ...], tuple[float, ...]]  # mean and std
 
 _CLASS_KEYS = (
     "classes", "class_names", "classnames", "class_to_idx", "idx_to_class", "id2label", "label2id",
-    "label_names", "names", "categories", "labels",
+    "label_names", "class_labels", "label_to_idx", "idx_to_label", "class2idx", "idx2class",
+    "label2idx", "idx2label", "label_map", "names", "categories", "labels",
 )  # fmt: skip
 _MEAN = re.compile(
     r"(?P<start>(?P<within>.*\.)?((img|image|input|pixel|rgb|data|norm)[a-z]*_)*)mean(?P<end>s?)"
@@ -25,7 +26,8 @@ _MEAN = re.compile(
 # A single mean and std are rather a metric's, if they stand elsewhere or the std is tiny.
 _LEAST_STD = 0.05
 _SETTINGS = re.compile(r"arg|cfg|conf|param|opt|setting|meta|norm|process|transform|data")
-_SIZE = re.compile(r"imgsz|(img|image|im|input|crop)_?(size|shape)|resolution")
+_OTHER_SETTINGS = re.compile(r"(noise|init|prior)\.$")  # which have a mean and std too
+_SIZE = re.compile(r"imgsz|(img|image|im|input|(val_|eval_|test_)?crop)_?(size|shape)|resolution")
 _SHORTEST_SIDE = 4
 
 
@@ -89,6 +91,8 @@ def _normalisations(entries: Mapping[str, object]) -> dict[str, Normalisation]:
         if {len(mean), len(std)} - {1, 3} or min(mean) < 0 or min(std) <= 0:
             continue
         scale = 255 if max(mean) > 1 or min(std) > 2 else 1  # they are of pixels from 0 to 255
+        if _OTHER_SETTINGS.search(key["within"] or ""):
+            continue
         is_a_setting = not key["within"] or _SETTINGS.search(key["within"])
         if len(mean) == 3 or (is_a_setting and min(std) / scale >= _LEAST_STD):
             found[path] = tuple(each / scale for each in mean), tuple(each / scale for each in std)

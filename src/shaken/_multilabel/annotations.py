@@ -59,7 +59,8 @@ def _yolo(path: Path) -> Annotations:
         about = msgspec.convert(yaml.load(path.read_bytes(), yaml.BaseLoader), _Yolo, strict=False)
     numbered = about.names.items() if isinstance(about.names, dict) else enumerate(about.names)
     names = {str(number): str(name) for number, name in numbered}
-    classes_in, folders, splits = {}, [], {}
+    classes_in: dict[str, frozenset[str]] = {}
+    folders, splits = [], {}
     for split in _SPLITS:
         pictures = _yolo_pictures(path, about, split)
         objects = {_yolo_name(path, each): _yolo_objects(each, names) for each in pictures}
@@ -142,8 +143,8 @@ def _coco(path: Path) -> Annotations:
     mend = "It needs images, categories and annotations."
     with explained(f"{path} is missing, or holds no COCO annotations", mend):
         coco = msgspec.json.decode(path.read_text("utf-8-sig"), type=_Coco)
-    pictures = {str(image.id): image_key(image.file_name) for image in coco.images}
-    names = {str(category.id): category.name for category in coco.categories}
+    pictures = _by_id(path, "image", [(each.id, image_key(each.file_name)) for each in coco.images])
+    names = _by_id(path, "category", [(each.id, each.name) for each in coco.categories])
     classes_in: dict[str, set[str]] = {image: set() for image in pictures}
     for each in coco.annotations:
         if str(each.image_id) not in pictures or str(each.category_id) not in names:
@@ -161,6 +162,17 @@ def _coco(path: Path) -> Annotations:
         for picture, readings in by_name.items()
     }
     return Annotations(frozen, [path.parent, path.parent / "images"], names, pictures)
+
+
+def _by_id(path: Path, kind: str, listing: list[tuple[int | str, str]]) -> dict[str, str]:
+    """Files that were joined without renumbering give one id to several things."""
+    readings: dict[str, dict[str, str]] = {}
+    for key, name in listing:
+        readings.setdefault(str(key), {})[name] = name
+    return {
+        key: settle(f"Which {kind} of {path} has the id {key}?", names, "Give each its own id.")
+        for key, names in readings.items()
+    }
 
 
 def _voc(folder: Path) -> Annotations | None:
