@@ -24,7 +24,8 @@ def choose_sources(
     """The views or `noises` that tell most on some fitting images, and whether they suit."""
     trying, pool = parts.fitting[trial_share(len(parts.fitting))], noises
     if search.chooses_views:
-        pool = {name: [cell] for name, cell in views_for(runner.engine.probed).items()}
+        views = views_for(runner.engine.probed)
+        pool = {n: [views[n]] for n in views if search.mirror or not FIXED_VIEWS[n].mirrored}
     _announce(runner, labelled.images, parts, search, len(trying), _all_cells(pool))
     reducer = Observe(_all_cells(pool), search.shortlist)
     title = "Trying views" if search.chooses_views else "Trying noises"
@@ -70,7 +71,8 @@ def _observed(
     draws = {
         name: range(end - len(sources[name]), end) for name, end in zip(sources, ends, strict=True)
     }
-    return LabelledEvidence(evidence, labelled.labels[rows], labelled.classes, draws)
+    labels, units = labelled.labels[rows], labelled.units[rows]
+    return LabelledEvidence(evidence, labels, labelled.classes, draws, units)
 
 
 def _announce(
