@@ -83,8 +83,9 @@ class Passes:
 
     def fit(self, rows, search, seed, groups=None):
         """A policy from these labelled rows. Without `groups`, each is a scene of its own."""
-        parts = split(np.arange(len(rows)), groups, search, seed)
         units = np.arange(len(rows)) if groups is None else groups
+        search = search.for_sample(len(set(units)))
+        parts = split(np.arange(len(rows)), groups, search, seed)
 
         def labelled(places, views):
             return self.labelled(rows[places], views, units[places])

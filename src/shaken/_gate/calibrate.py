@@ -139,6 +139,7 @@ def calibrate(
         examples = None
         if foreign_images is not None:
             examples = read_foreign(runner, foreign_images, labelled.hashes)
+        search = search.for_sample(len(np.unique(labelled.units)))
         parts = split_images(labelled.hashes, labelled.groups, search, seed)
         noises: Sources = {}
         if asked := asked_noises(search, inputs.probed):

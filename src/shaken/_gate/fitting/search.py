@@ -1,7 +1,7 @@
 """Among which policies a user asks a calibration to choose."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from shaken._errors import (
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 PASSES = 3.0
 CHOSEN_VIEWS = "chosen-views"
 
+_FEWEST_SCENES_FOR_VIEWS = 100
 _SHORTLIST, _SHORTLIST_FOR_SETS = 20, 200
 
 
@@ -52,6 +53,13 @@ class Search:
                 f"There is no score {self.score!r}. Use {listed(SCORES, 20)}; those that shake "
                 "may add a noise and a σ, as in probability:views:0.2."
             )
+
+    def for_sample(self, scenes: int) -> "Search":
+        """So few scenes are all needed as tests, unless the user has asked for more than a pass."""
+        left_open = self.score is None and self.passes is None and self.needs_a_fit is None
+        if scenes < _FEWEST_SCENES_FOR_VIEWS and left_open and not self.best:
+            return replace(self, passes=1)
+        return self
 
     @property
     def best(self) -> bool:
