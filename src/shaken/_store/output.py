@@ -1,15 +1,17 @@
-"""Tables and reports that people may edit. One is replaced only while it is as we wrote it."""
+"""Tables and reports that people may edit or still need. None of that is ever overwritten."""
 
+import itertools
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import date
 from pathlib import Path
 from typing import TextIO
 
 from msgspec import Struct
 
-from shaken._errors import ShakenError
+from shaken._errors import ShakenError, warn
 from shaken._store.files import checksum_of, locked, staged, sync, write_bytes, writing
 from shaken._store.manifest import Manifest, changed_since_written, claim, write_manifest
 from shaken._store.parquet import growing_parquet
@@ -28,6 +30,25 @@ def is_plain_file(path: Path) -> bool:
 
 def _checksums_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.shaken")
+
+
+def batch_note_of(table: Path) -> Path:
+    return table.with_name(f".{table.name}.batch")
+
+
+def set_aside(path: Path) -> None:
+    """Rename an earlier result by the day on which it was written, with its hidden files."""
+    if not path.is_file() or not path.stat().st_size:
+        return
+    with writing(path):
+        day = date.fromtimestamp(path.stat().st_mtime)
+        names = (path.with_stem(f"{path.stem}.{day}_{at:03}") for at in itertools.count(1))
+        kept = next(name for name in names if not name.exists())
+        path.rename(kept)
+        for hidden in (_checksums_of, batch_note_of):
+            if hidden(path).exists():
+                hidden(path).replace(hidden(kept))
+    warn(f"The earlier {path} is kept as {kept.name}.")
 
 
 def require_replaceable(path: Path, mark: bytes | None) -> None:
@@ -50,8 +71,7 @@ def require_replaceable(path: Path, mark: bytes | None) -> None:
 def _has_mark(path: Path, mark: bytes) -> bool:
     with path.open("rb") as file:
         start = file.read(len(mark) + 1000)
-    # Options add columns to decisions. Without a checksum, they may be somebody's own.
-    if mark.startswith(DECISIONS_MARK) and _checksums_of(path).exists():
+    if mark.startswith(DECISIONS_MARK):  # options add columns to these
         return start.startswith(DECISIONS_MARK)
     return start.startswith(mark) if mark.endswith(b"\n") else mark in start
 
@@ -64,26 +84,33 @@ def _only_writer(path: Path, mark: bytes | None) -> Iterator[None]:
 
 
 @contextmanager
-def replacing_own(path: Path, mark: bytes | None) -> Iterator[Path]:
-    """Yield a scratch path, which takes the place of `path` once the block ends well."""
+def replacing_own(path: Path, mark: bytes | None, keep: bool = False) -> Iterator[Path]:
+    """Yield a scratch path, which takes the place of `path` once the block ends well.
+
+    With `keep`, an earlier file that differs is set aside. So is one that has lost its checksum,
+    since it may have been edited.
+    """
     with _only_writer(path, mark), staged(path) as scratch:
         yield scratch
         sync(scratch)
         require_replaceable(path, mark)  # again, since a job can take hours
         # The old one too, since a crash may leave either file.
         checksums = [checksum_of(each) for each in (scratch, path) if each.exists()]
+        if len(set(checksums)) > 1 and (keep or not _checksums_of(path).exists()):
+            set_aside(path)
         write_bytes(_checksums_of(path), "\n".join(checksums).encode())
         scratch.replace(path)
 
 
-def write_report(path: Path, html: str) -> None:
-    with replacing_own(path, REPORT_MARK) as scratch:
+def write_report(path: Path, html: str, keep: bool = False) -> None:
+    with replacing_own(path, REPORT_MARK, keep) as scratch:
         scratch.write_bytes(html.encode())
 
 
 @contextmanager
 def _writing_live(path: Path, mark: bytes) -> Iterator[Path]:
     with _only_writer(path, mark), writing(path):
+        set_aside(path)
         _checksums_of(path).unlink(missing_ok=True)
         try:
             yield path
@@ -118,14 +145,17 @@ def growing_table(
     elif str(path) == STANDARD_STREAM:
         yield adding_to(sys.stdout)
     elif table_mark(path, header) is None:
-        with replacing_own(path, None) as target, growing_parquet(target, header, of_scores) as add:
+        with (
+            replacing_own(path, None, keep=True) as target,
+            growing_parquet(target, header, of_scores) as add,
+        ):
             yield add
     elif not is_plain_file(path):
         require_replaceable(path, mark)
         with writing(path), path.open("w", encoding="utf-8", newline="") as file:
             yield adding_to(file)
     else:
-        place = _writing_live(path, mark) if live else replacing_own(path, mark)
+        place = _writing_live(path, mark) if live else replacing_own(path, mark, keep=True)
         with place as target, target.open("w", encoding="utf-8", newline="") as file:
             yield adding_to(file)
 
