@@ -14,7 +14,7 @@ import shaken
 
 
 def create_app(folder=None):
-    gate = shaken.load(folder or os.environ["GATE"], on_drift="review")
+    gate = shaken.load(folder or os.environ["GATE"])
     gate.when_drifted(lambda drift: logging.error(drift.message))
     app = FastAPI()
 

@@ -1,20 +1,25 @@
-"""A gate on real traffic: foreign images, drift, spot checks, and a month with all of them."""
+"""A gate on real traffic: foreign images, drift and spot checks."""
 
+import io
 import time
 from dataclasses import replace
 
 import numpy as np
+import pyarrow.parquet as pq
 import timm
 import torch
-from common import RESNET18, start
-from PIL import Image, ImageFilter
+from common import RESNET18, cell, start
+from PIL import Image
 from pytorch_ood.detector import KNN, Mahalanobis
+from scipy import ndimage
 
 import shaken
 from shaken._engine.engine import Cell
 from shaken._engine.task import Reducer
-from shaken._gate.drift import Reference
+from shaken._gate.drift import sign_names
+from shaken._gate.drift_detector import Traffic
 from shaken._gate.passes.model_runner import ModelRunner
+from shaken._gate.policy.predictions import Predictions
 from shaken._noise.gaussian import Pixels
 from shaken._noise.settings import Setting
 from shaken._review.standing import standing
@@ -22,15 +27,6 @@ from shaken._run.runner import Runner
 
 study = start(__file__, __doc__)
 KNOWN, FRESH, FOREIGN = study.pick((150, 40, 20), (2500, 1500, 500), (5000, 5000, 2000))
-
-
-def noisy(image):
-    noise = np.random.default_rng(list(image.tobytes()[:64])).normal(0, 0.05, np.shape(image))
-    return Image.fromarray((image + 255 * noise).round().clip(0, 255).astype(np.uint8))
-
-
-def blurred(radius):
-    return lambda image: image.filter(ImageFilter.GaussianBlur(radius))
 
 
 def resized(source, side, mode="RGB"):
@@ -169,61 +165,143 @@ def time_of_the_screen():
     study.table("A one-pass gate's time", ["model", "no screen, s", "screen, s", "ratio"], rows)
 
 
-def drift(title, model):
-    """Each stream has a calibration of its own, drawn from the images that no fit has seen."""
-    images, labels = study.pictures("cifar10", study.pick(300, None, None))
-    gate = shaken.calibrate(model, (images[:KNOWN], labels[:KNOWN]), max_error=0.1, passes=1)
-    certifying, others = gate.to_dict()["certifying_images"], images[KNOWN:]
-    harms = {
-        "pixel noise of 0.05": noisy,
-        "blur of 1 px": blurred(1),
-        "brightness × 0.4": lambda image: image.point(lambda value: round(0.4 * value)),
-        "blur of 0.5 px": blurred(0.5),
+def slipped(images, share):
+    """By this share of the side, down and to the right."""
+    by = round(share * images.shape[1])
+    return ndimage.shift(images, (0, by, by, 0)[: images.ndim], order=0, mode="nearest")
+
+
+HARMS = {
+    "slips by 4%": lambda images: slipped(images, 0.04),
+    "slips by 10%": lambda images: slipped(images, 0.1),
+    "blurs by 1 px": lambda images: ndimage.gaussian_filter(images, (0, 1, 1, 0)[: images.ndim]),
+}
+
+
+def drift(title, gate, images, labels, burst=1):
+    """`images` are in file order. Their passes are made once, and replayed as many streams."""
+    random, count = np.random.default_rng(0), len(images)
+
+    def predicted(some):
+        return gate._runner.predict(gate._runner.open(some))[0]
+
+    def accepted(seen, at_once):
+        """In calls of so many images, or with None as if there were no test."""
+        sure = seen.scores >= (np.inf if gate._record.cut is None else gate._record.cut)
+        gate.reset_drift()
+        for start in range(0, len(seen), at_once) if at_once else ():
+            rows = slice(start, start + at_once)
+            call = seen[rows]
+            signs = dict(zip(sign_names(call.signs.shape[1]), call.signs.T, strict=True))
+            traffic = Traffic([""] * len(call), signs, call.log_odds, call.answers, sure[rows])
+            sure[rows] &= ~gate._detector.follow(traffic, lambda names: []).drifted
+        return sure
+
+    def error(seen, truth):
+        wrong = (np.array(gate.classes)[seen.answers] != truth.astype(str))[accepted(seen, None)]
+        return wrong.mean() if len(wrong) else None
+
+    ordinary = predicted(images)
+    orders = {
+        "shuffled": random.permutation(count),
+        "in file order": np.arange(count),
+        "sorted by class, as in folders": np.argsort(labels, kind="stable"),
     }
-
-    def watched(some):
-        seen, _ = gate._runner.predict(gate._runner.open(some))
-        return np.column_stack([seen.signs, seen.log_odds]), seen.answers
-
-    def stream(random, *parts):
-        def drawn(population, count):
-            rows = random.integers(len(population[1]), size=count)
-            return dict(enumerate(population[0][rows].T)), population[1][rows]
-
-        reference = Reference(*drawn(ordinary, certifying), 10)
-        first, *later = (reference.rank(*drawn(*part)) for part in parts)
-        return reference, first.then(*later) if later else first
-
-    def first_alarm(reference, ranked, start):
-        for end in range(start + 1, len(ranked) + 1):
-            if any(reference.shifts(ranked[max(end - size, 0) : end]) for size in (50, 500)):
-                return end - start
-        return np.inf
-
-    ordinary, repeats, rows = watched(others), study.pick(2, 200, 1000), []
-    random = np.random.default_rng(0)
-    for name, harm in harms.items():
-        spoilt = list(map(harm, others[:FOREIGN]))
-        parts = (ordinary, 500), (watched(spoilt), 500)
-        delays = np.array([first_alarm(*stream(random, *parts), 500) for _ in range(repeats)])
-        words = [change["what"] for change in gate(spoilt[:50]).to_dict()["changes"][:2]]
-        rows.append([name, np.mean(delays <= 50), f"{np.median(delays):g}", ", ".join(words)])
-    length = study.pick(100, 10_000, 10_000)
-    false = sum(
-        first_alarm(*stream(random, (ordinary, length)), 0) < np.inf for _ in range(repeats)
-    )
     study.table(
-        f"{title}: drift after 500 ordinary images; {false} false alarms in {repeats} streams of "
-        f"{length:,}",
-        ["change", "seen within 50", "median delay", "in its words"],
+        f"{title}: the share of {count:,} ordinary images that is accepted; "
+        f"their error is {cell(error(ordinary, labels))}",
+        ["order", "no test", "triage", "one by one"],
+        [
+            [name, *(accepted(ordinary[rows], each).mean() for each in (None, count, 1))]
+            for name, rows in orders.items()
+        ],
+    )
+
+    before, changed, rows = study.pick(30, 150, 150), study.pick(30, 600, 600), []
+    for name, harm in HARMS.items():
+        spoilt = predicted(harm(images[-changed:]))
+        for order in ("random", "by class"):
+            counts = []
+            for _ in range(study.pick(1, 10, 50)):
+                after = random.permutation(np.arange(changed).reshape(-1, burst)).ravel()
+                if order == "by class":
+                    classes = np.unique(labels[-changed:][after], return_inverse=True)[1]
+                    after = after[np.argsort(random.permutation(changed)[classes], kind="stable")]
+                start = burst * random.integers((count - changed - before) // burst + 1)
+                stream = Predictions.unread(before + changed, ordinary.signs.shape[1])
+                stream[:before], stream[before:] = ordinary[start : start + before], spoilt[after]
+                counts.append([accepted(stream, n)[before:].sum() for n in (None, len(stream), 1)])
+            cells = [f"{np.median(each):g} ({each.max()})" for each in np.transpose(counts)]
+            rows.append([name, order, error(spoilt, labels[-changed:]), counts[0][0], *cells[1:]])
+    study.table(
+        f"{title}: how many of {changed} images are accepted after a change; median (most)",
+        ["the camera", "order", "error", "no test", "triage", "one by one"],
         rows,
     )
+
+
+def in_file_order(pattern, count):
+    file = next(study.data.glob(pattern))
+    table = pq.read_table(file).slice(0, count).to_pydict()
+    images = [np.asarray(Image.open(io.BytesIO(each["bytes"]))) for each in table["image"]]
+    return np.stack(images), np.array(table["label"])
+
+
+def drift_of_digits():
+    """Calibrated on the file's first images. Its second half is by other writers, in runs."""
+    images, labels = study.pictures("mnist", None)
+    rows = np.argsort(np.random.default_rng(0).permutation(len(labels)))  # undoes its shuffle
+    rows, known = rows[: study.pick(260, None, None)], study.pick(200, 2000, 2000)
+    images, labels = np.stack(images)[rows], labels[rows]
+    gate = shaken.calibrate(study.linear(), (images[:known], labels[:known]), max_error=0.05)
+    drift("MNIST, linear", gate, images[known:], labels[known:])
+
+
+def drift_of_blood():
+    trained, known, count = study.pick((100, 200, 260), (2000, 3000, 5000), (2000, 3000, None))
+    images, labels = in_file_order("blood/*.parquet", count)
+    model = shaken.train(
+        study.pretrained(RESNET18),
+        (images[:trained], labels[:trained]),
+        out=study.work("drift-blood"),
+        size=64,
+        epochs=study.pick(1, 4, 4),
+    )
+    sample = images[trained:known], labels[trained:known]
+    gate = shaken.calibrate(model, sample, max_error=0.05, passes=1)
+    drift("Blood, ResNet-18", gate, images[known:], labels[known:])
+
+
+def drift_of_signs():
+    """Half the tracks train, a quarter calibrates, and a quarter is the traffic."""
+    images, labels = in_file_order("signs/train*", study.pick(600, None, None))
+    place = np.random.default_rng(0).permutation(len(labels) // 30).repeat(30)
+    trained = place < (place.max() + 1) // 2
+    classes, numbers = np.unique(labels[trained], return_inverse=True)
+    model = shaken.train(
+        study.pick("linear", "cct-2", "cct-2"),
+        (images[trained], numbers),
+        out=study.work("drift-signs"),
+        epochs=study.pick(1, 8, 8),
+        mirror=False,
+    )
+    usable = np.isin(labels, classes) & (~trained | (study.size == "tiny"))
+    known, new, labels = (
+        usable & (place % 2 == 0),
+        usable & (place % 2 == 1),
+        classes.searchsorted(labels),
+    )
+    sample = images[known], labels[known]
+    gate = shaken.calibrate(model, sample, max_error=0.15, passes=1, group=place[known])
+    drift("Signs, cct-2", gate, images[new], labels[new], burst=30)
 
 
 def spot_checks():
     random, repeats, rows = np.random.default_rng(0), study.pick(5, 1000, 1000), []
     for title, rates in {
         "10,000 at the limit of 5%": [0.05] * 10_000,
+        "30 at 50%": [0.5] * 30,
+        "100 at 20%": [0.2] * 100,
         "200 at 15%": [0.15] * 200,
         "1,000 at 4%, then 200 at 15%": [0.04] * 1000 + [0.15] * 200,
         "10,000 at 4%, then 200 at 15%": [0.04] * 10_000 + [0.15] * 200,
@@ -235,33 +313,6 @@ def spot_checks():
     study.table(f"Spot checks, {repeats} times", ["checks", "holds", "unknown", "broken"], rows)
 
 
-def month():
-    """The camera loses its focus on day 16. True labels stand in for the reviewers."""
-    images, labels = study.pictures("cifar10", study.pick(600, None, None))
-    known, size = study.pick((300, 10), (2500, 250), (2500, 250))
-    asked, rows = {"max_error": study.pick(0.9, 0.05, 0.05), "answer": "best"}, []
-    gate = shaken.calibrate(study.cct(), (images[:known], labels[:known]), **asked)
-    images = images[: known + 15 * size] + list(map(blurred(1), images[known + 15 * size :]))
-    batches, reviews, sample_from, calibrated = [], [], None, True
-    for day in range(1, 31):
-        today = slice(known + (day - 1) * size, known + day * size)
-        # Once the images have drifted, every one is labelled, which makes a fair sample.
-        share = 0.1 if calibrated else 1
-        found = shaken.triage(gate, (images[today], labels[today]), spot_check=share)
-        batches.append(found)
-        reviews.append(dict(enumerate(labels[today])))
-        status, summary = shaken.monitor(gate, batches, labels=reviews).status, found.to_dict()
-        words = ", ".join(change["what"] for change in summary["changes"][:1])
-        rows.append([day, summary["coverage"], summary["error"], words, status])
-        if summary["drift"] and calibrated:
-            sample_from, calibrated = today.stop, False
-        elif not calibrated and today.stop - sample_from >= 6 * size:
-            sample = slice(sample_from, today.stop)
-            gate = shaken.calibrate(study.cct(), (images[sample], labels[sample]), **asked)
-            batches, reviews, calibrated = [], [], True
-    study.table("A month", ["day", "accepted", "true error", "drift", "monitor"], rows)
-
-
 PARTS = {
     "screen-cct-2": lambda: on_cifar("cct-2", study.cct()),
     "screen-fine-tuned": lambda: on_cifar("fine-tuned ResNet-18", study.fine_tuned()),
@@ -269,10 +320,10 @@ PARTS = {
     "screen-digits": on_digits,
     "screen-imagenet": on_imagenet,
     "time": time_of_the_screen,
-    "drift-cct-2": lambda: drift("cct-2", study.cct()),
-    "drift-fine-tuned": lambda: drift("fine-tuned ResNet-18", study.fine_tuned()),
+    "drift-digits": drift_of_digits,
+    "drift-blood": drift_of_blood,
+    "drift-signs": drift_of_signs,
     "checks": spot_checks,
-    "month": month,
 }
 for name, part in PARTS.items():
     if study.wants(name):

@@ -35,14 +35,14 @@ def load(
     noise: "Noises | None" = None,
     device: str | None = None,
     batch_size: int | None = None,
-    on_drift: str = "warn",
+    on_drift: str = "review",
     **model_options: "Unpack[ModelOptions]",
 ) -> Any:
     """The Audit, Gate, Thresholds or trained model in `folder`. No code in it is ever run.
 
     A gate finds its model again, unless that came from your own code: then pass `model`, and
-    `noise` if the gate uses one of your own. With `on_drift="review"` it accepts nothing once its
-    images have drifted.
+    `noise` if the gate uses one of your own. It accepts nothing while its images have drifted,
+    unless `on_drift` is "warn".
     """
     require_choice("on_drift", on_drift, ON_DRIFT)
     path = Path(folder)

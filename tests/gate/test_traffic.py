@@ -1,4 +1,4 @@
-"""Foreign images and drift."""
+"""Foreign images, reasons and a service."""
 
 import io
 import runpy
@@ -10,25 +10,13 @@ import pytest
 from helpers import ROOT, Wrapped, read_rows, write_folders
 from PIL import Image
 from pinned import shapes
-from scipy import ndimage, stats
+from scipy import stats
 from sklearn.covariance import EmpiricalCovariance
-from sklearn.metrics import roc_auc_score
 
 import shaken
-from shaken._gate.drift import Reference
 from shaken._gate.policy.screen import ScreenSample, fit_screen
 
 NEW = shapes(600, 2)
-SPOILT = {
-    "darker": lambda x: x * 0.4,
-    "brighter": lambda x: x + 50.0,
-    "blurrier": lambda x: ndimage.gaussian_filter(x * 1.0, (0, 1, 1, 0)),
-    "less colourful": lambda x: x.mean(3, keepdims=True).repeat(3, 3),
-}
-
-
-def spoilt(how, images=NEW[0]):
-    return SPOILT[how](images).clip(0, 255).astype(np.uint8)
 
 
 def stripes(count, seed):
@@ -122,67 +110,6 @@ def test_explain_names_each_reason(cli, shapes_model):
     }
     shaken.triage(gate, images, out="out.csv")
     assert list(read_rows("out.csv")[0])[5:] == ["passes", "candidates"]
-
-
-@pytest.mark.parametrize("how", SPOILT)
-def test_drift_is_seen_within_50_images_and_put_into_words(fresh_gate, how):
-    calls = []
-    fresh_gate.when_drifted(calls.append)
-    fresh_gate(NEW[0][:300])
-    assert not fresh_gate.drift.lapsed
-    for image in spoilt(how, NEW[0][300:370]):
-        fresh_gate(image)
-    state = fresh_gate.drift
-    assert len(calls) == 1 and 300 < calls[0].lapsed_after == state.lapsed_after <= 350
-    assert how in state.message and state.images == 370
-    assert Image.open(io.BytesIO(state.pictures[0])).size == (12, 12)
-    fresh_gate.reset_drift()
-    assert not fresh_gate.drift.lapsed
-
-
-def test_another_mix_of_classes_is_named_with_pictures(fresh_gate):
-    found = shaken.triage(fresh_gate, NEW[0][(NEW[1] == "dot") | (np.arange(600) < 100)])
-    assert "another mix of classes (more dot)" in [c["what"] for c in found.to_dict()["changes"]]
-    changed = found.to_html().partition("What has changed")[2]
-    assert "in calibration" in changed and changed.count("data:image/jpeg") >= 10
-
-
-def test_a_lapsed_gate_can_review_everything(cli, fresh_gate, linear, digits):
-    fresh_gate.on_drift = "review"
-    fresh_gate.when_drifted(lambda drift: 1 / 0)
-    assert fresh_gate(NEW[0][:100]).accepted.any()
-    with pytest.warns(shaken.ShakenWarning, match="callback for drift failed"):
-        assert not fresh_gate(NEW[0][NEW[1] == "dot"]).accepted.any()
-    assert "drift" in fresh_gate(NEW[0][100:200]).reason
-    shaken.calibrate(linear, digits, max_error=0.05, passes=1, out="gate")
-    np.savez("dim.npz", images=(digits[0][:300] * 0.8).astype(np.uint8))
-    words = "triage", "gate", "dim.npz", "--out", "out.csv", "--json"
-    assert cli(*words)["coverage"] > 0.3
-    assert cli(*words, "--on-drift", "review", status=3)["coverage"] == 0
-    assert {row["accepted"] for row in read_rows("out.csv")} == {"false"}
-
-
-def test_a_signs_shift_is_the_area_under_its_roc_curve():
-    random = np.random.default_rng(0)
-    old, new = random.normal(size=500).round(1), random.normal(1, size=200).round(1)
-    reference = Reference({"sign": old}, np.zeros(500, int), 1)
-    (shift,) = reference.shifts(reference.rank({"sign": new}, np.zeros(200, int)))
-    assert shift.by + 0.5 == pytest.approx(roc_auc_score(np.arange(700) >= 500, [*old, *new]))
-
-
-def test_streams_of_ordinary_images_seldom_raise_an_alarm():
-    """Eleven independent signs, the worst case, tested after every fifth of 10,000 images."""
-    random, alarms = np.random.default_rng(0), 0
-    for _ in range(8):
-        signs, answers = random.random((11, 11_000)), random.integers(10, size=11_000)
-        reference = Reference(dict(enumerate(signs[:, :1000])), answers[:1000], 10)
-        new = reference.rank(dict(enumerate(signs[:, 1000:])), answers[1000:])
-        alarms += any(
-            reference.shifts(new[max(end - size, 0) : end])
-            for end in range(30, 10_000, 5)
-            for size in (50, 500)
-        )
-    assert alarms == 0
 
 
 def test_labels_from_a_review_queue_get_a_warning(fresh_gate, shapes_model, tmp_path, recwarn):

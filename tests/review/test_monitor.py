@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ from scipy import stats
 
 import shaken
 from shaken._review.betting import alarm, interval
-from shaken._review.standing import standing
+from shaken._review.standing import Tally, standing
 
 
 def write_batch(name, checks, errors, others=0):
@@ -99,7 +100,7 @@ def test_real_batches_with_the_same_names_take_one_table_each(cli, fresh_gate):
     days = [shapes(400, 10), shapes(400, 11)]
     days[1] = days[1][0] // 2, days[1][1]
     found = [
-        shaken.triage(fresh_gate, day[0], out=f"{at}.csv", spot_check=0.5)
+        shaken.triage(fresh_gate, day[0], out=f"{at}.csv", spot_check=0.5, on_drift="warn")
         for at, day in enumerate(days)
     ]
     labels = [dict(enumerate(day[1])) for day in days]
@@ -111,6 +112,11 @@ def test_real_batches_with_the_same_names_take_one_table_each(cli, fresh_gate):
     page = Path("monitor.html").read_text("utf-8")
     assert "darker" in page and page.count("data:image/png") == 2
     assert shaken.monitor(fresh_gate, found, labels=labels).interval == result.interval
+    copies = [shutil.copy(f"{at}.csv", f"copy-{at}.csv") for at in range(2)]  # without the notes
+    assert shaken.monitor(fresh_gate, copies, labels=labels).to_pandas().drift.tolist() == [
+        False,
+        True,
+    ]
     with pytest.raises(shaken.ShakenError, match="once for each batch"):
         shaken.monitor(fresh_gate, "0.csv", "1.csv", labels=labels[0])
     with pytest.raises(shaken.ShakenError, match="another gate"):
@@ -149,3 +155,33 @@ def test_a_tripled_error_is_caught_within_200_checks(good_checks):
     rates = np.append(np.full(good_checks, 0.04), np.full(200, 0.15))
     streams = np.random.default_rng(0).random((400, len(rates))) < rates
     assert sum(standing(wrong, 0.05, 0.95).status == "broken" for wrong in streams) >= 360
+
+
+def test_a_good_pilot_with_many_checks_does_not_hide_worse_days_with_few(monitor):
+    """Pooled, the checks would show 1.6% and hold. Of all accepted images, 9% are wrong."""
+    labels = write_batch("pilot", 1500, 15) + write_batch("day", 100, 10, others=11_900)
+    found = monitor(labels, "pilot", "day")
+    assert found["status"] == "unknown" and found["error"] == pytest.approx(1215 / 13_500)
+    assert found["interval"][0] < found["error"] < found["interval"][1]
+
+
+def test_nothing_holds_of_a_batch_without_an_answered_check(monitor):
+    good = write_batch("good", 1000, 5)
+    write_batch("unchecked", 0, 0, others=500), write_batch("unanswered", 50, 0, others=450)
+    assert monitor(good, "good")["status"] == "holds"
+    for other in ("unchecked", "unanswered"):
+        found = monitor(good, "good", other)
+        assert (found["status"], found["unchecked"]) == ("unknown", 500)
+        assert found["interval"][1] > 1 / 3
+
+
+def test_the_interval_holds_where_the_share_of_checks_differs():
+    random, missed = np.random.default_rng(0), 0
+    accepted, rates = np.array([200, 400, 5000, 1500]), np.array([0.0, 0.01, 0.09, 0.03])
+    shares = 100 / accepted
+    for _ in range(300):
+        checks = random.binomial(accepted, shares)
+        tally = Tally.of(random.binomial(checks, rates), checks, shares, accepted)
+        low, high = tally.interval(0.05, 0.05)
+        missed += not low <= rates @ accepted / accepted.sum() <= high < 0.3
+    assert missed <= 15

@@ -10,7 +10,7 @@ import pyarrow as pa
 from msgspec import structs
 
 from shaken._gate.page.triage import TriagePictures, triage_page
-from shaken._gate.records import TriageSummary
+from shaken._gate.triage_records import TriageSummary
 from shaken._page.page import Page
 from shaken._page.result import Result
 from shaken._stats import Array
@@ -42,7 +42,7 @@ class Decisions(Result):
     entropy: Array
     passes: Array
     reason: list[str | None]
-    spot_check: Array | None  # where a share was asked for
+    spot_check: Array | None  # where a share was asked for, or a queue written
     candidates: list[list[str]] | None  # from a gate made with `sets`
     _figures: TriageSummary | None = None  # None for a part of a triage that still runs
     _pictures: TriagePictures = field(default_factory=TriagePictures)

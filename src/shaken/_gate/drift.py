@@ -1,99 +1,145 @@
-"""Whether new images still rank among the calibration's as those do, and how they differ."""
+"""How new images rank among the calibration's, and which stretches of them have drifted."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
-from msgspec import Struct
-from scipy.special import rel_entr
+from scipy.special import ndtri
 
 from shaken._gate.policy.runtime import LOOKS
 from shaken._stats import Array
 
-FEWEST_IMAGES = 30
-SCORE, CLASS = "p_correct", "class"
+SCORE = "score"
+TROUBLE = "trouble"  # how much stranger an image is to the layers, and how much harder
 
-# So high, since about ten signs are tested after each of many thousands of images.
-_DEVIATIONS = 5.3
-_LEAST_SHIFT = 0.05  # with enough images, any harmless difference is significant
-_LEAST_GAIN_OF_A_CLASS = 0.1
+# In nats. Independent images would need half of it, but ordinary traffic has its runs, such as the
+# digits of one writer.
+ALARM = 30.0
+_CEILING = ALARM + 10  # so that a long drift is forgotten as soon as a short one
+
+# The shifts that are looked for, in deviations. Ordinary runs move the looks far, and the score
+# least, which in turn falls under nearly every harmful change.
+_GROSS_SHIFTS = {**dict.fromkeys(LOOKS, 5.0), SCORE: 3.0}
+_GROSS_SHIFT_OF_A_LAYER = 4.0
+_SLIGHT_FALL_OF_THE_SCORE, _WEIGHT_OF_THE_SCORE, _SLIGHT_TROUBLE = 0.8, 1.7, 1.5
+_MOST_IF_SLIGHT = 2.25  # an odder image speaks no more for a slight change
+_MOST_OF_ONE_IMAGE = 4.0  # nats, so that a few odd images raise no alarm
+_LEAST_SPREAD = 1e-3
+_IMAGES_OF_THE_PRIOR = 10  # an answer's own spread needs so many to outweigh that of all answers
 
 
 def sign_names(count: int) -> list[str]:
     return [*LOOKS, *(f"layer {at}" for at in range(1, count))][:count]
 
 
-class Shift(Struct, frozen=True):
-    """How far a sign's mean rank lies from one half, or how much a class's share has grown."""
-
-    sign: str
-    by: float
-    answer: int | None = None
-
-
-@dataclass(frozen=True)
-class Ranked:
-    ranks: Array  # (images, signs): the share of calibration images below each
-    answers: Array
-
-    def __len__(self) -> int:
-        return len(self.answers)
-
-    def __getitem__(self, rows: Array | slice) -> "Ranked":
-        return Ranked(self.ranks[rows], self.answers[rows])
-
-    def then(self, later: "Ranked") -> "Ranked":
-        return Ranked(np.vstack([self.ranks, later.ranks]), np.append(self.answers, later.answers))
-
-
 class Reference:
-    """The calibration images' signs and answers."""
+    """What the calibration images with each answer look like. Answers count from −1, for invalid.
+
+    An answer with few images borrows from the others, as far as the answers are alike.
+    """
 
     def __init__(self, signs: Mapping[str, Array], answers: Array, classes: int) -> None:
-        self._sorted = {name: np.sort(_rounded(values)) for name, values in signs.items()}
-        self._counts = np.bincount(answers + 1, minlength=classes + 1)  # invalid ones first
-        self._size = len(answers)
+        self._given = list(signs)
+        self._layers = [at for at, name in enumerate(signs) if name not in (*LOOKS, SCORE)]
+        self.names = [*signs, TROUBLE]
+        values = self._as_matrix(signs)
+        self._centre, self._spread = values.mean(0), values.std(0).clip(_LEAST_SPREAD)
+        scaled = self.scaled(signs)
 
-    def rank(self, signs: Mapping[str, Array], answers: Array) -> Ranked:
-        ranks = np.empty((len(answers), len(self._sorted)))
-        for at, (name, known) in enumerate(self._sorted.items()):
-            new = _rounded(signs[name])
-            ranks[:, at] = known.searchsorted(new) + known.searchsorted(new, "right")
-        return Ranked(ranks / (2 * self._size), answers)
+        counts = np.bincount(answers + 1, minlength=classes + 1)[:, None]
+        sums, squares = np.zeros((2, classes + 1, len(signs)))
+        np.add.at(sums, answers + 1, scaled)
+        np.add.at(squares, answers + 1, (scaled - (sums / counts.clip(1))[answers + 1]) ** 2)
+        freedom = (counts - 1).clip(0)
+        # The share of each sign's variance that lies within the answers. With few images, 0.6.
+        within = ((squares.sum(0) + 3) / (freedom.sum() + 5)).clip(0.05, 0.95)
+        weights = counts + within / (1 - within)
+        self._means, of_the_mean = sums / weights, within / weights
+        variances = (squares + _IMAGES_OF_THE_PRIOR * within) / (freedom + _IMAGES_OF_THE_PRIOR)
+        self._deviations = np.sqrt(variances + of_the_mean)
+        # How far each answer's mean may be off, in its deviations.
+        self.uncertainty = np.sqrt(of_the_mean / self._deviations**2).max(1)
 
-    def shifts(self, new: Ranked, deviations: float = _DEVIATIONS) -> list[Shift]:
-        """Wilcoxon's test for each sign and a G-test for each class; the largest shift first."""
-        if len(new) < FEWEST_IMAGES:
-            return []
-        by = new.ranks.mean(0) - 0.5
-        least = max(deviations * np.sqrt((1 / len(new) + 1 / self._size) / 12), _LEAST_SHIFT)
-        found = [
-            Shift(name, shift)
-            for name, shift in zip(self._sorted, by.tolist(), strict=True)
-            if abs(shift) > least
+        of_the_others = (sums[answers + 1] - scaled) / (weights[answers + 1] - 1)
+        self._sorted = np.sort(self._residuals(scaled - of_the_others, answers), 0)
+
+    def _as_matrix(self, signs: Mapping[str, Array]) -> Array:
+        """Rounded, so that float noise breaks no tie."""
+        return np.column_stack([signs[name] for name in self._given]).astype(np.float64).round(4)
+
+    def scaled(self, signs: Mapping[str, Array]) -> Array:
+        """(images, signs), in the deviations of all calibration images."""
+        return np.asarray((self._as_matrix(signs) - self._centre) / self._spread)
+
+    def _residuals(self, centred: Array, answers: Array) -> Array:
+        residuals = centred / self._deviations[answers + 1]
+        strangeness = residuals[:, self._layers].sum(1) / max(len(self._layers), 1)
+        trouble = strangeness - residuals[:, self._given.index(SCORE)]
+        return np.column_stack([residuals, trouble]).round(1)
+
+    def normal_scores(self, scaled: Array, answers: Array) -> Array:
+        """(images, `names`): each image's ranks, as values of a standard normal."""
+        residuals = self._residuals(scaled - self._means[answers + 1], answers)
+        ranks = [
+            known.searchsorted(new) + known.searchsorted(new, "right")
+            for known, new in zip(self._sorted.T, residuals.T, strict=True)
         ]
-        return sorted(found + self._grown(new, deviations), key=lambda shift: -abs(shift.by))
+        # Past the last rank the distance still tells, which a small calibration needs.
+        beyond = residuals - residuals.clip(self._sorted[0], self._sorted[-1])
+        return np.asarray(ndtri((np.transpose(ranks) + 1) / (2 * len(self._sorted) + 2)) + beyond)
 
-    def _grown(self, new: Ranked, deviations: float) -> list[Shift]:
-        counts = np.bincount(new.answers + 1, minlength=len(self._counts))
-        gains = counts / len(new) - self._counts / self._size
-        found = []
-        for at in np.flatnonzero(gains >= _LEAST_GAIN_OF_A_CLASS).tolist():
-            own = np.array([counts[at], self._counts[at]])
-            table = np.array([own, np.array([len(new), self._size]) - own])
-            expected = np.outer(table.sum(1), table.sum(0)) / table.sum()
-            if 2 * rel_entr(table, expected).sum() > deviations**2:
-                found.append(Shift(CLASS, float(gains[at]), at - 1))
-        return found
+    def log_ratios(self, scores: Array, slack: Array) -> Array:
+        """(rows, kinds of drift): how much likelier each row's normal scores are under each.
 
-    def most_shifted(self, new: Ranked, shift: Shift, most: int) -> Array:
-        """The places of the images that show it best."""
-        if shift.sign == CLASS:
-            return np.flatnonzero(new.answers == shift.answer)[:most]
-        lead = (new.ranks[:, list(self._sorted).index(shift.sign)] - 0.5) * np.sign(shift.by)
-        return np.argsort(-lead, kind="stable")[: min(most, np.sum(lead > 0))]
+        A gross change may touch only half the images, and move any sign either way. A slight one
+        counts only if it makes the images harder. The `slack` of each row is forgiven.
+        """
+        gross = [_GROSS_SHIFTS.get(name, _GROSS_SHIFT_OF_A_LAYER) for name in self.names]
+        rises, falls = scores - slack[:, None], -scores - slack[:, None]
+        harder, trouble = falls[:, self.names.index(SCORE)], rises[:, self.names.index(TROUBLE)]
+        ratios = [
+            np.logaddexp(_log_ratio(np.hstack([rises, falls]), np.tile(gross, 2)), 0) - np.log(2),
+            _WEIGHT_OF_THE_SCORE
+            * _log_ratio(harder.clip(max=_MOST_IF_SLIGHT), _SLIGHT_FALL_OF_THE_SCORE),
+            _log_ratio(trouble.clip(max=_MOST_IF_SLIGHT), _SLIGHT_TROUBLE),
+        ]
+        return np.asarray(np.column_stack(ratios).clip(-_MOST_OF_ONE_IMAGE, _MOST_OF_ONE_IMAGE))
 
 
-def _rounded(values: Array) -> Array:
-    """So that float noise breaks no tie."""
-    return np.asarray(values, np.float64).round(4)
+def _log_ratio(scores: Array, shift: Array | float) -> Array:
+    return np.asarray(shift * (scores - shift / 2))
+
+
+def cusum(log_ratios: Array, start: Array) -> Array:
+    """Page's sums, before each row and after the last: the evidence of the best stretch so far."""
+    sums = np.empty((len(log_ratios) + 1, log_ratios.shape[1]))
+    sums[0] = start
+    for at, row in enumerate(log_ratios):
+        sums[at + 1] = np.minimum(np.maximum(sums[at] + row, 0), _CEILING)
+    return sums
+
+
+def stretch_evidence(log_ratios: Array, sums: Array) -> Array:
+    """For each row, the evidence of the best stretch that holds it. `sums` are their `cusum`."""
+    later = cusum(log_ratios[::-1], np.zeros(log_ratios.shape[1]))[-2::-1]
+    return np.asarray((sums[:-1] + log_ratios + later).max(1))
+
+
+def harmful_mix(
+    answers: Array, independent: float, labels: Array, wrong: Array, limit: float
+) -> tuple[int, float] | None:
+    """The class that most raises the error and its gain in share, if the mix breaks the limit.
+
+    `answers` are the accepted ones of a batch, and worth so many `independent` images. `labels` and
+    `wrong` are of the accepted calibration images.
+    """
+    classes, of_image, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    ordered = np.sort(answers)
+    shares = (ordered.searchsorted(classes, "right") - ordered.searchsorted(classes)) / len(answers)
+    excess = np.bincount(of_image, wrong) / counts - limit
+    rates = (excess + limit).clip(limit, 0.5)
+    variance = shares**2 @ (rates * (1 - rates) / counts) + shares @ excess**2 / independent
+    if shares @ excess <= 3 * np.sqrt(variance):
+        return None
+    gains = shares - counts / len(labels)
+    worst = np.argmax(gains * (excess + limit))
+    return int(classes[worst]), float(gains[worst])

@@ -1,98 +1,196 @@
-"""Signs that new images are not what a gate's guarantee speaks of. No torch."""
+"""Follows a gate's traffic, and says which images its guarantee doesn't speak of. No torch."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
+from scipy.special import ndtr
 
 from shaken._errors import cause, warn
+from shaken._gate.bursts import Burst, BurstFinder
 from shaken._gate.calibration_table import SIGN
-from shaken._gate.drift import FEWEST_IMAGES, SCORE, Ranked, Reference, Shift
-from shaken._gate.page.drift import drift_message, in_words
+from shaken._gate.drift import (
+    ALARM,
+    SCORE,
+    TROUBLE,
+    Reference,
+    cusum,
+    harmful_mix,
+    stretch_evidence,
+)
+from shaken._gate.page.drift import another_mix, drift_message, in_words
+from shaken._gate.policy.evidence import tamed
 from shaken._gate.policy.runtime import LOOKS
-from shaken._gate.records import Drift, DriftSign
+from shaken._gate.triage_records import Drift, DriftedStretch, DriftSign
 from shaken._stats import Array
 from shaken._store.parquet import class_numbers
 
 EXAMPLES = 6
 
-_WINDOWS = (50, 500)  # the first sees a sudden change soon, and the second a slight one
+_FEWEST_FOR_A_TEST, _FEWEST_FOR_A_MIX = 30, 200  # a burst counts by its weight
+# The images of a small call can't wait for those after them, so less evidence holds them back.
+_FEWEST_FOR_HINDSIGHT, _DOUBT = 50, ALARM / 2
+_RECENT_IMAGES = _RECENT_BURSTS = 20
+_SLACK = 1.5  # standard errors
+_SUREST = 50  # log-odds
 
 Pictures = Callable[[Sequence[str]], list[bytes]]  # of some of a call's images, by their names
 
 
-def reference_of(calibration: pa.Table, names: Sequence[str], scores_only: bool) -> Reference:
-    """The certifying images, since the fit has made the others look more usual than they are."""
-    rows = calibration.filter(pc.field("part") == "certifying")
-    columns = [] if scores_only else [name for name in rows.column_names if name.startswith(SIGN)]
-    signs = {name.removeprefix(SIGN): np.asarray(rows[name]) for name in columns}
-    signs[SCORE] = np.asarray(rows[SCORE])
-    return Reference(signs, class_numbers(rows["prediction"], names), len(names))
+@dataclass(frozen=True)
+class Traffic:
+    """The readable images of one call."""
+
+    images: Sequence[str]
+    signs: Mapping[str, Array]  # the screen's
+    log_odds: Array
+    answers: Array
+    accepted: Array  # but for drift
 
 
-def changes_of(
-    reference: Reference,
-    shifts: Sequence[Shift],
-    new: Ranked,
-    images: Sequence[str],
-    classes: Sequence[str],
-) -> list[DriftSign]:
-    """What people can see comes first."""
-    changes: dict[str, DriftSign] = {}
-    for shift in sorted(shifts, key=lambda shift: shift.sign not in LOOKS):
-        what = in_words(shift, classes)
-        examples = [images[at] for at in reference.most_shifted(new, shift, EXAMPLES)]
-        changes.setdefault(what, DriftSign(what, abs(shift.by), examples))
-    return list(changes.values())
+@dataclass(frozen=True)
+class DriftFound:
+    drifted: Array  # for each image
+    tested: bool
+    changes: list[DriftSign] = field(default_factory=list)
+    stretches: list[DriftedStretch] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _History:
+    """What one call leaves to the next. The last burst may go on, so the rest is without it."""
+
+    signs: Array  # of the recent images
+    scores: Array
+    last: Burst | None = None
+    evidence: Array = field(default_factory=lambda: np.zeros(1))
+    answers: tuple[int, ...] = ()  # of the recent bursts
+    weight: float = 0.0
 
 
 class DriftDetector:
-    def __init__(self, calibration: pa.Table, classes: Sequence[str]) -> None:
+    """Its reference is the certifying images, since a fit makes the others look too usual."""
+
+    def __init__(self, calibration: pa.Table, classes: Sequence[str], max_error: float) -> None:
         self._hashes = np.sort(calibration["hash"])
-        self._reference = reference_of(calibration, classes, scores_only=False)
-        self._classes = classes
+        rows = calibration.filter(pc.field("part") == "certifying")
+        columns = [name for name in rows.column_names if name.startswith(SIGN)]
+        signs = {name.removeprefix(SIGN): np.asarray(rows[name]) for name in columns}
+        signs = _with_score(signs, np.asarray(rows["log_odds"]))
+        answers, labels = (class_numbers(rows[name], classes) for name in ("prediction", "label"))
+        self._reference = Reference(signs, answers, len(classes))
+        self._bursts = BurstFinder(self._reference.scaled(signs), answers)
+        accepted = np.asarray(rows["accepted"], bool)
+        self._labels, self._wrong = labels[accepted], (answers != labels)[accepted]
+        self._classes, self._max_error = classes, max_error
+        self._blank = _History(np.zeros((0, len(signs))), np.zeros((0, len(self._reference.names))))
         self._lock = threading.Lock()
         self.callbacks: list[Callable[[Drift], object]] = []
         self.reset()
 
     def reset(self) -> None:
         with self._lock:
-            self.state = Drift()
-            self._recent: Ranked | None = None
+            self.state, self._history = Drift(), self._blank
+
+    def go_on_from(self, other: Self) -> None:
+        """It must have the same calibration images."""
+        with other._lock:
+            self.state, self._history = other.state, other._history
+            self.callbacks = list(other.callbacks)
 
     def seen(self, hashes: Array) -> int:
         """How many of these images were used in calibration."""
         places = np.searchsorted(self._hashes, hashes).clip(max=len(self._hashes) - 1)
         return int((self._hashes[places] == hashes).sum())
 
-    def follow(
-        self, signs: Mapping[str, Array], answers: Array, images: Sequence[str], pictures: Pictures
-    ) -> list[DriftSign]:
-        """How these images differ. A few are judged together with those that came before."""
-        if not len(answers):
-            return []
-        new = self._reference.rank(signs, answers)
+    def follow(self, traffic: Traffic, pictures: Pictures) -> DriftFound:
+        """Judge these images folder by folder, together with those that came before."""
+        if not len(traffic.images):
+            return DriftFound(np.zeros(0, bool), tested=False)
+        order = _by_folder(traffic.images)
+        images, answers = [traffic.images[at] for at in order], traffic.answers[order]
+        signs = self._reference.scaled(_with_score(traffic.signs, traffic.log_odds))[order]
+        scores = self._reference.normal_scores(signs, answers)
         with self._lock:
-            before, lately = self.state, self._shifts_lately(new)
-            own = self._reference.shifts(new) if len(new) >= FEWEST_IMAGES else lately
-            changes = changes_of(self._reference, own or lately, new, images, self._classes)
-            self.state = state = _after(before, len(new), changes, pictures)
+            before, past = self.state, self._history
+            drifted, evidence, weight = self._scan(signs, answers, scores)
+            changes = self._changes(images, np.vstack([past.scores, scores]), drifted)
+            mix = self._mix(traffic, order[~drifted], weight)
+            if mix is not None:
+                drifted, changes = np.ones_like(drifted), [*changes, mix]
+            state = replace(before, images=before.images + len(images))
+            if changes and (before.lapsed or mix is not None or evidence.max() >= ALARM):
+                state = _lapsed(state, changes, pictures)
+            self.state = state if evidence[-1] >= _DOUBT else Drift(state.images)
         if state.lapsed and not before.lapsed:
             self._call_back(state)
-        return changes if own else []
+        stretches = [
+            DriftedStretch(images[start], images[stop - 1], stop - start)
+            for start, stop in _runs(drifted)
+        ]
+        tested = past.weight + weight >= _FEWEST_FOR_A_TEST or bool(changes)
+        return DriftFound(drifted[np.argsort(order)], tested, changes, stretches)
 
-    def _shifts_lately(self, new: Ranked) -> list[Shift]:
-        # A call's order is often by name or class, which a window must not cut through.
-        new = new[np.random.default_rng(0).permutation(len(new))]
-        recent = new if self._recent is None else self._recent.then(new)
-        self._recent = recent[-max(_WINDOWS) :]
-        for size in _WINDOWS:
-            if shifts := self._reference.shifts(recent[-max(size, len(new)) :]):
-                return shifts
-        return []
+    def _scan(self, signs: Array, answers: Array, scores: Array) -> tuple[Array, Array, float]:
+        """Which images have drifted, the evidence after each burst, and the bursts' weight."""
+        past = self._history
+        bursts, places = self._bursts.extend(past.last, past.signs, signs, answers, scores)
+        weights = np.array([burst.weight for burst in bursts])
+        means = np.array([burst.total / burst.shots for burst in bursts])
+        of_bursts = [burst.answer for burst in bursts]
+        # The error in an answer's mean adds up only where the traffic keeps to that answer.
+        slack = _SLACK * self._reference.uncertainty[np.add(of_bursts, 1)]
+        slack *= np.sqrt(_recent_shares(past.answers, of_bursts))
+        ratios = weights[:, None] * self._reference.log_ratios(means, slack)
+        # A batch that is plainly ordinary owes nothing to the one before it.
+        sums = cusum(ratios, np.where(ratios.sum(0) < -ALARM, 0, past.evidence))
+        self._history = _History(
+            np.vstack([past.signs, signs[-_RECENT_IMAGES:]])[-_RECENT_IMAGES:],
+            np.vstack([past.scores, scores[-_RECENT_IMAGES:]])[-_RECENT_IMAGES:],
+            bursts[-1],
+            sums[-2].copy(),
+            (*past.answers, *of_bursts[:-1])[-_RECENT_BURSTS:],
+            past.weight + float(weights[:-1].sum()),
+        )
+        enough = _DOUBT if len(answers) < _FEWEST_FOR_HINDSIGHT else ALARM
+        drifted = stretch_evidence(ratios, sums)[places] >= enough
+        return drifted, sums[1:].max(1), float(weights.sum())
+
+    def _changes(self, images: Sequence[str], scores: Array, drifted: Array) -> list[DriftSign]:
+        """How the stretches differ, the longest first. `scores` begin with some earlier images'."""
+        names, earlier = self._reference.names, len(scores) - len(images)
+        changes: dict[str, DriftSign] = {}
+        for start, stop in sorted(_runs(drifted), key=lambda run: run[0] - run[1]):
+            first = max(min(earlier + start, earlier + stop - _RECENT_IMAGES), 0)
+            shifts = ndtr(scores[first : earlier + stop]).mean(0) - 0.5
+            shifts[[name == TROUBLE for name in names]] = 0  # its two parts speak for it
+            marked = np.flatnonzero(abs(shifts) >= abs(shifts).max() / 2).tolist()
+            # What people can see comes first.
+            for at in sorted(marked, key=lambda at: (names[at] not in LOOKS, -abs(shifts[at]))):
+                leads = scores[earlier + start : earlier + stop, at] * np.sign(shifts[at])
+                examples = [images[start + row] for row in np.argsort(-leads)[:EXAMPLES]]
+                what = in_words(names[at], shifts[at] > 0)
+                changes.setdefault(what, DriftSign(what, abs(float(shifts[at])), examples))
+        return list(changes.values())
+
+    def _mix(self, traffic: Traffic, rows: Array, weight: float) -> DriftSign | None:
+        """Of a whole batch's `rows` only, since any stretch of sorted traffic has another mix."""
+        rows = rows[traffic.accepted[rows]]
+        if weight < _FEWEST_FOR_A_MIX or not len(rows):
+            return None
+        answers, independent = traffic.answers[rows], weight * len(rows) / len(traffic.images)
+        found = harmful_mix(answers, independent, self._labels, self._wrong, self._max_error)
+        if found is None:
+            return None
+        answer, gain = found
+        examples = [traffic.images[row] for row in rows[answers == answer][:EXAMPLES]]
+        return DriftSign(another_mix(self._classes[answer]), gain, examples)
 
     def _call_back(self, state: Drift) -> None:
         for callback in self.callbacks:
@@ -102,11 +200,33 @@ class DriftDetector:
                 warn(f"A callback for drift failed: {cause(error)}.")
 
 
-def _after(state: Drift, images: int, changes: list[DriftSign], pictures: Pictures) -> Drift:
-    """A lapse stays. Its words follow the latest alarm, which has seen more of the change."""
-    state = replace(state, images=state.images + images)
-    if not changes:
-        return state
+def _with_score(signs: Mapping[str, Array], log_odds: Array) -> dict[str, Array]:
+    return {**signs, SCORE: tamed(log_odds.clip(-_SUREST, _SUREST))}
+
+
+def _by_folder(images: Sequence[str]) -> Array:
+    """An order that joins each folder's images, which a table may list in turns."""
+    numbers: dict[str, int] = {}
+    folders = [numbers.setdefault(image.rpartition("/")[0], len(numbers)) for image in images]
+    return np.argsort(folders, kind="stable")
+
+
+def _recent_shares(earlier: Sequence[int], answers: Sequence[int]) -> Array:
+    """For each burst, the share of those just before it that have its answer."""
+    recent, shares = deque(earlier, _RECENT_BURSTS), []
+    for answer in answers:
+        shares.append(recent.count(answer) / _RECENT_BURSTS)
+        recent.append(answer)
+    return np.array(shares)
+
+
+def _runs(mask: Array) -> list[tuple[int, int]]:
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+def _lapsed(state: Drift, changes: list[DriftSign], pictures: Pictures) -> Drift:
+    """A lapse's words follow its latest images, which have seen more of the change."""
     wanted = changes[0].examples[: EXAMPLES - len(state.pictures)]
     return replace(
         state,

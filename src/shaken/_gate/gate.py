@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy.special import expit
 
 from shaken._data.classes import Classes, match_labels
 from shaken._data.images import Images, Labels, Rows
@@ -16,23 +15,17 @@ from shaken._data.open import describe_data
 from shaken._errors import warn
 from shaken._gate.acceptance import ReviewOptions, decide
 from shaken._gate.calibration_table import calibration_set, surest_mistakes
-from shaken._gate.certificate.certify import Certificate
+from shaken._gate.certificate.certify import Certificate, accepted_at
 from shaken._gate.decisions import Decisions, figures_of
-from shaken._gate.drift import SCORE, sign_names
-from shaken._gate.drift_detector import DriftDetector
+from shaken._gate.drift import sign_names
+from shaken._gate.drift_detector import DriftDetector, DriftFound, Traffic
 from shaken._gate.page.drift import drift_message
 from shaken._gate.page.gate import Example, GatePictures, gate_page
 from shaken._gate.policy.policy import Policy
 from shaken._gate.policy.predictions import Predictions
-from shaken._gate.records import (
-    Drift,
-    DriftSign,
-    GateManifest,
-    GateModel,
-    GateSummary,
-    TriageSummary,
-)
+from shaken._gate.records import GateManifest, GateModel, GateSummary
 from shaken._gate.stored import StoredGate, certificate_of, policy_of
+from shaken._gate.triage_records import Drift, TriageSummary
 from shaken._page.page import Page
 from shaken._page.result import Stored
 from shaken._run.options import RunOptions
@@ -48,17 +41,23 @@ class Gate(Stored[GateManifest]):
     """The result of `shaken.calibrate`. Call it on images, from any number of threads.
 
     Its table has a row for each calibration image, with each candidate's cross-validated score.
-    With `on_drift` set to "review", it accepts nothing while its guarantee has lapsed.
+    It accepts nothing while its images have drifted, unless `on_drift` is set to "warn".
     """
 
     def __init__(
-        self, stored: StoredGate, runner: "ModelRunner | None" = None, on_drift: str = "warn"
+        self,
+        stored: StoredGate,
+        runner: "ModelRunner | None" = None,
+        on_drift: str = "review",
+        earlier: Self | None = None,  # of the same calibration, from whose traffic it goes on
     ) -> None:
         super().__init__(stored)
         self.on_drift = on_drift
         self._record = stored.manifest.record
         self._opened = runner
-        self._detector = DriftDetector(stored.table, self._record.model.classes)
+        self._detector = DriftDetector(stored.table, self.classes, self._summary.max_error)
+        if earlier is not None:
+            self._detector.go_on_from(earlier._detector)  # noqa: SLF001
 
     def __reduce__(self) -> tuple[object, ...]:
         """Each process follows its own traffic."""
@@ -98,10 +97,10 @@ class Gate(Stored[GateManifest]):
         options: ReviewOptions,
     ) -> Decisions:
         """Warns of what the guarantee doesn't cover."""
-        changes = self._follow_drift(runner, images, predictions)
-        all_reviewed = options.on_drift == "review" and self.drift.lapsed
-        decisions = decide(self._record, images.ids, predictions, options, all_reviewed)
-        cautions = [drift_message(changes)] if changes else []
+        found = self._follow_drift(runner, images, predictions)
+        held = found.drifted & (options.on_drift == "review")
+        decisions = decide(self._record, images.ids, predictions, options, held)
+        cautions = [drift_message(found.changes)] if found.changes else []
         if known := self._detector.seen(predictions.hashes[predictions.passes > 0]):
             cautions.append(
                 f"{known} of these images were used in calibration, so they are no fresh test of "
@@ -114,40 +113,45 @@ class Gate(Stored[GateManifest]):
             data=data,
             certified=self.certified,
             max_error=self._summary.max_error,
-            drift=bool(changes),
+            drift=bool(found.changes) if found.tested else None,
             seen_in_calibration=known,
             unreadable=unreadable,
             warnings=cautions,
             fast_paths=runner.fast_paths,
-            changes=changes,
-            all_reviewed=all_reviewed,
+            changes=found.changes,
+            all_reviewed=bool(held.any() and not decisions.accepted.any()),
             preprocessing=self._preprocessing,
+            stretches=found.stretches,
+            held_for_drift=int(held.sum()),
+            spot_check_share=options.share_checked(int(decisions.accepted.sum())) or 0.0,
         )
         return replace(decisions, _figures=summary)
 
     def _follow_drift(
         self, runner: "ModelRunner", images: Images, predictions: Predictions
-    ) -> list[DriftSign]:
+    ) -> DriftFound:
         rows = np.flatnonzero(predictions.passes)
         read, images = predictions[rows], images.take(rows)
         signs = dict(zip(sign_names(read.signs.shape[1]), read.signs.T, strict=True))
-        signs[SCORE] = expit(read.log_odds)
-        return self._detector.follow(
-            signs, read.answers, images.ids, lambda names: runner.thumbnails(images, names)
-        )
+        accepted = accepted_at(read.scores, self._record.cut)
+        traffic = Traffic(images.ids, signs, read.log_odds, read.answers, accepted)
+        found = self._detector.follow(traffic, lambda names: runner.thumbnails(images, names))
+        drifted = np.zeros(len(predictions), bool)
+        drifted[rows] = found.drifted
+        return replace(found, drifted=drifted)
 
     @property
     def drift(self) -> Drift:
-        """Whether the images so far have differed from the calibration's. A lapse stays."""
+        """Whether the latest images differ from the calibration's, and how."""
         return self._detector.state
 
     def when_drifted(self, callback: Callback) -> Callback:
-        """Call this with `drift` when the guarantee lapses, in the thread that noticed."""
+        """Call this with `drift` whenever the guarantee lapses, in the thread that noticed."""
         self._detector.callbacks.append(callback)
         return callback
 
     def reset_drift(self) -> None:
-        """Forget the images so far, once the cause is mended."""
+        """Forget the images so far, and so end a lapse at once."""
         self._detector.reset()
 
     @property

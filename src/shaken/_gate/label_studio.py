@@ -1,6 +1,7 @@
 """A review queue, and Label Studio's files for it."""
 
 import base64
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -13,6 +14,7 @@ from shaken._store.tables import NONE
 
 _LABEL, _PICTURE = "label", "picture"  # the names of the two tags
 _MOST_BUTTONS = 20
+_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
 def require_free_for_tasks(path: Path) -> None:
@@ -23,30 +25,37 @@ def require_free_for_tasks(path: Path) -> None:
 
 
 def write_tasks(path: Path, queue: Queue) -> None:
-    """With the labelling setup beside them. They hold no score, which would mark spot checks."""
+    """They hold no score, which would mark spot checks."""
     tasks = []
     for queued in queue.images:
         if queued.jpeg is None:
             continue
         picture = "data:image/jpeg;base64," + base64.b64encode(queued.jpeg).decode()
-        names = [queue.classes[at] for at in queued.choices]
+        names = [_as_choice(queue.classes[at]) for at in queued.choices]
         data = {"image": queued.image, _PICTURE: picture, "candidates": ", ".join(names)}
         tag = {"from_name": _LABEL, "to_name": _PICTURE, "type": "choices"}
         result = [tag | {"value": {"choices": [name]}} for name in names[:1]]
         tasks.append({"data": data, "predictions": [{"model_version": "shaken", "result": result}]})
-    files = {path: msgspec.json.encode(tasks), path.with_suffix(".xml"): _setup(queue.classes)}
-    for place, content in files.items():
-        with replacing_own(place, None) as scratch:
-            scratch.write_bytes(content)
+    _write(path, msgspec.json.encode(tasks))
 
 
-def _setup(classes: tuple[str, ...]) -> bytes:
+def write_setup(tasks: Path, classes: tuple[str, ...]) -> None:
     view, add = ElementTree.Element("View"), ElementTree.SubElement
     add(view, "Image", name=_PICTURE, value=f"${_PICTURE}", width="100%", zoom="true")
     add(view, "Text", name="candidates", value="$candidates")
     layout = "inline" if len(classes) <= _MOST_BUTTONS else "select"
     choices = add(view, "Choices", name=_LABEL, toName=_PICTURE, choice="single", layout=layout)
     for name in dict.fromkeys([*classes, NONE]):
-        add(choices, "Choice", value=name)
+        add(choices, "Choice", value=_as_choice(name))
     ElementTree.indent(view)
-    return ElementTree.tostring(view, "unicode").encode()
+    _write(tasks.with_suffix(".xml"), ElementTree.tostring(view, "unicode").encode())
+
+
+def _as_choice(name: str) -> str:
+    """XML can't hold most control characters, not even escaped."""
+    return _NOT_IN_XML.sub(" ", name)
+
+
+def _write(path: Path, content: bytes) -> None:
+    with replacing_own(path, None, keep=True) as scratch:
+        scratch.write_bytes(content)

@@ -33,6 +33,7 @@ def recalibrate(
     """The same gate, or the folder of one, with another promise. It needs no model and no images.
 
     What is not given stays as it was, and so do the limits of classes that `max_miss` doesn't name.
+    The new gate goes on from the drift that the old one has seen, with its callbacks.
     """
     require_share("--sets", sets)
     if not isinstance(gate, Gate):
@@ -59,7 +60,7 @@ def recalibrate(
 
     changed = _changed(stored, certificate, summary)
     runner = gate._opened and gate._opened.with_record(changed.manifest.record)
-    made = Gate(changed, runner, gate.on_drift)
+    made = Gate(changed, runner, gate.on_drift, earlier=gate)
     return made if out is None else made.save(out)
 
 

@@ -1,5 +1,6 @@
 """Accept or review new images."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
@@ -14,28 +15,22 @@ from shaken._gate.acceptance import ReviewOptions, decide
 from shaken._gate.batch_note import write_note
 from shaken._gate.decisions import Decisions, columns, mean_of
 from shaken._gate.gate import Gate, as_targets
-from shaken._gate.label_studio import require_free_for_tasks, write_tasks
 from shaken._gate.passes.model_runner import ModelRunner
 from shaken._gate.passes.open_model import open_model
 from shaken._gate.policy.predictions import Predictions
-from shaken._gate.queue import triage_pictures
-from shaken._gate.records import (
-    BegunTriage,
-    CheckedTriage,
-    TriageIdentity,
-    TriageSummary,
-)
+from shaken._gate.queue import ReviewQueue
+from shaken._gate.queue_files import QueueFiles
 from shaken._gate.stored import read_gate
+from shaken._gate.triage_records import BegunTriage, CheckedTriage, TriageIdentity, TriageSummary
 from shaken._models.classifier import ModelOptions
 from shaken._noise.settings import Noises
 from shaken._run.options import DataOptions, RunOptions
-from shaken._run.output import output_table
 from shaken._run.runner import running
 from shaken._stats import Array
 from shaken._stats.ranking import aurc
 from shaken._stats.votes import NO_CLASS
 from shaken._store.files import Location
-from shaken._store.output import REPORT_MARK, require_replaceable, write_report
+from shaken._store.output import growing_table, work_beside
 
 
 def triage(
@@ -66,57 +61,56 @@ def triage(
     """Run a gate, or the folder of one, on `data`. Labels, if any, only serve to check it.
 
     Args:
-        out: A CSV file, written as the work goes. An interrupted run resumes.
+        out: A CSV file. An interrupted run resumes. Earlier results in its place, or in that of
+            the queue, are kept under their date.
         model: The gate's model, if it came from your own code or has moved.
         report: An HTML file in which a reviewer works through the queue.
         tasks: A JSON file with the same queue for Label Studio.
         explain: Add the column `reason`.
-        spot_check: The share of the accepted images that join the queue, for `monitor`.
-        on_drift: "warn", or "review" to accept nothing where the images have drifted.
+        spot_check: The share of the accepted images that join the queue, for `monitor`. By
+            default a queue gets up to about 100 of them.
+        on_drift: "review" accepts nothing where the images have drifted, and "warn" only warns.
         seed: Of the spot checks, and of the sample that `limit` takes.
     """
     run = RunOptions(batch_size, device, dtype, ray, strict, progress)
-    on_drift = on_drift or (gate.on_drift if isinstance(gate, Gate) else "warn")
-    options = ReviewOptions(on_drift, spot_check, seed, explain)
-    if report is not None:
-        require_replaceable(Path(report), REPORT_MARK)
-    if tasks is not None:
-        require_free_for_tasks(Path(tasks))
+    on_drift = on_drift or (gate.on_drift if isinstance(gate, Gate) else "review")
+    table, files = None if out is None else Path(out), QueueFiles.checked(report, tasks)
+    options = ReviewOptions(on_drift, spot_check, seed, explain, queued=bool(files.paths))
     gate, model_runner = _opened(gate, model, noise, model_options, run)
     record = gate._record
     images = DataOptions(labels, split, limit, seed, label_column, needs_all_images=True).open(data)
     targets = None if images.labels is None else as_targets(images.labels, record.model)
     begun = BegunTriage(identity=TriageIdentity(record.key, images.fingerprint()))
-    header = columns(explain, spot_check is not None, record.summary.sets is not None)
+    checked = spot_check is not None or options.queued
+    header = columns(explain, checked, record.summary.sets is not None)
+    # Drift and the default spot checks depend on the whole batch, so their rows must wait for it.
+    at_once = on_drift == "warn" and (spot_check is not None or not options.queued)
 
+    # The saved work stays until the last file is written.
     with (
-        output_table(out, begun, header) as (add, blocks),
+        work_beside(table or next(iter(files.paths), None), begun) as blocks,
         running(model_runner.engine, run, blocks, model_runner.one_size) as runner,
     ):
         runner.say(str(gate._preprocessing))
+        with growing_table(table, header) as add:
 
-        def write(span: slice, part: Predictions) -> None:
-            add(_rows(decide(record, images.ids[span], part, options)))
+            def write(span: slice, part: Predictions) -> None:
+                add(_rows(decide(record, images.ids[span], part, options)))
 
-        # Where drift can take an acceptance back, no row may leave before the last image.
-        at_once = on_drift == "warn"
-        predictions, unreadable = model_runner.predict_all(
-            runner, images, for_review=True, each_block=write if at_once else None
-        )
-        name = describe_data(data)
-        decisions = gate._decide(model_runner, images, name, predictions, unreadable, options)
-        if not at_once:
-            add(_rows(decisions))
-    if out is not None:
-        write_note(Path(out), record, decisions._summary.changes)
-    whole = report is not None or tasks is not None
-    pictures = triage_pictures(runner, images, gate._contents, predictions, decisions, whole)
-    summary = _checked(decisions, predictions, targets)
-    decisions = replace(decisions, _figures=summary, _pictures=pictures)
-    if report is not None:
-        write_report(Path(report), decisions.to_html())
-    if tasks is not None and pictures.queue is not None:
-        write_tasks(Path(tasks), pictures.queue)
+            predictions, unreadable = model_runner.predict_all(
+                runner, images, for_review=True, each_block=write if at_once else None
+            )
+            name = describe_data(data)
+            decisions = gate._decide(model_runner, images, name, predictions, unreadable, options)
+            if not at_once:
+                add(_rows(decisions))
+        if table is not None:
+            write_note(table, record, decisions._summary)
+        queue = ReviewQueue(runner, images, record.model.classes, predictions, decisions)
+        pictures = queue.pictures(gate._contents, whole=options.queued)
+        summary = _checked(decisions, predictions, targets)
+        decisions = replace(decisions, _figures=summary, _pictures=pictures)
+        files.write(queue, decisions, pictures)
     return decisions
 
 
@@ -135,7 +129,7 @@ def _opened(
         warn("The gate is not certified, so every image goes to review.")
     if not isinstance(gate, Gate) or model is not None or options:
         runner = open_model(stored, model, noise, options, run)
-        return Gate(stored, runner), runner
+        return Gate(stored, runner, earlier=gate if isinstance(gate, Gate) else None), runner
     stays = run.device is None and run.batch_size is None
     return gate, gate._runner if stays else gate._runner.moved(run)
 
@@ -163,9 +157,9 @@ def _checked(
     )
 
 
-def _rows(decisions: Decisions) -> list[list[object]]:
+def _rows(decisions: Decisions) -> Iterator[list[object]]:
     names = decisions._columns
-    return [[_cell(getattr(decision, name)) for name in names] for decision in decisions]
+    return ([_cell(getattr(decision, name)) for name in names] for decision in decisions)
 
 
 def _cell(value: object) -> object:

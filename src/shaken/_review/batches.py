@@ -6,12 +6,14 @@ from pathlib import Path
 from msgspec import Struct
 
 from shaken._errors import ShakenError
-from shaken._gate.batch_note import BatchNote, note_path
+from shaken._gate.batch_note import BatchNote
 from shaken._gate.decisions import Decision
-from shaken._gate.records import DriftSign, GateRecord
+from shaken._gate.records import GateRecord
+from shaken._gate.triage_records import DriftSign
 from shaken._review.standing import Standing
 from shaken._store.files import checksum_of
 from shaken._store.manifest import read_document
+from shaken._store.output import batch_note_of
 from shaken._store.tables import IMAGE_COLUMNS, image_key, open_table
 
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
@@ -22,13 +24,23 @@ class Batch:
     name: str
     rows: list[Decision]
     changes: list[DriftSign] | None  # None where only the rows are known
+    drift_tested: bool = False
+    spot_check_share: float | None = None  # as it was asked for
+
+    @property
+    def share_drawn(self) -> float:
+        """The chance of each accepted image to be a spot check."""
+        if self.spot_check_share is not None:
+            return self.spot_check_share
+        drawn = [row.spot_check for row in self.rows if row.accepted]
+        return sum(drawn) / max(len(drawn), 1)
 
 
 class BatchFigures(Struct, frozen=True):
     batch: str
     images: int
     coverage: float | None
-    drift: bool
+    drift: bool | None  # None where it was not tested
     changes: list[str]
     spot_checks: int  # the answered ones
     unanswered: int
@@ -40,6 +52,7 @@ class MonitorSummary(Standing, frozen=True, kw_only=True):
     max_error: float
     calibrated_coverage: float
     unanswered: int
+    unchecked: int  # the accepted images of batches without an answered check
     other_labels: int  # of images that were no spot checks, which don't count
     batches: list[BatchFigures]
     warnings: list[str]
@@ -47,14 +60,15 @@ class MonitorSummary(Standing, frozen=True, kw_only=True):
 
 def read_batch(path: Path, gate: GateRecord) -> Batch:
     rows = _read_rows(path)
-    note = read_document(note_path(path), BatchNote) if note_path(path).is_file() else None
+    beside = batch_note_of(path)
+    note = read_document(beside, BatchNote) if beside.is_file() else None
     if note is None or note.table != checksum_of(path):
         return Batch(str(path), rows, None)
     if (note.gate, note.cut) != (gate.key, gate.cut):
         raise ShakenError(
             f"{path} holds another gate's decisions. Leave it out, or name that gate."
         )
-    return Batch(str(path), rows, note.changes)
+    return Batch(str(path), rows, note.changes, note.drift_tested, note.spot_check_share)
 
 
 def _read_rows(path: Path) -> list[Decision]:

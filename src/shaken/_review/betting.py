@@ -68,7 +68,9 @@ def alarm(wrong: Array, limit: float, level: float) -> Alarm:
     return Alarm(bool(len(over)), float(wealth[-1]), suspect, int(stretches.argmax()), end)
 
 
-def checks_to_hold(errors: int, checks: int, rate: float, limit: float, level: float) -> int | None:
+def checks_to_hold(
+    errors: float, checks: float, rate: float, limit: float, level: float
+) -> int | None:
     """About how many more, if they err at this rate."""
     more = 1
     while more <= _MOST_CHECKS:

@@ -1,36 +1,37 @@
 """Does a gate's promise still hold? No torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 from msgspec.structs import asdict
+from scipy.special import logit
 
 from shaken._data.images import Labels
 from shaken._errors import ShakenError, warn
 from shaken._gate.acceptance import lots
+from shaken._gate.calibration_table import SIGN
 from shaken._gate.decisions import Decision, Decisions
-from shaken._gate.drift import SCORE
-from shaken._gate.drift_detector import changes_of, reference_of
+from shaken._gate.drift_detector import DriftDetector, Traffic
 from shaken._gate.gate import Gate, as_targets
-from shaken._gate.records import DriftSign, GateManifest, GateModel, GateRecord
-from shaken._gate.stored import read_gate
+from shaken._gate.records import GateModel, GateRecord
+from shaken._gate.stored import StoredGate, read_gate
 from shaken._page.page import Page
 from shaken._page.result import Result
 from shaken._review.batches import Batch, BatchFigures, MonitorSummary, read_batch
-from shaken._review.betting import interval
 from shaken._review.monitor_page import monitor_cautions, monitor_page
-from shaken._review.standing import standing
+from shaken._review.standing import Tally, standing
 from shaken._review.verdicts import Reviewed, answers, read_reviews
 from shaken._stats import Array
-from shaken._store.contents import Contents
 from shaken._store.files import Location, as_dict
 from shaken._store.output import REPORT_MARK, require_replaceable, write_report
 
 BatchSource = Decisions | Location
+
+_SUREST_IN_A_TABLE = 12  # log-odds, beyond which six digits of p_correct tell nothing
 
 
 @dataclass(repr=False)
@@ -87,17 +88,22 @@ def monitor(
     stored = gate._contents if isinstance(gate, Gate) else read_gate(Path(gate))
     record, promise = stored.manifest.record, stored.manifest.record.summary
     batches, reviews = _batches(decisions, record), read_reviews(labels)
+    batches = [_with_drift(stored, batch) if batch.changes is None else batch for batch in batches]
 
     checks = answers(batches, reviews)
     wrong = [_wrong(own, record.model) for own in checks]
-    found = standing(np.concatenate(wrong), promise.max_error, promise.confidence)
+    counts = np.array(list(map(_counts, batches, checks, wrong)))
+    tallies = [Tally.of(*counts[: at + 1].T) for at in range(len(batches))]
+    found = standing(np.concatenate(wrong), promise.max_error, promise.confidence, tallies[-1])
+    intervals = [tally.interval(promise.max_error, 1 - found.confidence) for tally in tallies]
     summary = MonitorSummary(
         **asdict(found),
         max_error=promise.max_error,
         calibrated_coverage=promise.coverage,
         unanswered=sum(map(len, checks)) - found.spot_checks,
+        unchecked=round(tallies[-1].unchecked * counts[:, -1].sum()),
         other_labels=max(sum(map(len, reviews)) - found.spot_checks, 0),
-        batches=_figures(stored, batches, checks, wrong, 1 - found.confidence),
+        batches=list(map(_figures, batches, checks, wrong, intervals)),
         warnings=[],
     )
     result = Monitoring(msgspec.structs.replace(summary, warnings=monitor_cautions(summary)))
@@ -127,7 +133,8 @@ def _as_batch(name: str, decisions: Decisions) -> Batch:
         Decision(d.image, d.label or "", d.p_correct, d.accepted, spot_check=d.spot_check)
         for d in decisions
     ]
-    return Batch(name, rows, msgspec.convert(decisions.to_dict()["changes"], list[DriftSign]))
+    summary = decisions._summary
+    return Batch(name, rows, summary.changes, summary.drift is not None, summary.spot_check_share)
 
 
 def _wrong(checks: dict[Decision, str | None], model: GateModel) -> Array:
@@ -141,43 +148,45 @@ def _wrong(checks: dict[Decision, str | None], model: GateModel) -> Array:
     return np.asarray(given != true)[order]
 
 
+def _counts(batch: Batch, checks: dict[Decision, str | None], wrong: Array) -> list[float]:
+    """What `Tally.of` takes. An unanswered check lowers the share that was checked."""
+    answered = len(wrong) / len(checks) if checks else 1
+    accepted = sum(row.accepted for row in batch.rows)
+    return [wrong.sum(), len(wrong), batch.share_drawn * answered if accepted else 0, accepted]
+
+
 def _figures(
-    gate: Contents[GateManifest],
-    batches: Sequence[Batch],
-    checks: Sequence[dict[Decision, str | None]],
-    wrong: Sequence[Array],
-    level: float,
-) -> list[BatchFigures]:
-    figures, errors, answered = [], 0, 0
-    limit = gate.manifest.record.summary.max_error
-    for batch, drawn, own in zip(batches, checks, wrong, strict=True):
-        errors, answered = errors + int(own.sum()), answered + len(own)
-        changes = _changes_in_rows(gate, batch) if batch.changes is None else batch.changes
-        accepted = [row.accepted for row in batch.rows]
-        figures.append(
-            BatchFigures(
-                batch=batch.name,
-                images=len(accepted),
-                coverage=float(np.mean(accepted)) if accepted else None,
-                drift=bool(changes),
-                changes=[change.what for change in changes],
-                spot_checks=len(own),
-                unanswered=len(drawn) - len(own),
-                errors=int(own.sum()),
-                interval=interval(errors, answered, limit, level),
-            )
-        )
-    return figures
-
-
-def _changes_in_rows(gate: Contents[GateManifest], batch: Batch) -> list[DriftSign]:
-    """A table that has lost its note still shows its scores and its classes."""
-    classes = gate.manifest.record.model.classes
-    reference = reference_of(gate.table, classes, scores_only=True)
-    rows = [row for row in batch.rows if row.p_correct is not None]
-    numbers = {name: at for at, name in enumerate(classes)}
-    new = reference.rank(
-        {SCORE: np.array([row.p_correct for row in rows], float)},
-        np.array([numbers.get(row.label or "", -1) for row in rows], int),
+    batch: Batch, checks: dict[Decision, str | None], wrong: Array, so_far: tuple[float, float]
+) -> BatchFigures:
+    accepted = [row.accepted for row in batch.rows]
+    return BatchFigures(
+        batch=batch.name,
+        images=len(accepted),
+        coverage=float(np.mean(accepted)) if accepted else None,
+        drift=bool(batch.changes) if batch.drift_tested else None,
+        changes=[change.what for change in batch.changes or ()],
+        spot_checks=len(wrong),
+        unanswered=len(checks) - len(wrong),
+        errors=int(wrong.sum()),
+        interval=so_far,
     )
-    return changes_of(reference, reference.shifts(new), new, [row.image for row in rows], classes)
+
+
+def _with_drift(gate: StoredGate, batch: Batch) -> Batch:
+    """A table that has lost its note still shows its scores and its classes."""
+    record, rows = gate.manifest.record, [row for row in batch.rows if row.p_correct is not None]
+    limits = -_SUREST_IN_A_TABLE, _SUREST_IN_A_TABLE
+    table = gate.table.select([n for n in gate.table.column_names if not n.startswith(SIGN)])
+    clipped = pa.array(np.clip(table["log_odds"].to_numpy(), *limits))
+    table = table.drop_columns("log_odds").append_column("log_odds", clipped)
+    numbers = {name: at for at, name in enumerate(record.model.classes)}
+    traffic = Traffic(
+        images=[row.image for row in rows],
+        signs={},
+        log_odds=logit(np.array([row.p_correct for row in rows], float).clip(0, 1)).clip(*limits),
+        answers=np.array([numbers.get(row.label or "", -1) for row in rows], int),
+        accepted=np.array([row.accepted for row in rows], bool),
+    )
+    detector = DriftDetector(table, record.model.classes, record.summary.max_error)
+    found = detector.follow(traffic, pictures=lambda names: [])
+    return replace(batch, changes=found.changes, drift_tested=found.tested)

@@ -54,9 +54,10 @@ def monitor_page(summary: MonitorSummary) -> Page:
 def _verdict(summary: MonitorSummary) -> list[str]:
     limit, (low, high) = percent(summary.max_error), summary.interval
     figures = (
-        f"{summary.errors:,} of {summary.spot_checks:,} spot checks were wrong "
-        f"({percent(summary.error)}). With {100 * summary.confidence:g}% confidence, however often "
-        f"you look, the error over all batches lies between {percent(low)} and {percent(high)}."
+        f"{summary.errors:,} of {summary.spot_checks:,} spot checks were wrong, which puts the "
+        f"error at {percent(summary.error)}. With {100 * summary.confidence:g}% confidence, "
+        f"however often you look, the error over all batches lies between {percent(low)} and "
+        f"{percent(high)}."
     )
     if not summary.spot_checks:
         figures = "No spot check has been answered."
@@ -68,6 +69,11 @@ def _verdict(summary: MonitorSummary) -> list[str]:
     needed = "The error is so near the limit that no number of checks is likely to settle it."
     if summary.checks_needed is not None:
         needed = f"About {summary.checks_needed:,} more checks like these would settle it."
+    elif summary.unchecked:
+        needed = (
+            f"{summary.unchecked:,} accepted images are of batches without an answered spot check. "
+            "Have some of them checked, or leave those batches out."
+        )
     doubt = f" It is in doubt: {stretch}." if stretch else ""
     return [f"It is unknown whether the promise of at most {limit} holds.{doubt}", figures, needed]
 
@@ -93,7 +99,7 @@ def monitor_cautions(summary: MonitorSummary) -> list[str]:
     if not drawn:
         return [
             "These decisions hold no spot checks, and images that people chose to label are no "
-            "fair sample. Run triage with --spot-check 0.02."
+            "fair sample. Run triage with --report, and without --spot-check 0."
         ]
     if not summary.unanswered:
         return []
@@ -114,7 +120,7 @@ def _table(batches: list[BatchFigures]) -> Table:
                 f"{batch.images:,}",
                 percent(batch.coverage),
                 *map(str, (batch.spot_checks, batch.errors, batch.unanswered)),
-                ", ".join(batch.changes[:2]),
+                "not tested" if batch.drift is None else ", ".join(batch.changes[:2]),
             ]
             for batch in batches
         ],
@@ -139,7 +145,7 @@ def _coverage_figure(summary: MonitorSummary) -> "Figure":
     figure, (plot,) = canvas(("batch", "share accepted"))
     places = np.arange(1, len(summary.batches) + 1)
     coverage = np.array([batch.coverage for batch in summary.batches], float)
-    drifted = np.array([batch.drift for batch in summary.batches])
+    drifted = np.array([bool(batch.drift) for batch in summary.batches])
     plot.plot(places, coverage, "o-", color=COLOURS[0], label="this batch")
     plot.plot(places[drifted], coverage[drifted], "X", color=COLOURS[1], ms=11, label="drift")
     plot.axhline(summary.calibrated_coverage, color=GREY, ls="--", label="in calibration")

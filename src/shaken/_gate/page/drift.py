@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from shaken._gate.drift import CLASS, SCORE, Shift
-from shaken._gate.records import DriftSign
+from shaken._gate.drift import SCORE
+from shaken._gate.triage_records import DriftSign
 from shaken._page.page import Gallery, Section, Tile
 from shaken._page.words import series
 
@@ -19,12 +19,13 @@ _LESS_AND_MORE = {
 _OF_A_LAYER = ("plainer to the model's layers", "stranger to the model's layers")
 
 
-def in_words(shift: Shift, classes: Sequence[str]) -> str:
-    if shift.sign != CLASS:
-        return _LESS_AND_MORE.get(shift.sign, _OF_A_LAYER)[shift.by > 0]
-    if shift.answer is None or shift.answer < 0:
-        return "more often without a valid answer"
-    return f"another mix of classes (more {classes[shift.answer]})"
+def in_words(sign: str, has_risen: bool) -> str:
+    less, more = _LESS_AND_MORE.get(sign, _OF_A_LAYER)
+    return more if has_risen else less
+
+
+def another_mix(grown: str) -> str:
+    return f"another mix of classes (more {grown})"
 
 
 def changes_in_words(changes: Sequence[DriftSign]) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from shaken._gate.page.drift import changes_in_words, what_changed
-from shaken._gate.records import CheckedTriage, TriageSummary
+from shaken._gate.triage_records import CheckedTriage, TriageSummary
 from shaken._page.page import Page, Queue, Section, Step
 from shaken._page.words import number, percent, skipped
 
@@ -39,33 +39,43 @@ def _decision(summary: TriageSummary) -> list[str]:
         f"{summary.images - accepted:,} go to review"
         + (f", {summary.foreign:,} of them as foreign images." if summary.foreign else ".")
     ]
-    if summary.all_reviewed:
-        found = ["The guarantee has lapsed, so every image goes to review."]
     if summary.drift:
-        found.append(
-            f"The images have changed ({changes_in_words(summary.changes)}), so don't rely on "
-            "the promise."
-        )
+        found.append(_about_drift(summary))
     elif not summary.certified:
         found.append("The gate is not certified, and so accepts nothing.")
-    elif not summary.all_reviewed:
-        found.append(
-            f"No drift was seen. The gate promises at most {limit} errors among accepted answers."
-        )
+    else:
+        drift = "No drift was seen."
+        if summary.drift is None:
+            drift = "There are too few distinct images to test for drift."
+        found.append(f"{drift} The gate promises at most {limit} errors among accepted answers.")
     if isinstance(summary, CheckedTriage) and summary.error is not None:
         found.append(f"By the labels, {percent(summary.error)} of the accepted answers are wrong.")
     return found
 
 
+def _about_drift(summary: TriageSummary) -> str:
+    drifted = sum(stretch.images for stretch in summary.stretches)
+    changed = f"have changed ({changes_in_words(summary.changes)})"
+    outcome = "they go to review" if summary.held_for_drift else "don't rely on the promise"
+    if drifted >= summary.images - len(summary.unreadable):
+        return f"The images {changed}, so {outcome}."
+    longest, *others = sorted(summary.stretches, key=lambda stretch: -stretch.images)
+    which = f"The longest of {1 + len(others):,} stretches" if others else "The stretch"
+    return (
+        f"{drifted:,} images {changed}, so {outcome}. "
+        f"{which} runs from {longest.first} to {longest.last}."
+    )
+
+
 def _step(summary: TriageSummary) -> Step:
-    if summary.drift or summary.all_reviewed:
+    if summary.drift:
         return Step("mend the cause, or label a random sample and calibrate again")
     if summary.spot_checks:
         return Step(
             f"review the queue with its {summary.spot_checks:,} spot checks, and test the promise",
             "shaken monitor GATE DECISIONS.csv --labels REVIEWED.csv",
         )
-    return Step("review the queue; with --spot-check 0.02, reviewers also test the promise")
+    return Step("review the queue; with spot checks in it, reviewers also test the promise")
 
 
 def _findings(summary: TriageSummary) -> list[str]:
