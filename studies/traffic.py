@@ -193,12 +193,13 @@ def drift(title, gate, images, labels, burst=1):
             rows = slice(start, start + at_once)
             call = seen[rows]
             signs = dict(zip(sign_names(call.signs.shape[1]), call.signs.T, strict=True))
-            traffic = Traffic([""] * len(call), signs, call.log_odds, call.answers, sure[rows])
+            columns = call.log_odds, call.answers, call.foreign, sure[rows]
+            traffic = Traffic([""] * len(call), signs, *columns)
             sure[rows] &= ~gate._detector.follow(traffic, lambda names: []).drifted
         return sure
 
     def error(seen, truth):
-        wrong = (np.array(gate.classes)[seen.answers] != truth.astype(str))[accepted(seen, None)]
+        wrong = (seen.answers != truth)[accepted(seen, None)]
         return wrong.mean() if len(wrong) else None
 
     ordinary = predicted(images)

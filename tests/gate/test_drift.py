@@ -110,6 +110,12 @@ def test_retries_of_an_odd_upload_raise_no_alarm(fresh_gate):
         assert fresh_gate(image)[0].reason != "drift"
 
 
+def test_a_few_foreign_images_hold_back_no_others(fresh_gate):
+    images = np.concatenate([IMAGES[:15], spoilt("blurrier", IMAGES[:8]), IMAGES[15:30]])
+    found = fresh_gate(images)
+    assert found.reason[15:23] == ["foreign"] * 8 and "drift" not in found.reason
+
+
 def test_ranks_among_the_same_answer_give_the_true_normal_scores():
     random = np.random.default_rng(0)
     answers, true = random.integers(3, size=9000), random.normal(size=9000)
@@ -149,7 +155,9 @@ class World:
         values = scenes.repeat(shots, 0) + self.random.normal(0, 0.2, (len(labels) * shots, 9))
         signs = dict(zip(sign_names(8), values.T, strict=False))
         names, accepted = [""] * len(values), np.ones(len(values), bool)
-        return Traffic(names, signs, values[:, 8] - harder, labels.repeat(shots), accepted)
+        return Traffic(
+            names, signs, values[:, 8] - harder, labels.repeat(shots), ~accepted, accepted
+        )
 
     def drifted(self, *arguments, **options):
         return self.detector.follow(self.traffic(*arguments, **options), lambda names: []).drifted

@@ -11,7 +11,7 @@ from scipy import stats
 
 import shaken
 from shaken._review.betting import alarm, interval
-from shaken._review.standing import Tally, standing
+from shaken._review.standing import WeightedChecks, standing
 
 
 def write_batch(name, checks, errors, others=0):
@@ -181,7 +181,7 @@ def test_the_interval_holds_where_the_share_of_checks_differs():
     shares = 100 / accepted
     for _ in range(300):
         checks = random.binomial(accepted, shares)
-        tally = Tally.of(random.binomial(checks, rates), checks, shares, accepted)
-        low, high = tally.interval(0.05, 0.05)
+        weighted = WeightedChecks.of(random.binomial(checks, rates), checks, shares, accepted)
+        low, high = weighted.interval(0.05, 0.05)
         missed += not low <= rates @ accepted / accepted.sum() <= high < 0.3
     assert missed <= 15

@@ -19,6 +19,7 @@ class Burst:
 
     first: Array  # that shot's signs
     answer: int
+    foreign: bool
     total: Array  # of the shots' normal scores
     usual_shots: float  # a moving mean over the bursts before it
     shots: int = 1
@@ -46,7 +47,13 @@ class BurstFinder:
         self._echo, self._first_steps, self._later_steps, self._reach = limits.tolist()
 
     def extend(
-        self, last: Burst | None, earlier: Array, signs: Array, answers: Array, scores: Array
+        self,
+        last: Burst | None,
+        earlier: Array,
+        signs: Array,
+        answers: Array,
+        foreign: Array,
+        scores: Array,
     ) -> tuple[list[Burst], Array]:
         """The bursts from the `last` one on, and each new image's place among them.
 
@@ -61,7 +68,9 @@ class BurstFinder:
                 bursts[-1] = replace(burst, total=burst.total + scores[at], shots=burst.shots + 1)
             elif nearest > self._echo:
                 usual = 0.8 * bursts[-1].usual_shots + 0.2 * bursts[-1].shots if bursts else 1.0
-                bursts.append(Burst(signs[at].copy(), int(answers[at]), scores[at].copy(), usual))
+                bursts.append(
+                    Burst(signs[at].copy(), int(answers[at]), foreign[at], scores[at].copy(), usual)
+                )
             places[at] = len(bursts) - 1
         return bursts, places
 

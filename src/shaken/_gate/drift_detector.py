@@ -37,6 +37,7 @@ _FEWEST_FOR_A_TEST, _FEWEST_FOR_A_MIX = 30, 200  # a burst counts by its weight
 # The images of a small call can't wait for those after them, so less evidence holds them back.
 _FEWEST_FOR_HINDSIGHT, _DOUBT = 50, ALARM / 2
 _RECENT_IMAGES = _RECENT_BURSTS = 20
+_MOST_IF_FOREIGN = 1.0  # nats
 _SLACK = 1.5  # standard errors
 _SUREST = 50  # log-odds
 
@@ -51,6 +52,7 @@ class Traffic:
     signs: Mapping[str, Array]  # the screen's
     log_odds: Array
     answers: Array
+    foreign: Array
     accepted: Array  # but for drift
 
 
@@ -119,7 +121,7 @@ class DriftDetector:
         scores = self._reference.normal_scores(signs, answers)
         with self._lock:
             before, past = self.state, self._history
-            drifted, evidence, weight = self._scan(signs, answers, scores)
+            drifted, evidence, weight = self._scan(signs, answers, traffic.foreign[order], scores)
             changes = self._changes(images, np.vstack([past.scores, scores]), drifted)
             mix = self._mix(traffic, order[~drifted], weight)
             if mix is not None:
@@ -137,10 +139,12 @@ class DriftDetector:
         tested = past.weight + weight >= _FEWEST_FOR_A_TEST or bool(changes)
         return DriftFound(drifted[np.argsort(order)], tested, changes, stretches)
 
-    def _scan(self, signs: Array, answers: Array, scores: Array) -> tuple[Array, Array, float]:
+    def _scan(
+        self, signs: Array, answers: Array, foreign: Array, scores: Array
+    ) -> tuple[Array, Array, float]:
         """Which images have drifted, the evidence after each burst, and the bursts' weight."""
         past = self._history
-        bursts, places = self._bursts.extend(past.last, past.signs, signs, answers, scores)
+        bursts, places = self._bursts.extend(past.last, past.signs, signs, answers, foreign, scores)
         weights = np.array([burst.weight for burst in bursts])
         means = np.array([burst.total / burst.shots for burst in bursts])
         of_bursts = [burst.answer for burst in bursts]
@@ -148,6 +152,9 @@ class DriftDetector:
         slack = _SLACK * self._reference.uncertainty[np.add(of_bursts, 1)]
         slack *= np.sqrt(_recent_shares(past.answers, of_bursts))
         ratios = weights[:, None] * self._reference.log_ratios(means, slack)
+        # The screen stops a foreign image anyway, so a few must not hold back their neighbours.
+        most = [_MOST_IF_FOREIGN * burst.shots if burst.foreign else np.inf for burst in bursts]
+        ratios = np.minimum(ratios, np.array(most)[:, None])
         # A batch that is plainly ordinary owes nothing to the one before it.
         sums = cusum(ratios, np.where(ratios.sum(0) < -ALARM, 0, past.evidence))
         self._history = _History(

@@ -23,7 +23,7 @@ from shaken._page.page import Page
 from shaken._page.result import Result
 from shaken._review.batches import Batch, BatchFigures, MonitorSummary, read_batch
 from shaken._review.monitor_page import monitor_cautions, monitor_page
-from shaken._review.standing import Tally, standing
+from shaken._review.standing import WeightedChecks, standing
 from shaken._review.verdicts import Reviewed, answers, read_reviews
 from shaken._stats import Array
 from shaken._store.files import Location, as_dict
@@ -93,15 +93,15 @@ def monitor(
     checks = answers(batches, reviews)
     wrong = [_wrong(own, record.model) for own in checks]
     counts = np.array(list(map(_counts, batches, checks, wrong)))
-    tallies = [Tally.of(*counts[: at + 1].T) for at in range(len(batches))]
-    found = standing(np.concatenate(wrong), promise.max_error, promise.confidence, tallies[-1])
-    intervals = [tally.interval(promise.max_error, 1 - found.confidence) for tally in tallies]
+    so_far = [WeightedChecks.of(*counts[: at + 1].T) for at in range(len(batches))]
+    found = standing(np.concatenate(wrong), promise.max_error, promise.confidence, so_far[-1])
+    intervals = [weighted.interval(promise.max_error, 1 - found.confidence) for weighted in so_far]
     summary = MonitorSummary(
         **asdict(found),
         max_error=promise.max_error,
         calibrated_coverage=promise.coverage,
         unanswered=sum(map(len, checks)) - found.spot_checks,
-        unchecked=round(tallies[-1].unchecked * counts[:, -1].sum()),
+        unchecked=round(so_far[-1].unchecked * counts[:, -1].sum()),
         other_labels=max(sum(map(len, reviews)) - found.spot_checks, 0),
         batches=list(map(_figures, batches, checks, wrong, intervals)),
         warnings=[],
@@ -149,7 +149,7 @@ def _wrong(checks: dict[Decision, str | None], model: GateModel) -> Array:
 
 
 def _counts(batch: Batch, checks: dict[Decision, str | None], wrong: Array) -> list[float]:
-    """What `Tally.of` takes. An unanswered check lowers the share that was checked."""
+    """What `WeightedChecks.of` takes. An unanswered check lowers the share that was checked."""
     answered = len(wrong) / len(checks) if checks else 1
     accepted = sum(row.accepted for row in batch.rows)
     return [wrong.sum(), len(wrong), batch.share_drawn * answered if accepted else 0, accepted]
@@ -185,6 +185,7 @@ def _with_drift(gate: StoredGate, batch: Batch) -> Batch:
         signs={},
         log_odds=logit(np.array([row.p_correct for row in rows], float).clip(0, 1)).clip(*limits),
         answers=np.array([numbers.get(row.label or "", -1) for row in rows], int),
+        foreign=np.zeros(len(rows), bool),
         accepted=np.array([row.accepted for row in rows], bool),
     )
     detector = DriftDetector(table, record.model.classes, record.summary.max_error)

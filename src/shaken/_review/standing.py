@@ -33,7 +33,7 @@ class Standing(Struct, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Tally:
+class WeightedChecks:
     """Checks that count as if all batches had been checked as seldom as the least checked one.
 
     A weight below 1 keeps the bets valid, since it is the mean of dropping checks at random.
@@ -44,7 +44,7 @@ class Tally:
     unchecked: float = 0.0  # the share of the accepted images that no check speaks for
 
     @classmethod
-    def of(cls, errors: Array, checks: Array, shares: Array, accepted: Array) -> "Tally":
+    def of(cls, errors: Array, checks: Array, shares: Array, accepted: Array) -> "WeightedChecks":
         """From each batch's figures. `shares` are its accepted images' chances to be checked."""
         checked = shares > 0
         weights = shares[checked].min(initial=1) / shares[checked]
@@ -57,11 +57,13 @@ class Tally:
         return float(ends[0]), float(ends[1] + self.unchecked)
 
 
-def standing(wrong: Array, limit: float, confidence: float, tally: Tally | None = None) -> Standing:
-    """Without a `tally`, all checks were drawn with the same chance."""
+def standing(
+    wrong: Array, limit: float, confidence: float, weighted: WeightedChecks | None = None
+) -> Standing:
+    """Without a `weighted`, all checks were drawn with the same chance."""
     level, checks, errors = min(_HIGHEST_LEVEL, 1 - confidence), len(wrong), int(wrong.sum())
-    found, tally = alarm(wrong, limit, level), tally or Tally(errors, checks)
-    low, high = tally.interval(limit, level)
+    found, weighted = alarm(wrong, limit, level), weighted or WeightedChecks(errors, checks)
+    low, high = weighted.interval(limit, level)
     stretch = None
     if found.rang or found.suspect:
         worst = wrong[found.start : found.end]
@@ -73,18 +75,18 @@ def standing(wrong: Array, limit: float, confidence: float, tally: Tally | None 
         needed = checks_to_break(found, stretch.errors / stretch.checks, limit, level)
     elif high <= limit:
         status = HOLDS
-    elif not tally.unchecked:
+    elif not weighted.unchecked:
         # The first few checks say little of the rate, so they are pulled towards half the limit.
-        rate = (tally.errors + 0.5) / (tally.checks + 1 / limit)
+        rate = (weighted.errors + 0.5) / (weighted.checks + 1 / limit)
         if rate < limit:
-            needed = checks_to_hold(tally.errors, tally.checks, rate, limit, level)
+            needed = checks_to_hold(weighted.errors, weighted.checks, rate, limit, level)
         else:
             needed = checks_to_break(found, rate, limit, level)
     return Standing(
         status=status,
         spot_checks=checks,
         errors=errors,
-        error=tally.errors / tally.checks if tally.checks else None,
+        error=weighted.errors / weighted.checks if weighted.checks else None,
         # Only the alarm may say broken, so that there is one chance of a false one.
         interval=(low if found.rang else min(low, limit), high),
         confidence=1 - level,
