@@ -56,7 +56,8 @@ class ReviewQueue:
             queue = self._shown(self._shuffled(self._waiting[:_PREVIEW]), _PREVIEW_SIDE)
         changes = self.decisions._summary.changes
         examples = {self.images.ids.index(name) for change in changes for name in change.examples}
-        ordinary = {name: gate.pictures[name] for name in gate.manifest.record.ordinary}
+        known = gate.manifest.record.ordinary
+        ordinary = {name: gate.pictures[name] for name in known if name in gate.pictures}
         return TriagePictures(queue, self.runner.thumbnails(self.images, examples), ordinary)
 
     def _shuffled(self, rows: Array) -> Array:
