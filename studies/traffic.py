@@ -194,7 +194,7 @@ def drift(title, gate, images, labels, burst=1):
             call = seen[rows]
             signs = dict(zip(sign_names(call.signs.shape[1]), call.signs.T, strict=True))
             columns = call.log_odds, call.answers, call.foreign, sure[rows]
-            traffic = Traffic([""] * len(call), signs, *columns)
+            traffic = Traffic([""] * len(call), call.hashes, signs, *columns)
             sure[rows] &= ~gate._detector.follow(traffic, lambda names: []).drifted
         return sure
 
@@ -293,7 +293,7 @@ def drift_of_signs():
         classes.searchsorted(labels),
     )
     sample = images[known], labels[known]
-    gate = shaken.calibrate(model, sample, max_error=0.15, passes=1, group=place[known])
+    gate = shaken.calibrate(model, sample, max_error=0.15, passes=1)
     drift("Signs, cct-2", gate, images[new], labels[new], burst=30)
 
 

@@ -126,6 +126,20 @@ def test_ranks_among_the_same_answer_give_the_true_normal_scores():
     assert stats.kstest(found[:, 0], "norm").statistic < 0.06
 
 
+def test_a_score_with_many_ties_raises_no_alarm_in_sorted_traffic():
+    """As vote entropy does in a gate without a screen. One class never splits the votes."""
+    random = np.random.default_rng(0)
+    answers = np.sort(random.integers(4, size=(2, 1000)))
+    scores = np.where(random.random(answers.shape) < 0.1 * answers, -1.0, 2.6)
+    known = dict.fromkeys(("label", "prediction"), answers[0].astype(str))
+    known |= {"hash": range(1000), "part": ["certifying"] * 1000, "log_odds": scores[0]}
+    detector = DriftDetector(pa.table(known | {"accepted": scores[0] > 0}), list("0123"), 0.05)
+    for harder, drifted in ((0, False), (3, True)):
+        columns = scores[1] - harder, answers[1], np.zeros(1000, bool), scores[1] > 0
+        found = detector.follow(Traffic([""] * 1000, np.arange(1000), {}, *columns), lambda _: [])
+        assert found.tested and (found.drifted.mean() > 0.5 if drifted else not found.changes)
+
+
 class World:
     """Eight signs and a score, which differ much between classes and somewhat within a burst."""
 
@@ -156,7 +170,13 @@ class World:
         signs = dict(zip(sign_names(8), values.T, strict=False))
         names, accepted = [""] * len(values), np.ones(len(values), bool)
         return Traffic(
-            names, signs, values[:, 8] - harder, labels.repeat(shots), ~accepted, accepted
+            names,
+            values[:, 0],
+            signs,
+            values[:, 8] - harder,
+            labels.repeat(shots),
+            ~accepted,
+            accepted,
         )
 
     def drifted(self, *arguments, **options):

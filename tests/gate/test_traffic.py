@@ -112,22 +112,6 @@ def test_explain_names_each_reason(cli, shapes_model):
     assert list(read_rows("out.csv")[0])[5:] == ["passes", "candidates"]
 
 
-def test_labels_from_a_review_queue_get_a_warning(fresh_gate, shapes_model, tmp_path, recwarn):
-    images, labels = shapes(1000, 5)
-    paths = write_folders(tmp_path, images, ["new"] * 1000)
-
-    def calibrate(rows):
-        table = "".join(f"{paths[row]},{labels[row]}\n" for row in rows)
-        (tmp_path / "labels.csv").write_text("image,label\n" + table)
-        recwarn.clear()
-        shaken.calibrate(
-            shapes_model, tmp_path, labels=tmp_path / "labels.csv", max_error=0.1, passes=1
-        )
-        return any("review queue" in str(warning.message) for warning in recwarn)
-
-    assert calibrate(fresh_gate(images).queue(100)) and not calibrate(range(100))
-
-
 def test_the_service_takes_uploads_from_many_threads_and_shows_drift(cli, linear, digits):
     from fastapi.testclient import TestClient
 

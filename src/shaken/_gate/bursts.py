@@ -19,7 +19,7 @@ class Burst:
 
     first: Array  # that shot's signs
     answer: int
-    foreign: bool
+    foreign_in_a_row: int  # bursts, up to this one
     total: Array  # of the shots' normal scores
     usual_shots: float  # a moving mean over the bursts before it
     shots: int = 1
@@ -42,7 +42,7 @@ class BurstFinder:
         ]
         # Unrelated images come so near by chance this often.
         limits = np.quantile(unrelated, [0.005, 0.03, 0.25, 0.75])
-        if signs.shape[1] == 1:  # a score alone tells only copies
+        if signs.shape[1] == 1:  # one number tells only copies
             limits[:] = 0
         self._echo, self._first_steps, self._later_steps, self._reach = limits.tolist()
 
@@ -67,10 +67,8 @@ class BurstFinder:
                 burst = bursts[-1]
                 bursts[-1] = replace(burst, total=burst.total + scores[at], shots=burst.shots + 1)
             elif nearest > self._echo:
-                usual = 0.8 * bursts[-1].usual_shots + 0.2 * bursts[-1].shots if bursts else 1.0
-                bursts.append(
-                    Burst(signs[at].copy(), int(answers[at]), foreign[at], scores[at].copy(), usual)
-                )
+                before = bursts[-1] if bursts else None
+                bursts.append(_begun(before, signs[at], int(answers[at]), foreign[at], scores[at]))
             places[at] = len(bursts) - 1
         return bursts, places
 
@@ -81,6 +79,15 @@ class BurstFinder:
         if step >= longest or burst.shots >= _MOST_SHOTS:
             return False
         return bool(np.linalg.norm(signs - burst.first) < self._reach)
+
+
+def _begun(before: Burst | None, signs: Array, answer: int, foreign: bool, scores: Array) -> Burst:
+    usual_shots, foreign_before = 1.0, 0
+    if before is not None:
+        usual_shots = 0.8 * before.usual_shots + 0.2 * before.shots
+        foreign_before = before.foreign_in_a_row
+    in_a_row = foreign_before + 1 if foreign else 0
+    return Burst(signs.copy(), answer, in_a_row, scores.copy(), usual_shots)
 
 
 def _gaps(earlier: Array, signs: Array) -> Array:

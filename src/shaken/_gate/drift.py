@@ -61,6 +61,10 @@ class Reference:
 
         of_the_others = (sums[answers + 1] - scaled) / (weights[answers + 1] - 1)
         self._sorted = np.sort(self._residuals(scaled - of_the_others, answers), 0)
+        # Where many images tie, as under vote entropy, an answer's ranks may still lie off centre.
+        offsets = np.zeros((classes + 1, len(self.names)))
+        np.add.at(offsets, answers + 1, self._among_all(scaled, answers))
+        self._offsets = offsets / (counts + _IMAGES_OF_THE_PRIOR)
 
     def _as_matrix(self, signs: Mapping[str, Array]) -> Array:
         """Rounded, so that float noise breaks no tie."""
@@ -78,6 +82,9 @@ class Reference:
 
     def normal_scores(self, scaled: Array, answers: Array) -> Array:
         """(images, `names`): each image's ranks, as values of a standard normal."""
+        return np.asarray(self._among_all(scaled, answers) - self._offsets[answers + 1])
+
+    def _among_all(self, scaled: Array, answers: Array) -> Array:
         residuals = self._residuals(scaled - self._means[answers + 1], answers)
         ranks = [
             known.searchsorted(new) + known.searchsorted(new, "right")

@@ -37,7 +37,7 @@ _FEWEST_FOR_A_TEST, _FEWEST_FOR_A_MIX = 30, 200  # a burst counts by its weight
 # The images of a small call can't wait for those after them, so less evidence holds them back.
 _FEWEST_FOR_HINDSIGHT, _DOUBT = 50, ALARM / 2
 _RECENT_IMAGES = _RECENT_BURSTS = 20
-_MOST_IF_FOREIGN = 1.0  # nats
+_FEW_FOREIGN = 10  # in a row, which count for at most one nat an image
 _SLACK = 1.5  # standard errors
 _SUREST = 50  # log-odds
 
@@ -49,6 +49,7 @@ class Traffic:
     """The readable images of one call."""
 
     images: Sequence[str]
+    hashes: Array
     signs: Mapping[str, Array]  # the screen's
     log_odds: Array
     answers: Array
@@ -119,6 +120,8 @@ class DriftDetector:
         images, answers = [traffic.images[at] for at in order], traffic.answers[order]
         signs = self._reference.scaled(_with_score(traffic.signs, traffic.log_odds))[order]
         scores = self._reference.normal_scores(signs, answers)
+        if not traffic.signs:  # different images may well have equal scores
+            signs = traffic.hashes[order, None].astype(np.float64)
         with self._lock:
             before, past = self.state, self._history
             drifted, evidence, weight = self._scan(signs, answers, traffic.foreign[order], scores)
@@ -153,7 +156,10 @@ class DriftDetector:
         slack *= np.sqrt(_recent_shares(past.answers, of_bursts))
         ratios = weights[:, None] * self._reference.log_ratios(means, slack)
         # The screen stops a foreign image anyway, so a few must not hold back their neighbours.
-        most = [_MOST_IF_FOREIGN * burst.shots if burst.foreign else np.inf for burst in bursts]
+        most = [
+            burst.shots if 0 < burst.foreign_in_a_row <= _FEW_FOREIGN else np.inf
+            for burst in bursts
+        ]
         ratios = np.minimum(ratios, np.array(most)[:, None])
         # A batch that is plainly ordinary owes nothing to the one before it.
         sums = cusum(ratios, np.where(ratios.sum(0) < -ALARM, 0, past.evidence))

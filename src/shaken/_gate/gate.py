@@ -134,7 +134,9 @@ class Gate(Stored[GateManifest]):
         read, images = predictions[rows], images.take(rows)
         signs = dict(zip(sign_names(read.signs.shape[1]), read.signs.T, strict=True))
         accepted = accepted_at(read.scores, self._record.cut)
-        traffic = Traffic(images.ids, signs, read.log_odds, read.answers, read.foreign, accepted)
+        traffic = Traffic(
+            images.ids, read.hashes, signs, read.log_odds, read.answers, read.foreign, accepted
+        )
         found = self._detector.follow(traffic, lambda names: runner.thumbnails(images, names))
         drifted = np.zeros(len(predictions), bool)
         drifted[rows] = found.drifted

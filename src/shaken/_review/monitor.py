@@ -182,6 +182,7 @@ def _with_drift(gate: StoredGate, batch: Batch) -> Batch:
     numbers = {name: at for at, name in enumerate(record.model.classes)}
     traffic = Traffic(
         images=[row.image for row in rows],
+        hashes=np.arange(len(rows)),
         signs={},
         log_odds=logit(np.array([row.p_correct for row in rows], float).clip(0, 1)).clip(*limits),
         answers=np.array([numbers.get(row.label or "", -1) for row in rows], int),
