@@ -57,7 +57,7 @@ class Reference:
         variances = (squares + _IMAGES_OF_THE_PRIOR * within) / (freedom + _IMAGES_OF_THE_PRIOR)
         self._deviations = np.sqrt(variances + of_the_mean)
         # How far each answer's mean may be off, in its deviations.
-        self.uncertainty = np.sqrt(of_the_mean / self._deviations**2).max(1)
+        self.uncertainty = np.mean((weights + 1) ** -0.5, 1)
 
         of_the_others = (sums[answers + 1] - scaled) / (weights[answers + 1] - 1)
         self._sorted = np.sort(self._residuals(scaled - of_the_others, answers), 0)

@@ -16,7 +16,7 @@ _LESS_AND_MORE = {
     "colour": ("less colourful", "more colourful"),
     SCORE: ("harder for the model", "easier for the model"),
 }
-_OF_A_LAYER = ("plainer to the model's layers", "stranger to the model's layers")
+_OF_A_LAYER = ("plainer in shape or texture", "stranger in shape or texture")
 
 
 def in_words(sign: str, has_risen: bool) -> str:
