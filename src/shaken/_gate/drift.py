@@ -18,9 +18,8 @@ _CEILING = ALARM + 10  # so that a long drift is forgotten as soon as a short on
 
 # The shifts that are looked for, in deviations. Ordinary runs move the looks far, and the score
 # least, which in turn falls under nearly every harmful change.
-_GROSS_SHIFTS = {**dict.fromkeys(LOOKS, 5.0), SCORE: 3.0}
-_GROSS_SHIFT_OF_A_LAYER = 4.0
-_SLIGHT_FALL_OF_THE_SCORE, _WEIGHT_OF_THE_SCORE, _SLIGHT_TROUBLE = 0.8, 1.7, 1.5
+_GROSS_SHIFT, _GROSS_SHIFT_OF_A_LOOK = 4.0, 5.0
+_SLIGHT_FALL_OF_THE_SCORE, _WEIGHT_OF_THE_SCORE, _SLIGHT_TROUBLE = 0.9, 1.6, 1.5
 _MOST_IF_SLIGHT = 2.25  # an odder image speaks no more for a slight change
 _MOST_OF_ONE_IMAGE = 4.0  # nats, so that a few odd images raise no alarm
 _LEAST_SPREAD = 1e-3
@@ -100,7 +99,7 @@ class Reference:
         A gross change may touch only half the images, and move any sign either way. A slight one
         counts only if it makes the images harder. The `slack` of each row is forgiven.
         """
-        gross = [_GROSS_SHIFTS.get(name, _GROSS_SHIFT_OF_A_LAYER) for name in self.names]
+        gross = [_GROSS_SHIFT_OF_A_LOOK if name in LOOKS else _GROSS_SHIFT for name in self.names]
         rises, falls = scores - slack[:, None], -scores - slack[:, None]
         harder, trouble = falls[:, self.names.index(SCORE)], rises[:, self.names.index(TROUBLE)]
         ratios = [
