@@ -9,6 +9,7 @@ from shaken._stats import Array
 _REMEMBERED = 8  # images, for retries and cameras that take turns
 _ESTABLISHED = 3  # shots, of this burst or of the usual one, with which steps may be longer
 _MOST_SHOTS = 60
+_FAR_OUT = 10  # deviations
 _PAIRS_OF_AN_IMAGE = 10
 _MOST_SHOTS_WEIGHED, _GROWTH_OF_WEIGHT = 30, 0.25
 
@@ -61,6 +62,8 @@ class BurstFinder:
         nothing, and stands with the burst that it interrupts.
         """
         gaps = _gaps(earlier, signs)
+        # A fault such as darkness makes all images alike. Far out, only a true copy is no new one.
+        gaps[(gaps > 0) & (abs(scores).max(1) > _FAR_OUT)] = np.inf
         bursts, places = [] if last is None else [last], np.empty(len(signs), np.int64)
         for at, (step, nearest) in enumerate(zip(gaps[0], gaps.min(0), strict=True)):
             if nearest > 0 and bursts and self._goes_on(bursts[-1], signs[at], step):
