@@ -275,7 +275,7 @@ def drift_of_blood():
 
 def drift_of_signs():
     """Half the tracks train, a quarter calibrates, and a quarter is the traffic."""
-    images, labels = in_file_order("signs/train*", study.pick(600, None, None))
+    images, labels = in_file_order("signs/train*", study.pick(1500, None, None))
     place = np.random.default_rng(0).permutation(len(labels) // 30).repeat(30)
     trained = place < (place.max() + 1) // 2
     classes, numbers = np.unique(labels[trained], return_inverse=True)
@@ -286,7 +286,7 @@ def drift_of_signs():
         epochs=study.pick(1, 8, 8),
         mirror=False,
     )
-    usable = np.isin(labels, classes) & (~trained | (study.size == "tiny"))
+    usable = np.isin(labels, classes) & ~trained
     known, new, labels = (
         usable & (place % 2 == 0),
         usable & (place % 2 == 1),
