@@ -47,6 +47,7 @@ def test_calibrate_and_triage_from_the_command_line(cli, linear, known, new):
     rows = {row["image"]: row for row in read_rows("out.csv")}
     assert list(rows[paths[0]].items())[1:] == [
         ("label", ""), ("p_correct", ""), ("accepted", "false"), ("entropy", ""), ("passes", "0"),
+        ("spot_check", "false"),
     ]  # fmt: skip
     accepted = [row for row in rows.values() if row["accepted"] == "true"]
     assert found["coverage"] == len(accepted) / len(paths) > 0.6

@@ -119,6 +119,7 @@ def test_an_edited_file_is_kept_and_an_untouched_one_is_replaced(net, digits, fe
     path.with_name(f".{path.name}.shaken").unlink()  # as format 1 left it
     run()
     assert b"Ana" not in path.read_bytes()
+    assert edited in [kept.read_bytes() for kept in path.parent.glob(f"{path.stem}.*_001*")]
 
 
 def test_a_table_that_is_edited_during_the_job_is_kept(net, digits):

@@ -123,8 +123,8 @@ def suspects(
         name = describe_data(data)
         found = _ranked(runner, inputs, name, doubts, list(views), unreadable, seen)
         add(found)
-    if report is not None:
-        write_report(Path(report), found.to_html())
+        if report is not None:  # while the saved work is still there
+            write_report(Path(report), found.to_html(), keep=True)
     return found
 
 

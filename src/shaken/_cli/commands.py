@@ -184,7 +184,7 @@ def recalibrate(
     """Make a gate for another promise from a stored one, without model or images."""
 
 
-@command(o.OfModel, o.OfData, o.OfRun, met=lambda found: not found.to_dict()["all_reviewed"])
+@command(o.OfModel, o.OfData, o.OfRun, met=lambda found: not found.to_dict()["held_for_drift"])
 def triage(
     gate: o.Gate,
     data: o.Data,
@@ -203,10 +203,12 @@ def triage(
         bool, option("Add why each image goes to review.", None, None, "--explain")
     ] = False,
     spot_check: Annotated[
-        float | None, option("Mix this share of the accepted images into the queue.", "SHARE")
+        float | None,
+        option("The share of accepted images that join the queue (default: up to 100).", "SHARE"),
     ] = None,
     on_drift: Annotated[
-        str | None, option("Warn (the default), or accept nothing and exit 3.", "warn|review")
+        str | None,
+        option("Review drifted images and exit 3 (the default), or only warn.", "review|warn"),
     ] = None,
 ) -> None:
     """Accept each new image's answer, or send it to review."""

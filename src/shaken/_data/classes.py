@@ -96,7 +96,9 @@ def _folded(name: str) -> str:
 
 
 def _loosened(name: str) -> str:
-    return str(int(name)) if name.isdecimal() else re.sub(r"[\s_]+", " ", _folded(name)).strip()
+    if name.isdecimal():
+        return str(int(name))
+    return re.sub(r"[\s_\x00-\x1f]+", " ", _folded(name)).strip()
 
 
 def _index(spell: Callable[[str], str], groups: Iterable[Iterable[str]]) -> dict[str, set[int]]:

@@ -16,7 +16,7 @@ from shaken._stats import Array
 from shaken._store.files import staged, sync
 from shaken._store.identity import ModelIdentity
 from shaken._store.manifest import Document, Manifest, document_bytes, read_document
-from shaken._store.output import require_replaceable, table_mark
+from shaken._store.output import require_replaceable, set_aside, table_mark
 from shaken._store.run_records import FastPath
 
 FIRST_SHOWN = 12  # of the labelled pictures, in a report
@@ -112,7 +112,9 @@ def write_note(table: Path, header: Sequence[str], note: ScoresNote) -> None:
         sync(scratch)
         # An older table must not stand beside the new model's description, even for a moment.
         require_replaceable(table, table_mark(table, header))
-        table.unlink(missing_ok=True)
+        earlier = note_path(table)
+        if not earlier.exists() or earlier.read_bytes() != scratch.read_bytes():
+            set_aside(table)
         scratch.replace(note_path(table))
 
 

@@ -93,7 +93,7 @@ class Policy:
 
     @property
     def signs(self) -> int:
-        return 0 if self.screen is None else len(LOOKS) + len(self.screen.layers)
+        return 0 if self.screen is None else len(LOOKS) + len(self.screen.arrays["widths"]) - 1
 
     @property
     def key(self) -> str:

@@ -24,7 +24,7 @@ _COST_OF_A_REVIEW, _MOST_LIKE_EXAMPLES = 3.0, 0.1
 
 @dataclass(frozen=True)
 class Screening:
-    signs: Array  # (images, looks and layers): what drift is told by
+    signs: Array  # (images, looks, layers and edges): what drift is told by
     foreign: Array
 
     def __getitem__(self, rows: Array | slice) -> "Screening":
@@ -50,17 +50,15 @@ class Screen:
         if "example_weights" in arrays:
             likeness = product(np.hstack([descriptors, strangeness]), arrays["example_weights"])
             foreign |= likeness > arrays["example_limit"]
-        return _screened(self.layers, descriptors, strangeness, foreign)
+        return _screened(descriptors, strangeness, foreign)
 
 
 def _finite(descriptors: Array) -> Array:
     return np.asarray(np.nan_to_num(descriptors).clip(-1e9, 1e9), np.float32)
 
 
-def _screened(
-    layers: Sequence[str], descriptors: Array, strangeness: Array, foreign: Array
-) -> Screening:
-    signs = descriptors[:, : len(LOOKS)], strangeness[:, 1 : 1 + len(layers)]
+def _screened(descriptors: Array, strangeness: Array, foreign: Array) -> Screening:
+    signs = descriptors[:, : len(LOOKS)], strangeness[:, 1:]
     return Screening(np.hstack(signs, dtype=np.float32), foreign)
 
 
@@ -176,7 +174,7 @@ def fit_screen(layers: Sequence[str], sample: ScreenSample) -> tuple[Screen, Scr
         limit = _example_limit(likeness, sample, foreign)
         arrays |= {"example_weights": weights, "example_limit": np.array([limit])}
         foreign |= likeness > limit
-    return Screen(layers, arrays), _screened(layers, descriptors, strangeness, foreign)
+    return Screen(layers, arrays), _screened(descriptors, strangeness, foreign)
 
 
 def _folds(sample: ScreenSample) -> Array:
