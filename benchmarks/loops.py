@@ -174,7 +174,7 @@ def bare(model, data, runtime, dtype, device, seconds=4):
     """Passes over one decoded batch. "eager" is torch at our fastest settings."""
     shaken.tune_allocator()
     pictures = {str(path): np.asarray(Image.open(path)) for path in photos(data, 2)}
-    probed, device = probe(classifier(model).loaded, pictures), torch.device(device)
+    probed, device = probe(classifier(model)._as_loaded, pictures), torch.device(device)
     size = batch_size(probed, device, DTYPES[dtype])
     batch = decoded(photos(data, size))
     if runtime == "ONNX Runtime":

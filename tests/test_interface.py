@@ -21,10 +21,6 @@ from shaken._page.result import Result
 COMMANDS = typer.main.get_command(app).commands
 ONLY_OBJECTS = {"preprocess", "triage noise"}  # which no command line can spell
 CLASSES = {name for name in shaken.__all__ if inspect.isclass(getattr(shaken, name))}
-UNLISTED_CLASSES = {"Gate", "Decision", "Decisions", "Drift"}
-# Still to be made private.
-UNLISTED_MEMBERS = {"loaded"}
-UNLISTED_MEMBERS |= {"meaning", "needs_pictures", "parts_reached", "takes_layers"}
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -68,8 +64,8 @@ def test_the_manual_lists_every_public_member_and_no_other():
             owners = re.findall(r"`(\w+)`", classes)
         for name in owners:
             listed[name] |= set(re.findall(r"`(\w+)[^`]*`", members))
-    for name in sorted(CLASSES - UNLISTED_CLASSES):
-        assert public_members(getattr(shaken, name)) - UNLISTED_MEMBERS == listed[name], name
+    for name in sorted(CLASSES):
+        assert public_members(getattr(shaken, name)) == listed[name], name
 
 
 def test_only_the_command_tunes_the_allocator(linear, digits_file):

@@ -22,7 +22,7 @@ HARMS = ["dark:0.3,0.6", "blur:0.5", "pixels:0.05"]
 
 def changed(model, change):
     module = Wrapped(copy.deepcopy(model.module), after=change)
-    return shaken.Classifier(module, classes=model.loaded.classes.ids)
+    return shaken.Classifier(module, classes=model._as_loaded.classes.ids)
 
 
 @pytest.fixture(scope="module")

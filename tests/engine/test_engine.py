@@ -29,7 +29,7 @@ ALL_NOISES = ["weights:0.05", "weights-relative:0.3", "pixels:0.3", "views:0.4"]
 
 def engine_for(model, data, dtype="fp32", device="cpu", **options):
     images = open_images(data)
-    probed = probe(shaken.Classifier(model, **options).loaded, readable_sample(images))
+    probed = probe(shaken.Classifier(model, **options)._as_loaded, readable_sample(images))
     engine = start_engine(probed.with_sampler(SAMPLER), 0, RunOptions(device=device), dtype)
     return engine, sample_block(engine, images, 64)
 

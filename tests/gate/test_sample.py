@@ -146,7 +146,7 @@ def test_other_frames_of_the_trained_scenes_are_left_out(tmp_path):
 
 def test_an_older_folder_is_still_known_by_its_whole_training_set():
     folder = ROOT / "tests/stored/format-2/model"
-    known = shaken.Classifier(folder).loaded.trained_on
+    known = shaken.Classifier(folder)._as_loaded.trained_on
     pixels = json.loads((folder / "shaken.json").read_text())["identity"]["pixels"]
     assert known.includes_whole(np.array([int(pixels, 16) % 2**64], np.uint64))
     assert not known.includes_whole(np.array([1], np.uint64))

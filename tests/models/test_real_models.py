@@ -236,7 +236,7 @@ def test_a_crop_share_above_one_pads_as_timm_does():
     save_file(model.state_dict(), "net/model.safetensors")
     about = {"architecture": "test_resnet", "num_classes": 1000, "pretrained_cfg": steps}
     Path("net/config.json").write_text(json.dumps(about))
-    ours = shaken.Classifier("timm:local-dir:net").loaded.preprocess
+    ours = shaken.Classifier("timm:local-dir:net")._as_loaded.preprocess
     theirs = timm.data.create_transform(**steps, normalize=False)
     for size in ((40, 40), (45, 41), (30, 90)):
         picture = Image.fromarray(IMAGES[0]).resize(size)

@@ -22,7 +22,7 @@ NEW = shapes(200, 2)
 
 @pytest.fixture(scope="module")
 def gate(shapes_model):
-    names = dict(zip(shapes_model.loaded.classes.ids, CLASSES, strict=True))
+    names = dict(zip(shapes_model._as_loaded.classes.ids, CLASSES, strict=True))
     images, labels = shapes(600, 1)
     model = shaken.Classifier(shapes_model.module, classes=CLASSES)
     return shaken.calibrate(model, (images, [names[n] for n in labels]), max_error=0.04, passes=1)

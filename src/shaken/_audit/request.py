@@ -139,7 +139,7 @@ def plan_settings(
 
     def rungs_to_use(noise: Noise, ladder: Sequence[float]) -> Sequence[float]:
         # One block bears more than the whole network does, and there are many blocks.
-        return ladder[-2:] if request.layers == "each" and noise.takes_layers else ladder
+        return ladder[-2:] if request.layers == "each" and noise._takes_layers else ladder
 
     asked = request.noises(engine.probed) or _default_noises(engine.probed, request)
     if request.like is not None and request.noise is None:
@@ -184,7 +184,7 @@ def _possible(probed: Probed, inherited: Asked, layers: str | None) -> Asked:
     kept: Asked = {}
     for noise, sigmas in inherited.items():
         try:
-            noise.parts_reached(probed, layers)
+            noise._parts_reached(probed, layers)
             kept[noise] = sigmas
         except ShakenError:
             warn(f"{noise.name} can't shake this model, and is left out.")
@@ -209,7 +209,7 @@ def described(engine: Engine, setting: Setting) -> AuditedSetting:
         key=setting.key,
         response=engine.response(setting),
         random=setting.noise.is_random,
-        meaning=setting.noise.meaning,
+        meaning=setting.noise._meaning,
         weights_shaken=share_shaken(engine.probed, parameters) if parameters else None,
     )
 

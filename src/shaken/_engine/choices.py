@@ -40,7 +40,7 @@ def find_ladder(engine: Engine, images: Images, aimed: Setting) -> tuple[float, 
     """σ from barely felt to near collapse, found by halving from the heaviest."""
     large = engine.probed.is_slow
     block, draws = (
-        sample_block(engine, images, 24 if large else 128, aimed.noise.needs_pictures),
+        sample_block(engine, images, 24 if large else 128, aimed.noise._needs_pictures),
         range(aimed.passes(2 if large else 4)),
     )
     clean = engine.clean(block).argmax(1)

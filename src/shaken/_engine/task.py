@@ -30,7 +30,7 @@ class Reducer(ABC, Generic[Found]):
     settings: Sequence[Setting]
 
     @property
-    def needs_pictures(self) -> bool:
+    def _needs_pictures(self) -> bool:
         return need_pictures(self.settings)
 
     def bytes_an_image(self, classes: int) -> int:
@@ -79,7 +79,7 @@ class Task:
             self.images,
             work.span,
             probed.preprocess,
-            views=self.reducer.needs_pictures,
+            views=self.reducer._needs_pictures,
             strict=self.strict,
             only_shape=probed.input_shape if self.one_size else None,
             bytes_an_image=self.reducer.bytes_an_image(probed.reading.count),

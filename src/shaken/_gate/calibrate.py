@@ -116,7 +116,7 @@ def calibrate(
     )
     images = open_data(data, data_options)
     classifier = Classifier(model, **model_options)
-    sample = choose_sample(data, images, data_options, group, classifier.loaded, progress)
+    sample = choose_sample(data, images, data_options, group, classifier._as_loaded, progress)
     images = sample.images
     inputs = open_inputs(classifier, images, {}, sampler, progress, allows_gaps=True)
     promise = promise.with_misses(misses, inputs.classes)

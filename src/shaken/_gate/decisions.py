@@ -98,7 +98,7 @@ class Decisions(Result):
     def to_arrow(self) -> pa.Table:
         return pa.table({name: pa.array(self[name], from_pandas=True) for name in self._columns})
 
-    def queue(self, most: int) -> list[int]:
+    def _queue(self, most: int) -> list[int]:
         """The positions of the least trusted among the images that go to review."""
         reviewed = np.flatnonzero(~self.accepted)
         order = np.argsort(np.nan_to_num(self.p_correct[reviewed], nan=-1), kind="stable")

@@ -38,7 +38,7 @@ class ReviewQueue:
         """The spot checks, and then the others from the least trusted on."""
         drawn = self.decisions.spot_check
         checks = np.flatnonzero([] if drawn is None else drawn)
-        return np.append(checks, np.array(self.decisions.queue(len(self.decisions)), int))
+        return np.append(checks, np.array(self.decisions._queue(len(self.decisions)), int))
 
     @property
     def parts(self) -> int:

@@ -139,7 +139,7 @@ class Classifier:
         )
 
     @property
-    def loaded(self) -> Loaded:
+    def _as_loaded(self) -> Loaded:
         """For shaken's own jobs."""
         return replace(self._loaded, name=self.name)
 
@@ -162,7 +162,7 @@ def load_backbone(model: object, options: ModelOptions) -> Loaded:
         raise ShakenError("Training takes its classes from the data. Leave out --class-map.")
     if isinstance(model, str) and model.startswith("hf:") and options.get("weights") is None:
         model = load_hf(model.removeprefix("hf:"), True, new_head=True)
-    return settled(answered(Classifier(model, **options).loaded, "classes"))
+    return settled(answered(Classifier(model, **options)._as_loaded, "classes"))
 
 
 def _load(model: object, weights: Weights | None) -> Loaded:
@@ -235,7 +235,7 @@ def _from_spec(spec: str, weights: object) -> Loaded | None:
 
 def _from_object(model: object) -> Loaded:
     if isinstance(model, Classifier):
-        return model.loaded
+        return model._as_loaded
     if isinstance(model, Loaded):
         return model
     if isinstance(model, nn.Module):

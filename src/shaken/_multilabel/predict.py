@@ -83,7 +83,7 @@ def predict(
     if boxes is not None:
         _check_boxes(Path(boxes), file, views)
 
-    loaded, images = _seeing_all(model, model_options).loaded, sample.open(data)
+    loaded, images = _seeing_all(model, model_options)._as_loaded, sample.open(data)
     # Stored thresholds rest on the very pixels that the first sampler gives.
     probed = probe_on(loaded, images, sampler=1, progress=progress)
     _check_views(views, probed.reading)
@@ -152,7 +152,7 @@ def _check_views(views: int | str, reading: Reading) -> None:
 def _seeing_all(model: object, options: ModelOptions) -> Classifier:
     """Squashed, unless the user says otherwise: a crop would cut objects off."""
     classifier = Classifier(model, **options)
-    if classifier.loaded.states_resize or classifier.loaded.function is not None:
+    if classifier._as_loaded.states_resize or classifier._as_loaded.function is not None:
         return classifier
     return Classifier(classifier, resize="squash")
 

@@ -21,7 +21,7 @@ class Dropout(Noise):
     heaviest = 0.95
     limit = 0.99
 
-    def parts_reached(self, probed: Probed, layers: str | None) -> list[Reach]:
+    def _parts_reached(self, probed: Probed, layers: str | None) -> list[Reach]:
         if not probed.calls or (head := find_head(probed.module, probed.calls)) is None:
             raise ShakenError("The model hides its layers from dropout. Use --noise pixels.")
         own = [

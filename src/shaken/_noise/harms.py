@@ -35,7 +35,7 @@ class Harm(Noise):
         scale = math.sqrt(min(probed.input_shape[:2]) / _USUAL_SIDE) if self.in_pixels else 1
         return tuple(float(f"{scale * sigma:.2g}") for sigma in self.strengths)
 
-    def parts_reached(self, probed: Probed, layers: str | None) -> list[Reach]:
+    def _parts_reached(self, probed: Probed, layers: str | None) -> list[Reach]:
         if probed.input_shape[2] not in (1, 3) or min(probed.input_shape[:2]) < 2:
             raise ShakenError(f"{self.name} needs grey or colour pictures. Use --noise pixels.")
         return [Reach()]
@@ -53,7 +53,7 @@ class Harm(Noise):
 
 
 class Blur(Harm):
-    name, meaning = "blur", "a Gaussian's deviation, in pixels of the model's input"
+    name, _meaning = "blur", "a Gaussian's deviation, in pixels of the model's input"
     heaviest, limit, strengths, in_pixels = 16, 100, (1, 2, 4), True
 
     def harm(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
@@ -65,7 +65,7 @@ class Blur(Harm):
 
 class Motion(Harm):
     name = "motion"
-    meaning = "the length of a streak in a random direction, in pixels of the model's input"
+    _meaning = "the length of a streak in a random direction, in pixels of the model's input"
     heaviest, limit, strengths, in_pixels = 48, 100, (5, 10, 20), True
     is_random = True
 
@@ -87,7 +87,7 @@ class Motion(Harm):
 
 
 class Jpeg(Harm):
-    name, meaning = "jpeg", "compression at the quality 100 · (1 − σ)"
+    name, _meaning = "jpeg", "compression at the quality 100 · (1 − σ)"
     heaviest, limit, strengths = 0.99, 1, (0.5, 0.75, 0.9)
 
     def harm(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
@@ -101,7 +101,7 @@ class Jpeg(Harm):
 
 
 class Dark(Harm):
-    name, meaning = "dark", "stops less exposure: each halves the pixels' values"
+    name, _meaning = "dark", "stops less exposure: each halves the pixels' values"
     heaviest, limit, strengths = 8, 30, (1, 2, 3)
 
     def harm(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
@@ -109,7 +109,7 @@ class Dark(Harm):
 
 
 class Bright(Harm):
-    name, meaning = "bright", "stops more exposure: each doubles the pixels' values, up to white"
+    name, _meaning = "bright", "stops more exposure: each doubles the pixels' values, up to white"
     heaviest, limit, strengths = 6, 30, (0.5, 1, 2)
 
     def harm(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
@@ -117,7 +117,7 @@ class Bright(Harm):
 
 
 class Contrast(Harm):
-    name, meaning = "contrast", "the share of the contrast that is lost"
+    name, _meaning = "contrast", "the share of the contrast that is lost"
     heaviest, limit, strengths = 0.99, 1, (0.4, 0.6, 0.8)
 
     def harm(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
@@ -125,7 +125,7 @@ class Contrast(Harm):
 
 
 class LowResolution(Harm):
-    name, meaning = "low-resolution", "shrunk to 1 / (1 + σ) of its side, and enlarged again"
+    name, _meaning = "low-resolution", "shrunk to 1 / (1 + σ) of its side, and enlarged again"
     heaviest, limit, strengths, in_pixels = 24, 1000, (1, 3, 5), True
 
     def harm(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
@@ -135,7 +135,7 @@ class LowResolution(Harm):
 
 
 class Rotate(Harm):
-    name, meaning = "rotate", "degrees, to the left for half of the images and else to the right"
+    name, _meaning = "rotate", "degrees, to the left for half of the images and else to the right"
     heaviest, limit, strengths = 90, 180, (5, 15, 30)
 
     def harm(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:

@@ -28,15 +28,15 @@ class Noise(ABC):
     heaviest: float = 10.0
     limit: float = math.inf  # a larger σ is refused
     is_random = True  # if not, one pass stands for all draws
-    meaning: str | None = None  # of σ, for a real harm
-    takes_layers = False  # whether --layers can aim it
-    needs_pictures = False  # whether it looks past the model's clean view of a picture
+    _meaning: str | None = None  # of σ, for a real harm
+    _takes_layers = False  # whether --layers can aim it
+    _needs_pictures = False  # whether it looks past the model's clean view of a picture
 
     @property
     def name(self) -> str:
         return type(self).__name__
 
-    def parts_reached(self, probed: Probed, layers: str | None) -> list[Reach]:
+    def _parts_reached(self, probed: Probed, layers: str | None) -> list[Reach]:
         """Each part of the network that it shakes alone."""
         return [Reach()]
 
@@ -49,7 +49,7 @@ class Noise(ABC):
 
 
 class WeightNoise(Noise):
-    takes_layers = True
+    _takes_layers = True
 
     def touches(self, name: str, weight: torch.Tensor, layer: nn.Module) -> bool:
         """Whether this parameter of this layer is shaken at all."""
@@ -65,7 +65,7 @@ class WeightNoise(Noise):
         """Override this too, to spare an allocation for each draw."""
         return out.copy_(self.shake(weight.clone(), normal.clone(), sigma))
 
-    def parts_reached(self, probed: Probed, layers: str | None) -> list[Reach]:
+    def _parts_reached(self, probed: Probed, layers: str | None) -> list[Reach]:
         owners = dict(probed.module.named_modules())  # TorchScript has no get_submodule
         open_to_noise = {
             name
@@ -140,7 +140,7 @@ class PixelNoise(Noise):
 
 
 class ViewNoise(Noise):
-    needs_pictures = True
+    _needs_pictures = True
 
     @abstractmethod
     def shake(self, clean: Window, uniform: tuple[float, ...], sigma: float) -> Window:

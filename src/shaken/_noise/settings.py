@@ -45,7 +45,7 @@ class Setting:
 
 
 def need_pictures(settings: Sequence[Setting]) -> bool:
-    return any(setting.noise.needs_pictures for setting in settings)
+    return any(setting.noise._needs_pictures for setting in settings)
 
 
 def find_noise(
@@ -114,10 +114,10 @@ def check_layers(layers: str | None, asked: Collection[Noise]) -> None:
         return
     if layers not in ("all", "head", "backbone", "each") and not str(layers).startswith("glob:"):
         raise ShakenError(f"--layers takes head, backbone, each or glob:PATTERN, not {layers!r}.")
-    if not any(noise.takes_layers for noise in asked):
+    if not any(noise._takes_layers for noise in asked):
         raise ShakenError("--layers applies to noise on weights. Add such a --noise, or drop it.")
 
 
 def aim(probed: Probed, noise: Noise, layers: str | None) -> list[Setting]:
     """A setting, still at σ = 0, for each part of the model that is shaken alone."""
-    return [Setting(noise, 0.0, reach) for reach in noise.parts_reached(probed, layers)]
+    return [Setting(noise, 0.0, reach) for reach in noise._parts_reached(probed, layers)]

@@ -68,7 +68,7 @@ def open_inputs(
 
     `like` is an earlier job, whose reading of the same model is kept.
     """
-    loaded = Classifier(model, **options).loaded
+    loaded = Classifier(model, **options)._as_loaded
     probed = probe_on(loaded, images, sampler, progress, like)
     reading = probed.reading
     if images.labels is None:

@@ -52,7 +52,7 @@ class Runner:
         if not self.options.progress:
             return
         engine = self.engine
-        views = sum(setting.noise.needs_pictures for setting in settings) / max(len(settings), 1)
+        views = sum(setting.noise._needs_pictures for setting in settings) / max(len(settings), 1)
         expected = duration(passes * seconds_a_pass(engine, sample_block(engine, images), views))
         in_part = any(setting.reach.layers not in (None, "all") for setting in settings)
         resumed = self.blocks is not None and self.blocks.exists()

@@ -32,7 +32,7 @@ def fresh_model(
             f"{arch} starts afresh. To go on from a trained folder, name that folder."
         )
     pictures = list(readable_sample(images, _SAMPLE).values())
-    steps = settle_preprocess(Classifier(nn.Identity(), **options).loaded, pictures)
+    steps = settle_preprocess(Classifier(nn.Identity(), **options)._as_loaded, pictures)
     if steps.size is None:
         height, width = pictures[0].shape[:2]
         native = (

@@ -72,7 +72,7 @@ class ModelRunner:
                 images,
                 rows,
                 probed.preprocess,
-                views=self.reducer.needs_pictures,
+                views=self.reducer._needs_pictures,
                 strict=False,
                 only_shape=probed.input_shape if self.one_size else None,
                 device=self.engine.device,

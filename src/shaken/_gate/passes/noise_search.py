@@ -81,4 +81,4 @@ def best_noises(pool: Sources, search: Search, trial: Callable[[], LabelledEvide
 
 def _light_middle(noise: Noise, ladder: Sequence[float]) -> Sequence[float]:
     """Where a tenth or so of the votes flip."""
-    return ladder[1:4] if noise.needs_pictures else ladder[1:3]
+    return ladder[1:4] if noise._needs_pictures else ladder[1:3]

@@ -80,7 +80,7 @@ def _loaded(manifest: GateManifest, model: object, options: ModelOptions) -> Loa
             raise ShakenError(f"The gate's model is no longer at {origin.model}. Pass --model.")
         model = origin.model if ":" in origin.model else Path(origin.model)
         options = options | {"weights": options.get("weights") or origin.weights}
-    return Classifier(model, **options).loaded
+    return Classifier(model, **options)._as_loaded
 
 
 def _as_calibrated(manifest: GateManifest, loaded: Loaded, options: ModelOptions) -> Probed:

@@ -29,7 +29,7 @@ class Look(ScoreReducer):
         return self.views
 
     @property
-    def needs_pictures(self) -> bool:
+    def _needs_pictures(self) -> bool:
         return self.views > 1
 
     def bytes_an_image(self, classes: int) -> int:

@@ -51,7 +51,7 @@ class WindowSearch(ScoreReducer):
     """A collage is looked at panel by panel. Any other picture is searched as suits the model."""
 
     settings = ()
-    needs_pictures = True
+    _needs_pictures = True
     method: str  # stored with the scores, since thresholds hold for one method only
     passes: float
     path: FastPath
