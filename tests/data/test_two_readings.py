@@ -23,6 +23,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
 
 from shaken import ShakenError
+from shaken._data.classes import Classes, match_labels, match_sample
 from shaken._data.decode import decode
 from shaken._run.options import DataOptions
 from shaken._store.tables import _parse, csv_line
@@ -363,3 +364,98 @@ def test_items_with_two_keys_that_could_hold_the_labels():
         rightly_labelled(items)
     assert rightly_labelled(items, label_column="target") == 3
     assert rightly_labelled([item | {"category": item["target"]} for item in items]) == 3
+
+
+def test_two_arrays_for_one_role_in_an_archive(here):
+    images = np.stack(list(map(plain, ANIMALS)))
+    np.savez("set.npz", test_images=images, test_labels=[0, 0, 1], y_test=[0, 1, 2], y_train=[0])
+    with pytest.raises(ShakenError, match=r"'test_labels', 'y_test'.*--label-column"):
+        DataOptions().open("set.npz")
+    for key in ("y", "Y_test"):
+        assert DataOptions(label_column=key).open("set.npz").labels.each() == ["0", "1", "2"]
+    with pytest.raises(ShakenError, match="no 'y_train' for these images"):
+        DataOptions(label_column="y_train").open("set.npz")
+    for y in ([0, 1, 2], [0.5, 0.1, 0.2], [7]):
+        np.savez("set.npz", images=images, x=[1, 2, 3], labels=ANIMALS, y=y)
+        assert rightly_labelled("set.npz") == 3
+    np.savez("set.npz", images=images, x=images[::-1])
+    with pytest.raises(ShakenError, match="'images', 'x'"):
+        DataOptions().open("set.npz")
+
+
+def test_two_columns_that_name_different_files(here):
+    frame = saved("set/{at}.png").rename(columns={"animal": "label"})
+    others = saved("set/m{at}.png", ["cat"] * 6).image
+    for paths in (others, "../set/" + frame.image, "/gone/" + others):
+        table = frame.assign(path=paths)
+        table.to_parquet("set/t.parquet")
+        for name in ("set/t.csv", "set/metadata.csv", "t.csv"):
+            table.to_csv(name, index=False)
+        given = ("set/t.csv", None), ("set/t.parquet", None), ("set", None), ("set", "t.csv")
+        for data, labels in given:
+            if paths is others:
+                with pytest.raises(ShakenError, match="any of 'image', 'path'"):
+                    rightly_labelled(data, labels=labels)
+            else:
+                assert rightly_labelled(data, labels=labels) == 6
+
+
+def test_folders_that_could_be_classes_or_splits(here):
+    for folder in ("set/dev", "set/eval", "usual/train", "usual/eval"):
+        saved(folder + "/{at}.png", ANIMALS)
+    with pytest.raises(ShakenError, match=r"--labels folders.*--split"):
+        DataOptions().open("set")
+    assert DataOptions(labels="folders").open("set").labels.each() == ["dev"] * 3 + ["eval"] * 3
+    assert DataOptions(split="dev").open("set").ids == [f"dev/{at}.png" for at in range(3)]
+    assert DataOptions().open("usual").ids == [f"eval/{at}.png" for at in range(3)]
+
+
+def test_numbers_beside_their_names(here):
+    frame = saved("set/{at}.png")
+    frame = frame[["image"]].assign(label_name=frame.animal, label=[0, 1, 2] * 2)
+    models = {
+        ("fox", "cat", "dog"): [1, 2, 0],
+        ("Katze", "dog", "Fuchs"): [0, 1, 2],
+        ("cat", "dog", "fox", "fox"): [0, 1, 2],
+        ("2", "1", "0"): [2, 1, 0],
+        (): [0, 1, 2],
+    }
+    for data, options in sources(frame):
+        labels = DataOptions(**options).open(data).labels
+        for names, outputs in models.items():
+            model = (Classes.named(names), len(names)) if names else (None, 3)
+            assert match_labels(labels, *model)[0].tolist() == outputs * 2
+            assert match_sample(labels, *model).targets.tolist() == outputs * 2
+        with pytest.raises(ShakenError, match="no class named 'fox'"):
+            match_labels(labels, Classes.named(["dog", "cat", "owl"]), 3)
+
+
+def test_absolute_paths_in_a_file_of_labels(here):
+    frame = saved("set/a/{at}.png").rename(columns={"animal": "label"})
+    Path("link").symlink_to("set")
+    for folder in ("set", "link"):
+        frame.assign(image=f"{Path.cwd()}/{folder}/a/" + frame.image).to_csv("t.csv")
+        assert rightly_labelled("set", labels="t.csv") == 6
+        assert rightly_labelled("link", labels="t.csv") == 6
+    Path("t.csv").rename("set/labels.csv")
+    assert rightly_labelled("set") == 6
+    frame.assign(image=f"{Path.cwd()}/other/a/" + frame.image).to_csv("t.csv")
+    with pytest.raises(ShakenError, match="match no image"):
+        rightly_labelled("set", labels="t.csv")
+
+
+def test_two_choices_by_one_annotator_are_no_disagreement(here):
+    saved("set/{at}.png", ANIMALS)
+    said = {"0.png": [["cat"]], "1.png": [["dog", "fox"]], "2.png": [["dog"], ["fox"]]}
+    tasks = [
+        {
+            "data": {"image": image},
+            "annotations": [{"result": [{"value": {"choices": each}}]} for each in annotators],
+        }
+        for image, annotators in said.items()
+    ]
+    Path("export.json").write_text(json.dumps(tasks))
+    with pytest.warns() as caught:
+        assert rightly_labelled("set", labels="export.json") == 1
+    assert "several choices at once for '1.png', which" in str(caught[0].message)
+    assert "are split on '2.png', which" in str(caught[1].message)

@@ -104,6 +104,7 @@ def prefixed(prefix, state):
         ({"state_dict": GOOD | prefixed("ema.", BAD)}, "state_dict"),
         (BAD | prefixed("ema.", GOOD), "ema"),
         ({"student": BAD, "teacher": GOOD}, "teacher"),
+        ({"model": BAD, "ema": {"shadow_params": [*GOOD.values()]}}, "ema.shadow_params"),
     ],
 )
 def test_the_labels_choose_among_sets_of_weights_and_results_keep_the_choice(saved, key):
@@ -123,6 +124,27 @@ def test_the_labels_choose_among_sets_of_weights_and_results_keep_the_choice(sav
     assert again.to_arrow()["prediction"].to_pylist() == NAMES
     calibrate(colour_reader(0), **options)
     assert shaken.load("gate", model=colour_reader(0), weights="last.pt")(IMAGES).label == NAMES
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_averaged_parameters_get_the_buffers_of_the_plain_weights(by_name):
+    def build():
+        return nn.Sequential(nn.BatchNorm2d(3), nn.Flatten(), nn.Linear(192, 3))
+
+    torch.manual_seed(0)
+    plain, averaged = build(), build()
+    for model in (plain, averaged):
+        model[0].running_mean.fill_(0.4)
+    listed = [each.detach() for each in averaged.parameters()]
+    shadows = dict(averaged.named_parameters()) if by_name else listed
+    torch.save({"model": plain.state_dict(), "ema": {"shadow_params": shadows}}, "last.pt")
+    with pytest.raises(ShakenError, match=r"'model', 'ema\.shadow_params'"):
+        scores(build(), weights="last.pt")
+    assert scores(build(), weights="last.pt:ema") == pytest.approx(scores(averaged))
+    torch.save({"model": plain.state_dict(), "ema": {"shadow_params": listed[2:]}}, "last.pt")
+    with pytest.raises(ShakenError, match="also holds averaged weights"):
+        scores(build(), weights="last.pt")
+    assert scores(build(), weights="last.pt:model") == pytest.approx(scores(plain))
 
 
 def test_sets_of_weights_that_the_labels_dont_separate_are_refused_unless_equal():

@@ -91,6 +91,8 @@ def test_a_one_hot_table_as_people_save_it(scores):
     [
         (yolo, "set/labels/val/00001.txt", "7 0.5 0.5 0.1 0.1", "class 7"),
         (yolo, "set/data.yaml", "val: images/val", "names"),
+        (yolo, "set/data.yaml", "val: a\nval: b\nnames: [cat]", "both 'a' and 'b'"),
+        (yolo, "set/data.yaml", "val: a\nval: a\nnames: {0: cat, 0: dog}", "'cat' and 'dog'"),
         (coco, "instances.json", "{}", "COCO annotations"),
         (voc, "voc/Annotations/00001.xml", "<annotation>", "00001.xml"),
         (one_hot, "truth.csv", "image,cat,dog\n00001.jpg,1,2", "line 2"),

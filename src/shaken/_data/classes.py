@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -115,6 +115,7 @@ class MatchedSample(NamedTuple):
 
 def match_sample(labels: Labels, classes: Classes | None, outputs: int) -> MatchedSample:
     """As `match_labels`, where some images are unlabelled or of a class that the model lacks."""
+    labels = _named_if_reordered(labels, classes)
     labelled = labels.codes != UNLABELLED
     counts = Counter(labels.names[code] for code in labels.codes[labelled].tolist())
     unknown = {name: counts[name] for name in _unknown(labels, list(counts), classes, outputs)}
@@ -132,15 +133,36 @@ def match_sample(labels: Labels, classes: Classes | None, outputs: int) -> Match
     return MatchedSample(targets, names, unknown)
 
 
+def _named_if_reordered(labels: Labels, classes: Classes | None) -> Labels:
+    """The names in place of the numbers, if the model has any of them at another output."""
+    if classes is None or not labels.meanings:
+        return labels
+    numbers = {name: int(number) for number, name in labels.meanings.items()}
+    # A name that two outputs share, such as ImageNet's "crane", is settled by its number.
+    in_place = {
+        name
+        for at, names in enumerate(classes.aliases)
+        for name in names
+        if numbers.get(name) == at
+    }
+    found = classes.find(name for name in numbers if name not in in_place)
+    if all(output == numbers[name] for name, output in found.items()):
+        return labels
+    names = tuple(labels.meanings.get(number, number) for number in labels.names)
+    return replace(labels, names=names, meanings={})
+
+
 def _unknown(labels: Labels, used: list[str], classes: Classes | None, outputs: int) -> list[str]:
     """The classes that the model lacks, unless they look like its own under other names."""
     used = sorted((name for name in used if name.casefold() != NONE), key=natural_order)
+    found = {} if classes is None else classes.find(used)
+    lacking = [name for name in used if name not in found]
+    if found and not labels.nameless:
+        return lacking
     if len(used) == outputs:
         return []
-    if classes is not None:
-        found = classes.find(used)
-        if all(map(str.isdecimal, classes.ids)) or (found and not labels.nameless):
-            return [name for name in used if name not in found]
+    if classes is not None and all(map(str.isdecimal, classes.ids)):
+        return lacking
     numbers = {name: int(name) for name in used if name.isdecimal()}
     if classes is None and labels.numbers is not None:
         numbers = dict(zip(labels.names, labels.numbers, strict=True))
@@ -151,6 +173,7 @@ def _unknown(labels: Labels, used: list[str], classes: Classes | None, outputs: 
 
 def match_labels(labels: Labels, classes: Classes | None, outputs: int) -> tuple[Rows, Classes]:
     """Each image's label as an output of the model or `NO_CLASS`, and the outputs' names."""
+    labels = _named_if_reordered(labels, classes)
     none = [code for code, name in enumerate(labels.names) if name.casefold() == NONE]
     classless = np.isin(labels.codes, none)
     numbered = classes is None and labels.numbers is not None and len(labels.names) <= outputs

@@ -10,8 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
+from shaken._ambiguity import settle
 from shaken._data.decode import IMAGE_SUFFIXES, decode, holds_an_image
 from shaken._data.images import (
+    RARE_SPLITS,
+    SPLITS,
     Encoded,
     Images,
     Labels,
@@ -81,12 +84,23 @@ def all_images(root: Path, paths: Sequence[str]) -> list[str]:
     return [path for path in paths if path in found]
 
 
-def _splits_of(paths: Sequence[str]) -> tuple[str, ...]:
+def _splits_of(paths: Sequence[str], split: Split, labels: str | None) -> tuple[str, ...]:
     """One folder named train may be a class. Two such names are splits, and so are the others."""
     tops = sorted({path.partition("/")[0] for path in paths if "/" in path})
     exact, loose = sum(map(is_split, tops)), sum("/" not in path for path in paths)
     if exact < 2 and (loose or not exact or not all(map(split_word, tops))):
         return ()
+    if all(path.count("/") == 1 for path in paths):  # so there are no other class folders
+        if labels == "folders":
+            return ()
+        keys = {top.casefold() for top in tops}
+        is_doubtful = len(tops) > 1 and keys & {*RARE_SPLITS} and not keys & {*SPLITS["train"]}
+        if is_doubtful and labels is None and split.asked is None:
+            settle(
+                f"What are the folders {listed(tops)}?",
+                {"classes": (), "splits": tuple(tops)},
+                "Pass --labels folders for classes, or --split with one of them.",
+            )
     if loose:
         warn(f"{loose:,} images lie beside the splits {listed(tops)}, and are left out.")
     return tuple(tops)
@@ -102,7 +116,7 @@ def _recurring(paths: Sequence[Sequence[str]]) -> tuple[str, ...]:
 
 def read_folder(root: Path, paths: list[str], split: Split | None, labels: str | None) -> Images:
     """`labels` is "folders", "none", or None to take them from the folders if there are any."""
-    splits = () if split is None else _splits_of(paths)
+    splits = () if split is None else _splits_of(paths, split, labels)
     if split is not None and splits:
         prefix = split.choose(splits) + "/"
         paths = [path for path in paths if path.startswith(prefix)]

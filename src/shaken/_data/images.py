@@ -3,9 +3,9 @@
 import hashlib
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, Protocol
 
@@ -22,10 +22,10 @@ Rows = NDArray[np.int64]
 
 UNLABELLED = -1  # in every format
 MAX_BYTES_IN_MEMORY = 4 * 2**30
-_RARE_SPLITS = ("eval", "evaluation", "dev")
+RARE_SPLITS = ("eval", "evaluation", "dev")
 SPLITS = {
     "train": ("train", "training"),
-    "test": ("test", "testing", "validation", "val", "valid", *_RARE_SPLITS),
+    "test": ("test", "testing", "validation", "val", "valid", *RARE_SPLITS),
 }
 
 
@@ -56,6 +56,7 @@ class Labels:
     numbers: tuple[int, ...] | None = None  # each name's class number, where the data gives one
     guessed: bool = False  # the top folders of a deeper tree, which may be no classes at all
     rivals: tuple[str, ...] = ()  # the folders that recur below several of those
+    meanings: Mapping[str, str] = field(default_factory=dict)  # of numbers, from a second column
 
     @classmethod
     def of(cls, values: Any, names: Sequence[str] | None = None) -> "Labels":
@@ -296,7 +297,7 @@ class Split:
 def split_word(name: str) -> str | None:
     """As "test" in test_ood, and in dev_test."""
     words = filter(is_split, re.split(r"[-_. ]", name))
-    return min(words, key=lambda word: word.casefold() in _RARE_SPLITS, default=None)
+    return min(words, key=lambda word: word.casefold() in RARE_SPLITS, default=None)
 
 
 def is_split(name: str) -> bool:

@@ -34,24 +34,22 @@ def read_label_map(path: Path) -> LabelMap | None:
     """None for a list, which may be one of tasks."""
     mend = 'Give {"IMAGE": "LABEL"}, an export of Label Studio\'s, or a table.'
     with explained(f"{path} is missing, or holds no label for each image", mend):
-        content: Any = json.loads(path.read_text("utf-8-sig"), object_pairs_hook=_one_value_each)
+        content: Any = json.loads(path.read_text("utf-8-sig"), object_pairs_hook=one_value_each)
         if isinstance(content, list):
             return None
         wrapped = isinstance(content.get("labels"), dict | list)
         document = msgspec.convert(content if wrapped else {"labels": content}, _LabelFile)
         classes = document.classes or []
         pairs = document.labels.items() if isinstance(document.labels, dict) else document.labels
-        cells = _one_value_each((image_key(image), _name_of(v, classes)) for image, v in pairs)
+        cells = one_value_each((image_key(image), _name_of(v, classes)) for image, v in pairs)
     return LabelMap(cells, classes if classes and {*cells.values()} <= {*classes, ""} else None)
 
 
-def _one_value_each(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def one_value_each(pairs: Iterable[tuple[str, Any]], source: str = "The labels") -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if found.setdefault(key, value) != value:
-            raise ShakenError(
-                f"The labels give {key!r} both {found[key]!r} and {value!r}. Keep one."
-            )
+            raise ShakenError(f"{source} give {key!r} both {found[key]!r} and {value!r}. Keep one.")
     return found
 
 

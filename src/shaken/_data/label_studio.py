@@ -43,18 +43,26 @@ def read_export(path: Path, question: str | None = None) -> dict[str, str]:
 
 
 def read_tasks(path: Path, question: str | None = None) -> dict[str, str]:
-    """The same for every task, with "" where it was skipped or the annotators are split."""
-    images, by_question = [], dict[str, _Votes]()
+    """The same for every task, with "" where it was skipped or no choice leads."""
+    images, by_question, answers = [], dict[str, _Votes](), Counter[tuple[str, str]]()
     with explained(f"{path} is no export of Label Studio's", "Export it as JSON or JSON-MIN."):
         for task in msgspec.json.decode(path.read_text("utf-8-sig"), type=list[dict[str, Any]]):
             images.append(_image_of(task.get("data", task)))
-            for asked, answer in _answers(task, question):
-                by_question.setdefault(asked, {}).setdefault(images[-1], Counter())[answer] += 1
-    votes = _votes_on_the_label(path, by_question, question)
+            for asked, choices in _answers(task, question):
+                by_question.setdefault(asked, {}).setdefault(images[-1], Counter()).update(choices)
+                answers[asked, images[-1]] += 1
+    asked = _question_on_the_label(path, by_question, question)
+    votes = by_question.get(asked, {})
     leaders = {image: counted.most_common(2) for image, counted in votes.items()}
     tied = {image for image, top in leaders.items() if len(top) == 2 and top[0][1] == top[1][1]}
-    if tied:
-        warn(f"The annotators in {path} are split on {listed(sorted(tied))}, which get no label.")
+    # Where everyone made both of the leading choices, nobody disagrees.
+    several = {image for image in tied if leaders[image][0][1] == answers[asked, image]}
+    if several:
+        warn(
+            f"{path} has several choices at once for {listed(sorted(several))}, which get no label."
+        )
+    if split := sorted(tied - several):
+        warn(f"The annotators in {path} are split on {listed(split)}, which get no label.")
     labels = {image: top[0][0] for image, top in leaders.items() if image not in tied}
     return {image: labels.get(image, "") for image in images}
 
@@ -67,32 +75,34 @@ def _image_of(fields: dict[str, Any]) -> str:
     raise ValueError("a task has no 'image'")
 
 
-def _answers(task: dict[str, Any], question: str | None) -> Iterator[tuple[str, str]]:
-    """Each with its question. JSON-MIN holds them among the task's other fields."""
+def _answers(task: dict[str, Any], question: str | None) -> Iterator[tuple[str, list[str]]]:
+    """Each annotator's choices, with the question. JSON-MIN holds them among other fields."""
     if "data" not in task:
         for name, answer in task.items():
             if (name == question or column_key(name) in _QUESTIONS) and answer not in (None, ""):
-                yield name, str(msgspec.convert(answer, str | int))
+                given = msgspec.convert(answer, str | int | _Value)
+                yield name, given.choices if isinstance(given, _Value) else [str(given)]
         return
     made = [
         each for each in msgspec.convert(task, _ExportedTask).annotations if not each.was_cancelled
     ]
     for annotation in [each for each in made if each.ground_truth] or made:
         for result in annotation.result:
-            yield from ((result.from_name, choice) for choice in result.value.choices)
+            if result.value.choices:
+                yield result.from_name, result.value.choices
 
 
-def _votes_on_the_label(path: Path, by_question: dict[str, _Votes], asked: str | None) -> _Votes:
+def _question_on_the_label(path: Path, by_question: dict[str, _Votes], asked: str | None) -> str:
     if asked is not None:
         if asked not in by_question:
             raise ShakenError(
                 f"{path} answers no question named {asked!r}. Give --label-column one of "
                 f"{listed(by_question)}."
             )
-        return by_question[asked]
+        return asked
     if not by_question:
-        return {}
-    question = settle(
+        return ""
+    return settle(
         f"Which question in {path} asks for the label?",
         {name: name for name in by_question},
         "Name it with --label-column, or call it 'label' in the labelling setup.",
@@ -100,4 +110,3 @@ def _votes_on_the_label(path: Path, by_question: dict[str, _Votes], asked: str |
         lambda name: column_key(name) in LABEL_COLUMNS,
         same=lambda one, other: by_question[one] == by_question[other],
     )
-    return by_question[question]

@@ -3,14 +3,18 @@
 import re
 import struct
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shaken._ambiguity import settle
 from shaken._data.arrays import Stack
+from shaken._data.columns import paired
 from shaken._data.images import Images, Labels, Split, check_size, split_word
 from shaken._errors import ShakenError, explained, listed
 
@@ -26,27 +30,75 @@ def read_npz(path: Path, split: Split, labelled: bool) -> Images:
         if not images:
             raise ShakenError(f"{path} holds {listed(members)}, but no 'images'. {mend}")
         name = "" if "" in images else split.choose(images)
-        wanted = {"images": images[name], "labels": labels.get(name), "classes": "classes"}
-        arrays = {
-            role: _load(path, archive, members[key])
-            for role, key in wanted.items()
-            if key in members and (labelled or role == "images")
-        }
-        count = len(arrays["images"])
-    names = arrays["classes"].astype(str).tolist() if "classes" in arrays else None
-    found = Labels.of(arrays["labels"], names) if "labels" in arrays else None
-    return Images.numbered(Stack(arrays["images"]), count, found, images if name else ())
+
+        def load(key: str) -> NDArray[Any]:
+            return _load(path, archive, members[key])
+
+        pictures = settle(
+            f"Which array of {path} holds the images?",
+            {key: load(key) for key in images[name]},
+            "Save it again with only that one.",
+            lambda array: array.ndim >= 3,
+            same=lambda one, other: len(one) == len(other) and all(map(np.array_equal, one, other)),
+        )
+        count, usual = len(pictures), labels.get(name, [])
+        keys = _asked_for(path, members, split.label_column, name) if split.label_column else usual
+        found = None
+        if labelled and keys:
+            # `classes` belongs to the usual labels, if there are any.
+            has_names = "classes" in members and (not usual or keys[0] in usual)
+            names = load("classes").astype(str).tolist() if has_names else None
+            found = _labels(path, {key: load(key) for key in keys}, names, count)
+    return Images.numbered(Stack(pictures), count, found, images if name else ())
 
 
-def _by_split(members: Iterable[str], roles: Sequence[str]) -> dict[str, str]:
+def _asked_for(path: Path, members: Collection[str], column: str, split: str) -> list[str]:
+    """The key in full, or without the name of its split."""
+    asked = column.casefold()
+    spellings = (f"{split}_{asked}", f"{asked}_{split}", asked)
+    for key in spellings:
+        if key in members and split_word(key) in (None, split_word(split)):
+            return [key]
+    raise ShakenError(
+        f"{path} has no {column!r} for these images. Give --label-column one of {listed(members)}."
+    )
+
+
+def _labels(
+    path: Path, arrays: dict[str, NDArray[Any]], names: list[str] | None, count: int
+) -> Labels:
+    readings = {}
+    for key, array in arrays.items():
+        with suppress(ShakenError):  # `y` may hold positions or masks
+            readings[key] = Labels.of(array, names)
+    fitting = {key: each for key, each in readings.items() if len(each.codes) == count}
+    if not fitting:
+        return Labels.of(next(iter(arrays.values())), names)
+    labels = settle(
+        f"Which array of {path} holds the labels?",
+        fitting,
+        "Name it with --label-column.",
+        same=_agree,
+    )
+    meanings = (paired(labels.each(), other.each()) for other in fitting.values())
+    return replace(labels, meanings=max(meanings, key=len))
+
+
+def _agree(one: Labels, other: Labels) -> bool:
+    """Also where one has the numbers of the classes that the other names."""
+    first, second = one.each(), other.each()
+    return first == second or bool(paired(first, second) or paired(second, first))
+
+
+def _by_split(members: Iterable[str], roles: Sequence[str]) -> dict[str, list[str]]:
     """The members that are named as images, train_images or x_test are, by their split."""
-    found: dict[str, str] = {}
+    found: dict[str, list[str]] = {}
     for role in roles:
         for member in members:
             words = re.split(r"[-_]", member)
             rest = "_".join(word for word in words if word != role)
             if role in words and (not rest or split_word(rest)):
-                found.setdefault(rest, member)
+                found.setdefault(rest, []).append(member)
     return found
 
 

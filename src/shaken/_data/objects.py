@@ -17,6 +17,7 @@ from torch.utils import data as torch_data
 
 from shaken._ambiguity import settle
 from shaken._data.arrays import Stack, from_array, to_numpy
+from shaken._data.columns import names_of_numbers
 from shaken._data.decode import decode, from_pil
 from shaken._data.download import class_names
 from shaken._data.images import (
@@ -202,7 +203,11 @@ def _labels(dataset: Any, rows: list[int], column: str | None) -> Labels | None:
     distinct = {id(part): part for part in parts}
     names = {key: _names(part, column) for key, part in distinct.items()}
     if None in names.values() or all(own == names[id(parts[0])] for own in names.values()):
-        return Labels.of(values, _shared_names(list(names.values())))
+        labels = Labels.of(values, _shared_names(list(names.values())))
+        if column is None or not _has_columns(dataset):
+            return labels
+        cells = partial(_cells, dataset, rows)
+        return replace(labels, meanings=names_of_numbers(dataset.column_names, column, cells))
     runs = groupby(zip(map(id, parts), values, strict=True), key=lambda pair: pair[0])
     return Labels.joined([Labels.of([v for _, v in run], names[key]) for key, run in runs])
 

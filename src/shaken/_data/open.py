@@ -124,7 +124,6 @@ def _read_files(root: Path, names: list[str], split: Split, labels: str | None) 
             return read_parquet_images(parquet, split, labelled)
     archives = [file for file in others if file.suffix.lower() == ".npz"]
     if len(archives) == 1 and not pictures:
-        split.require_no_column()
         return read_npz(archives[0], split, labelled)
     pictures = all_images(root, names)
     if not pictures:

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shaken._ambiguity import settle
+from shaken._data.columns import names_of_numbers, require_one_image_column
 from shaken._data.decode import decode
 from shaken._data.folder import find_file
 from shaken._data.images import (
@@ -100,9 +101,13 @@ def read_parquet_images(splits: dict[str, list[Path]], split: Split, labelled: b
         warn(f"The subsets {listed(subsets)} are read as one. For one alone, name its own path.")
     column = _image_column(files[0], schema)
     pictures = _RowGroups(files, column)
-    labels = None if label is None else _labels(files, label)
+    texts = [field.name for field in schema if _is_text(field.type)]
+    labels, cells = None, partial(_column, files)
+    if label is not None:
+        labels = replace(_labels(files, label), meanings=names_of_numbers(texts, label, cells))
     images = Images.numbered(pictures, pictures.starts[-1], labels, splits)
-    if _is_text(schema.field(column).type):
+    if column in texts:
+        require_one_image_column(str(files[0]), texts, column, cells, files[0].parent)
         return replace(images, ids=[image_key(str(path)) for path in _column(files, column)])
     return images
 

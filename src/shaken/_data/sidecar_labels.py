@@ -11,10 +11,12 @@ from shaken._ambiguity import settle
 from shaken._data.classes import parse_class_names
 from shaken._data.folder import only_images, read_folder
 from shaken._data.images import Images, Labels, Split, is_split
+from shaken._data.label_maps import one_value_each
 from shaken._data.lists import TABLE_SUFFIXES, open_list
 from shaken._data.table import (
     label_from_table,
     locate,
+    made_relative,
     read_column,
     read_labels,
     rows_named,
@@ -75,22 +77,24 @@ def _from_files(
     images = read_folder(root, pictures, split, "none")
     splits, elsewhere = images.splits, set[int]()
     given: dict[int, dict[str, str]] = {}  # by row, and then by file
-    numbering = set()
+    numbering, meanings = set(), list[tuple[str, str]]()
     for file in files:
         prefix = "".join(f"{part}/" for part in file.parent.parts)
         rows = [row for row, name in enumerate(images.ids) if name.startswith(prefix)]
         if not rows:
             continue
         column = read_labels(root / file, split, by_split=not images.splits)
+        ids = [images.ids[row].removeprefix(prefix) for row in rows]
+        column = made_relative(column, root / file.parent, ids)
         if not prefix:
             column = without_other_splits(column, images)
-        ids = [images.ids[row].removeprefix(prefix) for row in rows]
         if skips_strays:
             column = without_strays(column, ids)
         located = locate(ids, list(column.cells), root / file)
         for at, label in zip(located, column.labels().each(), strict=True):
             given.setdefault(rows[at], {})[str(file)] = label
         numbering.add(None if column.classes is None else tuple(column.classes))
+        meanings += column.meanings.items()
         splits = splits or column.splits
         takes_all = split.needs_all_images and split.asked is None
         apart = column.companions | (set() if takes_all else column.others)
@@ -105,6 +109,7 @@ def _from_files(
         for row, by_file in given.items()
     ]
     labels = Labels.by_name(names, numbering.pop() if len(numbering) == 1 else None)
+    labels = replace(labels, meanings=one_value_each(meanings))
     labels = labels.spread(np.array(list(given), int), len(images))
     images = replace(images, labels=labels, splits=splits)
     return images.take(np.setdiff1d(np.arange(len(images)), list(elsewhere)))

@@ -1,17 +1,19 @@
 """Tables of paths and labels."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import chain, product
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
 
+from shaken._data.columns import Cells, names_of_numbers, require_one_image_column
 from shaken._data.folder import Files, find_file
 from shaken._data.images import Images, Labels, Split
-from shaken._data.label_maps import read_label_map
+from shaken._data.label_maps import one_value_each, read_label_map
 from shaken._data.label_studio import read_tasks
 from shaken._data.lists import open_list
 from shaken._errors import ShakenError, listed, warn
@@ -24,13 +26,14 @@ class Column(NamedTuple):
     others: set[str]  # the images of the other splits
     companions: frozenset[str] = frozenset()  # files in other columns, such as masks
     classes: Sequence[str] | None = None  # in the order of their numbers
+    meanings: Mapping[str, str] = {}  # of numbers, from a second column
 
     def labels(self) -> Labels:
         cells = list(self.cells.values())
         # pandas writes whole numbers as 1.0 in a column with gaps.
         if "" in cells and all(re.fullmatch(r"(-?\d+\.0)?", cell) for cell in cells):
             cells = [cell.removesuffix(".0") for cell in cells]
-        return Labels.by_name(cells, self.classes)
+        return replace(Labels.by_name(cells, self.classes), meanings=self.meanings)
 
 
 def read_table(path: Path, split: Split, labelled: bool) -> Images:
@@ -53,7 +56,11 @@ def label_from_table(
     images: Images, path: Path, split: Split, is_one_split: bool = False
 ) -> Images:
     """Those of `images` that the table lists, and the unlisted ones if the job keeps them."""
-    column = without_other_splits(read_labels(path, split), images)
+    root = images.pictures.root if isinstance(images.pictures, Files) else None
+    column = read_labels(path, split, root=root)
+    if root is not None:
+        column = made_relative(column, root, images.ids)
+    column = without_other_splits(column, images)
     rows = locate(images.ids, list(column.cells), path)
     found = _labels(path, column, split).spread(rows, len(images))
     images = replace(images, labels=found, splits=images.splits or column.splits)
@@ -64,6 +71,23 @@ def label_from_table(
     if unlisted and not column.splits and not is_one_split:
         warn(f"{unlisted} images have no row in {path} and are left out.")
     return images.take(np.sort(rows))
+
+
+def made_relative(column: Column, root: Path, ids: Sequence[str]) -> Column:
+    """Absolute paths inside `root` as `ids` spell them, also where they lead through a link."""
+    known, resolved = set(ids), cache(Path.resolve)
+
+    def relative(name: str) -> str:
+        above = Path(name).parents if name not in known and Path(name).is_absolute() else ()
+        top = next((folder for folder in above if resolved(folder) == resolved(root)), None)
+        return name if top is None else Path(name).relative_to(top).as_posix()
+
+    cells = ((relative(name), cell) for name, cell in column.cells.items())
+    return column._replace(
+        cells=one_value_each(cells),
+        others=set(map(relative, column.others)),
+        companions=frozenset(map(relative, column.companions)),
+    )
 
 
 def without_other_splits(column: Column, images: Images) -> Column:
@@ -79,7 +103,10 @@ def without_strays(column: Column, ids: Sequence[str]) -> Column:
     return column._replace(cells=dict(cell for cell, rows in found if len(rows) == 1))
 
 
-def read_labels(path: Path, split: Split, required: bool = True, by_split: bool = True) -> Column:
+def read_labels(
+    path: Path, split: Split, required: bool = True, by_split: bool = True, root: Path | None = None
+) -> Column:
+    """`root` is the folder of the images, if they don't lie with the file."""
     if path.suffix.lower() == ".json":
         cells, classes = read_label_map(path) or (read_tasks(path, split.label_column), None)
         if not any(cells.values()):
@@ -93,7 +120,13 @@ def read_labels(path: Path, split: Split, required: bool = True, by_split: bool 
                 f"{path} has no 'label' among its columns {listed(table.header)}. If one of them "
                 "holds the labels, name it with --label-column."
             )
-        return _cells(table, column, split if by_split else None)
+        meanings = (
+            {}
+            if column is None
+            else names_of_numbers(table.header, table.header[column], _reader(table))
+        )
+        found = _cells(table, column, split if by_split else None, root or path.parent)
+        return found._replace(meanings=meanings)
 
 
 def _candidates(ids: Sequence[str], names: Collection[str]) -> list[set[int]]:
@@ -133,11 +166,21 @@ def locate(ids: Sequence[str], names: Sequence[str], path: Path) -> np.ndarray:
 def read_column(path: Path, names: Sequence[str], split: Split | None = None) -> Column:
     """Each image's cell in the column with one of these names. Without names, just the images."""
     with open_list(path) as table:
-        return _cells(table, table.require(names) if names else None, split)
+        return _cells(table, table.require(names) if names else None, split, path.parent)
 
 
-def _cells(table: DelimitedText, column: int | None, split: Split | None) -> Column:
+def _reader(table: DelimitedText) -> Cells:
+    def cells(name: str) -> list[str]:
+        rows, at = list(table.rows), table.header.index(name)
+        table.rows = iter(rows)
+        return [row[at] for _, row in rows]
+
+    return cells
+
+
+def _cells(table: DelimitedText, column: int | None, split: Split | None, root: Path) -> Column:
     path, image = table.name, table.image_column()
+    require_one_image_column(path, table.header, table.header[image], _reader(table), root)
     split_column = table.find(["split"]) if split else None
     by_split: dict[str, dict[str, str]] = {}
     other_files, companions = set(table.file_columns()) - {image}, set[str]()

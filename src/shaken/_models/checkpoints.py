@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ State = dict[str, torch.Tensor]
 
 _DICTIONARY, _NO_ARRAY = re.compile("[Dd]ict$"), re.compile("(?!numpy)")
 _DEPTH = 4
+_SHADOWS = "shadow_params"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Checkpoint:
     tensors: State  # wherever they lie in it, by their keys joined with dots
     stated: Stated
     key: str | None = None  # of the set of weights that the user named
+    # Averaged parameters as torch-ema saves them, without names or buffers.
+    shadows: dict[str, list[torch.Tensor]] = field(default_factory=dict)
 
 
 def read_checkpoint(source: Path | Mapping[str, Any]) -> Checkpoint:
@@ -43,12 +46,21 @@ def read_checkpoint(source: Path | Mapping[str, Any]) -> Checkpoint:
     tensors = {path: value for path, value in entries.items() if isinstance(value, torch.Tensor)}
     if not tensors and any(_is_a_module(each) for each in (saved, *entries.values())):
         raise _whole_model(name)
+    shadows = {
+        path: list(value.values() if isinstance(value, Mapping) else value)
+        for path, value in entries.items()
+        if path.endswith(_SHADOWS) and isinstance(value, Mapping | list | tuple) and value
+    }
     if key:
+        key = next((path for path in shadows if path == f"{key}.{_SHADOWS}"), key)
+        shadows = {path: value for path, value in shadows.items() if path == key}
+    if key and not shadows:  # which need the buffers of the plain weights
         tensors = {path: value for path, value in tensors.items() if path.startswith(f"{key}.")}
     if not tensors:
         under = "" if key is None else f" under {key!r}"
         raise ShakenError(f"{name} holds no state dict{under}. Save model.state_dict().")
-    return Checkpoint(name, tensors, Stated.among(dict(_entries(_settings(saved), ""))), key)
+    stated = Stated.among(dict(_entries(_settings(saved), "")))
+    return Checkpoint(name, tensors, stated, key, shadows)
 
 
 class _Inert:

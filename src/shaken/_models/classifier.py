@@ -33,7 +33,7 @@ from shaken._models.sources.from_timm import load_timm
 from shaken._models.sources.from_torchvision import load_torchvision
 from shaken._models.sources.loaded import Loaded
 from shaken._models.structure import find_head
-from shaken._models.weights import load_weights, weight_sets
+from shaken._models.weights import load_weights, weight_sets, with_shadows
 from shaken._store.files import Location
 from shaken._store.manifest import MANIFEST, checked_file, read_manifest
 from shaken._store.model import WEIGHTS, ModelManifest, Origin
@@ -254,7 +254,7 @@ def _with_weights(loaded: Loaded, weights: Weights, borrowed: bool) -> Loaded:
     if isinstance(source, Path) and source.name == WEIGHTS and source.with_name(MANIFEST).exists():
         checked_file(source.parent, read_manifest(source.parent, ModelManifest), WEIGHTS)
         trained_on = training_images_of(source.parent)
-    checkpoint = read_checkpoint(source)
+    checkpoint = with_shadows(read_checkpoint(source), loaded.module)
     first, *others = weight_sets(checkpoint, loaded.module)
     modules = {first: loaded.module} | {prefix: private_copy(loaded.module) for prefix in others}
     resized = [load_weights(module, checkpoint, prefix) for prefix, module in modules.items()]

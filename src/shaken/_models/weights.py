@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from dataclasses import replace
 from typing import Any
 
 import safetensors.torch
@@ -14,7 +15,7 @@ from shaken._models.renaming import speller
 
 # Counters, tables that a model computes by itself, and a head that only training uses.
 _NEEDLESS = ("num_batches_tracked", "relative_position_index", "AuxLogits.")
-_AVERAGED = re.compile(r"(^|[._])ema([._]|$)", re.IGNORECASE)
+_AVERAGED = re.compile(r"(^|[._])(ema|shadow_params)([._]|$)", re.IGNORECASE)
 
 
 def state_bytes(state: State) -> bytes:
@@ -72,6 +73,28 @@ def weight_sets(checkpoint: Checkpoint, module: nn.Module) -> list[str]:
     for prefix in outermost if len(outermost) > 1 else ():
         distinct.setdefault(fingerprint({name: state[prefix + name] for name in needed}), prefix)
     return list(distinct.values()) or outermost or [min(prefixes, key=len, default="")]
+
+
+def with_shadows(checkpoint: Checkpoint, module: nn.Module) -> Checkpoint:
+    """With each list of averaged parameters as a whole set of weights, by the model's order."""
+    tensors, own = dict(checkpoint.tensors), module.state_dict(keep_vars=True)
+    for path, shadows in checkpoint.shadows.items():
+        if any(f"{path}.{name}" in tensors for name, _ in module.named_buffers()):
+            continue  # it is a whole set already
+        prefix = weight_sets(checkpoint, module)[0]
+        plain = _own_part(checkpoint, module, prefix)
+        by_id = dict(zip(map(id, module.parameters()), shadows, strict=False))
+        averaged = {name: by_id.get(id(own[name]), value) for name, value in plain.items()}
+        if len(shadows) != len(list(module.parameters())) or any(
+            getattr(averaged[name], "shape", None) != value.shape for name, value in plain.items()
+        ):
+            raise ShakenError(
+                f"{checkpoint.name} also holds averaged weights under {path!r}, which don't match "
+                "this model's parameters one to one. Name the plain ones with --weights FILE:KEY, "
+                "or copy the averaged ones into the model and save its state_dict()."
+            )
+        tensors |= {f"{path}.{name}": value for name, value in averaged.items()}
+    return replace(checkpoint, tensors=tensors)
 
 
 def _own_part(checkpoint: Checkpoint, module: nn.Module, prefix: str) -> State:

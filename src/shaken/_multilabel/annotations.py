@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from typing import Any
 from xml.etree import ElementTree
 
 import msgspec
@@ -11,6 +12,7 @@ from msgspec import Struct
 
 from shaken._ambiguity import settle
 from shaken._data.folder import list_files, only_images
+from shaken._data.label_maps import one_value_each
 from shaken._errors import ShakenError, explained, listed
 from shaken._store.tables import image_key
 
@@ -53,10 +55,19 @@ class _Yolo(Struct):
     test: str | list[str] | None = None
 
 
+class _TextLoader(yaml.BaseLoader):
+    """Keeps every value as text, or a class named "no" would be false."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        # PyYAML would take the last value of a repeated key.
+        pairs = self.construct_pairs(node, deep)  # type: ignore[no-untyped-call]
+        return one_value_each(pairs, f"The lines of {self.name}")
+
+
 def _yolo(path: Path) -> Annotations:
-    with explained(f"{path} is no YOLO data.yaml", "It needs `names`, and `train` or `val`."):
-        # Every value as text, or a class named "no" would be false.
-        about = msgspec.convert(yaml.load(path.read_bytes(), yaml.BaseLoader), _Yolo, strict=False)
+    mend = "It needs `names`, and `train` or `val`."
+    with explained(f"{path} is no YOLO data.yaml", mend), path.open("rb") as file:
+        about = msgspec.convert(yaml.load(file, _TextLoader), _Yolo, strict=False)
     numbered = about.names.items() if isinstance(about.names, dict) else enumerate(about.names)
     names = {str(number): str(name) for number, name in numbered}
     classes_in: dict[str, frozenset[str]] = {}
