@@ -459,3 +459,11 @@ def test_two_choices_by_one_annotator_are_no_disagreement(here):
         assert rightly_labelled("set", labels="export.json") == 1
     assert "several choices at once for '1.png', which" in str(caught[0].message)
     assert "are split on '2.png', which" in str(caught[1].message)
+
+
+def test_other_names_for_the_same_numbers_are_other_data(here):
+    frame, fingerprints = saved("{at}.png", ANIMALS).assign(label=[0, 1, 2]), set()
+    for names in (ANIMALS, ANIMALS[::-1]):
+        frame.assign(label_name=names).to_csv("t.csv")
+        fingerprints.add(DataOptions().open("t.csv").fingerprint())
+    assert len(fingerprints) == 2

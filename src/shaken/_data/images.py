@@ -220,6 +220,7 @@ class Images:
         digest = hashlib.sha256("\0".join(self.ids).encode())
         if self.labels is not None:
             digest.update("\0".join(self.labels.names).encode() + self.labels.codes.tobytes())
+            digest.update("\0".join(chain(*sorted(self.labels.meanings.items()))).encode())
         if groups is not None:
             digest.update(groups.tobytes())
         return digest.hexdigest()[:32]

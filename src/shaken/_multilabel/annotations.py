@@ -60,7 +60,7 @@ class _TextLoader(yaml.BaseLoader):
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
         # PyYAML would take the last value of a repeated key.
-        pairs = self.construct_pairs(node, deep)  # type: ignore[no-untyped-call]
+        pairs = self.construct_pairs(node, deep)
         return one_value_each(pairs, f"The lines of {self.name}")
 
 
