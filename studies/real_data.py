@@ -57,7 +57,8 @@ def repeat(name, frames, sizes, limits):
         for (limit, title), each in sorted(outcomes.items()):
             table.append([size, float(np.mean(found)), limit, title, *np.mean(each, 0).tolist()])
     study.table(
-        f"{name}: {len(images) // frames:,} scenes, accuracy {1 - wrong.mean():.3f}, {REPEATS} times",
+        f"{name}: {len(images) // frames:,} scenes, accuracy {1 - wrong.mean():.3f}, "
+        f"{REPEATS} times",
         ["scenes", "found", "limit", "gate", "coverage", "false certificates"],
         table,
     )

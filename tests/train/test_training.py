@@ -124,3 +124,12 @@ def test_a_backslash_in_a_folders_name_merges_no_classes(few, tmp_path):
     names = ["cat\\black", "cat\\white", "dog"]
     write_folders(tmp_path / "data", few[0], few[1] % 3, names)
     assert shaken.train("linear", tmp_path / "data", out=tmp_path / "m", epochs=1).classes == names
+
+
+def test_held_out_accuracy_with_numbered_labels_and_named_classes(digits, tmp_path):
+    options = {"hold_out": 0.3, "epochs": 3, "learning_rate": 0.03, "progress": False}
+    plain = shaken.train("linear", digits, out=tmp_path / "plain", **options)
+    named = shaken.train(
+        "linear", digits, out=tmp_path / "named", classes=list("abcdefghij"), **options
+    )
+    assert named.to_dict()["held_out_accuracy"] == plain.to_dict()["held_out_accuracy"] > 0.8

@@ -145,6 +145,8 @@ class Learner:
             return None
         # A class that training never saw counts as wrong; it must not cost the trained model.
         known = self.classes.find(images.labels.names)
+        if not known and images.labels.numbers is not None:  # --classes named these numbers
+            known = dict(zip(images.labels.names, images.labels.numbers, strict=True))
         outputs = np.array([known.get(name, -1) for name in images.labels.names])
         targets, right = outputs[images.labels.codes], []
         self._module.eval()
