@@ -58,6 +58,7 @@ def test_examples_teach_the_screen_and_bound_what_gets_through(shapes_model, fre
     assert tried["bound"] == pytest.approx(
         stats.beta.ppf(0.95, tried["accepted"] + 1, 200 - tried["accepted"])
     )
+    fresh_gate.on_drift = "warn"  # so that only its screen can stop them
     assert through <= tried["bound"] < fresh_gate(tinted(1000, 4)).accepted.mean() - 0.15
     with pytest.raises(shaken.ShakenError, match="at least 20"):
         shaken.calibrate(shapes_model, NEW, **asked | {"foreign": NEW[0]})
