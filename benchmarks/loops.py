@@ -5,6 +5,7 @@ import os
 import tempfile
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -170,8 +171,8 @@ def _onnx_runtime(module, batch):
 
 
 @torch.no_grad()
-def bare(model, data, runtime, dtype, device, seconds=4):
-    """Passes over one decoded batch. "eager" is torch at our fastest settings."""
+def bare(model, data, runtime, dtype, device, seconds=4, **without):
+    """Passes over one decoded batch. "eager" is torch with our shortcuts, but for those named."""
     shaken.tune_allocator()
     pictures = {str(path): np.asarray(Image.open(path)) for path in photos(data, 2)}
     probed, device = probe(classifier(model)._as_loaded, pictures), torch.device(device)
@@ -179,7 +180,7 @@ def bare(model, data, runtime, dtype, device, seconds=4):
     batch = decoded(photos(data, size))
     if runtime == "ONNX Runtime":
         return rate(_onnx_runtime(probed.module, batch), batch, seconds)
-    network = Network(probed, choose_shortcuts(probed), device, DTYPES[dtype])
+    network = Network(probed, replace(choose_shortcuts(probed), **without), device, DTYPES[dtype])
     batch, module = network.prepare(batch.to(device)), network
     if runtime == "torch.compile":
         module = torch.compile(probed.module.to(device, DTYPES[dtype]), options={"freezing": True})

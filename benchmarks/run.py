@@ -117,6 +117,21 @@ def grid(given):
     show(f"linear, the whole grid: plain {plain:.2f} s, ours {ours:.2f} s: {plain / ours:.1f}×")
 
 
+def shortcuts(given):
+    """What each fast path gains. Cached layers are timed by `heads`, and ONNX Runtime by `cpu`."""
+    for title, model, without in (
+        ("channels last", "resnet-18", {"channels_last": False}),
+        ("folded batch norm", "resnet-18", {"folds": ()}),
+        ("oneDNN products", "vit-b", {"onednn": False}),
+    ):
+        bare = partial(alone, loops.bare, model, given.data, "eager", "fp32", "cpu", seconds=2)
+        gain = median(bare() / bare(**without) for _ in range(given.repeats))
+        show(f"{title}, {model}: {gain:.2f}× as fast")
+    model = shaken.train("linear", given.data / "mnist", out=given.work / "linear").folder
+    alike = partial(alone, small.grid_ours, model, given.data)
+    show(f"stacked draws, the linear grid: {alike(stacked=False) / alike():.2f}× as fast")
+
+
 def memory(given):
     few, many = (alone(small.peak_of_an_audit, given.data, images) for images in (384, 3840))
     show(f"resnet-18, 384 and 3,840 images: {few:.0f} and {many:.0f} MB ({many / few - 1:+.0%})")
@@ -160,7 +175,10 @@ def processor():
     return " ".join(found[:3]) or "an unnamed processor"
 
 
-CASES = {f.__name__: f for f in (cpu, gpu, service, memory, heads, peer, grid, knee, rounding)}
+CASES = {
+    case.__name__: case
+    for case in (cpu, gpu, service, memory, heads, shortcuts, peer, grid, knee, rounding)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -16,6 +16,7 @@ from scipy.special import softmax
 
 import shaken
 from shaken._data.open import open_images
+from shaken._engine import engine
 
 warnings.simplefilter("ignore")  # collapse and flat rows are expected here
 
@@ -58,7 +59,9 @@ def grid_plain(model, data):
     return best_of(3, lambda: list(work()))
 
 
-def grid_ours(model, data):
+def grid_ours(model, data, stacked=True):
+    if not stacked:
+        engine.why_not_stacked = lambda *_: "it is being timed without"
     shaken.tune_allocator()
     asked = {"noise": ["weights", "pixels"], "sigma": SIGMAS, "progress": False}
     return best_of(3, lambda: shaken.audit(model, Path(data, "mnist"), **asked).to_dict())
