@@ -242,10 +242,35 @@ def test_a_small_labelled_part_must_be_a_fair_sample(net, digits, folder, tmp_pa
     assert skipped == pytest.approx(500 - len(kept), abs=2)
 
 
-def test_the_models_own_answers_are_no_labels(net, digits):
+@pytest.mark.parametrize("changed", [[], [3], [-1, 3]])
+def test_the_models_own_answers_are_no_labels(net, digits, changed):
     answers = net(as_pixels(digits[0])).argmax(1).numpy()
-    with pytest.raises(shaken.ShakenError, match="model's own answer"):
+    answers[: len(changed)] = changed
+    with pytest.raises(shaken.ShakenError, match="model's own answers"):
         shaken.calibrate(net, (digits[0], answers), max_error=0.03, **FREE)
+
+
+def test_edited_training_images_are_known_by_their_names_but_namesakes_are_not(tmp_path):
+    wide, labels = scenes(200), np.arange(200) % 3
+    model = shaken.train("linear", (wide[:, :32, :32], labels), out=tmp_path, epochs=1)
+    for edited in (wide[:, 3:35, 3:35] // 2, wide[::-1, :32, 31::-1]):
+        with pytest.raises(shaken.ShakenError, match="trained on"):
+            shaken.calibrate(model, (edited, labels), max_error=0.5, **FREE)
+    others = shaken.calibrate(model, (scenes(200, 1)[:, :32, :32], labels), max_error=0.5, **FREE)
+    assert others.to_dict()["seen_in_training"] == 0
+
+
+def test_mirrored_and_turned_copies_are_one_scene():
+    originals, order = scenes(50), np.random.default_rng(0).permutation(150)
+    images = np.concatenate([originals, originals[:, :, ::-1], np.rot90(originals, 1, (1, 2))])
+    _, found = found_in((images[order], order % 50 % 2))
+    assert adjusted_rand_score(order % 50, found) == 1
+
+
+def test_named_groups_outrank_those_that_training_held_out(landscapes, tmp_path):
+    model = shaken.train("linear", landscapes, out=tmp_path, hold_out=0.3, epochs=1)
+    with pytest.raises(shaken.ShakenError, match="trained on"):
+        shaken.calibrate(model, landscapes, group=np.arange(300) // 10, max_error=0.5, **FREE)
 
 
 def test_a_few_images_of_another_class_are_errors_under_their_own_name(shapes_model):

@@ -102,6 +102,7 @@ def test_a_reviewer_decides_undoes_searches_reloads_and_exports(browser, gate, b
         assert name() == mistaken and page.text_content("#progress").startswith("4 of")
         assert "4 verdicts are not yet exported" in page.text_content("#unexported")
         assert export(page) == expected and not page.text_content("#unexported")
+        assert [row["label"] for row in read_rows("REVIEWED.csv")].count("") == 1  # the skipped
         page.keyboard.press("Backspace")
         assert "1 verdict is not yet" in page.text_content("#unexported")
         while name():

@@ -134,7 +134,8 @@ def _seen_in_training(inputs: Inputs, hashes: Array, progress: bool) -> int:
         return len(hashes)
     if not len(known.hashes):
         return 0
-    return int(known.seen(read_sketches(inputs.images, progress), None).sum())
+    sketches = read_sketches(inputs.images, progress)
+    return int(known.seen(sketches, inputs.images.label_codes, None).sum())
 
 
 def _observer(inputs: Inputs, rows: Rows, cells: Sequence[Cell], features: bool) -> Observe:

@@ -197,6 +197,11 @@ class Images:
     def __getitem__(self, index: int) -> Picture:
         return decoded(self.source(index))
 
+    @property
+    def label_codes(self) -> Rows:
+        """The same for all images where there are no labels."""
+        return np.full(len(self), UNLABELLED) if self.labels is None else self.labels.codes
+
     def source(self, index: int) -> Picture | Encoded:
         return self.pictures[int(self.rows[index])]
 

@@ -24,13 +24,14 @@ _WHITENING_FLOOR = 0.3  # of the mean variance; weaker directions hold mostly no
 def find_related(images: Images, sketches: Sketches) -> Rows:
     """A number for each image, the same for those of one scene."""
     count = len(images)
-    classes = np.zeros(count, np.int64) if images.labels is None else images.labels.codes
+    classes = images.label_codes
     # Exact copies would pass for bursts, so only the first of each kind is compared.
     _, firsts, kind = np.unique(sketches.hashes, return_index=True, return_inverse=True)
     links = [np.stack([np.arange(count), firsts[kind]], 1)]
     firsts = np.sort(firsts)
     for rows in _by_class(firsts, classes):
-        links.append(rows[near_copies(sketches.signatures[rows])])
+        own, *turned = (each.signatures for each in sketches[rows].turned())
+        links += [rows[near_copies(own)], *(rows[near_copies(each, own)] for each in turned)]
     patterns = _patterns(sketches.values)
     for order in _orders(firsts, images.ids, capture_times(images)):
         links.append(_bursts(patterns, _by_class(order, classes)))

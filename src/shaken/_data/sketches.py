@@ -3,8 +3,9 @@
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import PurePosixPath
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -35,9 +36,17 @@ _PROBED = 100
 class Sketches:
     hashes: Array  # of the decoded pixels; 0 for an unreadable image
     values: Array  # each image at 8 × 8 pixels in colour, as a row of bytes
+    names: Array  # hashes of each image's label and name, without its folder and suffix
 
     def __getitem__(self, rows: Rows) -> "Sketches":
-        return Sketches(self.hashes[rows], self.values[rows])
+        return Sketches(self.hashes[rows], self.values[rows], self.names[rows])
+
+    def turned(self) -> list["Sketches"]:
+        """As they are, mirrored, and under the square's six other symmetries."""
+        squares = self.values.reshape(-1, _SIDE, _SIDE, 3)
+        turns = [np.rot90(squares, quarters, (1, 2)) for quarters in range(4)]
+        variants = [each for turn in turns for each in (turn, turn[:, :, ::-1])]
+        return [replace(self, values=each.reshape(-1, _VALUES)) for each in variants]
 
     @cached_property
     def signatures(self) -> Array:
@@ -60,7 +69,20 @@ def read_sketches(images: Images, progress: bool) -> Sketches:
             found += (pool.map if callable(sources[0]) else map)(_sketch, sources)
             advance(len(rows))
     hashes, values = zip(*found, strict=True)
-    return Sketches(np.array(hashes, np.int64), np.stack(values))
+    return Sketches(np.array(hashes, np.int64), np.stack(values), _name_hashes(images))
+
+
+def _hash(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+
+
+def _name_hashes(images: Images) -> Array:
+    labels = [""] * len(images)
+    if images.labels is not None:
+        names = [*images.labels.names, ""]  # the last is for UNLABELLED
+        labels = [names[code] for code in images.labels.codes.tolist()]
+    keys = zip(labels, images.ids, strict=True)
+    return np.array([_hash(f"{label}/{PurePosixPath(name).stem}".encode()) for label, name in keys])
 
 
 def _source(images: Images, row: int) -> Picture | Encoded | None:
@@ -73,8 +95,7 @@ def _sketch(source: Picture | Encoded | None) -> tuple[int, Array]:
     if source is not None:
         with suppress(Unreadable):  # the job's own passes name it
             picture = as_uint8(decoded(source, _LEAST_DECODED_SIDE))
-            digest = hashlib.sha256(picture.tobytes()).digest()
-            return int.from_bytes(digest[:8], signed=True), _shrunk(picture)
+            return _hash(picture.tobytes()), _shrunk(picture)
     return 0, np.zeros(_VALUES, np.uint8)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shaken._data.classes import Classes, match_labels
+from shaken._data.classes import Classes, match_sample
 from shaken._data.images import Images, Labels, Rows
 from shaken._data.open import describe_data
 from shaken._errors import warn
@@ -200,4 +200,4 @@ def as_targets(labels: Labels, model: GateModel) -> Rows:
     """The gate knows the classes as calibration did: by their names, or else by number."""
     by_name = model.named or labels.numbers is None
     classes = Classes(model.classes, model.aliases) if by_name else None
-    return match_labels(labels, classes, len(model.classes))[0]
+    return match_sample(labels, classes, len(model.classes)).targets

@@ -29,6 +29,11 @@ def _read(source: Reviewed) -> Labelled:
     if path.suffix.lower() == ".json":
         return read_export(path)
     with open_table(path) as table:
+        if table.holds_decisions:
+            raise ShakenError(
+                f"{path} holds a gate's decisions, so its column 'label' is the gate's own answer. "
+                "Give the reviewers' labels as a table image,label."
+            )
         image, label = table.require(IMAGE_COLUMNS), table.require(LABEL_COLUMNS)
         for line, row in table.rows:
             if row[label] and not row[image]:

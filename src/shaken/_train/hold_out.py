@@ -31,7 +31,7 @@ class Division:
         """The model's record, and the held-out images that its `ancestors` have not seen either."""
         rows = np.flatnonzero(self.aside)
         scenes = None if self.scenes is None else self.scenes[rows]
-        rows = rows[~ancestors.seen(self.sketches[rows], scenes)]
+        rows = rows[~ancestors.seen(self.sketches[rows], self.images.label_codes[rows], scenes)]
         trained, held_out = self.sketches[~self.aside], self.sketches[rows]
         return ancestors.extended(trained, held_out, self.groups[rows]), self.images.take(rows)
 

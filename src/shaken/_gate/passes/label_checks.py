@@ -5,11 +5,13 @@ from scipy.stats import hypergeom
 
 from shaken._errors import ShakenError
 from shaken._stats import Array
+from shaken._stats.bounds import binomial_p
 
 _SHARES = (0.02, 0.05, 0.15, 0.5)  # of the least confident images
 _FALSE_REFUSALS = 0.001
-_NEAR_TIE = 0.1  # of the median lead
-_MOST_NEAR_TIES_RIGHT = 15  # each is about a toss of a coin
+_NEAR_TIE = 0.15  # of the median lead
+_LEAST_ERROR_AT_NEAR_TIES = 0.25
+_HARDLY_ANY = 0.01  # of the labels differ from the model's answers
 
 
 def require_a_fair_sample(labelled: Array, unlabelled: Array) -> None:
@@ -30,12 +32,13 @@ def require_a_fair_sample(labelled: Array, unlabelled: Array) -> None:
             )
 
 
-def require_few_near_ties(leads: Array) -> None:
-    """For labels that all agree with the model, which true ones don't where classes nearly tie."""
-    near_ties = int(np.sum(leads < _NEAR_TIE * np.median(leads)))
-    if near_ties > _MOST_NEAR_TIES_RIGHT:
+def require_mistakes_at_near_ties(wrong: Array, leads: Array) -> None:
+    """True labels often go against the model where its two likeliest classes nearly tie."""
+    near_ties = leads < _NEAR_TIE * np.median(leads)
+    by_chance = binomial_p(wrong[near_ties].sum(), near_ties.sum(), _LEAST_ERROR_AT_NEAR_TIES)
+    if wrong.mean() <= _HARDLY_ANY and by_chance < _FALSE_REFUSALS:
         raise ShakenError(
-            f"Every label is the model's own answer, even for {near_ties:,} images on which it is "
-            "all but undecided. Such labels can't show its errors. Calibrate on labels that "
-            "people gave."
+            "The labels seem to be the model's own answers: they agree with it on "
+            f"{np.sum(~wrong[near_ties]):,} of the {near_ties.sum():,} images on which it is all "
+            "but undecided. Such labels hide its errors. Calibrate on labels that people gave."
         )

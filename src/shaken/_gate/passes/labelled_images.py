@@ -7,7 +7,7 @@ import numpy as np
 from shaken._data.classes import NO_LABEL
 from shaken._data.images import Images, name_unreadable
 from shaken._engine.engine import Engine
-from shaken._gate.passes.label_checks import require_a_fair_sample, require_few_near_ties
+from shaken._gate.passes.label_checks import require_a_fair_sample, require_mistakes_at_near_ties
 from shaken._gate.passes.reducers import Observe
 from shaken._gate.passes.sample import Sample, trained_on_them
 from shaken._run.diagnosis import warn_of_a_misfit
@@ -53,8 +53,7 @@ def read_labelled(runner: Runner, exact: Engine, inputs: Inputs, sample: Sample)
     # Each scene counts once, through a random image of it.
     shuffled, units = np.argsort(read.hashes), read.hashes if groups is None else groups
     firsts = shuffled[np.unique(units[shuffled], return_index=True)[1]]
-    if np.array_equal(usable.targets, answers):
-        require_few_near_ties(clean["margin"][firsts])
+    require_mistakes_at_near_ties((usable.targets != answers)[firsts], clean["margin"][firsts])
     if sample.unlabelled is not None:
         others = runner.run("Reading unlabelled", sample.unlabelled, Observe(), name="others")
         if len(others):

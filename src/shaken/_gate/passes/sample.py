@@ -44,8 +44,10 @@ def choose_sample(
     scenes, groups = scenes_and_groups(group, images, sketches, [options.labels, data])
     if group is None:
         groups = trained.with_held_out_groups(sketches, groups)
-    seen = trained.seen(sketches, scenes)
-    seen |= np.isin(groups, groups[seen]) & ~np.isin(sketches.hashes, trained.held_out)
+    seen = trained.seen(sketches, images.label_codes, scenes)
+    # Groups that the user names outrank those by which training held images out.
+    stays = np.isin(sketches.hashes, trained.held_out) & (group is None)
+    seen |= np.isin(groups, groups[seen]) & ~stays
     rows = np.flatnonzero(~seen)
     if seen.any() and len(rows) < _FEWEST_UNSEEN:
         raise trained_on_them(int(seen.sum()), len(images))

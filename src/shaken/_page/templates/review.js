@@ -73,7 +73,10 @@
   }
 
   function skip() {
+    if (at < 0) return;
     steps.push(at);
+    state.skipped = [...new Set([...(state.skipped ?? []), queue.images[at].image])];
+    keep();
     show(at + 1);
   }
 
@@ -109,7 +112,10 @@
     // As in every table of shaken's, text that a spreadsheet would run gets an apostrophe.
     const formula = /^(?='*[=+\-@\t\r])|(?<=[;\t\r\n])(?=['" ]*[=+\-@])/g;
     const cell = (text) => `"${text.replace(formula, "'").replaceAll('"', '""')}"`;
-    const rows = state.verdicts.map((verdict) => verdict.map(cell).join(",") + "\n");
+    // A skipped image gets an empty label, since calibrate must know that it was asked about.
+    const done = new Set(state.verdicts.map(([image]) => image));
+    const skipped = (state.skipped ?? []).filter((image) => !done.has(image)).map((image) => [image, ""]);
+    const rows = [...state.verdicts, ...skipped].map((verdict) => verdict.map(cell).join(",") + "\n");
     const link = document.createElement("a");
     link.href = URL.createObjectURL(new Blob(["image,label\n", ...rows], { type: "text/csv" }));
     link.download = "REVIEWED.csv";
