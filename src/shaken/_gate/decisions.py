@@ -1,8 +1,10 @@
 """What a gate decides. No torch."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,7 +122,10 @@ def columns(explained: bool, spot_checked: bool, with_sets: bool) -> tuple[str, 
 def figures_of(decisions: Decisions) -> dict[str, Any]:
     """The fields of a `TriageSummary` that follow from the rows alone."""
     read, sets = decisions.passes > 0, decisions.candidates
+    answer, count = max(Counter(decisions.label).items(), key=itemgetter(1), default=(None, 0))
     return {
+        "commonest_answer": answer,
+        "commonest_share": count / max(len(decisions), 1),
         "images": len(decisions),
         "coverage": mean_of(decisions.accepted),
         "passes_per_image": mean_of(decisions.passes[read]) or 0.0,

@@ -64,6 +64,8 @@ class TriageSummary(Struct, frozen=True, kw_only=True):
     stretches: list[DriftedStretch] = []
     held_for_drift: int = 0  # the images of those stretches, unless drift only warns
     spot_check_share: float = 0.0  # each accepted image's chance to be drawn
+    commonest_answer: str | None = None
+    commonest_share: float = 0.0
 
 
 class CheckedTriage(TriageSummary, frozen=True, kw_only=True):

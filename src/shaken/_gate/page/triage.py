@@ -7,6 +7,8 @@ from shaken._gate.triage_records import CheckedTriage, TriageSummary
 from shaken._page.page import Page, Queue, Section, Step
 from shaken._page.words import number, percent, skipped
 
+_NEARLY_ALL = 0.8
+
 
 @dataclass(frozen=True)
 class TriagePictures:
@@ -48,6 +50,10 @@ def _decision(summary: TriageSummary) -> list[str]:
         if summary.drift is None:
             drift = "There are too few distinct images to test for drift."
         found.append(f"{drift} The gate promises at most {limit} errors among accepted answers.")
+    # Another mix of classes is no drift, but a batch of one answer is worth a look.
+    if summary.commonest_answer is not None and summary.commonest_share >= _NEARLY_ALL:
+        share = percent(summary.commonest_share)
+        found.append(f"The answer is {summary.commonest_answer!r} for {share} of the images.")
     if isinstance(summary, CheckedTriage) and summary.error is not None:
         found.append(f"By the labels, {percent(summary.error)} of the accepted answers are wrong.")
     return found
