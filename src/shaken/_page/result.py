@@ -90,7 +90,7 @@ class Stored(Result, Generic[AnyManifest]):
             return self._written_to(Path(folder))
 
     def _written_to(self, claimed: Path | None) -> Self:
-        """For a job, whose workspace holds the folder if there is one."""
+        """For a job, which has claimed the folder if there is one."""
         if claimed is not None:
             self._contents.write(claimed, self.to_html())
         return self
