@@ -23,7 +23,7 @@ def test_a_gate_and_its_batch(expected, shapes_model):
     assert shaken.recalibrate(gate).coverage == expected["coverage"]
     assert gate.to_dict()["skipped"] == 4
     checked = shaken.monitor("gate", "decisions.csv", labels=dict(enumerate(labels)))
-    assert checked.spot_checks == sum(expected["decisions"]["accepted"]) > 0
+    assert checked.spot_checks == 60 and checked.error == pytest.approx(6 / 60)
 
 
 def test_a_trained_folder_knows_its_images_and_is_found_by_its_gate(expected):
