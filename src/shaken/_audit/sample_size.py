@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from shaken._data.images import sampling_order
 from shaken._stats import Array
 from shaken._stats.estimate import Estimate
 
@@ -13,7 +14,7 @@ _FEWEST_OF_THE_RARER = 15  # right or wrong answers; with fewer, their spread is
 
 def stages(images: int, seed: int) -> Iterator[Array]:
     """The rows that each stage adds. They grow, so that looking costs little."""
-    order, start = np.random.default_rng(seed).permutation(images), 0
+    order, start = sampling_order(images, seed), 0
     while start < images:
         size = _STEP * max(start // (8 * _STEP), 1)
         yield np.sort(order[start : start + size])

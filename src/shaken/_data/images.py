@@ -249,7 +249,12 @@ def as_uint8(picture: Picture) -> Picture:
 def sample_rows(total: int, count: int | None, seed: int) -> Rows:
     if count is None or count >= total:
         return np.arange(total)
-    return np.sort(np.random.default_rng(seed).permutation(total)[:count])
+    return np.sort(sampling_order(total, seed)[:count])
+
+
+def sampling_order(total: int, seed: int) -> Rows:
+    """A sample of any size is the first so many of these rows."""
+    return np.random.default_rng(seed).permutation(total)
 
 
 def natural_order(name: str) -> list[int | str]:

@@ -4,7 +4,7 @@ import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -52,12 +52,17 @@ class Sketches:
     def signatures(self) -> Array:
         """Random projections: too few to draw a picture from, but they keep distances.
 
-        The distance of two is about the root mean square difference of their sketches. Trained
-        folders store them, so the directions come from a hash, which no library can change.
+        The distance of two is about the root mean square difference of their sketches.
         """
-        stream = hashlib.shake_256(b"signature").digest(_VALUES * SIGNATURE_LENGTH)
-        signs = np.where(np.frombuffer(stream, np.uint8) % 2, 1, -1).reshape(_VALUES, -1)
-        return np.asarray(self.values @ (signs / np.sqrt(signs.size)).astype(np.float32))
+        return np.asarray(self.values @ _directions())
+
+
+@cache
+def _directions() -> Array:
+    """Trained folders store signatures, so these come from a hash, which no library can change."""
+    stream = hashlib.shake_256(b"signature").digest(_VALUES * SIGNATURE_LENGTH)
+    signs = np.where(np.frombuffer(stream, np.uint8) % 2, 1, -1).reshape(_VALUES, -1)
+    return np.asarray(signs / np.sqrt(signs.size), np.float32)
 
 
 def read_sketches(images: Images, progress: bool) -> Sketches:

@@ -79,8 +79,7 @@ class TrainingImages:
         """
         named = np.isin(sketches.names, self.names)
         rows = np.flatnonzero(named)[np.argsort(labels[named], kind="stable")]
-        order = np.argsort(self.names)
-        namesakes = trained[order[np.searchsorted(self.names[order], sketches.names[rows])]]
+        namesakes = trained[_places(sketches.names[rows], self.names)]
         # Two images of a class either fit their own namesakes better, or each other's.
         pairs = np.arange(0, len(rows) - 1, 2)
         pairs = pairs[labels[rows[pairs]] == labels[rows[pairs + 1]]]
@@ -92,13 +91,16 @@ class TrainingImages:
     def with_held_out_groups(self, sketches: Sketches, groups: Rows) -> Rows:
         """`groups`, joined further where training kept images together."""
         rows = np.flatnonzero(np.isin(sketches.hashes, self.held_out))
-        order = np.argsort(self.held_out)
-        own = self.held_out_groups[order][
-            np.searchsorted(self.held_out[order], sketches.hashes[rows])
-        ]
+        own = self.held_out_groups[_places(sketches.hashes[rows], self.held_out)]
         offset = groups.max() + 1
         pairs = np.stack([groups[rows], offset + own], 1)
         return linked(offset + own.max(initial=0) + 1, pairs)[groups]
+
+
+def _places(wanted: Array, among: Array) -> Array:
+    """Where each of these values stands. All must be there."""
+    order = np.argsort(among)
+    return np.asarray(order[np.searchsorted(among[order], wanted)])
 
 
 def _interleaved(sketches: Sketches, scenes: Rows, trained: Array) -> Array:

@@ -169,9 +169,9 @@ def _fit_and_certify(
         selection = fit_policy(observed, parts.folds, search, views_suit)
     else:
         selection = select_unfitted(observed, search, views_suit, len(parts.fitting))
-    layers, units = screened_layers(runner.engine.probed), labelled.units[parts.observed]
+    layers = screened_layers(runner.engine.probed)
     examples = None if foreign is None else foreign.descriptors
-    selection = with_screen(selection, layers, units, examples, few=not fits)
+    selection = with_screen(selection, layers, examples, few=not fits)
 
     # The very policy that will run on new images is what gets certified.
     policy, source, held_out = selection.policy, selection.chosen.source, selection.held_out
@@ -182,14 +182,23 @@ def _fit_and_certify(
         chose_views = np.arange(len(held_out)) < len(parts.fitting)
         fitting, certifying = held_out[chose_views], held_out[~chose_views]
     targets = labelled.targets[parts.certifying]
-    sample = CalibrationSet.of(policy(certifying.evidence), targets, parts.repeated)
+    predictions = policy(certifying.evidence)
+    sample = CalibrationSet.of(predictions, targets, parts.repeated)
     forecast = None
     if fits:
         forecast = CalibrationSet.of(policy(fitting.evidence), labelled.targets[parts.fitting])
     certificate = Certificate.tested(promise, sample, forecast, policy.key)
     foreign_scores = None if foreign is None else score_foreign(runner, foreign, reducer)
     return Calibrated(
-        labelled, parts, selection, reducer, fitting, certifying, certificate, foreign_scores
+        labelled,
+        parts,
+        selection,
+        reducer,
+        fitting,
+        certifying,
+        predictions,
+        certificate,
+        foreign_scores,
     )
 
 

@@ -22,6 +22,7 @@ from shaken._gate.page.findings import gate_cautions
 from shaken._gate.passes.labelled_images import LabelledImages
 from shaken._gate.passes.reducers import FollowPolicy
 from shaken._gate.policy.evidence import LabelledEvidence
+from shaken._gate.policy.predictions import Predictions
 from shaken._gate.records import (
     GateIdentity,
     GateManifest,
@@ -56,6 +57,7 @@ class Calibrated:
     reducer: FollowPolicy
     fitting: LabelledEvidence
     certifying: LabelledEvidence
+    predictions: Predictions  # for the certifying images
     certificate: Certificate
     foreign_scores: Array | None
 
@@ -169,7 +171,7 @@ def _turned_away(fresh: LabelledEvidence) -> float | None:
 
 def _sets(level: float, found: Calibrated) -> Sets:
     policy, tested, parts = found.selection.policy, found.certifying, found.parts
-    predictions, shortlists = policy(tested.evidence), tested.evidence.shortlists
+    predictions, shortlists = found.predictions, tested.evidence.shortlists
     assert shortlists is not None
     of_label = log_p_of_label(policy, tested, predictions)
     of_label[found.certificate.sample.labels == NO_LABEL] = -np.inf
@@ -181,10 +183,7 @@ def _sets(level: float, found: Calibrated) -> Sets:
 
 def _rows_to_show(found: Calibrated) -> tuple[list[int], list[int], list[int]]:
     """The least trusted of those that go to review, some ordinary ones, and the surest mistakes."""
-    predictions, sample = (
-        found.selection.policy(found.certifying.evidence),
-        found.certificate.sample,
-    )
+    predictions, sample = found.predictions, found.certificate.sample
     lowest = np.argsort(predictions.log_odds, kind="stable")[:_QUEUE]
     queue = lowest[~accepted_at(predictions.log_odds[lowest], found.certificate.cut)]
     usual = np.flatnonzero(~predictions.foreign & ~sample.wrong)

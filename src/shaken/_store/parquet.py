@@ -11,8 +11,6 @@ import pyarrow.parquet as pq
 
 from shaken._errors import explained
 from shaken._stats import Array
-from shaken._stats.votes import NO_CLASS
-from shaken._store.tables import NONE
 
 _TYPES = {
     **dict.fromkeys(("p_correct", "entropy", "suspicion"), pa.float64()),
@@ -24,10 +22,6 @@ _TYPES = {
 def named_column(numbers: Array, names: Sequence[str]) -> pa.Array:
     """Class numbers as names. A negative one is null."""
     return pa.array(names, pa.string()).take(pa.array(numbers, mask=numbers < 0))
-
-
-def label_column(labels: Array, names: Sequence[str]) -> pa.Array:
-    return named_column(np.where(labels == NO_CLASS, len(names), labels), [*names, NONE])
 
 
 def class_numbers(column: pa.ChunkedArray, names: Sequence[str]) -> Array:

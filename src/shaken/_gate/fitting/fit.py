@@ -100,13 +100,13 @@ def select_unfitted(
 
 
 def with_screen(
-    selection: Selection, layers: Sequence[str], units: Array, foreign: Array | None, few: bool
+    selection: Selection, layers: Sequence[str], foreign: Array | None, few: bool
 ) -> Selection:
     """With a screen from the same images, and the descriptors of `foreign` ones.
 
     With `few` labels these very images certify, so their labels must teach it nothing.
     """
-    observed, units = selection.observed, np.unique(units, return_inverse=True)[1]
+    observed, units = selection.observed, selection.observed.units
     ordinary = observed.labels != NO_CLASS
     if len(np.unique(units[ordinary])) < FEWEST_IMAGES:
         warn(f"With fewer than {FEWEST_IMAGES} images to fit it, the gate gets no screen.")

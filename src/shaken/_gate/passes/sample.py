@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shaken._data.groups import scenes_and_groups
-from shaken._data.images import UNLABELLED, Images, Rows, sample_rows
+from shaken._data.images import UNLABELLED, Images, Rows, sample_rows, sampling_order
 from shaken._data.sketches import Sketches, read_sketches
 from shaken._errors import ShakenError
 from shaken._models.sources.loaded import Loaded
@@ -33,14 +33,16 @@ def open_data(data: object, options: DataOptions) -> Images:
 def choose_sample(
     data: object, images: Images, options: DataOptions, group: object, model: Loaded, progress: bool
 ) -> Sample:
-    trained = model.trained_on
+    trained, sketched = model.trained_on, None
     if options.split is None and model.held_out_split in images.splits:
         own = open_data(data, replace(options, split=model.held_out_split))
-        if np.isin(read_sketches(own, progress).hashes, trained.held_out).any():
-            images = own
-    images, unlabelled = _asked_about(images, options.seed)
-    images = images.sample(options.limit, options.seed)
-    sketches = read_sketches(images, progress)
+        of_own = read_sketches(own, progress)
+        if np.isin(of_own.hashes, trained.held_out).any():
+            images, sketched = own, of_own
+    asked, unlabelled = _asked_about(images, options.seed)
+    asked = asked[sample_rows(len(asked), options.limit, options.seed)]
+    images = images.take(asked)
+    sketches = read_sketches(images, progress) if sketched is None else sketched[asked]
     scenes, groups = scenes_and_groups(group, images, sketches, [options.labels, data])
     if group is None:
         groups = trained.with_held_out_groups(sketches, groups)
@@ -63,22 +65,22 @@ def trained_on_them(seen: int, images: int) -> ShakenError:
     )
 
 
-def _asked_about(images: Images, seed: int) -> tuple[Images, Images | None]:
-    """The images that were put before a labeller, and some of the others."""
+def _asked_about(images: Images, seed: int) -> tuple[Rows, Images | None]:
+    """The rows that were put before a labeller, and some of the other images."""
     if images.labels is None:
         raise ShakenError(
             "Calibration needs labels. Use one folder a class, or pass --labels FILE."
         )
     mentioned = (images.labels.codes != UNLABELLED) | images.labels.skipped
     if np.mean(~mentioned) <= _MOST_LEFT_OPEN:
-        return images, None
+        return np.arange(len(images)), None
     # If they all lie in a sample that `--limit` takes, that sample was the labeller's task.
-    places = np.argsort(np.random.default_rng(seed).permutation(len(images)))
+    places = np.argsort(sampling_order(len(images), seed))
     drawn = sample_rows(len(images), places[mentioned].max() + 1, seed)
     if len(drawn) < 2 * mentioned.sum() and len(drawn) < 0.9 * len(images):
-        return images.take(drawn), None
+        return drawn, None
     others = images.take(np.flatnonzero(~mentioned)).sample(_UNLABELLED_COMPARED, seed)
-    return images.take(np.flatnonzero(mentioned)), replace(others, labels=None)
+    return np.flatnonzero(mentioned), replace(others, labels=None)
 
 
 def _unless_copies(groups: Rows, sketches: Sketches) -> Rows | None:
