@@ -137,6 +137,7 @@ class Study:
         """Frozen, with a head trained on MNIST by the first paper's recipe."""
         name = name or backbone
         options = {"limit": self.pick(32, 10_000, None), "epochs": self.pick(1, 10, 10)}
+        options["dtype"] = self.pick("auto", "bf16", "bf16")
         if "preprocess" not in changes:  # the paper resizes the digits, and speaks of no crop
             options |= {"resize": "squash", "interpolation": "bilinear"}
         return self.finished(name) or shaken.train(

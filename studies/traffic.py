@@ -1,6 +1,7 @@
 """A gate on real traffic: drift, spot checks, and what its guards cost in time."""
 
 import time
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,8 @@ from shaken._gate.drift import sign_names
 from shaken._gate.drift_detector import Traffic
 from shaken._gate.passes.model_runner import ModelRunner
 from shaken._gate.policy.predictions import Predictions
-from shaken._review.standing import standing
+from shaken._review.betting import Lots
+from shaken._review.standing import Checks, standing
 
 study = start(__file__, __doc__)
 
@@ -148,20 +150,44 @@ def drift_of_signs():
 
 
 def spot_checks():
+    """Batches of 1,000 accepted images, of which a tenth is drawn. Their errors are fixed."""
     random, repeats, rows = np.random.default_rng(0), study.pick(5, 1000, 1000), []
-    for title, rates in {
-        "10,000 at the limit of 5%": [0.05] * 10_000,
-        "30 at 50%": [0.5] * 30,
-        "100 at 20%": [0.2] * 100,
-        "200 at 15%": [0.15] * 200,
-        "1,000 at 4%, then 200 at 15%": [0.04] * 1000 + [0.15] * 200,
-        "10,000 at 4%, then 200 at 15%": [0.04] * 10_000 + [0.15] * 200,
-        "1,000 at 2.5%": [0.025] * 1000,
+    in_bursts = 30 * random.multinomial(170, [0.01] * 100)
+    for title, wrong in {
+        "10 at 2.5%": [25] * 10,
+        "100 at the limit of 5%": [50] * 100,
+        "100 at 5.1% in all, in bursts of 30": in_bursts,
+        "1 at 20%": [200],
+        "2 at 15%": [150] * 2,
+        "10 at 4%, then 2 at 15%": [40] * 10 + [150] * 2,
+        "100 at 4%, then 2 at 15%": [40] * 100 + [150] * 2,
     }.items():
-        streams = random.random((repeats, len(rates))) < rates
-        found = np.array([standing(wrong, 0.05, 0.95).status for wrong in streams])
-        rows.append([title, *(np.mean(found == each) for each in ("holds", "unknown", "broken"))])
-    study.table(f"Spot checks, {repeats} times", ["checks", "holds", "unknown", "broken"], rows)
+        lots, found = Lots(np.full(len(wrong), 1000), np.full(len(wrong), 0.1)), []
+        for _ in range(repeats):
+            errors, right = random.binomial([wrong, lots.images - wrong], lots.chances)
+            checks = Checks(lots, errors + right, errors, 0 * errors)
+            found.append(standing(checks, 0.05, 0.05, 0.05).status)
+        rows.append(
+            [title, *(found.count(each) / repeats for each in ("holds", "unknown", "broken"))]
+        )
+    study.table(f"Spot checks, {repeats} times", ["batches", "holds", "unknown", "broken"], rows)
+
+
+def actions_in_the_grid():
+    """A sheet takes one action. An odd picture takes two, or three if its class is not offered."""
+    model, images, labels = study.blood()
+    known, count = study.pick((100, 160), (1000, 2400), (1000, None))
+    gate = shaken.calibrate(model, (images[:known], labels[:known]), max_error=0.03)
+    report = study.work("queue.html")
+    found = shaken.triage(
+        gate, images[known:count], report=report, spot_check=study.pick(0, None, None)
+    )
+    queue = found._pictures.queue.images
+    grid = [(each.choices, labels[known + int(each.image)]) for each in queue if each.grid]
+    odd = sum(2 + (label not in choices) for choices, label in grid if label != choices[0])
+    sheets = sum(-(-same // 24) for same in Counter(choices[0] for choices, _ in grid).values())
+    row = [len(queue), len(grid), (odd + sheets) / max(len(grid), 1)]
+    study.table("Blood at 3%", ["queue", "in the grid", "actions a picture there"], [row])
 
 
 PARTS = {
@@ -170,6 +196,7 @@ PARTS = {
     "drift-blood": drift_of_blood,
     "drift-signs": drift_of_signs,
     "checks": spot_checks,
+    "grid": actions_in_the_grid,
 }
 for name, part in PARTS.items():
     if study.wants(name):

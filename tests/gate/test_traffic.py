@@ -88,7 +88,7 @@ def test_explain_names_each_reason(cli, shapes_model):
     images = [*NEW[0][:200], stripes(1, 0)[0], 0 * NEW[0][0], b"no image"]
     shaken.triage(gate, images, out="out.csv", explain=True, spot_check=0.1)
     rows = read_rows("out.csv")
-    assert list(rows[0])[5:] == ["passes", "reason", "spot_check", "candidates"]
+    assert list(rows[0])[5:9] == ["passes", "reason", "spot_check", "candidates"]
     assert [row["reason"] for row in rows[-3:]] == ["foreign", "invalid", "unreadable"]
     assert {(row["accepted"], row["reason"]) for row in rows[:200]} - {("false", "foreign")} == {
         ("true", ""),

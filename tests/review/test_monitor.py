@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -7,15 +6,12 @@ import numpy as np
 import pytest
 from helpers import as_people_save
 from pinned import shapes
-from scipy import stats
 
 import shaken
-from shaken._review.betting import alarm, interval
-from shaken._review.standing import WeightedChecks, standing
 
 
 def write_batch(name, checks, errors, others=0):
-    """Its spot checks, and accepted images that somebody chose to correct. Returns their labels."""
+    """As format 2 wrote it: its spot checks, and images that somebody chose to correct."""
     rows = [
         f"{name}/{at}.png,dot,0.9,true,,1,{str(at < checks).lower()}\n"
         for at in range(checks + others)
@@ -112,11 +108,6 @@ def test_real_batches_with_the_same_names_take_one_table_each(cli, fresh_gate):
     page = Path("monitor.html").read_text("utf-8")
     assert "darker" in page and page.count("data:image/png") == 2
     assert shaken.monitor(fresh_gate, found, labels=labels).interval == result.interval
-    copies = [shutil.copy(f"{at}.csv", f"copy-{at}.csv") for at in range(2)]  # without the notes
-    assert shaken.monitor(fresh_gate, copies, labels=labels).to_pandas().drift.tolist() == [
-        False,
-        True,
-    ]
     with pytest.raises(shaken.ShakenError, match="once for each batch"):
         shaken.monitor(fresh_gate, "0.csv", "1.csv", labels=labels[0])
     with pytest.raises(shaken.ShakenError, match="another gate"):
@@ -127,34 +118,6 @@ def test_monitoring_needs_no_torch(monitor):
     monitor(write_batch("day", 5, 0), "day")
     code = "import sys, shaken; shaken.monitor('gate', 'day.csv', labels='REVIEWED.csv')"
     subprocess.run([sys.executable, "-c", code + "; assert 'torch' not in sys.modules"], check=True)
-
-
-def test_the_intervals_ends_are_where_the_likelihood_ratio_is_20():
-    mixed = stats.betabinom.pmf(12, 300, 0.7, 0.7 * 19)
-    for end in interval(12, 300, 0.05, 0.05):
-        assert mixed / stats.binom.pmf(12, 300, end) == pytest.approx(20)
-
-
-@pytest.mark.parametrize("rate", [0.02, 0.05, 0.3])
-def test_the_interval_holds_however_often_one_looks(rate):
-    looks = np.unique(np.geomspace(1, 3000, 25).astype(int))
-    missed = 0
-    for wrong in np.random.default_rng(0).random((100, 3000)) < rate:
-        ends = np.array([interval(wrong[:n].sum(), n, 0.05, 0.05) for n in looks])
-        missed += not (ends[:, 0].max() <= rate <= ends[:, 1].min())
-    assert missed <= 5
-
-
-def test_a_gate_at_its_limit_is_seldom_called_broken():
-    streams = np.random.default_rng(0).random((400, 5000)) < 0.05
-    assert sum(alarm(wrong, 0.05, 0.05).rang for wrong in streams) <= 20
-
-
-@pytest.mark.parametrize("good_checks", [0, 2000])
-def test_a_tripled_error_is_caught_within_200_checks(good_checks):
-    rates = np.append(np.full(good_checks, 0.04), np.full(200, 0.15))
-    streams = np.random.default_rng(0).random((400, len(rates))) < rates
-    assert sum(standing(wrong, 0.05, 0.95).status == "broken" for wrong in streams) >= 360
 
 
 def test_a_good_pilot_with_many_checks_does_not_hide_worse_days_with_few(monitor):
@@ -175,13 +138,42 @@ def test_nothing_holds_of_a_batch_without_an_answered_check(monitor):
         assert found["interval"][1] > 1 / 3
 
 
-def test_the_interval_holds_where_the_share_of_checks_differs():
-    random, missed = np.random.default_rng(0), 0
-    accepted, rates = np.array([200, 400, 5000, 1500]), np.array([0.0, 0.01, 0.09, 0.03])
-    shares = 100 / accepted
-    for _ in range(300):
-        checks = random.binomial(accepted, shares)
-        weighted = WeightedChecks.of(random.binomial(checks, rates), checks, shares, accepted)
-        low, high = weighted.interval(0.05, 0.05)
-        missed += not low <= rates @ accepted / accepted.sum() <= high < 0.3
-    assert missed <= 15
+def test_the_headline_names_only_the_bad_batches_and_adds_up_their_rows(monitor):
+    days = {"mon": (80, 6), "tue": (90, 31), "wed": (70, 4), "thu": (63, 28), "fri": (50, 1)}
+    found = monitor("".join(write_batch(day, *days[day]) for day in days), *days, status=3)
+    assert [(each["spot_checks"], each["errors"]) for each in found["batches"]] == [*days.values()]
+    text = " ".join(
+        repr(shaken.monitor("gate", [f"{d}.csv" for d in days], labels="REVIEWED.csv")).split()
+    )
+    assert "broken: in tue.csv and thu.csv, 59 of 153 checks were wrong." in text
+
+
+def test_a_list_of_corrections_alone_neither_breaks_nor_keeps_the_promise(monitor):
+    corrections = "".join(write_batch("day", 600, 12).splitlines(keepends=True)[:12])
+    assert monitor(corrections, "day")["status"] == "unknown"
+
+
+def test_nothing_holds_while_the_last_batch_has_drifted_unchecked(fresh_gate):
+    fresh_gate, (images, labels) = shaken.recalibrate(fresh_gate, max_error=0.1), shapes(1500, 3)
+    good = shaken.triage(fresh_gate, images, spot_check=1)
+    dark = shaken.triage(fresh_gate, shapes(40, 4)[0] // 3, spot_check=0)
+    given = [dict(enumerate(labels)), {}]
+    assert shaken.monitor(fresh_gate, good, labels=given[0]).status == "holds"
+    found = shaken.monitor(fresh_gate, good, dark, labels=given)
+    assert found.status == "unknown" and "batch 2 had drifted" in " ".join(repr(found).split())
+
+
+def test_missed_classes_are_judged_too(shapes_gate):
+    gate = shaken.recalibrate(shapes_gate, max_error=0.2, max_miss="ring=0.2")
+    images, labels = shapes(1500, 3)
+    batch = shaken.triage(gate, images, spot_check=1)
+    found = shaken.monitor(gate, batch, labels=dict(enumerate(labels))).to_dict()
+    assert found["status"] == found["misses"][0]["status"] == "holds"
+    # Most rings go, and some that look like dots come: few errors, but nearly all rings missed.
+    rows = np.flatnonzero((labels != "ring") | (np.arange(1500) % 40 == 0))
+    truth = np.where((labels == "dot") & (np.arange(1500) % 7 == 0), "ring", labels)[rows]
+    batch = shaken.triage(gate, images[rows], spot_check=1, on_drift="warn")
+    found = shaken.monitor(gate, batch, labels=dict(enumerate(truth))).to_dict()
+    missed = (batch.accepted & (np.array(batch.label) != "ring"))[truth == "ring"].mean()
+    low, high = found["misses"][0]["interval"]
+    assert found["status"] == "broken" and found["error"] < 0.2 < low < missed <= high

@@ -50,7 +50,7 @@ def test_another_days_results_are_kept_and_a_rerun_leaves_no_copies(fresh_gate, 
     assert len(kept) == len(list(Path().glob("[!.]*_00?.*"))) == 3
     assert all(kept[Path(name).suffix].read_bytes() == monday[name] for name in monday)
     other = shaken.recalibrate(fresh_gate, max_error=0.02)
-    with pytest.raises(shaken.ShakenError, match="another gate"):  # so its note went along
+    with pytest.raises(shaken.ShakenError, match="another gate"):
         shaken.monitor(other, kept[Path(table).suffix], labels={})
 
 
@@ -72,9 +72,8 @@ def test_a_long_queue_has_parts_and_none_is_left_of_the_one_before(fresh_gate, m
     assert sorted(name for part in parts for name in part) == sorted(found.image)
     for stem, part in zip(stems, parts, strict=True):
         page = Path(f"{stem}.html").read_text("utf-8").partition('id="queue">')[2]
-        assert [
-            each["image"] for each in json.loads(page.partition("</script")[0])["images"]
-        ] == part
+        queued = json.loads(page.partition("</script")[0])["images"]
+        assert [each["image"] for each in queued] == part
     shaken.triage(fresh_gate, IMAGES[:50], **files)
     assert not Path("queue.part-3.json").exists() and not Path("queue.part-3.html").exists()
 

@@ -7,13 +7,15 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import torch
 from helpers import opened, read_rows
 from PIL import Image
 from pinned import shapes
 from scipy import stats
 
 import shaken
-from shaken._review.verdicts import read_reviews
+from shaken._data.verdicts import read_reviews
+from shaken._page.queue import side_by_side
 
 CLASSES = ["</script><script>alert(1)", "=1+1", 'a,"b"', "Ünï_猫 <img src=x onerror=alert(1)>"]
 FILES = ["<b>&amp;", "=cmd()", "-2", 'x,"y"', "__proto__", "'+q", "猫 $x$", "<!--"]
@@ -42,11 +44,25 @@ def queue_in(path):
     return json.loads(re.search('id="queue">(.*?)</script>', Path(path).read_text("utf-8"))[1])
 
 
+def labels_in(path):
+    return {each.image: each.label for each in read_reviews(path)[0].verdicts if each.label}
+
+
 def export(page):
     with page.expect_download() as download:
         page.click("#export")
-    download.value.save_as(download.value.suggested_filename)
-    return read_reviews("REVIEWED.csv")[0]
+    assert re.fullmatch(r"REVIEWED-new-b\w{10}-0\.csv", download.value.suggested_filename)
+    download.value.save_as("REVIEWED.csv")
+    return labels_in("REVIEWED.csv")
+
+
+def reviewed(page):
+    return int(page.text_content("#progress").split()[0])
+
+
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
 
 
 def test_spot_checks_are_a_repeatable_draw_that_ignores_the_score(fresh_gate):
@@ -68,10 +84,29 @@ def test_nothing_in_the_queue_marks_a_spot_check(batch):
     queued, by_name = queue_in("queue.html")["images"], {d.image: d for d in batch}
     assert {q["image"] for q in queued} == {d.image for d in batch if d.spot_check or d.reason}
     queued = [q for q in queued if q["image"] != "broken.png"]
-    assert {(*sorted(q), len(q["choices"])) for q in queued} == {("choices", "image", "jpeg", 3)}
-    assert all(CLASSES[q["choices"][0]] == by_name[q["image"]].label for q in queued)
-    marks = [by_name[q["image"]].spot_check for q in queued]
+    assert all(
+        q["choices"][0] == by_name[q["image"]].label and len(q["choices"]) == 4 for q in queued
+    )
+    assert not any(by_name[q["image"]].spot_check for q in queued if q.get("grid"))
+    marks = [by_name[q["image"]].spot_check for q in queued if not q.get("grid")]
     assert abs(stats.spearmanr(marks, range(len(marks)))[0]) < 0.35
+
+
+def test_a_gate_with_sets_offers_as_many_choices_for_a_check(cli, gate):
+    found = shaken.triage(shaken.recalibrate(gate, sets=0.99), NEW[0], report="queue.html")
+    assert len(set(map(len, found.candidates))) > 1
+    assert {len(each["choices"]) for each in queue_in("queue.html")["images"]} == {4}
+
+
+def test_like_pictures_lie_side_by_side():
+    random = np.random.default_rng(0)
+    answers, kinds = np.repeat([0, 1], 32), np.tile(np.arange(4), 16)
+    looks = random.normal(size=(64, 20)) + 20 * kinds[:, None]
+    order = side_by_side(answers, looks)
+    assert (
+        sorted(order) == list(range(64))
+        and np.count_nonzero(np.diff((4 * answers + kinds)[order])) == 7
+    )
 
 
 def test_a_reviewer_decides_undoes_searches_reloads_and_exports(browser, gate, batch):
@@ -83,49 +118,139 @@ def test_a_reviewer_decides_undoes_searches_reloads_and_exports(browser, gate, b
 
         def decide(label, *keys):
             expected[name()] = label
-            for key in keys:
-                page.keyboard.press(key)
+            press(page, *keys)
 
-        assert page.locator("#picture").bounding_box()["height"] > 400
+        assert page.locator("#choices button").first.locator("img").count() == 3
         decide(page.text_content("#choices button:nth-child(2) bdi"), "2")
-        decide("none", "n")
-        decide(CLASSES[3], "/", "u", "n", "i", "Enter")
+        decide("none", "0")
+        decide(CLASSES[3], *"uni", "Enter")
         mistaken = name()
-        page.keyboard.press("1")
-        assert name() != mistaken
-        page.keyboard.press("u")
-        assert name() == mistaken
-        page.keyboard.press("s")
-        decide(page.text_content("#choices button bdi"))
-        page.click("#choices button")
+        press(page, "1")
+        assert name() != mistaken and mistaken in page.text_content("#last")
         page.reload()
-        assert name() == mistaken and page.text_content("#progress").startswith("4 of")
-        assert "4 verdicts are not yet exported" in page.text_content("#unexported")
-        assert export(page) == expected and not page.text_content("#unexported")
+        press(page, "Backspace")
+        assert name() == mistaken and reviewed(page) == 3
+        press(page, "ArrowRight")
+        decide(page.text_content("#choices button bdi"))
+        page.dblclick("#choices button")
+        page.click("#picture")
+        press(page, "1", "0", "Escape")
+        assert "5 verdicts are not yet exported" in page.text_content("#notice")
+        assert export(page) == expected and not page.text_content("#notice")
         assert [row["label"] for row in read_rows("REVIEWED.csv")].count("") == 1  # the skipped
-        page.keyboard.press("Backspace")
-        assert "1 verdict is not yet" in page.text_content("#unexported")
-        while name():
-            decide(CLASSES[1], "/", "=", "Enter")
-        assert export(page) == expected and "All images" in page.text_content("#message")
-        page.set_viewport_size({"width": 360, "height": 740})
-        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        page.click("[data-view=done]")
+        page.click("#earlier button")
+        assert name() == mistaken
+        decide("none", "0")
+        page.click("[data-view=single]")
+        while page.is_visible("#single") and name():
+            decide(CLASSES[1], "=", "Enter")
+        assert export(page) == expected
     cells = [cell for row in read_rows("REVIEWED.csv") for cell in row.values()]
     assert not any(cell.startswith(tuple("=+-@")) for cell in cells)
     found = shaken.monitor(gate, "out.csv", labels="REVIEWED.csv").to_dict()
     assert found["spot_checks"] == batch.spot_check.sum() > 10 and not found["unanswered"]
+    kept = "gate", "batch", "asked", "chance"
+    table = {row["picture"]: row for row in read_rows("out.csv")}
+    for row in read_rows("REVIEWED.csv"):
+        assert [row[key] for key in kept[:3]] == [table[row["picture"]][key] for key in kept[:3]]
+        assert float(row["chance"]) == float(table[row["picture"]]["chance"])
+    with opened(browser, "queue.html") as elsewhere:
+        Path("saved.csv").write_text(
+            "A title\n" + Path("REVIEWED.csv").read_text("utf-8-sig"), "utf-8"
+        )
+        elsewhere.set_input_files("#file", "saved.csv")
+        elsewhere.wait_for_selector("#notice:has-text('Imported')")
+        assert export(elsewhere) == expected
 
 
-def test_another_batch_at_the_same_path_starts_afresh_and_10000_images_add_no_elements(
-    browser, gate, batch
-):
+def test_verdicts_follow_their_gate_and_picture_and_undo_its_own_tab(browser, gate, batch):
     with opened(browser, "queue.html") as page:
-        page.keyboard.press("n")
-        elements = page.locator("#review *").count()
-        shaken.triage(gate, shapes(10_000, 3)[0], report="queue.html", spot_check=1)
+        other = page.context.new_page()
+        other.goto(page.url)
+        press(page, *"11111")
+        other.wait_for_selector("#progress:has-text('5 of')")
+        theirs = other.text_content("#name")
+        press(other, "0")
+        page.wait_for_selector("#progress:has-text('6 of')")
+        press(page, "Backspace")
+        given, title = export(page), page.title()
+        assert len(given) == 5 and given[theirs] == "none"
+        Image.fromarray(shapes(1, 9)[0][0]).save("new/0-added.png")
+        shaken.triage(gate, "new", report="queue.html", spot_check=0.2)
         page.reload()
-        assert page.text_content("#progress") == "0 of 10,000 reviewed"
-        assert page.locator("#review *").count() == elements
+        assert export(page) == given and page.title() != title
+        press(page, "1")  # and its picture then leaves the queue
+        shaken.triage(shaken.recalibrate(gate, max_error=0.1), "new", report="queue.html")
+        page.reload()
+        assert reviewed(page) == 0
+        elements = page.locator("#review *").count()
+        shaken.triage(gate, shapes(3000, 3)[0], report="queue.html", spot_check=1)
+        page.reload()
+        assert reviewed(page) == 0 and page.locator("#review *").count() == elements
+        assert "1 verdict is not yet exported" in page.text_content("#notice")
+
+
+def test_a_sheet_is_confirmed_at_once_and_its_odd_ones_are_judged_alone(cli, browser, gate):
+    Path("new").mkdir()
+    for at, image in enumerate(NEW[0]):
+        Image.fromarray(image).save(f"new/{at}.png")
+    reviewing_all = shaken.recalibrate(gate, max_error=0.0001)
+    found = shaken.triage(reviewing_all, "new", report="queue.html", spot_check=0)
+    with opened(browser, "queue.html") as page:
+        page.click("[data-view=grid]")
+        names = [each.get_attribute("title") for each in page.locator("#sheet button").all()]
+        label = page.text_content("#question bdi")
+        assert len(names) == 24 and {d.label for d in found if d.image in names} == {label}
+        page.click("#sheet button >> nth=2")
+        press(page, "ArrowRight", "Space", "Enter", "Enter")
+        assert export(page) == dict.fromkeys(names[:2] + names[4:], label)
+        assert {row["judged"] for row in read_rows("REVIEWED.csv")} == {"grid"}
+        page.click("[data-view=single]")
+        alone = set()
+        while page.is_visible("#single"):
+            alone.add(page.text_content("#name"))
+            press(page, "0")
+        assert set(names) & alone == set(names[2:4])
+
+
+def many_classes(names):
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(12 * 12 * 3, len(names)))
+    labels = np.resize(names, 200)
+    gate = shaken.calibrate(network, (NEW[0], labels), classes=names, max_error=0.1, passes=1)
+    shaken.triage(gate, NEW[0][:20], report="queue.html")
+
+
+@pytest.mark.parametrize("size", [(1280, 800), (390, 700)])
+def test_many_classes_are_searched_and_browsed_with_all_in_view(cli, browser, size):
+    many_classes(
+        [
+            f"{kind} terrier_{letter}"
+            for kind in ("big", "small", "toy", "fox", "wire")
+            for letter in "abcdefghijklmnopqrstuvwx"
+        ]
+    )
+    with opened(browser, "queue.html") as page:
+        page.set_viewport_size(dict(zip(("width", "height"), size, strict=True)))
+        press(page, "1")
+        for part in ("#picture", "#choices button >> nth=4", "#skip", "#last", "#export"):
+            box = page.locator(part).bounding_box()
+            assert box["x"] + box["width"] <= size[0] and 0 <= box["y"] <= size[1] - box["height"]
+        assert page.locator("#picture").bounding_box()["height"] > size[1] / 4
+        press(page, *"terr sm")
+        assert page.locator("#choices button").count() == 24 and reviewed(page) == 1
+        assert page.text_content("#found") == "24 of 120 classes"
+        page.click("#browse")
+        assert page.locator("#choices button:has(img)").count() == 120
+
+
+def test_a_digit_names_its_class_where_classes_are_digits(cli, browser):
+    many_classes(list("0123456789"))
+    with opened(browser, "queue.html") as page:
+        for digit in "270":
+            press(page, digit)
+            assert page.text_content("#last b") == digit
 
 
 def annotation(label, **more):
@@ -162,7 +287,7 @@ def test_label_studios_tasks_fit_their_setup_and_its_exports_are_read(gate, batc
         zip([task["data"]["image"] for task in tasks], [one, two, "none"], strict=False)
     )
     with pytest.warns(shaken.ShakenWarning, match="are split on"):
-        assert read_reviews("export.json") == [expected]
+        assert labels_in("export.json") == expected
     least = [{"image": d.image, "label": d.label, "id": 1} for d in batch if d.label]
     Path("least.json").write_text(json.dumps(least))
     assert shaken.monitor(gate, "out.csv", labels="least.json").error == 0

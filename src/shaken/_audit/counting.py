@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from shaken._audit.sample_size import is_enough, stages
-from shaken._audit.source_hashes import source_hashes
 from shaken._audit.stability import Votes, agreeing, numbered_copies, share_of
+from shaken._data.contents import source_hashes
 from shaken._data.images import Rows
 from shaken._engine.blocks import Block
 from shaken._engine.engine import Cell, Engine

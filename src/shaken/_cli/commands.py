@@ -90,6 +90,7 @@ def train(
     ] = None,
     group: o.Group = None,
     device: o.Device = None,
+    dtype: o.Dtype = "auto",
     progress: o.Progress = True,
 ) -> None:
     """Train one of the papers' models, fine-tune another, or give it a new head."""
@@ -223,8 +224,9 @@ def monitor(
     ],
     labels: Annotated[
         list[Path],
-        option("A table image,label or Label Studio's export. May repeat.", "REVIEWED.csv"),
+        option("An export of the queue, or a table image,label. May repeat.", "REVIEWED.csv"),
     ],
+    label_column: o.LabelColumn = None,
     report: Annotated[Path | None, option("Also write a page.", "FILE.html")] = None,
 ) -> None:
     """Say from spot checks whether a gate's promise still holds."""

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from shaken._ambiguity import settle
+from shaken._data.label_maps import one_value_each
 from shaken._errors import ShakenError, explained, listed, warn
 from shaken._store.tables import IMAGE_COLUMNS, LABEL_COLUMNS, column_key, image_key
 
@@ -33,35 +34,46 @@ class _ExportedTask(Struct):
     annotations: list[_Annotation] = []
 
 
-_Votes = dict[str, Counter[str]]  # by image
+CONTENT_FIELD = "picture_id"  # of our own tasks
+
+_Task = tuple[str, str]  # its image's name, and its content if the task says
+_Votes = dict[_Task, Counter[str]]
 _QUESTIONS = (*LABEL_COLUMNS, "choice")  # the last is that of Label Studio's own template
 
 
-def read_export(path: Path, question: str | None = None) -> dict[str, str]:
-    """Each annotated image's label: the one marked as ground truth, or else the majority's."""
-    return {image: label for image, label in read_tasks(path, question).items() if label}
-
-
 def read_tasks(path: Path, question: str | None = None) -> dict[str, str]:
-    """The same for every task, with "" where it was skipped or no choice leads."""
-    images, by_question, answers = [], dict[str, _Votes](), Counter[tuple[str, str]]()
+    """As `read_annotated`, by the images' names alone."""
+    labels = read_annotated(path, question).items()
+    return one_value_each(((image, label) for (image, _), label in labels), f"The tasks in {path}")
+
+
+def read_annotated(path: Path, question: str | None = None) -> dict[_Task, str]:
+    """Each task's label: the ground truth, or else the majority's, or else none."""
+    images, by_question, answers = [], dict[str, _Votes](), Counter[tuple[str, _Task]]()
+    is_abridged = False
     with explained(f"{path} is no export of Label Studio's", "Export it as JSON or JSON-MIN."):
         for task in msgspec.json.decode(path.read_text("utf-8-sig"), type=list[dict[str, Any]]):
-            images.append(_image_of(task.get("data", task)))
+            fields, is_abridged = task.get("data", task), "data" not in task
+            images.append((_image_of(fields), str(fields.get(CONTENT_FIELD) or "")))
             for asked, choices in _answers(task, question):
                 by_question.setdefault(asked, {}).setdefault(images[-1], Counter()).update(choices)
                 answers[asked, images[-1]] += 1
     asked = _question_on_the_label(path, by_question, question)
     votes = by_question.get(asked, {})
+    disputed = [task[0] for task, own in votes.items() if min(own.values()) < answers[asked, task]]
+    if is_abridged and disputed:
+        raise ShakenError(
+            f"The annotators in {path} disagree on {listed(disputed, 3)}, and JSON-MIN doesn't say "
+            "which annotation is the ground truth. Export the project as JSON."
+        )
     leaders = {image: counted.most_common(2) for image, counted in votes.items()}
     tied = {image for image, top in leaders.items() if len(top) == 2 and top[0][1] == top[1][1]}
     # Where everyone made both of the leading choices, nobody disagrees.
     several = {image for image in tied if leaders[image][0][1] == answers[asked, image]}
     if several:
-        warn(
-            f"{path} has several choices at once for {listed(sorted(several))}, which get no label."
-        )
-    if split := sorted(tied - several):
+        names = listed(sorted(name for name, _ in several))
+        warn(f"{path} has several choices at once for {names}, which get no label.")
+    if split := sorted(name for name, _ in tied - several):
         warn(f"The annotators in {path} are split on {listed(split)}, which get no label.")
     labels = {image: top[0][0] for image, top in leaders.items() if image not in tied}
     return {image: labels.get(image, "") for image in images}

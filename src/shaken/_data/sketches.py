@@ -100,11 +100,11 @@ def _sketch(source: Picture | Encoded | None) -> tuple[int, Array]:
     if source is not None:
         with suppress(Unreadable):  # the job's own passes name it
             picture = as_uint8(decoded(source, _LEAST_DECODED_SIDE))
-            return _hash(picture.tobytes()), _shrunk(picture)
+            return _hash(picture.tobytes()), shrunk(picture)
     return 0, np.zeros(_VALUES, np.uint8)
 
 
-def _shrunk(picture: Picture) -> Array:
+def shrunk(picture: Picture) -> Array:
     image = Image.fromarray(picture[..., :3] if picture.shape[2] >= 3 else picture[..., 0])
     return np.asarray(image.resize((_SIDE, _SIDE), Image.Resampling.BOX).convert("RGB")).ravel()
 

@@ -16,6 +16,7 @@ from shaken._data.images import Images, Labels, Split
 from shaken._data.label_maps import one_value_each, read_label_map
 from shaken._data.label_studio import read_tasks
 from shaken._data.lists import open_list
+from shaken._data.verdicts import labels_by_content
 from shaken._errors import ShakenError, listed, warn
 from shaken._store.tables import DelimitedText, image_key
 
@@ -57,7 +58,11 @@ def label_from_table(
 ) -> Images:
     """Those of `images` that the table lists, and the unlisted ones if the job keeps them."""
     root = images.pictures.root if isinstance(images.pictures, Files) else None
-    column = read_labels(path, split, root=root)
+    if (bound := labels_by_content(images, path, split.label_column)) is None:
+        column = read_labels(path, split, root=root)
+    else:
+        kept = {name: label for name, label in bound.items() if label or split.keeps_unlabelled}
+        column = Column(kept, (), set())
     if root is not None:
         column = made_relative(column, root, images.ids)
     column = without_other_splits(column, images)

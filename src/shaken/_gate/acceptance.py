@@ -7,10 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit
 
+from shaken._data.classes import SEPARATOR
+from shaken._data.contents import picture_id
+from shaken._data.images import Images
 from shaken._errors import ShakenError, require_choice
 from shaken._gate.certificate.certify import accepted_at
 from shaken._gate.decisions import Decisions
+from shaken._gate.drift_detector import DriftFound
 from shaken._gate.policy.predictions import Predictions
+from shaken._gate.provenance import RANDOM, UNTESTED, Provenance, gate_id
 from shaken._gate.records import GateRecord
 from shaken._stats import Array
 
@@ -25,7 +30,7 @@ _CHECKS, _MOST_CHECKED, _FEWEST_CHECKS = 100, 0.25, 30
 class ReviewOptions:
     on_drift: str = "review"
     spot_check: float | None = None
-    seed: int = 0
+    draw: str = "0"  # decides the lots
     explain: bool = False
     queued: bool = False  # whether a queue is written, which has spot checks by default
 
@@ -38,43 +43,66 @@ class ReviewOptions:
 
     def share_checked(self, accepted: int) -> float | None:
         """The chance of each of so many accepted images to be a spot check."""
-        if self.spot_check is not None or not self.queued:
-            return self.spot_check
+        if self.spot_check is not None:
+            return round(float(self.spot_check), 6)  # as a table holds it
+        if not self.queued:
+            return None
         checks = np.clip(_MOST_CHECKED * accepted, _FEWEST_CHECKS, _CHECKS)
-        return min(float(checks) / max(accepted, 1), 1.0)
+        return min(_two_digits(checks / max(accepted, 1)), 1.0)
+
+
+def _two_digits(share: float) -> float:
+    """So that a few more images seldom change which ones are drawn."""
+    return round(float(f"{share:.2g}"), 6)
 
 
 def decide(
     record: GateRecord,
-    images: Sequence[str],
+    images: Images,
     predictions: Predictions,
     options: ReviewOptions,
-    drifted: Array | bool = False,
+    drift: DriftFound,
 ) -> Decisions:
     causes = {
         "unreadable": predictions.passes == 0,
         "invalid": predictions.log_odds == -np.inf,
         "foreign": predictions.foreign,
         "uncertain": ~accepted_at(predictions.log_odds, record.cut),
-        "drift": np.broadcast_to(drifted, len(predictions)),
+        "drift": drift.drifted & (options.on_drift == "review"),
     }
     reasons, names = np.select(list(causes.values()), list(causes), ""), record.model.classes
-    accepted, checked, candidates = reasons == "", None, None
-    if (share := options.share_checked(int(accepted.sum()))) is not None:
-        drawn = lots(images, predictions.hashes, f"spot check {options.seed}") < share
-        checked = accepted & drawn
+    accepted, candidates = reasons == "", None
+    share = options.share_checked(int(accepted.sum()))
+    shares = np.full(len(images), share or 0.0)
+    if options.spot_check is None:
+        # Drawn images are judged one by one, which must not fill a queue that holds nearly all.
+        shares[~accepted] = min(share or 0.0, _two_digits(2 * _CHECKS / len(images)))
+    drawn = lots(images.ids, predictions.hashes, f"spot check {options.draw}") < shares
+    drawn &= predictions.passes > 0
     if record.summary.sets is not None:
         candidates = [[names[at] for at in own or ()] for own in predictions.candidates]
+    changes = SEPARATOR.join(change.what for change in drift.changes)
+    provenance = Provenance(
+        gate=gate_id(record),
+        draw=options.draw,
+        pictures=np.array([picture_id(images, row) for row in range(len(images))]),
+        answers=predictions.answers,
+        accepted=accepted,
+        asked=np.where(drawn, RANDOM, reasons),
+        chances=np.where(drawn | accepted, shares, 1.0),
+        drift=np.where(drift.drifted, changes, "" if drift.tested else UNTESTED),
+    )
     return Decisions(
-        image=list(images),
+        image=list(images.ids),
         label=[names[at] if at >= 0 else None for at in predictions.answers.tolist()],
         p_correct=expit(predictions.log_odds),
         accepted=accepted,
         entropy=predictions.entropy,
         passes=predictions.passes,
         reason=[reason or None for reason in reasons.tolist()],
-        spot_check=checked,
+        spot_check=None if share is None else accepted & drawn,
         candidates=candidates,
+        _provenance=provenance,
         _explained=options.explain,
     )
 

@@ -11,7 +11,9 @@ import numpy as np
 import pyarrow as pa
 from msgspec import structs
 
+from shaken._data.classes import SEPARATOR
 from shaken._gate.page.triage import TriagePictures, triage_page
+from shaken._gate.provenance import Provenance
 from shaken._gate.triage_records import TriageSummary
 from shaken._page.page import Page
 from shaken._page.result import Result
@@ -46,7 +48,8 @@ class Decisions(Result):
     reason: list[str | None]
     spot_check: Array | None  # where a share was asked for, or a queue written
     candidates: list[list[str]] | None  # from a gate made with `sets`
-    _figures: TriageSummary | None = None  # None for a part of a triage that still runs
+    _provenance: Provenance
+    _figures: TriageSummary | None = None  # None until the gate has summed them up
     _pictures: TriagePictures = field(default_factory=TriagePictures)
     _explained: bool = False
 
@@ -61,7 +64,7 @@ class Decisions(Result):
         if isinstance(key, slice):
             return self._part(key)
         if isinstance(key, str):
-            return {name: getattr(self, name) for name in (*self._columns, "reason")}[key]
+            return self.reason if key == "reason" else self._columns[key]
         return Decision(
             self.image[key],
             self.label[key],
@@ -76,7 +79,7 @@ class Decisions(Result):
 
     def _part(self, rows: slice) -> "Decisions":
         """Its shares are its own. Drift and warnings remain those of the whole."""
-        fields: dict[str, Any] = {}
+        fields: dict[str, Any] = {"_provenance": self._provenance[rows]}
         for name in Decision._fields:
             fields[name] = None if getattr(self, name) is None else getattr(self, name)[rows]
         part, whole = replace(self, **fields, _pictures=TriagePictures()), self._summary
@@ -89,8 +92,22 @@ class Decisions(Result):
         return replace(part, _figures=summary)
 
     @property
-    def _columns(self) -> tuple[str, ...]:
-        return columns(self._explained, self.spot_check is not None, self.candidates is not None)
+    def _columns(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in Decision._fields}
+        if not self._explained:
+            del own["reason"]
+        present = {name: cells for name, cells in own.items() if cells is not None}
+        return present | self._provenance.columns()
+
+    def _rows(self) -> Iterator[list[object]]:
+        """As a file holds them, after its header."""
+        columns = self._columns
+        yield list(columns)
+        cells = (
+            each.tolist() if isinstance(each, np.ndarray) else each for each in columns.values()
+        )
+        for row in zip(*cells, strict=True):
+            yield list(map(_cell, row))
 
     @property
     def _summary(self) -> TriageSummary:
@@ -98,7 +115,9 @@ class Decisions(Result):
         return self._figures
 
     def to_arrow(self) -> pa.Table:
-        return pa.table({name: pa.array(self[name], from_pandas=True) for name in self._columns})
+        return pa.table(
+            {name: pa.array(cells, from_pandas=True) for name, cells in self._columns.items()}
+        )
 
     def _queue(self, most: int) -> list[int]:
         """The positions of the least trusted among the images that go to review."""
@@ -114,9 +133,12 @@ class Decisions(Result):
         return triage_page(self._summary, self._pictures)
 
 
-def columns(explained: bool, spot_checked: bool, with_sets: bool) -> tuple[str, ...]:
-    more = {"reason": explained, "spot_check": spot_checked, "candidates": with_sets}
-    return tuple(name for name in Decision._fields if more.get(name, True))
+def _cell(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list):
+        return SEPARATOR.join(value)
+    return _or_none(round(value, 6)) if isinstance(value, float) else value
 
 
 def figures_of(decisions: Decisions) -> dict[str, Any]:

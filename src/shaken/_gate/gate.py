@@ -1,5 +1,6 @@
 """A policy with its certificate. Reading a gate needs no torch; calling it on images does."""
 
+import secrets
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -82,7 +83,9 @@ class Gate(Stored[GateManifest]):
 
     def __call__(self, images: object, *, spot_check: float | None = None) -> Decisions:
         """Decide on one image or many: PIL images, paths, bytes, arrays, or any other data."""
-        options, runner = ReviewOptions(self.on_drift, spot_check), self._runner
+        # Fresh lots, or a frame that repeats would be checked always or never.
+        draw = secrets.token_hex(6) if spot_check else "0"
+        options, runner = ReviewOptions(self.on_drift, spot_check, draw), self._runner
         opened = runner.open(images)
         predictions, unreadable = runner.predict(opened)
         return self._decide(runner, opened, describe_data(images), predictions, unreadable, options)
@@ -99,7 +102,7 @@ class Gate(Stored[GateManifest]):
         """Warns of what the guarantee doesn't cover."""
         found = self._follow_drift(runner, images, predictions)
         held = found.drifted & (options.on_drift == "review")
-        decisions = decide(self._record, images.ids, predictions, options, held)
+        decisions = decide(self._record, images, predictions, options, found)
         cautions = [drift_message(found.changes)] if found.changes else []
         if known := self._detector.seen(predictions.hashes[predictions.passes > 0]):
             cautions.append(

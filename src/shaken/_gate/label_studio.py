@@ -1,14 +1,15 @@
 """A review queue, and Label Studio's files for it."""
 
-import base64
 import re
 from pathlib import Path
 from xml.etree import ElementTree
 
 import msgspec
 
+from shaken._data.label_studio import CONTENT_FIELD
 from shaken._errors import ShakenError
-from shaken._page.page import Queue
+from shaken._page.html import data_url
+from shaken._page.queue import Queue
 from shaken._store.output import replacing_own, require_replaceable
 from shaken._store.tables import NONE
 
@@ -25,14 +26,15 @@ def require_free_for_tasks(path: Path) -> None:
 
 
 def write_tasks(path: Path, queue: Queue) -> None:
-    """They hold no score, which would mark spot checks."""
+    """They hold neither a score nor why they are asked, which would mark the spot checks."""
     tasks = []
     for queued in queue.images:
         if queued.jpeg is None:
             continue
-        picture = "data:image/jpeg;base64," + base64.b64encode(queued.jpeg).decode()
-        names = [_as_choice(queue.classes[at]) for at in queued.choices]
+        picture = data_url("jpeg", queued.jpeg)
+        names = list(map(_as_choice, queued.choices))
         data = {"image": queued.image, _PICTURE: picture, "candidates": ", ".join(names)}
+        data |= {CONTENT_FIELD: queued.picture, "gate": queue.gate, "batch": queue.batch}
         tag = {"from_name": _LABEL, "to_name": _PICTURE, "type": "choices"}
         result = [tag | {"value": {"choices": [name]}} for name in names[:1]]
         tasks.append({"data": data, "predictions": [{"model_version": "shaken", "result": result}]})

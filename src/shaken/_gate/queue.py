@@ -1,20 +1,22 @@
 """The images that people must look at, as they are shown to them."""
 
-import hashlib
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from shaken._data.images import Images, Unreadable
+from shaken._data.images import Images, Picture, Unreadable, as_uint8
+from shaken._data.sketches import shrunk
 from shaken._data.thumbnails import thumbnail
 from shaken._gate.acceptance import lots
 from shaken._gate.decisions import Decisions
 from shaken._gate.page.triage import TriagePictures
 from shaken._gate.policy.predictions import Predictions
+from shaken._gate.provenance import RANDOM
 from shaken._gate.stored import StoredGate
-from shaken._page.page import Queue, Queued
+from shaken._page.html import data_url
+from shaken._page.queue import EXAMPLES_A_CLASS, Queue, Queued, side_by_side, suit_a_grid
 from shaken._run.runner import Runner
 from shaken._stats import Array
 
@@ -29,7 +31,7 @@ class ReviewQueue:
 
     runner: Runner
     images: Images
-    classes: tuple[str, ...]
+    gate: StoredGate
     predictions: Predictions
     decisions: Decisions
 
@@ -46,9 +48,9 @@ class ReviewQueue:
 
     def part(self, at: int) -> Queue:
         rows = np.array_split(self._shuffled(self._waiting), self.parts)[at]
-        return self._shown(rows, _LARGEST_SIDE, f"-{at + 1}" if at else "")
+        return self._shown(rows, _LARGEST_SIDE, f", part {at + 1}" if self.parts > 1 else "")
 
-    def pictures(self, gate: StoredGate, whole: bool) -> TriagePictures:
+    def pictures(self, whole: bool) -> TriagePictures:
         """Those of the first page. Unless the `whole` queue is asked for, a few small ones do."""
         if whole:
             queue = self.part(0)
@@ -56,8 +58,8 @@ class ReviewQueue:
             queue = self._shown(self._shuffled(self._waiting[:_PREVIEW]), _PREVIEW_SIDE)
         changes = self.decisions._summary.changes
         examples = {self.images.ids.index(name) for change in changes for name in change.examples}
-        known = gate.manifest.record.ordinary
-        ordinary = {name: gate.pictures[name] for name in known if name in gate.pictures}
+        known, stored = self.gate.manifest.record.ordinary, self.gate.pictures
+        ordinary = {name: stored[name] for name in known if name in stored}
         return TriagePictures(queue, self.runner.thumbnails(self.images, examples), ordinary)
 
     def _shuffled(self, rows: Array) -> Array:
@@ -65,31 +67,58 @@ class ReviewQueue:
         names = [self.images.ids[row] for row in rows]
         return np.asarray(rows[np.argsort(lots(names, self.predictions.hashes[rows], "queue"))])
 
-    def _shown(self, rows: Array, largest_side: int, key_ending: str = "") -> Queue:
-        ids, predictions = self.images.ids, self.predictions
+    def _shown(self, rows: Array, largest_side: int, which_part: str = "") -> Queue:
+        classes, origin = self.gate.manifest.record.model.classes, self.decisions._provenance
         side = int(min(math.sqrt(_ALL_PIXELS / max(len(rows), 1)), largest_side))
-        batch = hashlib.sha256("\0".join(ids).encode() + predictions.hashes.tobytes())
-        return Queue(
-            key=batch.hexdigest()[:24] + key_ending,
-            classes=self.classes,
-            images=[
+        answers, asked = origin.answers[rows], origin.asked[rows]
+        p_correct = np.where(self.predictions.foreign, 0, self.decisions.p_correct)[rows]
+        grid = suit_a_grid(answers, p_correct, checks=asked == RANDOM)
+        queued, looks = [], []
+        for row, in_grid in zip(rows.tolist(), grid.tolist(), strict=True):
+            picture = self._picture(row)
+            if in_grid:
+                looks.append(shrunk(np.zeros((1, 1, 1), np.uint8) if picture is None else picture))
+            queued.append(
                 Queued(
-                    ids[row],
-                    predictions.choices[row] or [],
-                    _picture(self.runner, self.images, row, side),
+                    self.images.ids[row],
+                    str(origin.pictures[row]),
+                    [classes[at] for at in self.predictions.choices[row] or ()],
+                    in_grid,
+                    str(origin.asked[row]),
+                    float(origin.chances[row]),
+                    None if picture is None else thumbnail(picture, side),
                 )
-                for row in rows.tolist()
-            ],
+            )
+        sheets = np.flatnonzero(grid)[side_by_side(answers[grid], np.array(looks, np.float32))]
+        return Queue(
+            title=f"{self.decisions._summary.data}, {origin.batch}{which_part}",
+            classes=classes,
+            examples=_examples(self.gate),
+            images=[queued[at] for at in (*np.flatnonzero(~grid), *sheets)],
+            gate=origin.gate,
+            batch=origin.batch,
             left_out=len(self._waiting) - len(rows),
         )
 
+    def _picture(self, row: int) -> Picture | None:
+        """All of it, and not only the part that the model saw."""
+        try:
+            picture = self.images[row]
+        except Unreadable:
+            return None
+        if picture.dtype != np.uint8:
+            picture = self.runner.engine.probed.preprocess.standardise(np.nan_to_num(picture))
+        return as_uint8(picture)
 
-def _picture(runner: Runner, images: Images, row: int, side: int) -> bytes | None:
-    """All of it, and not only the part that the model saw."""
-    try:
-        picture = images[row]
-    except Unreadable:
-        return None
-    if picture.dtype != np.uint8:
-        picture = runner.engine.probed.preprocess.standardise(np.nan_to_num(picture))
-    return thumbnail(picture, side)
+
+def _examples(gate: StoredGate) -> dict[str, list[str]]:
+    """Of the calibration's pictures. The model's surest mistakes are often wrong labels."""
+    table = gate.table.select(["image", "label", "prediction", "p_correct"]).to_pylist()
+    rows = [row for row in table if row["image"] in gate.pictures and row["label"]]
+    rows.sort(key=lambda row: (row["p_correct"] or 0) * (-1) ** (row["label"] == row["prediction"]))
+    examples: dict[str, list[str]] = {}
+    for row in rows:
+        own = examples.setdefault(row["label"], [])
+        if len(own) < EXAMPLES_A_CLASS:
+            own.append(data_url("jpeg", gate.pictures[row["image"]]))
+    return examples

@@ -44,7 +44,7 @@ class QueueFiles:
             if self.tasks is not None:
                 write_tasks(_of_part(self.tasks, at), part)
         if self.tasks is not None:
-            write_setup(self.tasks, queue.classes)
+            write_setup(self.tasks, queue.gate.manifest.record.model.classes)
         for path in self.paths:
             if queue.parts > 1:
                 last = _of_part(path, queue.parts - 1)

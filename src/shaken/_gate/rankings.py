@@ -10,7 +10,7 @@ from shaken._gate.policy.policy import Policy
 from shaken._gate.policy.predictions import Predictions
 from shaken._stats.votes import INVALID
 
-_FEWEST_CHOICES, _MOST_CHOICES = 3, 9  # a lone candidate would give a spot check away
+CHOICES = 5  # the same for every image, or their number would give a spot check away
 
 
 def with_rankings(
@@ -25,8 +25,8 @@ def with_rankings(
     for at in np.flatnonzero(answers != INVALID):
         order = np.argsort(-log_p[at])
         likeliest = classes[at, order]
-        candidates[at] = own = likeliest[members[at, order]].tolist()
-        offered = [int(answers[at]), *own, *likeliest[:_FEWEST_CHOICES].tolist()]
-        count = min(max(len(own), _FEWEST_CHOICES), _MOST_CHOICES)
-        choices[at] = list(dict.fromkeys(offered))[:count]
+        candidates[at] = likeliest[members[at, order]].tolist()
+        choices[at] = list(dict.fromkeys([int(answers[at]), *likeliest[:CHOICES].tolist()]))[
+            :CHOICES
+        ]
     return replace(predictions, candidates=candidates, choices=choices)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from msgspec.structs import asdict, replace
+from scipy.special import expit
 
 from shaken._data.classes import NO_LABEL
 from shaken._engine.engine import Engine
@@ -35,6 +36,7 @@ from shaken._gate.records import (
 from shaken._gate.stored import FOREIGN_SCORES, StoredGate, arrays_of
 from shaken._gate.summary import best_answer, gate_figures, log_p_of_label
 from shaken._noise.settings import Setting
+from shaken._page.queue import EXAMPLE_SIDE, EXAMPLES_A_CLASS
 from shaken._run.inputs import Inputs
 from shaken._run.runner import Runner
 from shaken._stats import Array
@@ -44,7 +46,7 @@ from shaken._store.files import encoded
 from shaken._store.origins import without_folder
 from shaken._store.run_records import Ladders
 
-_QUEUE, _ORDINARY = 12, 6
+_QUEUE, _ORDINARY, _MOST_EXAMPLES = 12, 6, 1000
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,8 @@ def stored_gate(
         certificate.cut,
         inputs.classes.ids,
     )
-    pictures = runner.thumbnails(images, queue + ordinary + mistakes)
+    pictures = runner.thumbnails(images, _examples(found), EXAMPLE_SIDE)
+    pictures |= runner.thumbnails(images, queue + ordinary + mistakes)
     return Contents(GateManifest(identity=identity, record=record), table, pictures, arrays)
 
 
@@ -192,6 +195,19 @@ def _rows_to_show(found: Calibrated) -> tuple[list[int], list[int], list[int]]:
     mistakes = surest_mistakes(sample, among=~found.parts.repeated)
     rows = found.parts.certifying
     return rows[queue].tolist(), rows[ordinary].tolist(), rows[mistakes].tolist()
+
+
+def _examples(found: Calibrated) -> list[int]:
+    """Images of each class for reviewers to compare with, the clearest first."""
+    labelled, predictions, rows = found.labelled, found.predictions, found.parts.certifying
+    clearness = np.zeros(len(labelled.targets))
+    clearness[rows] = np.sign((predictions.answers == labelled.targets[rows]) - 0.5)
+    clearness[rows] *= expit(predictions.log_odds)
+    order = np.argsort(-clearness, kind="stable")
+    order = order[np.sort(np.unique(labelled.units[order], return_index=True)[1])]
+    classes = np.unique(labelled.targets[labelled.targets >= 0])
+    each = np.clip(_MOST_EXAMPLES // max(len(classes), 1), 1, EXAMPLES_A_CLASS)
+    return [row for at in classes for row in order[labelled.targets[order] == at][:each].tolist()]
 
 
 def _described(engine: Engine, setting: Setting) -> GateSetting:

@@ -1,6 +1,5 @@
 """Accept or review new images."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
@@ -8,12 +7,10 @@ from typing import Unpack
 import numpy as np
 from msgspec.structs import asdict
 
-from shaken._data.classes import SEPARATOR
 from shaken._data.open import describe_data
 from shaken._errors import ShakenError, warn
-from shaken._gate.acceptance import ReviewOptions, decide
-from shaken._gate.batch_note import write_note
-from shaken._gate.decisions import Decisions, columns, mean_of
+from shaken._gate.acceptance import ReviewOptions
+from shaken._gate.decisions import Decision, Decisions, mean_of
 from shaken._gate.gate import Gate, as_targets
 from shaken._gate.passes.model_runner import ModelRunner
 from shaken._gate.passes.open_model import open_model
@@ -30,7 +27,7 @@ from shaken._stats import Array
 from shaken._stats.ranking import aurc
 from shaken._stats.votes import NO_CLASS
 from shaken._store.files import Location
-from shaken._store.output import growing_table, work_beside
+from shaken._store.output import growing_table, require_replaceable, table_mark, work_beside
 
 
 def triage(
@@ -75,16 +72,14 @@ def triage(
     run = RunOptions(batch_size, device, dtype, ray, strict, progress)
     on_drift = on_drift or (gate.on_drift if isinstance(gate, Gate) else "review")
     table, files = None if out is None else Path(out), QueueFiles.checked(report, tasks)
-    options = ReviewOptions(on_drift, spot_check, seed, explain, queued=bool(files.paths))
+    options = ReviewOptions(on_drift, spot_check, str(seed), explain, queued=bool(files.paths))
+    if table is not None:
+        require_replaceable(table, table_mark(table, Decision._fields))
     gate, model_runner = _opened(gate, model, noise, model_options, run)
     record = gate._record
     images = DataOptions(labels, split, limit, seed, label_column, needs_all_images=True).open(data)
     targets = None if images.labels is None else as_targets(images.labels, record.model)
     begun = BegunTriage(identity=TriageIdentity(record.key, images.fingerprint()))
-    checked = spot_check is not None or options.queued
-    header = columns(explain, checked, record.summary.sets is not None)
-    # Drift and the default spot checks depend on the whole batch, so their rows must wait for it.
-    at_once = on_drift == "warn" and (spot_check is not None or not options.queued)
 
     # The saved work stays until the last file is written.
     with (
@@ -92,22 +87,14 @@ def triage(
         running(model_runner.engine, run, blocks, model_runner.one_size) as runner,
     ):
         runner.say(str(gate._preprocessing))
-        with growing_table(table, header) as add:
-
-            def write(span: slice, part: Predictions) -> None:
-                add(_rows(decide(record, images.ids[span], part, options)))
-
-            predictions, unreadable = model_runner.predict_all(
-                runner, images, for_review=True, each_block=write if at_once else None
-            )
-            name = describe_data(data)
-            decisions = gate._decide(model_runner, images, name, predictions, unreadable, options)
-            if not at_once:
-                add(_rows(decisions))
-        if table is not None:
-            write_note(table, record, decisions._summary)
-        queue = ReviewQueue(runner, images, record.model.classes, predictions, decisions)
-        pictures = queue.pictures(gate._contents, whole=options.queued)
+        predictions, unreadable = model_runner.predict_all(runner, images, for_review=True)
+        name = describe_data(data)
+        decisions = gate._decide(model_runner, images, name, predictions, unreadable, options)
+        rows = decisions._rows()
+        with growing_table(table, list(map(str, next(rows)))) as add:
+            add(rows)
+        queue = ReviewQueue(runner, images, gate._contents, predictions, decisions)
+        pictures = queue.pictures(whole=options.queued)
         summary = _checked(decisions, predictions, targets)
         decisions = replace(decisions, _figures=summary, _pictures=pictures)
         files.write(queue, decisions, pictures)
@@ -155,16 +142,3 @@ def _checked(
         baseline_aurc=aurc(predictions.model_log_odds[read], model_is_right[read]),
         sets_coverage=in_sets,
     )
-
-
-def _rows(decisions: Decisions) -> Iterator[list[object]]:
-    names = decisions._columns
-    return ([_cell(getattr(decision, name)) for name in names] for decision in decisions)
-
-
-def _cell(value: object) -> object:
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, list):
-        return SEPARATOR.join(value)
-    return round(value, 6) if isinstance(value, float) else value

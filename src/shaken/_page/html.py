@@ -14,7 +14,7 @@ from shaken._store.files import as_dict
 _COARSE_SIDE = 64
 
 
-def _data_url(kind: str, content: bytes) -> str:
+def data_url(kind: str, content: bytes) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
@@ -26,7 +26,7 @@ def _drawn(plot: Plot) -> str:
         figure.savefig(raw, format="tiff", dpi=170, facecolor="white")
     # A palette makes a plot a third of the size, and looks the same.
     Image.open(raw).convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(packed, "PNG")
-    return _data_url("png", packed.getvalue())
+    return data_url("png", packed.getvalue())
 
 
 def _is_coarse(jpeg: bytes) -> bool:
@@ -46,7 +46,7 @@ def to_html(pages: Sequence[Page]) -> str:
     )
     environment.filters |= {
         "drawn": _drawn,
-        "jpeg": lambda content: _data_url("jpeg", content),
+        "jpeg": lambda content: data_url("jpeg", content),
         "is_coarse": _is_coarse,
         "new_terms": new_terms,
         "texts": texts_of,

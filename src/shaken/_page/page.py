@@ -6,18 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-
-class Queued(Struct, frozen=True):
-    image: str
-    choices: list[int]  # the gate's answer first
-    jpeg: bytes | None
-
-
-class Queue(Struct, frozen=True):
-    key: str  # of the batch, under which a browser keeps its verdicts
-    classes: tuple[str, ...]
-    images: list[Queued]
-    left_out: int
+from shaken._page.queue import Queue
 
 
 class ShownBox(Struct, frozen=True):
@@ -58,7 +47,7 @@ class Gallery:
     large: bool = False
 
 
-Part = Table | Plot | Gallery | Queue
+Part = Table | Plot | Gallery
 
 
 @dataclass(frozen=True)
@@ -102,6 +91,7 @@ class Page:
     steps: Sequence[Step] = ()
     lead: Sequence[Part] = ()  # beside the decision
     source: str | None = None  # tells it from other results in one report
+    queue: Queue | None = None  # it fills the first screen
 
     def plots(self) -> Iterator[Plot]:
         for section in (Section("", self.lead), *self.sections):

@@ -1,98 +1,168 @@
-"""Batches of decisions: their tables read back, the note beside each, and their figures."""
+"""Tables of decisions, read back and checked against their gate."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from msgspec import Struct
+import numpy as np
+from scipy.special import expit
 
+from shaken._data.classes import SEPARATOR
+from shaken._data.images import Labels
 from shaken._errors import ShakenError
-from shaken._gate.batch_note import BatchNote
-from shaken._gate.decisions import Decision
+from shaken._gate.decisions import Decisions
+from shaken._gate.gate import as_targets
+from shaken._gate.provenance import COLUMNS, RANDOM, UNTESTED, batch_id, draw_of, gate_id
 from shaken._gate.records import GateRecord
 from shaken._gate.triage_records import DriftSign
-from shaken._review.standing import Standing
-from shaken._store.files import checksum_of
-from shaken._store.manifest import read_document
+from shaken._store.files import Location, checksum_of
+from shaken._store.manifest import Document, read_document
 from shaken._store.output import batch_note_of
-from shaken._store.tables import IMAGE_COLUMNS, image_key, open_table
+from shaken._store.tables import IMAGE_COLUMNS, DelimitedText, image_key, open_table
+
+BatchSource = Decisions | Location
 
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+_SCORES_THAT_TELL = 3  # fewer may lie on the wrong side of a threshold by rounding or chance
+
+
+class Decided(NamedTuple):
+    image: str
+    picture: str
+    answer: int
+    accepted: bool
+    asked: str
+    chance: float
+
+    @property
+    def is_check(self) -> bool:
+        return self.accepted and self.asked == RANDOM
 
 
 @dataclass(frozen=True)
 class Batch:
     name: str
-    rows: list[Decision]
-    changes: list[DriftSign] | None  # None where only the rows are known
-    drift_tested: bool = False
-    spot_check_share: float | None = None  # as it was asked for
-
-    @property
-    def share_drawn(self) -> float:
-        """The chance of each accepted image to be a spot check."""
-        if self.spot_check_share is not None:
-            return self.spot_check_share
-        drawn = [row.spot_check for row in self.rows if row.accepted]
-        return sum(drawn) / max(len(drawn), 1)
+    draw: str
+    rows: list[Decided]
+    changes: list[str] | None  # how its images had drifted; None if that is not known
 
 
-class BatchFigures(Struct, frozen=True):
-    batch: str
-    images: int
-    coverage: float | None
-    drift: bool | None  # None where it was not tested
-    changes: list[str]
-    spot_checks: int  # the answered ones
-    unanswered: int
-    errors: int
-    interval: tuple[float, float]  # over all batches so far
+class BatchNote(Document, frozen=True, kw_only=True, tag="batch"):
+    """What format 2 kept in a hidden file beside a table."""
+
+    table: str  # its checksum
+    gate: str
+    cut: float | None
+    changes: list[DriftSign]
 
 
-class MonitorSummary(Standing, frozen=True, kw_only=True):
-    max_error: float
-    calibrated_coverage: float
-    unanswered: int
-    unchecked: int  # the accepted images of batches without an answered check
-    other_labels: int  # of images that were no spot checks, which don't count
-    batches: list[BatchFigures]
-    warnings: list[str]
-
-
-def read_batch(path: Path, gate: GateRecord) -> Batch:
-    rows = _read_rows(path)
-    beside = batch_note_of(path)
-    note = read_document(beside, BatchNote) if beside.is_file() else None
-    if note is None or note.table != checksum_of(path):
-        return Batch(str(path), rows, None)
-    if (note.gate, note.cut) != (gate.key, gate.cut):
-        raise ShakenError(
-            f"{path} holds another gate's decisions. Leave it out, or name that gate."
-        )
-    return Batch(str(path), rows, note.changes, note.drift_tested, note.spot_check_share)
-
-
-def _read_rows(path: Path) -> list[Decision]:
-    rows = []
-    with open_table(path) as table:
-        image = table.require(IMAGE_COLUMNS)
-        if table.find(["accepted"]) is None:
-            raise ShakenError(f"{path} has no column 'accepted'. Name a table that triage wrote.")
-        label, accepted = table.require(["label"]), table.require(["accepted"])
-        chance, checked = table.find(["p_correct"]), table.find(["spot_check"])
-        for line, cells in table.rows:
-            where = f"{path}, line {line}"
-            if not cells[image]:
-                raise ShakenError(f"{where} names no image. Mend or delete that row.")
-            rows.append(
-                Decision(
-                    image_key(cells[image]),
-                    cells[label],
-                    None if chance is None else _number(cells[chance], where),
-                    _truth(cells[accepted], where),
-                    spot_check=checked is not None and _truth(cells[checked] or "false", where),
+def read_batches(given: Sequence[BatchSource], gate: GateRecord) -> list[Batch]:
+    batches: list[Batch] = []
+    for at, source in enumerate(given, 1):
+        if isinstance(source, Decisions):
+            header, *rows = ([str(cell) for cell in row] for row in source._rows())
+            batches += _sealed(DelimitedText(f"batch {at}", header, enumerate(rows)), gate)
+            continue
+        with open_table(Path(source)) as table:
+            if table.find(["accepted"]) is None:
+                raise ShakenError(
+                    f"{source} has no column 'accepted'. Name a table that triage wrote."
                 )
+            is_sealed = sum(table.find([name]) is not None for name in COLUMNS) > 2
+            batches += _sealed(table, gate) if is_sealed else [_unsealed(table, gate)]
+    return batches
+
+
+def _sealed(table: DelimitedText, gate: GateRecord) -> Iterator[Batch]:
+    """Its column `label` is not read, since people correct it. One file may join many batches."""
+    if lacking := [name for name in COLUMNS if table.find([name]) is None]:
+        raise ShakenError(f"{table.name} has lost its column {lacking[0]!r}. Give the whole table.")
+    columns = [table.require(IMAGE_COLUMNS), *(table.require([n]) for n in ("accepted", *COLUMNS))]
+    rows, drifts, own = dict[str, list[Decided]](), dict[str, dict[str, None]](), gate_id(gate)
+    for line, cells in table.rows:
+        where = f"{table.name}, line {line}"
+        image, accepted, picture, made_by, batch, answer, asked, chance, drift = (
+            cells[at] for at in columns
+        )
+        if not batch:
+            raise ShakenError(f"{where} is no row that triage wrote. Delete that row.")
+        if made_by.lower() != own:
+            raise _of_another_gate(table.name)
+        row = Decided(
+            image_key(image),
+            picture.lower(),
+            int(_number(answer, where)),
+            _truth(accepted, where),
+            asked.lower(),
+            _number(chance, where),
+        )
+        rows.setdefault(batch.lower(), []).append(row)
+        drifts.setdefault(batch.lower(), {}).update(dict.fromkeys(drift.split(SEPARATOR)))
+    for batch, own_rows in rows.items():
+        if batch != batch_id(own, draw_of(batch), (row[1:] for row in own_rows)):
+            raise ShakenError(
+                f"Rows of {table.name} were removed, repeated or changed after triage wrote them, "
+                "so its spot checks are no fair sample. Give the table as it was written, and "
+                "any corrections with --labels."
             )
-    return rows
+        name = table.name if len(rows) == 1 else f"{table.name} ({batch})"
+        changes = None if UNTESTED in drifts[batch] else list(filter(None, drifts[batch]))
+        yield Batch(name, draw_of(batch), own_rows, changes)
+
+
+def _unsealed(table: DelimitedText, gate: GateRecord) -> Batch:
+    """A table of format 1 or 2. Only its answer and its score tell one picture from another."""
+    columns = [table.require(names) for names in (IMAGE_COLUMNS, ["label"], ["accepted"])]
+    score, checked = table.find(["p_correct"]), table.find(["spot_check"])
+    images, labels, accepted, scores, drawn = [], [], [], [], []
+    for line, cells in table.rows:
+        where = f"{table.name}, line {line}"
+        image, label, is_accepted = (cells[at] for at in columns)
+        if not image:
+            raise ShakenError(f"{where} names no image. Mend or delete that row.")
+        images.append(image_key(image))
+        labels.append(label)
+        accepted.append(_truth(is_accepted, where))
+        scores.append(np.nan if score is None else _number(cells[score] or "nan", where))
+        drawn.append(checked is not None and _truth(cells[checked] or "false", where))
+    changes = _noted_changes(Path(table.name), gate)
+    if changes is None and _has_another_threshold(np.array(scores), np.array(accepted), gate):
+        raise _of_another_gate(table.name)
+    share = sum(drawn) / max(sum(accepted), 1)
+    answers = as_targets(Labels.of(labels), gate.model).tolist() if labels else []
+    asked = np.select([drawn, accepted], [RANDOM, ""], "uncertain").tolist() if labels else []
+    own = table.name if len(set(scores)) < len(scores) / 2 else ""  # such scores tell nothing
+    pictures = [f"{own}/{answer}/{score}" for answer, score in zip(answers, scores, strict=True)]
+    chances = [share if is_accepted else 1.0 for is_accepted in accepted]
+    rows = list(map(Decided, images, pictures, answers, accepted, asked, chances))
+    return Batch(table.name, "", rows, changes)
+
+
+def _noted_changes(path: Path, gate: GateRecord) -> list[str] | None:
+    beside = batch_note_of(path)
+    if not beside.is_file():
+        return None
+    note = read_document(beside, BatchNote)
+    if (note.gate, note.cut) != (gate.key, gate.cut):
+        raise _of_another_gate(str(path))
+    if note.table != checksum_of(path):
+        raise ShakenError(
+            f"{path} was changed after triage wrote it, so it may no longer hold the gate's own "
+            f"answers. Give it as it was written. If it was only saved again, delete {beside}."
+        )
+    return [change.what for change in note.changes]
+
+
+def _has_another_threshold(scores: np.ndarray, accepted: np.ndarray, gate: GateRecord) -> bool:
+    if not accepted.any():
+        return False
+    low, high = sorted([scores[accepted].min(), 1 if gate.cut is None else expit(gate.cut)])
+    return len(np.unique(scores[(low < scores) & (scores < high)])) >= _SCORES_THAT_TELL
+
+
+def _of_another_gate(name: str) -> ShakenError:
+    return ShakenError(f"{name} holds another gate's decisions. Leave it out, or name that gate.")
 
 
 def _truth(cell: str, where: str) -> bool:
@@ -101,8 +171,8 @@ def _truth(cell: str, where: str) -> bool:
     return _TRUTHS[cell.casefold()]
 
 
-def _number(cell: str, where: str) -> float | None:
+def _number(cell: str, where: str) -> float:
     try:
-        return float(cell.replace(",", ".")) if cell else None
+        return float(cell.replace(",", "."))
     except ValueError:
-        raise ShakenError(f"{where} has {cell!r} for p_correct. Mend that cell.") from None
+        raise ShakenError(f"{where} has {cell!r} where a number belongs. Mend that cell.") from None

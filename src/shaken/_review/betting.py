@@ -1,86 +1,102 @@
-"""What spot checks say of an error rate, however often one looks (arXiv 2110.06177, 2506.16416).
+"""What spot checks say of the images that they were drawn from, however often one looks.
 
-Both tests bet against a rate. If it is true, the stake ever grows 1/α-fold with a chance under α.
+Each image is drawn by a lot of its own, and the lots are all that is random here. So bursts, order
+and drift don't matter. Each test bets against a claim: if that is true, the stake ever grows
+1/α-fold with a chance under α (Ville's inequality; arXiv 2110.06177, 2506.16416).
 """
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import betaln, logsumexp, rel_entr, xlog1py, xlogy
+from scipy.special import logsumexp, rel_entr
 
 from shaken._stats import Array
 
-_PRIOR_ERRORS = 0.7
-_MOST_CHECKS = 1_000_000
+# The bets on a count. They are scaled by the first batch's chance, and most of the stake lies near
+# that. The rest serves batches that are checked far more or less often.
+_BOLDEST, _STEPS = 0.9, np.arange(-14, 50)
+_STAKES = np.where(_STEPS < 0, 0.1 / 14, 2.7 / ((abs(_STEPS) + 3) * (abs(_STEPS) + 4)))
 # The bets on a broken promise: the factor on the odds of an error, and the share of the stake.
 _FACTORS, _SHARES = np.array([1.25, 2, 3.3, 8]), np.array([0.08, 0.14, 0.66, 0.12])
-_AT_THE_FIRST_CHECK = 0.15
+_AT_THE_FIRST_BATCH = 0.15
 _PATIENCE = 2000  # checks, by which half of the remaining stake has been placed
+_HALVINGS = 40
 
 
-def interval(errors: float, checks: float, limit: float, level: float) -> tuple[float, float]:
-    """The rates that no mixture of bets has refuted. Its prior is a beta around `limit`."""
-    from scipy.optimize import brentq
+@dataclass(frozen=True)
+class Lots:
+    """Batches of images, each of which was drawn with its batch's chance."""
 
-    if not checks:
-        return 0.0, 1.0
-    first, second = _PRIOR_ERRORS, _PRIOR_ERRORS * (1 - limit) / limit
-    mixed = betaln(first + errors, second + checks - errors) - betaln(first, second)
+    images: Array
+    chances: Array
 
-    def excess(rate: float) -> float:
-        own = xlogy(errors, rate) + xlog1py(checks - errors, -rate)
-        return float(mixed - own + math.log(level))
+    @property
+    def _bets(self) -> Array:
+        first = next((chance for chance in self.chances[self.images > 0] if chance), 1.0)
+        return np.asarray(_BOLDEST * first * 2.0 ** (-_STEPS / 2))
 
-    seen, edge = errors / checks, 1e-12
-    low = brentq(excess, edge, seen) if excess(edge) > 0 else 0.0
-    high = brentq(excess, seen, 1 - edge) if excess(1 - edge) > 0 else 1.0
-    return float(low), float(high)
+    def at_most(self, found: Array, level: float) -> Array:
+        """After each batch: a bound on how many images so far are of a kind that was `found`."""
+        chances = self.chances[:, None]
+        # Where a bet is too bold for a batch, the rest of it takes every image to be of the kind.
+        placed = np.minimum(self._bets, _BOLDEST * chances)
+        costs = -np.log1p(-placed / chances.clip(1e-300)) * found[:, None]
+        lost = np.cumsum(costs + (self._bets - placed) * self.images[:, None], 0)
+        total = np.cumsum(self.images)
+        return _first_refuted(-lost, self._bets, level, np.cumsum(found), total)
+
+    def at_least(self, found: Array, level: float) -> Array:
+        gains = np.log1p(3 * self._bets / self.chances[:, None].clip(1e-300)) * found[:, None]
+        seen = np.cumsum(found)
+        return _first_refuted(np.cumsum(gains, 0), -3 * self._bets, level, seen, 0 * seen)
+
+
+def _first_refuted(
+    log_wealth: Array, slopes: Array, level: float, near: Array, far: Array
+) -> Array:
+    """The count from which on the bets win, on the way from `near` to `far`, or else `far`."""
+    for _ in range(_HALVINGS):
+        middle = (near + far) / 2
+        wealth = np.exp((log_wealth + slopes * middle[:, None]).clip(-100, 100)) @ _STAKES
+        refuted = wealth >= 1 / level
+        near, far = np.where(refuted, near, middle), np.where(refuted, middle, far)
+    return far
 
 
 @dataclass(frozen=True)
 class Alarm:
-    """The bets that the error has lain above the limit since some check."""
+    """The bets that the error has lain above the limit since some batch."""
 
     rang: bool
-    log_wealth: float  # after the last check
-    suspect: bool  # whether the checks since `start` would fail a single, ordinary test
-    start: int  # of the worst stretch that ends at `end`
-    end: int  # where it rang, or else the number of checks
+    log_wealth: float  # after the last batch
+    suspect: bool  # whether the worst stretch would fail a single, ordinary test
+    stretch: range  # of batches: the worst of all if it rang, and else of those that end last
 
 
-def alarm(wrong: Array, limit: float, level: float) -> Alarm:
-    """Each check starts bets of its own, so that those of a bad week owe nothing to a good year."""
-    count = len(wrong)
-    if not count:
-        return Alarm(False, 0.0, False, 0, 0)
+def alarm(errors: Array, checks: Array, expected: Array, limit: float, level: float) -> Alarm:
+    """Each batch starts bets of its own, so that a long good run can't hide a short bad one.
+
+    Their stake follows the `expected` numbers of checks, which are known before the lots are.
+    """
     rates = _FACTORS * limit / (1 + (_FACTORS - 1) * limit)
-    gains = np.where(wrong[:, None], np.log(rates / limit), np.log((1 - rates) / (1 - limit)))
+    gains = np.outer(errors, np.log(rates / limit))
+    gains += np.outer(checks - errors, np.log((1 - rates) / (1 - limit)))
     totals = np.vstack([np.zeros(len(rates)), np.cumsum(gains, 0)])
-    unplaced = (1 - _AT_THE_FIRST_CHECK) * _PATIENCE / (_PATIENCE + np.arange(1, count + 1))
-    stakes = np.log(-np.diff(unplaced, prepend=1))
+    so_far = np.cumsum(expected)
+    unplaced = np.where(so_far > 0, (1 - _AT_THE_FIRST_BATCH) * _PATIENCE / (_PATIENCE + so_far), 1)
+    stakes = np.log(-np.diff(unplaced, prepend=1) + 1e-300)
     placed = np.logaddexp.accumulate(stakes[:, None] - totals[:-1], 0) + totals[1:]
     wealth = np.logaddexp(logsumexp(placed + np.log(_SHARES), 1), np.log(unplaced))
-    over = np.flatnonzero(wealth >= -math.log(level))
-    end = int(over[0]) + 1 if len(over) else count
-    stretches = (totals[end] - totals[:end]).max(1)
-    suspect = bool(stretches.max() >= -math.log(level))
-    return Alarm(bool(len(over)), float(wealth[-1]), suspect, int(stretches.argmax()), end)
+    rang = bool(wealth.max() >= -math.log(level))
+    rises = (totals[1:] - np.minimum.accumulate(totals[:-1])).max(1)
+    end = 1 + int(rises.argmax()) if rang else len(errors)
+    start = end - 1 - int((totals[end] - totals[:end]).max(1)[::-1].argmax())
+    suspect = bool(rises[end - 1] >= -math.log(level))
+    return Alarm(rang, float(wealth[-1]), suspect, range(start, end))
 
 
-def checks_to_hold(
-    errors: float, checks: float, rate: float, limit: float, level: float
-) -> int | None:
+def checks_to_break(found: Alarm, rate: float, limit: float, level: float) -> float:
     """About how many more, if they err at this rate."""
-    more = 1
-    while more <= _MOST_CHECKS:
-        if interval(errors + rate * more, checks + more, limit, level)[1] <= limit:
-            return more
-        more = math.ceil(1.1 * more)
-    return None
-
-
-def checks_to_break(found: Alarm, rate: float, limit: float, level: float) -> int | None:
     growth = rel_entr(rate, limit) + rel_entr(1 - rate, 1 - limit)
-    more = (-math.log(level) - found.log_wealth) / max(float(growth), 1e-12)
-    return max(math.ceil(more), 1) if more <= _MOST_CHECKS else None
+    return max((-math.log(level) - found.log_wealth) / max(float(growth), 1e-12), 1)

@@ -8,8 +8,8 @@ import numpy as np
 from shaken._page.canvas import COLOURS, GREY, canvas, legend
 from shaken._page.page import Page, Plot, Section, Step, Table
 from shaken._page.words import percent, series
-from shaken._review.batches import BatchFigures, MonitorSummary
-from shaken._review.standing import BROKEN, HOLDS, Stretch
+from shaken._review.records import BatchFigures, MonitorSummary
+from shaken._review.standing import BROKEN, HOLDS, MissStanding, Stretch
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,7 +26,8 @@ def monitor_page(summary: MonitorSummary) -> Page:
     parts = [
         Plot(
             "error",
-            "The error among each batch's spot checks, and the interval over all of them so far.",
+            "The error among each batch's spot checks, and the interval over all batches so far, "
+            "which holds however often you look.",
             partial(_error_figure, summary),
         ),
         Plot(
@@ -44,44 +45,80 @@ def monitor_page(summary: MonitorSummary) -> Page:
         [Section("Over the batches", [*parts, _table(batches)])],
         summary.warnings,
         decision=_verdict(summary),
-        key=_table(batches[-3:]),
+        key=_table(_key_batches(summary)),
         steps=[
             _STEPS.get(summary.status, Step("have more spot checks reviewed, and run this again"))
         ],
     )
 
 
+def _key_batches(summary: MonitorSummary) -> list[BatchFigures]:
+    """Those of which the verdict speaks."""
+    stretch = summary.worst_stretch
+    return [summary.batches[at] for at in stretch.batches] if stretch else summary.batches[-3:]
+
+
 def _verdict(summary: MonitorSummary) -> list[str]:
     limit, (low, high) = percent(summary.max_error), summary.interval
     figures = (
-        f"{summary.errors:,} of {summary.spot_checks:,} spot checks were wrong, which puts the "
-        f"error at {percent(summary.error)}. With {100 * summary.confidence:g}% confidence, "
-        f"however often you look, the error over all batches lies between {percent(low)} and "
-        f"{percent(high)}."
+        f"Over all batches, {summary.errors:,} of {summary.spot_checks:,} spot checks were wrong. "
+        f"That puts the error at {percent(summary.error)}, and with "
+        f"{100 * summary.confidence:g}% confidence between {percent(low)} and {percent(high)}."
     )
     if not summary.spot_checks:
         figures = "No spot check has been answered."
+    misses = [_about_misses(miss) for miss in summary.misses]
     if summary.status == HOLDS:
-        return [f"The promise holds: at most {limit} of accepted answers are wrong.", figures]
+        holds = f"The promise holds: at most {limit} of the accepted answers were wrong."
+        return [holds, figures, *misses]
     stretch = summary.worst_stretch and _about_stretch(summary.worst_stretch, summary.batches)
     if summary.status == BROKEN:
-        return [f"The promise of at most {limit} errors is broken: {stretch}.", figures]
-    needed = "The error is so near the limit that no number of checks is likely to settle it."
-    if summary.checks_needed is not None:
-        needed = f"About {summary.checks_needed:,} more checks like these would settle it."
-    elif summary.unchecked:
-        needed = (
+        broken = [_about_misses(miss) for miss in summary.misses if miss.status == BROKEN]
+        if broken:
+            return ["The promise about missed classes is broken.", *broken, figures]
+        return [f"The promise of at most {limit} errors is broken: {stretch}.", figures, *misses]
+    doubt = f" It is in doubt: {stretch}." if stretch else ""
+    unknown = f"It is unknown whether the promise of at most {limit} holds.{doubt}"
+    return [unknown, figures, *misses, _what_would_settle_it(summary)]
+
+
+def _what_would_settle_it(summary: MonitorSummary) -> str:
+    if summary.drifted_unchecked:
+        return (
+            f"The images of {summary.drifted_unchecked[-1]} had drifted, and none of its accepted "
+            "answers was checked."
+        )
+    if summary.unanswered:
+        return f"{summary.unanswered:,} spot checks are unanswered, and could all be errors."
+    if not any(batch.coverage for batch in summary.batches):
+        return "The gate has accepted nothing."
+    if summary.interval[1] <= summary.max_error and not summary.worst_stretch:
+        return "The error is within its limit, but the misses need more checks."
+    accepted = sum(batch.images * (batch.coverage or 0) for batch in summary.batches)
+    if summary.unchecked > summary.max_error * accepted:
+        return (
             f"{summary.unchecked:,} accepted images are of batches without an answered spot check. "
             "Have some of them checked, or leave those batches out."
         )
-    doubt = f" It is in doubt: {stretch}." if stretch else ""
-    return [f"It is unknown whether the promise of at most {limit} holds.{doubt}", figures, needed]
+    if summary.checks_needed is not None:
+        return f"About {summary.checks_needed:,} more checks like these would settle it."
+    return "The error is so near the limit that no number of checks is likely to settle it."
+
+
+def _about_misses(miss: MissStanding) -> str:
+    low, high = map(percent, miss.interval)
+    return (
+        f"Between {low} and {high} of the class {miss.label!r} were accepted as another class, "
+        f"where the limit is {percent(miss.max_miss)}."
+    )
 
 
 def _about_stretch(stretch: Stretch, batches: list[BatchFigures]) -> str:
-    ends = np.cumsum([batch.spot_checks for batch in batches])
-    first = batches[int(np.searchsorted(ends, stretch.start, "right"))]
-    return f"from {first.batch} on, {stretch.errors:,} of {stretch.checks:,} checks were wrong"
+    names = [batches[at].batch for at in stretch.batches]
+    where = f"from {names[0]} to {names[-1]} taken together"
+    if stretch.each_alone or len(names) == 1:
+        where = "in " + series(names if len(names) < 4 else [*names[:2], f"{len(names) - 2} more"])
+    return f"{where}, {stretch.errors:,} of {stretch.checks:,} checks were wrong"
 
 
 def _about_drift(batches: list[BatchFigures]) -> list[str]:
@@ -96,7 +133,7 @@ def _about_drift(batches: list[BatchFigures]) -> list[str]:
 
 def monitor_cautions(summary: MonitorSummary) -> list[str]:
     drawn = summary.spot_checks + summary.unanswered
-    if not drawn:
+    if not drawn and summary.unchecked:
         return [
             "These decisions hold no spot checks, and images that people chose to label are no "
             "fair sample. Run triage with --report, and without --spot-check 0."
@@ -105,8 +142,8 @@ def monitor_cautions(summary: MonitorSummary) -> list[str]:
         return []
     at_worst = (summary.errors + summary.unanswered) / drawn
     return [
-        f"{summary.unanswered:,} of {drawn:,} spot checks are unanswered. If the hard ones were "
-        f"left, the error is higher, up to {percent(at_worst)}."
+        f"{summary.unanswered:,} of {drawn:,} spot checks are unanswered. If all of those are "
+        f"wrong, {percent(at_worst)} of the checks are."
     ]
 
 

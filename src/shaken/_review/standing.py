@@ -1,95 +1,145 @@
-"""Spot checks in their order -> whether a promise still holds."""
+"""Each batch's counts -> whether a promise holds of the images that were accepted."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 from msgspec import Struct
 
-from shaken._review.betting import alarm, checks_to_break, checks_to_hold, interval
+from shaken._review.betting import Alarm, Lots, alarm, checks_to_break
 from shaken._stats import Array
+from shaken._stats.bounds import binomial_p
 
 HOLDS, BROKEN, UNKNOWN = "holds", "broken", "unknown"
 
-_HIGHEST_LEVEL = 0.05
+_MOST_CHECKS = 1_000_000
+_LEVEL_OF_BLAME = 0.01
+
+
+@dataclass(frozen=True)
+class Checks:
+    """Each field has a number for each batch."""
+
+    accepted: Lots
+    answered: Array
+    errors: Array
+    unanswered: Array  # wrong when it comes to `holds`, and right when it comes to `broken`
+
+    def intervals(self, level: float) -> Array:
+        """After each batch, for the error among all accepted images so far."""
+        total, lots = np.cumsum(self.accepted.images), self.accepted
+        ends = lots.at_least(self.errors, level), lots.at_most(self.errors + self.unanswered, level)
+        return np.where(total > 0, np.array(ends) / total.clip(1), [[0.0], [1.0]]).T
+
+    @property
+    def error(self) -> float | None:
+        """Each answered check stands for the accepted images that it was drawn from."""
+        rows = np.flatnonzero(self.answered)
+        answered = self.answered[rows]
+        weights = (answered + self.unanswered[rows]) / answered / self.accepted.chances[rows]
+        if not len(rows):
+            return None
+        weights /= weights.max()
+        return float(weights @ self.errors[rows] / (weights @ answered))
 
 
 class Stretch(Struct, frozen=True):
-    """The checks that speak most against the promise."""
+    """The batches that speak most against the promise, with their answered checks."""
 
-    start: int
+    start: int  # so many checks came before
     checks: int
     errors: int
+    batches: list[int]  # their positions
+    each_alone: bool  # whether each of them is over the limit by itself, or only all together
 
 
 class Standing(Struct, frozen=True, kw_only=True):
     status: str
     spot_checks: int
     errors: int
-    error: float | None  # each check stands for the accepted images that it was drawn from
+    error: float | None
     interval: tuple[float, float]
     confidence: float
     checks_needed: int | None  # about so many more, if they go on like these
     worst_stretch: Stretch | None  # where it is broken, or in doubt
 
 
-@dataclass(frozen=True)
-class WeightedChecks:
-    """Checks that count as if all batches had been checked as seldom as the least checked one.
-
-    A weight below 1 keeps the bets valid, since it is the mean of dropping checks at random.
-    """
-
-    errors: float
-    checks: float
-    unchecked: float = 0.0  # the share of the accepted images that no check speaks for
-
-    @classmethod
-    def of(cls, errors: Array, checks: Array, shares: Array, accepted: Array) -> "WeightedChecks":
-        """From each batch's figures. `shares` are its accepted images' chances to be checked."""
-        checked = shares > 0
-        weights = shares[checked].min(initial=1) / shares[checked]
-        unchecked = accepted[~checked].sum() / max(accepted.sum(), 1)
-        return cls(*map(float, (weights @ errors[checked], weights @ checks[checked], unchecked)))
-
-    def interval(self, limit: float, level: float) -> tuple[float, float]:
-        """Unchecked images may be all right or all wrong."""
-        ends = (1 - self.unchecked) * np.array(interval(self.errors, self.checks, limit, level))
-        return float(ends[0]), float(ends[1] + self.unchecked)
-
-
-def standing(
-    wrong: Array, limit: float, confidence: float, weighted: WeightedChecks | None = None
-) -> Standing:
-    """Without a `weighted`, all checks were drawn with the same chance."""
-    level, checks, errors = min(_HIGHEST_LEVEL, 1 - confidence), len(wrong), int(wrong.sum())
-    found, weighted = alarm(wrong, limit, level), weighted or WeightedChecks(errors, checks)
-    low, high = weighted.interval(limit, level)
-    stretch = None
-    if found.rang or found.suspect:
-        worst = wrong[found.start : found.end]
-        stretch = Stretch(found.start, len(worst), int(worst.sum()))
-    status, needed = UNKNOWN, None
+def standing(checks: Checks, limit: float, level: float, alarm_level: float) -> Standing:
+    lots, drawn = checks.accepted, checks.answered + checks.unanswered
+    found = alarm(checks.errors, drawn, lots.images * lots.chances, limit, alarm_level)
+    low, high = checks.intervals(level)[-1].tolist()
+    stretch = _stretch(checks, found, limit) if found.rang or found.suspect else None
+    status, needed = UNKNOWN, math.inf
     if found.rang:
         status = BROKEN
     elif stretch is not None:
-        needed = checks_to_break(found, stretch.errors / stretch.checks, limit, level)
+        needed = checks_to_break(found, stretch.errors / stretch.checks, limit, alarm_level)
     elif high <= limit:
         status = HOLDS
-    elif not weighted.unchecked:
+    elif checks.answered.any():
         # The first few checks say little of the rate, so they are pulled towards half the limit.
-        rate = (weighted.errors + 0.5) / (weighted.checks + 1 / limit)
+        count = checks.answered.sum()
+        rate = ((checks.error or 0) * count + 0.5) / (count + 1 / limit)
         if rate < limit:
-            needed = checks_to_hold(weighted.errors, weighted.checks, rate, limit, level)
+            needed = _checks_to_hold(checks, rate, limit, level)
         else:
-            needed = checks_to_break(found, rate, limit, level)
+            needed = checks_to_break(found, rate, limit, alarm_level)
     return Standing(
         status=status,
-        spot_checks=checks,
-        errors=errors,
-        error=weighted.errors / weighted.checks if weighted.checks else None,
+        spot_checks=int(checks.answered.sum()),
+        errors=int(checks.errors.sum()),
+        error=checks.error,
         # Only the alarm may say broken, so that there is one chance of a false one.
         interval=(low if found.rang else min(low, limit), high),
         confidence=1 - level,
-        checks_needed=needed,
+        checks_needed=math.ceil(needed) if needed <= _MOST_CHECKS else None,
         worst_stretch=stretch,
     )
+
+
+def _stretch(checks: Checks, found: Alarm, limit: float) -> Stretch:
+    """A sound batch may lie among bad ones, so only those are named that fail by themselves."""
+    drawn = checks.answered + checks.unanswered
+    so_many = binomial_p(drawn - checks.errors, drawn, 1 - limit)
+    guilty = np.flatnonzero(so_many <= _LEVEL_OF_BLAME / np.count_nonzero(drawn))
+    each_alone = bool(np.isin(guilty, found.stretch).any())
+    rows = guilty if each_alone else np.array(found.stretch)
+    answered, errors = checks.answered[rows].sum(), checks.errors[rows].sum()
+    start = checks.answered[: rows[0]].sum()
+    return Stretch(int(start), int(answered), int(errors), rows.tolist(), each_alone)
+
+
+def _checks_to_hold(checks: Checks, rate: float, limit: float, level: float) -> float:
+    """With all checks so far answered, and more batches like the last one that was checked."""
+    chances, groups = np.unique(checks.accepted.chances, return_inverse=True)
+    order = np.argsort(np.unique(groups, return_index=True)[1])  # the first batch's comes first
+    images = np.bincount(groups, checks.accepted.images)[order]
+    errors = np.bincount(groups, checks.errors + rate * checks.unanswered)[order]
+    last = checks.accepted.chances[np.flatnonzero(checks.answered)[-1]]
+    more = np.diff(np.geomspace(1, _MOST_CHECKS, 150), prepend=0)
+    ahead = Lots(np.append(images, more / last), np.append(chances[order], np.full(150, last)))
+    bounds = ahead.at_most(np.append(errors, rate * more), level) / np.cumsum(ahead.images).clip(1)
+    enough = np.flatnonzero(bounds[len(images) :] <= limit)
+    return float(checks.unanswered.sum() + more.cumsum()[enough[0]]) if len(enough) else math.inf
+
+
+class MissStanding(Struct, frozen=True):
+    """Of one class with a `--max-miss`."""
+
+    label: str
+    max_miss: float
+    status: str
+    missed: int  # spot checks of this class that were accepted as another
+    interval: tuple[float, float]
+
+
+def miss_interval(missed: Checks, caught: Checks, level: float) -> tuple[float, float]:
+    """The share of a class that passed as another. In each, `errors` counts those of its kind."""
+    ends = []
+    for checks in (missed, caught):
+        least = checks.accepted.at_least(checks.errors, level / 2)[-1]
+        most = checks.accepted.at_most(checks.errors + checks.unanswered, level / 2)[-1]
+        ends.append((float(least), float(most)))
+    (few_missed, many_missed), (few_caught, many_caught) = ends
+    low = few_missed and few_missed / (few_missed + many_caught)
+    return low, many_missed and many_missed / (many_missed + few_caught)

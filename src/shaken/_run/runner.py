@@ -97,15 +97,15 @@ class Runner:
                 return
             self._kept[_source_of(images, row)] = picture.copy()
 
-    def thumbnails(self, images: Images, rows: Iterable[int]) -> dict[str, bytes]:
+    def thumbnails(self, images: Images, rows: Iterable[int], side: int = 224) -> dict[str, bytes]:
         """What the model saw, by the images' ids. One at a time, so memory stays small."""
         pictures, preprocess = {}, self.engine.probed.preprocess
         for row in sorted(set(rows)):
             if (kept := self._kept.get(_source_of(images, row))) is not None:
-                pictures[images.ids[row]] = thumbnail(kept)
+                pictures[images.ids[row]] = thumbnail(kept, side)
                 continue
             for picture in read_block(images, [row], preprocess, views=False, strict=False).fitted:
-                pictures[images.ids[row]] = thumbnail(picture)
+                pictures[images.ids[row]] = thumbnail(picture, side)
         return pictures
 
 

@@ -33,6 +33,7 @@ def _checksums_of(path: Path) -> Path:
 
 
 def batch_note_of(table: Path) -> Path:
+    """Where format 2 kept what a table of decisions now holds in its own columns."""
     return table.with_name(f".{table.name}.batch")
 
 

@@ -13,9 +13,9 @@ from shaken._errors import explained
 from shaken._stats import Array
 
 _TYPES = {
-    **dict.fromkeys(("p_correct", "entropy", "suspicion"), pa.float64()),
+    **dict.fromkeys(("p_correct", "entropy", "suspicion", "chance"), pa.float64()),
     **dict.fromkeys(("accepted", "spot_check"), pa.bool_()),
-    "passes": pa.int64(),
+    **dict.fromkeys(("passes", "class_index"), pa.int64()),
 }
 
 

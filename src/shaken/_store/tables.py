@@ -26,6 +26,7 @@ NONE = "none"  # the label that says that no class fits, unless the model has su
 _SEPARATORS = (",", ";", "\t", "|")
 _MOST_LINES_ABOVE_HEADER = 50
 _NUMBER_OR_GAP = re.compile(r"(-?\d+(\.0)?)?")
+_PICTURE_ID = re.compile("p[0-9a-f]{16}", re.IGNORECASE)
 _FILE_NAME = "filename"  # the Hugging Face Hub reads every column whose name ends so as files
 # A spreadsheet that splits at semicolons or tabs starts cells and rows inside ours, quoted or not.
 _FORMULA_PLACES = (r"^{}(?='*[=+\-@\t\r])", r"""(?<=[;\t\r\n]){}(?=['" ]*[=+\-@])""")
@@ -41,6 +42,11 @@ def column_key(name: str) -> str:
 def image_key(name: str) -> str:
     """One spelling for a path, whichever system wrote it."""
     return unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./")
+
+
+def is_picture_id(cell: str) -> bool:
+    """A user's own table may have a column `picture` too."""
+    return _PICTURE_ID.fullmatch(cell) is not None
 
 
 @dataclass

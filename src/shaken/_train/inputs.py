@@ -14,6 +14,7 @@ from torch import nn
 from shaken._data.images import Images, Rows, name_unreadable
 from shaken._engine.blocks import Block, read_block
 from shaken._engine.shortcuts import Shortcuts, failure_of
+from shaken._models.copying import private_copy
 from shaken._models.preprocess import Preprocess, normalise
 from shaken._progress import progress_bar
 from shaken._store.files import writing
@@ -28,8 +29,10 @@ def compact_pixels(pixels: torch.Tensor) -> np.ndarray:
 class HeadFeatures:
     """What the head receives, from a faster copy of the model if that gives the same."""
 
-    def __init__(self, module: nn.Module, head: nn.Module, preprocess: Preprocess) -> None:
-        self._module, self._preprocess = module, preprocess
+    def __init__(
+        self, module: nn.Module, head: nn.Module, preprocess: Preprocess, dtype: torch.dtype
+    ) -> None:
+        self._module, self._preprocess, self._dtype = module, preprocess, dtype
         layers = list(head) if isinstance(head, TwoHeads) else [head]
         names = {part: name for name, part in module.named_modules()}
         self._heads = [names[layer] for layer in layers]
@@ -47,6 +50,10 @@ class HeadFeatures:
         fast = partial(self._features, copy, torch.channels_last)
         failure = failure_of(lambda: (fast(trial), plain(trial)))
         self.fast_paths.append(FastPath("channels last", failure is None, failure))
+        if self._dtype != torch.float32:
+            lowered = private_copy(self._module) if failure else copy
+            layout = torch.contiguous_format if failure else torch.channels_last
+            return partial(self._features, lowered.to(self._dtype), layout)
         return plain if failure else fast
 
     @torch.no_grad()
@@ -58,14 +65,15 @@ class HeadFeatures:
         }
 
         def keep(head: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-            seen[head].append(inputs[0].cpu())
+            seen[head].append(inputs[0].float().cpu())
 
+        dtype = next(module.parameters()).dtype
         with ExitStack() as hooks:
             for head in seen:
                 hooks.enter_context(head.register_forward_pre_hook(keep))
             for batch in pixels.split(8 if self._device.type == "cpu" else 64):
                 normalised = normalise(batch.to(self._device), self._preprocess)
-                module(normalised.contiguous(memory_format=layout))
+                module(normalised.to(dtype).contiguous(memory_format=layout))
         return torch.cat([torch.cat(batches) for batches in seen.values()], 1)
 
 

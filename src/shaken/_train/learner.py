@@ -45,6 +45,7 @@ class TrainingOptions:
     learning_rate: float | None
     batch_size: int | None
     mirror: bool | None
+    dtype: str
     seed: int
 
 
@@ -76,7 +77,12 @@ class Learner:
         behaviour = UNSET if self._ours else self._behaviour(pictures[0])
         self.trained_on = self.loaded.trained_on
         self._module = self.loaded.module.to(device)
-        self.head_features = HeadFeatures(self._module, self._head, self.loaded.preprocess)
+        self.head_features = HeadFeatures(
+            self._module,
+            self._head,
+            self.loaded.preprocess,
+            torch.bfloat16 if options.dtype == "bf16" else torch.float32,
+        )
         recipe = CCT_RECIPE if self._ours and arch != "linear" else Recipe()
         # Grey pictures are mostly digits, letters or scans, which a mirror makes wrong.
         mirrors = recipe.annealed and self.loaded.preprocess.channels == 3

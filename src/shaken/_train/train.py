@@ -85,6 +85,7 @@ def train(
     limit: int | None = None,
     seed: int = 0,
     device: str | None = None,
+    dtype: str = "auto",
     strict: bool = False,
     progress: bool = True,
     **model_options: Unpack[ModelOptions],
@@ -98,7 +99,7 @@ def train(
     `hold_out` keeps this share of the images aside, in whole groups of related shots, and
     `calibrate` then finds them in the same data. `group` is as for `calibrate`.
     """
-    options = TrainingOptions(epochs, head_only, learning_rate, batch_size, mirror, seed)
+    options = TrainingOptions(epochs, head_only, learning_rate, batch_size, mirror, dtype, seed)
     folder = Path(out)
     _check(arch, options)
     require_share("--hold-out", hold_out)

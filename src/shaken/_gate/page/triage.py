@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 from shaken._gate.page.drift import changes_in_words, what_changed
 from shaken._gate.triage_records import CheckedTriage, TriageSummary
-from shaken._page.page import Page, Queue, Section, Step
+from shaken._page.page import Page, Step
+from shaken._page.queue import Queue
 from shaken._page.words import number, percent, skipped
 
 _NEARLY_ALL = 0.8
@@ -19,8 +20,6 @@ class TriagePictures:
 
 def triage_page(summary: TriageSummary, shown: TriagePictures) -> Page:
     sections = what_changed(summary.changes, shown.drifted, shown.ordinary)
-    if shown.queue is not None and shown.queue.images:
-        sections.insert(0, Section("The review queue", [shown.queue]))
     cautions = summary.warnings + skipped(summary.unreadable)
     return Page(
         "Triage",
@@ -31,6 +30,7 @@ def triage_page(summary: TriageSummary, shown: TriagePictures) -> Page:
         cautions,
         decision=_decision(summary),
         steps=[_step(summary)],
+        queue=shown.queue if shown.queue is not None and shown.queue.images else None,
     )
 
 

@@ -1,7 +1,7 @@
 """Runs a gate's policy on its model, for a triage or for any number of threads."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -88,7 +88,6 @@ class ModelRunner:
         runner: Runner,
         images: Images,
         for_review: bool = False,
-        each_block: Callable[[slice, Predictions], None] | None = None,
     ) -> tuple[Predictions, dict[str, str]]:
         """As `predict`, block by block. `for_review` adds a reviewer's choices."""
         self._prepare(images, alone=False)
@@ -102,9 +101,6 @@ class ModelRunner:
                         found = with_rankings(found, policy, block.found, sets)
                     predictions[block.rows] = found
                 unreadable |= block.unreadable
-                if each_block is not None:
-                    span = slice(block.span.start, block.span.stop)
-                    each_block(span, predictions[span])
         return predictions, name_unreadable(images, unreadable)
 
     def thumbnails(self, images: Images, names: Sequence[str]) -> list[bytes]:

@@ -37,14 +37,14 @@ addEventListener("pageshow", follow);
 follow();
 
 // In a notebook's frame, a plain link would load the notebook.
-for (const link of document.querySelectorAll("nav a")) {
+for (const link of document.querySelectorAll("a[href^='#']")) {
   link.onclick = (event) => {
     event.preventDefault();
     document.querySelector(link.getAttribute("href")).scrollIntoView();
   };
 }
 
-const dialog = document.querySelector("dialog");
+const dialog = document.getElementById("larger");
 dialog.onclick = () => dialog.close();
 for (const button of document.querySelectorAll(".enlarge")) {
   button.onclick = () => {

@@ -1,0 +1,107 @@
+"""Reviewers' verdicts, from whichever file holds them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from shaken._data.contents import picture_id
+from shaken._data.images import Images
+from shaken._data.label_maps import one_value_each
+from shaken._data.label_studio import CONTENT_FIELD, read_annotated
+from shaken._data.lists import open_list
+from shaken._errors import ShakenError, listed, warn
+from shaken._store.files import Location
+from shaken._store.tables import IMAGE_COLUMNS, column_key, image_key, is_picture_id, open_table
+
+Reviewed = Location | Mapping[str, str]
+
+ALONE, IN_A_GRID = "alone", "grid"
+
+
+class Verdict(NamedTuple):
+    image: str
+    label: str  # "" where the reviewer skipped it
+    picture: str = ""  # "" where the file doesn't say
+    judged: str = ALONE
+
+
+@dataclass(frozen=True)
+class Review:
+    name: str
+    verdicts: list[Verdict]
+
+
+def read_reviews(
+    given: Reviewed | Sequence[Reviewed], label_column: str | None = None
+) -> list[Review]:
+    sources = [given] if isinstance(given, str | os.PathLike | Mapping) else given
+    return [
+        Review(f"Mapping {at} of --labels", _of_mapping(source))
+        if isinstance(source, Mapping)
+        else Review(str(source), _of_file(Path(source), label_column))
+        for at, source in enumerate(sources, 1)
+    ]
+
+
+def labels_by_content(
+    images: Images, path: Path, label_column: str | None
+) -> dict[str, str] | None:
+    """By the images' present names. None unless the file names its pictures by their content."""
+    if not _names_contents(path):
+        return None
+    verdicts = _of_file(path, label_column)
+    if not any(verdict.picture for verdict in verdicts):
+        return None
+    names: dict[str, list[str]] = {}
+    for row, name in enumerate(images.ids):
+        names.setdefault(picture_id(images, row), []).append(name)
+    labels, strays = [], []
+    for verdict in verdicts:
+        # A row that somebody added has only its name.
+        copies = names.get(verdict.picture, []) if verdict.picture else [verdict.image]
+        own = [verdict.image] if verdict.image in copies else copies
+        labels += [(name, verdict.label) for name in own]
+        strays += [] if own else [verdict.image]
+    if not labels:
+        raise ShakenError(
+            f"{path} is about other pictures, whatever their names. Give the labels of this data. "
+            "If its files were only converted since, delete the column 'picture'."
+        )
+    if strays:
+        warn(f"{path} also labels pictures that are not in the data: {listed(strays, 3)}.")
+    skipped = {name: "" for name, _ in labels}
+    return skipped | one_value_each((each for each in labels if each[1]), f"The rows of {path}")
+
+
+def _names_contents(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    if path.suffix.lower() == ".json":
+        return f'"{CONTENT_FIELD}"'.encode() in path.read_bytes()
+    with open_list(path) as table:
+        return {"picture", "gate"} <= set(map(column_key, table.header))
+
+
+def _of_mapping(labels: Mapping[str, str]) -> list[Verdict]:
+    pairs = labels.items()
+    return [Verdict(image_key(str(name)), str(label)) for name, label in pairs if label is not None]
+
+
+def _of_file(path: Path, label_column: str | None) -> list[Verdict]:
+    if path.suffix.lower() == ".json":
+        labels = read_annotated(path, label_column).items()
+        return [Verdict(image, label, picture) for (image, picture), label in labels]
+    verdicts = []
+    with open_table(path) as table:
+        image, label = table.require(IMAGE_COLUMNS), table.label_column(label_column)
+        assert label is not None
+        content, how = table.find(["picture"]), table.find(["judged"])
+        for line, row in table.rows:
+            if row[label] and not row[image]:
+                raise ShakenError(f"{path}, line {line} names no image. Mend or delete that row.")
+            picture = "" if content is None or not is_picture_id(row[content]) else row[content]
+            judged = ALONE if how is None else row[how].lower()
+            verdicts.append(Verdict(image_key(row[image]), row[label], picture.lower(), judged))
+    return verdicts
