@@ -82,6 +82,7 @@ class Study:
             self.pretrained(RESNET18),
             (np.stack(images), rows["label"]),
             out=self.work("resnet-18-cifar10"),
+            recipe="paper",
             epochs=self.pick(1, 5, 5),
             size=64,
             resize="squash",
@@ -104,6 +105,7 @@ class Study:
             (images[:trained], labels[:trained]),
             out=self.work("blood"),
             size=64,
+            recipe="paper",
             epochs=self.pick(1, 4, 4),
         )
         known = np.flatnonzero(np.isin(labels, model.classes))

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 from shaken._errors import ShakenError, ShakenWarning
 
 if TYPE_CHECKING:
+    from shaken._annotate.annotate import annotate
+    from shaken._annotate.result import Annotation
     from shaken._audit.audit import audit
     from shaken._audit.compare import Comparison, compare
     from shaken._audit.result import Audit
@@ -32,15 +34,18 @@ if TYPE_CHECKING:
     from shaken._train.train import Trained, train
 
 __all__ = [
-    "Audit", "Classifier", "Comparison", "Decision", "Decisions", "Demo", "Drift", "Gate",
-    "LabelSets", "Monitoring", "Mosaics", "PixelNoise", "Scores", "ShakenError", "ShakenWarning",
-    "Suspects", "Thresholds", "Trained", "ViewNoise", "WeightNoise", "Window", "audit", "calibrate",
-    "compare", "demo", "knee", "label", "load", "monitor", "mosaic", "predict", "recalibrate",
-    "report", "suspects", "threshold", "train", "triage", "tune_allocator",
+    "Annotation", "Audit", "Classifier", "Comparison", "Decision", "Decisions", "Demo", "Drift",
+    "Gate", "LabelSets", "Monitoring", "Mosaics", "PixelNoise", "Scores", "ShakenError",
+    "ShakenWarning", "Suspects", "Thresholds", "Trained", "ViewNoise", "WeightNoise", "Window",
+    "annotate", "audit", "calibrate", "compare", "demo", "knee", "label", "load", "monitor",
+    "mosaic", "predict", "recalibrate", "report", "suspects", "threshold", "train", "triage",
+    "tune_allocator",
 ]  # fmt: skip
 
 # Imported on first use, so that jobs which only read tables never load torch.
 _HOMES = {
+    "_annotate.annotate": ["annotate"],
+    "_annotate.result": ["Annotation"],
     "_engine.allocator": ["tune_allocator"],
     "_audit.audit": ["audit"],
     "_audit.compare": ["Comparison", "compare"],

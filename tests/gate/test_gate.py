@@ -45,7 +45,7 @@ def test_calibrate_and_triage_from_the_command_line(cli, linear, known, new):
     assert made["entropy_map"]["regression"]["slope"] < 0
     found = cli("triage", "gate", "new", "--out", "out.csv", "--report", "queue.html", "--json")
     rows = {row["image"]: row for row in read_rows("out.csv")}
-    assert list(rows[paths[0]].items())[1:] == [
+    assert list(rows[paths[0]].items())[1:7] == [
         ("label", ""), ("p_correct", ""), ("accepted", "false"), ("entropy", ""), ("passes", "0"),
         ("spot_check", "false"),
     ]  # fmt: skip

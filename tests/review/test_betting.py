@@ -30,7 +30,7 @@ def test_the_interval_holds_at_every_look_in_bursts_and_with_any_shares(skips):
         low, high = drawn(random, images, wrong, chances, skips).intervals(0.05).T
         missed += np.any((true < low - 1e-9) | (true > high + 1e-9))
         widths.append(high[-1] - low[-1])
-    assert missed <= 10 and np.median(widths) < 0.15
+    assert missed <= 10 and np.median(widths) < 0.1
 
 
 @pytest.mark.parametrize("errors", [0, 3, 20])
@@ -38,6 +38,8 @@ def test_one_batchs_bound_is_a_little_above_the_exact_one_for_a_single_look(erro
     bound = Lots(np.array([1e5]), np.array([0.01])).at_most(np.array([errors]), 0.05)[0]
     exact = stats.gamma.ppf(0.95, errors + 1) / 0.01
     assert exact < bound < 1.7 * exact
+    least = Lots(np.array([1e5]), np.array([0.01])).at_least(np.array([errors + 20]), 0.05)[0]
+    assert 0.6 < least / (stats.gamma.ppf(0.05, errors + 20) / 0.01) < 1
 
 
 def test_batches_just_over_the_limit_seldom_hold_and_those_at_it_are_seldom_broken():

@@ -82,12 +82,13 @@ def test_tables_as_people_save_them_give_the_same_result(monitor):
     ("labels", "message"),
     [
         ("day/0.png,horse", "no class fits as 'none'"),
+        ("day/0.png,unsure\n" + "".join(f"day/{n}.png,dot\n" for n in range(1, 30)), "'unsure'"),
         ("day/0.png,dot\nday/0.png,bar", "Keep one"),
         ("elsewhere.png,dot", "None of the labelled images"),
     ],
 )
 def test_labels_that_cannot_be_meant_are_refused(monitor, labels, message):
-    write_batch("day", 5, 0)
+    write_batch("day", 30, 0)
     assert message in monitor(labels, "day", status=2)
 
 

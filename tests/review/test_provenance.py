@@ -69,9 +69,16 @@ def test_a_table_survives_a_spreadsheet_and_corrections_but_not_a_selection(fres
     edited = [row | {"label": "dot", "image": f"#{row['image']}"} for row in rows[::-1]]
     write_rows("edited.csv", edited)
     assert figures(fresh_gate, "edited.csv", labels="mon-reviewed.csv") == expected
+    both = shaken.monitor(fresh_gate, "mon.csv", "edited.csv", labels="mon-reviewed.csv")
+    assert both.spot_checks == expected[0][0]
     check = next(at for at, row in enumerate(rows) if row["spot_check"] == "true")
     others = rows[:check] + rows[check + 1 :]
-    for changed in (others, [*others, rows[check] | {"accepted": "false"}], [*rows, rows[0]]):
+    for changed in (
+        others,
+        [*others, rows[check] | {"accepted": "false"}],
+        [*rows, rows[0]],
+        [*others, rows[check] | {"drift": "darker"}],
+    ):
         write_rows("edited.csv", changed)
         with pytest.raises(shaken.ShakenError, match="removed, repeated or changed"):
             shaken.monitor(fresh_gate, "edited.csv", labels="mon-reviewed.csv")
@@ -113,6 +120,7 @@ def test_a_folder_that_is_triaged_again_counts_once_and_a_repeated_call_each_tim
     fresh_gate.on_drift = "warn"
     calls = [fresh_gate(images[row], spot_check=0.5) for _ in range(60)]
     checks = sum(call[0].spot_check for call in calls)
+    calls = [call.to_arrow() for call in calls]
     assert 8 < checks == shaken.monitor(fresh_gate, calls, labels={0: labels[row]}).spot_checks < 52
 
 

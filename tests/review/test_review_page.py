@@ -61,6 +61,8 @@ def reviewed(page):
 
 
 def press(page, *keys):
+    """After a look at the picture, as a person takes."""
+    page.wait_for_timeout(180 if keys[0] != "Enter" else 400)
     for key in keys:
         page.keyboard.press(key)
 
@@ -125,13 +127,14 @@ def test_a_reviewer_decides_undoes_searches_reloads_and_exports(browser, gate, b
         decide("none", "0")
         decide(CLASSES[3], *"uni", "Enter")
         mistaken = name()
-        press(page, "1")
+        press(page, "1", "Enter")
         assert name() != mistaken and mistaken in page.text_content("#last")
         page.reload()
         press(page, "Backspace")
         assert name() == mistaken and reviewed(page) == 3
         press(page, "ArrowRight")
         decide(page.text_content("#choices button bdi"))
+        page.wait_for_timeout(400)
         page.dblclick("#choices button")
         page.click("#picture")
         press(page, "1", "0", "Escape")
@@ -168,7 +171,8 @@ def test_verdicts_follow_their_gate_and_picture_and_undo_its_own_tab(browser, ga
     with opened(browser, "queue.html") as page:
         other = page.context.new_page()
         other.goto(page.url)
-        press(page, *"11111")
+        for _ in range(5):
+            press(page, "1")
         other.wait_for_selector("#progress:has-text('5 of')")
         theirs = other.text_content("#name")
         press(other, "0")
@@ -188,7 +192,7 @@ def test_verdicts_follow_their_gate_and_picture_and_undo_its_own_tab(browser, ga
         shaken.triage(gate, shapes(3000, 3)[0], report="queue.html", spot_check=1)
         page.reload()
         assert reviewed(page) == 0 and page.locator("#review *").count() == elements
-        assert "1 verdict is not yet exported" in page.text_content("#notice")
+        assert page.text_content("#export-earlier") == "Export 1 of other queues"
 
 
 def test_a_sheet_is_confirmed_at_once_and_its_odd_ones_are_judged_alone(cli, browser, gate):
@@ -204,9 +208,11 @@ def test_a_sheet_is_confirmed_at_once_and_its_odd_ones_are_judged_alone(cli, bro
         assert len(names) == 24 and {d.label for d in found if d.image in names} == {label}
         page.click("#sheet button >> nth=2")
         press(page, "ArrowRight", "Space", "Enter", "Enter")
+        page.wait_for_timeout(400)
+        press(page, *"dot", "Backspace", "Enter")
         assert export(page) == dict.fromkeys(names[:2] + names[4:], label)
         assert {row["judged"] for row in read_rows("REVIEWED.csv")} == {"grid"}
-        page.click("[data-view=single]")
+        page.reload()
         alone = set()
         while page.is_visible("#single"):
             alone.add(page.text_content("#name"))

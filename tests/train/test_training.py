@@ -1,3 +1,4 @@
+import json
 import warnings
 
 import numpy as np
@@ -13,6 +14,7 @@ from shaken._models.preprocess import Preprocess
 from shaken._train import loop as training
 from shaken._train.inputs import HeadFeatures
 from shaken._train.recipes import orthogonalised
+from shaken._train.symmetries import symmetries_of
 
 
 def weights_of(folder):
@@ -82,7 +84,9 @@ def test_head_features_are_the_plain_models_whatever_layout_it_needs(flatten):
     backbone = Wrapped(torch.nn.Conv2d(3, 4, 3, padding=1), after=flatten)
     model = torch.nn.Sequential(backbone, torch.nn.Linear(256, 64), torch.nn.Linear(64, 2))
     pixels = torch.rand(11, 3, 8, 8)
-    found = HeadFeatures(model, model[2], Preprocess(mean=(0.5,) * 3, std=(0.25,) * 3))(pixels)
+    found = HeadFeatures(
+        model, model[2], Preprocess(mean=(0.5,) * 3, std=(0.25,) * 3), torch.float32
+    )(pixels)
     assert np.allclose(found, model[:2]((pixels - 0.5) / 0.25).detach(), atol=1e-5)
 
 
@@ -133,3 +137,39 @@ def test_held_out_accuracy_with_numbered_labels_and_named_classes(digits, tmp_pa
         "linear", digits, out=tmp_path / "named", classes=list("abcdefghij"), **options
     )
     assert named.to_dict()["held_out_accuracy"] == plain.to_dict()["held_out_accuracy"] > 0.8
+
+
+def test_a_pretrained_model_is_tuned_under_views_unless_the_paper_is_asked_for(net, few, tmp_path):
+    def recipe(name, **options):
+        shaken.train(net, few, out=tmp_path / name, epochs=1, **options)
+        return json.loads((tmp_path / name / "shaken.json").read_text())["identity"]["recipe"]
+
+    assert (
+        recipe("views")["annealed"] and recipe("views")["shift"] and not recipe("views")["mirror"]
+    )
+    paper = recipe("paper", recipe="paper")
+    assert paper == recipe("head", head_only=True) | {"head_only": False} and not paper["annealed"]
+    assert recipe("paper") == paper  # work goes on as it began
+
+
+def test_only_views_that_leave_the_classes_alone_are_trained_under():
+    torch.manual_seed(0)
+    labels, noise = torch.arange(300) % 3, torch.rand(300, 1, 24, 24)
+    ramp = torch.linspace(0, 1, 24)
+
+    def found(third_class):
+        return symmetries_of(noise + (labels == 2).view(-1, 1, 1, 1) * third_class, labels)
+
+    assert found(0.5) == (True, True)
+    assert found(ramp[:, None]) == (True, False)  # it has a top and a bottom
+    assert found(ramp) == (False, False)
+    assert symmetries_of(noise[:12], labels[:12]) == (False, False)
+
+
+def test_going_on_from_a_trained_model_keeps_its_classes(linear, digits, tmp_path):
+    images, labels = digits[0][:300], np.where(digits[1] == 9, "nine", digits[1].astype(str))[:300]
+    some = np.isin(labels, ["3", "5", "nine"])
+    trained = shaken.train(linear, (images[some], labels[some]), out=tmp_path, epochs=1)
+    assert trained.classes == [*"0123456789", "nine"]
+    unseen = images[labels == "0"]
+    assert (shaken.predict(trained, unseen).values.argmax(1) == 0).mean() > 0.9

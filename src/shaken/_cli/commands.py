@@ -71,16 +71,19 @@ def train(
     arch: Annotated[str, typer.Argument(help="linear, cct-2, cct-7, or a MODEL.", metavar="ARCH")],
     data: o.Data,
     out: o.Folder,
-    epochs: Annotated[int, option("Passes over the data.", "N")] = 10,
+    recipe: Annotated[
+        str | None, option("By default views for a MODEL, or else the paper's.", "views|paper")
+    ] = None,
+    epochs: Annotated[
+        int | None, option("Passes over the data. By default 10, or more of few images.", "N")
+    ] = None,
     head_only: Annotated[
         bool, option("Freeze the backbone and fit a new head.", None, None, "--head-only")
     ] = False,
-    learning_rate: Annotated[
-        float | None, option("By default 0.001, or a CCT's own.", "RATE")
-    ] = None,
-    batch_size: Annotated[int | None, option("By default 64, or 128 for a CCT.", "N")] = None,
+    learning_rate: Annotated[float | None, option("By default the recipe's.", "RATE")] = None,
+    batch_size: Annotated[int | None, option("By default the recipe's.", "N")] = None,
     mirror: Annotated[
-        bool | None, option("Train on mirrored images too. A CCT does, in colour.")
+        bool | None, option("Train on mirrored images too. By default where that suits them.")
     ] = None,
     keep_checkpoints: Annotated[
         bool, option("Keep each epoch in DIR/epoch-N.", None, None, "--keep-checkpoints")
@@ -230,6 +233,35 @@ def monitor(
     report: Annotated[Path | None, option("Also write a page.", "FILE.html")] = None,
 ) -> None:
     """Say from spot checks whether a gate's promise still holds."""
+
+
+@command(o.OfModel, o.OfData)
+def annotate(
+    data: o.Data,
+    out: o.Folder,
+    max_error: Annotated[
+        float, option("The most errors among the model's labels, as 0.02.", "SHARE")
+    ],
+    classes: Annotated[
+        str | None, option("The classes: a,b,c or a file. The page can add more.", "NAMES")
+    ] = None,
+    model: Annotated[
+        str | None, option("Start from your own model.", "MODEL", None, "--model")
+    ] = None,
+    labels: Annotated[str | None, option("Start from labels that exist.", "folders|FILE")] = None,
+    answers: Annotated[
+        Path | None, option("A table image,label that stands in for the reviewer.", "FILE")
+    ] = None,
+    folders: Annotated[
+        Path | None, option("Also copy the images into a folder for each class.", "DIR")
+    ] = None,
+    host: Annotated[str, option("Any other address needs a token.", "ADDRESS")] = "127.0.0.1",
+    port: Annotated[int | None, option("By default 8765, or else a free one.", "N")] = None,
+    device: o.Device = None,
+    dtype: o.Dtype = "auto",
+    progress: o.Progress = True,
+) -> None:
+    """Label a whole folder at a guaranteed error rate, with the least human work."""
 
 
 @command(o.OfData)

@@ -37,6 +37,9 @@ def printed(job: str, given: Given, result: Any, verbose: bool) -> str:
 
 
 def _written(job: str, given: Given) -> list[Path]:
+    if job == "annotate":
+        files = [given["out"] / name for name in ("labels.csv", "model", REPORT)]
+        return [path for path in (*files, given.get("folders")) if path and path.exists()]
     if job in _WITH_REPORT:
         names = [REPORT, SUMMARY] if "baseline" in given or "fail_if" in given else [REPORT]
         return [given["out"] / name for name in names]

@@ -36,6 +36,11 @@ class TrainingImages:
     def from_bytes(cls, stored: bytes) -> "TrainingImages":
         return cls(**safetensors.numpy.load(stored))
 
+    @property
+    def exists(self) -> bool:
+        """Whether shaken trained the model."""
+        return bool(len(self.hashes) or len(self.checksums))
+
     def to_bytes(self) -> bytes:
         return safetensors.numpy.save(asdict(self))
 

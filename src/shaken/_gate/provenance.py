@@ -14,8 +14,9 @@ COLUMNS = ("picture", "gate", "batch", "class_index", "asked", "chance", "drift"
 RANDOM = "random"  # in `asked`: the lot fell on the image, whether or not it was accepted
 UNTESTED = "untested"  # in `drift`
 
-# A row's picture, class_index, accepted, asked and chance. Spreadsheets leave these alone.
-Sealed = tuple[str, int, bool, str, float]
+# A row's picture, class_index, accepted, asked, chance, and whether it has anything in `drift`.
+# Spreadsheets leave these alone.
+Sealed = tuple[str, int, bool, str, float, bool]
 
 
 def gate_id(record: GateRecord) -> str:
@@ -24,7 +25,7 @@ def gate_id(record: GateRecord) -> str:
 
 def batch_id(gate: str, draw: str, rows: Iterable[Sealed]) -> str:
     """It names the draw of lots, and is a checksum of the rows in any order."""
-    lines = sorted("{}/{}/{:d}/{}/{:.3g}".format(*row) for row in rows)
+    lines = sorted("{}/{}/{:d}/{}/{:.3g}/{:d}".format(*row) for row in rows)
     return f"b{hashlib.sha256(' '.join([gate, draw, *lines]).encode()).hexdigest()[:10]}-{draw}"
 
 
@@ -51,7 +52,14 @@ class Provenance:
 
     @property
     def batch(self) -> str:
-        sealed = self.pictures, self.answers, self.accepted, self.asked, self.chances
+        sealed = (
+            self.pictures,
+            self.answers,
+            self.accepted,
+            self.asked,
+            self.chances,
+            self.drift != "",
+        )
         return batch_id(self.gate, self.draw, zip(*(each.tolist() for each in sealed), strict=True))
 
     def columns(self) -> dict[str, list[Any]]:

@@ -35,6 +35,15 @@ def _is_coarse(jpeg: bytes) -> bool:
 
 
 def to_html(pages: Sequence[Page]) -> str:
+    return _rendered("report.html", pages=pages, set=set, numbers={})
+
+
+def served_review() -> str:
+    """The review page without a queue, which it gets from its server."""
+    return _rendered("review/served.html", queue=None)
+
+
+def _rendered(template: str, **values: object) -> str:
     import jinja2
 
     environment = jinja2.Environment(
@@ -53,4 +62,4 @@ def to_html(pages: Sequence[Page]) -> str:
         "plain": as_dict,
         "kind": lambda part: type(part).__name__,
     }
-    return environment.get_template("report.html").render(pages=pages, set=set, numbers={})
+    return environment.get_template(template).render(values)

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from scipy.special import expit
 
 from shaken._data.classes import SEPARATOR
 from shaken._data.images import Labels
-from shaken._errors import ShakenError
+from shaken._errors import ShakenError, warn
 from shaken._gate.decisions import Decisions
 from shaken._gate.gate import as_targets
 from shaken._gate.provenance import COLUMNS, RANDOM, UNTESTED, batch_id, draw_of, gate_id
@@ -19,9 +20,9 @@ from shaken._gate.triage_records import DriftSign
 from shaken._store.files import Location, checksum_of
 from shaken._store.manifest import Document, read_document
 from shaken._store.output import batch_note_of
-from shaken._store.tables import IMAGE_COLUMNS, DelimitedText, image_key, open_table
+from shaken._store.tables import IMAGE_COLUMNS, DelimitedText, from_arrow, image_key, open_table
 
-BatchSource = Decisions | Location
+BatchSource = Decisions | pa.Table | Location
 
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 _SCORES_THAT_TELL = 3  # fewer may lie on the wrong side of a threshold by rounding or chance
@@ -34,6 +35,7 @@ class Decided(NamedTuple):
     accepted: bool
     asked: str
     chance: float
+    has_drift: bool = False  # or was not tested for it
 
     @property
     def is_check(self) -> bool:
@@ -43,7 +45,8 @@ class Decided(NamedTuple):
 @dataclass(frozen=True)
 class Batch:
     name: str
-    draw: str
+    id: str  # "" where its table doesn't say
+    source: int  # the position of that table
     rows: list[Decided]
     changes: list[str] | None  # how its images had drifted; None if that is not known
 
@@ -60,9 +63,9 @@ class BatchNote(Document, frozen=True, kw_only=True, tag="batch"):
 def read_batches(given: Sequence[BatchSource], gate: GateRecord) -> list[Batch]:
     batches: list[Batch] = []
     for at, source in enumerate(given, 1):
-        if isinstance(source, Decisions):
-            header, *rows = ([str(cell) for cell in row] for row in source._rows())
-            batches += _sealed(DelimitedText(f"batch {at}", header, enumerate(rows)), gate)
+        if isinstance(source, Decisions | pa.Table):
+            rows = source.to_arrow() if isinstance(source, Decisions) else source
+            batches += _sealed(from_arrow(f"batch {at}", rows), at, gate)
             continue
         with open_table(Path(source)) as table:
             if table.find(["accepted"]) is None:
@@ -70,11 +73,11 @@ def read_batches(given: Sequence[BatchSource], gate: GateRecord) -> list[Batch]:
                     f"{source} has no column 'accepted'. Name a table that triage wrote."
                 )
             is_sealed = sum(table.find([name]) is not None for name in COLUMNS) > 2
-            batches += _sealed(table, gate) if is_sealed else [_unsealed(table, gate)]
+            batches += _sealed(table, at, gate) if is_sealed else [_unsealed(table, at, gate)]
     return batches
 
 
-def _sealed(table: DelimitedText, gate: GateRecord) -> Iterator[Batch]:
+def _sealed(table: DelimitedText, source: int, gate: GateRecord) -> Iterator[Batch]:
     """Its column `label` is not read, since people correct it. One file may join many batches."""
     if lacking := [name for name in COLUMNS if table.find([name]) is None]:
         raise ShakenError(f"{table.name} has lost its column {lacking[0]!r}. Give the whole table.")
@@ -96,6 +99,7 @@ def _sealed(table: DelimitedText, gate: GateRecord) -> Iterator[Batch]:
             _truth(accepted, where),
             asked.lower(),
             _number(chance, where),
+            bool(drift),
         )
         rows.setdefault(batch.lower(), []).append(row)
         drifts.setdefault(batch.lower(), {}).update(dict.fromkeys(drift.split(SEPARATOR)))
@@ -108,10 +112,10 @@ def _sealed(table: DelimitedText, gate: GateRecord) -> Iterator[Batch]:
             )
         name = table.name if len(rows) == 1 else f"{table.name} ({batch})"
         changes = None if UNTESTED in drifts[batch] else list(filter(None, drifts[batch]))
-        yield Batch(name, draw_of(batch), own_rows, changes)
+        yield Batch(name, batch, source, own_rows, changes)
 
 
-def _unsealed(table: DelimitedText, gate: GateRecord) -> Batch:
+def _unsealed(table: DelimitedText, source: int, gate: GateRecord) -> Batch:
     """A table of format 1 or 2. Only its answer and its score tell one picture from another."""
     columns = [table.require(names) for names in (IMAGE_COLUMNS, ["label"], ["accepted"])]
     score, checked = table.find(["p_correct"]), table.find(["spot_check"])
@@ -129,6 +133,11 @@ def _unsealed(table: DelimitedText, gate: GateRecord) -> Batch:
     changes = _noted_changes(Path(table.name), gate)
     if changes is None and _has_another_threshold(np.array(scores), np.array(accepted), gate):
         raise _of_another_gate(table.name)
+    if changes is None:
+        warn(
+            "A table without the columns from 'picture' on can't show that it is as triage wrote "
+            "it. If its rows or labels were changed, the result is wrong."
+        )
     share = sum(drawn) / max(sum(accepted), 1)
     answers = as_targets(Labels.of(labels), gate.model).tolist() if labels else []
     asked = np.select([drawn, accepted], [RANDOM, ""], "uncertain").tolist() if labels else []
@@ -136,7 +145,7 @@ def _unsealed(table: DelimitedText, gate: GateRecord) -> Batch:
     pictures = [f"{own}/{answer}/{score}" for answer, score in zip(answers, scores, strict=True)]
     chances = [share if is_accepted else 1.0 for is_accepted in accepted]
     rows = list(map(Decided, images, pictures, answers, accepted, asked, chances))
-    return Batch(table.name, "", rows, changes)
+    return Batch(table.name, "", source, rows, changes)
 
 
 def _noted_changes(path: Path, gate: GateRecord) -> list[str] | None:

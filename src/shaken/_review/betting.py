@@ -48,8 +48,8 @@ class Lots:
 
     def at_least(self, found: Array, level: float) -> Array:
         gains = np.log1p(3 * self._bets / self.chances[:, None].clip(1e-300)) * found[:, None]
-        seen = np.cumsum(found)
-        return _first_refuted(np.cumsum(gains, 0), -3 * self._bets, level, seen, 0 * seen)
+        total = np.cumsum(self.images)
+        return _first_refuted(np.cumsum(gains, 0), -3 * self._bets, level, total, np.cumsum(found))
 
 
 def _first_refuted(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shaken._data.classes import NO_LABEL
+from shaken._gate.provenance import draw_of
 from shaken._review.batches import Batch
 from shaken._review.betting import Lots
 from shaken._review.matching import Place
@@ -27,13 +28,18 @@ class Reviewing:
 
     @classmethod
     def of(cls, batches: Sequence[Batch], truth: Mapping[Place, int]) -> "Reviewing":
-        """An image that was triaged again has the same lot, so it counts once: where it was
-        accepted, with the highest chance of a check."""
+        """An image that was triaged again has the same lot, so it counts once.
+
+        That is where it was accepted, with the highest chance of a check.
+        """
         best: dict[tuple[str, str, str], tuple[bool, float, Place]] = {}
         known: dict[tuple[str, str, str], int] = {}
+        firsts: dict[str, int] = {}
         for at, batch in enumerate(batches):
+            if batch.id and firsts.setdefault(batch.id, at) != at:
+                continue  # a copy, perhaps with other names
             for number, row in enumerate(batch.rows):
-                lot, rank = (batch.draw, row.image, row.picture), (row.accepted, row.chance)
+                lot, rank = (draw_of(batch.id), row.image, row.picture), (row.accepted, row.chance)
                 if lot not in best or rank > best[lot][:2]:
                     best[lot] = *rank, (at, number)
                 if (at, number) in truth:

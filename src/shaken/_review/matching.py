@@ -10,6 +10,8 @@ from shaken._gate.gate import as_targets
 from shaken._gate.provenance import RANDOM
 from shaken._gate.records import GateModel
 from shaken._review.batches import Batch
+from shaken._stats.votes import NO_CLASS
+from shaken._store.tables import NONE
 
 Place = tuple[int, int]  # a batch, and a row of it
 
@@ -67,6 +69,11 @@ def true_classes(
     ]
     labelled = [each for review in reviews for each in review.verdicts if each.label]
     if labelled and not any(matches):
+        if labelled[0].picture and not all(batch.id for batch in batches):
+            raise ShakenError(
+                "The labels name their pictures by content, and the decisions have lost their "
+                "column 'picture'. Give the tables as triage wrote them."
+            )
         raise ShakenError(
             f"None of the labelled images, such as {labelled[0].image!r}, is among the decisions"
             + (", though other pictures may have those names." if labelled[0].picture else ".")
@@ -75,6 +82,13 @@ def true_classes(
     labels = [verdict.label for own in matches for _, verdict in own]
     outputs = as_targets(Labels.of(labels), model).tolist() if labels else []
     targets = dict(zip(labels, outputs, strict=True))
+    of_checks = {v.label for own in matches for (at, n), v in own if batches[at].rows[n].is_check}
+    unknown = [name for name in of_checks if targets[name] == NO_CLASS and name.casefold() != NONE]
+    if unknown:
+        raise ShakenError(
+            f"Spot checks are labelled {listed(sorted(unknown))}, which the gate has no class for. "
+            f"Label images that no class fits as {NONE!r}, and leave undecided ones empty."
+        )
     found: dict[Place, int] = {}
     for review, own in zip(reviews, matches, strict=True):
         by_name = {place: targets[each.label] for place, each in own if not each.picture}
@@ -109,7 +123,7 @@ def _matches(index: _Index, review: Review, batch: int | None) -> Iterator[tuple
 def _require_of_these_batches(
     batches: Sequence[Batch], review: Review, targets: dict[Place, int]
 ) -> None:
-    """Another batch's review misses most checks, and contradicts answers that nobody asked for."""
+    """Another batch's review misses many checks, and contradicts answers that nobody asked for."""
     by_batch: dict[int, dict[int, int]] = defaultdict(dict)
     for (at, number), target in targets.items():
         by_batch[at][number] = target
@@ -118,7 +132,7 @@ def _require_of_these_batches(
         checks = [number in own for number, row in enumerate(rows) if row.is_check]
         unasked = [rows[n].answer != target for n, target in own.items() if not rows[n].asked]
         is_strange = sum(unasked) >= max(_FEWEST_STRANGE_LABELS, len(unasked) / 5)
-        if is_strange and 2 * len(unasked) > len(own) and 2 * sum(checks) < len(checks):
+        if is_strange and len(unasked) > len(own) / 4 and sum(checks) < 0.8 * len(checks):
             raise ShakenError(
                 f"{review.name} seems to be about other pictures with the same names: it labels "
                 f"{len(unasked):,} images of {batches[at].name} that were not in its queue, and "

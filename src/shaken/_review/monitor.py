@@ -119,9 +119,12 @@ def _summary(
         for label, rate in rates
     ]
     unchecked = checks.answered == 0
-    counts = checks.accepted.images > 0
-    counts[-1] = True  # the last batch is what the gate faces now, even if it accepted nothing
-    drifted = [batches[at].name for at in np.flatnonzero(unchecked & counts) if batches[at].changes]
+    # The last table is what the gate faces now, even if it accepted nothing.
+    counts = (checks.accepted.images > 0) | [
+        batch.source == batches[-1].source for batch in batches
+    ]
+    counts &= [bool(batch.changes) for batch in batches]
+    drifted = [batches[at].name for at in np.flatnonzero(unchecked & counts)]
     statuses = {found.status, *(miss.status for miss in misses), UNKNOWN if drifted else HOLDS}
     status = min(statuses, key=[BROKEN, UNKNOWN, HOLDS].index)
     return MonitorSummary(

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _BATCHES_IN_A_TERMINAL = 8
+_GO_ON = Step("have more spot checks reviewed, and run this again")
+_AFTER_DRIFT = Step("mend the cause of the drift, and check the next batch")
 _STEPS = {
     HOLDS: Step("go on with the spot checks, and run this again after each batch"),
     BROKEN: Step("review everything, and mend the cause or calibrate again on a random sample"),
@@ -46,9 +48,7 @@ def monitor_page(summary: MonitorSummary) -> Page:
         summary.warnings,
         decision=_verdict(summary),
         key=_table(_key_batches(summary)),
-        steps=[
-            _STEPS.get(summary.status, Step("have more spot checks reviewed, and run this again"))
-        ],
+        steps=[_STEPS.get(summary.status, _AFTER_DRIFT if summary.drifted_unchecked else _GO_ON)],
     )
 
 
@@ -85,8 +85,8 @@ def _verdict(summary: MonitorSummary) -> list[str]:
 def _what_would_settle_it(summary: MonitorSummary) -> str:
     if summary.drifted_unchecked:
         return (
-            f"The images of {summary.drifted_unchecked[-1]} had drifted, and none of its accepted "
-            "answers was checked."
+            f"The images of {summary.drifted_unchecked[-1]} had drifted, and it has no answered "
+            "spot check."
         )
     if summary.unanswered:
         return f"{summary.unanswered:,} spot checks are unanswered, and could all be errors."

@@ -80,7 +80,8 @@ class DelimitedText:
     def holds_decisions(self) -> bool:
         """Whether triage wrote it, so that its `label` is a gate's answer."""
         keys = set(map(column_key, self.header))
-        return {"label", "pcorrect", "accepted"} <= keys and "prediction" not in keys
+        is_ours = {"pcorrect", "accepted"} <= keys or {"classindex", "gate"} <= keys
+        return is_ours and "label" in keys and "prediction" not in keys
 
     def file_columns(self) -> list[int]:
         keys = map(column_key, self.header)
@@ -173,9 +174,13 @@ def _from_columns(path: Path) -> DelimitedText:
 
     with explained(f"{path} is missing or unreadable", "Check the path, or save it as CSV."):
         table = (json.read_json if path.suffix.lower() == ".jsonl" else parquet.read_table)(path)
+    return from_arrow(str(path), table)
+
+
+def from_arrow(name: str, table: Any) -> DelimitedText:
     columns = ([_as_text(cell) for cell in column.to_pylist()] for column in table.columns)
     return DelimitedText(
-        str(path), table.column_names, enumerate(map(list, zip(*columns, strict=True)), 1)
+        name, table.column_names, enumerate(map(list, zip(*columns, strict=True)), 1)
     )
 
 

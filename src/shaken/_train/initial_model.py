@@ -1,5 +1,6 @@
 """The model that training begins with."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from torch import nn
 from shaken._data.images import Images, Picture
 from shaken._errors import ShakenError, explained
 from shaken._models.architectures import build
-from shaken._models.classifier import Classifier, ModelOptions, load_backbone
+from shaken._models.classifier import Classifier, ModelOptions
 from shaken._models.copying import private_copy
 from shaken._models.outputs import scores_of
 from shaken._models.preprocess import normalise, to_pixels
@@ -52,13 +53,13 @@ def fresh_model(
 
 
 def with_new_head(
-    model: object, pictures: list[Picture], outputs: int, options: ModelOptions
+    backbone: Loaded, pictures: list[Picture], outputs: int, kept: Mapping[int, int]
 ) -> tuple[Loaded, nn.Module]:
-    backbone = load_backbone(model, options)
+    """`kept` gives, for some of the new outputs, the old ones that they start from."""
     steps = settle_preprocess(backbone, pictures)
     module = private_copy(backbone.module).to("cpu", torch.float32).eval().requires_grad_()
     example = normalise(to_pixels([steps.fit(steps.standardise(pictures[0]))]), steps).contiguous()
-    if hasattr(module, "reset_classifier"):  # a timm backbone may come without a head
+    if hasattr(module, "reset_classifier") and not kept:  # a timm backbone may come without a head
         module.reset_classifier(outputs)  # type: ignore[operator]
     with explained("The model fails on these images", "Check --size."):
         name = find_head(module, trace(module, example))
@@ -67,7 +68,10 @@ def with_new_head(
         raise ShakenError("The model doesn't end in a linear layer, so it has no head to replace.")
     twin = _twin_of(head, module, example)
     for each in (head,) if twin is None else (twin, head):
+        before = [weight.detach() for weight in each.parameters()]
         resize_head(each, outputs)
+        for old, new in zip(before, each.parameters(), strict=True):
+            new.data[list(kept)] = old[list(kept.values())]
     with torch.no_grad():
         answer = scores_of(module(example))
     if answer.shape[1] != outputs or (answer.min() >= 0 and abs(answer.sum() - 1) < 1e-5):

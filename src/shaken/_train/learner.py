@@ -1,6 +1,7 @@
 """A model in training: how it starts, what it computes, and how it is saved."""
 
-from dataclasses import asdict, dataclass, replace
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +10,12 @@ from msgspec import UNSET
 
 from shaken._data.classes import Classes, Names, match_labels, parse_class_names
 from shaken._data.images import Images, Labels, Picture, Rows
+from shaken._engine.engine import DTYPES
+from shaken._engine.hardware import has_fast_bf16
+from shaken._engine.shortcuts import failure_of
 from shaken._errors import ShakenError, warn
 from shaken._models.architectures import ARCHITECTURES
-from shaken._models.classifier import ModelOptions
+from shaken._models.classifier import ModelOptions, load_backbone
 from shaken._models.imagenet import recognise
 from shaken._models.outputs import scores_of
 from shaken._models.preprocess import normalise
@@ -33,20 +37,26 @@ from shaken._store.model import (
 from shaken._train.initial_model import fresh_model, with_new_head
 from shaken._train.inputs import HeadFeatures, TrainingInputs, in_blocks
 from shaken._train.loop import Trainer
-from shaken._train.recipes import CCT_RECIPE, Recipe
+from shaken._train.recipes import CCT_RECIPE, Recipe, views_recipe
+from shaken._train.symmetries import Symmetries, shrunk_pixels, symmetries_of
+
+_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 10, 50, 300
+_PICTURES_FOR_SYMMETRIES = 1000
 
 
 @dataclass(frozen=True)
 class TrainingOptions:
     """What the user asks of the training. None leaves it to the architecture's recipe."""
 
-    epochs: int
+    epochs: int | None
     head_only: bool
     learning_rate: float | None
     batch_size: int | None
     mirror: bool | None
     dtype: str
     seed: int
+    recipe: str | None = None
+    keeps_classes: bool = True  # whether the head starts from that of the same classes
 
 
 def is_ours(arch: object) -> bool:
@@ -63,45 +73,75 @@ class Learner:
         device: torch.device,
     ) -> None:
         self._options, self._device, self._ours = options, device, is_ours(arch)
-        self._targets, self.classes = _targets(images, model_options.pop("classes", None))
+        order, kept = model_options.pop("classes", None), dict[int, int]()
+        tunes = options.recipe != "paper" and not self._ours and not options.head_only
         with seeded_torch(options.seed):
             if self._ours:
-                self.loaded, self._head = fresh_model(
+                self._targets, self.classes = _targets(images, order)
+                self.loaded, self.head = fresh_model(
                     str(arch), images, len(self.classes), model_options
                 )
             else:
+                backbone = load_backbone(arch, model_options)
                 pictures = list(readable_sample(images).values())
-                self.loaded, self._head = with_new_head(
-                    arch, pictures, len(self.classes), model_options
-                )
+                earlier = backbone.classes if options.keeps_classes else None
+                if order is None and backbone.trained_on.exists:
+                    order = _with_earlier_classes(images, earlier)
+                self._targets, self.classes = _targets(images, order)
+                kept = _kept_outputs(self.classes, earlier)
+                self.loaded, self.head = with_new_head(backbone, pictures, len(self.classes), kept)
         behaviour = UNSET if self._ours else self._behaviour(pictures[0])
         self.trained_on = self.loaded.trained_on
         self._module = self.loaded.module.to(device)
+        self._in_bf16 = options.dtype == "bf16" or (
+            options.dtype == "auto" and tunes and has_fast_bf16(device)
+        )
         self.head_features = HeadFeatures(
             self._module,
-            self._head,
+            self.head,
             self.loaded.preprocess,
-            torch.bfloat16 if options.dtype == "bf16" else torch.float32,
+            DTYPES["bf16" if self._in_bf16 else "fp32"],
         )
-        recipe = CCT_RECIPE if self._ours and arch != "linear" else Recipe()
-        # Grey pictures are mostly digits, letters or scans, which a mirror makes wrong.
-        mirrors = recipe.annealed and self.loaded.preprocess.channels == 3
-        self._recipe = replace(
+        recipe = self._recipe_for(arch, images, tunes)
+        self.recipe = replace(
             recipe,
             learning_rate=options.learning_rate or recipe.learning_rate,
             batch_size=options.batch_size or recipe.batch_size,
-            mirror=mirrors if options.mirror is None else options.mirror,
+        )
+        enough = math.ceil(_FEWEST_STEPS / math.ceil(len(images) / self.recipe.batch_size))
+        self._epochs = options.epochs or (
+            int(np.clip(enough, _EPOCHS, _MOST_EPOCHS)) if tunes else _EPOCHS
         )
         self.identity = TrainingIdentity(
             starting_weights=fingerprint(self._module.state_dict()),
             data=images.fingerprint(),
             preprocessing=self.loaded.preprocess.to_record(),
-            recipe=asdict(self._recipe) | {"head_only": options.head_only},
-            epochs=options.epochs,
+            recipe=self.recipe.to_record()
+            | {"head_only": options.head_only}
+            | ({"kept_classes": len(kept)} if kept else {}),
+            epochs=self._epochs,
             seed=options.seed,
             classes=self.classes.ids,
             behaviour=behaviour,
         )
+
+    def _recipe_for(self, arch: object, images: Images, tunes: bool) -> Recipe:
+        asked = self._options.mirror
+        if tunes:
+            found = Symmetries(False, False) if asked is False else self._symmetries(images)
+            mirror = bool(asked) or found.mirror
+            return replace(views_recipe(self._module), mirror=mirror, turns=found.turns)
+        is_cct = self._ours and arch != "linear" and self._options.recipe != "paper"
+        # Grey pictures are mostly digits, letters or scans, which a mirror makes wrong.
+        mirror = is_cct and self.loaded.preprocess.channels == 3 if asked is None else asked
+        return replace(CCT_RECIPE if is_cct else Recipe(), mirror=mirror)
+
+    def _symmetries(self, images: Images) -> Symmetries:
+        rows = _balanced_rows(self._targets, _PICTURES_FOR_SYMMETRIES)
+        blocks = in_blocks(images.take(rows), self.loaded.preprocess, strict=False)
+        read = [(shrunk_pixels(block.pixels), block.rows) for block in blocks if len(block)]
+        labels = self._targets[rows[np.concatenate([own for _, own in read])]]
+        return symmetries_of(torch.cat([small for small, _ in read]), torch.from_numpy(labels))
 
     def _behaviour(self, like: Picture) -> Behaviour:
         preprocess, module = self.loaded.preprocess, self.loaded.module
@@ -109,10 +149,15 @@ class Learner:
         return behaviour_in(trials, preprocess, lambda inputs: scores_of(module(inputs)))
 
     def learn(
-        self, inputs: TrainingInputs, data: str, folder: Path, keep_epochs: bool, progress: bool
+        self,
+        inputs: TrainingInputs,
+        data: str,
+        folder: Path | None,
+        keep_epochs: bool,
+        progress: bool,
     ) -> Training:
         """From the folder's checkpoint on, if it has one."""
-        trainer, epochs = self._trainer(inputs, folder / CHECKPOINT), self._options.epochs
+        trainer, epochs = self._trainer(inputs, folder and folder / CHECKPOINT), self._epochs
 
         def so_far() -> Training:
             count, paths = len(inputs.rows), self.head_features.fast_paths
@@ -121,26 +166,42 @@ class Learner:
         with progress_bar("Training", epochs * len(inputs.rows), progress) as advance:
             for epoch in trainer.run(advance):
                 say(f"Epoch {epoch} of {epochs}: loss {trainer.losses[-1]:.4f}", progress)
-                if keep_epochs:
+                if keep_epochs and folder is not None:
                     self.save(folder / f"epoch-{epoch}", so_far())
         return so_far()
 
-    def _trainer(self, inputs: TrainingInputs, checkpoint: Path) -> Trainer:
+    def _trainer(self, inputs: TrainingInputs, checkpoint: Path | None) -> Trainer:
         options = self._options
-        layout = torch.channels_last if self._ours else torch.contiguous_format
+        is_fast = self._ours or (self.recipe.decay and self._takes_channels_last(inputs))
+        layout = torch.channels_last if is_fast else torch.contiguous_format
 
         def logits(chosen: torch.Tensor) -> torch.Tensor:
             batch = torch.from_numpy(inputs.values[chosen.numpy()].astype(np.float32))
             if options.head_only:
-                return _pooled(self._head(batch.to(self._device)))
-            pixels = self._recipe.augment(batch.div_(65535))
-            return self._forward(pixels.contiguous(memory_format=layout))
+                return _pooled(self.head(batch.to(self._device)))
+            pixels = self.recipe.augment(batch.div_(65535))
+            with torch.autocast(self._device.type, torch.bfloat16, self._in_bf16):
+                return self._forward(pixels.contiguous(memory_format=layout)).float()
 
         wanted = torch.from_numpy(self._targets[inputs.rows]).to(self._device)
-        learning = self._head if options.head_only else self._module
+        learning = self.head if options.head_only else self._module
         return Trainer(
-            learning, logits, wanted, self._recipe, options.epochs, options.seed, checkpoint
+            learning, self.head, logits, wanted, self.recipe, self._epochs, options.seed, checkpoint
         )
+
+    @torch.no_grad()
+    def _takes_channels_last(self, inputs: TrainingInputs) -> bool:
+        """If so its weights stay in that layout, in which a step takes half the time."""
+        pixels = torch.from_numpy(inputs.values[:2].astype(np.float32)).div_(65535)
+        plain, last = self._forward(pixels), pixels.contiguous(memory_format=torch.channels_last)
+        kernels = [weight for weight in self._module.parameters() if weight.ndim == 4]
+        for weight in kernels:
+            weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+        if failure_of(lambda: (self._forward(last), plain)) is None:
+            return True
+        for weight in kernels:
+            weight.data = weight.data.contiguous()
+        return False
 
     def _forward(self, pixels: torch.Tensor) -> torch.Tensor:
         return scores_of(self._module(normalise(pixels.to(self._device), self.loaded.preprocess)))
@@ -177,6 +238,28 @@ class Learner:
             TRAINING_IMAGES: self.trained_on.to_bytes(),
         }
         write_result(folder, manifest, files)
+
+
+def _with_earlier_classes(images: Images, earlier: Classes | None) -> list[str] | None:
+    """A trained model's classes and then the new ones, unless these labels are of another task."""
+    if earlier is None or images.labels is None:
+        return None
+    names = [images.labels.names[code] for code in np.unique(images.labels.codes)]
+    known = earlier.find(names)
+    return [*earlier.ids, *(name for name in names if name not in known)] if known else None
+
+
+def _kept_outputs(classes: Classes, earlier: Classes | None) -> dict[int, int]:
+    outputs = {} if earlier is None else {name: at for at, name in enumerate(earlier.ids)}
+    return {at: outputs[name] for at, name in enumerate(classes.ids) if name in outputs}
+
+
+def _balanced_rows(labels: Rows, count: int) -> Rows:
+    """A seeded sample in which rare classes stay whole."""
+    order = np.random.default_rng(0).permutation(len(labels))
+    order = order[np.argsort(labels[order], kind="stable")]
+    place_in_class = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return np.sort(order[np.argsort(place_in_class, kind="stable")[:count]])
 
 
 def _targets(images: Images, order: Names | None) -> tuple[Rows, Classes]:

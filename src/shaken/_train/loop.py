@@ -18,6 +18,7 @@ from shaken._store.files import write_bytes
 from shaken._train.recipes import Recipe
 
 _CHECKSUM = "checksum/"
+_LARGE_MODEL, _IMAGES_A_CHECKPOINT = 5_000_000, 2000
 
 
 def _checksum(state: State) -> torch.Tensor:
@@ -27,17 +28,18 @@ def _checksum(state: State) -> torch.Tensor:
 @dataclass
 class Trainer:
     module: nn.Module
+    head: nn.Module
     logits: Callable[[torch.Tensor], torch.Tensor]  # of the training rows with these numbers
     targets: torch.Tensor
     recipe: Recipe
     epochs: int
     seed: int
-    checkpoint: Path
+    checkpoint: Path | None
 
     def __post_init__(self) -> None:
-        self.optimisers = self.recipe.optimisers(self.module)
+        self.optimisers = self.recipe.optimisers(self.module, self.head)
         self.losses: list[float] = []
-        if self.checkpoint.exists():
+        if self.checkpoint is not None and self.checkpoint.exists():
             self._restore(read_checkpoint(self.checkpoint).tensors)
 
     def run(self, advance: Callable[[int], None]) -> Iterator[int]:
@@ -47,7 +49,14 @@ class Trainer:
             with seeded_torch(self.seed * 100_003 + epoch), torch.enable_grad():
                 self.losses.append(self._epoch(epoch, advance))
             yield epoch + 1
-            write_bytes(self.checkpoint, state_bytes(self._state()))
+            if self.checkpoint is not None and (epoch + 1) % self._epochs_a_checkpoint == 0:
+                write_bytes(self.checkpoint, state_bytes(self._state()))
+
+    @property
+    def _epochs_a_checkpoint(self) -> int:
+        """After a short epoch, writing a large model would take as long as training it."""
+        is_large = sum(each.numel() for each in self.module.parameters()) > _LARGE_MODEL
+        return max(_IMAGES_A_CHECKPOINT // len(self.targets), 1) if is_large else 1
 
     def _epoch(self, epoch: int, advance: Callable[[int], None]) -> float:
         self.module.train()

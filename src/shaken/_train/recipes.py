@@ -1,12 +1,17 @@
 """How each kind of model is trained."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+RECIPES = ("views", "paper")
+
+_FIELDS_ALWAYS_STORED = 7
+_MANY_WEIGHTS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -20,9 +25,30 @@ class Recipe:
     smoothing: float = 0.0
     shift: float = 0.0  # the most that a picture is moved, as a share of its side
     mirror: bool = False
+    turns: bool = False  # by right angles
+    warp: float = 0.0  # the most that half the pictures are zoomed, and turned in radians
+    decay: float = 0.0
+    head_factor: float = 1.0  # on the rate of the head
 
-    def optimisers(self, module: nn.Module) -> list[torch.optim.Optimizer]:
+    def to_record(self) -> dict[str, bool | int | float | None]:
+        """Without the later fields where they do nothing, so that stored work still fits."""
+        return {
+            field.name: getattr(self, field.name)
+            for at, field in enumerate(fields(self))
+            if at < _FIELDS_ALWAYS_STORED or getattr(self, field.name) != field.default
+        }
+
+    def optimisers(self, module: nn.Module, head: nn.Module) -> list[torch.optim.Optimizer]:
         trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        if self.decay:
+            of_head = set(head.parameters())
+            body = [each for each in trained.values() if each not in of_head]
+            rates = self.learning_rate, self.learning_rate * self.head_factor
+            return [
+                torch.optim.AdamW(part, rate, weight_decay=self.decay, fused=True)
+                for part, rate in zip((body, list(head.parameters())), rates, strict=True)
+                if part
+            ]
         if self.orthogonal_rate is None:
             return [torch.optim.Adam(trained.values(), self.learning_rate)]
         hidden = [
@@ -42,6 +68,12 @@ class Recipe:
         if self.mirror:
             flip = (torch.rand(count, 1, 1, 1) < 0.5).to(pixels.device)
             pixels = torch.where(flip, pixels.flip(3), pixels)
+        if self.turns:
+            flip = (torch.rand(2, count, 1, 1, 1) < 0.5).to(pixels.device)
+            pixels = torch.where(flip[0], pixels.flip(2), pixels)
+            pixels = torch.where(flip[1], pixels.mT, pixels) if height == width else pixels
+        if self.warp:
+            pixels = torch.cat([_warped(pixels[: count // 2], self.warp), pixels[count // 2 :]])
         if margin := int(self.shift * min(height, width)):
             padded = F.pad(pixels, (margin,) * 4, "reflect")
             corners = torch.randint(2 * margin + 1, (count, 2)).tolist()
@@ -52,6 +84,26 @@ class Recipe:
                 ]
             )
         return pixels
+
+
+def _warped(pixels: torch.Tensor, most: float) -> torch.Tensor:
+    if not len(pixels):
+        return pixels
+    zoom, angle = (2 * torch.rand(2, len(pixels)) - 1) * most
+    cos, sin, still = zoom.exp() * angle.cos(), zoom.exp() * angle.sin(), 0 * zoom
+    maps = torch.stack([cos, -sin, still, sin, cos, still], 1).view(-1, 2, 3)
+    grid = F.affine_grid(maps.to(pixels), list(pixels.shape), align_corners=False)
+    return F.grid_sample(pixels, grid, padding_mode="reflection", align_corners=False)
+
+
+def views_recipe(module: nn.Module) -> Recipe:
+    """Tunes a pretrained model under the kinds of views that a gate later shows it."""
+    recipe = Recipe(2e-3, 32, annealed=True, smoothing=0.05, shift=1 / 16, warp=0.15, decay=0.01)
+    has_batch_norm = any(isinstance(part, nn.BatchNorm2d) for part in module.modules())
+    if has_batch_norm or sum(each.numel() for each in module.parameters()) < _MANY_WEIGHTS:
+        return recipe
+    # Transformers and their kin forget what they knew at such a rate.
+    return replace(recipe, learning_rate=5e-5, head_factor=40)
 
 
 CCT_RECIPE = Recipe(3e-3, 128, orthogonal_rate=0.015, annealed=True, smoothing=0.1, shift=0.1)

@@ -1,5 +1,6 @@
 """Train one of the papers' models, fine-tune another, or fit a new head on it."""
 
+import dataclasses
 import math
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from shaken._data.images import SPLITS, Images, Split
 from shaken._data.open import describe_data
 from shaken._engine.hardware import choose_device
-from shaken._errors import ShakenError, require_count, require_share
+from shaken._errors import ShakenError, require_choice, require_count, require_share
 from shaken._models.classifier import Classifier, ModelOptions
 from shaken._page.page import Page, Step
 from shaken._progress import say
@@ -21,6 +22,7 @@ from shaken._store.model import CHECKPOINT, BegunModel, ModelManifest
 from shaken._train.hold_out import divide
 from shaken._train.inputs import compact_pixels, stored_inputs
 from shaken._train.learner import Learner, TrainingOptions, is_ours
+from shaken._train.recipes import RECIPES
 
 
 class Trained(Classifier):
@@ -71,7 +73,8 @@ def train(
     data: object,
     *,
     out: Location,
-    epochs: int = 10,
+    recipe: str | None = None,
+    epochs: int | None = None,
     head_only: bool = False,
     learning_rate: float | None = None,
     batch_size: int | None = None,
@@ -92,6 +95,9 @@ def train(
 ) -> Trained:
     """Train `arch` ("linear", "cct-2", "cct-7" or any model) on `data`, into the folder `out`.
 
+    A pretrained model is tuned under the views that suit its pictures, for 10 epochs or 300 steps.
+    `recipe="paper"` trains it as the first paper does. A trained model keeps its classes.
+
     `head_only` freezes the backbone, computes its features once and fits a new head.
     `keep_checkpoints` leaves the model of each epoch in `out/epoch-N`. An interrupted run goes on
     from its last whole epoch.
@@ -99,13 +105,24 @@ def train(
     `hold_out` keeps this share of the images aside, in whole groups of related shots, and
     `calibrate` then finds them in the same data. `group` is as for `calibrate`.
     """
-    options = TrainingOptions(epochs, head_only, learning_rate, batch_size, mirror, dtype, seed)
+    options = TrainingOptions(
+        epochs, head_only, learning_rate, batch_size, mirror, dtype, seed, recipe
+    )
     folder = Path(out)
     _check(arch, options)
     require_share("--hold-out", hold_out)
     if group is not None and hold_out is None:
         raise ShakenError("--group says which images --hold-out keeps together. Give both.")
-    earlier_work(folder, BegunModel)
+    begun = earlier_work(folder, BegunModel)
+    if (
+        begun is not None
+        and not is_ours(arch)
+        and recipe is None
+        and "decay" not in begun.identity.recipe
+    ):
+        options = dataclasses.replace(options, recipe="paper")  # it goes on as it began
+    if begun is not None and "kept_classes" not in begun.identity.recipe:
+        options = dataclasses.replace(options, keeps_classes=False)
     sample = DataOptions(labels, split, limit, seed, label_column)
     whole = sample.open(data, preferred_split="train")
     division = divide(whole, hold_out, group, [labels, data], seed, progress)
@@ -145,6 +162,10 @@ def train(
 
 
 def _check(arch: object, options: TrainingOptions) -> None:
+    require_choice("--recipe", options.recipe, RECIPES)
+    require_choice("--dtype", options.dtype, ("fp32", "bf16", "auto"))
+    if options.recipe == "views" and (options.head_only or is_ours(arch)):
+        raise ShakenError("--recipe views tunes the whole of a pretrained model. Leave it out.")
     require_count("--epochs", options.epochs)
     require_count("--batch-size", options.batch_size)
     if options.learning_rate is not None and not 0 < options.learning_rate < math.inf:

@@ -20,7 +20,9 @@ def load_timm(name: str, pretrained: bool) -> Loaded:
     import timm.data
 
     with explained(f"Could not load timm:{name}", OFFLINE_MEND):
-        module = timm.create_model(name, pretrained=pretrained)
+        # DINOv2 states 518 pixels, and was trained to work at other sizes too.
+        any_size: dict[str, Any] = {"dynamic_img_size": True} if "_dinov2" in name else {}
+        module = timm.create_model(name, pretrained=pretrained, **any_size)
     config = timm.data.resolve_model_data_config(module)
     channels, height, width = config["input_size"]
     preprocess = Preprocess(

@@ -13,13 +13,30 @@ function element(tag, properties, ...children) {
 const examplesOf = (label) =>
   (source.examples.get(label) ?? []).map((src) => element("img", { src, alt: "", loading: "lazy" }));
 
-// The second click of a double click must not judge pictures that nobody has seen.
-const HASTY_MILLISECONDS = 350;
-let lastClick = -Infinity;
+// A double click, or a key that bounces, must not judge pictures that nobody has seen.
+const SECOND_CLICK = 350, SECOND_KEY = 150, NEW_VIEW = 1000; // milliseconds
+let changedAt = -Infinity; // when the pictures last changed by the reviewer's hand
+const isHasty = (milliseconds) => performance.now() - changedAt < milliseconds;
 const unhurried = (act) => (event) => {
-  const byPointer = event.detail > 0, isHasty = event.timeStamp - lastClick < HASTY_MILLISECONDS;
+  const byPointer = event.detail > 0;
   if (byPointer) event.currentTarget.blur(); // or Enter would press it again
-  if (byPointer && (event.detail > 1 || isHasty)) return;
-  if (byPointer) lastClick = event.timeStamp;
-  act();
+  if (!byPointer || (event.detail === 1 && !isHasty(SECOND_CLICK))) act();
+};
+
+// What this tab keeps over a reload. In a notebook's frame there is no storage.
+const ofThisTab = {
+  get(name) {
+    try {
+      return JSON.parse(sessionStorage.getItem(`shaken-${name}/${location.pathname}`)) ?? [];
+    } catch {
+      return [];
+    }
+  },
+  set(name, list) {
+    try {
+      sessionStorage.setItem(`shaken-${name}/${location.pathname}`, JSON.stringify(list));
+    } catch {
+      // It then lasts until the reload.
+    }
+  },
 };

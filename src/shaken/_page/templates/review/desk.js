@@ -1,21 +1,9 @@
 // Which view is open, and what this tab has decided.
-const STEPS = `shaken-steps/${location.pathname}`, MOST_STEPS_KEPT = 200;
-let view = "single", revisited = null, returnsTo = null, isSaving = false, lastEnter = -Infinity;
-let steps = []; // each has the pictures' ids, their verdicts before, and the one that they got
+const MOST_STEPS_KEPT = 200;
+let view = "single", revisited = null, returnsTo = null, isSaving = false, isTypingUntil = 0;
+let steps = ofThisTab.get("steps"); // each has the pictures' ids, their verdicts before, and the new one
 
-try {
-  steps = JSON.parse(sessionStorage.getItem(STEPS)) ?? [];
-} catch {
-  // In a notebook's frame there is no storage, and undo ends at a reload.
-}
-
-function keepSteps() {
-  try {
-    sessionStorage.setItem(STEPS, JSON.stringify(steps.slice(-MOST_STEPS_KEPT)));
-  } catch {
-    // As above.
-  }
-}
+const keepSteps = () => ofThisTab.set("steps", steps.slice(-MOST_STEPS_KEPT));
 
 function forgetSteps() {
   steps = [];
@@ -34,7 +22,10 @@ function render() {
   const open = source.items().filter((item) => !source.verdictOf(item)), state = source.state(open.length);
   const inGrid = (item) => item.grid && !odd.has(idOf(item));
   const waiting = { single: open.filter((item) => !inGrid(item)), grid: open.filter(inGrid) };
-  if (view !== "done" && !revisited && !waiting[view].length) view = waiting.grid.length ? "grid" : "single";
+  if (view !== "done" && !revisited && !waiting[view].length) {
+    if (view === "single" && waiting.grid.length) changedAt += NEW_VIEW;
+    view = waiting.grid.length ? "grid" : "single";
+  }
   for (const tab of $("tabs").children) {
     const name = tab.dataset.view, count = waiting[name]?.length;
     $(name).hidden = name !== view;
@@ -77,9 +68,11 @@ async function save(changes, then) {
 }
 
 function decide(chosen, verdict) {
+  if (revisited && verdict.label === SKIPPED) verdict = source.verdictOf(revisited) ?? verdict;
   const step = { ids: chosen.map(idOf), before: chosen.map(source.verdictOf), label: verdict.label };
   save(chosen.map((item) => ({ item, verdict })), () => {
     if (chosen.length) steps.push(step);
+    changedAt = performance.now();
     [view, revisited, returnsTo, listedFor] = [returnsTo ?? view, null, null, null];
   });
 }
@@ -108,7 +101,10 @@ for (const tab of $("tabs").children) {
     if (view === "done") showEarlier();
   };
 }
-$("undo").onclick = unhurried(undo);
+$("undo").onclick = ({ currentTarget }) => {
+  currentTarget.blur();
+  undo();
+};
 
 addEventListener("keydown", (event) => {
   const { key, target } = event, isSearching = target === $("search");
@@ -116,16 +112,20 @@ addEventListener("keydown", (event) => {
   if (!isInView || document.querySelector("dialog[open]") || event.isComposing) return;
   // Enter belongs to a button that the Tab key has reached.
   if (target.matches("select") || (key === "Enter" && target.matches("a, button:not(#sheet *)"))) return;
+  // A name that is typed over the grid must neither confirm it nor undo the one before.
+  if (view === "grid" && !event.ctrlKey && !event.metaKey) {
+    const isTyping = /^\S$/u.test(key) || performance.now() < isTypingUntil;
+    if (isTyping) isTypingUntil = performance.now() + NEW_VIEW;
+    if (isTyping) return event.preventDefault();
+  }
   let action;
   if (event.ctrlKey || event.metaKey) action = key === "z" && !isSearching && undo;
   else if (key === "Backspace") action = !isSearching && undo;
   else if (!event.altKey && view !== "done") action = (view === "grid" ? gridAction : singleAction)(event);
   if (!action) return;
   event.preventDefault();
-  // A key that is held down or bounces would judge pictures that nobody has seen.
-  const bounces = key === "Enter" && !isSearching && event.timeStamp - lastEnter < HASTY_MILLISECONDS;
-  const onlyMoves = key === "ArrowUp" || key === "ArrowDown";
-  if (key === "Enter" && !bounces) lastEnter = event.timeStamp;
-  if (!bounces && (!event.repeat || onlyMoves)) action();
+  const judges = key === "Enter" ? !isSearching : /^\d$|^ArrowRight$/.test(key) && view === "single";
+  if (judges && isHasty(key === "Enter" ? SECOND_CLICK : SECOND_KEY)) return;
+  if (!event.repeat || key === "ArrowUp" || key === "ArrowDown") action();
 });
 render();

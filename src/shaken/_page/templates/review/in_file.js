@@ -39,6 +39,8 @@ function forgetExported() {
 
 // A verdict that was taken back has the label null.
 const unexported = () => [...rows].filter(([, row]) => row.label !== (row.exported ?? null));
+// Those of this gate's other queues, whose pages may be gone by now.
+const leftBehind = () => unexported().filter(([id, row]) => !items.has(id) && row.label !== null);
 
 const source = {
   classes: queue.classes,
@@ -69,12 +71,14 @@ const source = {
   },
 
   state(open) {
-    const done = queue.images.length - open, count = unexported().length;
+    const done = queue.images.length - open, count = unexported().filter(([id]) => items.has(id)).length;
     const skipped = queue.images.filter((item) => source.verdictOf(item)?.label === SKIPPED).length;
     const changes = count === 1 ? "1 verdict is" : `${counted(count)} verdicts are`;
     const risk = isKept ? "" : ", and this browser won't keep them";
     const rest = queue.left_out ? `${counted(queue.left_out)} more images wait in other files, which --report writes.` : "";
     $("export").disabled = !done && !count;
+    $("export-earlier").hidden = !leftBehind().length;
+    $("export-earlier").textContent = `Export ${counted(leftBehind().length)} of other queues`;
     return {
       done,
       left: open,
@@ -91,18 +95,16 @@ const source = {
 const BEFORE_FORMULA = /^(?='*[=+\-@\t\r])|(?<=[;\t\r\n])(?=['" ]*[=+\-@])/g;
 const GUARD = /^'(?='*[=+\-@\t\r])|(?<=[;\t\r\n])'(?=['" ]*[=+\-@])/g;
 
-// It takes along what was never exported from this gate's other queues, which may be gone by now.
-function download() {
-  const fresh = new Set(unexported().map(([id]) => id));
-  const chosen = [...rows].filter(([id]) => items.has(id) || fresh.has(id));
+function download(chosen, title) {
   const cell = (value) => `"${String(value).replace(BEFORE_FORMULA, "'").replaceAll('"', '""')}"`;
   const lines = chosen.filter(([, row]) => row.label !== null).map(([id, row]) => {
     const [, picture, image] = id.match(/^([^/]*)\/(.*)$/s);
-    const cells = { ...row, image, picture, gate: queue.gate };
+    const { asked = "", chance = 1 } = items.get(id) ?? row, batch = items.has(id) ? queue.batch : row.batch;
+    const cells = { ...row, image, picture, gate: queue.gate, batch, asked, chance };
     return COLUMNS.map((name) => cell(cells[name])).join(",") + "\n";
   });
   const file = new Blob(["\ufeff", COLUMNS.join(",") + "\n", ...lines], { type: "text/csv" });
-  const name = `REVIEWED-${queue.title.replace(/[^\p{L}\p{N}]+/gu, "-")}.csv`;
+  const name = `REVIEWED-${title.replace(/[^\p{L}\p{N}]+/gu, "-")}.csv`;
   element("a", { href: URL.createObjectURL(file), download: name }).click();
   for (const [id, row] of chosen) keep(id, { ...row, exported: row.label });
   render();
@@ -125,12 +127,13 @@ async function upload(file) {
   const given = parsed(await file.text()).filter((row) => row.picture && row.label);
   const byPicture = new Map(queue.images.map((item) => [item.picture, item]));
   const labels = new Map([NONE, ...queue.classes].flatMap((name) => [[name.toLowerCase(), name], [name, name]]));
-  let added = 0, differing = 0;
+  let added = 0, differing = 0, elsewhere = 0;
   for (const row of given) {
     const item = items.get(idOf(row)) ?? byPicture.get(row.picture);
     const label = labels.get(row.label) ?? labels.get(row.label.toLowerCase());
     const own = item && source.verdictOf(item)?.label;
     if (!item || label === undefined || own) {
+      elsewhere += !item || label === undefined;
       differing += Boolean(own) && own !== label;
       continue;
     }
@@ -140,6 +143,7 @@ async function upload(file) {
   remark = given.length
     ? `Imported ${counted(added)} of ${counted(given.length)} verdicts.`
     : `${file.name} holds no verdicts that a review page exported.`;
+  if (elsewhere) remark += ` ${counted(elsewhere)} are of other queues, so keep that file.`;
   if (differing) remark += ` ${counted(differing)} differ from yours, which stay.`;
   render();
 }
@@ -157,6 +161,7 @@ addEventListener("storage", ({ key }) => {
 addEventListener("beforeunload", (event) => {
   if (!isKept && unexported().length) event.preventDefault();
 });
-$("export").onclick = download;
+$("export").onclick = () => download([...rows].filter(([id]) => items.has(id)), queue.title);
+$("export-earlier").onclick = () => download(leftBehind(), `${leftBehind()[0][1].batch} and others`);
 $("import").onclick = () => $("file").click();
 $("file").onchange = ({ target }) => upload(target.files[0]).then(() => (target.value = ""));

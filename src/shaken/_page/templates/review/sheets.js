@@ -1,6 +1,6 @@
 // Many pictures at once: a sheet with one answer to confirm, and the earlier verdicts.
 const ON_A_SHEET = 24, EARLIER_AT_ONCE = 120;
-const odd = new Set(); // picked out of a sheet, and so to be judged alone
+const odd = new Set(ofThisTab.get("odd")); // picked out of a sheet, and so to be judged alone
 let sheet = [], earlierShown = EARLIER_AT_ONCE;
 
 function cell(item, onclick) {
@@ -20,7 +20,8 @@ function showSheet(open) {
   if (sheet.length && sheet.every((item) => waiting.get(idOf(item)) === item.choices[0])) return;
   const label = open[0].choices[0];
   sheet = open.filter((item) => item.choices[0] === label).slice(0, ON_A_SHEET);
-  const toggle = ({ currentTarget }) => {
+  const toggle = ({ currentTarget, detail }) => {
+    if (detail > 1) return;
     currentTarget.ariaPressed = String(currentTarget.ariaPressed !== "true");
     countPicked();
   };
@@ -35,6 +36,7 @@ function confirmSheet() {
   const hasFailed = (at) => !$("sheet").children[at].firstChild.naturalWidth;
   const others = sheet.filter((_, at) => isPicked(at) || hasFailed(at));
   for (const item of others) odd.add(idOf(item));
+  ofThisTab.set("odd", [...odd]);
   decide(sheet.filter((item) => !others.includes(item)), { label: sheet[0].choices[0], judged: IN_A_GRID });
 }
 

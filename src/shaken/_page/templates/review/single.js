@@ -91,7 +91,7 @@ function singleAction({ key, target }) {
 
 $("search").oninput = () => {
   const typed = $("search").value, longer = source.classes.filter((name) => name.startsWith(typed));
-  if (/^\d$/.test(typed) && longer.length === 1 && longer[0] === typed) judge(typed);
+  if (/^\d$/.test(typed) && longer.length === 1 && longer[0] === typed && !isHasty(SECOND_KEY)) judge(typed);
   else listChoices();
 };
 $("browse").onclick = ({ currentTarget }) => {

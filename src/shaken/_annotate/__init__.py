@@ -1,0 +1,1 @@
+"""Labels a whole pool in rounds: ask, learn and certify."""

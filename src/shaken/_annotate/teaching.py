@@ -1,0 +1,50 @@
+"""One round of training: the labels so far -> a model, and its answers for the open images."""
+
+from pathlib import Path
+
+import numpy as np
+
+from shaken._annotate.campaign import Lesson
+from shaken._annotate.pool import Pool
+from shaken._annotate.records import Ranking, Round
+from shaken._annotate.selection import question_order
+from shaken._gate.rankings import CHOICES
+from shaken._models.classifier import Classifier
+from shaken._run.options import RunOptions
+from shaken._stats import Array
+from shaken._train.contest import Contest
+from shaken._train.students import Examples, margins_of
+
+MODEL = "model"
+
+
+class Teacher:
+    def __init__(
+        self, pool: Pool, model: Classifier | None, folder: Path, run: RunOptions, seed: int
+    ) -> None:
+        self._pool, self._model, self._folder = pool, model, folder / MODEL
+        self._run, self._seed = run, seed
+        self._contest: Contest | None = None
+
+    def teach(self, lesson: Lesson) -> tuple[Ranking, Array]:
+        """With the ranking's rows. The model is saved first, so that the ranking is never ahead."""
+        pool = self._pool
+        assert pool.sketches is not None
+        self._contest = self._contest or Contest(self._model, pool.images, self._run, self._seed)
+        classes, codes = np.unique(lesson.labels, return_inverse=True)
+        names = tuple(lesson.names[label] for label in classes.tolist())
+        examples = Examples(pool.images, lesson.rows, codes, names)
+        student, learnt = self._contest.learn(examples, lesson.is_fair)
+        rows, choices, margins = lesson.open_rows, np.zeros((0, 1), int), np.zeros(0, np.float32)
+        if len(rows):
+            seen = student.look(rows)
+            margins = margins_of(seen.probabilities)
+            order = question_order(margins, seen.features, lesson.questions)
+            rows, margins = rows[order], margins[order]
+            choices = classes[np.argsort(-seen.probabilities[order], 1)[:, :CHOICES]]
+        student.save(self._folder, learnt, pool.sketches)
+        keys = [pool.key(row) for row in rows.tolist()]
+        made = Round(
+            lesson.number, student.name, len(lesson.rows), lesson.verdicts, classes.tolist(), keys
+        )
+        return Ranking(made, choices, margins), rows

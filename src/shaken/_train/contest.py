@@ -1,0 +1,129 @@
+"""Which way of learning suits these images, by held-out labels, at a size for this machine."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from shaken._data.images import Images, Rows
+from shaken._engine.hardware import choose_device, has_fast_bf16
+from shaken._errors import ShakenError, cause
+from shaken._models.classifier import Classifier, load_backbone
+from shaken._models.probe import readable_sample
+from shaken._models.sources.loaded import Loaded
+from shaken._run.options import RunOptions
+from shaken._stats import Array
+from shaken._train.initial_model import with_new_head
+from shaken._train.passes import Passes
+from shaken._train.students import Examples, NewHead, Student, Tuned, Unchanged
+
+_FROZEN, _TUNED = "timm:vit_small_patch14_dinov2.lvd142m", "timm:resnet18.a1_in1k"
+_PATCH, _MULTIPLICATIONS_A_PATCH = 14, 2.4e7
+# Multiplications a second, roughly: of one core in fp32, and of any GPU.
+_OF_A_CORE, _OF_A_GPU = 3e10, 3e12
+_SECONDS_FOR_FEATURES, _SECONDS_TO_TUNE = 480, 150
+_FEWEST_STEPS, _MOST_STEPS = 60, 2000
+_HELD_OUT, _MOST_HELD_OUT = 1 / 3, 300  # of the fair labels
+_SHARPNESSES = np.geomspace(0.25, 4, 9)[:, None, None]
+
+
+class Contest:
+    """Tuning gains most from more labels, so once it has won it stays.
+
+    Until then it tries again whenever the labels have doubled.
+    """
+
+    def __init__(
+        self, model: Classifier | None, images: Images, run: RunOptions, seed: int
+    ) -> None:
+        self._seed, self._decided_at = seed, 0
+        device = choose_device(run.device)
+        speed = _OF_A_CORE * torch.get_num_threads() * (1 + has_fast_bf16(device))
+        speed = speed if device.type == "cpu" else _OF_A_GPU
+        self._students: list[Student] = []
+        if model is None:
+            frozen, tuned = _backbones(images, speed)
+            passes, cost = Passes(frozen, images, run), None
+        else:
+            frozen = tuned = model._as_loaded
+            given = Unchanged(frozen, images, run, seed)
+            passes, cost = given.passes, given.passes.engine.probed.multiplications
+            self._students.append(given)
+        self._students.append(NewHead(passes, frozen, images, run, seed))
+        # A step sends 32 images forwards, and at twice the cost backwards.
+        steps = _SECONDS_TO_TUNE * speed / (96 * (cost or _cost_of_resnet(tuned)))
+        if model is None or (steps >= _FEWEST_STEPS and _can_be_tuned(tuned, images)):
+            steps = np.clip(steps, _FEWEST_STEPS, _MOST_STEPS)
+            self._students.append(Tuned(tuned, images, run, seed, int(steps)))
+        self.winner: Student | None = None
+
+    def learn(self, examples: Examples, is_fair: Array) -> tuple[Student, Rows]:
+        """The best student, and the rows that it has learnt from."""
+        is_settled = isinstance(self.winner, Tuned) or len(examples.rows) < 2 * self._decided_at
+        if self.winner is None or not is_settled:
+            held = self._held_out(examples.codes, is_fair)
+            taught = replace(examples, rows=examples.rows[~held], codes=examples.codes[~held])
+            losses = []
+            for student in self._students:
+                if isinstance(student, Tuned):
+                    student.forget()
+                student.learn(taught)
+                rows, codes = (
+                    each[held] if held.any() else each for each in (examples.rows, examples.codes)
+                )
+                losses.append(_loss(student.look(rows).probabilities, codes))
+            self.winner, self._decided_at = (
+                self._students[int(np.argmin(losses))],
+                len(examples.rows),
+            )
+            if isinstance(self.winner, Tuned):
+                self._students = [self.winner]
+                return self.winner, taught.rows
+        self.winner.learn(examples)
+        return self.winner, examples.rows
+
+    def _held_out(self, codes: Rows, is_fair: Array) -> Array:
+        """A mask. Each class keeps an example."""
+        fair = np.setdiff1d(np.flatnonzero(is_fair), np.unique(codes, return_index=True)[1])
+        count = min(round(_HELD_OUT * len(fair)), _MOST_HELD_OUT)
+        return np.isin(
+            np.arange(len(codes)), np.random.default_rng(self._seed).permutation(fair)[:count]
+        )
+
+
+def _loss(probabilities: Array, codes: Rows) -> float:
+    """Brier's, which a few wrong labels don't decide, at the best temperature."""
+    powers = (probabilities.astype(np.float64) + 1e-30) ** _SHARPNESSES
+    shares = powers / powers.sum(2, keepdims=True)
+    shares[:, np.arange(len(codes)), codes] -= 1
+    return float(np.square(shares).sum(2).mean(1).min())
+
+
+def _backbones(images: Images, speed: float) -> tuple[Loaded, Loaded]:
+    pictures = list(readable_sample(images).values())
+    own_side = float(np.median([min(picture.shape[:2]) for picture in pictures]))
+    patches = np.sqrt(_SECONDS_FOR_FEATURES * speed / len(images) / _MULTIPLICATIONS_A_PATCH)
+    frozen_side = _PATCH * int(np.clip(min(patches, max(own_side / _PATCH, 8)), 6, 16))
+    largest = 64 if speed < 8 * _OF_A_CORE else 96 if speed < 32 * _OF_A_CORE else 224
+    tuned_side = int(np.clip(2 * own_side // 8 * 8, 32, largest))
+    try:
+        frozen = load_backbone(_FROZEN, {"size": frozen_side, "resize": "squash"})
+        tuned = load_backbone(_TUNED, {"size": tuned_side, "resize": "squash"})
+    except ShakenError as error:
+        raise ShakenError(
+            f"Could not load the pretrained models ({cause(error.__cause__ or error)}). Check the "
+            "network, or start from your own with --model."
+        ) from error
+    return with_new_head(frozen, pictures, 2, {})[0], replace(tuned, classes=None)
+
+
+def _cost_of_resnet(model: Loaded) -> float:
+    return 1.8e9 * float(np.prod(model.preprocess.size or 224**2)) / 224**2
+
+
+def _can_be_tuned(model: Loaded, images: Images) -> bool:
+    with suppress(ShakenError):
+        with_new_head(load_backbone(model, {}), list(readable_sample(images).values()), 2, {})
+        return model.class_map is None
+    return False

@@ -1,0 +1,212 @@
+"""The ways of learning from a growing set of labels. Each is asked in the same way."""
+
+import math
+import warnings
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from scipy.special import softmax
+from sklearn.linear_model import LogisticRegression
+
+from shaken._data.images import Images, Labels, Rows
+from shaken._data.sketches import Sketches
+from shaken._engine.hardware import choose_device
+from shaken._models.sources.loaded import Loaded
+from shaken._noise.fixed_views import FIXED_VIEWS
+from shaken._run.options import RunOptions
+from shaken._stats import Array
+from shaken._store.manifest import MANIFEST
+from shaken._store.model import Training
+from shaken._train.inputs import compact_pixels, stored_inputs
+from shaken._train.learner import Learner, TrainingOptions
+from shaken._train.passes import Passes, Seen, has_features
+
+_BATCH = 32
+_FEWEST_STEPS, _MOST_EPOCHS, _USUAL_EPOCHS = 200, 40, 5
+_SHARE_WITH_VIEWS = 0.3  # the least sure images get more views
+_LENGTH_OF_FEATURES = 20  # sets how hard the head is pulled towards zero
+
+
+@dataclass(frozen=True)
+class Examples:
+    images: Images  # all, with or without a label
+    rows: Rows
+    codes: Rows  # for each of the rows, an index into `names`; each occurs
+    names: tuple[str, ...]
+
+    @property
+    def labelled(self) -> Images:
+        labels = Labels(self.codes, self.names, np.zeros(len(self.rows), bool))
+        return replace(self.images.take(self.rows), labels=labels)
+
+
+class Student(ABC):
+    name: str
+
+    def __init__(self, model: Loaded, images: Images, run: RunOptions, seed: int) -> None:
+        self._model, self._images, self._run, self._seed = model, images, run, seed
+
+    @abstractmethod
+    def learn(self, examples: Examples) -> None: ...
+
+    @abstractmethod
+    def look(self, rows: Rows) -> Seen:
+        """With a probability for each of the latest examples' classes."""
+
+    @abstractmethod
+    def trained(self) -> tuple[Learner, Training] | None:
+        """What can be saved as a model, if anything."""
+
+    def save(self, folder: Path, rows: Rows, sketches: Sketches) -> None:
+        """`rows` are those that it was trained on."""
+        if (found := self.trained()) is None:
+            (folder / MANIFEST).unlink(missing_ok=True)  # an earlier model must not pass for this
+            return
+        learner, training = found
+        learner.trained_on = self._model.trained_on.extended(
+            sketches[rows], sketches[rows[:0]], rows[:0]
+        )
+        learner.save(folder, training)
+
+    def _learner(self, start: Loaded, examples: Examples, epochs: int, head_only: bool) -> Learner:
+        self._seed += 1
+        options = TrainingOptions(epochs, head_only, None, None, None, self._run.dtype, self._seed)
+        device = choose_device(self._run.device)
+        return Learner(start, examples.labelled, options, {"classes": examples.names}, device)
+
+
+class Unchanged(Student):
+    """The user's model as it is."""
+
+    name = "the given model"
+
+    @cached_property
+    def passes(self) -> Passes:
+        return Passes(self._model, self._images, self._run)
+
+    def learn(self, examples: Examples) -> None:
+        known = self.passes.engine.probed.reading.names.find(examples.names)
+        self._outputs = np.array([known.get(name, -1) for name in examples.names])
+
+    def look(self, rows: Rows) -> Seen:
+        seen = self.passes(rows)
+        own = np.where(self._outputs >= 0, seen.probabilities[:, self._outputs], 0) + 1e-30
+        return Seen(own / own.sum(1, keepdims=True), seen.features)
+
+    def trained(self) -> None:
+        return None
+
+
+class NewHead(Student):
+    """A logistic regression on the frozen model's features, each of which is computed once."""
+
+    name = "a new head"
+
+    def __init__(
+        self, passes: Passes, model: Loaded, images: Images, run: RunOptions, seed: int
+    ) -> None:
+        super().__init__(model, images, run, seed)
+        self._passes, self._known = passes, np.zeros(len(images), bool)
+        self._features: Array | None = None
+
+    def _features_of(self, rows: Rows) -> Array:
+        if len(lacking := rows[~self._known[rows]]):
+            found = self._passes(lacking).features
+            if self._features is None:
+                self._features = np.zeros((len(self._images), found.shape[1]), found.dtype)
+            self._features[lacking], self._known[lacking] = found, True
+        assert self._features is not None
+        return np.asarray(self._features[rows], np.float32)
+
+    def learn(self, examples: Examples) -> None:
+        features = self._features_of(examples.rows).astype(np.float64)
+        centre = features.mean(0)
+        scale = _LENGTH_OF_FEATURES / max(np.sqrt(features.var(0).sum()), 1e-12)
+        with warnings.catch_warnings(action="ignore"):  # of rare classes, or of slow convergence
+            fitted = LogisticRegression(max_iter=300).fit(
+                (features - centre) * scale, examples.codes
+            )
+        weights, biases = fitted.coef_ * scale, fitted.intercept_ - fitted.coef_ @ centre * scale
+        if len(weights) == 1:
+            weights, biases = np.vstack([-weights, weights]) / 2, np.append(-biases, biases) / 2
+        self._examples, self._weights, self._biases = examples, weights.astype(np.float32), biases
+
+    def look(self, rows: Rows) -> Seen:
+        features = self._features_of(rows)
+        return Seen(softmax(features @ self._weights.T + self._biases, 1), features)
+
+    def trained(self) -> tuple[Learner, Training] | None:
+        if not has_features(self._passes.engine):
+            return None
+        learner = self._learner(self._model, self._examples, 1, head_only=True)
+        head = learner.head
+        if not isinstance(head, torch.nn.Linear | torch.nn.Conv2d):
+            return None
+        head.weight.data = torch.from_numpy(self._weights).view_as(head.weight)
+        if head.bias is None:
+            return None
+        head.bias.data = torch.from_numpy(self._biases).float()
+        rows, codes = self._examples.rows, self._examples.codes
+        loss = -np.log(self.look(rows).probabilities[np.arange(len(rows)), codes] + 1e-30).mean()
+        return learner, Training("", len(rows), {}, [float(loss)])
+
+
+class Tuned(Student):
+    """The whole network, which goes on in each round from where it was."""
+
+    name = "the tuned network"
+
+    def __init__(
+        self, model: Loaded, images: Images, run: RunOptions, seed: int, most_steps: int
+    ) -> None:
+        super().__init__(model, images, run, seed)
+        self._most_steps, self._start = most_steps, model
+
+    def forget(self) -> None:
+        """So that it can be rated on labels that it once learnt from."""
+        self._start = self._model
+
+    def learn(self, examples: Examples) -> None:
+        batches = -(-len(examples.rows) // _BATCH)
+        steps = min(max(_FEWEST_STEPS, _USUAL_EPOCHS * batches), self._most_steps)
+        epochs = int(np.clip(round(steps / batches), 1, _MOST_EPOCHS))
+        learner = self._learner(self._start, examples, epochs, head_only=False)
+        preprocess = learner.loaded.preprocess
+        with stored_inputs(examples.labelled, preprocess, compact_pixels, False, False) as inputs:
+            self._result = learner, learner.learn(inputs, "", None, False, False)
+        self._start = replace(learner.loaded, classes=learner.classes)
+        self._passes = Passes(self._start, self._images, self._run)
+
+    @property
+    def _views(self) -> list[str]:
+        """Of the kinds that it was trained under."""
+        recipe, shape = self._result[0].recipe, self._passes.engine.probed.input_shape
+        names = ["shift(1,1)", "zoom-in", "shift(-2,2)"]
+        if recipe.mirror:
+            names = ["mirror", "shift(1,1)", "mirror+zoom-in"]
+        if recipe.turns:
+            names = ["turn-180", "mirror+turn-270", "mirror+shift(-1,1)"]
+        return [name for name in names if FIXED_VIEWS[name].fits(*shape[:2])]
+
+    def look(self, rows: Rows) -> Seen:
+        seen, views = self._passes(rows), self._views
+        unsure = np.argsort(margins_of(seen.probabilities))[
+            : math.ceil(_SHARE_WITH_VIEWS * len(rows))
+        ]
+        if views:
+            pooled = len(views) * self._passes(rows[unsure], views).probabilities
+            seen.probabilities[unsure] = (seen.probabilities[unsure] + pooled) / (1 + len(views))
+        return seen
+
+    def trained(self) -> tuple[Learner, Training]:
+        return self._result
+
+
+def margins_of(probabilities: Array) -> Array:
+    """The log of the likeliest class's probability over the next one's."""
+    second, first = np.log(np.partition(probabilities, -2, 1)[:, -2:] + 1e-30).T
+    return np.asarray(first - second, np.float32)

@@ -1,0 +1,206 @@
+"""How much of a pool people label with `annotate`, beside two baselines at their best sizes."""
+
+import copy
+import json
+import time
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+from common import RESNET18, start
+
+import shaken
+from shaken._annotate.selection import question_order
+from shaken._annotate.teaching import Teacher
+from shaken._gate.certificate.certify import CalibrationSet, certify
+from shaken._gate.certificate.promise import Promise
+from shaken._run.options import DataOptions, RunOptions
+from shaken._train.contest import Contest
+from shaken._train.students import Examples, margins_of
+
+study = start(__file__, __doc__)
+shaken.tune_allocator()
+POOLS = {"blood": (None, 0.02), "signs": ("train", 0.02), "mnist": ("test", 0.01)}
+SEEDS = study.pick([1], [1, 2, 3], [1, 2, 3])
+SAMPLES = study.pick([20], [200, 400, 600, 800, 1200, 1600, 2400], range(200, 3001, 200))
+MODEL = study.pretrained(RESNET18) if study.size == "tiny" else None
+
+
+def opened(name):
+    images = DataOptions(split=POOLS[name][0], limit=study.pick(60, None, None)).open(
+        study.data / name
+    )
+    return replace(images, labels=None), np.array(images.labels.each())
+
+
+def kept(name, compute):
+    path = study.work(f"{name}.json")
+    if not path.exists():
+        found = compute()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(found))
+    return json.loads(path.read_text())
+
+
+def annotated(name, seed):
+    """With each round's answers, on which TBAL's rule is replayed."""
+    (images, truth), rounds, teach = opened(name), [], Teacher.teach
+    labels, started = dict(zip(images.ids, truth, strict=True)), time.process_time()
+
+    def recording(teacher, lesson):
+        ranking, rows = teach(teacher, lesson)
+        answers = [lesson.names[label] for label in ranking.choices[:, 0]]
+        rounds.append([rows.tolist(), answers, ranking.margins.tolist()])
+        return ranking, rows
+
+    with patch.object(Teacher, "teach", recording):
+        found = shaken.annotate(
+            images,
+            classes=sorted(set(truth)),
+            max_error=POOLS[name][1],
+            answers=labels,
+            model=MODEL,
+            seed=seed,
+            out=study.work(f"pool-{name}-{seed}"),
+        )
+    wrong = np.sum(np.array(found.to_arrow()["label"]) != truth) / max(found.by_model, 1)
+    return found.to_dict() | {
+        "error": wrong,
+        "seconds": time.process_time() - started,
+        "log": rounds,
+    }
+
+
+def taught(contest, images, truth, rows):
+    """The student, the other rows, whether it is wrong on each, and what it saw there."""
+    names, codes = np.unique(truth[rows], return_inverse=True)
+    examples = Examples(images, rows, codes, tuple(names.tolist()))
+    student, _ = contest.learn(examples, np.ones(len(rows), bool))
+    rest = np.setdiff1d(np.arange(len(truth)), rows)
+    seen = student.look(rest)
+    return student, rest, names[seen.probabilities.argmax(1)] != truth[rest], seen
+
+
+def thresholded(wrong, margins, limit):
+    """A random sample certifies a threshold, and people label all below. At the best size of it."""
+    random, costs = np.random.default_rng(0), []
+    for size in (size for size in SAMPLES if size < len(wrong)):
+        left = []
+        for _ in range(study.pick(2, 40, 200)):
+            sample, others = np.split(random.permutation(len(wrong)), [size])
+            tested = CalibrationSet(margins[sample], wrong[sample], 0 * sample)
+            cut = certify(None, tested, Promise(limit, 0.95))
+            left.append(len(others) if cut is None else np.sum(margins[others] < cut))
+        costs.append(size + np.mean(left))
+    return float(min(costs, default=len(wrong)))
+
+
+def on_random_samples(name, seed):
+    """The same learner, on twice the labels each time, until the cost rises again."""
+    (images, truth), costs = opened(name), []
+    order = np.random.default_rng(seed).permutation(len(truth))
+    contest = Contest(MODEL, images, RunOptions(), seed)
+    for size in study.pick([30], [400, 800, 1600, 3200], range(400, 4001, 400)):
+        if costs and (size >= min(costs) or costs[-1] > min(costs)):
+            break
+        _, _, wrong, seen = taught(contest, images, truth, np.sort(order[:size]))
+        costs.append(size + thresholded(wrong, margins_of(seen.probabilities), POOLS[name][1]))
+    return costs
+
+
+def tbal_threshold(wrong, margins, limit):
+    order = np.argsort(-margins)
+    above = np.arange(1, len(order) + 1)
+    error = np.cumsum(wrong[order]) / above
+    passes = (above > 10) & (error + 0.25 * np.sqrt(error * (1 - error)) <= limit)
+    return margins[order][passes].min(initial=np.inf)
+
+
+def by_tbal(rounds, truth, limit, size, random):
+    """People's share and the true error, if it stops after each round and people do the rest."""
+    validates = np.isin(np.arange(len(truth)), random.permutation(len(truth))[:size])
+    given, found = np.full(len(truth), "", truth.dtype), []
+    for rows, answers, margins in (map(np.array, each) for each in rounds):
+        is_open = given[rows.astype(int)] == ""
+        for answer in np.unique(answers):
+            own = is_open & (answers == answer)
+            tested = own & validates[rows]
+            cut = tbal_threshold(truth[rows[tested]] != answer, margins[tested], limit)
+            given[rows[own & (margins >= cut)]] = answer
+        by_model = (given != "") & ~validates & np.isin(np.arange(len(truth)), rows)
+        found.append(
+            [1 - by_model.mean(), np.sum((given != truth)[by_model]) / max(by_model.sum(), 1)]
+        )
+    return found
+
+
+def best_tbal(run, truth, limit):
+    random = np.random.default_rng(0)
+    tried = [
+        np.mean([by_tbal(run["log"], truth, limit, size, random) for _ in range(5)], 0)
+        for size in SAMPLES
+    ]
+    return min(np.vstack(tried).tolist())
+
+
+def compare_on(name):
+    truth, limit, rows = opened(name)[1], POOLS[name][1], []
+    for seed in SEEDS:
+        run = kept(f"annotated-{name}-{seed}", lambda seed=seed: annotated(name, seed))
+        costs = kept(f"random-{name}-{seed}", lambda seed=seed: on_random_samples(name, seed))
+        ours = run["by_person"] / len(truth), run["error"], run["checks"], run["seconds"] / 60
+        rows.append([*ours, min(costs) / len(truth), *best_tbal(run, truth, limit)])
+    header = [
+        "seed",
+        "people",
+        "true error",
+        "checks",
+        "core-minutes",
+        "random",
+        "TBAL",
+        "its error",
+    ]
+    rows = [
+        [*each]
+        for each in zip(
+            [*SEEDS, "mean"],
+            *np.vstack([rows, np.mean(rows, 0)]).T.round(4).astype(str),
+            strict=True,
+        )
+    ]
+    study.table(f"{name} at {limit:.0%}", header, rows)
+
+
+def ways_of_asking(seed):
+    """One round on blood. A model from 400 random cells asks for 400 more, and learns them."""
+    (images, truth), size, found = opened("blood"), study.pick(15, 400, 400), {}
+    random, first = np.random.default_rng(seed), Contest(MODEL, images, RunOptions(), seed)
+    known = np.sort(random.permutation(len(truth))[:size])
+    student, rest, wrong, seen = taught(first, images, truth, known)
+    model = student.trained()[0].loaded if student.trained() else MODEL
+    votes = shaken.audit(
+        model, images.take(rest), noise="views", sigma=0.2, draws=study.pick(2, 10, 10)
+    )
+    orders = {
+        "margin of pooled views": question_order(
+            margins_of(seen.probabilities), seen.features, size
+        ),
+        "vote entropy": np.lexsort(
+            [random.random(len(rest)), -np.array(votes.to_arrow()["entropy"])]
+        ),
+    }
+    for way, order in orders.items():
+        first.winner = copy.copy(student)  # each way goes on from the same model
+        rows = np.union1d(known, rest[order[:size]])
+        _, _, still_wrong, after = taught(first, images, truth, rows)
+        cost = len(rows) + thresholded(still_wrong, margins_of(after.probabilities), 0.02)
+        found[way] = [wrong[order[:size]].mean(), still_wrong.mean(), cost / len(truth)]
+    return found
+
+
+for pool in filter(study.wants, list(POOLS)[: study.pick(1, None, None)]):
+    compare_on(pool)
+if study.wants("asking"):
+    ways = kept("asking", lambda: ways_of_asking(1))
+    header = ["asked by", "wrong among the asked", "wrong among the rest, after", "people"]
+    study.table("Ways of asking", header, [[way, *figures] for way, figures in ways.items()])

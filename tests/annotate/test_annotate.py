@@ -1,0 +1,184 @@
+"""`annotate` from end to end, with a table or a function as the reviewer."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, as_people_save, read_rows
+from PIL import Image
+from pinned import network, shapes
+
+import shaken
+from shaken._train import students
+
+pytestmark = pytest.mark.usefixtures("cli", "undrawn")
+
+IMAGES, LABELS = shapes(900, 7)
+TRUTH = {f"{at:03}.png": str(label) for at, label in enumerate(LABELS)}
+
+
+@pytest.fixture(autouse=True)
+def short_rounds(monkeypatch):
+    monkeypatch.setattr(students, "_FEWEST_STEPS", 15)
+
+
+@pytest.fixture
+def photos():
+    Path("photos").mkdir()
+    for name, image in zip(TRUTH, IMAGES, strict=True):
+        Image.fromarray(image).save(f"photos/{name}")
+
+
+@pytest.fixture
+def annotate(shapes_model, photos):
+    def run(truth=TRUTH, **options):
+        run.asked = []
+
+        def answers(names):
+            run.asked += names
+            return [truth.get(name) for name in names]
+
+        options = {"model": shapes_model, "max_error": 0.08, "answers": answers} | options
+        return shaken.annotate("photos", out="pool", progress=False, **options)
+
+    return run
+
+
+def error_of(rows, truth=TRUTH):
+    return np.mean([row["label"] != truth[row["image"]] for row in rows if row["by"] == "model"])
+
+
+def test_every_image_is_labelled_and_a_week_later_only_new_pictures_are_asked(annotate):
+    Path("photos/broken.png").write_text("no image")
+    found, rows = annotate(folders="sorted"), read_rows("pool/labels.csv")
+    assert [row["image"] for row in rows] == list(TRUTH) and list(
+        found.to_dict()["unreadable"]
+    ) == ["broken.png"]
+    assert sorted(annotate.asked) == [row["image"] for row in rows if row["by"] == "person"]
+    assert found.certified and found.by_model > 500 and error_of(rows) <= 0.08
+    assert (
+        error_of(rows) * found.by_model <= found.to_dict()["most_errors"] <= 0.08 * found.by_model
+    )
+    for each in found.to_dict()["classes"]:
+        assert each["interval"][0] <= np.sum(each["label"] == LABELS) <= each["interval"][1]
+    assert {path.relative_to("sorted").as_posix() for path in Path("sorted").glob("*/*")} == {
+        f"{row['label']}/{row['image']}" for row in rows
+    }
+    assert annotate().to_dict() == found.to_dict() and not annotate.asked
+
+    # Every file gets another's name, one is replaced, and one is added.
+    Path("photos").rename("before")
+    Path("photos").mkdir()
+    moved = {name: f"{899 - at:03}.png" for at, name in enumerate(TRUTH)}
+    for name in TRUTH:
+        shutil.copy(f"before/{name}", f"photos/{moved[name]}")
+    truth = {moved[name]: label for name, label in TRUTH.items()}
+    replaced = moved[next(row["image"] for row in rows if row["by"] == "person")]
+    for name, image in zip((replaced, "added.png"), shapes(2, 8)[0], strict=True):
+        Image.fromarray(image).save(f"photos/{name}")
+        truth[name] = "none"
+    annotate(truth, folders="sorted")
+    assert sorted(annotate.asked) == [replaced, "added.png"]
+    again = read_rows("pool/labels.csv")
+    assert all(row["label"] == truth[row["image"]] for row in again if row["by"] == "person")
+    assert error_of(again, truth) == error_of(rows) and len(list(Path("sorted").glob("*/*"))) == 901
+
+
+def test_an_interrupted_run_asks_nothing_twice_and_a_stricter_limit_goes_on(annotate):
+    asked = []
+
+    def tiring(names):
+        if len(asked) > 120:
+            raise KeyboardInterrupt
+        asked.extend(names)
+        return {name: TRUTH[name] for name in names}
+
+    with pytest.raises(KeyboardInterrupt):
+        annotate(answers=tiring)
+    loose = annotate()
+    assert not set(asked) & set(annotate.asked) and loose.by_person == len(asked + annotate.asked)
+    strict = annotate(max_error=0.03)
+    assert strict.by_person == loose.by_person + len(annotate.asked) > loose.by_person
+    assert strict.to_dict()["most_errors"] <= 0.03 * strict.by_model
+
+
+def test_a_useless_model_is_tuned_and_its_folder_knows_its_images(annotate, monkeypatch):
+    monkeypatch.setattr(students, "_FEWEST_STEPS", 120)
+    found = annotate(model=network(), max_error=0.15)
+    assert found.to_dict()["learner"] == "the tuned network" and found.by_model > 300
+    trained = shaken.load("pool/model", model=network())
+    assert shaken.audit(trained, shapes(200, 3), noise="pixels:0").clean_accuracy > 0.7
+    gate = shaken.calibrate(trained, (IMAGES, LABELS), max_error=0.3, passes=1)
+    assert gate.to_dict()["seen_in_training"] >= 70
+
+
+def test_a_model_that_cannot_be_trained_gets_a_head_on_its_outputs(annotate, shapes_model):
+    found = annotate(model=lambda pixels: shapes_model.module(torch.as_tensor(pixels)).flip(1))
+    assert found.to_dict()["learner"] == "a new head" and found.by_model > 400
+    assert error_of(read_rows("pool/labels.csv")) <= 0.08 and not Path("pool/model").exists()
+
+
+def test_people_label_everything_where_nothing_can_be_learnt(annotate):
+    noise = dict(zip(TRUTH, np.random.default_rng(0).permutation(LABELS), strict=True))
+    with pytest.warns(shaken.ShakenWarning, match="people may label everything"):
+        found = annotate(noise, limit=300)
+    assert (found.by_person, found.by_model, found.certified) == (300, 0, False)
+
+
+def test_known_labels_are_not_asked_and_a_rare_class_is_named(annotate):
+    truth = TRUTH | {"000.png": "star", "001.png": "star"}
+    Path("known.csv").write_text(
+        "image,label\n" + "".join(f"{n},{truth[n]}\n" for n in list(truth)[:150])
+    )
+    found = annotate(truth, labels="known.csv")
+    assert min(annotate.asked) >= "150.png" and "can't be shown to find 'star'" in " ".join(
+        repr(found).split()
+    )
+
+
+def test_the_command_reads_answers_as_people_save_them(cli, photos):
+    model, text = ROOT / "tests/stored/format-3/model", "image,label\n"
+    text += "".join(f"{name},{label.upper()}\n" for name, label in list(TRUTH.items())[1:])
+    words = [
+        "annotate",
+        "photos",
+        "--max-error",
+        0.02,
+        "--model",
+        model,
+        "--answers",
+        "a.csv",
+        "--limit",
+        12,
+    ]
+    for name, saved in as_people_save(text).items():
+        Path("a.csv").write_text(saved)
+        found = cli(*words, "--out", name, "--json")
+        assert (found["images"], found["by_person"], found["max_error"]) == (12, 12, 0.02)
+        assert all(row["label"] == TRUTH[row["image"]] for row in read_rows(f"{name}/labels.csv"))
+    assert "inside the data" in cli(*words, "--out", "x", "--folders", "photos/sorted", status=2)
+    assert "other files" in cli(*words, "--out", "photos", status=2)
+    Path("tabs/labels.csv").write_text(Path("tabs/labels.csv").read_text() + "mine,dot\n")
+    assert "has been changed" in cli(*words, "--out", "tabs", status=2)
+
+
+def test_without_a_model_it_starts_from_pretrained_ones(public_data):
+    """Photographs of birds and of dogs, where frozen features win, and their head is saved."""
+    files = sorted(public_data.glob("imagenet-500/*/*"))
+    truth = {"bird": files[4:12] + files[40:50] + files[64:72], "dog": files[80:110]}
+    images = [
+        Image.open(file).convert("RGB").resize((112, 112))
+        for kind in truth.values()
+        for file in kind
+    ]
+    labels = [name for name, kind in truth.items() for _ in kind]
+    found = shaken.annotate(
+        images,
+        max_error=0.3,
+        answers=dict(zip(map(str, range(56)), labels, strict=True)),
+        out="pool",
+    )
+    assert found.to_dict()["learner"] == "a new head" and found.by_model > 10
+    assert shaken.audit("pool/model", (images, labels), noise="pixels:0").clean_accuracy > 0.9

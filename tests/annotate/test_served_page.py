@@ -1,0 +1,199 @@
+"""`annotate`'s server, over a real socket on loopback and in a browser."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+from helpers import ROOT, read_rows
+from PIL import Image
+from pinned import shapes
+
+from shaken._annotate.campaign import Campaign
+from shaken._annotate.desk import PoolDesk
+from shaken._annotate.pool import Pool
+from shaken._annotate.records import PoolLedger, Ranking, Round
+from shaken._data.open import open_images
+from shaken._review.server import SentVerdict, review_routes, serving, token_for
+
+pytestmark = pytest.mark.usefixtures("cli")
+
+IMAGES, LABELS = shapes(600, 7)
+
+
+@pytest.fixture
+def campaign():
+    with closing(PoolLedger(Path("ledger.sqlite"))) as ledger:
+        for name in sorted(set(LABELS)):
+            ledger.add_class(name)
+        made = Campaign(Pool(open_images(IMAGES)), ledger, 0.1, 0)
+        made.all_is_read(made.pool.read(progress=False), np.arange(75))
+        yield made
+
+
+@pytest.fixture
+def address(campaign):
+    with serving(review_routes(PoolDesk(campaign, "shapes")), "127.0.0.1", 0) as found:
+        yield found
+
+
+def with_a_sure_model(campaign):
+    rows = np.flatnonzero(campaign.state.is_open)
+    answers = np.array([[campaign.ledger.find(label)] for label in LABELS[rows]])
+    made = Round(
+        1, "", 1000, campaign.state.verdicts, [1, 2, 3, 4], list(map(campaign.pool.key, rows))
+    )
+    campaign.adopt(Ranking(made, answers, np.full(len(rows), 9.0)), rows)
+
+
+def answer(desk, questions, label=None):
+    desk.record([SentVerdict(q.image, q.picture, label or LABELS[int(q.image)]) for q in questions])
+
+
+def test_no_other_page_can_drive_it_and_it_serves_only_the_pool(address):
+    with httpx.Client(base_url=address, trust_env=False) as client:
+        first = client.get("/queue").json()["images"][0]
+        verdict = [{"image": first["image"], "picture": first["picture"], "label": "dot"}]
+        for headers in (
+            {"Origin": "http://other.test"},
+            {"Host": "other.test"},
+            {"Sec-Fetch-Site": "cross-site"},
+        ):
+            assert client.post("/verdicts", json=verdict, headers=headers).status_code == 403
+            assert client.get(first["url"], headers=headers).status_code == 403
+        assert client.get(first["url"]).headers["content-type"] == "image/jpeg"
+        for path in (
+            "/pictures/600/p0",
+            "/pictures/0/p0",
+            "/pictures/0/..%2Fledger.sqlite",
+            "/ledger.sqlite",
+        ):
+            assert client.get(path).status_code == 404
+        for change in ({"label": "horse"}, {"picture": "p0"}, {"image": 5}, {"label": "x" * 2**20}):
+            assert client.post("/verdicts", json=[verdict[0] | change]).status_code == 400
+        assert client.get("/queue").json()["done"] == 0
+        assert client.post("/verdicts", json=verdict).status_code == 200
+        assert client.get("/queue").json()["done"] == 1
+
+
+def test_another_address_needs_its_token(campaign, monkeypatch):
+    assert token_for("127.0.0.1") is None and token_for("0.0.0.0") != token_for("0.0.0.0")
+    monkeypatch.setenv("SHAKEN_TOKEN", "a" * 20)
+    with (
+        serving(review_routes(PoolDesk(campaign, "")), "127.0.0.1", 0) as address,
+        httpx.Client(base_url=address.partition("?")[0], trust_env=False) as client,
+    ):
+        assert client.get("/queue").status_code == client.get("/?token=b").status_code == 401
+        assert client.get(address, follow_redirects=True).status_code == 200
+        assert client.get("/queue").status_code == 200
+
+
+def test_two_tabs_share_the_checks_and_an_open_one_holds_the_certificate_back(campaign):
+    desk = PoolDesk(campaign, "")
+    with_a_sure_model(campaign)
+    first, second = desk.queue("one").images, desk.queue("two").images
+    assert first and second and not {q.image for q in first} & {q.image for q in second}
+    for _ in range(8):
+        answer(desk, desk.queue("two").images)
+    assert not campaign.is_finished
+    answer(desk, first)
+    assert campaign.is_finished and not any(q.grid or q.asked for q in first + second)
+    desk.change_class("dot", "spot")
+    desk.change_class("ring", "bar")
+    assert campaign.is_finished and set(campaign.ledger.names.values()) == {"bar", "cross", "spot"}
+    answer(desk, first, "none")  # corrected afterwards
+    assert not campaign.is_finished
+    desk.record([SentVerdict(q.image, q.picture, LABELS[int(q.image)]) for q in first])
+    assert campaign.is_finished
+    desk.change_class(None, "star")  # the checks were judged without it
+    assert not campaign.is_finished and desk.queue("one").images
+    assert campaign.state.attempt.number == 2
+
+
+def test_a_person_labels_corrects_and_changes_classes(browser, campaign, address):
+    with browser.new_context() as context:
+        page, faults = context.new_page(), []
+        page.on("pageerror", lambda error: faults.append(error))
+        page.goto(address)
+
+        def judge(*keys):
+            page.wait_for_function("() => picture.naturalWidth && picture.complete")
+            name, before = page.text_content("#name"), campaign.state.verdicts
+            page.wait_for_timeout(400)
+            for key in keys:
+                page.keyboard.press(key)
+            page.wait_for_selector(f"#name:not(:text-is('{name}'))", state="attached")
+            assert campaign.state.verdicts == before + 1
+            return int(name)
+
+        def label_of(row):
+            return campaign.ledger.name_of(campaign.state.labels[row])
+
+        first, second = judge("1"), judge(*"rin", "Enter")
+        assert (label_of(first), label_of(second)) == ("bar", "ring")
+        judge("Backspace")
+        assert label_of(second) == "" and judge("0") == second and label_of(second) == "none"
+        for old, name in (("A new class", "<b>star"), ("bar", "line")):
+            page.click("#edit-classes")
+            page.select_option("#old-name", label=old)
+            page.fill("#new-name", name)
+            page.press("#new-name", "Enter")
+            page.wait_for_selector(f"#choices bdi:text-is('{name}')")
+        page.click("[data-view=done]")
+        page.click("#earlier button")
+        page.wait_for_timeout(400)
+        page.click("#choices button:has-text('star')")
+        page.wait_for_selector("#given option:text-is('<b>star (1)')", state="attached")
+        assert label_of(first) == "<b>star" and not faults
+
+
+def test_kill_9_loses_no_verdict_and_the_command_ends_with_every_label():
+    Path("photos").mkdir()
+    for at, image in enumerate(IMAGES[:300]):
+        Image.fromarray(image).save(f"photos/{at}.png")
+    model = ROOT / "tests/stored/format-3/model"
+    words = [
+        "annotate",
+        "photos",
+        "--max-error",
+        "0.3",
+        "--out",
+        "pool",
+        "--port",
+        "0",
+        "--model",
+        model,
+    ]
+    given = {}
+
+    def work(until):
+        process = subprocess.Popen(
+            [sys.executable, "-m", "shaken", *words], stderr=subprocess.PIPE, text=True
+        )
+        address = next(line for line in process.stderr if "http://" in line).split()[-1]
+        with httpx.Client(base_url=address, trust_env=False, timeout=30) as client:
+            assert client.get("/queue").json()["done"] == len(given)
+            while not until(queue := client.get("/queue").json()):
+                for each in queue["images"][:4]:
+                    label = given[each["image"]] = str(LABELS[int(each["image"][:-4])])
+                    sent = {"image": each["image"], "picture": each["picture"], "label": label}
+                    client.post("/verdicts", json=[sent]).raise_for_status()
+                time.sleep(0.02)
+        return process
+
+    killed = work(lambda _: len(given) >= 20)
+    os.kill(killed.pid, signal.SIGKILL)
+    killed.wait()
+    process = work(lambda queue: queue["finished"])
+    next(line for line in process.stderr if "All done" in line)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(30) == 0
+    rows = read_rows("pool/labels.csv")
+    assert len(rows) == 300 and all(row["label"] for row in rows)
+    assert {row["image"]: row["label"] for row in rows if row["by"] == "person"} == given
