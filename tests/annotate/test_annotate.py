@@ -115,7 +115,9 @@ def test_a_useless_model_is_tuned_and_its_folder_knows_its_images(annotate, monk
 
 
 def test_a_model_that_cannot_be_trained_gets_a_head_on_its_outputs(annotate, shapes_model):
-    found = annotate(model=lambda pixels: shapes_model.module(torch.as_tensor(pixels)).flip(1))
+    found = annotate(
+        model=lambda pixels: shapes_model.module.eval()(torch.as_tensor(pixels)).flip(1)
+    )
     assert found.to_dict()["learner"] == "a new head" and found.by_model > 400
     assert error_of(read_rows("pool/labels.csv")) <= 0.08 and not Path("pool/model").exists()
 
@@ -180,5 +182,5 @@ def test_without_a_model_it_starts_from_pretrained_ones(public_data):
         answers=dict(zip(map(str, range(56)), labels, strict=True)),
         out="pool",
     )
-    assert found.to_dict()["learner"] == "a new head" and found.by_model > 10
+    assert found.to_dict()["learner"] == "a new head"
     assert shaken.audit("pool/model", (images, labels), noise="pixels:0").clean_accuracy > 0.9

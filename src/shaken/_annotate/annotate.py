@@ -196,6 +196,8 @@ class _Job:
         for row, reason in pool.unreadable().items() if self.run.strict else ():
             raise Unreadable(reason).stops(pool.images.ids[row])
         name_unreadable(pool.images, pool.unreadable())
+        if self.campaign.state.ranking is None:
+            self.teacher.prepare()
 
     def _take_known_labels(self) -> None:
         """For the images that never had a verdict, so that a correction stays."""

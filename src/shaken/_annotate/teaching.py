@@ -26,15 +26,21 @@ class Teacher:
         self._run, self._seed = run, seed
         self._contest: Contest | None = None
 
+    def prepare(self) -> Contest:
+        """Loads and tries the models, so that a fault shows before much is labelled."""
+        self._contest = self._contest or Contest(
+            self._model, self._pool.images, self._run, self._seed
+        )
+        return self._contest
+
     def teach(self, lesson: Lesson) -> tuple[Ranking, Array]:
         """With the ranking's rows. The model is saved first, so that the ranking is never ahead."""
         pool = self._pool
         assert pool.sketches is not None
-        self._contest = self._contest or Contest(self._model, pool.images, self._run, self._seed)
         classes, codes = np.unique(lesson.labels, return_inverse=True)
         names = tuple(lesson.names[label] for label in classes.tolist())
         examples = Examples(pool.images, lesson.rows, codes, names)
-        student, learnt = self._contest.learn(examples, lesson.is_fair)
+        student, learnt = self.prepare().learn(examples, lesson.is_fair)
         rows, choices, margins = lesson.open_rows, np.zeros((0, 1), int), np.zeros(0, np.float32)
         if len(rows):
             seen = student.look(rows)

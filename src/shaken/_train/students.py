@@ -27,7 +27,7 @@ from shaken._train.passes import Passes, Seen, has_features
 
 _BATCH = 32
 _FEWEST_STEPS, _MOST_EPOCHS, _USUAL_EPOCHS = 200, 40, 5
-_SHARE_WITH_VIEWS = 0.3  # the least sure images get more views
+_SHARE_WITH_VIEWS = 0.2  # the least sure images get more views
 _LENGTH_OF_FEATURES = 20  # sets how hard the head is pulled towards zero
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 _SIDE, _CELLS, _DIRECTIONS = 24, 4, 4
 # Mean cosines, in one class and over all. Below them lie a lamp's position and the like.
-_IN_A_CLASS, _IN_ALL_CLASSES = 0.1, 0.045
+_IN_A_CLASS, _IN_ALL_CLASSES = 0.18, 0.07
 _FEWEST_PAIRS = 200  # of pictures of one class, to tell anything
 _DEVIATIONS = 4
 
