@@ -72,13 +72,16 @@ def annotated(name, seed):
 
 
 def taught(contest, images, truth, rows):
-    """The student, the other rows, whether it is wrong on each, and what it saw there."""
     names, codes = np.unique(truth[rows], return_inverse=True)
     examples = Examples(images, rows, codes, tuple(names.tolist()))
-    student, _ = contest.learn(examples, np.ones(len(rows), bool))
+    return contest.learn(examples, np.ones(len(rows), bool))[0]
+
+
+def on_the_rest(student, truth, rows):
+    """The other rows, whether it is wrong on each, and what it saw there."""
     rest = np.setdiff1d(np.arange(len(truth)), rows)
     seen = student.look(rest)
-    return student, rest, names[seen.probabilities.argmax(1)] != truth[rest], seen
+    return rest, np.unique(truth[rows])[seen.probabilities.argmax(1)] != truth[rest], seen
 
 
 def thresholded(wrong, margins, limit):
@@ -96,15 +99,20 @@ def thresholded(wrong, margins, limit):
 
 
 def on_random_samples(name, seed):
-    """The same learner, on twice the labels each time, until the cost rises again."""
-    (images, truth), costs = opened(name), []
+    """The same learner through rounds of the same sizes, so that it trains as long."""
+    (images, truth), costs = opened(name), {}
     order = np.random.default_rng(seed).permutation(len(truth))
     contest = Contest(MODEL, images, RunOptions(), seed)
-    for size in study.pick([30], [400, 800, 1600, 3200], range(400, 4001, 400)):
-        if costs and (size >= min(costs) or costs[-1] > min(costs)):
-            break
-        _, _, wrong, seen = taught(contest, images, truth, np.sort(order[:size]))
-        costs.append(size + thresholded(wrong, margins_of(seen.probabilities), POOLS[name][1]))
+    size = study.pick(30, *[max(160, 5 * len(set(truth)))] * 2)
+    while size < min(costs.values(), default=len(truth)):
+        rows = np.sort(order[:size])
+        student = taught(contest, images, truth, rows)
+        if size >= study.pick(0, 600, 0):
+            _, wrong, seen = on_the_rest(student, truth, rows)
+            costs[size] = size + thresholded(wrong, margins_of(seen.probabilities), POOLS[name][1])
+            if costs[size] > min(costs.values()):
+                break
+        size += max(int(0.35 * size), 100)
     return costs
 
 
@@ -149,7 +157,7 @@ def compare_on(name):
         run = kept(f"annotated-{name}-{seed}", lambda seed=seed: annotated(name, seed))
         costs = kept(f"random-{name}-{seed}", lambda seed=seed: on_random_samples(name, seed))
         ours = run["by_person"] / len(truth), run["error"], run["checks"], run["seconds"] / 60
-        rows.append([*ours, min(costs) / len(truth), *best_tbal(run, truth, limit)])
+        rows.append([*ours, min(costs.values()) / len(truth), *best_tbal(run, truth, limit)])
     header = [
         "seed",
         "people",
@@ -176,7 +184,8 @@ def ways_of_asking(seed):
     (images, truth), size, found = opened("blood"), study.pick(15, 400, 400), {}
     random, first = np.random.default_rng(seed), Contest(MODEL, images, RunOptions(), seed)
     known = np.sort(random.permutation(len(truth))[:size])
-    student, rest, wrong, seen = taught(first, images, truth, known)
+    student = taught(first, images, truth, known)
+    rest, wrong, seen = on_the_rest(student, truth, known)
     model = student.trained()[0].loaded if student.trained() else MODEL
     votes = shaken.audit(
         model, images.take(rest), noise="views", sigma=0.2, draws=study.pick(2, 10, 10)
@@ -192,7 +201,7 @@ def ways_of_asking(seed):
     for way, order in orders.items():
         first.winner = copy.copy(student)  # each way goes on from the same model
         rows = np.union1d(known, rest[order[:size]])
-        _, _, still_wrong, after = taught(first, images, truth, rows)
+        _, still_wrong, after = on_the_rest(taught(first, images, truth, rows), truth, rows)
         cost = len(rows) + thresholded(still_wrong, margins_of(after.probabilities), 0.02)
         found[way] = [wrong[order[:size]].mean(), still_wrong.mean(), cost / len(truth)]
     return found

@@ -11,7 +11,7 @@ from PIL import Image
 from pinned import network, shapes
 
 import shaken
-from shaken._train import students
+from shaken._train import contest
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")
 
@@ -21,7 +21,7 @@ TRUTH = {f"{at:03}.png": str(label) for at, label in enumerate(LABELS)}
 
 @pytest.fixture(autouse=True)
 def short_rounds(monkeypatch):
-    monkeypatch.setattr(students, "_FEWEST_STEPS", 15)
+    monkeypatch.setattr(contest, "_USUAL_STEPS", 15)
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def test_an_interrupted_run_asks_nothing_twice_and_a_stricter_limit_goes_on(anno
 
 
 def test_a_useless_model_is_tuned_and_its_folder_knows_its_images(annotate, monkeypatch):
-    monkeypatch.setattr(students, "_FEWEST_STEPS", 120)
+    monkeypatch.setattr(contest, "_USUAL_STEPS", 120)
     found = annotate(model=network(), max_error=0.15)
     assert found.to_dict()["learner"] == "the tuned network" and found.by_model > 300
     trained = shaken.load("pool/model", model=network())
@@ -138,6 +138,68 @@ def test_known_labels_are_not_asked_and_a_rare_class_is_named(annotate):
     assert min(annotate.asked) >= "150.png" and "can't be shown to find 'star'" in " ".join(
         repr(found).split()
     )
+
+
+def test_a_correction_outlasts_renames_and_a_model_never_passes_for_a_person(annotate):
+    def known(name, label):
+        Path("known.csv").write_text(f"image,label\n{name},{label}\n001.png,{TRUTH['001.png']}\n")
+        return {"labels": "known.csv"}
+
+    first = annotate(**known("000.png", "bar"))
+    Path("photos/000.png").rename("photos/second.png")
+    annotate(**known("second.png", "cross"))
+    Path("photos/second.png").rename("photos/third.png")
+    annotate()
+    assert list(read_rows("pool/labels.csv")[-1].values())[:3] == ["third.png", "cross", "person"]
+    Path("pool").rename("earlier")
+    annotate(labels="earlier/labels.csv", max_error=0.05)
+    assert annotate.asked and first.by_model > 500
+
+
+def test_skips_widen_the_counts_and_are_asked_again(annotate):
+    found = annotate(dict(list(TRUTH.items())[::2]), limit=60).to_dict()
+    whole = annotate(limit=60).to_dict()
+    assert found["skipped"] == len(annotate.asked) > 15 and not whole["skipped"]
+    for some, every in zip(found["classes"], whole["classes"], strict=True):
+        assert some["interval"][0] <= every["by_person"] <= some["interval"][1]
+
+
+def test_files_that_change_meanwhile_get_no_label_from_their_past(annotate):
+    def answers(names):
+        for at in range(0, 900, 100) if Path("pool/model").exists() or len(asked) > 120 else ():
+            Path(f"photos/{at:03}.png").write_text("no image")
+        asked.extend(names)
+        return [TRUTH[name] for name in names]
+
+    asked = []
+    found = annotate(answers=answers)
+    assert len(found.to_dict()["unreadable"]) == 9 and len(read_rows("pool/labels.csv")) == 891
+
+
+def test_a_result_is_withdrawn_while_there_is_work_again(annotate):
+    annotate()
+    with pytest.raises(ZeroDivisionError):
+        annotate(max_error=0.01, answers=lambda names: 1 / 0)
+    assert (
+        not Path("pool/labels.csv").exists() and len(list(Path("pool").glob("labels.*.csv"))) == 1
+    )
+
+
+def test_names_that_differ_in_case_and_numbers_are_never_guessed_at(annotate):
+    cased = {name: {"dot": "a", "ring": "A"}.get(label, "b") for name, label in TRUTH.items()}
+    found = annotate(cased, classes="a,A,b", limit=30).to_arrow().to_pydict()
+    assert found["label"] == [cased[name] for name in found["image"]]
+    from_one = {name: at % 3 + 1 for at, name in enumerate(TRUTH)}
+    with pytest.raises(shaken.ShakenError, match="numbered 0 to 2"):
+        annotate(from_one, classes="a,A,b", limit=80)
+    shutil.rmtree("pool")
+    with pytest.raises(shaken.ShakenError, match="one class or two"):
+        annotate(cased, model=network(), limit=30)
+
+
+def test_a_pool_of_one_class_is_certified_too(annotate):
+    found = annotate(dict.fromkeys(TRUTH, "dot"))
+    assert found.certified and found.by_person < 250
 
 
 def test_the_command_reads_answers_as_people_save_them(cli, photos):

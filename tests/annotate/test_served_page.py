@@ -135,8 +135,14 @@ def test_a_person_labels_corrects_and_changes_classes(browser, campaign, address
         def label_of(row):
             return campaign.ledger.name_of(campaign.state.labels[row])
 
+        page.wait_for_selector("#name:not(:empty)")
+        in_view = page.text_content("#name")
+        campaign._waiting.clear()  # as when a round ends
+        campaign._diverse = campaign._diverse[::-1]
+        with page.expect_response("**/queue*"):
+            pass
         first, second = judge("1"), judge(*"rin", "Enter")
-        assert (label_of(first), label_of(second)) == ("bar", "ring")
+        assert (label_of(first), label_of(second)) == ("bar", "ring") and first == int(in_view)
         judge("Backspace")
         assert label_of(second) == "" and judge("0") == second and label_of(second) == "none"
         for old, name in (("A new class", "<b>star"), ("bar", "line")):

@@ -50,6 +50,8 @@ def test_batches_and_their_reviews_are_monitored_as_they_were(model):
     # The release pooled the checks, though Monday had 25 of 57 drawn and Tuesday all of its 30.
     expected, monday = copy.deepcopy(EXPECTED["monitor"]), 57 / 24
     expected["error"] = (2 * monday + 4) / (24 * monday + 30)
+    # Its doubt was about some checks of one batch, where whole batches are judged now.
+    del expected["worst_stretch"]
     del expected["checks_needed"], expected["interval"], expected["batches"][1]["interval"]
     assert_holds(found.to_dict(), expected)
 

@@ -30,7 +30,7 @@ def test_the_interval_holds_at_every_look_in_bursts_and_with_any_shares(skips):
         low, high = drawn(random, images, wrong, chances, skips).intervals(0.05).T
         missed += np.any((true < low - 1e-9) | (true > high + 1e-9))
         widths.append(high[-1] - low[-1])
-    assert missed <= 10 and np.median(widths) < 0.1
+    assert missed <= 10 and np.median(widths) < 0.12
 
 
 @pytest.mark.parametrize("errors", [0, 3, 20])

@@ -155,10 +155,9 @@ def test_a_list_of_corrections_alone_neither_breaks_nor_keeps_the_promise(monito
 
 
 def test_nothing_holds_while_the_last_batch_has_drifted_unchecked(fresh_gate):
-    fresh_gate, (images, labels) = shaken.recalibrate(fresh_gate, max_error=0.1), shapes(1500, 3)
-    good = shaken.triage(fresh_gate, images, spot_check=1)
+    good = shaken.triage(fresh_gate, shapes(1500, 3)[0], spot_check=1)
     dark = shaken.triage(fresh_gate, shapes(40, 4)[0] // 3, spot_check=0)
-    given = [dict(enumerate(labels)), {}]
+    given = [dict(enumerate(good.label)), {}]
     assert shaken.monitor(fresh_gate, good, labels=given[0]).status == "holds"
     found = shaken.monitor(fresh_gate, good, dark, labels=given)
     assert found.status == "unknown" and "batch 2 had drifted" in " ".join(repr(found).split())

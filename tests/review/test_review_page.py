@@ -62,7 +62,7 @@ def reviewed(page):
 
 def press(page, *keys):
     """After a look at the picture, as a person takes."""
-    page.wait_for_timeout(180 if keys[0] != "Enter" else 400)
+    page.wait_for_timeout(180)
     for key in keys:
         page.keyboard.press(key)
 
@@ -175,6 +175,7 @@ def test_verdicts_follow_their_gate_and_picture_and_undo_its_own_tab(browser, ga
             press(page, "1")
         other.wait_for_selector("#progress:has-text('5 of')")
         theirs = other.text_content("#name")
+        other.wait_for_timeout(400)
         press(other, "0")
         page.wait_for_selector("#progress:has-text('6 of')")
         press(page, "Backspace")

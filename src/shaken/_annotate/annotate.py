@@ -12,23 +12,23 @@ from typing import Unpack
 
 import numpy as np
 
-from shaken._annotate.answers import Answers, Reviewer, as_labels, names_and_labels, reviewer_for
+from shaken._annotate.answers import Answers, Reviewer, as_labels, peoples_labels, reviewer_for
 from shaken._annotate.campaign import Campaign
 from shaken._annotate.desk import PoolDesk
-from shaken._annotate.files import require_own_files, write_pool_files
+from shaken._annotate.files import require_own_files, withdraw_pool_files, write_pool_files
 from shaken._annotate.folders import require_free_for_folders, write_class_folders
 from shaken._annotate.pool import Pool
-from shaken._annotate.records import PoolIdentity, PoolLedger, PoolManifest
+from shaken._annotate.records import IMPORTED, PoolIdentity, PoolLedger, PoolManifest
 from shaken._annotate.result import Annotation, annotation_of
 from shaken._annotate.situation import situation_of
-from shaken._annotate.teaching import Teacher
+from shaken._annotate.teaching import MODEL, Teacher
 from shaken._data.classes import parse_class_names
-from shaken._data.images import Unreadable, name_unreadable
+from shaken._data.images import UNLABELLED, Unreadable, name_unreadable
 from shaken._data.open import describe_data
 from shaken._errors import ShakenError, require_count, require_share, warn
 from shaken._models.classifier import Classifier, ModelOptions
 from shaken._progress import say
-from shaken._review.ledger import LEDGER
+from shaken._review.ledger import LEDGER, NO_VERDICT, SKIPPED
 from shaken._review.server import LOOPBACK, review_routes, serving
 from shaken._run.options import DataOptions, RunOptions
 from shaken._store.files import Location
@@ -80,6 +80,10 @@ def annotate(
     require_own_files(folder)
     if folders is not None:
         require_free_for_folders(Path(folders), data)
+    if isinstance(model, str | os.PathLike) and Path(model).resolve() == (folder / MODEL).resolve():
+        raise ShakenError(
+            f"{model} is this pool's own, and gets replaced. Copy it, and name the copy."
+        )
     column = label_column if labels is not None else None
     options = DataOptions(labels or "none", split, None, seed, column, keeps_unlabelled=True)
     whole = options.open(data)
@@ -96,8 +100,9 @@ def annotate(
         with closing(PoolLedger(folder / LEDGER)) as ledger:
             pool = Pool(images)
             campaign = Campaign(pool, ledger, float(max_error), seed)
-            for name in stated:
-                campaign.add_class(name, formerly=True)
+            # Looked up first, so that names which differ only in their case stay apart.
+            for name in [name for name in stated if ledger.find(name, formerly=True) is None]:
+                campaign.add_class(name)
             job = _Job(
                 PoolDesk(campaign, describe_data(data)),
                 campaign,
@@ -105,7 +110,7 @@ def annotate(
                 folder,
                 run,
                 stated,
-                names_and_labels(images),
+                peoples_labels(images, labels),
             )
             result = job.with_a_page(host, port) if reviewer is None else job.with_answers(reviewer)
         if folders is not None:
@@ -116,7 +121,9 @@ def annotate(
 
 def _model_and_classes(model: object, options: ModelOptions) -> tuple[Classifier | None, list[str]]:
     given = options.pop("classes", None)
-    names = [] if given is None else parse_class_names(given)
+    names = [] if given is None else list(dict.fromkeys(parse_class_names(given)))
+    if str(UNLABELLED) in names:
+        raise ShakenError(f"The label {UNLABELLED} marks a skipped image. Rename that class.")
     if model is None:
         if options:
             option = next(iter(options)).replace("_", "-")
@@ -141,8 +148,18 @@ class _Job:
 
     def with_answers(self, reviewer: Reviewer) -> Annotation:
         campaign, is_warned = self.campaign, False
+
+        def review(rows: list[int]) -> list[int]:
+            labels = reviewer([campaign.pool.images.ids[row] for row in rows]) if rows else []
+            return as_labels(labels, campaign.ledger, self.stated)
+
         self._read()
-        while not campaign.is_finished:
+        skipped = np.flatnonzero(campaign.state.labels[: len(campaign.pool)] == SKIPPED).tolist()
+        known_now = {
+            row: y for row, y in zip(skipped, review(skipped), strict=True) if y != SKIPPED
+        }
+        campaign.record(list(known_now), list(known_now.values()))
+        while (result := self._finish()) is None:
             if self._train_if_due():
                 situation = situation_of(campaign)
                 say(f"About {situation.left:,} are left. {situation.text}", self.run.progress)
@@ -150,10 +167,7 @@ class _Job:
                     warn(situation.text)
                 is_warned |= situation.is_hopeless
             rows = campaign.pending() or campaign.ask(_ASKED_AT_ONCE)
-            labels = reviewer([campaign.pool.images.ids[row] for row in rows])
-            campaign.record(rows, as_labels(labels, campaign.ledger, self.stated))
-        result = self._finish()
-        assert result is not None
+            campaign.record(rows, review(rows))
         return result
 
     def with_a_page(self, host: str, port: int | None) -> Annotation:
@@ -176,12 +190,13 @@ class _Job:
                         raise
                     break
                 desk.changed.clear()
-                with desk.lock:
-                    is_finished = self.campaign.is_finished
-                result = self._finish() if is_finished else None
+                result = self._finish()
                 if result is not None:
                     desk.last_seen = time.monotonic()
-                    say("All done. Close the page, or press Ctrl-C.", self.run.progress)
+                    say(
+                        "All done. To end the command, close the page or press Ctrl-C.",
+                        self.run.progress,
+                    )
                 elif self._train_if_due():
                     desk.changed.set()
         return result
@@ -200,12 +215,16 @@ class _Job:
             self.teacher.prepare()
 
     def _take_known_labels(self) -> None:
-        """For the images that never had a verdict, so that a correction stays."""
-        campaign = self.campaign
-        rows = [campaign.pool.row_named[name] for name, label in self.known.items() if label]
-        rows = [row for row in rows if campaign.state.last_verdict[row] < 0]
-        names = [self.known[campaign.pool.images.ids[row]] for row in rows]
-        campaign.record(rows, as_labels(names, campaign.ledger, self.stated))
+        """A verdict from the page stays, unless the file has changed its mind since."""
+        campaign, state = self.campaign, self.campaign.state
+        known = {
+            campaign.pool.row_named[name]: label for name, label in self.known.items() if label
+        }
+        rows = np.array(list(known), int)
+        labels = np.array(as_labels(list(known.values()), campaign.ledger, self.stated), int)
+        before = state.merged(state.imported[rows])
+        is_new = np.where(before == NO_VERDICT, state.labels[rows] <= SKIPPED, before != labels)
+        campaign.record(rows[is_new].tolist(), labels[is_new].tolist(), [IMPORTED] * is_new.sum())
 
     def _train_if_due(self) -> bool:
         with self.desk.lock:
@@ -224,9 +243,14 @@ class _Job:
             self.campaign.is_training = False
 
     def _finish(self) -> Annotation | None:
-        """None if a verdict was taken back meanwhile."""
+        """None while there is work, which a correction or a changed file can bring back."""
+        with self.desk.lock:
+            is_finished = self.campaign.is_finished
+        if is_finished and self.campaign.pool.notices_changed_files():
+            self._read()
         with self.desk.lock:
             if not self.campaign.is_finished:
+                withdraw_pool_files(self.folder)
                 return None
             result = annotation_of(self.campaign.state, self.desk.title)
             write_pool_files(self.folder, result, self.campaign.state)

@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from shaken._data.images import Images, Labels, Split
+from shaken._data.lists import TABLE_SUFFIXES, open_list
 from shaken._data.open import open_images
+from shaken._data.table import read_column, rows_named
 from shaken._errors import ShakenError, listed, warn
 from shaken._review.ledger import SKIPPED, Ledger
 from shaken._store.files import Location
@@ -17,7 +20,7 @@ Reviewer = Callable[[list[str]], list[str]]  # images' names -> their labels, or
 def reviewer_for(answers: Answers, images: Images, label_column: str | None) -> Reviewer:
     if isinstance(answers, str | os.PathLike):
         split = Split(None, keeps_unlabelled=True, label_column=label_column)
-        answers = names_and_labels(open_images(images, labels=answers, split=split))
+        answers = peoples_labels(open_images(images, labels=answers, split=split), answers)
     source = answers
 
     def review(names: list[str]) -> list[str]:
@@ -33,22 +36,48 @@ def reviewer_for(answers: Answers, images: Images, label_column: str | None) -> 
     return review
 
 
-def names_and_labels(images: Images) -> dict[str, str]:
-    return {} if images.labels is None else dict(zip(images.ids, images.labels.each(), strict=True))
+def peoples_labels(images: Images, source: Location | None) -> dict[str, str]:
+    """By image. Of another pool's `labels.csv`, those that its model gave are left out."""
+    if images.labels is None or source is None:
+        return {}
+    labels = dict(zip(images.ids, images.labels.each(), strict=True))
+    if Path(source).suffix.lower() in TABLE_SUFFIXES:
+        with open_list(Path(source)) as table:
+            says_who = table.find(["by"]) is not None
+        givers = read_column(Path(source), ["by"]).cells if says_who else {}
+        of_a_model = [name for name, by in givers.items() if by.casefold() == "model"]
+        for row in rows_named(images.ids, of_a_model):
+            labels[images.ids[row]] = ""
+    return labels
 
 
 def as_labels(names: Sequence[str], ledger: Ledger, stated: Sequence[str]) -> list[int]:
     """A name that is new becomes a class. `stated` are the classes that the user gave in order."""
     found, added = {"": SKIPPED}, []
-    are_positions = stated and not any(map(str.isdecimal, stated))
-    for name in dict.fromkeys(filter(None, names)):
-        meant = (
-            stated[int(name)]
-            if are_positions and name.isdecimal() and int(name) < len(stated)
-            else name
-        )
-        added += [meant] if ledger.find(meant, formerly=True) is None else []
-        found[name] = ledger.add_class(meant, formerly=True)
+    meant = {name: _meant(name, stated) for name in dict.fromkeys(filter(None, names))}
+    for name, own in meant.items():
+        label = ledger.find(own, formerly=True)
+        if label is None:
+            label = ledger.add_class(own)
+            added.append(own)
+        elif not stated and ledger.find(own) and ledger.name_of(label) != own:
+            raise ShakenError(
+                f"The labels have both {ledger.name_of(label)!r} and {own!r}. Say with --classes "
+                "whether those are one class or two."
+            )
+        found[name] = label
     if added and stated:
         warn(f"The labels name {listed(added)}, which --classes lacks. They become classes too.")
     return [found[name] for name in names]
+
+
+def _meant(name: str, stated: Sequence[str]) -> str:
+    """A number is a position, unless classes are named by numbers."""
+    if not name.isdecimal() or not stated or any(map(str.isdecimal, stated)):
+        return name
+    if int(name) >= len(stated):
+        raise ShakenError(
+            f"The labels have the number {name}, but the {len(stated)} classes are numbered 0 to "
+            f"{len(stated) - 1}. Give the classes' names."
+        )
+    return stated[int(name)]

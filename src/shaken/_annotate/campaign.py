@@ -25,7 +25,7 @@ from shaken._data.sketches import Sketches
 from shaken._data.verdicts import ALONE
 from shaken._errors import ShakenError
 from shaken._gate.provenance import RANDOM
-from shaken._review.ledger import NO_VERDICT, Entry
+from shaken._review.ledger import NO_VERDICT, SKIPPED, Entry
 from shaken._stats import Array
 
 _FIRST_SAMPLE, _FIRST_OF_A_CLASS, _LARGEST_FIRST_SAMPLE = 160, 5, 600
@@ -111,8 +111,11 @@ class Campaign:
 
     @property
     def can_train(self) -> bool:
-        classes = np.unique(self.state.labels[self.state.usable])
-        return self.pool.sketches is not None and len(classes) > 1
+        """One class will do, if a whole first sample has shown no other."""
+        state, rows = self.state, self.state.usable
+        has_two = len(np.unique(state.labels[rows])) > 1
+        is_sampled = np.sum(state.why[rows] != KNOWN) >= self._first_size
+        return self.pool.sketches is not None and (has_two or bool(is_sampled))
 
     @property
     def model_is_behind(self) -> bool:
@@ -152,11 +155,10 @@ class Campaign:
         self.state.set_ranking(ranking, rows)
         self._waiting = []
 
-    def add_class(self, name: str, formerly: bool = False) -> None:
+    def add_class(self, name: str) -> None:
         """The checks so far were judged without it, so they no longer count."""
-        if self.ledger.find(name.strip(), formerly) is None:
-            self.close_attempt()
-            self.ledger.add_class(name)
+        self.ledger.add_class(name)
+        self.close_attempt()
 
     def close_attempt(self) -> None:
         if self.state.attempt.is_open:
@@ -271,9 +273,12 @@ class Campaign:
     ) -> None:
         """A row that was never asked about has a label that was known before."""
         state, entries = self.state, []
+        labelled = state.labels > SKIPPED
         latest = dict(zip(state.asked_rows, state.questions, strict=True))
         for row, label, how in zip(rows, labels, judged or [ALONE] * len(rows), strict=True):
             asked = latest.get(row) or Asked("", "", KNOWN, 1.0, 0, 0, NO_VERDICT, 0.0)
+            if label == SKIPPED and labelled[row]:
+                label = int(state.labels[row])  # another tab was quicker
             batch = f"round {asked.round}" + (f", attempt {asked.attempt}" if asked.attempt else "")
             entries.append(Entry(*self.pool.key(row), label, how, asked.asked, asked.chance, batch))
         state.add_verdicts(rows, entries)

@@ -153,6 +153,8 @@ class PoolDesk:
 
     def change_class(self, old: str | None, name: str) -> None:
         with self.lock:
+            if old is None and self._campaign.ledger.find(name.strip()) is not None:
+                raise ShakenError(f"There is a class like {name!r} already.")
             if old is None:
                 self._campaign.add_class(name)
             else:

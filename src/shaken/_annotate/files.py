@@ -12,7 +12,13 @@ from shaken._data.classes import Classes
 from shaken._store.contents import REPORT
 from shaken._store.manifest import MANIFEST, read_manifest, write_manifest
 from shaken._store.model import ModelManifest
-from shaken._store.output import REPORT_MARK, replacing_own, require_replaceable, write_report
+from shaken._store.output import (
+    REPORT_MARK,
+    replacing_own,
+    require_replaceable,
+    set_aside,
+    write_report,
+)
 from shaken._store.tables import csv_line
 
 LABELS = "labels.csv"
@@ -33,6 +39,14 @@ def write_pool_files(folder: Path, result: Annotation, state: PoolState) -> None
     write_report(folder / REPORT, result.to_html())
     _rename_the_models_classes(folder / MODEL, state)
     write_manifest(folder, PoolManifest(identity=PoolIdentity(), finished=True))
+
+
+def withdraw_pool_files(folder: Path) -> None:
+    """Their guarantee may no longer hold."""
+    if (folder / LABELS).exists():
+        write_manifest(folder, PoolManifest(identity=PoolIdentity()))
+        (folder / REPORT).unlink(missing_ok=True)
+        set_aside(folder / LABELS)
 
 
 def _rename_the_models_classes(folder: Path, state: PoolState) -> None:

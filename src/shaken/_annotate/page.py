@@ -8,8 +8,7 @@ from shaken._page.words import percent, skipped
 
 def annotation_page(summary: AnnotationSummary) -> Page:
     cautions = skipped(summary.unreadable)
-    if summary.skipped:
-        cautions.append(f"{summary.skipped:,} images were skipped, and have no label.")
+    gaps = [f"{summary.skipped:,} images were skipped, and have no label."] * bool(summary.skipped)
     counts = Table(
         "The true number of each class's images lies in its range, with 95% confidence.",
         ["class", "labelled", "by people", "by the model", "true number"],
@@ -20,7 +19,7 @@ def annotation_page(summary: AnnotationSummary) -> Page:
         f"{summary.images:,} images of {summary.data}",
         _findings(summary),
         cautions=cautions,
-        decision=_decision(summary),
+        decision=_decision(summary) + gaps,
         key=counts,
         steps=[Step("to correct labels or to add pictures, run the same command again")],
     )
@@ -29,11 +28,12 @@ def annotation_page(summary: AnnotationSummary) -> Page:
 def _decision(summary: AnnotationSummary) -> list[str]:
     limit = percent(summary.max_error)
     if not summary.by_model:
-        return [f"People labelled every image. No model could be shown to keep a limit of {limit}."]
+        return [f"People saw every image. No model could be shown to keep a limit of {limit}."]
     share = percent(summary.by_person / summary.images)
+    did = "saw" if summary.skipped else "labelled"
     found = [
-        f"People labelled {summary.by_person:,} images ({share}), "
-        f"and the model the other {summary.by_model:,}.",
+        f"People {did} {summary.by_person:,} images ({share}), and the model labelled the other "
+        f"{summary.by_model:,}.",
         f"With 95% confidence, at most {limit} of the model's labels are wrong.",
     ]
     if rare := [each.label for each in summary.classes if each.may_be_missed]:
@@ -48,7 +48,7 @@ def _findings(summary: AnnotationSummary) -> list[str]:
     if not summary.by_model:
         return []
     return [
-        f"The labels come from {summary.learner}, after {summary.rounds} rounds of training.",
+        f"The labels come from {summary.learner}, in round {summary.rounds} of training.",
         f"In attempt {summary.attempts} at a certificate, {summary.wrong_checks:,} of "
         f"{summary.checks:,} random checks were wrong or skipped. So at most "
         f"{summary.most_errors:,} of the model's labels are wrong.",

@@ -2,11 +2,14 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from shaken._data.contents import picture_id
+from shaken._data.decode import file_of
 from shaken._data.images import Encoded, Images, Picture, Pictures, Rows, Unreadable, decoded
 from shaken._data.sketches import Sketches, read_sketches
 from shaken._data.thumbnails import thumbnail
@@ -47,20 +50,35 @@ class Pool:
             self.key(row)
         return read_sketches(self.images, progress)
 
-    def rows_of(self, keys: Sequence[Key]) -> Rows:
-        """−1 for a picture that is gone. Until it is read, an image is taken by its name."""
+    def notices_changed_files(self) -> bool:
+        """Whether any has changed since it was read. Those are then read again when needed."""
+        changed = False
+        for row in np.flatnonzero(self.readable).tolist():
+            with suppress(Unreadable):
+                is_file = isinstance(file_of(self.images.source(row)), Path)
+                if is_file and picture_id(self.images, row) != self._pictures[row]:
+                    self._pictures[row], changed = None, True
+        return changed
+
+    def rows_of(self, keys: Sequence[Key], may_repeat: bool) -> Rows:
+        """−1 for a picture that is gone. Until it is read, an image is taken by its name.
+
+        With `may_repeat` the keys are a history, in which one picture may have had several names.
+        """
         found: dict[Key, int] = {}
         for name, picture in keys:
             row = self.row_named.get(name)
             if row is not None and self._pictures[row] in (None, picture):
                 found[name, picture] = row
-        taken, renamed = set(found.values()), dict[str | None, list[int]]()
-        for row in reversed(range(len(self)) if len(found) < len(set(keys)) else ()):
-            if row not in taken:
-                renamed.setdefault(self._pictures[row], []).append(row)
-        for key in keys:
-            if key not in found and renamed.get(key[1]):
-                found[key] = renamed[key[1]].pop()
+        taken, copies = set(found.values()), dict[str | None, list[int]]()
+        for row in range(len(self)) if len(found) < len(set(keys)) else ():
+            copies.setdefault(self._pictures[row], []).append(row)
+        for key in (key for key in reversed(keys) if key not in found and key[1]):
+            own = copies.get(key[1], [])
+            row = next((row for row in own if row not in taken), None)
+            if row is not None or (may_repeat and len(own) == 1):
+                found[key] = own[0] if row is None else row
+                taken.add(found[key])
         return np.array([found.get(key, -1) for key in keys], np.int64)
 
     def jpeg(self, row: int, side: int) -> bytes | None:

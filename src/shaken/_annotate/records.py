@@ -17,6 +17,7 @@ from shaken._store.manifest import Manifest
 
 # Why an image is asked about. A check is asked at `RANDOM`.
 KNOWN, DIVERSE, EXPLORING, UNCERTAIN, UNRANKED = "known", "diverse", "exploring", "uncertain", "new"
+IMPORTED = "imported"  # how a label from --labels was judged
 
 _TABLES = """
 CREATE TABLE IF NOT EXISTS questions (

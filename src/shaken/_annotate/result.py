@@ -105,5 +105,6 @@ def _count(state: PoolState, label: int, most_errors: int) -> ClassCount:
         too_many = min(_most_unseen(state, answered & ~given, level), most_errors, by_model)
         too_few = min(_most_unseen(state, ~answered & (given | skipped), level), most_errors)
     fewest, most = by_person + by_model - too_many, by_person + by_model + too_few
+    most += int(np.sum(state.labels[: len(state.pool)] == SKIPPED))  # each may be of this class
     name = state.ledger.name_of(label)
     return ClassCount(name, by_person, by_model, (fewest, most), too_few >= max(fewest, 1))

@@ -27,11 +27,11 @@ def situation_of(campaign: Campaign) -> Situation:
         left = is_open - len(state.left_to_the_model())
         return Situation(left, "The model is certified. It says nothing of these last images.")
     if state.ranking is None:
-        if is_open < _FEWEST_CHECKS / state.limit:
+        if len(state.pool) < _FEWEST_CHECKS / state.limit:
             return Situation(
                 is_open, f"Checking a limit of {limit} takes all of so few images.", True
             )
-        return Situation(0, "The model learns once there are some labels of two or more classes.")
+        return Situation(0, "The model learns once a first sample is labelled.")
     cost = state.plan().cost
     if state.attempt.is_open:
         return Situation(cost, "The model is being checked. A skipped picture counts as its error.")

@@ -7,9 +7,9 @@ import numpy as np
 
 from shaken._annotate.forecast import ErrorCurve, Plan, cheapest_plan
 from shaken._annotate.pool import Key, Pool
-from shaken._annotate.records import Asked, Attempt, PoolLedger, Ranking
+from shaken._annotate.records import IMPORTED, Asked, Attempt, PoolLedger, Ranking
 from shaken._annotate.sequential import Inspection, level_of
-from shaken._data.verdicts import IN_A_GRID
+from shaken._data.verdicts import ALONE
 from shaken._gate.provenance import RANDOM
 from shaken._review.ledger import NO_VERDICT, SKIPPED, Entry
 from shaken._stats import Array
@@ -27,23 +27,26 @@ class PoolState:
         self._gone: dict[Key, int] = {}
         of_entries = self._rows([entry[:2] for entry in entries])
         self.asked_rows = self._rows([each[:2] for each in self.questions]).tolist()
-        self.ranked = self._rows(self.ranking.round.keys if self.ranking else [])
+        self.ranked = self._rows(self.ranking.round.keys if self.ranking else [], may_repeat=False)
         size = len(pool) + len(self._gone)
-        self._labels, self.in_a_grid = np.full(size, NO_VERDICT), np.zeros(size, bool)
+        self._labels, self._is_alone = np.full(size, NO_VERDICT), np.zeros(size, bool)
+        self.imported = np.full(size, NO_VERDICT)  # the latest label that a file gave
         self.last_verdict = np.full(size, -1)  # its place among all
         self.why = np.full(size, "", object)  # each image was first labelled
         self.verdicts = 0
         self._note(of_entries.tolist(), entries)
 
-    def _rows(self, keys: Sequence[Key]) -> Array:
-        rows = self.pool.rows_of(keys)
+    def _rows(self, keys: Sequence[Key], may_repeat: bool = True) -> Array:
+        rows = self.pool.rows_of(keys, may_repeat)
         for at in np.flatnonzero(rows < 0).tolist():
             rows[at] = len(self.pool) + self._gone.setdefault(keys[at], len(self._gone))
         return rows
 
     def _note(self, rows: Sequence[int], entries: Sequence[Entry]) -> None:
         for row, entry in zip(rows, entries, strict=True):
-            self._labels[row], self.in_a_grid[row] = entry.label, entry.judged == IN_A_GRID
+            self._labels[row], self._is_alone[row] = entry.label, entry.judged == ALONE
+            if entry.judged == IMPORTED:
+                self.imported[row] = entry.label
             self.last_verdict[row], self.why[row] = self.verdicts, self.why[row] or entry.asked
             self.verdicts += 1
 
@@ -110,7 +113,7 @@ class PoolState:
         own = own if self.attempt.is_open else []
         rows = np.array([self.asked_rows[at] for at in own], int)
         random = np.array([self.questions[at].asked == RANDOM for at in own], bool)
-        return rows, random, (self._labels[rows] != NO_VERDICT) & ~(random & self.in_a_grid[rows])
+        return rows, random, (self._labels[rows] != NO_VERDICT) & (self._is_alone[rows] | ~random)
 
     @property
     def answers(self) -> Array:

@@ -13,7 +13,7 @@ from shaken._models.classifier import Classifier
 from shaken._run.options import RunOptions
 from shaken._stats import Array
 from shaken._train.contest import Contest
-from shaken._train.students import Examples, margins_of
+from shaken._train.students import Examples, discard_model, margins_of
 
 MODEL = "model"
 
@@ -39,18 +39,24 @@ class Teacher:
         assert pool.sketches is not None
         classes, codes = np.unique(lesson.labels, return_inverse=True)
         names = tuple(lesson.names[label] for label in classes.tolist())
-        examples = Examples(pool.images, lesson.rows, codes, names)
-        student, learnt = self.prepare().learn(examples, lesson.is_fair)
-        rows, choices, margins = lesson.open_rows, np.zeros((0, 1), int), np.zeros(0, np.float32)
-        if len(rows):
-            seen = student.look(rows)
-            margins = margins_of(seen.probabilities)
-            order = question_order(margins, seen.features, lesson.questions)
-            rows, margins = rows[order], margins[order]
-            choices = classes[np.argsort(-seen.probabilities[order], 1)[:, :CHOICES]]
-        student.save(self._folder, learnt, pool.sketches)
-        keys = [pool.key(row) for row in rows.tolist()]
-        made = Round(
-            lesson.number, student.name, len(lesson.rows), lesson.verdicts, classes.tolist(), keys
+        rows, learner = lesson.open_rows, "the only class"
+        choices, margins = (
+            np.full((len(rows), 1), classes[0]),
+            np.full(len(rows), np.log(len(codes))),
         )
+        if len(classes) > 1:
+            examples = Examples(pool.images, lesson.rows, codes, names)
+            student, learnt = self.prepare().learn(examples, lesson.is_fair)
+            if len(rows):
+                seen = student.look(rows)
+                margins = margins_of(seen.probabilities)
+                order = question_order(margins, seen.features, lesson.questions)
+                rows, margins = rows[order], margins[order]
+                choices = classes[np.argsort(-seen.probabilities[order], 1)[:, :CHOICES]]
+            student.save(self._folder, learnt, pool.sketches)
+            learner = student.name
+        else:
+            discard_model(self._folder)
+        keys = [pool.key(row) for row in rows.tolist()]
+        made = Round(lesson.number, learner, len(codes), lesson.verdicts, classes.tolist(), keys)
         return Ranking(made, choices, margins), rows

@@ -93,9 +93,16 @@ class Ledger:
             return NO_CLASS_FITS
         return self._former.get(name.casefold()) if formerly else None
 
-    def add_class(self, name: str, formerly: bool = False) -> int:
-        if (known := self.find(_checked(name), formerly)) is not None:
-            return known
+    def _spelt_alike(self, name: str) -> int | None:
+        """Exactly, or else but for the letter case."""
+        alike = {
+            own: number for number, own in self.names.items() if own.casefold() == name.casefold()
+        }
+        return alike.get(name, next(iter(alike.values()), None))
+
+    def add_class(self, name: str) -> int:
+        if _checked(name) in self.names.values():
+            raise ShakenError(f"There is a class {name!r} already.")
         with self._writing() as database:
             added = database.execute("INSERT INTO classes (name) VALUES (?)", [_checked(name)])
         self._read_classes()
@@ -103,7 +110,7 @@ class Ledger:
 
     def rename_class(self, old: str, name: str) -> None:
         """To the name of another class, which merges the two."""
-        number, other = self.find(old), self.find(_checked(name))
+        number, other = self.find(old), self._spelt_alike(_checked(name))
         if number not in self.names:
             raise ShakenError(f"There is no class {old!r} any more.")
         with self._writing() as database:

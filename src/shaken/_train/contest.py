@@ -23,7 +23,7 @@ _PATCH, _MULTIPLICATIONS_A_PATCH = 14, 2.4e7
 # Multiplications a second, roughly: of one core in fp32, and of any GPU.
 _OF_A_CORE, _OF_A_GPU = 3e10, 3e12
 _SECONDS_FOR_FEATURES, _SECONDS_TO_TUNE = 480, 150
-_FEWEST_STEPS, _MOST_STEPS = 60, 2000
+_FEWEST_STEPS, _USUAL_STEPS, _MOST_STEPS = 60, 200, 2000  # of a round; a faster machine takes more
 _HELD_OUT, _MOST_HELD_OUT = 1 / 3, 300  # of the fair labels
 _SHARPNESSES = np.geomspace(0.25, 4, 9)[:, None, None]
 
@@ -54,8 +54,9 @@ class Contest:
         # A step sends 32 images forwards, and at twice the cost backwards.
         steps = _SECONDS_TO_TUNE * speed / (96 * (cost or _cost_of_resnet(tuned)))
         if model is None or (steps >= _FEWEST_STEPS and _can_be_tuned(tuned, images)):
-            steps = np.clip(steps, _FEWEST_STEPS, _MOST_STEPS)
-            self._students.append(Tuned(tuned, images, run, seed, int(steps)))
+            most = int(np.clip(steps, _FEWEST_STEPS, _MOST_STEPS))
+            usual = int(_USUAL_STEPS * np.clip(speed / (2 * _OF_A_CORE), 1, 3))
+            self._students.append(Tuned(tuned, images, run, seed, (min(usual, most), most)))
         self.winner: Student | None = None
 
     def learn(self, examples: Examples, is_fair: Array) -> tuple[Student, Rows]:

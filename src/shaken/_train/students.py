@@ -3,6 +3,7 @@
 import math
 import warnings
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,13 +21,13 @@ from shaken._noise.fixed_views import FIXED_VIEWS
 from shaken._run.options import RunOptions
 from shaken._stats import Array
 from shaken._store.manifest import MANIFEST
-from shaken._store.model import Training
+from shaken._store.model import TRAINING_IMAGES, WEIGHTS, Training
 from shaken._train.inputs import compact_pixels, stored_inputs
 from shaken._train.learner import Learner, TrainingOptions
 from shaken._train.passes import Passes, Seen, has_features
 
 _BATCH = 32
-_FEWEST_STEPS, _MOST_EPOCHS, _USUAL_EPOCHS = 200, 40, 5
+_MOST_EPOCHS, _USUAL_EPOCHS = 40, 5
 _SHARE_WITH_VIEWS = 0.2  # the least sure images get more views
 _LENGTH_OF_FEATURES = 20  # sets how hard the head is pulled towards zero
 
@@ -64,7 +65,7 @@ class Student(ABC):
     def save(self, folder: Path, rows: Rows, sketches: Sketches) -> None:
         """`rows` are those that it was trained on."""
         if (found := self.trained()) is None:
-            (folder / MANIFEST).unlink(missing_ok=True)  # an earlier model must not pass for this
+            discard_model(folder)
             return
         learner, training = found
         learner.trained_on = self._model.trained_on.extended(
@@ -161,10 +162,11 @@ class Tuned(Student):
     name = "the tuned network"
 
     def __init__(
-        self, model: Loaded, images: Images, run: RunOptions, seed: int, most_steps: int
+        self, model: Loaded, images: Images, run: RunOptions, seed: int, steps: tuple[int, int]
     ) -> None:
+        """`steps` are the fewest and the most of a round."""
         super().__init__(model, images, run, seed)
-        self._most_steps, self._start = most_steps, model
+        self._steps, self._start = steps, model
 
     def forget(self) -> None:
         """So that it can be rated on labels that it once learnt from."""
@@ -172,7 +174,7 @@ class Tuned(Student):
 
     def learn(self, examples: Examples) -> None:
         batches = -(-len(examples.rows) // _BATCH)
-        steps = min(max(_FEWEST_STEPS, _USUAL_EPOCHS * batches), self._most_steps)
+        steps = np.clip(_USUAL_EPOCHS * batches, *self._steps)
         epochs = int(np.clip(round(steps / batches), 1, _MOST_EPOCHS))
         learner = self._learner(self._start, examples, epochs, head_only=False)
         preprocess = learner.loaded.preprocess
@@ -204,6 +206,14 @@ class Tuned(Student):
 
     def trained(self) -> tuple[Learner, Training]:
         return self._result
+
+
+def discard_model(folder: Path) -> None:
+    """An earlier round's must not pass for the one that gave the labels."""
+    for name in (MANIFEST, WEIGHTS, TRAINING_IMAGES):
+        (folder / name).unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def margins_of(probabilities: Array) -> Array:

@@ -156,6 +156,8 @@ try {
 addEventListener("storage", ({ key }) => {
   if (!key?.startsWith(PREFIX)) return;
   restore(key);
+  const inView = view === "grid" ? sheet : [shown];
+  if (inView.some((item) => item && key === PREFIX + idOf(item))) changedAt = performance.now() + SECOND_CLICK;
   render();
 });
 addEventListener("beforeunload", (event) => {

@@ -17,6 +17,10 @@ async function refresh() {
   try {
     const fresh = await ask(`queue?reviewer=${reviewer}`);
     if (number !== requests) return; // it may ask for what has been answered since
+    // What is in view stays until it is judged, whatever a new model would ask.
+    const inView = fresh.finished || view === "done" ? [] : view === "grid" ? sheet : [shown];
+    const staying = served.images.filter((item) => inView.some((each) => each && idOf(each) === idOf(item)) && !source.verdictOf(item));
+    fresh.images = [...staying, ...fresh.images.filter((item) => !staying.some((each) => idOf(each) === idOf(item)))];
     [served, trouble] = [fresh, trouble.startsWith("Not saved") ? trouble : ""];
   } catch {
     if (!served.finished) trouble = "The server doesn't answer. Run the same command again to go on.";

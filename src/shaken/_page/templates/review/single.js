@@ -12,7 +12,7 @@ function matching(query) {
   const rank = (name) => (name === wanted ? 0 : name.startsWith(wanted) ? 1 : 2);
   return [...source.classes, ...(noneClass() || !wanted ? [] : [NONE])]
     .filter((name) => words.every((word) => fold(name).includes(word)))
-    .sort((a, b) => rank(fold(a)) - rank(fold(b)) || inOrder(a, b));
+    .sort((a, b) => (b === query) - (a === query) || rank(fold(a)) - rank(fold(b)) || inOrder(a, b));
 }
 
 function choiceButton(label, key) {
