@@ -12,6 +12,7 @@ from common import RESNET18, start
 import shaken
 from shaken._annotate.selection import question_order
 from shaken._annotate.teaching import Teacher
+from shaken._data.images import Labels
 from shaken._gate.certificate.certify import CalibrationSet, certify
 from shaken._gate.certificate.promise import Promise
 from shaken._run.options import DataOptions, RunOptions
@@ -207,9 +208,33 @@ def ways_of_asking(seed):
     return found
 
 
+def recipes():
+    """Gates on a ResNet-18 that was tuned on 400 cells, with 1,000 labels, on 2,000 others."""
+    (images, truth), found = opened("blood"), {}
+    images = replace(images, labels=Labels.of(truth))
+    parts = np.split(np.arange(len(truth)), [400, 1400, 3400])
+    training, labelled, new = map(images.take, parts[:3])
+    for recipe in ("views", "paper"):
+        out = study.work(f"recipe-{recipe}")
+        model = shaken.train(RESNET18, training, out=out, recipe=recipe, size=64)
+        gate = shaken.calibrate(model, labelled, max_error=0.03)
+        runs = [
+            shaken.triage(g, new).to_dict()
+            for g in (gate, shaken.recalibrate(gate, max_error=0.02))
+        ]
+        found[recipe] = [
+            runs[0]["accuracy"],
+            *(run[key] for run in runs for key in ("coverage", "error")),
+        ]
+    return found
+
+
 for pool in filter(study.wants, list(POOLS)[: study.pick(1, None, None)]):
     compare_on(pool)
 if study.wants("asking"):
     ways = kept("asking", lambda: ways_of_asking(1))
     header = ["asked by", "wrong among the asked", "wrong among the rest, after", "people"]
     study.table("Ways of asking", header, [[way, *figures] for way, figures in ways.items()])
+if study.wants("recipes") and study.size != "tiny":
+    header = ["recipe", "accuracy", "accepted at 3%", "its error", "at 2%", "its error"]
+    study.table("Recipes", header, [[name, *row] for name, row in kept("recipes", recipes).items()])

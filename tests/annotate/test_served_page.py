@@ -114,6 +114,8 @@ def test_two_tabs_share_the_checks_and_an_open_one_holds_the_certificate_back(ca
     desk.change_class(None, "star")  # the checks were judged without it
     assert not campaign.is_finished and desk.queue("one").images
     assert campaign.state.attempt.number == 2
+    desk.change_class("star", "None")
+    assert campaign.ledger.find("star", formerly=True) == campaign.ledger.find("none") == 0
 
 
 def test_a_person_labels_corrects_and_changes_classes(browser, campaign, address):

@@ -59,7 +59,8 @@ class PoolDesk:
         hand = self._hands.setdefault(reviewer, _Hand(active=now))
         hand.seen = self.last_seen = now
         pending = [] if campaign.is_finished else campaign.pending()
-        held = {row: grid for row, grid in hand.in_grid.items() if row in set(pending)}
+        still_open = set(pending)
+        held = {row: grid for row, grid in hand.in_grid.items() if row in still_open}
         checks = self._checks()
         hand.active = now if len(held) < len(hand.in_grid) else hand.active
         hand.in_grid = {row: grid and row not in checks for row, grid in held.items()}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +22,7 @@ from shaken._store.manifest import Document, read_document
 from shaken._store.output import batch_note_of
 from shaken._store.tables import IMAGE_COLUMNS, DelimitedText, from_arrow, image_key, open_table
 
-BatchSource = Decisions | pa.Table | Location
+BatchSource: TypeAlias = Decisions | pa.Table | Location
 
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 _SCORES_THAT_TELL = 3  # fewer may lie on the wrong side of a threshold by rounding or chance

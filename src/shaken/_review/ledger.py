@@ -95,6 +95,8 @@ class Ledger:
 
     def _spelt_alike(self, name: str) -> int | None:
         """Exactly, or else but for the letter case."""
+        if name.casefold() == NONE:
+            return NO_CLASS_FITS
         alike = {
             own: number for number, own in self.names.items() if own.casefold() == name.casefold()
         }
