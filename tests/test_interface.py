@@ -19,7 +19,12 @@ from shaken._cli.commands import app
 from shaken._page.result import Result
 
 COMMANDS = typer.main.get_command(app).commands
-ONLY_OBJECTS = {"preprocess", "triage noise"}  # which no command line can spell
+ONLY_OBJECTS = {
+    "preprocess",
+    "triage noise",
+    "learn noise",
+    "serve noise",
+}  # which no command line can spell
 CLASSES = {name for name in shaken.__all__ if inspect.isclass(getattr(shaken, name))}
 
 

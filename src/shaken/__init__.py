@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from shaken._gate.recalibrate import recalibrate
     from shaken._gate.triage import triage
     from shaken._gate.triage_records import Drift
+    from shaken._learn.learn import learn
     from shaken._load import load, report
     from shaken._models.classifier import Classifier
     from shaken._models.preprocess import Window
@@ -31,15 +32,16 @@ if TYPE_CHECKING:
     from shaken._multilabel.threshold import Thresholds, threshold
     from shaken._noise.kinds import PixelNoise, ViewNoise, WeightNoise
     from shaken._review.monitor import Monitoring, monitor
+    from shaken._serve.serve import serve
     from shaken._train.train import Trained, train
 
 __all__ = [
     "Annotation", "Audit", "Classifier", "Comparison", "Decision", "Decisions", "Demo", "Drift",
     "Gate", "LabelSets", "Monitoring", "Mosaics", "PixelNoise", "Scores", "ShakenError",
     "ShakenWarning", "Suspects", "Thresholds", "Trained", "ViewNoise", "WeightNoise", "Window",
-    "annotate", "audit", "calibrate", "compare", "demo", "knee", "label", "load", "monitor",
-    "mosaic", "predict", "recalibrate", "report", "suspects", "threshold", "train", "triage",
-    "tune_allocator",
+    "annotate", "audit", "calibrate", "compare", "demo", "knee", "label", "learn", "load",
+    "monitor", "mosaic", "predict", "recalibrate", "report", "serve", "suspects", "threshold",
+    "train", "triage", "tune_allocator",
 ]  # fmt: skip
 
 # Imported on first use, so that jobs which only read tables never load torch.
@@ -62,6 +64,8 @@ _HOMES = {
     "_multilabel.predict": ["predict"],
     "_multilabel.scores": ["Scores"],
     "_multilabel.threshold": ["Thresholds", "threshold"],
+    "_learn.learn": ["learn"],
+    "_serve.serve": ["serve"],
     "_load": ["load", "report"],
     "_audit.suspects": ["Suspects", "suspects"],
     "_train.train": ["Trained", "train"],

@@ -1,14 +1,8 @@
 """Foreign images, reasons and a service."""
 
-import io
-import runpy
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-
 import numpy as np
 import pytest
-from helpers import ROOT, Wrapped, read_rows, write_folders
-from PIL import Image
+from helpers import Wrapped, read_rows, write_folders
 from pinned import shapes
 from scipy import stats
 
@@ -96,25 +90,3 @@ def test_explain_names_each_reason(cli, shapes_model):
     }
     shaken.triage(gate, images, out="out.csv")
     assert list(read_rows("out.csv")[0])[5:] == ["passes", "candidates"]
-
-
-def test_the_service_takes_uploads_from_many_threads_and_shows_drift(cli, linear, digits):
-    from fastapi.testclient import TestClient
-
-    known, new = (digits[0][:1000], digits[1][:1000]), digits[0][1000:1100]
-    gate = shaken.calibrate(linear, known, max_error=0.05, passes=1, out="gate")
-    app = runpy.run_path(str(ROOT / "examples/service.py"))["create_app"](Path("gate"))
-
-    def upload(image):
-        file = io.BytesIO()
-        Image.fromarray(image).save(file, "PNG")
-        return client.post("/decide", files={"file": file.getvalue()}).json()
-
-    with TestClient(app) as client, ThreadPoolExecutor(8) as threads:
-        found = [(each["label"], each["accepted"]) for each in threads.map(upload, new)]
-        assert found == [(each.label, each.accepted) for each in gate(new)]
-        assert client.get("/drift").json() == {"lapsed": False, "images": 100, "message": None}
-        assert client.post("/decide", files={"file": b"text"}).json()["reason"] == "unreadable"
-        list(threads.map(upload, new[:50] // 3))
-        assert "darker" in client.get("/drift").json()["message"]
-        assert not any(upload(image)["accepted"] for image in new[:5])

@@ -1,9 +1,7 @@
 """A campaign as the review page sees it. Each browser tab gets questions of its own."""
 
 import threading
-import time
 from collections import Counter
-from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,22 +10,11 @@ from shaken._annotate.situation import Situation, situation_of
 from shaken._data.verdicts import ALONE, IN_A_GRID
 from shaken._errors import ShakenError
 from shaken._page.queue import EXAMPLE_SIDE, EXAMPLES_A_CLASS, Queued, side_by_side, suit_a_grid
+from shaken._review.hands import FEWEST_IN_HAND, LARGE_SIDE, Hand, Hands
 from shaken._review.ledger import NO_CLASS_FITS, NO_VERDICT, SKIPPED
 from shaken._review.server import EarlierVerdicts, LiveQueue, SentVerdict
 
-_LARGE_SIDE = 1024
-_FEWEST_IN_HAND, _A_HANDFUL, _MOST_IN_HAND = 3, 12, 240
-# After these, a tab that is closed or that nobody works in loses its questions to the others.
-_SECONDS_UNSEEN, _SECONDS_IDLE = 7, 90
-
-
-@dataclass
-class _Hand:
-    """One tab's questions."""
-
-    in_grid: dict[int, bool] = field(default_factory=dict)  # by row
-    seen: float = 0.0
-    active: float = 0.0
+_A_HANDFUL, _MOST_IN_HAND = 12, 240
 
 
 class PoolDesk:
@@ -35,7 +22,7 @@ class PoolDesk:
         self.lock, self.changed = threading.RLock(), threading.Event()
         self.last_seen = 0.0
         self._campaign, self.title = campaign, title
-        self._hands: dict[str, _Hand] = {}
+        self._hands = Hands()
 
     def queue(self, reviewer: str) -> LiveQueue:
         with self.lock:
@@ -53,25 +40,14 @@ class PoolDesk:
                 finished=campaign.is_finished,
             )
 
-    def _dealt(self, reviewer: str, situation: Situation) -> _Hand:
-        campaign, now = self._campaign, time.monotonic()
-        self._hands = {name: h for name, h in self._hands.items() if now - h.seen < _SECONDS_UNSEEN}
-        hand = self._hands.setdefault(reviewer, _Hand(active=now))
-        hand.seen = self.last_seen = now
+    def _dealt(self, reviewer: str, situation: Situation) -> Hand:
+        campaign, hand = self._campaign, self._hands.of(reviewer)
+        self.last_seen = hand.seen
         pending = [] if campaign.is_finished else campaign.pending()
-        still_open = set(pending)
-        held = {row: grid for row, grid in hand.in_grid.items() if row in still_open}
-        checks = self._checks()
-        hand.active = now if len(held) < len(hand.in_grid) else hand.active
-        hand.in_grid = {row: grid and row not in checks for row, grid in held.items()}
-        busy = [
-            each
-            for each in self._hands.values()
-            if each is hand or now - each.active < _SECONDS_IDLE
-        ]
-        taken = {row for each in busy for row in each.in_grid}
+        hand.keep(set(pending), self._checks())
+        held, taken = hand.in_grid, self._hands.taken(hand)
         rows = [row for row in pending if row not in taken]
-        if len(held) + len(rows) < _FEWEST_IN_HAND and not campaign.is_finished:
+        if len(held) + len(rows) < FEWEST_IN_HAND and not campaign.is_finished:
             rows += campaign.ask(_MOST_IN_HAND if situation.is_hopeless else _A_HANDFUL)
             if not held and not rows:  # the last questions, which another tab has too
                 rows = campaign.pending()[::-1][:_A_HANDFUL]
@@ -129,17 +105,10 @@ class PoolDesk:
                         f"{verdict.image} is no longer that picture. Reload the page."
                     )
                 rows.append(row)
-            labels = [self._label(verdict.label) for verdict in verdicts]
+            labels = [self._campaign.ledger.label_for(verdict.label) for verdict in verdicts]
             judged = [IN_A_GRID if verdict.judged == IN_A_GRID else ALONE for verdict in verdicts]
             self._campaign.record(rows, labels, judged)
         self.changed.set()
-
-    def _label(self, name: str | None) -> int:
-        if not name:
-            return NO_VERDICT if name is None else SKIPPED
-        if (label := self._campaign.ledger.find(name, formerly=True)) is None:
-            raise ShakenError(f"There is no class {name!r}. Add it under Classes.")
-        return label
 
     def reviewed(self, label: str, count: int) -> EarlierVerdicts:
         with self.lock:
@@ -166,4 +135,4 @@ class PoolDesk:
         pool = self._campaign.pool
         if row >= len(pool) or pool.key(row)[1] != picture:
             return None
-        return pool.jpeg(row, EXAMPLE_SIDE if small else _LARGE_SIDE)
+        return pool.jpeg(row, EXAMPLE_SIDE if small else LARGE_SIDE)

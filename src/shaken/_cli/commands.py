@@ -148,9 +148,7 @@ def calibrate(
         str, option("The model's own class, or the likeliest after shaking.", "model|best")
     ] = "model",
     sets: o.Sets = None,
-    foreign: Annotated[
-        str | None, option("Images that must be refused, to fit the screen and test it.", "DATA")
-    ] = None,
+    foreign: o.Foreign = None,
     score: Annotated[
         str | None,
         option(
@@ -193,10 +191,7 @@ def triage(
     gate: o.Gate,
     data: o.Data,
     out: o.CsvFile,
-    model: Annotated[
-        str | None,
-        option("The gate's model, if it is your own code or has moved.", "MODEL", None, "--model"),
-    ] = None,
+    model: o.GateModel = None,
     report: Annotated[
         Path | None, option("Also write a page in which the queue is reviewed.", "FILE.html")
     ] = None,
@@ -221,18 +216,54 @@ def triage(
 @command(met=lambda found: found.status != "broken")
 def monitor(
     gate: o.Gate,
-    decisions: Annotated[
-        list[Path],
-        typer.Argument(help="Tables that triage wrote, oldest first.", metavar="DECISIONS.csv..."),
-    ],
-    labels: Annotated[
-        list[Path],
-        option("An export of the queue, or a table image,label. May repeat.", "REVIEWED.csv"),
-    ],
+    decisions: o.Decided,
+    labels: o.Reviews = None,
     label_column: o.LabelColumn = None,
     report: Annotated[Path | None, option("Also write a page.", "FILE.html")] = None,
 ) -> None:
     """Say from spot checks whether a gate's promise still holds."""
+
+
+@command(o.OfModel, met=lambda gate: gate.certified)
+def learn(
+    gate: o.Gate,
+    decisions: o.Decided,
+    out: o.Folder,
+    labels: o.Reviews = None,
+    label_column: o.LabelColumn = None,
+    data: Annotated[
+        list[str] | None, option("Where the pictures lie, if they have moved. May repeat.", "DATA")
+    ] = None,
+    model: o.GateModel = None,
+    foreign: o.Foreign = None,
+    group: Annotated[
+        str | None,
+        option("Related new shots: folder, regex:PATTERN, a table image,group, or none.", "HOW"),
+    ] = None,
+    seed: o.Seed = 0,
+    device: o.Device = None,
+    progress: o.Progress = True,
+) -> None:
+    """Make a better gate from the reviews of a gate's decisions."""
+
+
+@command(o.OfModel)
+def serve(
+    gate: o.Gate,
+    log: Annotated[Path, option("The folder for decisions, queue and verdicts.", "DIR")],
+    host: o.Host = "127.0.0.1",
+    port: o.Port = None,
+    spot_check: Annotated[
+        float, option("The share of all images that people check.", "SHARE")
+    ] = 0.05,
+    on_drift: Annotated[
+        str, option("Send drifted images to review, or only warn.", "review|warn")
+    ] = "review",
+    model: o.GateModel = None,
+    batch_size: o.BatchSize = None,
+    device: o.Device = None,
+) -> None:
+    """Decide uploads over HTTP, and serve the review page for those that need a person."""
 
 
 @command(o.OfModel, o.OfData)
@@ -255,8 +286,8 @@ def annotate(
     folders: Annotated[
         Path | None, option("Also copy the images into a folder for each class.", "DIR")
     ] = None,
-    host: Annotated[str, option("Any other address needs a token.", "ADDRESS")] = "127.0.0.1",
-    port: Annotated[int | None, option("By default 8765, or else a free one.", "N")] = None,
+    host: o.Host = "127.0.0.1",
+    port: o.Port = None,
     device: o.Device = None,
     dtype: o.Dtype = "auto",
     progress: o.Progress = True,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+import typer
 from typer import Argument, Option
 
 
@@ -101,6 +102,26 @@ Sets = Annotated[
     float | None, option("List candidate classes that hold the true one this often.", "SHARE")
 ]
 Confidence = Annotated[float, option("The chance that the guarantee holds.", "SHARE")]
+
+GateModel = Annotated[
+    Text, option("The gate's model, if it is your own code or has moved.", "MODEL", None, "--model")
+]
+Decided = Annotated[
+    list[Path],
+    typer.Argument(
+        help="Tables that triage wrote, oldest first, or the log of serve.",
+        metavar="DECISIONS.csv...",
+    ),
+]
+Reviews = Annotated[
+    list[Path] | None,
+    option("An export of the queue, or a table image,label. May repeat.", "REVIEWED.csv"),
+]
+Foreign = Annotated[
+    Text, option("Images that must be refused, to fit the screen and test it.", "DATA")
+]
+Host = Annotated[str, option("Any other address needs a token.", "ADDRESS")]
+Port = Annotated[int | None, option("By default 8765, or else a free one.", "N")]
 
 Seed = Annotated[int | None, _running("Decides samples and draws.", "N")]
 BatchSize = Annotated[int | None, _running("By default as many images as fit the cache.", "N")]

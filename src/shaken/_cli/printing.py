@@ -16,19 +16,22 @@ _MAKES = {
     "train": "MODEL",
     "calibrate": "GATE",
     "recalibrate": "GATE",
+    "learn": "GATE",
     "triage": "DECISIONS.csv",
     "mosaic": "MOSAICS",
     "predict": "SCORES",
     "threshold": "CUTS",
 }
-_WITH_REPORT = "audit", "calibrate", "recalibrate", "threshold", "demo"
+_WITH_REPORT = "audit", "calibrate", "recalibrate", "learn", "threshold", "demo"
 _OF_MODEL = [field.name for field in fields(OfModel)]
 
 
 def printed(job: str, given: Given, result: Any, verbose: bool) -> str:
     def fill(command: str) -> str:
         known = _known(job, given)
-        if command.startswith("shaken triage") and _is_own_code(given.get("model")):
+        if command.startswith(("shaken triage", "shaken learn")) and _is_own_code(
+            given.get("model")
+        ):
             command += " --model MODEL"  # a gate never runs code by itself
         return re.sub(r"\S+", lambda word: known.get(word[0], word[0]), command)
 
@@ -54,8 +57,12 @@ def _known(job: str, given: Given) -> dict[str, str]:
     known = {
         name.upper(): _typed(given, name, options)
         for name, options in inputs.items()
-        if name in given
+        if name in given and not isinstance(given[name], list)
     }
+    if "log" in given:
+        known["LOG"] = _typed(given, "log", [])
+    if "decisions" in given:
+        known["DECISIONS.csv"] = shlex.join(map(str, given["decisions"]))
     if job == "train":
         known["DATA"] = _typed(given, "data", ["labels"])  # but not its training split
     if job in _MAKES and str(given["out"]) != "-":

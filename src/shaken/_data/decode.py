@@ -1,6 +1,7 @@
 """Image files and PIL images -> pictures."""
 
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from io import BytesIO
 from pathlib import Path
@@ -37,15 +38,27 @@ def holds_an_image(path: Path) -> bool:
 
 def decode(file: Path | IO[bytes], least_side: int = 0) -> Picture:
     """With `least_side`, a JPEG may come at a half, a quarter or an eighth of its size."""
+    with _readable(file) as image:
+        if least_side:
+            _draft(image, least_side)
+        if has_deep_colour(image):
+            return read_deep_colour(image, file)
+        image.load()
+        return from_pil(image)
+
+
+def require_a_header(file: IO[bytes]) -> None:
+    """Raises `Unreadable` for most bad files, without the cost of decoding."""
+    with _readable(file):
+        pass
+
+
+@contextmanager
+def _readable(file: Path | IO[bytes]) -> Iterator[Image.Image]:
     try:
         with _opened(file) as image:
             _require_size(image.size)
-            if least_side:
-                _draft(image, least_side)
-            if has_deep_colour(image):
-                return read_deep_colour(image, file)
-            image.load()
-            return from_pil(image)
+            yield image
     except Image.DecompressionBombError:
         raise Unreadable(f"it is past the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:

@@ -25,11 +25,15 @@ def scenes_and_groups(
     if isinstance(group, str) and group == "none":
         return None, np.unique(sketches.hashes, return_inverse=True)[1]
     scenes = find_related(images, sketches)
-    return scenes, scenes if group is None else _read_groups(group, images, tables)
+    return scenes, scenes if group is None else _numbered(group_names(group, images, tables))
 
 
-def _read_groups(group: object, images: Images, tables: Sequence[Any]) -> Rows:
-    """A number for each image, the same within a group.
+def _numbered(names: Sequence[str]) -> Rows:
+    return np.unique(names, return_inverse=True)[1]
+
+
+def group_names(group: object, images: Images, tables: Sequence[Any]) -> list[str]:
+    """The name of each image's group.
 
     `group` is "folder", "regex:PATTERN", a table with a `group` column, the name of a column in
     one of `tables`, or one value for each image of the data.
@@ -54,7 +58,7 @@ def _read_groups(group: object, images: Images, tables: Sequence[Any]) -> Rows:
     missing = [image for image, name in zip(images.ids, names, strict=True) if not name]
     if missing:
         raise ShakenError(f"--group gives no group for {listed(missing, 4)}. Give every image one.")
-    return np.unique(names, return_inverse=True)[1]
+    return list(names)
 
 
 def _is_table(given: object) -> bool:

@@ -1,6 +1,7 @@
 """Predictions and a cut -> which images are accepted, and which are checked all the same."""
 
 import hashlib
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -49,6 +50,11 @@ class ReviewOptions:
             return None
         checks = np.clip(_MOST_CHECKED * accepted, _FEWEST_CHECKS, _CHECKS)
         return min(_two_digits(checks / max(accepted, 1)), 1.0)
+
+
+def fresh_draw() -> str:
+    """For a service, or a frame that repeats would be checked always or never."""
+    return secrets.token_hex(6)
 
 
 def _two_digits(share: float) -> float:

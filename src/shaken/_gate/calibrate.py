@@ -1,5 +1,7 @@
 """Fit a score on some labelled images, and certify a cut on the others."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Unpack
 
 import numpy as np
@@ -7,7 +9,6 @@ from msgspec.structs import asdict
 
 from shaken._data.classes import require_joinable
 from shaken._data.images import Images
-from shaken._data.open import describe_data
 from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Engine
 from shaken._errors import Numbers
@@ -34,7 +35,7 @@ from shaken._gate.passes.observe import (
     observe,
 )
 from shaken._gate.passes.reducers import FollowPolicy, Sources
-from shaken._gate.passes.sample import choose_sample, open_data
+from shaken._gate.passes.sample import Sample, choose_sample, open_data
 from shaken._gate.recording import Calibrated, stored_gate
 from shaken._gate.records import BegunGate, GateIdentity, GateSearch
 from shaken._models.classifier import Classifier, ModelOptions
@@ -117,14 +118,42 @@ def calibrate(
     images = open_data(data, data_options)
     classifier = Classifier(model, **model_options)
     sample = choose_sample(data, images, data_options, group, classifier._as_loaded, progress)
-    images = sample.images
-    inputs = open_inputs(classifier, images, {}, sampler, progress, allows_gaps=True)
-    promise = promise.with_misses(misses, inputs.classes)
-    if sets is not None:
+    request = GateRequest(promise, misses, search, foreign, seed, sampler, run)
+    return calibrated(classifier, sample, data, request, out)
+
+
+@dataclass(frozen=True)
+class GateRequest:
+    promise: Promise
+    misses: dict[str, float]  # by name, besides those of the promise
+    search: Search
+    foreign: object
+    seed: int
+    sampler: int
+    run: RunOptions
+
+
+def _at_random(labelled: LabelledImages, search: Search, seed: int) -> Parts:
+    return split_images(labelled.hashes, labelled.groups, search, seed)
+
+
+def calibrated(
+    classifier: Classifier,
+    sample: Sample,
+    data: object,
+    request: GateRequest,
+    out: Location | None,
+    divide: Callable[[LabelledImages, Search, int], Parts] = _at_random,
+) -> Gate:
+    """Observe, fit and certify."""
+    images, search, seed, run = sample.images, request.search, request.seed, request.run
+    inputs = open_inputs(classifier, images, {}, request.sampler, run.progress, allows_gaps=True)
+    promise = request.promise.with_misses(request.misses, inputs.classes)
+    if search.sets is not None:
         require_joinable(inputs.classes.ids)
     exact = start_engine(inputs.probed, seed, run)
     engine, _ = choose_precision(exact, images, [], run.dtype)
-    foreign_images = None if foreign is None else open_foreign(foreign, seed)
+    foreign_images = None if request.foreign is None else open_foreign(request.foreign, seed)
     identity = _identity(
         inputs.identity(seed, sample.groups), engine, promise, search, foreign_images
     )
@@ -140,17 +169,19 @@ def calibrate(
         if foreign_images is not None:
             examples = read_foreign(runner, foreign_images, labelled.hashes)
         search = search.for_sample(len(np.unique(labelled.units)))
-        parts = split_images(labelled.hashes, labelled.groups, search, seed)
+        parts = divide(labelled, search, seed)
         noises: Sources = {}
         if asked := asked_noises(search, inputs.probed):
             fitting = labelled.images.take(parts.fitting)
-            noises, ladders = noises_to_try(exact, fitting, search, asked, ladders, progress)
+            noises, ladders = noises_to_try(exact, fitting, search, asked, ladders, run.progress)
             folder.begin(BegunGate(identity=identity, record=GateSearch(ladders=ladders)))
         found = _fit_and_certify(runner, labelled, parts, search, promise, noises, examples)
         identity = folder.with_pixels(identity, labelled.hashes)
-        stored = stored_gate(runner, inputs, describe_data(data), search, identity, ladders, found)
-        model_runner = ModelRunner(engine, found.reducer, stored.manifest.record)
-        return Gate(stored, model_runner)._written_to(folder.path)
+        stored = stored_gate(runner, inputs, data, search, identity, ladders, found)
+        model_runner = ModelRunner(engine, found.reducer, stored.manifest.record, inputs.loaded)
+        gate = Gate(stored, model_runner)
+        gate._labelled = images if stored.manifest.record.data is None else None
+        return gate._written_to(folder.path)
 
 
 def _fit_and_certify(
@@ -185,7 +216,7 @@ def _fit_and_certify(
     predictions = policy(certifying.evidence)
     sample = CalibrationSet.of(predictions, targets, parts.repeated)
     forecast = None
-    if fits:
+    if fits and parts.fitting_is_fair:
         forecast = CalibrationSet.of(policy(fitting.evidence), labelled.targets[parts.fitting])
     certificate = Certificate.tested(promise, sample, forecast, policy.key)
     foreign_scores = None if foreign is None else score_foreign(runner, foreign, reducer)

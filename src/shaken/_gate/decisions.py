@@ -12,6 +12,7 @@ import pyarrow as pa
 from msgspec import structs
 
 from shaken._data.classes import SEPARATOR
+from shaken._data.images import Images
 from shaken._gate.page.triage import TriagePictures, triage_page
 from shaken._gate.provenance import Provenance
 from shaken._gate.triage_records import TriageSummary
@@ -52,6 +53,10 @@ class Decisions(Result):
     _figures: TriageSummary | None = None  # None until the gate has summed them up
     _pictures: TriagePictures = field(default_factory=TriagePictures)
     _explained: bool = False
+    _images: Images | None = None  # of a triage, for `learn`
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_images": None}
 
     def __len__(self) -> int:
         return len(self.image)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -106,6 +107,15 @@ class DriftDetector:
         with other._lock:
             self.state, self._history = other.state, other._history
             self.callbacks = list(other.callbacks)
+
+    def saved(self) -> bytes:
+        with self._lock:
+            return msgspec.msgpack.encode((self.state, self._history), enc_hook=_packed)
+
+    def restore(self, saved: bytes) -> None:
+        found = msgspec.msgpack.decode(saved, type=tuple[Drift, _History], dec_hook=_unpacked)
+        with self._lock:
+            self.state, self._history = found
 
     def seen(self, hashes: Array) -> int:
         """How many of these images were used in calibration."""
@@ -211,6 +221,14 @@ class DriftDetector:
                 callback(state)
             except Exception as error:  # a pager that is down must not lose the decisions
                 warn(f"A callback for drift failed: {cause(error)}.")
+
+
+def _packed(value: Array) -> object:
+    return (value.shape, value.ravel().tolist()) if value.ndim else value.item()
+
+
+def _unpacked(_: type, packed: tuple[list[int], list[float]]) -> Array:
+    return np.array(packed[1], np.float64).reshape(packed[0])
 
 
 def _with_score(signs: Mapping[str, Array], log_odds: Array) -> dict[str, Array]:

@@ -1,6 +1,5 @@
 """A policy with its certificate. Reading a gate needs no torch; calling it on images does."""
 
-import secrets
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -14,7 +13,7 @@ from shaken._data.classes import Classes, match_sample
 from shaken._data.images import Images, Labels, Rows
 from shaken._data.open import describe_data
 from shaken._errors import warn
-from shaken._gate.acceptance import ReviewOptions, decide
+from shaken._gate.acceptance import ReviewOptions, decide, fresh_draw
 from shaken._gate.calibration_table import calibration_set, surest_mistakes
 from shaken._gate.certificate.certify import Certificate, accepted_at
 from shaken._gate.decisions import Decisions, figures_of
@@ -56,9 +55,11 @@ class Gate(Stored[GateManifest]):
         self.on_drift = on_drift
         self._record = stored.manifest.record
         self._opened = runner
+        # For `learn`, where they lie in no file.
+        self._labelled: Images | None = None if earlier is None else earlier._labelled
         self._detector = DriftDetector(stored.table, self.classes, self._summary.max_error)
         if earlier is not None:
-            self._detector.go_on_from(earlier._detector)  # noqa: SLF001
+            self._detector.go_on_from(earlier._detector)
 
     def __reduce__(self) -> tuple[object, ...]:
         """Each process follows its own traffic."""
@@ -83,8 +84,7 @@ class Gate(Stored[GateManifest]):
 
     def __call__(self, images: object, *, spot_check: float | None = None) -> Decisions:
         """Decide on one image or many: PIL images, paths, bytes, arrays, or any other data."""
-        # Fresh lots, or a frame that repeats would be checked always or never.
-        draw = secrets.token_hex(6) if spot_check else "0"
+        draw = fresh_draw() if spot_check else "0"
         options, runner = ReviewOptions(self.on_drift, spot_check, draw), self._runner
         opened = runner.open(images)
         predictions, unreadable = runner.predict(opened)

@@ -11,6 +11,7 @@ from shaken._gate.records import GateRecord
 from shaken._stats import Array
 
 COLUMNS = ("picture", "gate", "batch", "class_index", "asked", "chance", "drift")
+SOURCE = "source"  # where the pictures lay, as seen from the table; only a hint
 RANDOM = "random"  # in `asked`: the lot fell on the image, whether or not it was accepted
 UNTESTED = "untested"  # in `drift`
 
@@ -44,6 +45,7 @@ class Provenance:
     asked: Array  # why the image goes to a person, or ""
     chances: Array  # of being asked for that reason
     drift: Array  # in words, or ""
+    source: str = ""
 
     def __getitem__(self, rows: slice) -> "Provenance":
         arrays = {name: each for name, each in vars(self).items() if isinstance(each, np.ndarray)}
@@ -70,4 +72,4 @@ class Provenance:
             [self.batch] * count,
             *(each.tolist() for each in (self.answers, self.asked, self.chances, self.drift)),
         )
-        return dict(zip(COLUMNS, cells, strict=True))
+        return dict(zip(COLUMNS, cells, strict=True)) | {SOURCE: [self.source] * count}

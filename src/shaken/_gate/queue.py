@@ -93,7 +93,7 @@ class ReviewQueue:
         return Queue(
             title=f"{self.decisions._summary.data}, {origin.batch}{which_part}",
             classes=classes,
-            examples=_examples(self.gate),
+            examples=class_examples(self.gate),
             images=[queued[at] for at in (*np.flatnonzero(~grid), *sheets)],
             gate=origin.gate,
             batch=origin.batch,
@@ -111,7 +111,7 @@ class ReviewQueue:
         return as_uint8(picture)
 
 
-def _examples(gate: StoredGate) -> dict[str, list[str]]:
+def class_examples(gate: StoredGate) -> dict[str, list[str]]:
     """Of the calibration's pictures. The model's surest mistakes are often wrong labels."""
     table = gate.table.select(["image", "label", "prediction", "p_correct"]).to_pylist()
     rows = [row for row in table if row["image"] in gate.pictures and row["label"]]

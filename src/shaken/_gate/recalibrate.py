@@ -44,7 +44,7 @@ def recalibrate(
         before.confidence if confidence is None else confidence,
     )
     classes = Classes(record.model.classes, record.model.aliases)
-    promise = dataclasses.replace(promise, max_miss=before.max_miss)
+    promise = dataclasses.replace(promise, max_miss=before.max_miss, share=before.share)
     certificate = gate._certificate.for_promise(
         promise.with_misses(parse_misses(max_miss), classes)
     )

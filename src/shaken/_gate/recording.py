@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 from scipy.special import expit
 
 from shaken._data.classes import NO_LABEL
+from shaken._data.open import describe_data
 from shaken._engine.engine import Engine
 from shaken._errors import warn
 from shaken._gate.calibration_table import calibration_table, surest_mistakes
@@ -43,7 +44,7 @@ from shaken._stats import Array
 from shaken._stats.votes import NO_CLASS
 from shaken._store.contents import Contents
 from shaken._store.files import encoded
-from shaken._store.origins import without_folder
+from shaken._store.origins import whereabouts_of, without_folder
 from shaken._store.run_records import Ladders
 
 _QUEUE, _ORDINARY, _MOST_EXAMPLES = 12, 6, 1000
@@ -67,7 +68,7 @@ class Calibrated:
 def stored_gate(
     runner: Runner,
     inputs: Inputs,
-    data: str,
+    data: object,
     search: Search,
     identity: GateIdentity,
     ladders: Ladders,
@@ -75,7 +76,7 @@ def stored_gate(
 ) -> StoredGate:
     policy, certificate, images = found.selection.policy, found.certificate, found.labelled.images
     images = dataclasses.replace(images, ids=without_folder(images.ids))
-    summary = _summary(runner.engine, inputs, data, search, identity, found)
+    summary = _summary(runner.engine, inputs, describe_data(data), search, identity, found)
     arrays = arrays_of(policy)
     if found.foreign_scores is not None:
         arrays[FOREIGN_SCORES] = found.foreign_scores
@@ -94,6 +95,7 @@ def stored_gate(
         queue=[images.ids[row] for row in queue],
         ordinary=[images.ids[row] for row in ordinary],
         key=hashlib.sha256(encoded([identity, policy.key, settings])).hexdigest(),
+        data=whereabouts_of(data),
     )
     table = calibration_table(
         images.ids,

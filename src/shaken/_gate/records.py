@@ -9,7 +9,7 @@ from shaken._gate.summary import GateFigures
 from shaken._store.behaviour import Response
 from shaken._store.identity import RunIdentity
 from shaken._store.manifest import Manifest
-from shaken._store.model import Origin
+from shaken._store.model import Origin, Whereabouts
 from shaken._store.run_records import FastPath, Ladders, NoiseLevel
 
 
@@ -29,6 +29,32 @@ class GateIdentity(RunIdentity, frozen=True, kw_only=True):
     foreign: str | None = None
     mirror: bool = True
     noise_behaviour: Response | UnsetType = UNSET
+
+
+class Learnt(Struct, frozen=True, kw_only=True):
+    """What `learn` did, and what the gate before it does on the same certifying images."""
+
+    version: int  # a calibrated gate is 0
+    tests: int  # of this sample, by this version and those before it
+    refitted: str  # "score", "head" or "network"
+    new_labels: int
+    trained_on: int  # people's labels, with those that earlier versions had
+    certified_on: int  # independent scenes
+    restarted: str | None  # why earlier images no longer certify: "drift", "errors" or "classes"
+    added_classes: list[str]
+    old_coverage: float  # by its threshold alone, whatever has drifted
+    old_error: float | None
+    old_accuracy: float
+    keep_old: bool
+
+    @property
+    def share(self) -> float:
+        return share_of_test(self.tests)
+
+
+def share_of_test(number: int) -> float:
+    """Of the chance of a false certificate. These add up to 1, however many tests follow."""
+    return 1 / (number * (number + 1))
 
 
 class GateSummary(GateFigures, frozen=True, kw_only=True):
@@ -53,6 +79,7 @@ class GateSummary(GateFigures, frozen=True, kw_only=True):
     seen_in_training: int = 0  # images that were left out
     skipped: int = 0  # images without a label, which count as errors
     unknown_classes: dict[str, int] = {}  # that the model lacks, with their numbers of images
+    learnt: Learnt | None = None
 
 
 class GateSetting(NoiseLevel, frozen=True, kw_only=True):
@@ -72,6 +99,7 @@ class GateModel(Struct, frozen=True):
     outputs: tuple[str, ...] = ()  # their names, where a class map joins them
     part: str | None = None  # of its answer, which holds the scores
     any_size: bool = False  # whether images of another size than the calibration's are decided
+    weights: Whereabouts | None = None  # the folder in which `learn` put them
 
 
 class StoredStages(Struct, frozen=True):
@@ -95,6 +123,8 @@ class GateRecord(GateSearch, frozen=True, kw_only=True):
     queue: list[str]  # the images that the report shows
     ordinary: list[str] = []  # and some to show beside images that have drifted
     key: str  # covers all that decides its passes, and names a triage's saved work
+    data: Whereabouts | None = None  # of its labelled pictures, which `learn` reads again
+    ancestors: list[str] = []  # the ids of the gates that it was learnt from
 
 
 class BegunGate(Manifest[GateIdentity], frozen=True, kw_only=True, tag="gate"):

@@ -49,10 +49,13 @@ def policy_of(stored: StoredGate) -> Policy:
 def certificate_of(stored: StoredGate) -> Certificate:
     asked, record = stored.manifest.identity, stored.manifest.record
     fitting, certifying = table_parts(stored.table)
+    learnt = record.summary.learnt
+    forecasts = record.summary.fitted and learnt is None
+    share = 1.0 if learnt is None else learnt.share
     return Certificate(
-        Promise(asked.max_error, asked.confidence, dict(asked.max_miss)),
+        Promise(asked.max_error, asked.confidence, dict(asked.max_miss), share),
         record.cut,
         calibration_set(certifying, record.model.classes),
-        calibration_set(fitting, record.model.classes) if record.summary.fitted else None,
+        calibration_set(fitting, record.model.classes) if forecasts else None,
         record.key,
     )

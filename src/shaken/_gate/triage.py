@@ -7,6 +7,7 @@ from typing import Unpack
 import numpy as np
 from msgspec.structs import asdict
 
+from shaken._data.images import Images
 from shaken._data.open import describe_data
 from shaken._errors import ShakenError, warn
 from shaken._gate.acceptance import ReviewOptions
@@ -27,6 +28,7 @@ from shaken._stats import Array
 from shaken._stats.ranking import aurc
 from shaken._stats.votes import NO_CLASS
 from shaken._store.files import Location
+from shaken._store.origins import relative_path, whereabouts_of
 from shaken._store.output import growing_table, require_replaceable, table_mark, work_beside
 
 
@@ -90,6 +92,7 @@ def triage(
         predictions, unreadable = model_runner.predict_all(runner, images, for_review=True)
         name = describe_data(data)
         decisions = gate._decide(model_runner, images, name, predictions, unreadable, options)
+        decisions = _with_source(decisions, images, data, table)
         rows = decisions._rows()
         with growing_table(table, list(map(str, next(rows)))) as add:
             add(rows)
@@ -99,6 +102,15 @@ def triage(
         decisions = replace(decisions, _figures=summary, _pictures=pictures)
         files.write(queue, decisions, pictures)
     return decisions
+
+
+def _with_source(
+    decisions: Decisions, images: Images, data: object, table: Path | None
+) -> Decisions:
+    found, folder = whereabouts_of(data), Path() if table is None else table.parent
+    source = "" if found is None else relative_path(found.path, folder)
+    provenance = replace(decisions._provenance, source=source)
+    return replace(decisions, _provenance=provenance, _images=images)
 
 
 def _opened(

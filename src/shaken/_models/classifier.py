@@ -185,7 +185,7 @@ def _origin(model: object, loaded: Loaded, weights: Weights | None) -> Origin | 
     if isinstance(weights, Mapping):
         return None
     path = None if weights is None else str(Path(weights).absolute())
-    if isinstance(model, Classifier):
+    if isinstance(model, Classifier | Loaded):
         return loaded.origin and Origin(loaded.origin.model, path or loaded.origin.weights)
     if not isinstance(model, str | os.PathLike) or runs_code(spec := str(model)):
         return None

@@ -1,7 +1,7 @@
 """Tables of decisions, read back and checked against their gate."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -14,11 +14,12 @@ from shaken._data.images import Labels
 from shaken._errors import ShakenError, warn
 from shaken._gate.decisions import Decisions
 from shaken._gate.gate import as_targets
-from shaken._gate.provenance import COLUMNS, RANDOM, UNTESTED, batch_id, draw_of, gate_id
+from shaken._gate.provenance import COLUMNS, RANDOM, SOURCE, UNTESTED, batch_id, draw_of, gate_id
 from shaken._gate.records import GateRecord
 from shaken._gate.triage_records import DriftSign
 from shaken._store.files import Location, checksum_of
 from shaken._store.manifest import Document, read_document
+from shaken._store.origins import absolute_path
 from shaken._store.output import batch_note_of
 from shaken._store.tables import IMAGE_COLUMNS, DelimitedText, from_arrow, image_key, open_table
 
@@ -36,6 +37,8 @@ class Decided(NamedTuple):
     asked: str
     chance: float
     has_drift: bool = False  # or was not tested for it
+    images: int = 1  # a log sums up like rows that have no verdict
+    drifted: bool = False
 
     @property
     def is_check(self) -> bool:
@@ -49,6 +52,12 @@ class Batch:
     source: int  # the position of that table
     rows: list[Decided]
     changes: list[str] | None  # how its images had drifted; None if that is not known
+    is_own: bool = True  # if not, an earlier version of the gate decided it
+    data: tuple[object, ...] = ()  # where its pictures may be
+
+    @property
+    def images(self) -> int:
+        return sum(row.images for row in self.rows)
 
 
 class BatchNote(Document, frozen=True, kw_only=True, tag="batch"):
@@ -60,29 +69,32 @@ class BatchNote(Document, frozen=True, kw_only=True, tag="batch"):
     changes: list[DriftSign]
 
 
-def read_batches(given: Sequence[BatchSource], gate: GateRecord) -> list[Batch]:
-    batches: list[Batch] = []
-    for at, source in enumerate(given, 1):
-        if isinstance(source, Decisions | pa.Table):
-            rows = source.to_arrow() if isinstance(source, Decisions) else source
-            batches += _sealed(from_arrow(f"batch {at}", rows), at, gate)
-            continue
-        with open_table(Path(source)) as table:
-            if table.find(["accepted"]) is None:
-                raise ShakenError(
-                    f"{source} has no column 'accepted'. Name a table that triage wrote."
-                )
-            is_sealed = sum(table.find([name]) is not None for name in COLUMNS) > 2
-            batches += _sealed(table, at, gate) if is_sealed else [_unsealed(table, at, gate)]
-    return batches
+def read_batches(
+    source: BatchSource, at: int, gate: GateRecord, others: Collection[str]
+) -> list[Batch]:
+    """Of the table in place `at`. `others` are the ids of further gates that may have made it."""
+    if isinstance(source, Decisions | pa.Table):
+        rows = source.to_arrow() if isinstance(source, Decisions) else source
+        found = _sealed(from_arrow(f"batch {at}", rows), at, gate, others, Path())
+        images = source._images if isinstance(source, Decisions) else None
+        return [each if images is None else replace(each, data=(images,)) for each in found]
+    with open_table(Path(source)) as table:
+        if table.find(["accepted"]) is None:
+            raise ShakenError(f"{source} has no column 'accepted'. Name a table that triage wrote.")
+        if sum(table.find([name]) is not None for name in COLUMNS) > 2:
+            return list(_sealed(table, at, gate, others, Path(source).parent))
+        return [_unsealed(table, at, gate)]
 
 
-def _sealed(table: DelimitedText, source: int, gate: GateRecord) -> Iterator[Batch]:
+def _sealed(
+    table: DelimitedText, source: int, gate: GateRecord, others: Collection[str], folder: Path
+) -> Iterator[Batch]:
     """Its column `label` is not read, since people correct it. One file may join many batches."""
     if lacking := [name for name in COLUMNS if table.find([name]) is None]:
         raise ShakenError(f"{table.name} has lost its column {lacking[0]!r}. Give the whole table.")
     columns = [table.require(IMAGE_COLUMNS), *(table.require([n]) for n in ("accepted", *COLUMNS))]
     rows, drifts, own = dict[str, list[Decided]](), dict[str, dict[str, None]](), gate_id(gate)
+    makers, hints, hint = dict[str, str](), dict[str, str](), table.find([SOURCE])
     for line, cells in table.rows:
         where = f"{table.name}, line {line}"
         image, accepted, picture, made_by, batch, answer, asked, chance, drift = (
@@ -90,7 +102,7 @@ def _sealed(table: DelimitedText, source: int, gate: GateRecord) -> Iterator[Bat
         )
         if not batch:
             raise ShakenError(f"{where} is no row that triage wrote. Delete that row.")
-        if made_by.lower() != own:
+        if made_by.lower() not in (own, *others):
             raise _of_another_gate(table.name)
         row = Decided(
             image_key(image),
@@ -100,11 +112,14 @@ def _sealed(table: DelimitedText, source: int, gate: GateRecord) -> Iterator[Bat
             asked.lower(),
             _number(chance, where),
             bool(drift),
+            drifted=drift not in ("", UNTESTED),
         )
+        makers[batch.lower()] = made_by.lower()
+        hints[batch.lower()] = "" if hint is None else cells[hint]
         rows.setdefault(batch.lower(), []).append(row)
         drifts.setdefault(batch.lower(), {}).update(dict.fromkeys(drift.split(SEPARATOR)))
     for batch, own_rows in rows.items():
-        if batch != batch_id(own, draw_of(batch), (row[1:] for row in own_rows)):
+        if batch != batch_id(makers[batch], draw_of(batch), (row[1:7] for row in own_rows)):
             raise ShakenError(
                 f"Rows of {table.name} were removed, repeated or changed after triage wrote them, "
                 "so its spot checks are no fair sample. Give the table as it was written, and "
@@ -112,7 +127,8 @@ def _sealed(table: DelimitedText, source: int, gate: GateRecord) -> Iterator[Bat
             )
         name = table.name if len(rows) == 1 else f"{table.name} ({batch})"
         changes = None if UNTESTED in drifts[batch] else list(filter(None, drifts[batch]))
-        yield Batch(name, batch, source, own_rows, changes)
+        data = (Path(absolute_path(hints[batch], folder)),) if hints[batch] else ()
+        yield Batch(name, batch, source, own_rows, changes, makers[batch] == own, data)
 
 
 def _unsealed(table: DelimitedText, source: int, gate: GateRecord) -> Batch:

@@ -25,6 +25,7 @@ class Reviewing:
     chance: Array
     answer: Array
     truth: Array  # `NO_LABEL` without a verdict
+    images: Array  # that the row stands for
 
     @classmethod
     def of(cls, batches: Sequence[Batch], truth: Mapping[Place, int]) -> "Reviewing":
@@ -53,6 +54,7 @@ class Reviewing:
             np.array([row.chance for row in rows], float),
             np.array([row.answer for row in rows], int),
             np.array([known.get(lot, NO_LABEL) for lot in best], int),
+            np.array([row.images for row in rows], int),
         )
 
     def errors(self) -> Checks:
@@ -64,17 +66,18 @@ class Reviewing:
     def caught(self, label: int) -> Checks:
         """Accepted as that class, or refused. The refused are one more batch, asked about whole."""
         own = self._checks(self.accepted & (self.answer == label), self.truth == label)
-        refused = self.truth[~self.accepted]
+        truth, refused = self.truth[~self.accepted], self.images[~self.accepted]
         return Checks(
-            Lots(np.append(own.accepted.images, len(refused)), np.append(own.accepted.chances, 1)),
-            np.append(own.answered, np.sum(refused != NO_LABEL)),
-            np.append(own.errors, np.sum(refused == label)),
-            np.append(own.unanswered, np.sum(refused == NO_LABEL)),
+            Lots(np.append(own.accepted.images, refused.sum()), np.append(own.accepted.chances, 1)),
+            np.append(own.answered, refused[truth != NO_LABEL].sum()),
+            np.append(own.errors, refused[truth == label].sum()),
+            np.append(own.unanswered, refused[truth == NO_LABEL].sum()),
         )
 
     def _checks(self, among: Array, of_the_kind: Array) -> Checks:
         def count(mask: Array) -> Array:
-            return np.bincount(self.batch[among & mask], minlength=self.batches)
+            rows = among & mask
+            return np.bincount(self.batch[rows], self.images[rows], self.batches).astype(int)
 
         chances, known = np.zeros(self.batches), self.truth != NO_LABEL
         chances[self.batch[among]] = self.chance[among]

@@ -93,6 +93,14 @@ class Ledger:
             return NO_CLASS_FITS
         return self._former.get(name.casefold()) if formerly else None
 
+    def label_for(self, name: str | None) -> int:
+        """Of what the page sends: "" skips a picture, and None takes its verdict back."""
+        if not name:
+            return NO_VERDICT if name is None else SKIPPED
+        if (label := self.find(name, formerly=True)) is None:
+            raise ShakenError(f"There is no class {name!r}. Add it under Classes.")
+        return label
+
     def _spelt_alike(self, name: str) -> int | None:
         """Exactly, or else but for the letter case."""
         if name.casefold() == NONE:

@@ -8,17 +8,18 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import asdict, replace
 
-from shaken._data.verdicts import Reviewed, read_reviews
-from shaken._errors import ShakenError, warn
+from shaken._data.verdicts import Review, Reviewed
+from shaken._errors import warn
 from shaken._gate.gate import Gate
-from shaken._gate.records import GateManifest
+from shaken._gate.records import GateManifest, GateModel
 from shaken._gate.stored import read_gate
 from shaken._page.page import Page
 from shaken._page.result import Result
-from shaken._review.batches import Batch, BatchSource, read_batches
+from shaken._review.batches import Batch, BatchSource
 from shaken._review.counting import Reviewing
 from shaken._review.matching import true_classes
 from shaken._review.monitor_page import monitor_cautions, monitor_page
+from shaken._review.reading import read_reviewed
 from shaken._review.records import BatchFigures, MonitorSummary
 from shaken._review.standing import (
     BROKEN,
@@ -74,11 +75,13 @@ class Monitoring(Result):
 def monitor(
     gate: Gate | Location,
     *decisions: BatchSource | Sequence[BatchSource],
-    labels: Reviewed | Sequence[Reviewed],
+    labels: Reviewed | Sequence[Reviewed] | None = None,
     label_column: str | None = None,
     report: Location | None = None,
 ) -> Monitoring:
     """Judge a gate by the spot checks in its `decisions`: batches, from the oldest to the newest.
+
+    The folder of a service holds both its decisions and their labels.
 
     Args:
         labels: What the reviewers said: exports of the review page or of Label Studio, tables
@@ -90,15 +93,8 @@ def monitor(
     if report is not None:
         require_replaceable(Path(report), REPORT_MARK)
     manifest = (gate._contents if isinstance(gate, Gate) else read_gate(Path(gate))).manifest
-    sources: list[BatchSource] = []
-    for part in decisions:
-        sources += part if isinstance(part, Sequence) and not isinstance(part, str) else [part]
-    if not (batches := read_batches(sources, manifest.record)):
-        raise ShakenError("There are no decisions to judge. Name the tables that triage wrote.")
-    reviews = read_reviews(labels, label_column)
-    reviewing = Reviewing.of(batches, true_classes(batches, reviews, manifest.record.model))
-    labelled = sum(bool(verdict.label) for review in reviews for verdict in review.verdicts)
-    summary = _summary(manifest, batches, reviewing, labelled)
+    batches, reviews, model = read_reviewed(manifest.record, decisions, labels, label_column)
+    summary = judged(manifest, batches, reviews, model)
     result = Monitoring(replace(summary, warnings=monitor_cautions(summary)))
     for caution in result._summary.warnings:
         warn(caution)
@@ -107,9 +103,11 @@ def monitor(
     return result
 
 
-def _summary(
-    gate: GateManifest, batches: list[Batch], reviewing: Reviewing, labelled: int
+def judged(
+    gate: GateManifest, batches: list[Batch], reviews: Sequence[Review], model: GateModel
 ) -> MonitorSummary:
+    reviewing = Reviewing.of(batches, true_classes(batches, reviews, model))
+    labelled = sum(bool(verdict.label) for review in reviews for verdict in review.verdicts)
     promise, checks, rates = gate.record.summary, reviewing.errors(), gate.identity.max_miss
     level = min(_HIGHEST_LEVEL, 1 - promise.confidence)
     # The error and the misses share the chance of a false alarm.
@@ -156,8 +154,10 @@ def _figures(batches: list[Batch], checks: Checks, level: float) -> list[BatchFi
     return [
         BatchFigures(
             batch=batch.name,
-            images=len(batch.rows),
-            coverage=float(np.mean([row.accepted for row in batch.rows])) if batch.rows else None,
+            images=batch.images,
+            coverage=sum(row.images for row in batch.rows if row.accepted) / batch.images
+            if batch.rows
+            else None,
             drift=None if batch.changes is None else bool(batch.changes),
             changes=batch.changes or [],
             spot_checks=int(checks.answered[at]),

@@ -19,7 +19,10 @@ _GO_ON = Step("have more spot checks reviewed, and run this again")
 _AFTER_DRIFT = Step("mend the cause of the drift, and check the next batch")
 _STEPS = {
     HOLDS: Step("go on with the spot checks, and run this again after each batch"),
-    BROKEN: Step("review everything, and mend the cause or calibrate again on a random sample"),
+    BROKEN: Step(
+        "review everything, and mend the cause or learn from the reviews",
+        "shaken learn GATE DECISIONS.csv --labels REVIEWED.csv --out new-gate",
+    ),
 }
 
 

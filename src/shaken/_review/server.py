@@ -5,7 +5,7 @@ import os
 import secrets
 import socket
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol, TypeVar
 from urllib.parse import urlencode
@@ -15,11 +15,12 @@ import uvicorn
 from msgspec import Struct
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import MutableHeaders
 from starlette.middleware import Middleware
-from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shaken._data.verdicts import ALONE
 from shaken._errors import ShakenError, explained
@@ -32,6 +33,7 @@ LOOPBACK = "127.0.0.1"
 _USUAL_PORT = 8765
 _MOST_BYTES = 2**20
 _SHORTEST_TOKEN = 16
+_SECONDS_TO_FINISH = 30
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; img-src 'self' data:; connect-src 'self'; "
     "style-src 'unsafe-inline'; script-src 'unsafe-inline'; frame-ancestors 'none'",
@@ -81,12 +83,12 @@ def review_routes(desk: Desk) -> list[Route]:
     html = served_review()
 
     def queue(request: Request) -> Response:
-        return _json(desk.queue(request.query_params.get("reviewer", "")))
+        return json_response(desk.queue(request.query_params.get("reviewer", "")))
 
     def reviewed(request: Request) -> Response:
         asked = request.query_params
         count = msgspec.convert(asked.get("count", 0), int, strict=False)
-        return _json(desk.reviewed(asked.get("label", ""), count))
+        return json_response(desk.reviewed(asked.get("label", ""), count))
 
     def picture(request: Request) -> Response:
         jpeg = desk.jpeg(**request.path_params, small="small" in request.query_params)
@@ -98,12 +100,12 @@ def review_routes(desk: Desk) -> list[Route]:
 
     async def verdicts(request: Request) -> Response:
         await run_in_threadpool(desk.record, await _body(request, list[SentVerdict]))
-        return _json({})
+        return json_response({})
 
     async def classes(request: Request) -> Response:
         change = await _body(request, _ClassChange)
         await run_in_threadpool(desk.change_class, change.old, change.name)
-        return _json({})
+        return json_response({})
 
     return [
         Route("/", lambda _: HTMLResponse(html)),
@@ -115,8 +117,8 @@ def review_routes(desk: Desk) -> list[Route]:
     ]
 
 
-def _json(record: object) -> Response:
-    return Response(encoded(record), media_type="application/json")
+def json_response(record: object, status: int = 200) -> Response:
+    return Response(encoded(record), status, media_type="application/json")
 
 
 async def _body(request: Request, form: type[Sent]) -> Sent:
@@ -160,21 +162,29 @@ def _refusal(request: Request, token: str | None) -> Response | None:
     return None
 
 
-def guarded_app(routes: list[Route], token: str | None) -> Starlette:
-    async def guard(
-        request: Request, onwards: Callable[[Request], Awaitable[Response]]
-    ) -> Response:
-        response = _refusal(request, token) or await onwards(request)
-        response.headers.update(_HEADERS)
-        response.headers.setdefault("Cache-Control", "no-store")
-        return response
+class _Guard:
+    def __init__(self, app: ASGIApp, token: str | None) -> None:
+        self._app, self._token = app, token
 
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                headers.setdefault("Cache-Control", "no-store")
+            await send(message)
+
+        onwards = _refusal(Request(scope), self._token) or self._app
+        await onwards(scope, receive, with_headers)
+
+
+def guarded_app(routes: list[Route], token: str | None) -> Starlette:
     def bad_input(_: Request, error: Exception) -> Response:
         return PlainTextResponse(str(error), 400)
 
     return Starlette(
         routes=routes,
-        middleware=[Middleware(BaseHTTPMiddleware, dispatch=guard)],
+        middleware=[Middleware(_Guard, token)],
         exception_handlers={ShakenError: bad_input, msgspec.DecodeError: bad_input},
     )
 
@@ -204,7 +214,9 @@ def serving(routes: list[Route], host: str, port: int | None) -> Iterator[str]:
     """Yields the address to open. The server runs in a thread of its own."""
     token = token_for(host)
     app = guarded_app(routes, token)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off"))
+    server = uvicorn.Server(
+        uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none")
+    )
     with _listener(host, port) as listener:
         name = (
             socket.gethostname()
@@ -220,4 +232,4 @@ def serving(routes: list[Route], host: str, port: int | None) -> Iterator[str]:
             yield address if token is None else f"{address}?{urlencode({'token': token})}"
         finally:
             server.should_exit = True
-            thread.join(5)
+            thread.join(_SECONDS_TO_FINISH)

@@ -20,6 +20,12 @@ class Origin(Struct, frozen=True, omit_defaults=True):
     weights: str | None = None
 
 
+class Whereabouts(Struct, frozen=True):
+    """A file or a folder that a result refers to."""
+
+    path: str
+
+
 class OwnArchitecture(Struct, frozen=True, tag_field="source", tag="shaken"):
     name: str
     shape: tuple[int, ...]

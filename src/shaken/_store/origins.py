@@ -1,4 +1,4 @@
-"""Where a result's model lies: an absolute path in memory, and a relative one on disk."""
+"""Where a result's model and data lie: an absolute path in memory, and a relative one on disk."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from shaken._store.model import Origin
+from shaken._store.model import Origin, Whereabouts
 
 Record = TypeVar("Record", bound=Struct)
 
@@ -23,23 +23,31 @@ def with_path(model: str, change: Callable[[str], str]) -> str:
     return model if found is None else found[0] + change(model[found.end() :])
 
 
-def with_relative_paths(record: Record, folder: Path) -> Record:
-    def relative(path: str) -> str:
-        if Path(path).drive != folder.absolute().drive:  # on Windows, no way leads there
-            return f"./{Path(path).name}"
-        return f"./{Path(os.path.relpath(path, folder)).as_posix()}"
+def whereabouts_of(data: object) -> Whereabouts | None:
+    if isinstance(data, str | os.PathLike) and (path := Path(data).expanduser()).exists():
+        return Whereabouts(str(path.absolute()))
+    return None
 
-    return _with_paths(record, relative)
+
+def relative_path(path: str, folder: Path) -> str:
+    if Path(path).drive != folder.absolute().drive:  # on Windows, no way leads there
+        return f"./{Path(path).name}"
+    return f"./{Path(os.path.relpath(path, folder)).as_posix()}"
+
+
+def absolute_path(path: str, folder: Path) -> str:
+    # The folder may be named through a link, or have moved while the model stayed here.
+    places = folder / path, folder.resolve() / path, Path(path.replace("../", ""))
+    paths = [os.path.normpath(place.absolute()) for place in places]
+    return next(filter(_exists, paths), paths[0])
+
+
+def with_relative_paths(record: Record, folder: Path) -> Record:
+    return _with_paths(record, lambda path: relative_path(path, folder))
 
 
 def with_absolute_paths(record: Record, folder: Path) -> Record:
-    def absolute(path: str) -> str:
-        # The folder may be named through a link, or have moved while the model stayed here.
-        places = folder / path, folder.resolve() / path, Path(path.replace("../", ""))
-        paths = [os.path.normpath(place.absolute()) for place in places]
-        return next(filter(_exists, paths), paths[0])
-
-    return _with_paths(record, absolute)
+    return _with_paths(record, lambda path: absolute_path(path, folder))
 
 
 def without_folder(names: Collection[str]) -> list[str]:
@@ -60,7 +68,9 @@ def _exists(path: str) -> bool:
 
 
 def _with_paths(record: Record, change: Callable[[str], str]) -> Record:
-    """Those of each `Origin` in it, however deep that lies."""
+    """However deep they lie."""
+    if isinstance(record, Whereabouts):
+        return replace(record, path=change(record.path))
     if isinstance(record, Origin):
         weights = record.weights and change(record.weights)
         return replace(record, model=with_path(record.model, change), weights=weights)

@@ -53,17 +53,19 @@ class Contest:
         self._students.append(NewHead(passes, frozen, images, run, seed))
         # A step sends 32 images forwards, and at twice the cost backwards.
         steps = _SECONDS_TO_TUNE * speed / (96 * (cost or _cost_of_resnet(tuned)))
-        if model is None or (steps >= _FEWEST_STEPS and _can_be_tuned(tuned, images)):
+        if model is None or (steps >= _FEWEST_STEPS and can_be_tuned(tuned, images)):
             most = int(np.clip(steps, _FEWEST_STEPS, _MOST_STEPS))
             usual = int(_USUAL_STEPS * np.clip(speed / (2 * _OF_A_CORE), 1, 3))
             self._students.append(Tuned(tuned, images, run, seed, (min(usual, most), most)))
         self.winner: Student | None = None
 
-    def learn(self, examples: Examples, is_fair: Array) -> tuple[Student, Rows]:
+    def learn(
+        self, examples: Examples, is_fair: Array, scenes: Rows | None = None
+    ) -> tuple[Student, Rows]:
         """The best student, and the rows that it has learnt from."""
         is_settled = isinstance(self.winner, Tuned) or len(examples.rows) < 2 * self._decided_at
         if self.winner is None or not is_settled:
-            held = self._held_out(examples.codes, is_fair)
+            held = self._held_out(examples.codes, is_fair, scenes)
             taught = replace(examples, rows=examples.rows[~held], codes=examples.codes[~held])
             losses = []
             for student in self._students:
@@ -84,13 +86,14 @@ class Contest:
         self.winner.learn(examples)
         return self.winner, examples.rows
 
-    def _held_out(self, codes: Rows, is_fair: Array) -> Array:
-        """A mask. Each class keeps an example."""
-        fair = np.setdiff1d(np.flatnonzero(is_fair), np.unique(codes, return_index=True)[1])
-        count = min(round(_HELD_OUT * len(fair)), _MOST_HELD_OUT)
-        return np.isin(
-            np.arange(len(codes)), np.random.default_rng(self._seed).permutation(fair)[:count]
-        )
+    def _held_out(self, codes: Rows, is_fair: Array, scenes: Rows | None) -> Array:
+        """A mask of whole scenes. Each class keeps an example."""
+        scenes = np.arange(len(codes)) if scenes is None else scenes
+        needed = np.append(scenes[np.unique(codes, return_index=True)[1]], scenes[~is_fair])
+        fair, sizes = np.unique(scenes[~np.isin(scenes, needed)], return_counts=True)
+        order = np.random.default_rng(self._seed).permutation(len(fair))
+        count = min(round(_HELD_OUT * sizes.sum()), _MOST_HELD_OUT)
+        return np.isin(scenes, fair[order[np.cumsum(sizes[order]) - sizes[order] < count]])
 
 
 def _loss(probabilities: Array, codes: Rows) -> float:
@@ -123,7 +126,7 @@ def _cost_of_resnet(model: Loaded) -> float:
     return 1.8e9 * float(np.prod(model.preprocess.size or 224**2)) / 224**2
 
 
-def _can_be_tuned(model: Loaded, images: Images) -> bool:
+def can_be_tuned(model: Loaded, images: Images) -> bool:
     with suppress(ShakenError):
         with_new_head(load_backbone(model, {}), list(readable_sample(images).values()), 2, {})
         return model.class_map is None

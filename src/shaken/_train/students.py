@@ -1,7 +1,6 @@
 """The ways of learning from a growing set of labels. Each is asked in the same way."""
 
 import math
-import warnings
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,17 +10,18 @@ from pathlib import Path
 import numpy as np
 import torch
 from scipy.special import softmax
-from sklearn.linear_model import LogisticRegression
 
 from shaken._data.images import Images, Labels, Rows
 from shaken._data.sketches import Sketches
 from shaken._engine.hardware import choose_device
 from shaken._models.sources.loaded import Loaded
+from shaken._models.taps import FEATURES
 from shaken._noise.fixed_views import FIXED_VIEWS
 from shaken._run.options import RunOptions
 from shaken._stats import Array
 from shaken._store.manifest import MANIFEST
 from shaken._store.model import TRAINING_IMAGES, WEIGHTS, Training
+from shaken._train.head import fit_head
 from shaken._train.inputs import compact_pixels, stored_inputs
 from shaken._train.learner import Learner, TrainingOptions
 from shaken._train.passes import Passes, Seen, has_features
@@ -29,14 +29,13 @@ from shaken._train.passes import Passes, Seen, has_features
 _BATCH = 32
 _MOST_EPOCHS, _USUAL_EPOCHS = 40, 5
 _SHARE_WITH_VIEWS = 0.2  # the least sure images get more views
-_LENGTH_OF_FEATURES = 20  # sets how hard the head is pulled towards zero
 
 
 @dataclass(frozen=True)
 class Examples:
     images: Images  # all, with or without a label
     rows: Rows
-    codes: Rows  # for each of the rows, an index into `names`; each occurs
+    codes: Rows  # for each of the rows, an index into `names`
     names: tuple[str, ...]
 
     @property
@@ -124,17 +123,24 @@ class NewHead(Student):
         return np.asarray(self._features[rows], np.float32)
 
     def learn(self, examples: Examples) -> None:
-        features = self._features_of(examples.rows).astype(np.float64)
-        centre = features.mean(0)
-        scale = _LENGTH_OF_FEATURES / max(np.sqrt(features.var(0).sum()), 1e-12)
-        with warnings.catch_warnings(action="ignore"):  # of rare classes, or of slow convergence
-            fitted = LogisticRegression(max_iter=300).fit(
-                (features - centre) * scale, examples.codes
-            )
-        weights, biases = fitted.coef_ * scale, fitted.intercept_ - fitted.coef_ @ centre * scale
-        if len(weights) == 1:
-            weights, biases = np.vstack([-weights, weights]) / 2, np.append(-biases, biases) / 2
-        self._examples, self._weights, self._biases = examples, weights.astype(np.float32), biases
+        features = self._features_of(examples.rows)
+        weights, biases = fit_head(features, examples.codes, *self._own_head(examples.names))
+        self._examples, self._weights, self._biases = examples, weights, biases
+
+    def _own_head(self, names: tuple[str, ...]) -> tuple[Array, Array]:
+        """The model's weights and bias for each of these classes, or zeros for a new one."""
+        assert self._features is not None
+        probed, width = self._passes.engine.probed, self._features.shape[1]
+        weights, biases = np.zeros((len(names), width)), np.zeros(len(names))
+        known = {} if self._model.classes is None else self._model.classes.find(names)
+        rows, outputs = [names.index(name) for name in known], list(known.values())
+        if known and has_features(self._passes.engine):
+            head = probed.module.get_submodule(probed.taps[FEATURES].layer)
+            own = [each.detach().double().numpy() for each in head.parameters()]
+            if own[0].size == probed.reading.count * width:
+                weights[rows] = own[0].reshape(-1, width)[outputs]
+                biases[rows] = own[1][outputs] if len(own) > 1 else 0
+        return weights, biases
 
     def look(self, rows: Rows) -> Seen:
         features = self._features_of(rows)

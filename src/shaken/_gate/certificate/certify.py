@@ -120,7 +120,7 @@ def _by_rank(fresh: CalibrationSet, promise: Promise) -> float | None:
     It starts where enough images are accepted to pass easily with a quarter of the allowed errors,
     since a first test on fewer often fails by bad luck, and that ends the search.
     """
-    readings, level = fresh.readings(), 1 - promise.confidence
+    readings, level = fresh.readings(), promise.level
     cuts = candidate_cuts(fresh.log_odds, len(fresh.log_odds))
     ascending = np.sort(readings[0].log_odds)
     accepted = len(ascending) - np.searchsorted(ascending, cuts)
@@ -145,7 +145,7 @@ def _by_forecast(fitting: CalibrationSet, fresh: CalibrationSet, promise: Promis
     expected = _forecast(fitting, cuts, promise, len(readings[0].labels))
     shares[np.argmin(expected)] += _LEVEL_AT_BEST_START
     p_values = np.max([reading.p_values(cuts, promise) for reading in readings], 0)
-    passed = passed_in_turn(p_values, shares * (1 - promise.confidence))
+    passed = passed_in_turn(p_values, shares * promise.level)
     return float(cuts[passed][-1]) if passed.any() else None
 
 
@@ -155,7 +155,7 @@ def lowest_error(
     """The lowest limit on the error, to two digits, that these images would certify."""
     for power in range(-5, -1):
         for limit in (round(digits * 10.0**power, 6) for digits in range(10, 100)):
-            asked = Promise(limit, promise.confidence)
+            asked = replace(promise, max_error=limit, max_miss={})
             if certify(fitting, fresh, asked) is not None:
                 return limit
     return None
@@ -166,7 +166,7 @@ def images_needed(seen: CalibrationSet, promise: Promise, at_least: int) -> int 
     cuts = candidate_cuts(seen.log_odds)
     # A clean run at the top of a small sample is mostly luck, so count half an error more.
     wrong = seen.wrong + 0.5 * (np.arange(len(seen.log_odds)) == np.argmax(seen.log_odds))
-    level = _LEVEL_AT_BEST_START * (1 - promise.confidence)
+    level = _LEVEL_AT_BEST_START * promise.level
     for sample in (replace(seen, wrong=wrong), seen):
         for images in at_least * 1.1 ** np.arange(1, 120):
             if sample.p_values(cuts, promise, images / len(seen.log_odds)).min() <= level:

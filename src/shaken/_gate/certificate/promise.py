@@ -15,6 +15,11 @@ class Promise:
     max_error: float
     confidence: float
     max_miss: Mapping[int, float] = field(default_factory=dict)  # true class -> rate
+    share: float = 1.0  # of the chance of a false certificate, where versions of a gate share it
+
+    @property
+    def level(self) -> float:
+        return (1 - self.confidence) * self.share
 
     @classmethod
     def checked(cls, max_error: float, confidence: float) -> "Promise":

@@ -26,6 +26,7 @@ class Parts:
     repeated: Array  # a mask of those that are copies, or a group's other shots
     duplicates: int
     fits_a_score: bool  # if not, the few fitting images only say which views suit the data
+    fitting_is_fair: bool = True  # if so, it can forecast which thresholds will pass
 
     @property
     def used(self) -> Array:
@@ -81,6 +82,16 @@ def split(hashes: Array, groups: Array | None, search: Search, seed: int) -> Par
         len(hashes) - len(distinct),
         fits,
     )
+
+
+def split_as_given(hashes: Array, units: Array, is_fitting: Array, fits: bool, seed: int) -> Parts:
+    """For images that were not drawn alike. No unit may lie on both sides."""
+    fitting, certifying = np.flatnonzero(is_fitting), np.flatnonzero(~is_fitting)
+    shuffled = np.random.default_rng(seed).permutation(certifying)
+    tested = shuffled[np.unique(units[shuffled], return_index=True)[1]]
+    folds = np.unique(units[fitting], return_inverse=True)[1] % FOLDS
+    duplicates = len(hashes) - len(np.unique(hashes))
+    return Parts(fitting, folds, certifying, ~np.isin(certifying, tested), duplicates, fits, False)
 
 
 def _fitting_units(units: int, images: int, fits: bool, search: Search) -> int:

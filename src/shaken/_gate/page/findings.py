@@ -1,6 +1,7 @@
 """A gate in plain sentences."""
 
 from shaken._gate.certificate.cut_figures import ClassMisses
+from shaken._gate.page.learnt import learnt_decision, learnt_findings
 from shaken._gate.records import GateSummary
 from shaken._page.page import Step
 from shaken._page.words import number, percent, series
@@ -10,6 +11,7 @@ _MOSTLY_SCENES = 0.98  # a stray copy or two deserve no sentence
 
 def findings(summary: GateSummary, classes: list[ClassMisses]) -> list[str]:
     return [
+        *learnt_findings(summary),
         *_about_answers(summary),
         *_about_screen(summary),
         *_about_classes(classes),
@@ -18,6 +20,11 @@ def findings(summary: GateSummary, classes: list[ClassMisses]) -> list[str]:
 
 
 def steps(summary: GateSummary) -> list[Step]:
+    if summary.learnt is not None and summary.learnt.keep_old:
+        return [Step("go on with the old gate, and learn again from these and later reviews")]
+    if summary.learnt is not None and not summary.certified:
+        command = "shaken triage GATE NEW_IMAGES --out decisions.csv --report queue.html"
+        return [Step("have the next images reviewed, and learn again from this gate", command)]
     if summary.certified:
         command = "shaken triage GATE NEW_IMAGES --out decisions.csv --report queue.html"
         return [Step("decide on new images", command)]
@@ -29,6 +36,10 @@ def steps(summary: GateSummary) -> list[Step]:
 
 
 def decision(summary: GateSummary) -> list[str]:
+    return [*learnt_decision(summary), *_about_the_certificate(summary)]
+
+
+def _about_the_certificate(summary: GateSummary) -> list[str]:
     misses = [
         f"at most {percent(rate)} of {name} is missed" for name, rate in summary.max_miss.items()
     ]
@@ -55,6 +66,8 @@ def decision(summary: GateSummary) -> list[str]:
         *_about_the_sample(summary),
         f"About {needed:,} {unit} would do, if they behave like these."
         if needed
+        else "The model needs more training first."
+        if summary.learnt
         else "More labels like these would not help: even the surest answers are wrong too often, "
         "or a limited class has no images.",
     ]

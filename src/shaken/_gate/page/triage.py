@@ -75,7 +75,10 @@ def _about_drift(summary: TriageSummary) -> str:
 
 def _step(summary: TriageSummary) -> Step:
     if summary.drift:
-        return Step("mend the cause, or label a random sample and calibrate again")
+        return Step(
+            "mend the cause, or review the queue and learn from it",
+            "shaken learn GATE DECISIONS.csv --labels REVIEWED.csv --out new-gate",
+        )
     if summary.spot_checks:
         return Step(
             f"review the queue with its {summary.spot_checks:,} spot checks, and test the promise",

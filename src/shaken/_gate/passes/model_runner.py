@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from shaken._gate.passes.reducers import FollowPolicy
 from shaken._gate.policy.predictions import Predictions
 from shaken._gate.rankings import with_rankings
 from shaken._gate.records import GateRecord
+from shaken._models.sources.loaded import Loaded
 from shaken._run.options import RunOptions
 from shaken._run.runner import Runner, start_engine
 from shaken._store.run_records import FastPath
@@ -30,9 +31,15 @@ class ModelRunner:
     engine: Engine
     reducer: FollowPolicy
     record: GateRecord
+    # For `learn`, and without a second copy of the weights. It stays in this process.
+    loaded: Loaded | None = None
+    for_review: bool = False  # whether every call also gives a reviewer's choices
     fast_paths: list[FastPath] = field(init=False)
 
     def __post_init__(self) -> None:
+        self.loaded = self.loaded and replace(
+            self.loaded, module=self.engine.probed.module, questions={}
+        )
         self.fast_paths = self.engine.fast_paths(self.reducer.settings)
         self._lock = threading.Lock()  # an engine has one working copy of the weights
         self._batcher, self._serves = DynamicBatcher(self._predict_block), False
@@ -42,12 +49,13 @@ class ModelRunner:
         return ModelRunner, (self.engine, self.reducer, self.record)
 
     def with_record(self, record: GateRecord) -> "ModelRunner":
-        return ModelRunner(Engine(self.engine.blueprint, self.engine.device), self.reducer, record)
+        engine = Engine(self.engine.blueprint, self.engine.device)
+        return ModelRunner(engine, self.reducer, record, self.loaded)
 
     def moved(self, run: RunOptions) -> "ModelRunner":
         plan = self.engine.blueprint
         engine = start_engine(plan.probed, plan.seed, run, plan.dtype)
-        return ModelRunner(engine, self.reducer, self.record)
+        return ModelRunner(engine, self.reducer, self.record, self.loaded)
 
     @property
     def one_size(self) -> bool:
@@ -97,7 +105,7 @@ class ModelRunner:
             for block in runner.stream("Deciding", images, self.reducer):
                 if len(block):
                     found = policy(block.found)
-                    if for_review or sets is not None:
+                    if for_review or self.for_review or sets is not None:
                         found = with_rankings(found, policy, block.found, sets)
                     predictions[block.rows] = found
                 unreadable |= block.unreadable
@@ -112,7 +120,9 @@ class ModelRunner:
             runtime = self.reducer.runtime(self.engine, block)
             evidence = policy.begin(runtime)
             predictions = policy(evidence, runtime)
-        return predictions if sets is None else with_rankings(predictions, policy, evidence, sets)
+        if sets is None and not self.for_review:
+            return predictions
+        return with_rankings(predictions, policy, evidence, sets)
 
     def _prepare(self, images: Images, alone: bool) -> None:
         """A call with a few images `alone` is taken for the first of a service's many."""

@@ -41,8 +41,14 @@ def open_model(
     options: ModelOptions,
     run: RunOptions,
 ) -> ModelRunner:
+    return run_model(stored, load_model(stored.manifest, model, options), noise, options, run)
+
+
+def run_model(
+    stored: StoredGate, loaded: Loaded, noise: Noises | None, options: ModelOptions, run: RunOptions
+) -> ModelRunner:
     identity, record = stored.manifest.identity, stored.manifest.record
-    probed = _as_calibrated(stored.manifest, _loaded(stored.manifest, model, options), options)
+    probed = _as_calibrated(stored.manifest, loaded, options)
     shaken = [name for setting in record.settings for name in setting.parameters]
     today = _today(shaken, probed, probed.module.state_dict())
     probed = replace(probed, stored_names=dict(zip(today, shaken, strict=True)))
@@ -58,7 +64,7 @@ def open_model(
             "show. Pass it as it was calibrated, or calibrate again."
         )
     engine = start_engine(probed, identity.seed, run, identity.precision)
-    return ModelRunner(engine, reducer, record)
+    return ModelRunner(engine, reducer, record, loaded)
 
 
 def _today(names: Sequence[str], probed: Probed, current: Iterable[str]) -> tuple[str, ...]:
@@ -68,8 +74,10 @@ def _today(names: Sequence[str], probed: Probed, current: Iterable[str]) -> tupl
     return tuple(own.get(spelt(name), name) for name in names)
 
 
-def _loaded(manifest: GateManifest, model: object, options: ModelOptions) -> Loaded:
-    origin = manifest.record.model.origin
+def load_model(manifest: GateManifest, model: object, options: ModelOptions) -> Loaded:
+    origin, learnt = manifest.record.model.origin, manifest.record.model.weights
+    if model is not None and learnt is not None and Path(learnt.path).is_dir():
+        options = options | {"weights": learnt.path}  # the user's code gives only the architecture
     if model is None:
         if origin is None:
             raise ShakenError(

@@ -1,0 +1,1 @@
+"""A new gate from an old one and the reviews of its decisions."""

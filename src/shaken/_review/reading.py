@@ -1,0 +1,110 @@
+"""The arguments that `monitor` and `learn` share -> batches of decisions, and reviews of them."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from msgspec import structs
+
+from shaken._data.classes import Classes
+from shaken._data.verdicts import Review, Reviewed, read_reviews
+from shaken._errors import ShakenError
+from shaken._gate.provenance import RANDOM, gate_id
+from shaken._gate.records import GateModel, GateRecord
+from shaken._review.batches import Batch, BatchSource, read_batches
+from shaken._review.log import kept_images, open_log
+from shaken._store.tables import NONE
+
+GivenBatches = Sequence[BatchSource | Sequence[BatchSource]]
+GivenLabels = Reviewed | Sequence[Reviewed] | None
+
+
+def read_reviewed(
+    gate: GateRecord,
+    decisions: GivenBatches,
+    labels: GivenLabels,
+    label_column: str | None,
+    to_learn: bool = False,
+) -> tuple[list[Batch], list[Review], GateModel]:
+    """With the gate's classes, and after them those that the reviewers may have added."""
+    sources: list[BatchSource] = []
+    for part in decisions:
+        sources += part if isinstance(part, Sequence) and not isinstance(part, str) else [part]
+    batches, of_logs = list[Batch](), list[Review]()
+    for at, source in enumerate(sources, 1):
+        if isinstance(source, str | os.PathLike) and Path(source).is_dir():
+            own, review = _read_log(Path(source), at, gate, to_learn)
+            batches, of_logs = batches + own, [*of_logs, review]
+        else:
+            batches += read_batches(source, at, gate, gate.ancestors if to_learn else ())
+    if not batches:
+        raise ShakenError("There are no decisions. Name the tables that triage wrote, or a log.")
+    if labels is None and len(of_logs) < len(sources):
+        raise ShakenError("Tables of decisions hold no reviews. Pass those with --labels.")
+    given = [] if labels is None else read_reviews(labels, label_column)
+    naming = [*of_logs, *given] if to_learn and _uses_names(gate.model, given) else of_logs
+    return batches, [*of_logs, *given], _with_named_classes(gate.model, naming)
+
+
+def _read_log(
+    folder: Path, at: int, gate: GateRecord, to_learn: bool
+) -> tuple[list[Batch], Review]:
+    with open_log(folder) as log:
+        batches = log.batches(str(folder), at, gate_id(gate), whole=to_learn)
+        review = log.review(str(folder))
+    if not any(batch.is_own for batch in batches):
+        raise ShakenError(f"{folder} holds no decisions of this gate. Name the one that served.")
+    known = {row.picture for batch in batches for row in batch.rows}
+    review = replace(review, verdicts=[each for each in review.verdicts if each.picture in known])
+    if not to_learn:
+        return batches, review
+    return [
+        replace(batch, data=(kept_images(folder, [row for row in batch.rows if row.asked]),))
+        for batch in _as_far_as_reviewed(batches, review)
+    ], review
+
+
+def _as_far_as_reviewed(batches: list[Batch], review: Review) -> list[Batch]:
+    """A log's random images are asked about oldest first, so the later ones are merely waiting."""
+    answered = {verdict.picture for verdict in review.verdicts}
+    drawn = [
+        (at, number)
+        for at, batch in enumerate(batches)
+        for number, row in enumerate(batch.rows)
+        if row.asked == RANDOM
+    ]
+    pictures = [batches[at].rows[number].picture for at, number in drawn]
+    # A repeat of an early picture has its verdict at once, and shows no progress.
+    firsts = np.sort(np.unique(pictures, return_index=True)[1]).tolist()
+    done = max((first for first in firsts if pictures[first] in answered), default=-1)
+    waiting = [first for first in firsts if first > done]
+    if not waiting:
+        return batches
+    at, number = drawn[waiting[0]]
+    return [*batches[:at], replace(batches[at], rows=batches[at].rows[:number])]
+
+
+def _labels_in(reviews: Sequence[Review]) -> list[str]:
+    labels = (each.label for review in reviews for each in review.verdicts)
+    return list(dict.fromkeys(filter(None, labels)))
+
+
+def _uses_names(model: GateModel, reviews: Sequence[Review]) -> bool:
+    """If not, the labels are the classes' numbers, or belong to another task."""
+    return bool(Classes(model.classes, model.aliases).find(_labels_in(reviews)))
+
+
+def _with_named_classes(model: GateModel, reviews: Sequence[Review]) -> GateModel:
+    names = _labels_in(reviews)
+    known = Classes(model.classes, model.aliases).find(names)
+    added: dict[str, str] = {}
+    for name in names:
+        if name not in known and name.casefold() != NONE:
+            added.setdefault(name.casefold(), name)
+    if not added:
+        return model
+    aliases = model.aliases and (*model.aliases, *[()] * len(added))
+    classes = (*model.classes, *added.values())
+    return structs.replace(model, classes=classes, aliases=aliases, named=True)

@@ -1,0 +1,1 @@
+"""A gate behind HTTP, with its log and its review page."""

@@ -1,0 +1,81 @@
+"""What Prometheus is told."""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Enum,
+    Gauge,
+    Histogram,
+    Info,
+    ProcessCollector,
+    generate_latest,
+)
+
+from shaken._gate.gate import Gate
+from shaken._gate.provenance import gate_id
+from shaken._review.log import open_log
+from shaken._review.monitor import judged
+from shaken._review.reading import read_reviewed
+from shaken._review.standing import BROKEN, HOLDS, UNKNOWN
+from shaken._serve.records import ServedDecision
+
+_RECENT_IMAGES = 1000
+_SHARE_OF_TIME_FOR_THE_PROMISE = 0.02
+
+
+class ServiceMetrics:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._registry = folder, CollectorRegistry()
+        ProcessCollector(registry=self._registry)
+        own: dict[str, Any] = {"namespace": "shaken", "registry": self._registry}
+        self._decisions = Counter("decisions", "Images by their outcome.", ["outcome"], **own)
+        self._requests = Counter("requests", "Uploads by their HTTP status.", ["status"], **own)
+        self._latency = Histogram("latency_seconds", "From an upload to its decision.", **own)
+        self._coverage = Gauge("coverage", "The share accepted of the latest images.", **own)
+        self._drift = Gauge("drift", "1 while the images have drifted.", **own)
+        self._waiting = Gauge("review_queue", "Pictures that wait for a person.", **own)
+        states = [UNKNOWN, HOLDS, BROKEN]
+        self._promise = Enum("promise", "What monitor says of this gate.", states=states, **own)
+        self._gate = Info("gate", "The gate that decides.", **own)
+        self._recent = deque[bool](maxlen=_RECENT_IMAGES)
+        self._coverage.set(math.nan)
+        self._judging, self._judged, self._due = threading.Lock(), "", 0.0
+        self.images = self.accepted = 0
+
+    def refused(self, status: int) -> None:
+        self._requests.labels(status).inc()
+
+    def decided(self, decisions: Sequence[ServedDecision], seconds: float) -> None:
+        self._requests.labels(200).inc()
+        self._latency.observe(seconds)
+        for decision in decisions:
+            self._decisions.labels(decision.reason or "accepted").inc()
+            self._recent.append(decision.accepted)
+            self.images, self.accepted = self.images + 1, self.accepted + decision.accepted
+        self._coverage.set(sum(self._recent) / len(self._recent))
+
+    def text(self, gate: Gate) -> bytes:
+        name = gate_id(gate._record)
+        self._gate.info({"id": name, "max_error": str(gate._summary.max_error)})
+        self._drift.set(gate.drift.lapsed)
+        with self._judging, open_log(self._folder) as log:
+            self._waiting.set(log.count_waiting())
+            # It reads the whole log, so the longer that is, the less often.
+            if name != self._judged or time.monotonic() >= self._due:
+                started = time.monotonic()
+                self._promise.state(self._status(gate) if log.has_decisions(name) else UNKNOWN)
+                spent = time.monotonic() - started
+                self._judged, self._due = name, started + spent / _SHARE_OF_TIME_FOR_THE_PROMISE
+        return generate_latest(self._registry)
+
+    def _status(self, gate: Gate) -> str:
+        reviewed = read_reviewed(gate._record, [self._folder], None, None)
+        return judged(gate._contents.manifest, *reviewed).status

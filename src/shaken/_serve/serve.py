@@ -1,0 +1,160 @@
+"""Decide uploads over HTTP, and keep all that `monitor` and `learn` need."""
+
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+import pyarrow as pa
+
+from shaken._errors import ShakenWarning, cause, printable, require_count
+from shaken._gate.acceptance import ReviewOptions
+from shaken._gate.gate import Gate
+from shaken._gate.passes.open_model import open_model
+from shaken._gate.provenance import gate_id
+from shaken._gate.stored import read_gate
+from shaken._models.classifier import ModelOptions
+from shaken._noise.settings import Noises
+from shaken._page.page import Page, Step
+from shaken._page.result import Result
+from shaken._review.log import Log, LogIdentity, LogManifest
+from shaken._review.server import LOOPBACK, review_routes, serving
+from shaken._run.options import RunOptions
+from shaken._serve.decider import Decider, restore_drift
+from shaken._serve.desk import LogDesk
+from shaken._serve.metrics import ServiceMetrics
+from shaken._serve.records import ServiceSummary
+from shaken._serve.routes import service_routes
+from shaken._store.files import Location, as_dict
+from shaken._store.manifest import MANIFEST, claim, earlier_work, write_manifest
+
+_SECONDS_BETWEEN_LOOKS = 1
+
+
+@dataclass(repr=False)
+class _Served(Result):
+    _figures: ServiceSummary
+
+    @property
+    def _summary(self) -> ServiceSummary:
+        return self._figures
+
+    def to_arrow(self) -> pa.Table:
+        return pa.Table.from_pylist([as_dict(self._figures)])
+
+    def _page(self) -> Page:
+        found = self._figures
+        said = f"{found.accepted:,} were accepted. {found.waiting:,} pictures wait for a person."
+        step = Step("learn from the reviews", "shaken learn GATE LOG --out new-gate")
+        return Page("Service", f"{found.images:,} images", [], decision=[said], steps=[step])
+
+
+def serve(
+    gate: Location,
+    *,
+    log: Location,
+    host: str = LOOPBACK,
+    port: int | None = None,
+    spot_check: float = 0.05,
+    on_drift: str = "review",
+    model: object = None,
+    noise: Noises | None = None,
+    batch_size: int | None = None,
+    device: str | None = None,
+    **model_options: Unpack[ModelOptions],
+) -> Result:
+    """Serve the gate in this folder until Ctrl-C or SIGTERM.
+
+    When another gate comes to lie at that path, as through a link that is changed, it takes over.
+
+    Args:
+        log: The folder for the decisions, the pictures that need a person, and their verdicts.
+        host: Any address but this machine's own needs a token, which the printed address holds.
+        spot_check: The share of all images, accepted or not, that are drawn for a check.
+    """
+    require_count("--port", port, least=0, most=65535)
+    rate = ReviewOptions(on_drift, spot_check).share_checked(0) or 0.0
+    path, folder, run = Path(gate), Path(log), RunOptions(batch_size, device)
+    earlier_work(folder, LogManifest)
+
+    def opened() -> Gate:
+        stored = read_gate(path.resolve() if path.is_symlink() else path)
+        runner = open_model(stored, model, noise, model_options, run)
+        return _warmed(Gate(stored, runner, on_drift))
+
+    version, first = _version(path), opened()
+    with ExitStack() as stack:
+        stack.enter_context(claim(folder, LogManifest, LogIdentity()))
+        if not (folder / MANIFEST).exists():
+            write_manifest(folder, LogManifest(identity=LogIdentity(), finished=True))
+        # Each answer says what a warning would.
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=ShakenWarning))
+        desk = LogDesk(stack.enter_context(closing(Log(folder))), folder.absolute().name, first)
+        restore_drift(first, desk.log)
+        decider = stack.enter_context(closing(Decider(first, folder, rate)))
+        del first  # or it would outlive its successor's arrival
+        metrics, stopped = ServiceMetrics(folder), stack.enter_context(_until_terminated())
+        routes = service_routes(decider, desk, metrics) + review_routes(desk)
+        with serving(routes, host, port) as address, suppress(KeyboardInterrupt):
+            _tell(f"Serving {gate_id(decider.gate._record)}. The review page is at {address}")
+            while not stopped.wait(_SECONDS_BETWEEN_LOOKS):
+                if (now := _version(path)) not in (None, version):
+                    version = now
+                    _hand_over(opened, decider, desk)
+        return _Served(ServiceSummary(metrics.images, metrics.accepted, desk.log.count_waiting()))
+
+
+def _tell(text: str) -> None:
+    with suppress(OSError):  # the disk may be full
+        print(printable(text), file=sys.stderr, flush=True)
+
+
+def _version(folder: Path) -> tuple[tuple[str, int], ...] | None:
+    """It changes with any of the files, so that a gate that was half copied is tried again."""
+    with suppress(OSError):
+        files = [*folder.resolve().iterdir(), *folder.resolve().glob("model/*")]
+        return tuple(sorted((str(file), file.stat().st_ctime_ns) for file in files))
+    return None
+
+
+def _warmed(gate: Gate) -> Gate:
+    """The first pass may take seconds, to choose a runtime. No caller should wait for that."""
+    runner = gate._runner
+    runner.for_review = True
+    runner.predict(runner.open([np.zeros(runner.engine.probed.input_shape, np.uint8)]))
+    gate.when_drifted(lambda drift: _tell(drift.message or ""))
+    if not gate.certified:
+        _tell("The gate is not certified, so every image goes to review.")
+    return gate
+
+
+def _hand_over(opened: Callable[[], Gate], decider: Decider, desk: LogDesk) -> None:
+    try:
+        new = opened()
+        desk.show(new)
+    except Exception as error:  # whatever is wrong with it, the old one can go on
+        _tell(f"The new gate can't be opened, so the old one goes on: {cause(error)}")
+        return
+    with desk.lock:
+        restore_drift(new, desk.log)
+    decider.gate = new
+    _tell(f"The gate {gate_id(new._record)} has taken over.")
+
+
+@contextmanager
+def _until_terminated() -> Iterator[threading.Event]:
+    stopped = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield stopped
+        return
+    before = signal.signal(signal.SIGTERM, lambda *_: stopped.set())
+    try:
+        yield stopped
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,233 @@
+"""The service in a process of its own, over a real socket on loopback."""
+
+import io
+import os
+import re
+import resource
+import signal
+import socket
+import sqlite3
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+
+import shaken
+
+pytestmark = pytest.mark.usefixtures("cli", "undrawn")
+
+
+def png(image):
+    file = io.BytesIO()
+    Image.fromarray(image).save(file, "PNG")
+    return file.getvalue()
+
+
+@pytest.fixture(scope="module")
+def stored_gate(linear, digits, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    np.savez(folder / "known.npz", images=digits[0][:600], labels=digits[1][:600])
+    shaken.calibrate(linear, folder / "known.npz", max_error=0.03, out=folder / "gate")
+    return folder / "gate"
+
+
+@pytest.fixture(scope="module")
+def uploads(digits):
+    return list(map(png, digits[0][600:]))
+
+
+@contextmanager
+def service(gate, *options, **environment):
+    command = [sys.executable, "-m", "shaken", "serve", gate, "--log", "log", "--port", "0"]
+    with subprocess.Popen(
+        [*command, *options], stderr=subprocess.PIPE, text=True, env=os.environ | environment
+    ) as process:
+        try:
+            address = next(filter(None, (re.search(r"http://.*?/", s) for s in process.stderr)))[0]
+            with httpx.Client(base_url=address, trust_env=False, timeout=60) as client:
+                client.process = process
+                yield client
+        finally:
+            process.kill()
+
+
+def decide(client, content):
+    return client.post("/decide", content=content)
+
+
+def decide_all(client, contents):
+    answer = client.post("/decide/batch", files=[("file", each) for each in contents])
+    return answer.raise_for_status().json()
+
+
+def logged(query):
+    with closing(sqlite3.connect("log/ledger.sqlite")) as database:
+        return database.execute(query).fetchall()
+
+
+def metrics(client):
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    return {(s.name, *s.labels.values()): s.value for each in families for s in each.samples}
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def review_all(client, truth):
+    while images := client.get("/queue?reviewer=a").json()["images"]:
+        verdicts = [
+            {"image": each["image"], "picture": each["picture"], "label": truth[each["picture"]]}
+            for each in images
+        ]
+        client.post("/verdicts", json=verdicts).raise_for_status()
+
+
+def test_the_whole_loop_with_a_new_gate_under_load(cli, stored_gate, uploads, digits):
+    Path("current").symlink_to(stored_gate)
+    with service("current", "--spot-check", "0.3") as client, ThreadPoolExecutor(8) as threads:
+        found = [each.json() for each in threads.map(lambda c: decide(client, c), uploads[:600])]
+        found += decide_all(client, uploads[600:])
+        expected = shaken.load(stored_gate)(uploads)
+        assert [(each["label"], each["accepted"]) for each in found] == [
+            (each.label, each.accepted) for each in expected
+        ]
+        asked = {each["picture"] for each in found if each["spot_check"] or not each["accepted"]}
+        assert {picture for (picture,) in logged("SELECT picture FROM files")} == asked
+        figures = metrics(client)
+        assert figures["shaken_coverage",] == pytest.approx(expected.accepted.mean())
+        assert figures["shaken_review_queue",] == len(asked)
+        assert figures["shaken_promise", "unknown"] == 1 and figures["shaken_drift",] == 0
+        assert figures["shaken_latency_seconds_count",] == 601
+
+        truth = {d["picture"]: str(label) for d, label in zip(found, digits[1][600:], strict=True)}
+        review_all(client, truth)
+        checks = [each for each in found if each["spot_check"]]
+        again = client.get(f"/decisions/{checks[0]['id']}").json()
+        assert again == checks[0] | {"reviewed_as": truth[checks[0]["picture"]]}
+        watched = cli("monitor", stored_gate, "log", "--json")
+        wrong = sum(truth[each["picture"]] != each["label"] for each in checks)
+        assert watched["spot_checks"] == len(checks) and watched["unanswered"] == 0
+        assert sum(batch["errors"] for batch in watched["batches"]) == wrong
+        assert sum(batch["images"] for batch in watched["batches"]) == len(uploads)
+        learnt = cli("learn", stored_gate, "log", "--out", "second", "--json")["learnt"]
+        assert learnt["new_labels"] == len(asked)
+
+        def keep_asking(at):
+            gates = []
+            while not gates or gates[-1] == found[0]["gate"]:
+                gates.append(decide(client, uploads[at]).raise_for_status().json()["gate"])
+            return gates
+
+        Path("broken").mkdir()
+        for name in ("broken", "second"):
+            asking = threads.map(keep_asking, range(4)) if name == "second" else ()
+            Path("next").symlink_to(name)
+            Path("next").replace("current")
+            assert ("can't be opened" in client.process.stderr.readline()) == (name == "broken")
+        assert {gates[-1] for gates in asking} == {client.get("/health").json()["gate"]}
+        client.process.terminate()
+        assert client.process.wait(60) == 0
+
+
+def test_a_kill_loses_no_answer_and_a_restart_keeps_drift_and_queue(stored_gate, uploads, digits):
+    answered = []
+
+    def until_it_dies(at):
+        with suppress(httpx.TransportError):
+            for image in digits[0][600 + at :: 8] // 3:
+                answered.append(decide(client, png(image)).json())
+
+    with service(stored_gate) as client, ThreadPoolExecutor(8) as threads:
+        threads.map(until_it_dies, range(8))
+        until(lambda: len(answered) > 150)
+        assert "darker" in client.get("/drift").json()["message"]
+        client.process.send_signal(signal.SIGKILL)
+    rows = set(logged("SELECT id, picture, label FROM decisions"))
+    assert {(each["id"], each["picture"], each["label"]) for each in answered} <= rows
+    with service(stored_gate) as client:
+        assert client.get("/health").json()["drift"]
+        queue = client.get("/queue").json()
+        assert queue["left"] >= sum(not each["accepted"] for each in answered) > 100
+        assert client.get(queue["images"][0]["url"]).headers["content-type"] == "image/jpeg"
+        assert not any(decide(client, each).json()["accepted"] for each in uploads[:3])
+
+
+def test_bad_uploads_overload_and_a_full_disk(stored_gate, uploads):
+    token = "sixteen-letters-or-more"
+    with service(stored_gate, SHAKEN_TOKEN=token) as client, ExitStack() as sockets:
+        assert decide(client, uploads[0]).status_code == 401
+        client.headers["Authorization"] = f"Bearer {token}"
+        foreign = client.post("/decide", content=uploads[0], headers={"Origin": "http://other"})
+        assert foreign.status_code == 403
+        huge = io.BytesIO()
+        Image.new("1", (11_000, 11_000)).save(huge, "PNG")
+        for content in (b"", b"text", uploads[0][:-40], huge.getvalue()):
+            assert decide(client, content).status_code == 422
+        files = [("file", ("good.png", uploads[0])), ("file", ("bad.png", uploads[1][:-40]))]
+        assert "bad.png" in client.post("/decide/batch", files=files).json()["error"]
+        assert client.post("/decide", files=files).status_code == 400
+        form = {"Content-Type": "multipart/form-data; boundary=x"}
+        assert client.post("/decide", content=b"text", headers=form).status_code == 400
+        assert decide(client, (bytes(2**20) for _ in range(65))).status_code == 413
+        assert not logged("SELECT * FROM decisions")
+
+        def begun(size, sent):
+            own = sockets.enter_context(
+                socket.create_connection(("127.0.0.1", client.base_url.port))
+            )
+            head = f"Host: localhost\r\nAuthorization: Bearer {token}\r\nContent-Length: {size}"
+            own.sendall(f"POST /decide HTTP/1.1\r\n{head}\r\n\r\n".encode() + bytes(sent))
+            return own
+
+        assert b" 413 " in begun(2**30, 0).recv(100)
+        for _ in range(4):
+            begun(2**26, 2**26 - 1)
+        until(lambda: decide(client, b"text that is too long by now").status_code == 503)
+        sockets.close()
+        until(lambda: decide(client, uploads[0]).status_code == 200)
+
+        full = Path("log/ledger.sqlite-wal").stat().st_size
+        resource.prlimit(client.process.pid, resource.RLIMIT_FSIZE, (full, -1))
+        assert {decide(client, each).status_code for each in uploads[:20]} == {503}
+        assert client.get("/health").status_code == 503
+        resource.prlimit(client.process.pid, resource.RLIMIT_FSIZE, (-1, -1))
+        assert client.get("/health").status_code == decide(client, uploads[0]).status_code == 200
+        assert len(logged("SELECT * FROM decisions")) == 2
+
+        document = client.get("/openapi.json").json()
+        fields = document["components"]["schemas"]["ServedDecision"]["properties"]
+        assert set(fields) == set(decide(client, uploads[0]).json())
+        for path, methods in document["paths"].items():
+            assert "get" not in methods or client.get(path.format(id=1)).status_code == 200
+
+
+def test_the_review_page_works_the_queue_and_adds_a_class(stored_gate, uploads, browser, cli):
+    with service(stored_gate, "--spot-check", "1") as client:
+        decide_all(client, uploads[:5])
+        assert "Another process" in cli("serve", stored_gate, "--log", "log", status=2)
+        assert client.post("/classes", json={"old": "3", "name": "three"}).status_code == 400
+        client.post("/classes", json={"name": "letter"}).raise_for_status()
+        page = browser.new_page()
+        page.goto(str(client.base_url))
+        page.get_by_text("0 done").wait_for()
+        page.wait_for_timeout(500)
+        page.keyboard.type("letter")
+        page.keyboard.press("Enter")
+        page.get_by_text("1 done").wait_for()
+        page.close()
+        found = cli("monitor", stored_gate, "log", "--json")
+        labels = [client.get(f"/decisions/{at}").json()["reviewed_as"] for at in range(1, 6)]
+        assert sorted(map(str, labels)) == ["None"] * 4 + ["letter"]
+        assert found["spot_checks"] == found["batches"][0]["errors"] == 1 - found["other_labels"]
