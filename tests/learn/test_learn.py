@@ -209,7 +209,7 @@ def test_a_released_gate_learns_once_it_is_shown_its_calibration():
     with pytest.warns(shaken.ShakenWarning, match="--data"):
         without, _ = learn(gate, decisions, reviewed, out="without")
     assert not certifying(without) & certifying(gate)
-    shown, _ = learn(gate, decisions, reviewed, data=shapes(600, 1)[0])
+    shown, _ = learn(gate, decisions, reviewed, data=shapes(800, 1)[0])
     assert certifying(gate) <= certifying(shown)
 
 
