@@ -9,7 +9,6 @@ import pytest
 import torch
 from helpers import ROOT, Wrapped, as_pixels, read_rows, write_folders
 from pinned import CLASSES, network, shapes
-from scipy import ndimage
 from sklearn.linear_model import LogisticRegression
 
 import shaken
@@ -96,9 +95,9 @@ def test_weeks_of_reviews_raise_the_coverage_and_keep_the_promise(gate, weak):
 def test_after_drift_only_the_changed_images_certify(gate):
     def darker(count, seed):
         images, labels = shapes(count, seed)
-        return ndimage.gaussian_filter(images, (0, 0.7, 0.7, 0)) // 2, labels
+        return images // 3, labels
 
-    usual, changed = week(gate, *shapes(300, 4)), week(gate, *darker(1200, 5))
+    usual, changed = week(gate, *shapes(300, 4)), week(gate, *darker(1600, 5))
     assert not changed[0].accepted.any() and "shaken learn" in repr(changed[0])
     new, learnt = learn(gate, [usual[0], changed[0]], [usual[1], changed[1]])
     assert (learnt["restarted"], learnt["tests"], learnt["keep_old"]) == ("drift", 1, False)
