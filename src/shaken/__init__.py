@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from shaken._audit.suspects import Suspects, suspects
     from shaken._demo.demo import Demo, demo
     from shaken._engine.allocator import tune_allocator
+    from shaken._export.export import export
+    from shaken._export.result import ExportedGate
     from shaken._gate.calibrate import calibrate
     from shaken._gate.decisions import Decision, Decisions
     from shaken._gate.gate import Gate
@@ -37,11 +39,11 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Annotation", "Audit", "Classifier", "Comparison", "Decision", "Decisions", "Demo", "Drift",
-    "Gate", "LabelSets", "Monitoring", "Mosaics", "PixelNoise", "Scores", "ShakenError",
-    "ShakenWarning", "Suspects", "Thresholds", "Trained", "ViewNoise", "WeightNoise", "Window",
-    "annotate", "audit", "calibrate", "compare", "demo", "knee", "label", "learn", "load",
-    "monitor", "mosaic", "predict", "recalibrate", "report", "serve", "suspects", "threshold",
-    "train", "triage", "tune_allocator",
+    "ExportedGate", "Gate", "LabelSets", "Monitoring", "Mosaics", "PixelNoise", "Scores",
+    "ShakenError", "ShakenWarning", "Suspects", "Thresholds", "Trained", "ViewNoise", "WeightNoise",
+    "Window", "annotate", "audit", "calibrate", "compare", "demo", "export", "knee", "label",
+    "learn", "load", "monitor", "mosaic", "predict", "recalibrate", "report", "serve", "suspects",
+    "threshold", "train", "triage", "tune_allocator",
 ]  # fmt: skip
 
 # Imported on first use, so that jobs which only read tables never load torch.
@@ -53,6 +55,8 @@ _HOMES = {
     "_audit.compare": ["Comparison", "compare"],
     "_audit.result": ["Audit"],
     "_demo.demo": ["Demo", "demo"],
+    "_export.export": ["export"],
+    "_export.result": ["ExportedGate"],
     "_gate.calibrate": ["calibrate"],
     "_gate.decisions": ["Decision", "Decisions"],
     "_gate.gate": ["Gate"],

@@ -24,7 +24,6 @@ from shaken._engine import choices, exported, unshaken
 from shaken._engine.blocks import read_block
 from shaken._engine.engine import Cell, Engine
 from shaken._models.cutting import Cutter
-from shaken._models.devices import _switches, whole_fp32
 from shaken._models.preprocess import CPU, Preprocess, Window, resample, to_pixels
 from shaken._noise import counter
 from shaken._noise.keys import weight_normal
@@ -283,19 +282,6 @@ def test_concurrent_callers_share_passes_but_not_their_errors(staged_gate):
         *calls, black = [callers.submit(gate, image) for image in images]
         assert isinstance(black.exception(), ZeroDivisionError)
         assert [call.result()[0].label for call in calls] == expected.label[:-1]
-
-
-def test_tf32_is_off_during_passes_on_cuda_and_as_it_was_after_them():
-    def switches():
-        return [getattr(on, name) for on, name, _ in _switches()]
-
-    before, cuda = switches(), torch.device("cuda")
-    with pytest.raises(ZeroDivisionError), whole_fp32(cuda):
-        with whole_fp32(cuda):
-            pass
-        assert switches() == [value for _, _, value in _switches()] != before
-        raise ZeroDivisionError
-    assert switches() == before and torch.backends.cudnn.allow_tf32
 
 
 def test_bf16_on_a_device_without_it_is_warned_of(net, few, monkeypatch):

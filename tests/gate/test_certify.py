@@ -63,9 +63,9 @@ def test_bounds_and_the_logistic_fit_match_their_references():
 
 def test_the_free_scores_follow_their_definitions():
     logits = np.array([[2.0, 0.0, -1.0, 3.0]])
-    seen, centred = answer_statistics(logits, None, False)[0], logits[0] - 1
-    assert expit(seen["log_odds"]) == pytest.approx(np.exp(3) / np.exp(logits).sum())
-    assert seen["normed_logit"][2] == pytest.approx(2 / np.sum(np.abs(centred) ** 3) ** (1 / 3))
+    seen, centred = answer_statistics(logits, None, False), logits[0] - 1
+    assert expit(seen["log_odds"][0]) == pytest.approx(np.exp(3) / np.exp(logits).sum())
+    assert seen["normed_logit"][0, 2] == pytest.approx(2 / np.sum(np.abs(centred) ** 3) ** (1 / 3))
 
 
 def test_a_95_percent_bound_is_broken_at_most_17_times_in_200():

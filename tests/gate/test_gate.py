@@ -13,7 +13,13 @@ from torch import nn
 import shaken
 from shaken._gate.fitting.search import Search
 from shaken._gate.fitting.split import split
-from shaken._gate.policy.evidence import Evidence, answer_statistics
+from shaken._gate.policy.evidence import (
+    ANSWER_FIELDS,
+    CLEAN_FIELDS,
+    Evidence,
+    answer_statistics,
+    packed,
+)
 from shaken._gate.policy.scores import SCORES
 
 SHAKING = {"max_error": 0.04, "score": "fusion:views:0.3", "progress": False}
@@ -209,6 +215,7 @@ def test_shaking_is_taken_only_where_it_earns_its_cost():
 def test_agreement_on_another_class_is_no_confidence(net, known):
     clean = answer_statistics(np.array([[3.0, 0, 0]] * 2), None, False)
     shaken_once = answer_statistics(np.array([[3.0, 0, 0], [0, 9, 0]]), np.zeros(2, int), False)
+    clean, shaken_once = packed(clean, CLEAN_FIELDS), packed(shaken_once, ANSWER_FIELDS)
     evidence = Evidence(np.arange(2), clean, shaken_once[:, None].repeat(5, 1))
     loyal, collapsed = SCORES["entropy"].features(evidence, 2)["agreement"]
     assert loyal == 0 and collapsed < -np.log(5)

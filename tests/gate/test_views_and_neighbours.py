@@ -30,6 +30,8 @@ from shaken._gate.policy.evidence import (
     Evidence,
     LabelledEvidence,
     Shortlists,
+    packed,
+    shortlist_fields,
     shortlist_of,
     shortlist_statistics,
 )
@@ -278,7 +280,8 @@ def test_pooling_finds_the_offsets_that_logistic_regression_does():
     labels = (true + random.gumbel(size=true.shape)).argmax(1)
     logits = true + np.array([1.0, 0, -0.5])
     classes = shortlist_of(logits, 3)
-    shortlists = Shortlists(classes, shortlist_statistics(logits, classes)[:, None])
+    passes = packed(shortlist_statistics(logits, classes), shortlist_fields(classes.shape[1]))
+    shortlists = Shortlists(classes, passes[:, None])
     ours = np.exp(fit_pooling(shortlists, labels, 3)(shortlists, best=True).log_p)
     for expected in (
         softmax(true, 1),

@@ -248,6 +248,15 @@ def learn(
 
 
 @command(o.OfModel)
+def export(
+    gate: o.Gate,
+    out: Annotated[Path, option("The file to write.", "FILE.onnx")],
+    model: o.GateModel = None,
+) -> None:
+    """Write a gate as one ONNX file, which runs without torch or shaken."""
+
+
+@command(o.OfModel)
 def serve(
     gate: o.Gate,
     log: Annotated[Path, option("The folder for decisions, queue and verdicts.", "DIR")],

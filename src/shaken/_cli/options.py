@@ -126,7 +126,13 @@ Port = Annotated[int | None, option("By default 8765, or else a free one.", "N")
 Seed = Annotated[int | None, _running("Decides samples and draws.", "N")]
 BatchSize = Annotated[int | None, _running("By default as many images as fit the cache.", "N")]
 Device = Annotated[Text, _running("By default cuda or mps if present, else cpu.", "NAME")]
-Dtype = Annotated[str, _running("auto takes bf16 where it is fast and harmless.", "fp32|bf16|auto")]
+Dtype = Annotated[
+    str,
+    _running(
+        "auto takes bf16 where it is fast and harmless. calibrate also takes int8.",
+        "fp32|bf16|auto",
+    ),
+]
 Ray = Annotated[Text, _running("Run on this Ray cluster, or on a private one.", "ADDRESS|local")]
 Progress = Annotated[bool, _running("Show progress on standard error.")]
 AsJson = Annotated[bool, _running("Print one JSON document.", None, "--json")]

@@ -56,6 +56,12 @@ class Block:
         return Block(self.rows[indices], pixels, hashes, pictures, {}, sizes, self.preprocess)
 
     @classmethod
+    def of_pictures(cls, fitted: Sequence[Picture], preprocess: Preprocess) -> "Block":
+        """For trials, with pictures that have the model's input size."""
+        rows, sizes = np.arange(len(fitted)), np.array([each.shape[:2] for each in fitted])
+        return cls(rows, to_pixels(fitted), rows.astype(np.uint64), [], {}, sizes, preprocess)
+
+    @classmethod
     def joined(cls, blocks: Sequence["Block"]) -> "Block":
         return cls(
             np.concatenate([block.rows for block in blocks]),

@@ -12,6 +12,7 @@ from shaken._data.images import Images, sample_rows
 from shaken._engine.blocks import Block, read_block
 from shaken._engine.engine import Cell, Engine
 from shaken._engine.hardware import has_fast_bf16
+from shaken._engine.quantised import INT8
 from shaken._errors import ShakenError, cause, listed, warn
 from shaken._models.preprocess import Window
 from shaken._noise.layers import share_shaken
@@ -114,6 +115,10 @@ def choose_precision(
     like: Precision | None = None,
 ) -> tuple[Engine, Precision]:
     """The engine to run, and a record of why. Saved work keeps the precision that it began in."""
+    if asked == INT8:
+        raise ShakenError(
+            "Only a gate can run in int8, which calibrate certifies. Leave out --dtype."
+        )
     block = sample_block(exact, images)
     if stored is None:
         if asked == "auto" and like is not None:

@@ -21,7 +21,7 @@ from shaken._engine.unshaken import Unshaken
 from shaken._errors import ShakenError
 from shaken._models.cutting import Cutter
 from shaken._models.devices import on_device
-from shaken._models.preprocess import Window
+from shaken._models.preprocess import CPU, Window
 from shaken._models.probe import Probed
 from shaken._models.taps import Outputs
 from shaken._noise.draw import Change, Draw, Reach
@@ -29,8 +29,6 @@ from shaken._noise.settings import Setting
 from shaken._noise.trials import response_of
 from shaken._store.behaviour import Response
 from shaken._store.run_records import FastPath
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 _Result = TypeVar("_Result")
 _Forward = Callable[[slice], torch.Tensor]  # some of a block's rows -> their logits
@@ -68,20 +66,22 @@ class Blueprint:
     dtype: str = "fp32"
     batch_size: int | None = None
     exported: tuple[str, ...] | None = None  # if ONNX Runtime runs the clean weights: its taps
+    quantised: bytes | None = None  # the graph, if the dtype is int8
 
 
 class Engine:
     @torch.inference_mode()
     def __init__(self, blueprint: Blueprint, device: torch.device) -> None:
+        device = device if blueprint.quantised is None else CPU
         self.blueprint, self.device = blueprint, device
         self.probed = probed = blueprint.probed
-        dtype = probed.dtype if blueprint.dtype == "fp32" else DTYPES[blueprint.dtype]
+        dtype = torch.bfloat16 if blueprint.dtype == "bf16" else probed.dtype
         self.network = Network(probed, blueprint.shortcuts, device, dtype)
         self.batch_size = blueprint.batch_size or batch_size(probed, device, dtype)
         self._normals = Normals(blueprint.seed, probed, device)
         self._cuts: dict[Reach, Cut | str] = {}
         self._responses: dict[Setting, Response] = {}
-        self._unshaken = Unshaken(self.network, probed, blueprint.exported)
+        self._unshaken = Unshaken(self.network, probed, blueprint.exported, blueprint.quantised)
 
     def __reduce__(self) -> tuple[object, ...]:
         """Another process builds its own working copy of the weights."""

@@ -13,7 +13,6 @@ from shaken._engine.shortcuts import Shortcuts, failure_of, fastest_shortcuts, n
 from shaken._models.devices import module_on_device, on_device, whole_fp32
 from shaken._models.preprocess import normalise
 from shaken._models.probe import Probed
-from shaken._models.sources.from_predictor import Predictor
 from shaken._models.structure import find_head
 from shaken._models.taps import LOGITS, Outputs, tapped
 from shaken._noise.draw import Change
@@ -110,8 +109,6 @@ class Network:
         return seen | {LOGITS: logits}
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
-        if isinstance(self.module, Predictor):  # it can't be moved, and was probed on the CPU
-            inputs = inputs.cpu()
         with whole_fp32(self.device):
             logits = self.reading.logits(self.module(inputs))
         return on_device(logits, self.device)

@@ -7,19 +7,31 @@ import torch
 
 from shaken._engine.exported import ONNX_RUNTIME, Exported, export, is_faster, why_not_worth_a_trial
 from shaken._engine.network import Network
+from shaken._engine.quantised import Quantised
 from shaken._models.probe import Probed
 from shaken._models.taps import LOGITS, Outputs
 from shaken._store.run_records import FastPath
 
 
 class Unshaken:
-    def __init__(self, network: Network, probed: Probed, exported: Collection[str] | None) -> None:
-        """`exported` holds the taps of an export that another process has found to be faster."""
+    def __init__(
+        self,
+        network: Network,
+        probed: Probed,
+        exported: Collection[str] | None,
+        quantised: bytes | None,
+    ) -> None:
+        """`exported` holds the taps of an export that another process has found to be faster.
+
+        A `quantised` graph answers otherwise than torch, and so makes every pass.
+        """
+        self._quantised = None if quantised is None else Quantised(probed, quantised)
         self._network, self._probed = network, probed
         self._exported: Exported | None = None
         self._tried: set[tuple[frozenset[str], int]] = set()
-        self.path: FastPath | None = None
-        self._can_export = network.device.type == "cpu" and network.dtype == torch.float32
+        self.path = None if quantised is None else FastPath(ONNX_RUNTIME, True)
+        on_cpu_in_fp32 = network.device.type == "cpu" and network.dtype == torch.float32
+        self._can_export = on_cpu_in_fp32 and quantised is None
         if exported is not None and self._can_export:
             self._keep(export(probed, exported, partial(self._in_torch, taps=exported)))
 
@@ -49,9 +61,12 @@ class Unshaken:
 
     def __call__(self, pixels: torch.Tensor, taps: Collection[str] = ()) -> Outputs:
         """One batch of pixels in [0, 1]."""
-        if self._exported is None or not self._exported.takes(pixels, taps):
+        if self._quantised is not None:
+            outputs = self._quantised(pixels, taps)
+        elif self._exported is not None and self._exported.takes(pixels, taps):
+            outputs = self._exported(pixels)
+        else:
             return self._in_torch(pixels, taps)
-        outputs = self._exported(pixels)
         return {name: outputs[name] for name in (LOGITS, *taps)}
 
     def logits(self, pixels: torch.Tensor) -> torch.Tensor:

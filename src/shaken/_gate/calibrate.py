@@ -1,7 +1,7 @@
 """Fit a score on some labelled images, and certify a cut on the others."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Unpack
 
 import numpy as np
@@ -11,6 +11,7 @@ from shaken._data.classes import require_joinable
 from shaken._data.images import Images
 from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Engine
+from shaken._engine.quantised import INT8
 from shaken._errors import Numbers
 from shaken._gate.certificate.certify import CalibrationSet, Certificate
 from shaken._gate.certificate.promise import Misses, Promise, parse_misses
@@ -34,6 +35,7 @@ from shaken._gate.passes.observe import (
     follow,
     observe,
 )
+from shaken._gate.passes.quantising import in_8_bits, quantisation, require_quantisable
 from shaken._gate.passes.reducers import FollowPolicy, Sources
 from shaken._gate.passes.sample import Sample, choose_sample, open_data
 from shaken._gate.recording import Calibrated, stored_gate
@@ -103,7 +105,8 @@ def calibrate(
             found, and "none" turns that off.
         fit_share: The share of images that fit the score. By default 0.4, up to 4,000 images;
             with fewer than 1,200 images no score is fitted, and nearly all of them certify.
-        dtype: "auto" means fp32 here, since a gate may run on other machines.
+        dtype: "auto" means fp32 here, since a gate may run on other machines. "int8" quantises
+            the model for ONNX Runtime on a CPU, and certifies the gate on that graph.
     """
     promise, misses = Promise.checked(max_error, confidence), parse_misses(max_miss)
     search = Search(score, passes, answer, sets, fit_share, draws, noise, sigma, layers, mirror)
@@ -146,13 +149,16 @@ def calibrated(
     divide: Callable[[LabelledImages, Search, int], Parts] = _at_random,
 ) -> Gate:
     """Observe, fit and certify."""
-    images, search, seed, run = sample.images, request.search, request.seed, request.run
+    images, seed, run = sample.images, request.seed, request.run
+    search = replace(request.search, quantises=run.dtype == INT8)
     inputs = open_inputs(classifier, images, {}, request.sampler, run.progress, allows_gaps=True)
     promise = request.promise.with_misses(request.misses, inputs.classes)
     if search.sets is not None:
         require_joinable(inputs.classes.ids)
     exact = start_engine(inputs.probed, seed, run)
-    engine, _ = choose_precision(exact, images, [], run.dtype)
+    if search.quantises:
+        require_quantisable(inputs.probed, asked_noises(search, inputs.probed), search)
+    engine, _ = choose_precision(exact, images, [], "fp32" if search.quantises else run.dtype)
     foreign_images = None if request.foreign is None else open_foreign(request.foreign, seed)
     identity = _identity(
         inputs.identity(seed, sample.groups), engine, promise, search, foreign_images
@@ -165,20 +171,29 @@ def calibrated(
         ladders = {} if folder.earlier is None else folder.earlier.record.ladders
         folder.begin(BegunGate(identity=identity, record=GateSearch(ladders=ladders)))
         labelled = read_labelled(runner, exact, inputs, sample)
+        search = search.for_sample(len(np.unique(labelled.units)))
+        parts = divide(labelled, search, seed)
+        if search.quantises:
+            runner = in_8_bits(runner, labelled.images.take(parts.fitting))
         examples = None
         if foreign_images is not None:
             examples = read_foreign(runner, foreign_images, labelled.hashes)
-        search = search.for_sample(len(np.unique(labelled.units)))
-        parts = divide(labelled, search, seed)
         noises: Sources = {}
         if asked := asked_noises(search, inputs.probed):
             fitting = labelled.images.take(parts.fitting)
             noises, ladders = noises_to_try(exact, fitting, search, asked, ladders, run.progress)
             folder.begin(BegunGate(identity=identity, record=GateSearch(ladders=ladders)))
         found = _fit_and_certify(runner, labelled, parts, search, promise, noises, examples)
+        if search.quantises:
+            once = ~parts.repeated
+            rows, answers = parts.certifying[once], found.predictions.model_answers[once]
+            cost = quantisation(exact, runner.engine, labelled, rows, answers)
+            found = replace(found, quantisation=cost)
         identity = folder.with_pixels(identity, labelled.hashes)
         stored = stored_gate(runner, inputs, data, search, identity, ladders, found)
-        model_runner = ModelRunner(engine, found.reducer, stored.manifest.record, inputs.loaded)
+        model_runner = ModelRunner(
+            runner.engine, found.reducer, stored.manifest.record, inputs.loaded
+        )
         gate = Gate(stored, model_runner)
         gate._labelled = images if stored.manifest.record.data is None else None
         return gate._written_to(folder.path)
@@ -249,7 +264,7 @@ def _identity(
         layers=search.layers,
         noises=[(noise.name, sigmas) for noise, sigmas in asked.items()],
         noise_behaviour=noise_behaviour(engine, asked, search.layers),
-        precision=engine.blueprint.dtype,
+        precision=INT8 if search.quantises else engine.blueprint.dtype,
         answer=search.answer,
         sets=search.sets,
         mirror=search.mirror,

@@ -22,6 +22,7 @@ from shaken._gate.fitting.search import Search
 from shaken._gate.fitting.split import Parts
 from shaken._gate.page.findings import gate_cautions
 from shaken._gate.passes.labelled_images import LabelledImages
+from shaken._gate.passes.quantising import graph_response, would_pay
 from shaken._gate.passes.reducers import FollowPolicy
 from shaken._gate.policy.evidence import LabelledEvidence
 from shaken._gate.policy.predictions import Predictions
@@ -32,9 +33,10 @@ from shaken._gate.records import (
     GateRecord,
     GateSetting,
     GateSummary,
+    Quantisation,
     StoredStages,
 )
-from shaken._gate.stored import FOREIGN_SCORES, StoredGate, arrays_of
+from shaken._gate.stored import FOREIGN_SCORES, GRAPH, StoredGate, arrays_of
 from shaken._gate.summary import best_answer, gate_figures, log_p_of_label
 from shaken._noise.settings import Setting
 from shaken._page.queue import EXAMPLE_SIDE, EXAMPLES_A_CLASS
@@ -63,6 +65,7 @@ class Calibrated:
     predictions: Predictions  # for the certifying images
     certificate: Certificate
     foreign_scores: Array | None
+    quantisation: Quantisation | None = None
 
 
 def stored_gate(
@@ -78,6 +81,9 @@ def stored_gate(
     images = dataclasses.replace(images, ids=without_folder(images.ids))
     summary = _summary(runner.engine, inputs, describe_data(data), search, identity, found)
     arrays = arrays_of(policy)
+    graph = runner.engine.blueprint.quantised
+    if graph is not None:
+        arrays[GRAPH] = np.frombuffer(graph, np.uint8)
     if found.foreign_scores is not None:
         arrays[FOREIGN_SCORES] = found.foreign_scores
         summary = replace(summary, foreign=foreign_examples(found.foreign_scores, certificate))
@@ -96,6 +102,7 @@ def stored_gate(
         ordinary=[images.ids[row] for row in ordinary],
         key=hashlib.sha256(encoded([identity, policy.key, settings])).hexdigest(),
         data=whereabouts_of(data),
+        graph_response=None if graph is None else graph_response(runner.engine),
     )
     table = calibration_table(
         images.ids,
@@ -151,6 +158,8 @@ def _summary(
         seen_in_training=labelled.seen_in_training,
         skipped=int(np.sum(labelled.targets == NO_LABEL)),
         unknown_classes=inputs.unknown_classes,
+        quantisation=found.quantisation,
+        int8_would_pay=would_pay(engine) and not search.names_noises,
     )
 
 

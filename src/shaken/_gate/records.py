@@ -57,6 +57,14 @@ def share_of_test(number: int) -> float:
     return 1 / (number * (number + 1))
 
 
+class Quantisation(Struct, frozen=True, kw_only=True):
+    """What 8 bits gained and cost. The shares are of the certifying images."""
+
+    speed_up: float  # of a pass, over fp32 on the machine that calibrated
+    changed_answers: float
+    fp32_accuracy: float
+
+
 class GateSummary(GateFigures, frozen=True, kw_only=True):
     model: str
     data: str
@@ -80,6 +88,8 @@ class GateSummary(GateFigures, frozen=True, kw_only=True):
     skipped: int = 0  # images without a label, which count as errors
     unknown_classes: dict[str, int] = {}  # that the model lacks, with their numbers of images
     learnt: Learnt | None = None
+    quantisation: Quantisation | None = None
+    int8_would_pay: bool = False
 
 
 class GateSetting(NoiseLevel, frozen=True, kw_only=True):
@@ -125,6 +135,7 @@ class GateRecord(GateSearch, frozen=True, kw_only=True):
     key: str  # covers all that decides its passes, and names a triage's saved work
     data: Whereabouts | None = None  # of its labelled pictures, which `learn` reads again
     ancestors: list[str] = []  # the ids of the gates that it was learnt from
+    graph_response: Response | None = None  # of its 8-bit graph, to seeded pictures
 
 
 class BegunGate(Manifest[GateIdentity], frozen=True, kw_only=True, tag="gate"):

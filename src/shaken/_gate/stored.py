@@ -17,6 +17,7 @@ StoredGate = Contents[GateManifest]
 
 _NEIGHBOURS, _SCREEN = "neighbours", "screen"
 FOREIGN_SCORES = "examples/log_odds"  # among its arrays
+GRAPH = "int8/graph"  # so are the bytes of this ONNX file
 
 
 def read_gate(folder: Path) -> StoredGate:

@@ -2,10 +2,14 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
+
+
+def best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
 
 
 def on_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -31,7 +35,7 @@ class _WholeFp32:
 
     def __init__(self) -> None:
         self._lock, self._passes = threading.Lock(), 0
-        self._before: list[tuple[object, str, object]] = []
+        self._undo = ExitStack()
 
     @contextmanager
     def __call__(self, device: torch.device) -> Iterator[None]:
@@ -47,19 +51,32 @@ class _WholeFp32:
     def _count(self, change: int) -> None:
         with self._lock:
             if not self._passes:
-                self._before = [(on, name, getattr(on, name)) for on, name, _ in _switches()]
+                _turn_tf32_off(self._undo)
             self._passes += change
-            for on, name, value in _switches() if self._passes else self._before:
-                setattr(on, name, value)
+            if not self._passes:
+                self._undo.close()
 
 
-def _switches() -> list[tuple[object, str, object]]:
+def _turn_tf32_off(undo: ExitStack) -> None:
+    """torch has older and newer switches, and reading an older one raises while they disagree.
+
+    `cudnn.flags` reads them. So the older ones go first, unless the user has left them behind.
+    """
     backends: Any = torch.backends
+    with suppress(RuntimeError):
+        if backends.cudnn.allow_tf32:
+            backends.cudnn.allow_tf32 = False
+            undo.callback(setattr, backends.cudnn, "allow_tf32", True)
+    with suppress(RuntimeError):
+        if (precision := torch.get_float32_matmul_precision()) != "highest":
+            torch.set_float32_matmul_precision("highest")
+            undo.callback(torch.set_float32_matmul_precision, precision)
     if hasattr(backends.cudnn, "conv"):  # since torch 2.9
-        return [
-            (on, "fp32_precision", "ieee") for on in (backends.cudnn.conv, backends.cuda.matmul)
-        ]
-    return [(on, "allow_tf32", False) for on in (backends.cudnn, backends.cuda.matmul)]
+        is_inherited = backends.cudnn.fp32_precision == "tf32"
+        for part in (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul):
+            if part.fp32_precision == "tf32":
+                part.fp32_precision = "ieee"
+                undo.callback(setattr, part, "fp32_precision", "none" if is_inherited else "tf32")
 
 
 whole_fp32 = _WholeFp32()

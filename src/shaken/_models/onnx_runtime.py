@@ -1,5 +1,6 @@
 """The one place that imports ONNX Runtime."""
 
+import importlib.util
 import os
 from types import ModuleType
 
@@ -11,3 +12,9 @@ def import_onnx_runtime() -> ModuleType:
 
     module: ModuleType = onnxruntime
     return module
+
+
+def why_no_onnx() -> str | None:
+    if all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+        return None
+    return "it needs the extra 'onnx': pip install 'shaken[onnx]'"

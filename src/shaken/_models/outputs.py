@@ -57,12 +57,12 @@ class Reading:
     def _joined(self, logits: torch.Tensor) -> torch.Tensor:
         """Shares add up. Of independent scores, the highest stands for its class."""
         outputs, classes = on_device(self._members, logits.device)
-        joined = logits.new_zeros(len(logits), self.count)
+        images = logits.shape[0]
+        joined, places = logits.new_zeros(images, self.count), classes.expand(images, -1)
         if self.independent:
-            places = classes.expand(len(logits), -1)
-            joined.scatter_reduce_(1, places, logits[:, outputs], "amax", include_self=False)
+            joined = (joined - torch.inf).scatter_reduce(1, places, logits[:, outputs], "amax")
         else:
-            joined = joined.index_add_(1, classes, logits.softmax(1)[:, outputs])
+            joined = joined.scatter_add(1, places, logits.softmax(1)[:, outputs])
             joined = joined.clamp_min(_TINY).log()
         return joined.where(logits.isfinite().all(1, keepdim=True), torch.nan)
 

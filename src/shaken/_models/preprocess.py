@@ -25,7 +25,7 @@ OVERSHOOT = 0.25  # the most that bicubic resampling adds; anything beyond is no
 _MOST_SCALED_PIXELS = 2**24  # of a picture so thin that it grows past this, only the crop is scaled
 _LEAST_DETAIL = 3  # in inputs across, so that our own resizing still decides the pixels
 CPU = torch.device("cpu")
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 class Window(NamedTuple):
@@ -94,7 +94,7 @@ class Preprocess:
             raise ShakenError(
                 f"An image has {have} channels and the model takes {self.channels}. Convert it."
             )
-        grey = picture @ _LUMA[:, None]
+        grey = picture @ LUMA[:, None]
         return grey.round().astype(np.uint8) if picture.dtype == np.uint8 else grey
 
     def _in_unit_range(self, picture: Picture) -> Picture:

@@ -172,3 +172,8 @@ def behaviour_of(probed: Probed, trials: Sequence[Trial]) -> Behaviour:
         lambda inputs: probed.reading.logits(probed.module(inputs.to(probed.dtype))),
         _TOLERANCE_IF_ROUNDED if rounded else _TOLERANCE,
     )
+
+
+def seeded_pictures(shape: tuple[int, int, int], count: int) -> list[Picture]:
+    """Patterns of both kinds, at a model's input size."""
+    return [_picture(Trial(shape, seed, two_tone=seed % 2 == 1)) for seed in range(count)]

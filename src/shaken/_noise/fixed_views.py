@@ -1,14 +1,19 @@
 """The views that a gate chooses among. They are exact where they can be, and hold no chance."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 
+from shaken._models.devices import on_device
 from shaken._models.probe import Probed
 from shaken._noise.draw import Change, Draw, Reach, empty_pixels
 from shaken._noise.keys import pixel_normal
 from shaken._noise.kinds import TRIAL_HASHES, Noise
+from shaken._stats import Array
 
 _SMALLEST_SIDE = 8  # below it, a move of one pixel shows another picture
 
@@ -39,16 +44,24 @@ class FixedView(Noise):
         return min(height, width) >= _SMALLEST_SIDE and not turns_the_shape
 
     def show(self, pixels: torch.Tensor) -> torch.Tensor:
-        height, width = pixels.shape[2:]
+        height, width = map(int, pixels.shape[2:])
         if self.right or self.down:
             across, down = self.right * _share(width, 32), self.down * _share(height, 32)
             pixels = _moved_edges(pixels, across, -across, down, -down)
         if self.closer:
             across, down = -self.closer * _share(width, 16), -self.closer * _share(height, 16)
             pixels = _moved_edges(pixels, across, across, down, down)
-            pixels = F.interpolate(pixels, (height, width), mode="bicubic", antialias=True)
-            pixels = pixels.clamp_(0, 1)
-        pixels = pixels.rot90(self.quarter_turns, (2, 3)) if self.quarter_turns else pixels
+            rows, columns = (
+                on_device(torch.from_numpy(_resizing(int(side), wanted)), pixels.device).to(
+                    pixels.dtype
+                )
+                for side, wanted in zip(pixels.shape[2:], (height, width), strict=True)
+            )
+            pixels = (rows @ (pixels.contiguous() @ columns.T)).clamp_(0, 1)
+        if self.quarter_turns:
+            flipped = {1: [3], 2: [2, 3], 3: [2]}[self.quarter_turns]
+            pixels = pixels.flip(flipped)
+            pixels = pixels.transpose(2, 3) if self.quarter_turns % 2 else pixels
         return pixels.flip(3) if self.mirrored else pixels
 
     def _change_for(self, draw: Draw, sigma: float) -> Change:
@@ -63,11 +76,18 @@ def _share(side: int, parts: int) -> int:
     return max(round(side / parts), 1)
 
 
+@lru_cache
+def _resizing(side: int, wanted: int) -> Array:
+    """Antialiased bicubic resizing as a matrix, which every device and ONNX can apply."""
+    identity = Image.fromarray(np.eye(side, dtype=np.float32))
+    return np.array(identity.resize((side, wanted), Image.Resampling.BICUBIC))
+
+
 def _moved_edges(pixels: torch.Tensor, *outwards: int) -> torch.Tensor:
     """Left, right, top and bottom."""
     pixels = F.pad(pixels, [max(each, 0) for each in outwards], "reflect")
     left, right, top, bottom = (max(-each, 0) for each in outwards)
-    return pixels[:, :, top : pixels.shape[2] - bottom, left : pixels.shape[3] - right]
+    return pixels[:, :, top : -bottom or None, left : -right or None]
 
 
 # With too few labels to order them, they are taken in this order.

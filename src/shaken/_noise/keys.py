@@ -63,6 +63,8 @@ def image_normal(
     size = out.shape[1]
     run, multiplier = _run(purpose, seed, draw, size, out.device)
     starts = torch.from_numpy(((hashes * multiplier) >> (64 - _OFFSET_BITS)).astype(np.int64))
+    if out.is_mps:  # before torch 2.14 it would copy the unfolded run whole
+        return out.copy_(torch.stack([run[start : start + size] for start in starts.tolist()]))
     return torch.index_select(run.unfold(0, size, 1), 0, on_device(starts, out.device), out=out)
 
 

@@ -44,7 +44,7 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         require_count("--batch-size", self.batch_size)
-        require_choice("--dtype", self.dtype, ("fp32", "bf16", "auto"))
+        require_choice("--dtype", self.dtype, ("fp32", "bf16", "int8", "auto"))
 
 
 def require_room(images: int, settings: int, draws: int) -> None:

@@ -12,7 +12,8 @@ import torch
 
 from shaken._engine.allocator import allocator_is_tuned, tune_allocator
 from shaken._engine.engine import Engine
-from shaken._engine.hardware import choose_device
+from shaken._engine.hardware import choose_device, device_that_runs
+from shaken._engine.shortcuts import trial_inputs
 from shaken._engine.task import Task, Work
 from shaken._errors import ShakenError, cause, explained
 from shaken._models.sources.from_factory import MODULE_PREFIX
@@ -108,7 +109,9 @@ def _work_a_while(token: str, job: list[object], device: str, threads: int, work
         torch.set_num_threads(threads)
         if tuned:
             tune_allocator()
-        _loaded[token] = Engine(blueprint, choose_device(device)), task
+        probed = blueprint.probed
+        here = device_that_runs(probed.module, trial_inputs(probed), choose_device(device))
+        _loaded[token] = Engine(blueprint, here), task
     engine, task = _loaded[token]
     started, known = time.monotonic(), set(work.saved) | {"rows", "hashes"}
     block, work = task.read(engine, work)

@@ -10,8 +10,9 @@ from shaken._data.thumbnails import thumbnail
 from shaken._engine.blocks import read_block
 from shaken._engine.choices import sample_block, seconds_a_pass
 from shaken._engine.engine import Blueprint, Engine
-from shaken._engine.hardware import choose_device
+from shaken._engine.hardware import choose_device, device_that_runs
 from shaken._engine.network import choose_shortcuts
+from shaken._engine.shortcuts import Shortcuts, trial_inputs
 from shaken._engine.task import Found, Reducer, Task, Work
 from shaken._models.probe import Probed
 from shaken._noise.settings import Setting
@@ -25,10 +26,14 @@ from shaken._run.workers import Workers, run_blocks, run_here
 _MOST_KEPT_BYTES, _MOST_KEPT_PICTURES = 2**25, 512
 
 
-def start_engine(probed: Probed, seed: int, run: RunOptions, dtype: str = "fp32") -> Engine:
+def start_engine(
+    probed: Probed, seed: int, run: RunOptions, dtype: str = "fp32", quantised: bytes | None = None
+) -> Engine:
     """With Ray, the device is the workers'; this machine only runs the first checks."""
     here = choose_device(None if run.ray and run.device != "cpu" else run.device)
-    blueprint = Blueprint(probed, choose_shortcuts(probed), int(seed), dtype, run.batch_size)
+    here = device_that_runs(probed.module, trial_inputs(probed), here)
+    shortcuts = choose_shortcuts(probed) if quantised is None else Shortcuts()
+    blueprint = Blueprint(probed, shortcuts, int(seed), dtype, run.batch_size, quantised=quantised)
     return Engine(blueprint, here)
 
 

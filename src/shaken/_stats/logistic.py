@@ -19,7 +19,8 @@ class Logistic(Struct, frozen=True):
 
     def __call__(self, features: Array) -> Array:
         """The log-odds. Summed row by row, so that a row's value doesn't depend on the others."""
-        return np.asarray((features * np.array(self.weights)).sum(1) + self.bias)
+        total: Array = (features * np.array(self.weights)).sum(1) + self.bias
+        return total
 
 
 def fit_logistic(features: Array, positive: Array) -> Logistic:

@@ -1,10 +1,13 @@
 """What a table of votes, (images, draws), says without labels."""
 
+from functools import singledispatch
+
 import numpy as np
 from scipy.special import xlogy
 
 from shaken._stats import Array
 from shaken._stats.estimate import Estimate
+from shaken._stats.rows import picked
 
 MOST_DRAWS = 100_000
 
@@ -17,6 +20,7 @@ _COLLAPSE = 0.6
 _FEWEST_IMAGES_FOR_COLLAPSE = 5
 
 
+@singledispatch
 def agreement(votes: Array) -> Array:
     """For each vote, how many of its image's votes are the same."""
     outcomes = int(votes.max(initial=0)) + 2
@@ -29,8 +33,15 @@ def agreement(votes: Array) -> Array:
     return counts
 
 
+def entropies(votes: Array) -> Array:
+    """H = −Σ p ln p over each image's vote shares, in nats. Rounded as in `entropy`."""
+    draws = votes.shape[1]
+    terms: Array = np.log(draws / agreement(votes)).sum(1) / draws
+    return terms.round(12)
+
+
 def entropy(votes: Array) -> Estimate:
-    """H = −Σ p ln p over each image's vote shares, in nats."""
+    """The mean of `entropies`, with what each would be without one of its votes."""
     draws = votes.shape[1]
     counts, sizes = agreement(votes), np.arange(draws + 1)
     terms = np.log(draws / sizes.clip(1))[counts].sum(1) / draws
@@ -44,7 +55,7 @@ def entropy(votes: Array) -> Estimate:
 
 
 def majority(votes: Array) -> Array:
-    return np.take_along_axis(votes, agreement(votes).argmax(1, keepdims=True), 1)[:, 0]
+    return picked(votes, agreement(votes).argmax(1))
 
 
 def swings(votes: Array, clean: Array, classes: int, most: int = 10) -> list[tuple[int, int, int]]:

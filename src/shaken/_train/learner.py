@@ -10,15 +10,15 @@ from msgspec import UNSET
 
 from shaken._data.classes import Classes, Names, match_labels, parse_class_names
 from shaken._data.images import Images, Labels, Picture, Rows
-from shaken._engine.engine import DTYPES
-from shaken._engine.hardware import has_fast_bf16
+from shaken._engine.hardware import device_that_runs, has_fast_bf16
 from shaken._engine.shortcuts import failure_of
 from shaken._errors import ShakenError, warn
 from shaken._models.architectures import ARCHITECTURES
 from shaken._models.classifier import ModelOptions, load_backbone
+from shaken._models.devices import module_on_device
 from shaken._models.imagenet import recognise
 from shaken._models.outputs import scores_of
-from shaken._models.preprocess import normalise
+from shaken._models.preprocess import normalise, to_pixels
 from shaken._models.probe import readable_sample
 from shaken._models.randomness import seeded_torch
 from shaken._models.trials import behaviour_in, pattern_trials
@@ -72,7 +72,7 @@ class Learner:
         model_options: ModelOptions,
         device: torch.device,
     ) -> None:
-        self._options, self._device, self._ours = options, device, is_ours(arch)
+        self._options, self._ours = options, is_ours(arch)
         order, kept = model_options.pop("classes", None), dict[int, int]()
         tunes = options.recipe != "paper" and not self._ours and not options.head_only
         with seeded_torch(options.seed):
@@ -92,7 +92,12 @@ class Learner:
                 self.loaded, self.head = with_new_head(backbone, pictures, len(self.classes), kept)
         behaviour = UNSET if self._ours else self._behaviour(pictures[0])
         self.trained_on = self.loaded.trained_on
-        self._module = self.loaded.module.to(device)
+        steps, module = self.loaded.preprocess, self.loaded.module
+        seen = to_pixels(
+            [steps.fit(steps.standardise(each)) for each in readable_sample(images, 1).values()]
+        )
+        self._device = device = device_that_runs(module, normalise(seen, steps), device)
+        self._module = module_on_device(module, device)
         self._in_bf16 = options.dtype == "bf16" or (
             options.dtype == "auto" and tunes and has_fast_bf16(device)
         )
@@ -100,7 +105,7 @@ class Learner:
             self._module,
             self.head,
             self.loaded.preprocess,
-            DTYPES["bf16" if self._in_bf16 else "fp32"],
+            torch.bfloat16 if self._in_bf16 else torch.float32,
         )
         recipe = self._recipe_for(arch, images, tunes)
         self.recipe = replace(

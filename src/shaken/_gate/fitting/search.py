@@ -39,6 +39,7 @@ class Search:
     sigma: Numbers | None = None
     layers: str | None = None
     mirror: bool = True  # whether mirrored views may be tried
+    quantises: bool = False  # which takes fitting images, even if nothing else does
 
     def __post_init__(self) -> None:
         require_share("--fit-share", self.fit_share)

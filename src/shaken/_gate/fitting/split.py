@@ -98,6 +98,6 @@ def _fitting_units(units: int, images: int, fits: bool, search: Search) -> int:
     if fits:
         share = search.fit_share or min(FIT_SHARE, MOST_FITTING_IMAGES / images)
         return int(np.clip(round(share * units), 2, units - 1))
-    if not search.chooses_views:
+    if not (search.chooses_views or search.quantises):
         return 0
     return min(int(np.clip(_SCOUTING_SHARE * units, _FEWEST_SCOUTS, _MOST_SCOUTS)), units // 3)

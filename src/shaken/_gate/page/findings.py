@@ -16,6 +16,7 @@ def findings(summary: GateSummary, classes: list[ClassMisses]) -> list[str]:
         *_about_screen(summary),
         *_about_classes(classes),
         _about_score(summary),
+        *_about_speed(summary),
     ]
 
 
@@ -36,7 +37,23 @@ def steps(summary: GateSummary) -> list[Step]:
 
 
 def decision(summary: GateSummary) -> list[str]:
-    return [*learnt_decision(summary), *_about_the_certificate(summary)]
+    return [*learnt_decision(summary), *_about_the_certificate(summary), *_about_int8(summary)]
+
+
+def _about_int8(summary: GateSummary) -> list[str]:
+    if (found := summary.quantisation) is None:
+        return []
+    return [
+        f"In int8 a pass runs at {found.speed_up:.1f} times the speed of fp32 here. That changes "
+        f"{percent(found.changed_answers)} of the model's answers, and its accuracy from "
+        f"{percent(found.fp32_accuracy)} to {percent(summary.clean_accuracy)}."
+    ]
+
+
+def _about_speed(summary: GateSummary) -> list[str]:
+    if not summary.int8_would_pay:
+        return []
+    return ["On a CPU, a network like this usually runs at least twice as fast with --dtype int8."]
 
 
 def _about_the_certificate(summary: GateSummary) -> list[str]:

@@ -1,15 +1,14 @@
 """The engine as a policy's `Runtime`, whether torch or ONNX Runtime runs the network."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 import numpy as np
 import torch
 
 from shaken._engine.blocks import Block
 from shaken._engine.engine import Cell, Engine
+from shaken._gate.passes.descriptors import descriptors_of
 from shaken._gate.policy.neighbours import MOST_FEATURES
 from shaken._gate.policy.runtime import CleanPass
 from shaken._models.probe import Probed
@@ -18,9 +17,7 @@ from shaken._noise.fixed_views import FIXED_VIEWS
 from shaken._noise.settings import Setting
 from shaken._stats import Array
 
-_MOST_BLOCKS, _MOST_VALUES_A_LAYER = 5, 512
-_FAINT = 1 / 255
-_EDGE_GRID = 7
+_MOST_BLOCKS = 5
 
 
 @dataclass(frozen=True)
@@ -37,11 +34,14 @@ class EngineRuntime:
     def clean(self, features: bool, layers: Sequence[str] | None) -> CleanPass:
         names = [self.renamed.get(name, name) for name in layers or ()]
         outputs = self.engine.inspect(self.block, Cell(), {*names, *([FEATURES] * features)})
+        described = []
+        if layers is not None:
+            described = descriptors_of(self.block.pixels, *(outputs[name] for name in names))
         return CleanPass(
             self.block.hashes.view(np.int64),
             outputs[LOGITS].cpu().numpy(),
             outputs[FEATURES].cpu().numpy() if features else None,
-            () if layers is None else _descriptors(self.block.pixels, [outputs[n] for n in names]),
+            tuple(values.cpu().contiguous().numpy() for values in described),
         )
 
     def shaken(self, draws: Sequence[int], rows: Array) -> Iterator[tuple[int, Array]]:
@@ -77,53 +77,3 @@ def screened_layers(probed: Probed) -> tuple[str, ...]:
     places = np.linspace(0, len(blocks) - 1, min(len(blocks), _MOST_BLOCKS)).round().astype(int)
     chosen = tuple(blocks[at] for at in places)
     return (*chosen, FEATURES) if FEATURES in probed.taps else chosen
-
-
-def _descriptors(pixels: torch.Tensor, layers: Sequence[torch.Tensor]) -> tuple[Array, ...]:
-    """The looks, some of each layer's values, and the edges."""
-    grey = (pixels[:, 0] + pixels[:, pixels.shape[1] // 2] + pixels[:, -1]) / 3
-    slopes = grey.diff(dim=1), grey.diff(dim=2)
-    found = [_looks(pixels, grey, slopes)]
-    for layer in layers:
-        values = layer.reshape(len(pixels), -1)
-        found.append(values[:, :: -(-values.shape[1] // _MOST_VALUES_A_LAYER)])
-    found.append(_edges(slopes))
-    return tuple(values.cpu().contiguous().numpy() for values in found)
-
-
-def _edges(slopes: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Their strength in each cell of a grid. A layer's values don't say where things are."""
-    strength = []
-    for slope in slopes:
-        rows, columns = (_cell_means(side).to(slope) for side in slope.shape[1:])
-        strength.append(rows @ (slope.abs() @ columns.T))
-    return (strength[0] + strength[1]).flatten(1).sqrt()
-
-
-@lru_cache
-def _cell_means(side: int) -> torch.Tensor:
-    """The matrix that averages so many pixels into the grid's cells. An empty cell gets 0."""
-    inside = np.linspace(0, _EDGE_GRID, side, False, dtype=int) == np.arange(_EDGE_GRID)[:, None]
-    return torch.from_numpy(inside / inside.sum(1, keepdims=True).clip(1)).float()
-
-
-def _looks(
-    pixels: torch.Tensor, grey: torch.Tensor, slopes: Sequence[torch.Tensor]
-) -> torch.Tensor:
-    """`LOOKS`, as logarithms. All but the first are ratios, which the exposure leaves alone."""
-
-    def size(values: torch.Tensor) -> torch.Tensor:
-        norms: torch.Tensor = torch.linalg.vector_norm(values, dim=(1, 2))
-        return norms / math.sqrt(max(values[0].numel(), 1))
-
-    first, last = pixels[:, 0], pixels[:, -1]
-    mean = grey.mean((1, 2))
-    bends = size(slopes[0].diff(dim=1)) + size(slopes[1].diff(dim=2))
-    brightness = mean.abs() + _FAINT
-    looks = [
-        brightness,
-        size(grey - mean[:, None, None]) / brightness,
-        bends / (size(slopes[0]) + size(slopes[1]) + _FAINT / 10),
-        (size(first - grey) + size(last - grey)) / brightness,
-    ]
-    return (torch.stack(looks, 1) + 0.05).log()

@@ -23,6 +23,7 @@ class LabelledImages:
 
     images: Images
     targets: Array  # an output of the model, `NO_CLASS`, or `NO_LABEL` if the image was skipped
+    answers: Array  # the model's own, before any quantising
     classes: int
     hashes: Array
     groups: Array | None
@@ -61,6 +62,7 @@ def read_labelled(runner: Runner, exact: Engine, inputs: Inputs, sample: Sample)
     return LabelledImages(
         usable.images,
         usable.targets,
+        answers,
         len(inputs.classes),
         read.hashes,
         groups,

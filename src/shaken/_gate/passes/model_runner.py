@@ -42,7 +42,7 @@ class ModelRunner:
         )
         self.fast_paths = self.engine.fast_paths(self.reducer.settings)
         self._lock = threading.Lock()  # an engine has one working copy of the weights
-        self._batcher, self._serves = DynamicBatcher(self._predict_block), False
+        self._batcher, self._serves = DynamicBatcher(self.predict_block), False
 
     def __reduce__(self) -> tuple[object, ...]:
         """For a service's worker processes, each of which needs its own locks."""
@@ -54,7 +54,7 @@ class ModelRunner:
 
     def moved(self, run: RunOptions) -> "ModelRunner":
         plan = self.engine.blueprint
-        engine = start_engine(plan.probed, plan.seed, run, plan.dtype)
+        engine = start_engine(plan.probed, plan.seed, run, plan.dtype, plan.quantised)
         return ModelRunner(engine, self.reducer, self.record, self.loaded)
 
     @property
@@ -114,7 +114,7 @@ class ModelRunner:
     def thumbnails(self, images: Images, names: Sequence[str]) -> list[bytes]:
         return list(Runner(self.engine).thumbnails(images, map(images.ids.index, names)).values())
 
-    def _predict_block(self, block: Block) -> Predictions:
+    def predict_block(self, block: Block) -> Predictions:
         policy, sets = self.reducer.policy, self.record.summary.sets
         with self._lock:
             runtime = self.reducer.runtime(self.engine, block)

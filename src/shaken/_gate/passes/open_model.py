@@ -12,10 +12,12 @@ from shaken._data.class_map import groups_of
 from shaken._data.classes import Classes
 from shaken._errors import ShakenError, explained, listed, warn
 from shaken._gate.passes.model_runner import ModelRunner
+from shaken._gate.passes.quantising import require_same_answers
 from shaken._gate.passes.reducers import FollowPolicy, in_turn
 from shaken._gate.records import GateIdentity, GateManifest, GateSetting
-from shaken._gate.stored import StoredGate, policy_of
+from shaken._gate.stored import GRAPH, StoredGate, policy_of
 from shaken._models.classifier import Classifier, ModelOptions, runs_code
+from shaken._models.onnx_runtime import why_no_onnx
 from shaken._models.outputs import Reading
 from shaken._models.preprocess import Preprocess, normalise
 from shaken._models.probe import Probed, runnable_copy, settle_preprocess
@@ -56,6 +58,14 @@ def run_model(
     probed = probed.with_sampler(identity.sampler)
     settings = [_setting(each, noise, probed) for each in record.settings]
     policy, layers = policy_of(stored), record.summary.screened_layers or []
+    if record.graph_response is not None:  # the graph knows its layers by their stored names
+        if reason := why_no_onnx():
+            raise ShakenError(f"The gate runs in int8, so {reason}")
+        graph = stored.arrays[GRAPH].tobytes()
+        engine = start_engine(probed, identity.seed, run, identity.precision, graph)
+        require_same_answers(engine, record.graph_response)
+        reducer = FollowPolicy(policy, in_turn(settings, policy.draws))
+        return ModelRunner(engine, reducer, record, loaded)
     renamed = dict(zip(layers, _today(layers, probed, probed.taps), strict=True))
     reducer = FollowPolicy(policy, in_turn(settings, policy.draws), renamed)
     if hidden := reducer.taps and reducer.taps - probed.taps.keys():

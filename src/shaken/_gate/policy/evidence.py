@@ -4,15 +4,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from scipy.special import log_softmax
 
 from shaken._gate.policy.runtime import CleanPass, Runtime
 from shaken._gate.policy.screen import Screening
 from shaken._stats import Array
+from shaken._stats.rows import log_softmax, log_sum_exp, picked, replaced
 from shaken._stats.votes import INVALID
 
 POWERS = (1, 2, 3, 4, 5, 6, 7, 8)
 LEAST_LOG_P = -60.0
+
+Columns = dict[str, Array]
 
 # What one pass says about the clean model's answer. Saved work holds them in this order.
 ANSWER_FIELDS = np.dtype(
@@ -38,28 +40,27 @@ def shortlist_fields(shortlist: int) -> np.dtype[np.void]:
     )
 
 
-def answer_statistics(logits: Array, answers: Array | None, independent: bool) -> Array:
+def answer_statistics(logits: Array, answers: Array | None, independent: bool) -> Columns:
     """Each image's `ANSWER_FIELDS`. The clean pass has no `answers`, and gets `CLEAN_FIELDS`."""
-    valid = np.asarray(np.isfinite(logits).all(1))
+    valid = np.isfinite(logits).all(1)
     logits = _finite(logits)
-    rows, votes = np.arange(len(logits)), logits.argmax(1)
+    votes = logits.argmax(1)
     chosen = votes if answers is None else answers.clip(0)
-    own, others = logits[rows, chosen], logits.copy()
-    others[rows, chosen] = -np.inf
-    best = others.max(1)
-    rest = best + np.log(np.exp(others - best[:, None]).sum(1))
-    centred = logits - logits.mean(1, keepdims=True)
+    own, others = picked(logits, chosen), replaced(logits, chosen[:, None], -np.inf)
+    lead, centred = own - others.max(1), logits - logits.mean(1, keepdims=True)
 
-    def norm(power: int) -> Array:
-        return np.asarray(np.linalg.norm(centred, power, 1).clip(1e-30))
+    def over_norm(values: Array, power: int) -> Array:
+        scaled: Array = values / np.linalg.norm(centred, power, 1).clip(1e-30)
+        return scaled
 
-    seen = np.zeros(len(logits), CLEAN_FIELDS if answers is None else ANSWER_FIELDS)
-    seen["vote"] = np.where(valid, votes, INVALID)
-    seen["log_odds"] = (own if independent else own - rest).clip(-1e6, 1e6)
-    seen["margin"] = (own - best).clip(-1e6, 1e6)
-    seen["scaled_margin"] = (own - best) / norm(2)
+    seen = {
+        "vote": np.where(valid, votes, INVALID),
+        "log_odds": (own if independent else own - log_sum_exp(others)).clip(-1e6, 1e6),
+        "margin": lead.clip(-1e6, 1e6),
+        "scaled_margin": over_norm(lead, 2),
+    }
     if answers is None:
-        seen["normed_logit"] = np.stack([centred[rows, chosen] / norm(p) for p in POWERS], 1)
+        seen["normed_logit"] = np.stack([over_norm(picked(centred, chosen), p) for p in POWERS], 1)
     return seen
 
 
@@ -68,17 +69,24 @@ def shortlist_of(logits: Array, length: int) -> Array:
     return np.argsort(-_finite(logits), 1, kind="stable")[:, :length].astype(np.int32)
 
 
-def shortlist_statistics(logits: Array, shortlist: Array) -> Array:
+def shortlist_statistics(logits: Array, shortlist: Array) -> Columns:
+    """Each image's `shortlist_fields`."""
     logits = _finite(logits)
-    log_p, centred = log_softmax(logits, 1), logits - logits.mean(1, keepdims=True)
-    length = np.linalg.norm(centred, axis=1, keepdims=True).clip(1e-30)
-    rest = np.exp(log_p)
-    np.put_along_axis(rest, shortlist, 0, 1)
-    seen = np.zeros(len(logits), shortlist_fields(shortlist.shape[1]))
-    seen["log_p"] = np.take_along_axis(log_p, shortlist, 1).clip(LEAST_LOG_P)
-    seen["normed_logits"] = np.take_along_axis(centred, shortlist, 1) / length
-    seen["log_p_of_the_rest"] = np.log(rest.sum(1) + np.exp(LEAST_LOG_P))
-    return seen
+    log_p, centred = log_softmax(logits), logits - logits.mean(1, keepdims=True)
+    length = np.linalg.norm(centred, 2, 1).clip(1e-30)[:, None]
+    rest = replaced(np.exp(log_p), shortlist, 0)
+    return {
+        "log_p": np.take_along_axis(log_p, shortlist, 1).clip(LEAST_LOG_P),
+        "normed_logits": np.take_along_axis(centred, shortlist, 1) / length,
+        "log_p_of_the_rest": np.log(rest.sum(1) + np.exp(LEAST_LOG_P)),
+    }
+
+
+def packed(columns: Columns, fields: np.dtype[np.void]) -> Array:
+    records = np.zeros(len(next(iter(columns.values()))), fields)
+    for name, values in columns.items():
+        records[name] = values
+    return records
 
 
 def _finite(logits: Array) -> Array:
@@ -149,9 +157,9 @@ class Evidence:
                 unlisted = (classes != labels[:, None]).all(1)
                 classes[unlisted, -1] = labels[unlisted]
             passes = unobserved(count, 1 + draws, shortlist_fields(classes.shape[1]))
-            passes[:, 0] = shortlist_statistics(clean.logits, classes)
+            passes[:, 0] = packed(shortlist_statistics(clean.logits, classes), passes.dtype)
             shortlists = Shortlists(classes, passes)
-        answers = answer_statistics(clean.logits, None, independent)
+        answers = packed(answer_statistics(clean.logits, None, independent), CLEAN_FIELDS)
         shaken = unobserved(count, draws, ANSWER_FIELDS)
         return cls(clean.hashes, answers, shaken, shortlists, clean.features, clean.descriptors)
 
@@ -164,10 +172,11 @@ class Evidence:
             return
         answers, shortlists = self.answers[rows], self.shortlists
         for draw, logits in runtime.shaken(missing, rows):
-            self.shaken[rows, draw] = answer_statistics(logits, answers, runtime.independent)
+            statistics = answer_statistics(logits, answers, runtime.independent)
+            self.shaken[rows, draw] = packed(statistics, ANSWER_FIELDS)
             if shortlists is not None:
                 statistics = shortlist_statistics(logits, shortlists.classes[rows])
-                shortlists.passes[rows, 1 + draw] = statistics
+                shortlists.passes[rows, 1 + draw] = packed(statistics, shortlists.passes.dtype)
             yield
 
     def __len__(self) -> int:
@@ -229,7 +238,8 @@ class Evidence:
 
     @property
     def invalid(self) -> Array:
-        return np.asarray((self.answers == INVALID) | (self.votes == INVALID).any(1))
+        invalid: Array = (self.answers == INVALID) | (self.votes == INVALID).any(1)
+        return invalid
 
 
 @dataclass(frozen=True)
@@ -262,4 +272,4 @@ class LabelledEvidence:
 
 def tamed(log_odds: Array) -> Array:
     """The same order, but a saturated softmax no longer dominates a linear fit."""
-    return np.asarray(8 * np.arcsinh(log_odds.astype(np.float64) / 8))
+    return 8 * np.arcsinh(log_odds.astype(np.float64) / 8)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 import numpy as np
-from scipy.special import log_softmax
 
 from shaken._stats import Array, Product
+from shaken._stats.rows import log_softmax, looked_up
 
 KINDS = ("nearest", "neighbours_vote", "discriminant")
 MOST_FEATURES = 4096  # a model with more goes without
@@ -62,10 +62,12 @@ class Neighbours:
     def nearness(self, features: Array, shortlist: Array, product: Product = np.matmul) -> Array:
         """(images, shortlist, `KINDS`). Higher is nearer."""
         batches = [slice(at, at + _ROWS_AT_ONCE) for at in range(0, len(features), _ROWS_AT_ONCE)]
-        parts = [self._nearness(features[rows], shortlist[rows], product) for rows in batches]
+        parts = [
+            self.nearness_at_once(features[rows], shortlist[rows], product) for rows in batches
+        ]
         return np.concatenate(parts, dtype=np.float32)
 
-    def _nearness(self, features: Array, shortlist: Array, product: Product) -> Array:
+    def nearness_at_once(self, features: Array, shortlist: Array, product: Product) -> Array:
         directions = _directions(product(np.nan_to_num(features) - self._centre, self._projection))
         cosines = product(directions, self._bank.T)
         nearest = -np.log(1.001 - np.maximum.reduceat(cosines, self._starts, 1).clip(max=1))
@@ -74,10 +76,10 @@ class Neighbours:
         edge = -np.partition(-cosines, voters, 1)[:, voters, None]
         leads = np.add.reduceat((cosines - edge).clip(0), self._starts, 1)
         votes = voters * leads / (leads.sum(1, keepdims=True) + 1e-3)
-        discriminant = log_softmax(product(directions, self._weights) + self._biases, 1)
+        discriminant = log_softmax(product(directions, self._weights) + self._biases)
 
         place = np.searchsorted(self._classes, shortlist).clip(max=len(self._classes) - 1)
-        known = self._classes[place] == shortlist
+        known = looked_up(self._classes, place) == shortlist
 
         def of_shortlist(by_class: Array, otherwise: float) -> Array:
             return np.where(known, np.take_along_axis(by_class, place, 1), otherwise)
@@ -103,4 +105,5 @@ def held_out_nearness(
 
 
 def _directions(points: Array) -> Array:
-    return np.asarray(points / np.linalg.norm(points, axis=1, keepdims=True).clip(1e-20))
+    directions: Array = points / np.linalg.norm(points, 2, 1).clip(1e-20)[:, None]
+    return directions

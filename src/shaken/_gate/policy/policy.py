@@ -16,7 +16,8 @@ from shaken._gate.policy.screen import Screen
 from shaken._gate.policy.view_pooling import ViewPooling, fit_pooling
 from shaken._stats import Array, Product
 from shaken._stats.logistic import Logistic, fit_logistic
-from shaken._stats.votes import entropy
+from shaken._stats.rows import picked
+from shaken._stats.votes import entropies
 from shaken._store.files import encoded
 
 
@@ -63,7 +64,7 @@ class Stage(Struct, frozen=True):
         answers = seen.answers
         if score.pools and seen.shortlists is not None:
             posterior = self.posterior(seen, self.best & ~np.isin(answers, self.kept))
-            chosen = seen.shortlists.classes[np.arange(len(seen)), posterior.choice]
+            chosen = picked(seen.shortlists.classes, posterior.choice)
             answers = np.where(seen.invalid, answers, chosen)
             seen = replace(seen, posterior=posterior)
         return answers, as_columns(score.features(seen, power))
@@ -119,7 +120,8 @@ class Policy:
     def steps(self, evidence: Evidence, runtime: Runtime | None) -> Iterator[Predictions]:
         """The predictions so far, after each new pass and at the end.
 
-        Fitting, certifying and every later decision go through this loop, and no other.
+        Fitting, certifying and every later decision go through this loop. Only an exported file
+        has its own, around the same stages.
         """
         evidence = self._digested(evidence, np.matmul)
         predictions, rows = self._of_the_clean_pass(evidence), np.arange(len(evidence))
@@ -133,7 +135,7 @@ class Policy:
             predictions.answers[rows], predictions.log_odds[rows] = answers, log_odds
             predictions.passes[rows] = 1 + stage.draws
             if stage.draws:
-                predictions.entropy[rows] = entropy(seen.votes).terms
+                predictions.entropy[rows] = entropies(seen.votes)
             rows = rows[stage.is_unclear(log_odds)]
         yield predictions
 

@@ -1,17 +1,19 @@
 """The gate's candidate scores. Each is a few named features; higher is more confident.
 
 Stored gates hold a weight for each feature, so other features need a score of another name.
+`export` traces this code, so it may use only the NumPy functions in `_export/operations.py`.
 """
 
 from abc import ABC, abstractmethod
 
 import numpy as np
-from scipy.special import log_expit, logsumexp
+from scipy.special import log_expit
 
 from shaken._gate.policy.evidence import POWERS, Evidence, tamed
 from shaken._gate.policy.view_pooling import ViewPooling
 from shaken._stats import Array
-from shaken._stats.votes import entropy, majority
+from shaken._stats.rows import log_sum_exp, picked
+from shaken._stats.votes import entropies, majority
 
 Features = dict[str, Array]
 
@@ -69,7 +71,7 @@ class VoteEntropy(Score):
         # Votes that agree on another class are no sign of confidence in the clean answer.
         loyal = majority(evidence.votes) == evidence.answers
         worst = np.log(evidence.draws + 1)
-        return {"agreement": -np.where(loyal, entropy(evidence.votes).terms, worst)}
+        return {"agreement": -np.where(loyal, entropies(evidence.votes), worst)}
 
 
 class MeanProbability(Score):
@@ -77,7 +79,7 @@ class MeanProbability(Score):
 
     def features(self, evidence: Evidence, power: int) -> Features:
         each = evidence.shaken["log_odds"].astype(np.float64)
-        of_the_mean = logsumexp(log_expit(each), 1) - logsumexp(log_expit(-each), 1)
+        of_the_mean = log_sum_exp(log_expit(each)) - log_sum_exp(log_expit(-each))
         return {"mean_probability": tamed(of_the_mean)}
 
 
@@ -125,13 +127,13 @@ class PooledRefit(Score):
     def features(self, evidence: Evidence, power: int) -> Features:
         posterior, shortlists = evidence.posterior, evidence.shortlists
         assert posterior is not None and shortlists is not None
-        answers = np.arange(len(evidence)), posterior.choice
-        plain = ViewPooling()(shortlists, best=False).log_p[answers]
+        plain = picked(ViewPooling()(shortlists, best=False).log_p, posterior.choice)
+        mean_normed = shortlists.passes["normed_logits"].mean(1, np.float64)
         normed = MaxLogitNorm().features(evidence, power)["normed_logit"]
         return {
             "fitted_log_odds": tamed(posterior.log_odds),
             "pooled_log_p": tamed(plain),
-            "mean_normed_logit": shortlists.passes["normed_logits"].mean(1, np.float64)[answers],
+            "mean_normed_logit": picked(mean_normed, posterior.choice),
             "normed_logit": np.where(posterior.choice == 0, normed, 0),
         }
 

@@ -54,7 +54,7 @@ class Screen:
 
 
 def _finite(descriptors: Array) -> Array:
-    return np.asarray(np.nan_to_num(descriptors).clip(-1e9, 1e9), np.float32)
+    return np.nan_to_num(descriptors).clip(-1e9, 1e9).astype(np.float32, copy=False)
 
 
 def _screened(descriptors: Array, strangeness: Array, foreign: Array) -> Screening:
@@ -64,7 +64,8 @@ def _screened(descriptors: Array, strangeness: Array, foreign: Array) -> Screeni
 
 def _overall(arrays: Mapping[str, Array], strangeness: Array) -> Array:
     """Several odd layers count for more than one, and a very usual one excuses nothing."""
-    return np.asarray(np.sqrt(np.mean(arrays["weights"] * strangeness.clip(0) ** 2, 1)))
+    overall: Array = np.sqrt((arrays["weights"] * np.square(strangeness.clip(0))).mean(1))
+    return overall
 
 
 def _by_layer(widths: Array, descriptors: Array) -> list[Array]:

@@ -2,11 +2,11 @@
 
 import numpy as np
 from msgspec import Struct
-from scipy.special import log_softmax
 
 from shaken._gate.policy.evidence import Posterior, Shortlists, tamed
 from shaken._gate.policy.neighbours import KINDS
 from shaken._stats import Array
+from shaken._stats.rows import log_softmax, looked_up, picked, replaced
 
 _MOST_OFFSETS = 100  # with more classes, none has the labels for an offset of its own
 _PULL_ON_WEIGHTS, _PULL_ON_OFFSETS = 1.0, 20.0  # towards the plain mean
@@ -25,22 +25,22 @@ class ViewPooling(Struct, frozen=True):
         """The answer is the likeliest class where `best` is true, and else the model's own."""
         if self.weights:
             features = _features(shortlists)
-            total = sum(weight * features[name] for name, weight in self.weights.items())
+            first, *others = (weight * features[name] for name, weight in self.weights.items())
+            total = sum(others, first)
             if self.offsets:
-                total = total + np.array(self.offsets)[shortlists.classes]
-            log_p, rest = log_softmax(total, 1), np.zeros(len(shortlists.classes))
+                total = total + looked_up(np.array(self.offsets), shortlists.classes)
+            log_p, rest = log_softmax(total), np.zeros(1)
         else:
             log_p = _log_of_mean(shortlists.passes["log_p"])
             rest = np.exp(_log_of_mean(shortlists.passes["log_p_of_the_rest"]))
-        rows = np.arange(len(log_p))
         choice = np.where(best, log_p.argmax(1), 0)
-        others = np.exp(log_p)
-        others[rows, choice] = 0
-        return Posterior(log_p, choice, log_p[rows, choice] - np.log(others.sum(1) + rest + 1e-30))
+        against = replaced(np.exp(log_p), choice[:, None], 0).sum(1) + rest + 1e-30
+        return Posterior(log_p, choice, picked(log_p, choice) - np.log(against))
 
 
 def _log_of_mean(log_p: Array) -> Array:
-    return np.asarray(np.log(np.exp(log_p, dtype=np.float64).mean(1)))
+    mean: Array = np.log(np.exp(log_p.astype(np.float64)).mean(1))
+    return mean
 
 
 def _features(shortlists: Shortlists) -> dict[str, Array]:
@@ -80,7 +80,7 @@ def fit_pooling(shortlists: Shortlists, labels: Array, classes: int) -> ViewPool
         total = features @ values[:count]
         if offsets:
             total += values[count:][shortlists.classes]
-        log_p = log_softmax(total, 1)
+        log_p = log_softmax(total)
         residual = np.exp(log_p)
         residual[rows, places] -= 1
         gradient = pull * (values - plain)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,34 +14,41 @@ from torch import nn
 from shaken._data.arrays import to_numpy
 from shaken._data.classes import Classes
 from shaken._errors import ShakenError, explained, listed
+from shaken._models.devices import best_device
 from shaken._models.onnx_runtime import import_onnx_runtime
 from shaken._models.preprocess import Preprocess
 from shaken._models.questions import with_stated
 from shaken._models.sources.loaded import Loaded
 from shaken._models.stated import Stated, parsed
 
+NUMPY = "numpy"
+
 
 class Predictor(nn.Module):
     """Gives a function the form of a module without weights."""
 
-    def __init__(self, function: Callable[[Any], Any], takes_numpy: bool | None) -> None:
+    def __init__(self, function: Callable[[Any], Any], takes: str | None) -> None:
         super().__init__()
         self.function = function
-        self.takes_numpy = takes_numpy
+        self.takes = takes  # `NUMPY`, or the device of its tensors
 
     def __deepcopy__(self, memo: object) -> "Predictor":
-        return Predictor(self.function, self.takes_numpy)  # nothing in it is ever shaken
+        return Predictor(self.function, self.takes)  # nothing in it is ever shaken
 
     def forward(self, pixels: torch.Tensor) -> Any:
-        pixels = pixels.contiguous()
-        if self.takes_numpy is None:
-            try:
-                answer = self.function(pixels)
-                self.takes_numpy = False
+        if self.takes is not None:
+            return self._answer(pixels, self.takes)
+        # A function doesn't say what it takes.
+        for form in dict.fromkeys([best_device(), "cpu"]):
+            with suppress(Exception):
+                answer, self.takes = self._answer(pixels, form), form
                 return answer
-            except Exception:  # a function doesn't say which it takes
-                self.takes_numpy = True
-        return self.function(to_numpy(pixels) if self.takes_numpy else pixels)
+        self.takes = NUMPY
+        return self._answer(pixels, NUMPY)
+
+    def _answer(self, pixels: torch.Tensor, form: str) -> Any:
+        pixels = pixels.contiguous()
+        return self.function(to_numpy(pixels.cpu()) if form == NUMPY else pixels.to(form))
 
 
 def load_predictor(predictor: Any) -> Loaded:
@@ -65,7 +73,7 @@ def _scikit_learn(estimator: Any) -> Loaded:
         return (estimator.predict(rows)[:, None] == estimator.classes_).astype(np.float32)
 
     classes = Classes.named([str(name) for name in estimator.classes_])
-    return Loaded(Predictor(run, True), classes=classes, outputs="probabilities")
+    return Loaded(Predictor(run, NUMPY), classes=classes, outputs="probabilities")
 
 
 _TYPES = {"tensor(float16)": np.float16, "tensor(double)": np.float64, "tensor(uint8)": np.uint8}
@@ -99,7 +107,7 @@ def load_session(session: Any, path: Path | None = None) -> Loaded:
         stated = replace(stated, sizes={})
     counts = [_count_of(output) for output in session.get_outputs()]
     file = "the ONNX model's metadata" if path is None else f"the metadata of {path.name}"
-    return with_stated(Loaded(Predictor(run, True), steps), file, stated, counts)
+    return with_stated(Loaded(Predictor(run, NUMPY), steps), file, stated, counts)
 
 
 def _count_of(output: Any) -> int | None:

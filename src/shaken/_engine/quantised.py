@@ -1,0 +1,104 @@
+"""The clean network in 8 bits, as a graph for ONNX Runtime."""
+
+import tempfile
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from shaken._engine.exported import Exported
+from shaken._engine.onnx_graphs import PIXELS, SCORES, why_no_graph, write_graph
+from shaken._errors import explained
+from shaken._models.onnx_runtime import import_onnx_runtime, why_no_onnx
+from shaken._models.probe import Probed
+from shaken._models.taps import Outputs
+from shaken._stats import Array
+
+INT8 = "int8"
+
+# A convolutional network stays in 8 bits from layer to layer. A linear head is a Gemm, and is
+# spared, since coarse logits would tie.
+_OF_CONVOLUTIONS = ["Conv", "Add", "Relu", "Clip", "MaxPool"]
+# A transformer's sums hold outliers, which would leave the other values no precision.
+_OF_TRANSFORMERS = ["MatMul"]
+_IMAGES_AT_ONCE = 4
+
+
+def is_convolutional(probed: Probed) -> bool:
+    convolving = sum(
+        call.outputs_per_image * call.module.weight[0].numel()
+        for call in probed.calls
+        if isinstance(call.module, nn.Conv2d)
+    )
+    return 2 * convolving > probed.multiplications
+
+
+def why_not_quantised(probed: Probed) -> str | None:
+    if reason := why_no_graph(probed):
+        return reason
+    on_tokens = any(
+        isinstance(call.module, nn.Linear) and len(call.input_shape) > 2 for call in probed.calls
+    )
+    if not (is_convolutional(probed) or on_tokens):
+        return "the model has no layers that would gain"
+    return why_no_onnx()
+
+
+def quantise(probed: Probed, taps: Collection[str], pixels: torch.Tensor) -> bytes:
+    """Each layer's range is what these images reach."""
+    import_onnx_runtime()
+    from onnxruntime import quantization
+
+    convolves = is_convolutional(probed)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        explained("The model can't be quantised", "Leave out --dtype."),
+    ):
+        traced, fused, result = (Path(scratch, f"{step}.onnx") for step in range(3))
+        write_graph(probed, taps, traced)
+        quantization.quant_pre_process(traced, fused, skip_symbolic_shape=True)
+        quantization.quantize_static(
+            fused,
+            result,
+            _Feeds(pixels),
+            op_types_to_quantize=_OF_CONVOLUTIONS if convolves else _OF_TRANSFORMERS,
+            per_channel=True,
+            reduce_range=True,  # without VNNI, sums of products with 8-bit weights would overflow
+            activation_type=quantization.QuantType.QUInt8,
+            weight_type=quantization.QuantType.QInt8,
+            extra_options={
+                "MatMulConstBOnly": True,
+                "OpTypesToExcludeOutputQuantization": _OF_TRANSFORMERS,
+            },
+        )
+        return result.read_bytes()
+
+
+class _Feeds:
+    """The images as ONNX Runtime's calibration asks for them."""
+
+    def __init__(self, pixels: torch.Tensor) -> None:
+        batches = pixels.cpu().permute(0, 2, 3, 1).contiguous().split(_IMAGES_AT_ONCE)
+        self._feeds: Iterator[dict[str, Array]] = ({PIXELS: each.numpy()} for each in batches)
+
+    def get_next(self) -> dict[str, Array] | None:
+        return next(self._feeds, None)
+
+
+class Quantised:
+    def __init__(self, probed: Probed, graph: bytes) -> None:
+        self._probed, self._graph = probed, graph
+        self._whole = Exported(probed, graph)
+
+    @cached_property
+    def _without_taps(self) -> Exported:
+        """Beside 8-bit layers, the taps' statistics are a large part of a pass."""
+        import onnx
+
+        whole = onnx.utils.Extractor(onnx.load_from_string(self._graph))
+        return Exported(self._probed, whole.extract_model([PIXELS], [SCORES]).SerializeToString())
+
+    def __call__(self, pixels: torch.Tensor, taps: Collection[str]) -> Outputs:
+        return (self._whole if taps else self._without_taps)(pixels)

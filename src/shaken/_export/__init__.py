@@ -1,0 +1,1 @@
+"""A gate -> one ONNX file that needs neither torch nor shaken."""

@@ -1,0 +1,61 @@
+"""Whether an exported file decides as its gate does."""
+
+import io
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+from scipy.special import expit
+
+from shaken._engine.blocks import Block
+from shaken._engine.exported import open_session
+from shaken._errors import ShakenError
+from shaken._export.program import IMAGE
+from shaken._gate.certificate.certify import accepted_at
+from shaken._gate.gate import Gate
+from shaken._gate.passes.model_runner import ModelRunner
+from shaken._models.trials import seeded_pictures
+from shaken._stats import Array
+
+_PICTURES, _PICTURES_IF_SLOW, _PATTERNS = 200, 24, 6
+_BATCH = 8
+# Rounding can move an image across an early stop or the threshold, but seldom.
+_MOST_APART, _MOST_THAT_DIFFER, _USUALLY_APART = 0.05, 0.01, 1e-3
+
+
+class Agreement(NamedTuple):
+    images: int
+    same_decisions: float
+
+
+def check(file: bytes, gate: Gate, runner: ModelRunner, shape: tuple[int, int, int]) -> Agreement:
+    probed, session = runner.engine.probed, open_session(file)
+    pictures = _pictures(gate, shape, _PICTURES_IF_SLOW if probed.is_slow else _PICTURES)
+    batches = np.split(pictures, range(1, len(pictures), _BATCH))  # of several sizes
+    answers = [session.run(None, {IMAGE: batch}) for batch in batches]
+    labels, p_correct, accepted = map(np.concatenate, zip(*answers, strict=True))
+
+    standardised = [probed.preprocess.standardise(picture) for picture in pictures]
+    expected = runner.predict_block(Block.of_pictures(standardised, probed.preprocess))
+    same = (labels == expected.answers) & (
+        accepted == accepted_at(expected.scores, gate._record.cut)
+    )
+    apart = np.abs(p_correct - expit(expected.log_odds))
+    differing = np.sum(~(same & (apart <= _MOST_APART)))
+    if differing > max(1, _MOST_THAT_DIFFER * len(same)) or not np.median(apart) <= _USUALLY_APART:
+        raise ShakenError(
+            "The gate can't be exported: in ONNX its model answers otherwise than in torch "
+            f"({differing} of {len(same)} trial pictures are decided otherwise). "
+            "`shaken serve` runs any gate."
+        )
+    return Agreement(len(same), float(same.mean()))
+
+
+def _pictures(gate: Gate, shape: tuple[int, int, int], most: int) -> Array:
+    """Its report's pictures, which hold the hard cases too, and patterns for the screen to stop."""
+    height, width, channels = shape
+    stored = list(gate._contents.pictures.values()) if channels == 3 else []
+    chosen = np.random.default_rng(0).permutation(len(stored))[:most]
+    pictures = [Image.open(io.BytesIO(stored[at])).convert("RGB") for at in chosen]
+    resized = [np.asarray(each.resize((width, height))) for each in pictures]
+    return np.stack(resized + seeded_pictures(shape, _PATTERNS))

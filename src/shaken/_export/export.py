@@ -1,0 +1,123 @@
+"""Write a gate as one ONNX file."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Unpack
+
+from shaken._engine.onnx_graphs import OPSET, why_no_graph, write_graph
+from shaken._errors import ShakenError, explained
+from shaken._export.result import ExportedGate, ExportSummary
+from shaken._gate.gate import Gate
+from shaken._gate.passes.model_runner import ModelRunner
+from shaken._gate.passes.open_model import open_model
+from shaken._gate.provenance import gate_id
+from shaken._gate.stored import read_gate
+from shaken._models.classifier import ModelOptions
+from shaken._models.onnx_runtime import why_no_onnx
+from shaken._noise.fixed_views import FIXED_VIEWS, FixedView
+from shaken._run.options import RunOptions
+from shaken._store.files import Location, as_dict
+from shaken._store.output import replacing_own, require_replaceable
+
+if TYPE_CHECKING:
+    import onnx
+
+_IR_VERSION = 8  # the oldest for our opset, so that older runtimes open the file
+_PRODUCER = "shaken"
+_MARK = bytes([8, _IR_VERSION, 18, len(_PRODUCER)]) + _PRODUCER.encode()  # how such a file begins
+
+
+def export(
+    gate: Gate | Location,
+    *,
+    out: Location,
+    model: object = None,
+    **model_options: Unpack[ModelOptions],
+) -> ExportedGate:
+    """One file with the gate's model, views, screen, score and threshold, for ONNX Runtime.
+
+    It is written only if it decides as the gate does. It can't see drift, and draws no spot checks.
+
+    Args:
+        model: The gate's model, if it came from your own code or has moved.
+    """
+    gate = gate if isinstance(gate, Gate) else Gate(read_gate(Path(gate)))
+    require_replaceable(Path(out), _MARK)
+    _require_exportable(gate)
+    from shaken._export.check import check  # these need the extra
+    from shaken._export.program import Program
+
+    runner, on_cpu = gate._opened, RunOptions(device="cpu")
+    if runner is None or model is not None or model_options:
+        runner = open_model(gate._contents, model, None, model_options, on_cpu)
+    elif runner.engine.device.type != "cpu":
+        runner = runner.moved(on_cpu)
+    probed, reducer = runner.engine.probed, runner.reducer
+    if reason := why_no_graph(probed):
+        raise _refused(reason)
+    views = [cell.setting.noise for cell in reducer.cells if cell.setting]
+    fixed = [view for view in views if isinstance(view, FixedView)]
+    with explained("The gate can't be exported", "`shaken serve` runs any gate."):
+        program = Program(
+            probed, _network(runner), reducer.policy, fixed, reducer.renamed, gate._record.cut
+        )
+        file = _with_metadata(program.graph(), gate).SerializeToString()
+        agreement = check(file, gate, runner, program.input_shape)
+    with replacing_own(Path(out), _MARK) as scratch:
+        scratch.write_bytes(file)
+    summary = ExportSummary(
+        file=str(out),
+        bytes=len(file),
+        input_shape=program.input_shape,
+        dtype=gate._summary.dtype,
+        checked=agreement.images,
+        same_decisions=agreement.same_decisions,
+    )
+    return ExportedGate(summary)
+
+
+def _refused(reason: str, mend: str = "`shaken serve` runs any gate.") -> ShakenError:
+    return ShakenError(f"The gate can't be exported: {reason}. {mend}")
+
+
+def _require_exportable(gate: Gate) -> None:
+    if reason := why_no_onnx():
+        raise ShakenError(f"The gate can't be exported: {reason}")
+    if not gate.certified:
+        raise _refused("it is not certified, and would accept nothing", "See its report.")
+    if gate._summary.dtype == "bf16":
+        raise _refused("it was certified in bf16", "Calibrate in fp32, or with --dtype int8.")
+    if drawn := [each.noise for each in gate._record.settings if each.noise not in FIXED_VIEWS]:
+        mend = "Calibrate without --noise and --score, so that it takes fixed views."
+        raise _refused(f"it draws the random noise {drawn[0]}", mend)
+
+
+def _network(runner: ModelRunner) -> "onnx.ModelProto":
+    import onnx
+
+    if (quantised := runner.engine.blueprint.quantised) is not None:
+        return onnx.load_from_string(quantised)
+    with tempfile.TemporaryDirectory() as scratch:
+        write_graph(runner.engine.probed, runner.reducer.taps, Path(scratch, "model.onnx"))
+        return onnx.load(Path(scratch, "model.onnx"))
+
+
+def _with_metadata(graph: "onnx.GraphProto", gate: Gate) -> "onnx.ModelProto":
+    from onnx import helper
+
+    summary, steps = gate._summary, gate._contents.manifest.identity.preprocessing
+    model = helper.make_model(
+        graph,
+        ir_version=_IR_VERSION,
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        producer_name=_PRODUCER,
+    )
+    promise = {key: getattr(summary, key) for key in ("max_error", "confidence", "max_miss")}
+    # The file normalises by itself, so a caller is told only how to resize.
+    resizing = ("size", "resize", "before_crop", "interpolation", "transform")
+    preprocessing = {key: as_dict(steps)[key] for key in resizing}
+    facts = {"classes": gate.classes, "promise": promise, "preprocessing": preprocessing}
+    texts = {name: json.dumps(value) for name, value in facts.items()}
+    helper.set_model_props(model, texts | {"gate": gate_id(gate._record)})
+    return model

@@ -1,0 +1,197 @@
+"""A gate's policy and network -> one graph.
+
+The graph is a loop over the passes, so that it holds the network once. Each pass takes only the
+images that are still unclear. All arithmetic is traced from the policy's own code.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import torch
+
+from shaken._engine.exported import open_session
+from shaken._engine.onnx_graphs import PIXELS
+from shaken._export.control import Values, in_torch, loop, switch
+from shaken._export.graph import GraphBuilder, described
+from shaken._export.symbol import Symbol
+from shaken._gate.certificate.certify import accepted_at
+from shaken._gate.passes.descriptors import descriptors_of
+from shaken._gate.policy.evidence import (
+    Columns,
+    Evidence,
+    Shortlists,
+    answer_statistics,
+    shortlist_of,
+    shortlist_statistics,
+)
+from shaken._gate.policy.neighbours import KINDS
+from shaken._gate.policy.policy import Policy
+from shaken._models.preprocess import LUMA
+from shaken._models.probe import Probed
+from shaken._models.taps import FEATURES
+from shaken._noise.fixed_views import FixedView
+
+IMAGE = "image"
+OUTPUTS = {"label": np.int64, "p_correct": np.float32, "accepted": np.bool_}
+
+_EXAMPLES = 3  # images to trace with
+
+
+class _State(NamedTuple):
+    """What the loop knows of each image."""
+
+    unclear: Any
+    logits: Any  # (images, passes, classes)
+    nearness: Any
+    foreign: Any
+    answers: Any
+    log_odds: Any
+
+
+class _Records:
+    """Columns of symbols, in the place of a structured array."""
+
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+        self.shape = next(iter(columns.values())).shape
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            return self._columns[key].astype(np.float32)  # as the gate stores them
+        return _Records({name: values[key] for name, values in self._columns.items()})
+
+    @classmethod
+    def of_passes(cls, passes: Sequence[Columns]) -> Any:
+        return cls({name: np.stack([each[name] for each in passes], 1) for name in passes[-1]})
+
+
+@dataclass(frozen=True)
+class Program:
+    probed: Probed
+    network: onnx.ModelProto  # as `write_graph` makes it
+    policy: Policy
+    views: Sequence[FixedView]  # one for each draw
+    renamed: Mapping[str, str]  # the screen's layers, as the network spells them
+    cut: float | None
+
+    @property
+    def input_shape(self) -> tuple[int, int, int]:
+        height, width, channels = self.probed.input_shape
+        return height, width, 3 if channels == 1 else channels
+
+    def graph(self) -> onnx.GraphProto:
+        builder = GraphBuilder()
+        with builder.scope() as as_graph:
+            image = Symbol(builder, IMAGE, np.zeros((_EXAMPLES, *self.input_shape), np.uint8))
+            step = partial(self._step, self._in_its_channels(image))
+            last = _State(*loop(1 + self.policy.draws, self._at_first(image), step))
+            accepted = accepted_at(last.log_odds, self.cut) & ~last.foreign
+            results = last.answers, 1 / (1 + np.exp(-last.log_odds)), accepted
+            for (name, dtype), values in zip(OUTPUTS.items(), results, strict=True):
+                builder.node("Identity", [image.operand(values, dtype)], [name])
+            return as_graph(
+                [described(IMAGE, np.uint8, ("images", *self.input_shape))],
+                [described(name, dtype, ("images",)) for name, dtype in OUTPUTS.items()],
+            )
+
+    def _in_its_channels(self, image: Any) -> Any:
+        if self.probed.input_shape[2] == 1:
+            return (image @ LUMA[:, None]).round().astype(np.uint8)
+        return image
+
+    def _at_first(self, image: Any) -> _State:
+        zeros, classes = image[:, 0, 0, 0].astype(np.float32) * 0, self.probed.reading.count
+        logits = np.zeros((1 + self.policy.draws, classes), np.float32)
+        nearness = np.zeros((min(self.policy.shortlist, classes), len(KINDS)), np.float32)
+        return _State(
+            unclear=zeros == 0,
+            logits=zeros[:, None, None] + logits,
+            nearness=zeros[:, None, None] + nearness,
+            foreign=zeros > 0,
+            answers=zeros.astype(np.int64),
+            log_odds=zeros.astype(np.float64),
+        )
+
+    def _step(self, image: Any, number: Any, before: Values) -> tuple[Any, Values]:
+        state, graph = _State(*before), image.graph
+        rows = image.node("Transpose", image.node("NonZero", state.unclear.name))
+        chosen = Symbol(graph, image.node("GatherND", image.name, rows), image.example)
+        pixels = chosen.astype(np.float32) / 255
+        views = [partial(in_torch, partial(_shown, view), pixels) for view in self.views]
+        (shown,) = switch(number, [lambda: [pixels], *views])
+        scores, taps = self._through_the_network(shown)
+        (logits,) = in_torch(lambda each: [self.probed.reading.logits(each)], scores)
+
+        others = state.logits[:, 0]  # what other images get here is never read
+        of_all: Any = Symbol(
+            graph, image.node("ScatterND", others.name, rows, logits.name), others.example
+        )
+        is_this_pass = number == np.arange(1 + self.policy.draws)[:, None]
+        state = state._replace(logits=np.where(is_this_pass, of_all[:, None], state.logits))
+        after_views = [partial(self._rated, state, 1 + draw) for draw in range(len(self.views))]
+        after_clean = partial(self._after_the_clean_pass, state, pixels, taps)
+        state = _State(*switch(number, [after_clean, *after_views]))
+        return state.unclear.any(0), state
+
+    def _through_the_network(self, pixels: Any) -> tuple[Any, dict[str, Any]]:
+        examples = open_session(self.network.SerializeToString()).run(
+            None, {PIXELS: pixels.example}
+        )
+        names = pixels.graph.include(self.network, [pixels.name])
+        scores, *taps = map(partial(Symbol, pixels.graph), names, examples)
+        return scores, dict(
+            zip((each.name for each in self.network.graph.output[1:]), taps, strict=True)
+        )
+
+    def _after_the_clean_pass(self, state: _State, pixels: Any, taps: Mapping[str, Any]) -> _State:
+        screen, neighbours = self.policy.screen, self.policy.neighbours
+        if screen is not None:
+            layers = [taps[self.renamed.get(name, name)] for name in screen.layers]
+            parts = in_torch(
+                lambda seen, *rest: descriptors_of(seen.permute(0, 3, 1, 2), *rest), pixels, *layers
+            )
+            state = state._replace(foreign=screen(np.hstack(parts)).foreign)
+        if neighbours is not None and self.policy.shortlist:
+            classes = shortlist_of(state.logits[:, 0], self.policy.shortlist)
+            nearness = neighbours.nearness_at_once(taps[FEATURES], classes, np.matmul)
+            state = state._replace(nearness=nearness.astype(np.float32))
+        return self._rated(state, 0)
+
+    def _rated(self, state: _State, draws: int) -> _State:
+        """By the stage that ends after so many draws, if there is one."""
+        for stage in self.policy.stages:
+            if stage.draws == draws:
+                answers, log_odds = stage(self._evidence(state, draws), self.policy.power)
+                state = state._replace(
+                    answers=np.where(state.unclear, answers, state.answers),
+                    log_odds=np.where(state.unclear, log_odds, state.log_odds),
+                    unclear=state.unclear & stage.is_unclear(log_odds),
+                )
+        return state
+
+    def _evidence(self, state: _State, draws: int) -> Evidence:
+        passes, independent = (
+            [state.logits[:, at] for at in range(1 + draws)],
+            self.probed.reading.independent,
+        )
+        clean: Any = answer_statistics(passes[0], None, independent)
+        # With the clean pass at first, since there may be no other to stack.
+        each = _Records.of_passes(
+            [answer_statistics(own, clean["vote"], independent) for own in passes]
+        )
+        shortlists = None
+        if self.policy.shortlist:
+            classes = shortlist_of(passes[0], self.policy.shortlist)
+            listed = _Records.of_passes([shortlist_statistics(own, classes) for own in passes])
+            nearness = None if self.policy.neighbours is None else state.nearness
+            shortlists = Shortlists(classes, listed, nearness)
+        columns: Any = _Records(clean)
+        return Evidence(np.zeros(0), columns, each[:, 1:], shortlists)
+
+
+def _shown(view: FixedView, pixels: torch.Tensor) -> list[torch.Tensor]:
+    return [view.show(pixels.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)]

@@ -1,0 +1,90 @@
+"""A gate whose passes run in 8 bits: making its graph, and knowing that graph's answers again."""
+
+import hashlib
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from shaken._data.images import Images
+from shaken._engine.blocks import Block
+from shaken._engine.choices import sample_block, seconds_a_pass
+from shaken._engine.engine import Engine
+from shaken._engine.quantised import INT8, is_convolutional, quantise, why_not_quantised
+from shaken._errors import ShakenError
+from shaken._gate.fitting.search import Search
+from shaken._gate.passes.engine_runtime import screened_layers
+from shaken._gate.passes.labelled_images import LabelledImages
+from shaken._gate.records import Quantisation
+from shaken._models.probe import Probed
+from shaken._models.trials import seeded_pictures
+from shaken._noise.draw import Reach
+from shaken._noise.settings import Asked, aim
+from shaken._run.runner import Runner
+from shaken._stats import Array
+from shaken._store.behaviour import Response
+
+_IMAGES_FOR_RANGES = 64
+_TRIALS, _TOLERANCE = 6, 0.05
+_LEAST_MULTIPLICATIONS_TO_PAY = 1e8
+
+
+def require_quantisable(probed: Probed, asked: Asked, search: Search) -> None:
+    if reason := why_not_quantised(probed):
+        raise ShakenError(f"The gate can't run in int8: {reason}. Leave out --dtype.")
+    for noise in asked:
+        if any(each.reach != Reach() for each in aim(probed, noise, search.layers)):
+            raise ShakenError(
+                f"The noise {noise.name} changes the network, which is fixed in int8. Leave out "
+                "--dtype, or pass --noise views."
+            )
+
+
+def would_pay(engine: Engine) -> bool:
+    probed = engine.probed
+    is_plain = engine.device.type == "cpu" and engine.blueprint.dtype == "fp32"
+    is_large = probed.multiplications >= _LEAST_MULTIPLICATIONS_TO_PAY
+    return is_plain and is_large and is_convolutional(probed) and probed.dtype == torch.float32
+
+
+def in_8_bits(runner: Runner, fitting: Images) -> Runner:
+    """The images that certify must have no part in the graph."""
+    if not len(fitting):
+        raise ShakenError("No images are left to quantise on. Label more.")
+    exact = runner.engine
+    runner.say("Quantising the model.")
+    pixels = sample_block(exact, fitting, _IMAGES_FOR_RANGES).pixels
+    graph = quantise(exact.probed, screened_layers(exact.probed), pixels)
+    engine = Engine(
+        replace(exact.blueprint, dtype=INT8, exported=None, quantised=graph), exact.device
+    )
+    # Another machine may make another graph, whose passes must not mix with the saved ones.
+    blocks = runner.blocks and runner.blocks / hashlib.sha256(graph).hexdigest()[:12]
+    return replace(runner, engine=engine, blocks=blocks)
+
+
+def quantisation(
+    exact: Engine, engine: Engine, labelled: LabelledImages, rows: Array, answers: Array
+) -> Quantisation:
+    """`answers` are those in 8 bits for these rows."""
+    block = sample_block(engine, labelled.images)
+    exact_answers = labelled.answers[rows]
+    return Quantisation(
+        speed_up=seconds_a_pass(exact, block, 0) / seconds_a_pass(engine, block, 0),
+        changed_answers=float(np.mean(answers != exact_answers)),
+        fp32_accuracy=float(np.mean(exact_answers == labelled.targets[rows])),
+    )
+
+
+def graph_response(engine: Engine) -> Response:
+    pictures = seeded_pictures(engine.probed.input_shape, _TRIALS)
+    block = Block.of_pictures(pictures, engine.probed.preprocess)
+    return Response.of(list(engine.clean(block).numpy()), _TOLERANCE)
+
+
+def require_same_answers(engine: Engine, stored: Response) -> None:
+    if not stored.matches(graph_response(engine)):
+        raise ShakenError(
+            "This processor or version of ONNX Runtime computes the gate's 8-bit graph otherwise "
+            "than in calibration, so the guarantee doesn't carry over. Calibrate on this machine."
+        )

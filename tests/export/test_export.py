@@ -1,0 +1,140 @@
+"""An exported file against its gate, on images that neither has seen."""
+
+import copy
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from helpers import Wrapped
+from pinned import CLASSES, foreign, shapes
+from torch import nn
+
+import shaken
+from shaken._export import program
+from shaken._gate.policy.scores import SCORES
+from shaken._noise.fixed_views import FIXED_VIEWS
+
+pytestmark = pytest.mark.usefixtures("cli", "undrawn")
+
+
+def calibrate(model, data=None, **options):
+    options = {"max_error": 0.1, "progress": False} | options
+    return shaken.calibrate(model, data or shapes(600, 1), **options)
+
+
+def assert_decides_alike(gate, images=None):
+    if images is None:
+        images = np.vstack([shapes(400, 5)[0], foreign(20, 1)])
+    shaken.export(gate, out="gate.onnx")
+    session = onnxruntime.InferenceSession("gate.onnx")
+    colour = images if images.ndim == 4 else images[..., None].repeat(3, 3)
+    label, p_correct, accepted = session.run(None, {"image": colour})
+    gate.on_drift = "warn"
+    expected = gate(images)
+    classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
+    assert np.mean(np.array(classes)[label] == expected.label) >= 0.995
+    assert np.mean(accepted == expected.accepted) >= 0.995 and 0 < accepted.mean() < 1
+    assert np.quantile(abs(p_correct - expected.p_correct), 0.99) < 1e-3
+    return expected
+
+
+def test_a_gate_with_all_its_parts_and_early_stopping(shapes_model):
+    gate = calibrate(
+        shapes_model, shapes(1500, 1), answer="best", passes=2.5, foreign=foreign(60, 0)
+    )
+    assert gate._policy.neighbours and "example_weights" in gate._policy.screen.arrays
+    expected = assert_decides_alike(gate)
+    assert len(set(expected.passes)) > 2 and "foreign" in expected.reason
+    onnx.checker.check_model("gate.onnx")
+
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling = True
+    session = onnxruntime.InferenceSession("gate.onnx", options)
+    label, *_ = session.run(None, {"image": shapes(400, 5)[0]})
+    events = json.loads(Path(session.end_profiling()).read_text())
+    heads = [each["args"] for each in events if each.get("args", {}).get("op_name") == "Gemm"]
+    passes = sum(each["input_type_shape"][0]["float"][0] for each in heads)
+    assert passes == pytest.approx(expected.passes[:400].sum(), rel=0.01)
+    assert session.run(None, {"image": shapes(400, 5)[0][7:8]})[0] == label[7]
+
+
+@pytest.mark.parametrize("name", SCORES)
+def test_every_score(shapes_model, name):
+    score = f"{name}:chosen-views" if SCORES[name].shakes else name
+    assert_decides_alike(calibrate(shapes_model, score=score, max_error=0.2))
+
+
+def test_every_view_and_torchs_own_resizing():
+    pixels = torch.rand(2, 3, 20, 20)
+    closer = pixels[:, :, 1:-1, 1:-1]
+    resized = nn.functional.interpolate(closer, (20, 20), mode="bicubic", antialias=True)
+    assert torch.allclose(FIXED_VIEWS["zoom-in"].show(pixels), resized.clamp(0, 1), atol=1e-5)
+    assert torch.equal(FIXED_VIEWS["turn-90"].show(pixels), pixels.rot90(1, (2, 3)))
+    assert torch.equal(FIXED_VIEWS["mirror+turn-270"].show(pixels), pixels.rot90(3, (2, 3)).flip(3))
+    builder, last = program.GraphBuilder(), pixels.permute(0, 2, 3, 1).numpy()
+    with builder.scope() as as_graph:
+        given = program.Symbol(builder, "pixels", last[:1])
+        shown = [
+            program.in_torch(lambda each, view=view: program._shown(view, each), given)[0]
+            for view in FIXED_VIEWS.values()
+        ]
+        inputs, outputs = (
+            [program.described(each.name, np.float32) for each in some] for some in ([given], shown)
+        )
+        opsets = [onnx.helper.make_opsetid("", 18)]
+        model = onnx.helper.make_model(
+            as_graph(inputs, outputs), opset_imports=opsets, ir_version=8
+        )
+    found = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"pixels": last})
+    for view, each in zip(FIXED_VIEWS.values(), found, strict=True):
+        assert each == pytest.approx(view.show(pixels).permute(0, 2, 3, 1).numpy(), abs=1e-5)
+
+
+@pytest.mark.parametrize("outputs", ["probabilities", "sigmoids"])
+def test_other_outputs_under_a_class_map(shapes_model, outputs):
+    after = nn.Softmax(1) if outputs == "probabilities" else nn.Sigmoid()
+    class_map = {"round": ["ring", "dot"], "straight": ["bar", "cross"]}
+    model = shaken.Classifier(
+        Wrapped(shapes_model.module, after), classes=CLASSES, outputs=outputs, class_map=class_map
+    )
+    images, labels = shapes(600, 1)
+    joined = np.where(np.isin(labels, class_map["round"]), "round", "straight")
+    assert_decides_alike(calibrate(model, (images, joined), max_error=0.1))
+
+
+def test_grey_models_and_the_command(cli, net, linear, digits, digits_file):
+    known = digits[0][:1000], digits[1][:1000]
+    assert_decides_alike(calibrate(net, known, max_error=0.03), digits[0][1000:])
+    cli("calibrate", linear, digits_file, "--max-error", 0.03, "--out", "gate")
+    assert cli("export", "gate", "--out", "gate.onnx", "--json")["same_decisions"] == 1
+    facts = onnxruntime.InferenceSession("gate.onnx").get_modelmeta().custom_metadata_map
+    assert json.loads(facts["promise"]) == {"max_error": 0.03, "confidence": 0.95, "max_miss": {}}
+    Path("mine.onnx").write_text("a model of my own")
+    assert "something else" in cli("export", "gate", "--out", "mine.onnx", status=2)
+
+
+def test_what_cannot_be_exported_is_refused_and_nothing_is_written(
+    shapes_model, shapes_gate, monkeypatch
+):
+    module = copy.deepcopy(shapes_model.module).eval()
+
+    def with_classes(model):
+        return shaken.Classifier(model, classes=CLASSES)
+
+    branching = Wrapped(module, before=lambda pixels: pixels if pixels.sum() > 0 else -pixels)
+    for why, gate in {
+        "not certified": shaken.recalibrate(shapes_gate, max_error=0.0001),
+        "random noise pixels": calibrate(shapes_model, score="margin:pixels:0.05", draws=2),
+        "no torch module": calibrate(with_classes(lambda pixels: module(pixels)), passes=1),
+        "can't be exported": calibrate(with_classes(branching), passes=1),
+    }.items():
+        with pytest.raises(shaken.ShakenError, match=why):
+            shaken.export(gate, out="gate.onnx")
+    monkeypatch.setattr(program, "accepted_at", lambda log_odds, cut: log_odds >= cut + 1)
+    with pytest.raises(shaken.ShakenError, match="decided otherwise"):
+        shaken.export(shapes_gate, out="gate.onnx")
+    assert not list(Path().iterdir())
