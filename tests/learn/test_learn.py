@@ -114,6 +114,23 @@ def test_labels_that_show_too_many_errors_retire_the_calibration(gate):
     assert not any(each["drawn"] for each in remembered("new") if each["version"] == 0)
 
 
+def test_good_weeks_hide_no_change_in_the_latest(gate):
+    weeks = [week(gate, *shapes(500, seed), 0.4) for seed in (20, 21, 22)]
+    images, labels = shapes(300, 23)
+    weeks.append(week(gate, images, np.where(np.arange(300) % 7, labels, "dot"), 0.4))
+    _, learnt = learn(gate, *map(list, zip(*weeks, strict=True)))
+    assert learnt["restarted"] == "errors" and not learnt["keep_old"]
+    assert {each["image"][:9] for each in remembered("new") if each["drawn"]} == {"batch 1.4"}
+
+
+def test_a_half_corrected_copy_of_the_decisions_is_refused(gate):
+    images, labels = shapes(900, 24)
+    decisions = shaken.triage(gate, images, spot_check=1, progress=False)
+    sheet = dict(enumerate([*labels[:200], *decisions.label[200:]]))
+    with pytest.raises(shaken.ShakenError, match="in a row repeat the gate's own answers"):
+        learn(gate, decisions, sheet)
+
+
 def test_an_uncertified_gate_starts_the_loop_and_a_class_is_added(weak):
     images, labels = shapes(1300, 8)
     images[::5] = shapes(260, 9)[0] // [1, 3, 3]

@@ -141,6 +141,19 @@ def test_the_whole_loop_with_a_new_gate_under_load(cli, stored_gate, uploads, di
         assert client.process.wait(60) == 0
 
 
+def test_waiting_checks_are_no_errors_and_hide_no_drift(cli, stored_gate, uploads, digits):
+    with service(stored_gate, "--spot-check", "0.3") as client:
+        found = decide_all(client, uploads[:250]) + decide_all(client, uploads[250:500])
+        truth = {d["picture"]: str(label) for d, label in zip(found, digits[1][600:], strict=False)}
+        client.get("/queue?reviewer=who-left")
+        review_all(client, truth)
+        learnt = cli("learn", stored_gate, "log", "--out", "second", "--json")
+        assert learnt["learnt"]["new_labels"] > 50 and not learnt["skipped"]
+        decide_all(client, [png(image) for image in digits[0][1100:1350] // 3])
+    refusal = cli("learn", stored_gate, "log", "--out", "third", status=2)
+    assert "since the images changed" in refusal
+
+
 def test_a_kill_loses_no_answer_and_a_restart_keeps_drift_and_queue(stored_gate, uploads, digits):
     answered = []
 

@@ -228,7 +228,7 @@ def monitor(
 def learn(
     gate: o.Gate,
     decisions: o.Decided,
-    out: o.Folder,
+    out: Annotated[Path, option("A new or empty folder.", "DIR")],
     labels: o.Reviews = None,
     label_column: o.LabelColumn = None,
     data: Annotated[

@@ -21,8 +21,11 @@ _ROUNDS = 3
 _WHITENING_FLOOR = 0.3  # of the mean variance; weaker directions hold mostly noise
 
 
-def find_related(images: Images, sketches: Sketches) -> Rows:
-    """A number for each image, the same for those of one scene."""
+def find_related(images: Images, sketches: Sketches, batches: Rows | None = None) -> Rows:
+    """A number for each image, the same for those of one scene.
+
+    Images of different `batches` were not taken in one order, so only their likeness links them.
+    """
     count = len(images)
     classes = images.label_codes
     # Exact copies would pass for bursts, so only the first of each kind is compared.
@@ -33,9 +36,26 @@ def find_related(images: Images, sketches: Sketches) -> Rows:
         own, *turned = (each.signatures for each in sketches[rows].turned())
         links += [rows[near_copies(own)], *(rows[near_copies(each, own)] for each in turned)]
     patterns = _patterns(sketches.values)
-    for order in _orders(firsts, images.ids, capture_times(images)):
-        links.append(_bursts(patterns, _by_class(order, classes)))
-    return linked(count, np.concatenate(links))
+    runs = classes if batches is None else classes * (batches.max() + 1) + batches
+    orders = _orders(firsts, images.ids, capture_times(images))
+    if batches is not None and batches.any():  # the first may be far sparser than the others
+        orders = (
+            part for each in orders for part in (each[batches[each] == 0], each[batches[each] > 0])
+        )
+    bursts = np.concatenate([_bursts(patterns, _by_class(order, runs)) for order in orders])
+    if batches is not None and len(bursts):
+        steps = np.linalg.norm(patterns[bursts[:, 0]] - patterns[bursts[:, 1]], axis=1)
+        for rows in _by_class(firsts, classes):
+            links += _across_batches(patterns, rows, batches, float(np.median(steps)))
+    return linked(count, np.concatenate([*links, bursts]))
+
+
+def _across_batches(patterns: Array, rows: Rows, batches: Rows, step: float) -> Iterator[Array]:
+    """Pairs that are as alike as the frames of a burst usually are."""
+    for batch in np.unique(batches[rows])[1:]:
+        own, earlier = rows[batches[rows] == batch], rows[batches[rows] < batch]
+        distances, nearest = nearest_images(patterns[own], patterns[earlier], 1)
+        yield np.stack([own, earlier[nearest[:, 0]]], 1)[distances[:, 0] <= step]
 
 
 def linked(count: int, pairs: Array) -> Rows:

@@ -1,5 +1,6 @@
 """Which reviewed images may certify, and which may train. Pure functions of arrays."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,14 +16,20 @@ _MOST_FOR_THE_SAMPLE = 0.4  # of the new labels
 
 
 def equally_likely(
-    drawn: Array, chances: Array, judged_alone: Array, random: np.random.Generator
+    drawn: Array,
+    chances: Array,
+    judged_alone: Array,
+    random: np.random.Generator,
+    is_stream: bool = False,
 ) -> Array:
     """A mask of one batch's random images, thinned so that a score had no bearing on any.
 
     `chances` are those of the drawn images, and of the accepted ones; the others' are 1.
     """
-    if len(drawn) >= _FEWEST_FOR_A_WHOLE_REVIEW and judged_alone.all():
-        return np.ones(len(drawn), bool)
+    # A stream may end anywhere. A folder may be sorted, so only all of it is fair.
+    whole = np.logical_and.accumulate(judged_alone)
+    if (is_stream or whole.all()) and whole.sum() >= max(_FEWEST_FOR_A_WHOLE_REVIEW, drawn.sum()):
+        return whole
     return np.asarray(drawn & (random.random(len(drawn)) * chances < chances.min(initial=1)))
 
 
@@ -37,16 +44,31 @@ def lasting_drift(drifted: Array) -> int | None:
     return start if lasts and excess_from_here_on[start] > 0 else None
 
 
-def errs_too_often(wrong: Array, max_error: float) -> bool:
-    """By independent checks of accepted answers."""
-    right, checks = np.sum(~wrong), np.array(len(wrong))
-    return bool(binomial_p(right, checks, 1 - max_error) < _FALSE_RESTARTS)
+def errors_begin(wrong: Array, batches: Array, max_error: float) -> int | None:
+    """The batch from which accepted answers err too often, by independent checks of them."""
+
+    def by_chance(since: Array) -> float:
+        return float(binomial_p(np.sum(since & ~wrong), since.sum(), 1 - max_error))
+
+    return _clearest_change(batches, by_chance)
 
 
-def has_grown(earlier: Array, now: Array) -> bool:
-    """Whether a kind of image, marked in two fair samples, has become more common."""
-    by_chance = hypergeom(len(earlier) + len(now), earlier.sum() + now.sum(), len(now))
-    return bool(len(earlier) and len(now) and by_chance.sf(now.sum() - 1) < _FALSE_RESTARTS)
+def growth_begins(marked: Array, batches: Array) -> int | None:
+    """The batch from which a kind of image is more common. Remembered images have the batch −1."""
+
+    def by_chance(since: Array) -> float:
+        counts = hypergeom(len(marked), marked.sum(), since.sum())
+        return float(counts.sf(np.sum(marked & since) - 1))
+
+    return _clearest_change(batches, by_chance)
+
+
+def _clearest_change(batches: Array, by_chance: Callable[[Array], float]) -> int | None:
+    """Each batch is tried as the start, since earlier ones would hide a change in the latest."""
+    starts = np.unique(batches[batches >= 0]).tolist()
+    p_values = {start: by_chance(batches >= start) for start in starts}
+    start: int | None = min(p_values, key=p_values.__getitem__, default=None)
+    return start if start is not None and p_values[start] * len(starts) < _FALSE_RESTARTS else None
 
 
 class Roles(NamedTuple):

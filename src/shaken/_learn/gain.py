@@ -31,6 +31,6 @@ def gain_over(old: Gate, new: Gate, images: Images) -> Gain:
     wrong = answers != np.array(tested["label"].to_pylist())[order]
     accepted = accepted_at(predictions.scores, old._record.cut)
     gains = np.asarray(tested["accepted"])[order].astype(float) - accepted
-    is_clear = gains.mean() > max(_LEAST_GAIN, gains.std() / np.sqrt(len(gains)))
+    is_clear = gains.mean() > max(_LEAST_GAIN, 2 * gains.std() / np.sqrt(len(gains)))
     coverage, accuracy = float(accepted.mean()), float(1 - wrong.mean())
     return Gain(len(rows), coverage, mean_of(wrong[accepted]), accuracy, bool(is_clear))

@@ -161,7 +161,7 @@ def _material(
         raise ShakenError(
             f"Only {count} random images were reviewed{since}, which can't certify a gate. Run "
             "triage with --report or a higher --spot-check, have its queue reviewed, and give "
-            "those decisions too."
+            "those decisions too. In a service's log, work through the queue first."
         )
     return material
 

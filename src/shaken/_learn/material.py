@@ -12,9 +12,9 @@ from shaken._data.sketches import Sketches, read_sketches
 from shaken._data.training_images import TrainingImages
 from shaken._gate.gate import Gate
 from shaken._gate.page.learnt import CLASSES, DRIFT, ERRORS
-from shaken._learn.fairness import errs_too_often, has_grown, roles_of
+from shaken._learn.fairness import errors_begin, growth_begins, roles_of
 from shaken._learn.finding import gathered
-from shaken._learn.memory import LocatedExample
+from shaken._learn.memory import LocatedExample, Remembered
 from shaken._learn.offered import Offered
 from shaken._stats import Array
 from shaken._store.tables import NONE
@@ -71,17 +71,18 @@ def material_of(
     is_new = np.arange(len(examples)) >= len(remembered)
     classed = replace(images, labels=Labels.of(np.where(labels != "", labels, answers)))
     sketches = read_sketches(classed, progress)
-    scenes = _scenes(classed, sketches, [each.group for each in records], finds_scenes)
+    scenes = _scenes(classed, sketches, records, finds_scenes)
 
     in_the_model, new = np.isin(sketches.hashes, trained_on.hashes), np.flatnonzero(is_new)
     bursts = scenes[new] if finds_scenes else None
     in_the_model[new] = trained_on.seen(sketches[new], classed.label_codes[new], bursts)
     was_trained = np.array([each.trained for each in records]) | in_the_model
     drawn = np.array([each.drawn for each in records])
-    restarted = DRIFT if offered.has_drifted else None
-    restarted = restarted or _unseen_change(gate, labels, answers, scenes, drawn, is_new)
+    batches = np.array([-1] * len(remembered) + offered.batches)
+    change = (DRIFT, 0) if offered.has_drifted else None
+    restarted, start = change or _unseen_change(gate, labels, answers, scenes, drawn, batches)
     if restarted is not None:
-        drawn &= is_new
+        drawn &= batches >= start
         answers = answers if restarted == DRIFT else np.full(len(answers), "")
     drawn = _newest(drawn, np.array([each.version for each in records]), _MOST_CERTIFYING, random)
     roles = roles_of(scenes, drawn, was_trained, is_new, labels != "", random)
@@ -91,9 +92,15 @@ def material_of(
     )  # fmt: skip
 
 
-def _scenes(images: Images, sketches: Sketches, groups: Sequence[str], finds: bool) -> Rows:
+def _scenes(images: Images, sketches: Sketches, records: Sequence[Remembered], finds: bool) -> Rows:
+    groups = [each.group for each in records]
+    batches = [each.image.partition("/")[0] if each.version else "" for each in records]
     found = np.unique(sketches.hashes, return_inverse=True)[1]
-    found = find_related(images, sketches) if finds else found
+    found = (
+        find_related(images, sketches, np.unique(batches, return_inverse=True)[1])
+        if finds
+        else found
+    )
     firsts: dict[str, int] = {}
     pairs = [
         (own, firsts.setdefault(name, own)) for own, name in zip(found, groups, strict=True) if name
@@ -102,20 +109,21 @@ def _scenes(images: Images, sketches: Sketches, groups: Sequence[str], finds: bo
 
 
 def _unseen_change(
-    gate: Gate, labels: Array, answers: Array, scenes: Rows, drawn: Array, is_new: Array
-) -> str | None:
-    """A source can change in ways that only labels show."""
+    gate: Gate, labels: Array, answers: Array, scenes: Rows, drawn: Array, batches: Array
+) -> tuple[str | None, int]:
+    """A source can change in ways that only labels show. How, and from which batch on."""
 
     def one_a_scene(mask: Array) -> Rows:
         rows = np.flatnonzero(mask & drawn & (labels != ""))
         return rows[np.unique(scenes[rows], return_index=True)[1]]
 
     checks = one_a_scene(answers != "")
-    if errs_too_often(labels[checks] != answers[checks], gate._summary.max_error):
-        return ERRORS
-    is_novel = ~np.isin(labels, [*gate.classes, NONE])
-    earlier, now = (is_novel[one_a_scene(mask)] for mask in (~is_new, is_new))
-    return CLASSES if has_grown(earlier, now) else None
+    wrong, limit = labels[checks] != answers[checks], gate._summary.max_error
+    if (start := errors_begin(wrong, batches[checks], limit)) is not None:
+        return ERRORS, start
+    sample = np.append(one_a_scene(batches < 0), one_a_scene(batches >= 0))
+    start = growth_begins(~np.isin(labels[sample], [*gate.classes, NONE]), batches[sample])
+    return (None, 0) if start is None else (CLASSES, start)
 
 
 def _newest(mask: Array, versions: Array, most: int, random: np.random.Generator) -> Array:

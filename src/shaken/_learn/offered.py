@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, groupby
+from statistics import fmean
 
 import numpy as np
 from scipy.ndimage import distance_transform_cdt
@@ -27,6 +28,7 @@ from shaken._store.tables import NONE
 # The unlabelled images around the labelled ones show which of those belong to one burst.
 _NEIGHBOURS_OF_A_LABEL, _NEIGHBOURS_OF_A_BATCH = 5, 2000
 _FEWEST_FOR_A_SYNONYM = 5
+_MISTAKES_THAT_MUST_SHOW = 25
 _MOST_MET_BEFORE = 0.05  # of a batch's distinct pictures
 
 
@@ -34,6 +36,7 @@ _MOST_MET_BEFORE = 0.05  # of a batch's distinct pictures
 class Offered:
     examples: list[LocatedExample] = field(default_factory=list)
     answers: list[str] = field(default_factory=list)  # the gate's, or "" where it accepted none
+    batches: list[int] = field(default_factory=list)  # each example's position among them
     has_drifted: bool = False
 
 
@@ -64,7 +67,29 @@ def labelled_batches(
     if not names:
         raise ShakenError("None of these decisions has been reviewed. Give the reviewers' labels.")
     _require_no_synonyms(gate.classes, batches, names)
+    _require_no_copied_answers(batches, targets)
     return Reviews(batches, names, reviews)
+
+
+def _require_no_copied_answers(batches: Sequence[Batch], targets: Mapping[Place, int]) -> None:
+    """A sheet that began as a copy of the decisions may have been corrected only in part."""
+    for at, batch in enumerate(batches):
+        asked = [
+            (row, targets[at, n])
+            for n, row in enumerate(batch.rows)
+            if row.asked and (at, n) in targets
+        ]
+        for agrees, pairs in groupby(asked, lambda pair: pair[0].answer == pair[1]):
+            rows = [row for row, _ in pairs]
+            # The frames of a burst are right together, so a run of one answer counts once.
+            runs = groupby(rows, lambda row: row.answer)
+            expected = sum(fmean(1 - row.p_correct for row in run) for _, run in runs)
+            if agrees and expected >= _MISTAKES_THAT_MUST_SHOW:
+                raise ShakenError(
+                    f"From {rows[0].image!r} on, {len(rows):,} labels in a row repeat the gate's "
+                    f"own answers in {batch.name}, of which about {expected:.0f} should be wrong. "
+                    "Leave a label empty unless a person has looked at the picture."
+                )
 
 
 def _require_no_synonyms(
@@ -134,7 +159,9 @@ class Offering:
             return
         drawn = np.zeros(len(labels), bool)
         if self._is_fresh(batch):
-            drawn[of_today & is_read] = self._fair(batch.rows, labels, of_today & is_read)
+            among = of_today & is_read
+            among[len(among) if batch.backlog is None else batch.backlog :] = False
+            drawn[among] = self._fair(batch, labels, among)
         drawn &= is_new
         places = self._places(batch, labelled | drawn, is_new & is_read)
         lost = [row for row in np.flatnonzero(labelled | drawn) if row not in places]
@@ -149,6 +176,7 @@ class Offering:
             )
             found.examples.append(LocatedExample(record, place))
             is_trusted = row.accepted and of_today[number]
+            found.batches.append(at)
             found.answers.append(self._classes[row.answer] if is_trusted else "")
 
     def _label(self, at: int, number: int, row: Decided) -> str:
@@ -165,8 +193,8 @@ class Offering:
             warn(f"The gate knows many pictures of {batch.name} already, so it only trains on it.")
         return False
 
-    def _fair(self, rows: Sequence[Decided], labels: Sequence[str], among: Array) -> Array:
-        own = [(rows[at], labels[at]) for at in np.flatnonzero(among).tolist()]
+    def _fair(self, batch: Batch, labels: Sequence[str], among: Array) -> Array:
+        own = [(batch.rows[at], labels[at]) for at in np.flatnonzero(among).tolist()]
         alone = [
             bool(row.asked and label) and not {row.picture, row.image} & self._in_a_grid
             for row, label in own
@@ -176,6 +204,7 @@ class Offering:
             np.array([row.chance for row, _ in own]),
             np.array(alone, bool),
             self._random,
+            is_stream=batch.backlog is not None,
         )
 
     def _places(self, batch: Batch, needed: Array, usable: Array) -> dict[int, Located]:

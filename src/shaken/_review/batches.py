@@ -39,6 +39,7 @@ class Decided(NamedTuple):
     has_drift: bool = False  # or was not tested for it
     images: int = 1  # a log sums up like rows that have no verdict
     drifted: bool = False
+    p_correct: float = 1.0  # where a table gives it
 
     @property
     def is_check(self) -> bool:
@@ -54,6 +55,7 @@ class Batch:
     changes: list[str] | None  # how its images had drifted; None if that is not known
     is_own: bool = True  # if not, an earlier version of the gate decided it
     data: tuple[object, ...] = ()  # where its pictures may be
+    backlog: int | None = None  # in a log: from this row on, checks are still waiting
 
     @property
     def images(self) -> int:
@@ -95,6 +97,7 @@ def _sealed(
     columns = [table.require(IMAGE_COLUMNS), *(table.require([n]) for n in ("accepted", *COLUMNS))]
     rows, drifts, own = dict[str, list[Decided]](), dict[str, dict[str, None]](), gate_id(gate)
     makers, hints, hint = dict[str, str](), dict[str, str](), table.find([SOURCE])
+    score = table.find(["p_correct"])
     for line, cells in table.rows:
         where = f"{table.name}, line {line}"
         image, accepted, picture, made_by, batch, answer, asked, chance, drift = (
@@ -113,6 +116,7 @@ def _sealed(
             _number(chance, where),
             bool(drift),
             drifted=drift not in ("", UNTESTED),
+            p_correct=1.0 if score is None else _number(cells[score] or "1", where),
         )
         makers[batch.lower()] = made_by.lower()
         hints[batch.lower()] = "" if hint is None else cells[hint]

@@ -158,6 +158,11 @@ class Log(Ledger):
         """The oldest first, by their numbers in the queue."""
         return self._questions(f"{_WAITS} AND drawn = ? ORDER BY id LIMIT ?", drawn, most)
 
+    def waiting_checks(self) -> set[str]:
+        """Their pictures."""
+        rows = self._connection.execute(f"SELECT picture FROM queue WHERE {_WAITS} AND drawn")
+        return {picture for (picture,) in rows}
+
     def still_waiting(self, numbers: Sequence[int]) -> dict[int, Asking]:
         return self._questions(f"{_WAITS} AND id IN ({','.join('?' * len(numbers))})", *numbers)
 

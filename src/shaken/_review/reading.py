@@ -1,11 +1,10 @@
 """The arguments that `monitor` and `learn` share -> batches of decisions, and reviews of them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 from msgspec import structs
 
 from shaken._data.classes import Classes
@@ -53,7 +52,7 @@ def _read_log(
 ) -> tuple[list[Batch], Review]:
     with open_log(folder) as log:
         batches = log.batches(str(folder), at, gate_id(gate), whole=to_learn)
-        review = log.review(str(folder))
+        review, waiting = log.review(str(folder)), log.waiting_checks()
     if not any(batch.is_own for batch in batches):
         raise ShakenError(f"{folder} holds no decisions of this gate. Name the one that served.")
     known = {row.picture for batch in batches for row in batch.rows}
@@ -62,28 +61,22 @@ def _read_log(
         return batches, review
     return [
         replace(batch, data=(kept_images(folder, [row for row in batch.rows if row.asked]),))
-        for batch in _as_far_as_reviewed(batches, review)
+        for batch in _with_backlogs(batches, waiting)
     ], review
 
 
-def _as_far_as_reviewed(batches: list[Batch], review: Review) -> list[Batch]:
-    """A log's random images are asked about oldest first, so the later ones are merely waiting."""
-    answered = {verdict.picture for verdict in review.verdicts}
-    drawn = [
-        (at, number)
-        for at, batch in enumerate(batches)
-        for number, row in enumerate(batch.rows)
-        if row.asked == RANDOM
-    ]
-    pictures = [batches[at].rows[number].picture for at, number in drawn]
-    # A repeat of an early picture has its verdict at once, and shows no progress.
-    firsts = np.sort(np.unique(pictures, return_index=True)[1]).tolist()
-    done = max((first for first in firsts if pictures[first] in answered), default=-1)
-    waiting = [first for first in firsts if first > done]
-    if not waiting:
-        return batches
-    at, number = drawn[waiting[0]]
-    return [*batches[:at], replace(batches[at], rows=batches[at].rows[:number])]
+def _with_backlogs(batches: list[Batch], waiting: set[str]) -> Iterator[Batch]:
+    """A waiting check is no error, but those answered ahead of it may be the easy ones."""
+    is_late = False
+    for batch in batches:
+        open_rows = (
+            number
+            for number, row in enumerate(batch.rows)
+            if row.asked == RANDOM and row.picture in waiting
+        )
+        backlog = 0 if is_late else next(open_rows, len(batch.rows))
+        is_late |= backlog < len(batch.rows)
+        yield replace(batch, backlog=backlog)
 
 
 def _labels_in(reviews: Sequence[Review]) -> list[str]:

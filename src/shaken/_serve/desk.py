@@ -48,6 +48,11 @@ class LogDesk:
             if len(held) < FEWEST_IN_HAND:
                 held |= self._deal(hand)
             left = self.log.count_waiting()
+            idle = (
+                "Other reviewers have the pictures that are left."
+                if left
+                else "No picture is waiting."
+            )
             return LiveQueue(
                 title=self._title,
                 classes=tuple(self.log.names.values()),
@@ -55,7 +60,7 @@ class LogDesk:
                 images=[_queued(row, held[row], grid) for row, grid in hand.in_grid.items()],
                 done=sum(count for _, count in self.log.count_labels()),
                 left=left,
-                situation=self._gate.drift.message or ("" if left else "No picture is waiting."),
+                situation=self._gate.drift.message or ("" if hand.in_grid else idle),
                 finished=False,
             )
 

@@ -75,6 +75,13 @@ def _about_the_certificate(summary: GateSummary) -> list[str]:
     aside = ", leaving the misses aside" if misses else ""
     lowest, needed = summary.lowest_certifiable_error, summary.labels_needed
     unit = "independent scenes" if _has_bursts(summary) else "labelled images"
+    if lowest and lowest < summary.max_error and not misses:
+        return [
+            "Not certified: a few very sure mistakes made the test of "
+            f"{percent(summary.max_error)} fail at its start, so review everything.",
+            f"The stricter test of {percent(lowest)} starts elsewhere, and passes.",
+            *_about_the_sample(summary),
+        ]
     return [
         f"Not certified: these images can't show that {promise}, so review everything.",
         f"The lowest error that they can certify is {percent(lowest)}{aside}."

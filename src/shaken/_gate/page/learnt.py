@@ -23,7 +23,8 @@ def learnt_decision(summary: GateSummary) -> list[str]:
         gain = f"On the same images this gate accepts {new}, and the old one {old}."
     advice = ["Keep the old gate: this one gains nothing that is clear."] * learnt.keep_old
     added = [f"It adds the classes {listed(learnt.added_classes)}."] * bool(learnt.added_classes)
-    return [*advice, gain, *added]
+    restart = [f"{_RESTARTS[CLASSES]}, so those no longer certify."] * (learnt.restarted == CLASSES)
+    return [*advice, gain, *added, *restart]
 
 
 def learnt_findings(summary: GateSummary) -> list[str]:
@@ -35,6 +36,6 @@ def learnt_findings(summary: GateSummary) -> list[str]:
         f"{learnt.certified_on:,} random images that no version has trained on certify it. The old "
         f"gate's answers are right on {percent(learnt.old_accuracy)} of them.",
     ]
-    if learnt.restarted is not None:
+    if learnt.restarted in (DRIFT, ERRORS):
         found.append(f"{_RESTARTS[learnt.restarted]}, so the earlier images now only train.")
     return found
