@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import median
 
 import loops
+import shipping
 import small
 import torch
 
@@ -95,11 +96,40 @@ def gpu(given):
         )
 
 
+def int8(given):
+    images = given.images or 2000
+    for model in filter(shipping.TRAINED.get, given.models):
+        folder = given.work / f"{model}-int8"
+        if not folder.with_suffix(".onnx").exists():
+            alone(shipping.make_gate, model, given.data, folder)
+        # The loop has no fixed costs, so a tenth of the images gives its rate.
+        plain = partial(alone, shipping.plain, model, given.data, images // 10)
+        rates = [
+            (plain(), alone(shipping.triage, folder, given.data, images))
+            for _ in range(given.repeats)
+        ]
+        ratios = sorted(ours / theirs for theirs, ours in rates)
+        theirs, ours = map(median, zip(*rates, strict=True))
+        show(
+            f"{model}, {images} images, images a second: one plain pass {theirs:.1f}, an int8 "
+            f"triage {ours:.1f}: {median(ratios):.2f}× ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        )
+        gain = alone(shipping.file_against_gate, folder, given.data, given.repeats)
+        show(f"  its exported file is {gain:.2f}× as fast as the gate")
+
+
 def heads(given):
+    images = given.images or 64
     for model in given.models:
-        plain = alone(loops.plain, model, given.data, "weights", head=True)
-        ours = alone(loops.audit, model, given.data, "weights", 128, "fp32", "cpu", head=True)
-        show(f"{model}, head, 128 images: plain {plain:.1f}, ours {ours:.0f}: {ours / plain:.1f}×")
+        plain = partial(alone, loops.plain, model, given.data, "weights", head=True)
+        ours = partial(
+            alone, loops.audit, model, given.data, "weights", images, "fp32", "cpu", True
+        )
+        ratios = sorted(ours() / plain() for _ in range(given.repeats))
+        show(
+            f"{model}, head, {images} images: {median(ratios):.1f}× the plain loop "
+            f"({ratios[0]:.1f} to {ratios[-1]:.1f})"
+        )
 
 
 def peer(given):
@@ -177,7 +207,7 @@ def processor():
 
 CASES = {
     case.__name__: case
-    for case in (cpu, gpu, service, memory, heads, shortcuts, peer, grid, knee, rounding)
+    for case in (cpu, gpu, int8, service, memory, heads, shortcuts, peer, grid, knee, rounding)
 }
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import onnx
 import torch
 
 import shaken._export.operations  # noqa: F401  (it teaches symbols NumPy's functions)
+from shaken._engine.exported import open_session
 from shaken._engine.onnx_graphs import trace_into
 from shaken._export.graph import described
 from shaken._export.symbol import Symbol
@@ -82,3 +83,11 @@ def in_torch(function: Callable[..., Sequence[torch.Tensor]], *inputs: Any) -> V
     names = graph.include(traced, [given[used.name].name for used in traced.graph.input])
     results = function(*examples.values())
     return [Symbol(graph, name, each.numpy()) for name, each in zip(names, results, strict=True)]
+
+
+def in_onnx(model: onnx.ModelProto, *inputs: Any) -> Values:
+    """What another graph gives for these symbols."""
+    feeds = {own.name: each.example for own, each in zip(model.graph.input, inputs, strict=True)}
+    examples = open_session(model.SerializeToString()).run(None, feeds)
+    names = inputs[0].graph.include(model, [each.name for each in inputs])
+    return [Symbol(inputs[0].graph, *output) for output in zip(names, examples, strict=True)]

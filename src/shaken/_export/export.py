@@ -46,6 +46,7 @@ def export(
     require_replaceable(Path(out), _MARK)
     _require_exportable(gate)
     from shaken._export.check import check  # these need the extra
+    from shaken._export.network import split_network
     from shaken._export.program import Program
 
     runner, on_cpu = gate._opened, RunOptions(device="cpu")
@@ -60,7 +61,12 @@ def export(
     fixed = [view for view in views if isinstance(view, FixedView)]
     with explained("The gate can't be exported", "`shaken serve` runs any gate."):
         program = Program(
-            probed, _network(runner), reducer.policy, fixed, reducer.renamed, gate._record.cut
+            probed,
+            split_network(_network(runner)),
+            reducer.policy,
+            fixed,
+            reducer.renamed,
+            gate._record.cut,
         )
         file = _with_metadata(program.graph(), gate).SerializeToString()
         agreement = check(file, gate, runner, program.input_shape)

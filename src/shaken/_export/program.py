@@ -13,10 +13,9 @@ import numpy as np
 import onnx
 import torch
 
-from shaken._engine.exported import open_session
-from shaken._engine.onnx_graphs import PIXELS
-from shaken._export.control import Values, in_torch, loop, switch
+from shaken._export.control import Values, in_onnx, in_torch, loop, switch
 from shaken._export.graph import GraphBuilder, described
+from shaken._export.network import SplitNetwork
 from shaken._export.symbol import Symbol
 from shaken._gate.certificate.certify import accepted_at
 from shaken._gate.passes.descriptors import descriptors_of
@@ -72,7 +71,7 @@ class _Records:
 @dataclass(frozen=True)
 class Program:
     probed: Probed
-    network: onnx.ModelProto  # as `write_graph` makes it
+    network: SplitNetwork
     policy: Policy
     views: Sequence[FixedView]  # one for each draw
     renamed: Mapping[str, str]  # the screen's layers, as the network spells them
@@ -123,7 +122,7 @@ class Program:
         pixels = chosen.astype(np.float32) / 255
         views = [partial(in_torch, partial(_shown, view), pixels) for view in self.views]
         (shown,) = switch(number, [lambda: [pixels], *views])
-        scores, taps = self._through_the_network(shown)
+        scores, *layers = in_onnx(self.network.body, shown)
         (logits,) = in_torch(lambda each: [self.probed.reading.logits(each)], scores)
 
         others = state.logits[:, 0]  # what other images get here is never read
@@ -133,26 +132,20 @@ class Program:
         is_this_pass = number == np.arange(1 + self.policy.draws)[:, None]
         state = state._replace(logits=np.where(is_this_pass, of_all[:, None], state.logits))
         after_views = [partial(self._rated, state, 1 + draw) for draw in range(len(self.views))]
-        after_clean = partial(self._after_the_clean_pass, state, pixels, taps)
+        after_clean = partial(self._after_the_clean_pass, state, pixels, layers)
         state = _State(*switch(number, [after_clean, *after_views]))
         return state.unclear.any(0), state
 
-    def _through_the_network(self, pixels: Any) -> tuple[Any, dict[str, Any]]:
-        examples = open_session(self.network.SerializeToString()).run(
-            None, {PIXELS: pixels.example}
-        )
-        names = pixels.graph.include(self.network, [pixels.name])
-        scores, *taps = map(partial(Symbol, pixels.graph), names, examples)
-        return scores, dict(
-            zip((each.name for each in self.network.graph.output[1:]), taps, strict=True)
-        )
-
-    def _after_the_clean_pass(self, state: _State, pixels: Any, taps: Mapping[str, Any]) -> _State:
+    def _after_the_clean_pass(self, state: _State, pixels: Any, layers: Values) -> _State:
         screen, neighbours = self.policy.screen, self.policy.neighbours
+        names = [output.name for output in self.network.taps.graph.output]
+        taps = dict(zip(names, in_onnx(self.network.taps, *layers) if names else (), strict=True))
         if screen is not None:
-            layers = [taps[self.renamed.get(name, name)] for name in screen.layers]
+            screened = [taps[self.renamed.get(name, name)] for name in screen.layers]
             parts = in_torch(
-                lambda seen, *rest: descriptors_of(seen.permute(0, 3, 1, 2), *rest), pixels, *layers
+                lambda seen, *rest: descriptors_of(seen.permute(0, 3, 1, 2), *rest),
+                pixels,
+                *screened,
             )
             state = state._replace(foreign=screen(np.hstack(parts)).foreign)
         if neighbours is not None and self.policy.shortlist:

@@ -48,7 +48,7 @@ def errors_begin(wrong: Array, batches: Array, max_error: float) -> int | None:
     """The batch from which accepted answers err too often, by independent checks of them."""
 
     def by_chance(since: Array) -> float:
-        return float(binomial_p(np.sum(since & ~wrong), since.sum(), 1 - max_error))
+        return float(binomial_p(np.array(np.sum(since & ~wrong)), since.sum(), 1 - max_error))
 
     return _clearest_change(batches, by_chance)
 
