@@ -85,7 +85,7 @@ ON_THE_GPU = {
 @pytest.mark.parametrize("kind", [*ON_THE_CPU, *ON_THE_GPU])
 def test_every_kind_of_model_answers_as_on_the_cpu(kind, module, monkeypatch):
     def jobs(model):
-        named = shaken.Classifier(model, classes=CLASSES)
+        named = shaken.Classifier(model, classes=sorted(CLASSES))
         audit = shaken.audit(named, FEW, noise=["pixels:0.1", "views:0.2"], draws=2, **QUIET)
         gate = shaken.calibrate(named, MANY, max_error=0.5, **QUIET)
         return audit.to_arrow()["entropy"].to_pylist(), gate(FEW[0]).p_correct
@@ -104,11 +104,11 @@ def wide():
 
 
 def audit(model, **options):
-    return shaken.audit(model, FEW, draws=2, classes=CLASSES, **QUIET, **options)
+    return shaken.audit(model, FEW, draws=2, classes=sorted(CLASSES), **QUIET, **options)
 
 
 def gate(model, **options):
-    return shaken.calibrate(model, MANY, max_error=0.5, classes=CLASSES, **QUIET, **options)
+    return shaken.calibrate(model, MANY, max_error=0.5, classes=sorted(CLASSES), **QUIET, **options)
 
 
 def learn(model):
@@ -120,7 +120,7 @@ def learn(model):
 def annotate(model):
     images, labels = shapes(220, 3)
     answers = {str(at): label for at, label in enumerate(labels)}
-    model = shaken.Classifier(model, classes=CLASSES)
+    model = shaken.Classifier(model, classes=sorted(CLASSES))
     return shaken.annotate(images, model=model, max_error=0.4, answers=answers, out="pool", **QUIET)
 
 
@@ -135,15 +135,13 @@ JOBS = {
     "windows": lambda model: [
         shaken.predict(model, FEW[0][:3], views=v, **QUIET) for v in (6, "auto")
     ],
-    "suspects": lambda model: shaken.suspects(model, FEW, classes=CLASSES, **QUIET),
+    "suspects": lambda model: shaken.suspects(model, FEW, classes=sorted(CLASSES), **QUIET),
     "triage": lambda model: shaken.triage(
         gate(model, answer="best", sets=0.9), FEW, report="q.html", **QUIET
     ),
     "noisy gate": lambda model: gate(model, noise="views:0.2", draws=2)(FEW[0][0]),
     "int8": lambda model: gate(model, dtype="int8")(FEW[0]),
-    "export": lambda model: shaken.export(
-        shaken.recalibrate(gate(model), max_error=0.9), out="gate.onnx"
-    ),
+    "export": lambda model: shaken.export(gate(model), out="gate.onnx"),
     "train": lambda model: shaken.train(model, FEW, out="model", epochs=1, **QUIET),
     "train a head": lambda model: shaken.train(model, FEW, out="model", head_only=True, **QUIET),
     "train on the CPU": lambda model: shaken.train(
@@ -194,8 +192,10 @@ for setting in [
         with whole_fp32(torch.device("cuda")):
             pass
         assert "tf32" not in state(), setting
-        with backends.cudnn.flags(enabled=False, allow_tf32=False):
-            1 / 0
+        if "mixed" not in before:  # or it raises without us too
+            with backends.cudnn.flags(enabled=False):
+                pass
+        1 / 0
     assert state() == before, setting
 """
 

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,8 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from helpers import Wrapped
+from helpers import ROOT, Wrapped
+from PIL import Image
 from pinned import CLASSES, foreign, shapes
 from torch import nn
 
@@ -99,7 +102,10 @@ def test_other_outputs_under_a_class_map(shapes_model, outputs):
     after = nn.Softmax(1) if outputs == "probabilities" else nn.Sigmoid()
     class_map = {"round": ["ring", "dot"], "straight": ["bar", "cross"]}
     model = shaken.Classifier(
-        Wrapped(shapes_model.module, after), classes=CLASSES, outputs=outputs, class_map=class_map
+        Wrapped(shapes_model.module, after),
+        classes=sorted(CLASSES),
+        outputs=outputs,
+        class_map=class_map,
     )
     images, labels = shapes(600, 1)
     joined = np.where(np.isin(labels, class_map["round"]), "round", "straight")
@@ -123,7 +129,7 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_written(
     module = copy.deepcopy(shapes_model.module).eval()
 
     def with_classes(model):
-        return shaken.Classifier(model, classes=CLASSES)
+        return shaken.Classifier(model, classes=sorted(CLASSES))
 
     branching = Wrapped(module, before=lambda pixels: pixels if pixels.sum() > 0 else -pixels)
     for why, gate in {
@@ -134,7 +140,36 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_written(
     }.items():
         with pytest.raises(shaken.ShakenError, match=why):
             shaken.export(gate, out="gate.onnx")
-    monkeypatch.setattr(program, "accepted_at", lambda log_odds, cut: log_odds >= cut + 1)
+    rightly = program.answer_statistics
+    monkeypatch.setattr(
+        program, "answer_statistics", lambda logits, *rest: rightly(logits / 2, *rest)
+    )
     with pytest.raises(shaken.ShakenError, match="decided otherwise"):
         shaken.export(shapes_gate, out="gate.onnx")
     assert not list(Path().iterdir())
+
+
+def test_the_example_resizes_as_the_gate_and_imports_neither_torch_nor_shaken(shapes_model):
+    model = shaken.Classifier(shapes_model, size=12, resize="crop")
+    gate, random = calibrate(model, passes=1), np.random.default_rng(0)
+    shaken.export(gate, out="gate.onnx")
+    Path("new").mkdir()
+    for at, image in enumerate(shapes(40, 6)[0]):
+        Image.fromarray(image).resize(random.integers(20, 31, 2).tolist()).save(f"new/{at:02}.png")
+    script = (
+        "import runpy, sys; sys.modules |= dict.fromkeys(['torch', 'shaken']); del sys.argv[0]; "
+    )
+    script += "runpy.run_path(sys.argv[0], run_name='__main__')"
+    command = [
+        sys.executable,
+        "-c",
+        script,
+        ROOT / "examples/exported_gate.py",
+        "gate.onnx",
+        "new",
+        "kept",
+    ]
+    rows = [line.split("\t") for line in subprocess.check_output(command, text=True).splitlines()]
+    expected = gate("new")
+    assert [row[1] for row in rows] == expected.label
+    assert [float(row[2]) for row in rows] == pytest.approx(expected.p_correct, abs=1e-3)

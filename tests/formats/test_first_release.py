@@ -34,6 +34,8 @@ def test_every_released_name_keyword_and_flag_is_still_there():
             continue
         current = now["signatures"][name]
         for at, parameter in enumerate(parameters):
+            if (name, parameter[0]) == ("train", "epochs"):  # its default follows the recipe now
+                parameter = [*parameter[:2], "None"]
             by_position = parameter[1] == "POSITIONAL_OR_KEYWORD"
             assert parameter in (current[at : at + 1] if by_position else current), name
         added = [parameter for parameter in current if parameter not in parameters]

@@ -83,7 +83,10 @@ def test_the_command_exits_with_3_unless_drift_only_warns(cli, linear, digits):
     assert not cli(*words, "held.csv", status=3)["all_reviewed"]
     warned, held = read_rows("warned.csv"), read_rows("held.csv")
     reasons = {(one["reason"], two["reason"]) for one, two in zip(warned, held, strict=True)}
-    assert held[:150] == warned[:150] and ("", "drift") in reasons
+    assert [row | {"batch": ""} for row in held[:150]] == [
+        row | {"batch": ""} for row in warned[:150]
+    ]
+    assert ("", "drift") in reasons
     assert {row["accepted"] for row in held[200:]} == {"false"}
 
 

@@ -59,7 +59,9 @@ def test_calibrate_and_triage_from_the_command_line(cli, linear, known, new):
     assert found["coverage"] == len(accepted) / len(paths) > 0.6
     assert found["error"] == np.mean([row["label"] != row["image"][0] for row in accepted]) < 0.05
     assert found["estimated_accuracy"] == pytest.approx(found["accuracy"], abs=0.04)
-    assert not found["drift"] and "review queue" in Path("queue.html").read_text("utf-8")
+    assert not found["drift"] and "<title>shaken: Triage of" in Path("queue.html").read_text(
+        "utf-8"
+    )
 
 
 def test_too_little_data_exits_3_with_a_gate_that_reviews_everything(cli, linear, digits_file):

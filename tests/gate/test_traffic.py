@@ -89,4 +89,4 @@ def test_explain_names_each_reason(cli, shapes_model):
         ("false", "uncertain"),
     }
     shaken.triage(gate, images, out="out.csv")
-    assert list(read_rows("out.csv")[0])[5:] == ["passes", "candidates"]
+    assert list(read_rows("out.csv")[0])[5:8] == ["passes", "candidates", "picture"]

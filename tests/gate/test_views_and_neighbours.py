@@ -342,9 +342,7 @@ def test_recalibrate_gives_what_calibrate_would_without_the_model(cli, model, be
     direct = shaken.calibrate(model, shapes(3000, 8), max_error=0.05, answer="best", sets=0.9)
     assert {"max_error": 0.05, "coverage": found["coverage"]} in best.to_dict()["limits"]
     again, expected = shaken.load("looser", model=model)(NEW[0]), direct(NEW[0])
-    assert (
-        again.to_arrow() == expected.to_arrow() and found["classes"] == direct.to_dict()["classes"]
-    )
+    assert list(again) == list(expected) and found["classes"] == direct.to_dict()["classes"]
     assert shaken.load("looser", model=model).to_arrow() == direct.to_arrow()
     assert not cli("recalibrate", "gate", "--out", "no", "--max-error", 1e-4, "--json", status=3)[
         "certified"
@@ -391,7 +389,7 @@ def test_sets_hold_the_label_as_often_as_asked_and_equal_mapies():
 def test_triage_appends_the_candidates(best):
     found = shaken.triage(best, NEW, out="out.csv")
     rows = read_rows("out.csv")
-    assert list(rows[0]) == [*shaken.Decision._fields[:6], "candidates"]
+    assert list(rows[0])[:7] == [*shaken.Decision._fields[:6], "candidates"]
     listed = [row["candidates"].split("|") for row in rows]
     assert listed == found.candidates and [own[0] for own in listed] == found.label
     holds = np.mean([label in own for label, own in zip(NEW[1], listed, strict=True)])

@@ -23,7 +23,7 @@ class _Answer(Struct):
     value: _Value = msgspec.field(default_factory=_Value)
 
 
-class _Annotation(Struct):
+class _Answered(Struct):
     result: list[_Answer] = []
     was_cancelled: bool = False
     ground_truth: bool = False
@@ -31,7 +31,7 @@ class _Annotation(Struct):
 
 class _ExportedTask(Struct):
     data: dict[str, Any]
-    annotations: list[_Annotation] = []
+    annotations: list[_Answered] = []
 
 
 CONTENT_FIELD = "picture_id"  # of our own tasks

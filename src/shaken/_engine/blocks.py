@@ -22,7 +22,7 @@ from shaken._models.preprocess import CPU, Preprocess, as_floats, resample, to_p
 # Views are cut from a copy no larger than this many inputs across, so photos don't fill memory.
 _MOST_DETAIL = 6
 _MOST_PIXEL_VALUES = 2**25  # in a block, at the model's input size
-_MOST_OTHER_BYTES = 2**27  # its pictures, and what the reducer keeps
+_MOST_OTHER_BYTES = 2**26  # its pictures and what the reducer keeps; the next block is read ahead
 _MOST_ASPECT = 100  # for a user's function, which may scale a thin picture up to any size
 _LEAST_BYTES_FOR_THREADS, _MOST_BYTES_IN_THREADS = 2**16, 2**28  # of decoded pictures
 
@@ -97,7 +97,7 @@ def read_block(
     values = other_bytes = 0
     read = partial(_read, preprocess=preprocess, views=views, only_shape=only_shape)
     most_threads = torch.get_num_threads() if preprocess.transform is None else 1
-    with closing(_in_order(read, (_source(images, row) for row in rows), most_threads)) as reads:
+    with closing(_in_order(read, (source_of(images, row) for row in rows), most_threads)) as reads:
         for row, one in zip(rows, reads, strict=True):
             if isinstance(one, Unreadable):
                 if strict:
@@ -123,18 +123,20 @@ def read_block(
     )
 
 
-_Source = Picture | Encoded | Unreadable
+Source = Picture | Encoded | Unreadable
 
 
-def _source(images: Images, row: int) -> _Source:
+def source_of(images: Images, row: int) -> Source:
     try:
-        return images.source(row)
+        source = images.source(row)
     except Unreadable as error:
         return error
+    # A data set may write its next picture into the same array.
+    return source.copy() if isinstance(source, np.ndarray) else source
 
 
 def _in_order(
-    read: Callable[[_Source], _Read | Unreadable], sources: Iterable[_Source], most_threads: int
+    read: Callable[[Source], _Read | Unreadable], sources: Iterable[Source], most_threads: int
 ) -> Generator[_Read | Unreadable, None, None]:
     """In threads, from the first large picture on. A user's own code stays in this thread."""
     sources, threads = iter(sources), 1
@@ -149,16 +151,14 @@ def _in_order(
         begun: deque[Future[_Read | Unreadable]] = deque()
         with ThreadPoolExecutor(threads) as pool:
             for source in sources:
-                # A data set may write its next picture into the same array.
-                own = source.copy() if isinstance(source, np.ndarray) else source
-                begun.append(pool.submit(read, own))
+                begun.append(pool.submit(read, source))
                 if len(begun) > 2 * threads:
                     yield begun.popleft().result()
             yield from (each.result() for each in begun)
 
 
 def _read(
-    source: _Source, preprocess: Preprocess, views: bool, only_shape: tuple[int, ...] | None
+    source: Source, preprocess: Preprocess, views: bool, only_shape: tuple[int, ...] | None
 ) -> _Read | Unreadable:
     if isinstance(source, Unreadable):
         return source

@@ -1,14 +1,18 @@
 """The images that people must look at, as they are shown to them."""
 
 import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
-from shaken._data.images import Images, Picture, Unreadable, as_uint8
+from shaken._data.images import Images, Picture, Unreadable, as_uint8, decoded
 from shaken._data.sketches import shrunk
 from shaken._data.thumbnails import thumbnail
+from shaken._engine.blocks import Source, source_of
 from shaken._gate.acceptance import lots
 from shaken._gate.decisions import Decisions
 from shaken._gate.page.triage import TriagePictures
@@ -23,6 +27,7 @@ from shaken._stats import Array
 _MOST_IN_A_PART, _PREVIEW = 20_000, 120
 _ALL_PIXELS = 5e8  # which keeps a page of photographs near 100 MB
 _LARGEST_SIDE, _PREVIEW_SIDE = 768, 160
+_THREADS = 4  # that decode
 
 
 @dataclass(frozen=True)
@@ -74,8 +79,9 @@ class ReviewQueue:
         p_correct = np.where(self.predictions.foreign, 0, self.decisions.p_correct)[rows]
         grid = suit_a_grid(answers, p_correct, checks=asked == RANDOM)
         queued, looks = [], []
-        for row, in_grid in zip(rows.tolist(), grid.tolist(), strict=True):
-            picture = self._picture(row)
+        for row, in_grid, picture in zip(
+            rows.tolist(), grid.tolist(), self._pictures(rows), strict=True
+        ):
             if in_grid:
                 looks.append(shrunk(np.zeros((1, 1, 1), np.uint8) if picture is None else picture))
             queued.append(
@@ -100,10 +106,18 @@ class ReviewQueue:
             left_out=len(self._waiting) - len(rows),
         )
 
-    def _picture(self, row: int) -> Picture | None:
-        """All of it, and not only the part that the model saw."""
+    def _pictures(self, rows: Array) -> Iterator[Picture | None]:
+        """All of each, and not only the part that the model saw."""
+        sources = (source_of(self.images, row) for row in rows.tolist())
+        with ThreadPoolExecutor(_THREADS) as threads:
+            while some := list(islice(sources, _THREADS)):
+                yield from threads.map(self._picture, some)
+
+    def _picture(self, source: Source) -> Picture | None:
+        if isinstance(source, Unreadable):
+            return None
         try:
-            picture = self.images[row]
+            picture = decoded(source)
         except Unreadable:
             return None
         if picture.dtype != np.uint8:

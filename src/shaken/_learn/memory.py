@@ -47,7 +47,7 @@ class LocatedExample(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Files:
+class _Found:
     """Image files as they came, and arrays as .npy."""
 
     folder: Path
@@ -87,7 +87,7 @@ def _of_the_folder(gate: Gate) -> tuple[list[LocatedExample], int]:
     if not (folder / MANIFEST).exists():
         return [], len(gate.to_arrow())
     records = read_document(folder / MANIFEST, StoredExamples).examples
-    images = Images.numbered(_Files(folder, [each.picture for each in records]), len(records), None)
+    images = Images.numbered(_Found(folder, [each.picture for each in records]), len(records), None)
     found = [
         LocatedExample(record, Located(images, row))
         for row, record in enumerate(records)
@@ -133,7 +133,7 @@ def remember(folder: Path, examples: Sequence[LocatedExample]) -> None:
 def _keep(path: Path, place: Located) -> None:
     images, row = place
     source = images.source(row)
-    if isinstance(images.pictures, _Files):
+    if isinstance(images.pictures, _Found):
         earlier = images.pictures.path(row)
         try:
             os.link(earlier, path.with_name(earlier.name))

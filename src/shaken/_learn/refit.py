@@ -18,7 +18,7 @@ from shaken._run.options import RunOptions
 from shaken._stats import Array
 from shaken._store.tables import NONE
 from shaken._train.contest import Contest, can_be_tuned
-from shaken._train.students import Examples, Tuned
+from shaken._train.students import Examples, TunedNetwork
 
 SCORE, HEAD, NETWORK = "score", "head", "network"
 
@@ -101,10 +101,10 @@ def _train(
     student, _ = contest.learn(examples, ~material.is_in_the_model[rows], material.scenes[rows])
     if student.trained() is None:
         return SCORE
-    if isinstance(student, Tuned):
+    if isinstance(student, TunedNetwork):
         student.learn(examples)  # now with the images that it was chosen on
     student.save(folder, rows, material.sketches)
-    return NETWORK if isinstance(student, Tuned) else HEAD
+    return NETWORK if isinstance(student, TunedNetwork) else HEAD
 
 
 def _rehearsed(material: Material, reviews: int, random: np.random.Generator) -> Rows:

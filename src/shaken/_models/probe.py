@@ -37,7 +37,8 @@ from shaken._models.weights import fingerprint
 from shaken._store.identity import BY_ANSWERS
 
 _PICTURES_LOOKED_AT = 16
-_PICTURES_RUN = 4
+_PICTURES_RUN, _PICTURES_RUN_IF_LARGE = 4, 2
+_WEIGHTS_OF_A_LARGE_MODEL = 5e6
 _SAMPLE_BYTES = 2**26
 _MOST_INPUT_VALUES = 2**25  # in the sample, at the model's input size
 _FEWEST_PIXELS_OF_A_SKETCH = 16
@@ -210,7 +211,8 @@ def probe(
             "The images are nearly black: no pixel is above 1/255 of white. Perhaps they were "
             "divided by 255 twice, or hold 8-bit values in 16 bits."
         )
-    example = pixels[:_PICTURES_RUN]
+    is_large = sum(each.numel() for each in loaded.module.parameters()) > _WEIGHTS_OF_A_LARGE_MODEL
+    example = pixels[: _PICTURES_RUN_IF_LARGE if is_large else _PICTURES_RUN]
     if len(example) == 1:  # dependence on the batch shows only beside another image
         example = torch.cat([example, 1 - example])
     module, dtype = runnable_copy(loaded.module, normalise(example, preprocess))

@@ -16,7 +16,7 @@ from shaken._run.options import RunOptions
 from shaken._stats import Array
 from shaken._train.initial_model import with_new_head
 from shaken._train.passes import Passes
-from shaken._train.students import Examples, NewHead, Student, Tuned, Unchanged
+from shaken._train.students import Examples, NewHead, Student, TunedNetwork, Unchanged
 
 _FROZEN, _TUNED = "timm:vit_small_patch14_dinov2.lvd142m", "timm:resnet18.a1_in1k"
 _PATCH, _MULTIPLICATIONS_A_PATCH = 14, 2.4e7
@@ -56,20 +56,22 @@ class Contest:
         if model is None or (steps >= _FEWEST_STEPS and can_be_tuned(tuned, images)):
             most = int(np.clip(steps, _FEWEST_STEPS, _MOST_STEPS))
             usual = int(_USUAL_STEPS * np.clip(speed / (2 * _OF_A_CORE), 1, 3))
-            self._students.append(Tuned(tuned, images, run, seed, (min(usual, most), most)))
+            self._students.append(TunedNetwork(tuned, images, run, seed, (min(usual, most), most)))
         self.winner: Student | None = None
 
     def learn(
         self, examples: Examples, is_fair: Array, scenes: Rows | None = None
     ) -> tuple[Student, Rows]:
         """The best student, and the rows that it has learnt from."""
-        is_settled = isinstance(self.winner, Tuned) or len(examples.rows) < 2 * self._decided_at
+        is_settled = (
+            isinstance(self.winner, TunedNetwork) or len(examples.rows) < 2 * self._decided_at
+        )
         if self.winner is None or not is_settled:
             held = self._held_out(examples.codes, is_fair, scenes)
             taught = replace(examples, rows=examples.rows[~held], codes=examples.codes[~held])
             losses = []
             for student in self._students:
-                if isinstance(student, Tuned):
+                if isinstance(student, TunedNetwork):
                     student.forget()
                 student.learn(taught)
                 rows, codes = (
@@ -80,7 +82,7 @@ class Contest:
                 self._students[int(np.argmin(losses))],
                 len(examples.rows),
             )
-            if isinstance(self.winner, Tuned):
+            if isinstance(self.winner, TunedNetwork):
                 self._students = [self.winner]
                 return self.winner, taught.rows
         self.winner.learn(examples)

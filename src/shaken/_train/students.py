@@ -162,7 +162,7 @@ class NewHead(Student):
         return learner, Training("", len(rows), {}, [float(loss)])
 
 
-class Tuned(Student):
+class TunedNetwork(Student):
     """The whole network, which goes on in each round from where it was."""
 
     name = "the tuned network"

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -48,6 +49,9 @@ def with_folder(loaded: Loaded, folder: Path) -> Loaded:
     """`loaded` with the folder's weights, preprocessing and classes."""
     manifest = read_manifest(folder, ModelManifest)
     checkpoint = read_checkpoint(checked_file(folder, manifest, WEIGHTS))
+    module: Any = loaded.module
+    if getattr(module, "num_classes", None) == 0 and hasattr(module, "reset_classifier"):
+        module.reset_classifier(len(manifest.classes))  # a timm backbone that came without a head
     load_weights(loaded.module, checkpoint, weight_sets(checkpoint, loaded.module)[0])
     return replace(
         loaded,
