@@ -60,7 +60,7 @@ def public_members(kind):
 
 
 def test_the_manual_lists_every_public_member_and_no_other():
-    section = (ROOT / "docs/output.md").read_text("utf-8").partition("## Members")[2]
+    section = (ROOT / "docs/python.md").read_text("utf-8").partition("## Members")[2]
     listed = {name: set() for name in CLASSES}
     for classes, members in re.findall(r"^\|([^|]*)\| (`[^|]*)\|", section, re.M):
         if "each result" in classes:

@@ -1,4 +1,8 @@
+import base64
+import csv
 import re
+import shutil
+from html import unescape
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shaken
+from shaken._page import html
 from shaken._page.canvas import literal
 from shaken._store.tables import _parse, csv_line
 
@@ -34,6 +39,34 @@ def page(browser, results, tmp_path_factory):
     path = shaken.report(*results, out=tmp_path_factory.mktemp("page") / "report.html")
     with opened(browser, path) as page:
         yield page
+
+
+def unfold(page):
+    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+
+
+@pytest.fixture(autouse=True)
+def unfolded(request):
+    if "page" in request.fixturenames:
+        unfold(request.getfixturevalue("page"))
+
+
+def test_each_first_screen_has_a_verdict_figures_a_chart_and_a_step(page):
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.reload()
+    for article in page.locator("article").all():
+        top = article.bounding_box()["y"]
+        assert (
+            3 <= article.locator(".key li").count() <= 4 and not article.locator("[open]").count()
+        )
+        for part in (".badge", ".key", ".lead :is(img, table)", ".next"):
+            box = article.locator(part).first.bounding_box()
+            assert box["y"] + box["height"] - top < 800
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    assert not page.locator("details:not([open])").count()
+    page.emulate_media(color_scheme="dark")
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(20, 20, 20)"
+    page.emulate_media(color_scheme="light")
 
 
 def test_the_page_opens_with_findings_and_warns_where_runs_differ(page):
@@ -63,14 +96,15 @@ def test_each_result_opens_with_a_decision_and_a_next_step(page):
         assert not re.search("σ|AURC|PSI|Method", decision)
 
 
-def test_terms_are_explained_in_each_section_that_uses_them(page):
+def test_terms_explain_themselves_and_are_listed(page):
     met = set()
-    for section in page.locator("section").all():
-        text, explained = section.inner_text(), section.locator("dt:visible").all_inner_texts()
-        used = set(re.findall(r"(?<!\w)(σ|AURC|PSI|PI|Method \d|T)(?!\w)", text))
-        assert used <= set(explained), text[:40]
+    for article in page.locator("article").all():
+        used = set(re.findall(r"(?<!\w)(σ|AURC|PSI|PI|Method \d|T)(?!\w)", article.inner_text()))
+        assert used <= set(article.locator("dt").all_inner_texts())
         met |= used
-    assert len(met) == 8 and "bears" not in page.inner_text("body")
+    assert len(met) == 8
+    page.locator("abbr:visible", has_text="AURC").first.hover()
+    assert "lower is better" in page.inner_text("#meaning")
 
 
 def test_the_galleries_follow_the_switch_and_both_follow_the_back_button(page):
@@ -93,15 +127,20 @@ def test_the_galleries_follow_the_switch_and_both_follow_the_back_button(page):
     assert shown() == weights
     page.goto("about:blank")
     page.go_back()
+    unfold(page)
     assert shown() == weights
 
 
 def test_a_picture_enlarges_with_its_caption(page):
-    tile = page.locator(".tile:visible").first
+    tile = page.locator(".panel .tile:visible").first
     tile.locator("img").click()
     assert page.locator("dialog img").bounding_box()["width"] > 2.5 * tile.bounding_box()["width"]
     assert page.inner_text("dialog figcaption") == tile.locator("figcaption").inner_text()
+    page.go_back()
+    assert not page.locator("dialog").is_visible() and tile.is_visible()
+    tile.locator("img").click()
     page.keyboard.press("Escape")
+    page.wait_for_function("() => !history.state?.enlarged")
     assert not page.locator("dialog").is_visible()
 
 
@@ -138,14 +177,15 @@ def test_tables_sort_by_number(page):
 
 
 @pytest.mark.parametrize("width", [360, 390])
-def test_on_a_phone_charts_fit_and_tables_scroll(page, width):
+def test_on_a_phone_no_chart_or_number_is_cut(page, width):
     page.set_viewport_size({"width": width, "height": 740})
     assert page.evaluate("document.documentElement.scrollWidth") == width
     edges = "all => all.map(each => each.getBoundingClientRect().right)"
     assert max(page.locator("img, .scroll").evaluate_all(edges)) <= width
-    moved = "all => all.map(each => { each.scrollLeft = 9999; return each.scrollLeft })"
-    assert any(page.locator(".scroll").evaluate_all(moved))
-    assert max(page.locator("table").evaluate_all(edges)) <= width
+    assert max(page.locator("td").evaluate_all(edges)) <= width
+    page.locator(".chart .enlarge:visible").first.click()
+    assert page.locator("dialog img").bounding_box()["width"] == width
+    page.go_back()
 
 
 def test_names_stay_text_in_plots(results):
@@ -186,3 +226,52 @@ def test_report_does_not_overwrite_other_pages(cli, results):
     assert "something else" in cli("report", "a", "--out", "mine.html", status=2)
     assert cli("report", "a", "--json") == {"report": "a/report.html"}
     assert cli("report", "a", "a", "--json")["comparisons"][0]["verdict"] == "same"
+
+
+def test_the_headline_finds_the_worst_class_and_every_setting_can_be_reached(linear, digits):
+    audit = shaken.audit(linear, digits, noise=["camera", "pixels:0.01,0.05,0.1"], draws=2)
+    page, labels = audit._page(), digits[1]
+    clean = audit.to_arrow()["prediction"].to_pylist()[: len(labels)] == labels.astype(str)
+    working = [v for v in audit.votes if (v == labels[:, None]).mean() > clean.mean() / 2]
+    falls = [
+        max(clean[labels == at].mean() - (votes[labels == at] == at).mean() for votes in working)
+        for at in range(10)
+    ]
+    worst = max(audit.results, key=lambda result: result["pi"])
+    assert f"furthest is “{np.argmax(falls)}”" in page.decision[-1]
+    assert f"{worst['noise']} of strength {worst['sigma']:g}, which costs" in page.decision[-1]
+    assert len(page.sections[-1].panels) == len(audit.results) == 27
+    charts = [each for name, each in audit.figures().items() if name.startswith("against sigma")]
+    assert sum(len(chart.axes[0].lines) for chart in charts) == 9
+
+
+def test_letters_that_the_charts_font_lacks_are_left_to_the_browser(results, browser):
+    plots = {plot.name: plot for plot in results[0]._page().plots()}
+    kind, content = html._drawn(plots["EAC bars, pixels at σ = 0.3"]).split(";base64,")
+    drawing = base64.b64decode(content).decode()
+    assert kind.endswith("svg+xml") and "猫" in drawing and "<script" not in drawing
+
+
+def test_a_report_names_the_users_paths_but_no_absolute_one(cli, linear, digits_file, undrawn):
+    shutil.copy(digits_file, "my digits.npz")
+    cli("audit", linear, "my digits.npz", "--noise", "pixels:0.1", "--out", "run")
+    text = unescape(Path("run/report.html").read_text("utf-8"))
+    assert "shaken calibrate '…/linear' 'my digits.npz'" in text and str(linear) not in text
+
+
+def test_suspects_end_where_the_headline_says_and_can_be_corrected(browser, net, digits, tmp_path):
+    images, labels = digits[0].repeat(4, 1).repeat(4, 2), digits[1].copy()
+    told = shaken.suspects(net, (images, labels), size=8)._page()
+    assert "mostly the model's own mistakes" in " ".join(told.decision)
+    labels[::14] = (labels[::14] + 1) % 10
+    found = shaken.suspects(net, (images, labels), size=8, report=tmp_path / "suspects.html")
+    count = found.to_dict()["suspects"]
+    with opened(browser, tmp_path / "suspects.html") as page:
+        assert page.inner_text(".badge") == f"{count} to check"
+        assert page.locator("details .tile").count() == count
+        assert page.locator(".tile img").first.evaluate("image => image.naturalWidth") == 32
+        page.locator("#choices button").nth(1).click()
+        with page.expect_download() as download:
+            page.click("#export")
+        (row,) = csv.DictReader(download.value.path().read_text("utf-8-sig").splitlines())
+    assert (row["image"], row["label"]) == (found[0].image, found[0].suggested)

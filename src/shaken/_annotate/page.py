@@ -1,9 +1,18 @@
 """The report on a labelled pool."""
 
+from functools import partial
+from typing import TYPE_CHECKING
+
 from shaken._annotate.records import AnnotationSummary, ClassCount
 from shaken._errors import listed
-from shaken._page.page import Page, Step, Table
+from shaken._page.canvas import COLOURS, canvas, legend, literal
+from shaken._page.page import GOOD, NEUTRAL, Badge, KeyFigure, Page, Plot, Step, Table
 from shaken._page.words import percent, skipped
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_BARS = 12
 
 
 def annotation_page(summary: AnnotationSummary) -> Page:
@@ -21,6 +30,15 @@ def annotation_page(summary: AnnotationSummary) -> Page:
         cautions=cautions,
         decision=_decision(summary) + gaps,
         key=counts,
+        badge=Badge("Certified", GOOD)
+        if summary.by_model
+        else Badge("Labelled by people", NEUTRAL),
+        figures=[
+            KeyFigure(f"{summary.by_person:,}", "images were seen by people"),
+            KeyFigure(f"{summary.by_model:,}", "were labelled by the model"),
+            KeyFigure(percent(summary.max_error), "is the limit on errors among those"),
+        ],
+        lead=[Plot("classes", "Who labelled the largest classes.", partial(_class_bars, summary))],
         steps=[Step("to correct labels or to add pictures, run the same command again")],
     )
 
@@ -53,6 +71,20 @@ def _findings(summary: AnnotationSummary) -> list[str]:
         f"{summary.checks:,} random checks were wrong or skipped. So at most "
         f"{summary.most_errors:,} of the model's labels are wrong.",
     ]
+
+
+def _class_bars(summary: AnnotationSummary) -> "Figure":
+    rows = sorted(summary.classes, key=lambda row: -row.by_person - row.by_model)[:_MOST_BARS]
+    figure, (plot,) = canvas(("images", ""))
+    places, by_person = range(len(rows)), [row.by_person for row in rows]
+    plot.barh(places, by_person, color=COLOURS[4], label="people")
+    plot.barh(
+        places, [row.by_model for row in rows], left=by_person, color=COLOURS[0], label="the model"
+    )
+    plot.set_yticks(places, [literal(row.label, 24) for row in rows], fontsize=9)
+    plot.invert_yaxis()
+    legend(figure, plot)
+    return figure
 
 
 def _row(count: ClassCount) -> list[str]:

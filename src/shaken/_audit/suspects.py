@@ -8,14 +8,15 @@ from typing import Unpack
 
 import numpy as np
 import pyarrow as pa
-from scipy.special import expit
 
-from shaken._audit.label_errors import Doubts, fit_judge
-from shaken._audit.page.suspects import Suspect, suspects_page
+from shaken._audit.label_errors import Doubts, fit_judge, suspicion_of
+from shaken._audit.page.suspects import Suspect, suspects_page, worth_a_look
 from shaken._audit.records import COLUMNS, LIKELY, BegunSuspects, Confusion, SuspectsSummary
+from shaken._data.contents import picture_id
 from shaken._data.images import Rows, name_unreadable, sample_rows
 from shaken._data.open import describe_data
 from shaken._data.sketches import read_sketches
+from shaken._data.thumbnails import thumbnail
 from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Cell
 from shaken._errors import ShakenError, warn
@@ -23,10 +24,11 @@ from shaken._gate.fitting.split import FEWEST_TO_FIT, MOST_FITTING_IMAGES
 from shaken._gate.fitting.view_selection import order_views, suitable_views
 from shaken._gate.passes.engine_runtime import shows_features, views_for
 from shaken._gate.passes.reducers import Observe
-from shaken._gate.policy.evidence import Evidence, LabelledEvidence, tamed
+from shaken._gate.policy.evidence import Evidence, LabelledEvidence
 from shaken._models.classifier import ModelOptions
 from shaken._noise.keys import SAMPLER
 from shaken._page.page import Page
+from shaken._page.queue import Queue, Queued
 from shaken._page.result import Result
 from shaken._run.diagnosis import warn_of_a_misfit
 from shaken._run.inputs import Inputs, open_inputs
@@ -39,7 +41,8 @@ from shaken._store.files import Location
 from shaken._store.identity import Preprocessing
 from shaken._store.output import REPORT_MARK, require_replaceable, write_report
 
-_SHORTLIST, _MOST_VIEWS, _SHOWN, _CONFUSIONS = 20, 5, 200, 20
+_SHORTLIST, _MOST_VIEWS, _CONFUSIONS = 20, 5, 20
+_SIDE = 384  # of a picture in the report
 _TRIAL_IMAGES, _TRIAL_IMAGES_OF_FEW = 600, 40
 
 
@@ -49,7 +52,7 @@ class Suspects(Result):
 
     _rows: list[Suspect]
     _figures: SuspectsSummary
-    _pictures: dict[str, bytes]
+    _queue: Queue
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -72,7 +75,7 @@ class Suspects(Result):
         return self._figures.preprocessing
 
     def _page(self) -> Page:
-        return suspects_page(self._figures, self._rows[:_SHOWN], self._pictures)
+        return suspects_page(self._figures, self._rows, self._queue)
 
 
 def suspects(
@@ -100,7 +103,7 @@ def suspects(
 
     Args:
         out: A CSV file. An interrupted run resumes.
-        report: An HTML file with the most suspect pictures.
+        report: An HTML file with the most suspect pictures, in which they can be corrected.
     """
     run = RunOptions(batch_size, device, dtype, ray, strict, progress)
     if report is not None:
@@ -121,7 +124,7 @@ def suspects(
         warn_of_a_misfit(exact, inputs, doubts.suggested)
         seen = _seen_in_training(inputs, hashes, progress)
         name = describe_data(data)
-        found = _ranked(runner, inputs, name, doubts, list(views), unreadable, seen)
+        found = _ranked(inputs, name, doubts, list(views), unreadable, seen)
         add(found)
         if report is not None:  # while the saved work is still there
             write_report(Path(report), found.to_html(), keep=True)
@@ -167,7 +170,7 @@ def _doubts(
     """With the images' hashes, and the unreadable ones. A sample fits the judge, to save memory."""
     images, targets, count = inputs.images, inputs.targets, len(inputs.images)
     assert targets is not None
-    found = Doubts(np.full(count, np.nan), np.full(count, -1))
+    found = Doubts(np.full(count, np.nan), np.full(count, -1), np.zeros(count))
     hashes, unreadable = np.zeros(count, np.int64), dict[int, str]()
 
     def valid(read: Reduced[Evidence]) -> Reduced[Evidence]:
@@ -180,18 +183,17 @@ def _doubts(
     observe = _observer(inputs, fitting, cells, shows_features(inputs.probed))
     read = valid(runner.run("Shaking", images, observe, fitting, "fitting"))
     judge, own = fit_judge(read.found, targets[read.rows], len(inputs.classes))
-    found.log_odds[read.rows], found.suggested[read.rows] = own.log_odds, own.suggested
+    found[read.rows] = own
     others = np.setdiff1d(np.arange(count), fitting)
     observe = _observer(inputs, others, cells, judge.neighbours is not None)
     blocks = runner.stream("Shaking the rest", images, observe, others, "rest")
     for read in filter(len, map(valid, blocks)) if len(others) else ():
         own = judge(read.found, targets[read.rows])
-        found.log_odds[read.rows], found.suggested[read.rows] = own.log_odds, own.suggested
+        found[read.rows] = own
     return found, hashes, unreadable
 
 
 def _ranked(
-    runner: Runner,
     inputs: Inputs,
     data: str,
     doubts: Doubts,
@@ -202,7 +204,7 @@ def _ranked(
     images, names, targets = inputs.images, inputs.classes.ids, inputs.targets
     assert targets is not None
     order = np.argsort(-doubts.log_odds, kind="stable").tolist()  # NaN comes last
-    chances = expit(tamed(doubts.log_odds)).round(12).tolist()
+    chances = suspicion_of(doubts.log_odds).round(12).tolist()
     rows = []
     for row in order:
         suggested = None if doubts.suggested[row] < 0 else names[doubts.suggested[row]]
@@ -221,10 +223,34 @@ def _ranked(
         data=data,
         images=len(rows),
         suspects=pairs.total(),
+        agreement=float(np.mean(doubts.suggested == targets)),
+        expected_false=float(doubts.false_alarm.sum()),
         views=views,
         confusions=[Confusion(*pair, count) for pair, count in pairs.most_common(_CONFUSIONS)],
         unreadable=name_unreadable(images, unreadable),
         warnings=cautions,
         preprocessing=inputs.probed.preprocess.to_record(),
     )
-    return Suspects(rows, summary, runner.thumbnails(images, order[:_SHOWN]))
+    return Suspects(rows, summary, _to_review(inputs, summary, worth_a_look(summary, rows)))
+
+
+def _to_review(inputs: Inputs, summary: SuspectsSummary, doubted: Sequence[Suspect]) -> Queue:
+    """With the whole pictures, since the model's crop may lack the very thing that was labelled."""
+    images, queued = inputs.images, []
+    row_of = {name: row for row, name in enumerate(images.ids)}
+    for each in doubted:
+        row = row_of[each.image]
+        picture = images[row]
+        if picture.dtype != np.uint8:
+            picture = inputs.probed.preprocess.standardise(picture)
+        choices = [each.label, each.suggested or ""]
+        queued.append(
+            Queued(each.image, picture_id(images, row), choices, jpeg=thumbnail(picture, _SIDE))
+        )
+    return Queue(
+        title=f"suspects in {summary.data}",
+        classes=inputs.classes.ids,
+        examples={},
+        images=queued,
+        gate=f"suspects-{images.fingerprint()[:10]}",
+    )

@@ -1,12 +1,12 @@
 """What a command prints of its result: the page, the files, and the next command filled in."""
 
-import re
 import shlex
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from shaken._cli.options import OfModel
+from shaken._page.commands import Fill, with_words
 from shaken._page.terminal import to_short_text, to_text
 from shaken._store.contents import REPORT, SUMMARY
 
@@ -26,15 +26,33 @@ _WITH_REPORT = "audit", "calibrate", "recalibrate", "learn", "threshold", "demo"
 _OF_MODEL = [field.name for field in fields(OfModel)]
 
 
-def printed(job: str, given: Given, result: Any, verbose: bool) -> str:
+def filler(job: str, given: Given) -> Fill:
     def fill(command: str) -> str:
-        known = _known(job, given)
         if command.startswith(("shaken triage", "shaken learn")) and _is_own_code(
             given.get("model")
         ):
             command += " --model MODEL"  # a gate never runs code by itself
-        return re.sub(r"\S+", lambda word: known.get(word[0], word[0]), command)
+        return with_words(command, _known(job, given))
 
+    return fill
+
+
+def shareable(given: Given) -> Given:
+    """Reports are passed on, so they hold no absolute path."""
+
+    def shortened(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(shortened, value))
+        if not (isinstance(value, str | Path) and (path := Path(value)).is_absolute()):
+            return value
+        is_here = path.is_relative_to(Path.cwd())
+        return type(value)(path.relative_to(Path.cwd()) if is_here else Path("…", path.name))
+
+    return {name: shortened(value) for name, value in given.items()}
+
+
+def printed(job: str, given: Given, result: Any, verbose: bool) -> str:
+    fill = filler(job, given)
     written = [result.report] if job == "report" else _written(job, given)
     return (to_text if verbose else to_short_text)(result._page(), list(map(str, written)), fill)
 

@@ -43,7 +43,8 @@ def _function(job: str) -> Any:
 
 
 def run(job: str, given: dict[str, Any], met: Met | None) -> None:
-    from shaken._cli.printing import printed
+    from shaken._cli.printing import filler, printed, shareable
+    from shaken._page.commands import filling_in
     from shaken._store.files import to_json
 
     given = {name: value for name, value in given.items() if value is not None}
@@ -61,7 +62,8 @@ def run(job: str, given: dict[str, Any], met: Met | None) -> None:
         stdout = sys.stderr  # a model's own prints must not end up in the JSON
         if table_on_stdout:
             stdout = _TableOnTerminal(sys.stdout) if sys.stdout.isatty() else sys.stdout
-        with warnings.catch_warnings(), redirect_stdout(stdout):
+        fill = filler(job, shareable(given))
+        with warnings.catch_warnings(), redirect_stdout(stdout), filling_in(fill):
             warnings.showwarning = _show_warning
             warnings.filterwarnings("ignore", module="PIL")  # such images are named, or harmless
             result = _function(job)(*positional, **keywords)

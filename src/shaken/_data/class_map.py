@@ -33,7 +33,7 @@ def _rows(path: Path) -> list[tuple[str, str]]:
         rows = []
         for line, row in table.rows:
             if not row[name]:
-                raise ShakenError(f"{path}, line {line} names no class. Mend or delete that row.")
+                raise ShakenError(f"{path}, line {line} names no class. Fix or delete that row.")
             rows.append((row[name], row[outputs]))
     return rows
 

@@ -232,7 +232,7 @@ def parse_class_names(given: Names) -> list[str]:
     numbered, is_explicit = names_by_number(given)
     if is_explicit and list(numbered) != list(range(len(numbered))):
         raise ShakenError(
-            f"A dictionary of classes needs each position from 0 to {len(numbered) - 1}. Mend it."
+            f"A dictionary of classes needs each position from 0 to {len(numbered) - 1}. Fix it."
         )
     return list(numbered.values())
 
@@ -278,7 +278,7 @@ def _stated_numbers(given: Mapping[Any, Any]) -> dict[int, str]:
         if all(map(str.isdecimal, numbers)) and len(set(numbers)) == len(given)
     ]
     if not readings:
-        raise ShakenError("A dictionary of classes needs a position for each name, once. Mend it.")
+        raise ShakenError("A dictionary of classes needs a position for each name, once. Fix it.")
     return min(readings, key=lambda reading: max(reading, default=0) >= len(given))
 
 

@@ -48,7 +48,7 @@ def group_names(group: object, images: Images, tables: Sequence[Any]) -> list[st
     elif group == "folder":
         names = [name.rpartition("/")[0] for name in images.ids]
     elif str(group).startswith("regex:"):
-        with explained(f"{group} is no regular expression", "Mend it."):
+        with explained(f"{group} is no regular expression", "Fix it."):
             pattern = re.compile(str(group)[6:])
         matches = map(pattern.search, images.ids)
         names = [match[min(pattern.groups, 1)] if match else "" for match in matches]

@@ -33,7 +33,7 @@ class Unreadable(Exception):
     """One image can't be decoded. Jobs name it and go on, unless they are strict."""
 
     def stops(self, image: str) -> ShakenError:
-        return ShakenError(f"Can't read {image}: {self}. Mend or remove it, or drop --strict.")
+        return ShakenError(f"Can't read {image}: {self}. Fix or remove it, or drop --strict.")
 
 
 # A file that is yet to be decoded, which any thread may do. It takes the least side needed, or 0.
@@ -73,12 +73,12 @@ class Labels:
         skipped = np.zeros(len(array), bool)
         if array.dtype.kind in "iu":
             if array.min(initial=0) < 0:
-                raise ShakenError("Some labels are below -1. Mend them, or pass --labels none.")
+                raise ShakenError("Some labels are below -1. Fix them, or pass --labels none.")
             if names is not None:
                 if array.max(initial=0) >= len(names):
                     raise ShakenError(
                         f"Label {array.max()} has no name among the data's {len(names)} classes. "
-                        "Mend the labels or the names."
+                        "Fix the labels or the names."
                     )
                 texts = list(map(str, names))
                 return cls(array.astype(np.int64), tuple(texts), skipped, tuple(range(len(names))))
@@ -167,7 +167,7 @@ def _one_value_an_image(array: NDArray[Any]) -> NDArray[Any]:
     missing = array.dtype.kind == "O" and any(not isinstance(v, str | int) for v in array.flat)
     if array.ndim != 1 or array.dtype.kind == "f" or missing:
         raise ShakenError(
-            "Labels must be one whole number or name an image. Mend them, or pass --labels none."
+            "Labels must be one whole number or name an image. Fix them, or pass --labels none."
         )
     return array.astype(str) if array.dtype.kind in "OS" else array
 

@@ -44,7 +44,7 @@ def _without_header(path: Path) -> list[tuple[int, list[str]]] | None:
         rows = [(at, _LISTED.fullmatch(line)) for at, line in chain([first], lines)]
     if bad := [at for at, match in rows if match is None or "\ufffd" in match[0]]:
         raise ShakenError(
-            f"{path}, line {bad[0]} is not an image's path and its label, in UTF-8. Mend it, or "
+            f"{path}, line {bad[0]} is not an image's path and its label, in UTF-8. Fix it, or "
             "begin the file with a header such as image,label."
         )
     cells = [(at, [match[1], match[2] or ""]) for at, match in rows if match is not None]

@@ -191,7 +191,7 @@ def _cells(table: DelimitedText, column: int | None, split: Split | None, root: 
     other_files, companions = set(table.file_columns()) - {image}, set[str]()
     for line, row in table.rows:
         if not row[image]:
-            raise ShakenError(f"{path}, line {line} names no image. Mend or delete that row.")
+            raise ShakenError(f"{path}, line {line} names no image. Fix or delete that row.")
         part = "" if split_column is None else row[split_column].casefold()
         value = "" if column is None else row[column]
         earlier = by_split.setdefault(part, {}).setdefault(image_key(row[image]), value)

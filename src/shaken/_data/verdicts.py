@@ -100,7 +100,7 @@ def _of_file(path: Path, label_column: str | None) -> list[Verdict]:
         content, how = table.find(["picture"]), table.find(["judged"])
         for line, row in table.rows:
             if row[label] and not row[image]:
-                raise ShakenError(f"{path}, line {line} names no image. Mend or delete that row.")
+                raise ShakenError(f"{path}, line {line} names no image. Fix or delete that row.")
             picture = "" if content is None or not is_picture_id(row[content]) else row[content]
             judged = ALONE if how is None else row[how].lower()
             verdicts.append(Verdict(image_key(row[image]), row[label], picture.lower(), judged))

@@ -4,7 +4,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shaken._audit.limits import FAILED, PASSED
-from shaken._page.page import Gallery, Page, Step, Table, Tile
+from shaken._page.page import (
+    DOUBTFUL,
+    GOOD,
+    Badge,
+    Gallery,
+    KeyFigure,
+    Page,
+    Section,
+    Step,
+    Table,
+    Tile,
+)
 from shaken._page.words import percent
 
 _SHOWN = 6
@@ -52,6 +63,7 @@ def story_page(story: Story) -> Page:
         "The first of each kind. The digits and photographs are scikit-learn's samples.",
         [(title, list(map(_tile, group[:_SHOWN]))) for title, group in strips.items() if group],
     )
+    few = [*accepted[:2], *reviewed[:1], *photographs[:1]]
     command = "shaken calibrate MODEL LABELLED_IMAGES --max-error 0.05 --answer best --out gate"
     return Page(
         "Demo",
@@ -60,7 +72,21 @@ def story_page(story: Story) -> Page:
         decision=decision,
         key=Table("", ["the gate's answers", "count", "wrong"], rows),
         steps=[Step("make a gate for your own model", command)],
-        lead=[gallery],
+        badge=Badge("Promise kept", GOOD)
+        if kept == "within"
+        else Badge("Above the limit", DOUBTFUL),
+        figures=[
+            KeyFigure(percent(len(accepted) / len(digits)), "of the new digits are accepted"),
+            KeyFigure(percent(_error(accepted)), "of those answers are wrong"),
+            KeyFigure(percent(_error(reviewed)), "of the others are wrong"),
+        ],
+        sections=[Section("More pictures", [gallery])],
+        lead=[
+            Gallery(
+                "Two answers that are accepted, and two that are not.",
+                [("", list(map(_tile, few)))],
+            )
+        ],
     )
 
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from shaken._data.classes import Classes, match_sample
 from shaken._data.images import Images, Labels, Rows
 from shaken._data.open import describe_data
-from shaken._errors import warn
+from shaken._errors import ShakenError, listed, warn
 from shaken._gate.acceptance import ReviewOptions, decide, fresh_draw
 from shaken._gate.calibration_table import calibration_set, surest_mistakes
 from shaken._gate.certificate.certify import Certificate, accepted_at
@@ -203,4 +203,12 @@ def as_targets(labels: Labels, model: GateModel) -> Rows:
     """The gate knows the classes as calibration did: by their names, or else by number."""
     by_name = model.named or labels.numbers is None
     classes = Classes(model.classes, model.aliases) if by_name else None
-    return match_sample(labels, classes, len(model.classes)).targets
+    try:
+        return match_sample(labels, classes, len(model.classes)).targets
+    except ShakenError as error:
+        if "--classes" not in str(error):
+            raise
+        raise ShakenError(
+            f"The labels {listed(labels.names)} don't match the gate's classes, which are "
+            f"{listed(model.classes)}. Use those names in the labels."
+        ) from error

@@ -155,6 +155,7 @@ def _summary(
         screened_layers=None if policy.screen is None else list(policy.screen.layers),
         turned_away=_turned_away(fresh),
         scenes=scenes,
+        groups_were_named=labelled.groups_were_named,
         seen_in_training=labelled.seen_in_training,
         skipped=int(np.sum(labelled.targets == NO_LABEL)),
         unknown_classes=inputs.unknown_classes,

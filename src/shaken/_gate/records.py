@@ -84,6 +84,7 @@ class GateSummary(GateFigures, frozen=True, kw_only=True):
     turned_away: float | None = None  # by the screen, of the certifying images that have a class
     foreign: ForeignExamples | None = None
     scenes: int | None = None  # the groups of related shots, if there are any
+    groups_were_named: bool = False  # by the user, and not only found
     seen_in_training: int = 0  # images that were left out
     skipped: int = 0  # images without a label, which count as errors
     unknown_classes: dict[str, int] = {}  # that the model lacks, with their numbers of images

@@ -161,7 +161,7 @@ def _coco(path: Path) -> Annotations:
         if str(each.image_id) not in pictures or str(each.category_id) not in names:
             raise ShakenError(
                 f"{path} has an object of category {each.category_id} in image {each.image_id}, "
-                "but doesn't list both. Mend or delete it."
+                "but doesn't list both. Fix or delete it."
             )
         classes_in[str(each.image_id)].add(names[str(each.category_id)])
     by_name: dict[str, dict[str, frozenset[str]]] = {}
@@ -191,7 +191,7 @@ def _voc(folder: Path) -> Annotations | None:
     classes_in, difficult = {}, {}
     for name in list_files(folder):
         if name.lower().endswith(".xml"):
-            with explained(f"{folder / name} is no Pascal VOC file", "Mend or remove it."):
+            with explained(f"{folder / name} is no Pascal VOC file", "Fix or remove it."):
                 root = ElementTree.parse(folder / name).getroot()
             if root.tag == "annotation":
                 parts = [

@@ -25,7 +25,7 @@ def knee(scores: Any) -> Array:
         raise ShakenError(f"Scores must be (rows, two or more classes), not {table.shape}.")
     if not np.isfinite(table).all():
         row = np.flatnonzero(~np.isfinite(table).all(1))[0]
-        raise ShakenError(f"Row {row} of the scores holds NaN or infinity. Mend or drop it.")
+        raise ShakenError(f"Row {row} of the scores holds NaN or infinity. Fix or drop it.")
     parts = np.array_split(table, table.size // _CELLS_AT_ONCE + 1)
     return np.concatenate([_knees(np.sort(part, 1)) for part in parts])
 

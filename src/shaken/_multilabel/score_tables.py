@@ -206,7 +206,7 @@ def _from_text(table: DelimitedText, live: bool) -> Columns:
 
     def numbers(line: int, row: Sequence[str]) -> list[float]:
         if not row[image]:
-            raise ShakenError(f"{table.name}, line {line} names no image. Mend or delete that row.")
+            raise ShakenError(f"{table.name}, line {line} names no image. Fix or delete that row.")
         values = []
         for at in columns:
             # No score reaches 1,000, so a comma can only be a decimal one.
@@ -216,7 +216,7 @@ def _from_text(table: DelimitedText, live: bool) -> Columns:
             except ValueError:
                 raise ShakenError(
                     f"{table.name}, line {line} has {row[at]!r} under {table.header[at]!r}, which "
-                    "is no number. Mend it, or drop that column or row."
+                    "is no number. Fix it, or drop that column or row."
                 ) from None
         return values
 

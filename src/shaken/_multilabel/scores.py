@@ -58,7 +58,7 @@ class Scores(Result):
         looks = {1: "one look", "auto": "a search"}.get(views, f"{views} views")
         size = f"{len(self.images):,} images, {len(self.classes):,} classes"
         cuts = Step(
-            "choose cuts on pictures whose classes you know",
+            "choose thresholds on pictures whose classes you know",
             "shaken threshold SCORES TRUTH --out cuts",
         )
         decision = ["Each image has a score for each class.", *([ROUGH] if self.boxes else [])]

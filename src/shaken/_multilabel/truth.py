@@ -137,7 +137,7 @@ def _read_table(table: DelimitedText, has_labels: bool) -> Sets:
     for line, row in table.rows:
         where = f"{table.name}, line {line}"
         if not row[image]:
-            raise ShakenError(f"{where} names no image. Mend or delete that row.")
+            raise ShakenError(f"{where} names no image. Fix or delete that row.")
         own = _marked(table, row, image, where) if column is None else _names(row[column])
         if named.setdefault(image_key(row[image]), own) != own:
             raise ShakenError(

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, TypedDict
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
     from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, which stay apart under colour blindness. Markers differ as well.
@@ -12,6 +13,7 @@ MARKERS = ("o", "s", "^", "D", "v", "P", "*", "<", ">", "h")
 GREY = "#8a929c"
 
 _WIDTH = 6.4  # inches; narrow, so that its letters can be read on a phone
+_MOST_NAMES = 25
 
 
 def canvas(*axes: tuple[str, str], height: float = 3.0) -> "tuple[Figure, list[Axes]]":
@@ -25,6 +27,11 @@ def canvas(*axes: tuple[str, str], height: float = 3.0) -> "tuple[Figure, list[A
         plot.spines[["top", "right"]].set_visible(False)
         plot.grid(color="#e8eaed", linewidth=0.7)
     return figure, plots
+
+
+def in_percent(*axes: "Axis") -> None:
+    for axis in axes:
+        axis.set_major_formatter(lambda share, _: f"{round(100 * share, 4) + 0:g}%")
 
 
 class Style(TypedDict):
@@ -53,12 +60,14 @@ def legend(figure: "Figure", plot: "Axes") -> None:
     )
 
 
-def class_ticks(plot: "Axes", classes: list[str]) -> None:
-    """For bars of shares, one place a class."""
-    names = [literal(name, 18) for name in classes]
-    plot.set_xticks(range(len(names)), names, fontsize=9)
+def named_ticks(plot: "Axes", names: list[str]) -> None:
+    """For shares, with one place for each name. Of many names, only some are written."""
+    places = range(0, len(names), -(-len(names) // _MOST_NAMES))
+    names = [literal(names[at], 18) for at in places]
+    plot.set_xticks(places, names, fontsize=9)
     if max(map(len, names)) * len(names) > 60:
         for label in plot.get_xticklabels():
             label.set(rotation=50, ha="right", rotation_mode="anchor", fontsize=8)
     plot.set_ylim(0, 1.02)
     plot.xaxis.grid(False)
+    in_percent(plot.yaxis)

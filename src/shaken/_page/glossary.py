@@ -1,10 +1,11 @@
-"""The words that a newcomer can't know. A report explains each where a section first uses it."""
+"""The words that a newcomer can't know. A report explains each on hover, and lists them all."""
 
 import re
-from collections.abc import Iterable
 from itertools import chain
 
-from shaken._page.page import Gallery, Part, Plot, Table
+from markupsafe import Markup
+
+from shaken._page.page import Gallery, Page, Panel, Part, Plot, Section, Table
 
 # Each is found as a whole word, or by the pattern that follows its meaning.
 _TERMS: dict[str, tuple[str] | tuple[str, str]] = {
@@ -29,11 +30,15 @@ _TERMS: dict[str, tuple[str] | tuple[str, str]] = {
         "^pixels",
     ),
     "views": ("moved, zoomed or mirrored copies of the picture",),
+    "EAC": ("entropy, accuracy and certainty, drawn together",),
+    "foreign": ("out of distribution: unlike any image of the calibration",),
     "pass": ("one run of the model on one image", "pass(es)?"),
     "certifying images": ("those that were set aside to test the promise",),
     "fitting images": ("those that shaped the score, and so can't test it",),
     "p_correct": ("the gate's estimate of the chance that its answer is right",),
-    "AURC": ("the mean error among accepted answers over all possible cuts; lower is better",),
+    "AURC": (
+        "the mean error among accepted answers over all possible thresholds; lower is better",
+    ),
     "AUGRC": ("as AURC, but with the errors as a share of all images; lower is better",),
     "AUROC": ("the chance that a right answer scores above a wrong one; 0.5 is guessing",),
     "ECE": ("the mean gap between the stated chance and the share that is right",),
@@ -48,7 +53,7 @@ _TERMS: dict[str, tuple[str] | tuple[str, str]] = {
     "precision": ("the share of the named classes that are really there",),
     "recall": ("the share of the classes that are there which get named",),
     "F1": ("precision and recall in one figure, from 0 to 1; macro-F1 weighs all classes alike",),
-    "tuned": ("the rule with the cut that did best on the labelled pictures",),
+    "tuned": ("the rule with the threshold that did best on the labelled pictures",),
     "knee": ("the bend of a curve; as a rule, it names the classes past the jump in the scores",),
     "ROC": (
         "the curve of classes found against false alarms; the rule roc cuts at its bend",
@@ -66,17 +71,40 @@ _PATTERNS = {
     for term, told in _TERMS.items()
 }
 _ROWS_READ = 30
+_TERM = Markup('<abbr tabindex="0" data-meaning="{}">{}</abbr>')
 
 
-def new_terms(texts: Iterable[str], explained: set[str]) -> list[tuple[str, str]]:
-    """With their meanings. They join `explained`."""
-    text = "\n".join(texts)
-    found = [term for term in _TERMS if term not in explained and _PATTERNS[term].search(text)]
-    explained.update(found)
-    return [(term, _TERMS[term][0]) for term in found]
+def with_terms(text: str) -> Markup:
+    """As HTML, in which the first use of each term carries its meaning."""
+    found = [(match, term) for term in _TERMS if (match := _PATTERNS[term].search(text))]
+    html, done = Markup(), 0
+    for match, term in sorted(found, key=lambda pair: pair[0].start()):
+        if match.start() >= done:
+            html += text[done : match.start()] + _TERM.format(_TERMS[term][0], match[0])
+            done = match.end()
+    return html + text[done:]
 
 
-def texts_of(part: Part) -> list[str]:
+def terms_of(page: Page) -> list[tuple[str, str]]:
+    """All that the page uses, with their meanings."""
+    panels = [panel for section in page.sections for panel in section.panels]
+    holders: list[Section | Panel] = [*page.sections, *panels]
+    parts = [
+        *page.lead,
+        *filter(None, [page.key]),
+        *(part for each in holders for part in each.parts),
+    ]
+    texts = [
+        *page.decision,
+        *page.cautions,
+        *page.findings,
+        *(each.meaning for each in page.figures),
+    ]
+    text = "\n".join([*texts, *(panel.noise for panel in panels), *chain(*map(_texts_of, parts))])
+    return [(term, told[0]) for term, told in _TERMS.items() if _PATTERNS[term].search(text)]
+
+
+def _texts_of(part: Part) -> list[str]:
     if isinstance(part, Table):
         return [part.note, *part.header, *chain.from_iterable(part.rows[:_ROWS_READ])]
     if isinstance(part, Gallery):

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from PIL import Image
 
-from shaken._page.glossary import new_terms, texts_of
+from shaken._page.commands import filled
+from shaken._page.glossary import terms_of, with_terms
 from shaken._page.page import Page, Plot
 from shaken._store.files import as_dict
 
@@ -20,10 +21,15 @@ def data_url(kind: str, content: bytes) -> str:
 
 def _drawn(plot: Plot) -> str:
     figure, raw, packed = plot.draw(), io.BytesIO(), io.BytesIO()
-    with warnings.catch_warnings():
-        # The tables show the names that the plots' font has no letters for.
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+    with warnings.catch_warnings(record=True, action="always") as complaints:
         figure.savefig(raw, format="tiff", dpi=170, facecolor="white")
+        if any("missing from" in str(each.message) for each in complaints):
+            from matplotlib import rc_context
+
+            # Matplotlib's font lacks these letters, so the browser sets them in one of its own.
+            with rc_context({"svg.fonttype": "none"}):
+                figure.savefig(packed, format="svg", facecolor="white", metadata={"Date": None})
+            return data_url("svg+xml", packed.getvalue())
     # A palette makes a plot a third of the size, and looks the same.
     Image.open(raw).convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(packed, "PNG")
     return data_url("png", packed.getvalue())
@@ -35,7 +41,7 @@ def _is_coarse(jpeg: bytes) -> bool:
 
 
 def to_html(pages: Sequence[Page]) -> str:
-    return _rendered("report.html", pages=pages, set=set, numbers={})
+    return _rendered("report.html", pages=pages, numbers={})
 
 
 def served_review() -> str:
@@ -57,8 +63,9 @@ def _rendered(template: str, **values: object) -> str:
         "drawn": _drawn,
         "jpeg": lambda content: data_url("jpeg", content),
         "is_coarse": _is_coarse,
-        "new_terms": new_terms,
-        "texts": texts_of,
+        "terms": terms_of,
+        "told": with_terms,
+        "filled": filled,
         "plain": as_dict,
         "kind": lambda part: type(part).__name__,
     }

@@ -75,9 +75,29 @@ class Step:
     command: str | None = None
 
 
+GOOD, BAD, DOUBTFUL, NEUTRAL = "good", "bad", "doubtful", "neutral"
+
+
+@dataclass(frozen=True)
+class Badge:
+    """The verdict in a word or two."""
+
+    words: str
+    tone: str  # its colour
+
+
+@dataclass(frozen=True)
+class KeyFigure:
+    value: str
+    meaning: str
+
+
 @dataclass(frozen=True)
 class Page:
-    """It opens with `decision`, `key` and `steps`, which are all that a terminal shows unasked."""
+    """A terminal shows `decision`, `key` and `steps` unasked.
+
+    A report's first screen has `badge`, `figures`, `decision`, `lead` and `steps`.
+    """
 
     title: str
     subtitle: str
@@ -89,9 +109,12 @@ class Page:
     decision: Sequence[str] = ()  # two or three plain sentences
     key: Table | None = None  # the few figures behind it
     steps: Sequence[Step] = ()
-    lead: Sequence[Part] = ()  # beside the decision
+    badge: Badge | None = None
+    figures: Sequence[KeyFigure] = ()
+    lead: Sequence[Part] = ()  # the one chart or row of pictures beside the decision
     source: str | None = None  # tells it from other results in one report
-    queue: Queue | None = None  # it fills the first screen
+    queue: Queue | None = None
+    opens_with_queue: bool = True  # if not, the queue follows the report
 
     def plots(self) -> Iterator[Plot]:
         for section in (Section("", self.lead), *self.sections):

@@ -1,7 +1,9 @@
 """What all results can do. No torch."""
 
+import shlex
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from functools import partial
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self
@@ -10,6 +12,7 @@ import pyarrow as pa
 from msgspec import Struct
 
 from shaken._errors import explained
+from shaken._page.commands import filling_in, with_words
 from shaken._page.html import to_html
 from shaken._page.markdown import to_markdown
 from shaken._page.page import Page
@@ -92,7 +95,13 @@ class Stored(Result, Generic[AnyManifest]):
     def _written_to(self, claimed: Path | None) -> Self:
         """For a job, which has claimed the folder if there is one."""
         if claimed is not None:
-            self._contents.write(claimed, self.to_html())
+            place = (
+                {}
+                if claimed.is_absolute()
+                else dict.fromkeys(("GATE", "CUTS"), shlex.quote(str(claimed)))
+            )
+            with filling_in(partial(with_words, words=place)):
+                self._contents.write(claimed, self.to_html())
         return self
 
     def _may_replace(self, earlier: AnyManifest, folder: Path) -> None:

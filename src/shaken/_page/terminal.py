@@ -3,7 +3,7 @@
 import io
 import shutil
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from rich import box
@@ -12,13 +12,12 @@ from rich.table import Table as Drawn
 from rich.text import Text
 
 from shaken._errors import printable
+from shaken._page.commands import Fill
 from shaken._page.page import Page, Table
 
 _MOST_LINES = 20
 
 _TABLE_FRAME = 4  # blank lines, the header and its rule
-
-Fill = Callable[[str], str]  # puts the user's own paths into a command
 
 
 def _wrapped(text: str, first: str = "") -> list[str]:

@@ -37,3 +37,8 @@ def skipped(unreadable: dict[str, str]) -> list[str]:
         return []
     first = "; ".join(f"{name} ({reason})" for name, reason in list(unreadable.items())[:5])
     return [f"{len(unreadable)} images could not be used: {first}."]
+
+
+def quoted(name: object) -> str:
+    """A class's name in a sentence, where a digit would read as a number."""
+    return f"“{name}”"

@@ -144,7 +144,7 @@ def _unsealed(table: DelimitedText, source: int, gate: GateRecord) -> Batch:
         where = f"{table.name}, line {line}"
         image, label, is_accepted = (cells[at] for at in columns)
         if not image:
-            raise ShakenError(f"{where} names no image. Mend or delete that row.")
+            raise ShakenError(f"{where} names no image. Fix or delete that row.")
         images.append(image_key(image))
         labels.append(label)
         accepted.append(_truth(is_accepted, where))
@@ -196,7 +196,7 @@ def _of_another_gate(name: str) -> ShakenError:
 
 def _truth(cell: str, where: str) -> bool:
     if cell.casefold() not in _TRUTHS:
-        raise ShakenError(f"{where} has {cell!r} where true or false belongs. Mend that cell.")
+        raise ShakenError(f"{where} has {cell!r} where true or false belongs. Fix that cell.")
     return _TRUTHS[cell.casefold()]
 
 
@@ -204,4 +204,4 @@ def _number(cell: str, where: str) -> float:
     try:
         return float(cell.replace(",", "."))
     except ValueError:
-        raise ShakenError(f"{where} has {cell!r} where a number belongs. Mend that cell.") from None
+        raise ShakenError(f"{where} has {cell!r} where a number belongs. Fix that cell.") from None

@@ -1,12 +1,24 @@
 """The page that says whether a gate's promise still holds."""
 
 from functools import partial
+from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shaken._page.canvas import COLOURS, GREY, canvas, legend
-from shaken._page.page import Page, Plot, Section, Step, Table
+from shaken._page.canvas import COLOURS, GREY, canvas, legend, named_ticks
+from shaken._page.page import (
+    BAD,
+    DOUBTFUL,
+    GOOD,
+    Badge,
+    KeyFigure,
+    Page,
+    Plot,
+    Section,
+    Step,
+    Table,
+)
 from shaken._page.words import percent, series
 from shaken._review.records import BatchFigures, MonitorSummary
 from shaken._review.standing import BROKEN, HOLDS, MissStanding, Stretch
@@ -16,11 +28,12 @@ if TYPE_CHECKING:
 
 _BATCHES_IN_A_TERMINAL = 8
 _GO_ON = Step("have more spot checks reviewed, and run this again")
-_AFTER_DRIFT = Step("mend the cause of the drift, and check the next batch")
+_AFTER_DRIFT = Step("fix the cause of the drift, and check the next batch")
+_BADGES = {HOLDS: Badge("Holds", GOOD), BROKEN: Badge("Broken", BAD)}
 _STEPS = {
     HOLDS: Step("go on with the spot checks, and run this again after each batch"),
     BROKEN: Step(
-        "review everything, and mend the cause or learn from the reviews",
+        "review everything, and fix the cause or learn from the reviews",
         "shaken learn GATE DECISIONS.csv --labels REVIEWED.csv --out new-gate",
     ),
 }
@@ -47,9 +60,20 @@ def monitor_page(summary: MonitorSummary) -> Page:
         + ("one batch" if len(batches) == 1 else f"{len(batches):,} batches"),
         _about_drift(batches),
         [_table(batches[-_BATCHES_IN_A_TERMINAL:])],
-        [Section("Over the batches", [*parts, _table(batches)])],
+        [Section("Over the batches", [*parts[1:], _table(batches)])],
         summary.warnings,
         decision=_verdict(summary),
+        badge=_BADGES.get(summary.status, Badge("Unknown", DOUBTFUL)),
+        figures=[
+            KeyFigure(percent(summary.error), "of the accepted answers are wrong"),
+            KeyFigure(
+                percent(summary.interval[1]),
+                f"at most, with {100 * summary.confidence:g}% confidence",
+            ),
+            KeyFigure(percent(summary.max_error), "is the limit"),
+            KeyFigure(f"{summary.spot_checks:,}", "spot checks were answered"),
+        ],
+        lead=parts[:1],
         key=_table(_key_batches(summary)),
         steps=[_STEPS.get(summary.status, _AFTER_DRIFT if summary.drifted_unchecked else _GO_ON)],
     )
@@ -168,28 +192,28 @@ def _table(batches: list[BatchFigures]) -> Table:
 
 
 def _error_figure(summary: MonitorSummary) -> "Figure":
-    figure, (plot,) = canvas(("batch", "error among accepted images"))
-    places = np.arange(1, len(summary.batches) + 1)
+    figure, (plot,) = canvas(("", "error among accepted images"))
+    places = np.arange(len(summary.batches))
     errors = [b.errors / b.spot_checks if b.spot_checks else np.nan for b in summary.batches]
     low, high = np.transpose([batch.interval for batch in summary.batches])
     plot.bar(places, high - low, 1, low, color=COLOURS[5], alpha=0.3, label="all checks so far")
     plot.plot(places, errors, "o", color=COLOURS[0], label="this batch", clip_on=False)
     plot.axhline(summary.max_error, color="black", lw=1, label="the limit")
+    named_ticks(plot, [PurePath(batch.batch).name for batch in summary.batches])
     plot.set_ylim(0, min(1.1 * np.nanmax([*errors, 3 * summary.max_error]), 1))
-    plot.locator_params("x", integer=True)
     legend(figure, plot)
     return figure
 
 
 def _coverage_figure(summary: MonitorSummary) -> "Figure":
-    figure, (plot,) = canvas(("batch", "share accepted"))
-    places = np.arange(1, len(summary.batches) + 1)
+    figure, (plot,) = canvas(("", "share accepted"))
+    places = np.arange(len(summary.batches))
     coverage = np.array([batch.coverage for batch in summary.batches], float)
     drifted = np.array([bool(batch.drift) for batch in summary.batches])
     plot.plot(places, coverage, "o-", color=COLOURS[0], label="this batch")
     plot.plot(places[drifted], coverage[drifted], "X", color=COLOURS[1], ms=11, label="drift")
     plot.axhline(summary.calibrated_coverage, color=GREY, ls="--", label="in calibration")
+    named_ticks(plot, [PurePath(batch.batch).name for batch in summary.batches])
     plot.set_ylim(-0.03, 1.03)
-    plot.locator_params("x", integer=True)
     legend(figure, plot)
     return figure

@@ -16,15 +16,22 @@ from shaken._audit.page.findings import (
     curves_of,
     decision,
     findings,
-    key_figures,
+    furthest_fall,
+    key_table,
     share_kept,
     steps,
     weakest_first,
     worst_first,
 )
 from shaken._audit.page.gallery import GalleryRows, galleries
+from shaken._audit.page.opening import badge, chart, key_figures
 from shaken._audit.page.setting_names import noise_name, setting_name
-from shaken._audit.page.verdict import accuracy_tables, changed_answers
+from shaken._audit.page.verdict import (
+    accuracy_tables,
+    changed_answers,
+    comparison_figures,
+    first_changes,
+)
 from shaken._audit.records import AuditSummary
 from shaken._audit.stability import LAMBDAS, PerImage, Votes
 from shaken._audit.summary import Figures, SettingResult
@@ -46,17 +53,17 @@ def audit_page(
     results, blocks = summary.results, summary.fragility
     curves = curves_of(results)
     worst = worst_first(curves)
-    drawn = {name: curve for name, curve in curves.items() if name in worst[:_MOST_CURVES]}
-    overview: list[Part] = [
-        Plot(
-            "against sigma",
-            f"{'Flips and entropy' if summary.clean_accuracy is None else 'PI and PSI'} against σ. "
-            "The further right a curve stays flat, the more noise the model can take. Bands are "
-            "95% intervals.",
-            partial(against_sigma, drawn),
-        ),
-        *figure_tables(results),
-    ]
+    note = (
+        f"{'Flips and entropy' if summary.clean_accuracy is None else 'PI and PSI'} against σ. "
+        "The further right a curve stays flat, the more noise the model can take. Bands are "
+        "95% intervals."
+    )
+    overview: list[Part] = []
+    for start in range(0, len(worst), _MOST_CURVES):
+        drawn = {name: curves[name] for name in curves if name in worst[start:][:_MOST_CURVES]}
+        name = f"against sigma, from {worst[start]} on" if start else "against sigma"
+        overview.append(Plot(name, note, partial(against_sigma, drawn)))
+    overview += figure_tables(results)
     if summary.best_sigma and len(results) > len(curves):
         rows = [
             [noise_name(best), *(f"{best.sigma[w]:g}" for w in LAMBDAS)]
@@ -97,29 +104,40 @@ def audit_page(
             f"{results[at].sigma:g}",
             [
                 *galleries(results, at, names, found, images[at], shown.example, pictures),
-                *_detail(results[at], images[at], found, names),
+                *_detail(results[at], images[at], found, names, at in shown.settings),
             ],
             at == shown.focus,
         )
-        for at in shown.settings
+        for at in range(len(results))
     ]
     sections.append(Section("Each noise in detail", panels=panels))
-    key: Table | None = key_figures(summary)
+    key: Table | None = key_table(summary)
+    fall, title = furthest_fall(summary, found, names), f"Audit of {summary.model}"
+    figures, lead = key_figures(summary, fall), list[Part]()
     if (compared := summary.comparison) is not None:
         headline = accuracy_tables(compared, "new", "baseline")
         key = headline[0] if headline else None
-        sections = [*changed_answers(compared.changes, pictures), *sections]
+        changes = changed_answers(compared.changes, pictures)
+        sections, figures, lead = (
+            changes + sections,
+            comparison_figures(compared),
+            [*first_changes(changes)],
+        )
+        title = f"Release check of {compared.models[1]} against {compared.models[0]}"
     return Page(
-        f"Audit of {summary.model}",
+        title,
         f"{summary.images:,} images of {summary.data}, {summary.draws} draws, "
         f"seed {summary.seed}, {summary.dtype}",
         findings(summary, results[shown.focus]),
         headline,
         sections,
         cautions(summary) + skipped(summary.unreadable),
-        decision=decision(summary, results[shown.focus]),
+        decision=decision(summary, fall),
         key=key,
         steps=steps(summary),
+        badge=badge(summary),
+        figures=figures,
+        lead=lead or [chart(summary)],
     )
 
 
@@ -208,7 +226,7 @@ def figure_tables(results: Sequence[Figures]) -> list[Table]:
 
 
 def _detail(
-    result: SettingResult, images: PerImage, found: Votes, names: Sequence[str]
+    result: SettingResult, images: PerImage, found: Votes, names: Sequence[str], with_plots: bool
 ) -> list[Part]:
     weakest, where = weakest_first(result), setting_name(result)
     bars = result.classes if len(weakest) <= MOST_BARS else weakest[:MOST_BARS]
@@ -230,7 +248,9 @@ def _detail(
         ),
         Plot(f"EAC bars, {where}", bars_note, partial(eac_bars, bars, len(names))),
     ]
-    if result.entropy is None:
+    if not with_plots:
+        table_note += " With so many settings, only those of the worst noises have EAC graphs."
+    if result.entropy is None or not with_plots:
         parts = []
     parts += [
         Table(

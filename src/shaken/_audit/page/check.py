@@ -7,6 +7,19 @@ from shaken._audit.records import AuditSummary, Check
 from shaken._page.page import Step
 from shaken._page.words import series
 
+_FAILURE = re.compile(
+    r"(?P<figure>\w+)[<>]=?(?P<limit>\S+): it is (?P<value>\S+) for (?P<where>.+)"
+)
+_SHARES = {
+    "accuracy_drop": ("the accuracy fell by", " points"),
+    "clean_accuracy_drop": ("the accuracy fell by", " points"),
+    "accuracy": ("the accuracy is", "%"),
+    "clean_accuracy": ("the accuracy is", "%"),
+    "pi": ("the noise costs", " points"),
+    "flips": ("the share of votes that flip is", "%"),
+    "changed": ("the share of answers that changed is", "%"),
+}
+
 
 def check_decision(summary: AuditSummary) -> list[str]:
     check, lines = summary.check, summary.failures
@@ -15,9 +28,9 @@ def check_decision(summary: AuditSummary) -> list[str]:
     if check.outcome == PASSED:
         limits = "limits" if check.criteria[1:] else "limit"
         return [f"The check passed: the model keeps within the {limits} {series(check.criteria)}."]
-    more = f", and {len(lines) - 1} more" if lines[1:] else ""
+    more = f" in {len(lines)} places" if lines[1:] else ""
     if check.outcome == FAILED:
-        return [f"The check failed: {lines[0]}{more}."]
+        return [f"The check failed{more}: {_in_words(lines[0])}."]
     criterion = lines[0].partition(": ")[0]
     doubt = f"The check is undecided: this sample is too small to test the limit {criterion}."
     if check.images_needed is not None:
@@ -27,9 +40,19 @@ def check_decision(summary: AuditSummary) -> list[str]:
     return [doubt]
 
 
+def _in_words(failure: str) -> str:
+    """Of a line of `failures`, which programs read."""
+    if not (match := _FAILURE.fullmatch(failure)) or match["figure"] not in _SHARES:
+        return failure
+    value, limit = (f"{100 * float(match[name]):.3g}" for name in ("value", "limit"))
+    told, unit = _SHARES[match["figure"]]
+    where = "on clean images" if match["where"] == "clean images" else f"under {match['where']}"
+    return f"{where} {told} {value}{unit}, where the limit is {limit}{unit}"
+
+
 def check_findings(summary: AuditSummary) -> list[str]:
     if summary.check is not None and summary.check.outcome == FAILED:
-        return [f"Failed {line}." for line in summary.failures[1:6]]
+        return [f"It failed too because {_in_words(line)}." for line in summary.failures[1:6]]
     return [f"{line}." for line in summary.failures[:5]]
 
 

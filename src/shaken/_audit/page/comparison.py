@@ -8,12 +8,16 @@ from shaken._audit.page.audit import figure_tables
 from shaken._audit.page.check import check_decision, check_steps
 from shaken._audit.page.figures import against_sigma
 from shaken._audit.page.findings import curves_of
+from shaken._audit.page.opening import badge
 from shaken._audit.page.verdict import (
     accuracy_tables,
     changed_answers,
+    comparison_badge,
     comparison_decision,
+    comparison_figures,
     comparison_findings,
     comparison_steps,
+    first_changes,
 )
 from shaken._audit.records import AuditSummary, ComparisonSummary
 from shaken._page.page import Page, Plot, Section
@@ -30,6 +34,7 @@ def comparison_page(
     first, second = letters
     accuracies = accuracy_tables(summary, second, first)
     sections = changed_answers(summary.changes, pictures)
+    lead = first_changes(sections)
     if summary.results:
         sections.append(_stability(summary, audits, letters))
     models = f"{second} ({summary.models[1]}) against {first} ({summary.models[0]})"
@@ -44,6 +49,9 @@ def comparison_page(
         sections,
         summary.warnings,
         decision=check_decision(audits[1]) + decision if held_back else decision,
+        badge=badge(audits[1]) if held_back else comparison_badge(summary),
+        figures=comparison_figures(summary),
+        lead=lead,
         key=accuracies[0] if accuracies else None,
         steps=check_steps(audits[1]) if held_back else comparison_steps(summary),
     )

@@ -8,7 +8,16 @@ import numpy as np
 
 from shaken._audit.stability import PerImage
 from shaken._audit.summary import ClassFigures, Fragility, SettingResult
-from shaken._page.canvas import COLOURS, MARKERS, canvas, class_ticks, legend, literal, style
+from shaken._page.canvas import (
+    COLOURS,
+    MARKERS,
+    canvas,
+    in_percent,
+    legend,
+    literal,
+    named_ticks,
+    style,
+)
 from shaken._stats import Array
 from shaken._stats.votes import INVALID
 
@@ -40,11 +49,30 @@ def against_sigma(curves: dict[str, list[SettingResult]]) -> "Figure":
             if None not in bands:
                 low, high = np.array(bands).T
                 plot.fill_between(across, low, high, color=style(at)["color"], alpha=0.15, lw=0)
+        if key in ("pi", "flips"):
+            in_percent(plot.yaxis)
         if min(sigmas) > 0:
             plot.set_xscale("log")
             plot.xaxis.set_major_formatter("{x:g}")
             plot.xaxis.set_minor_formatter("{x:g}" if max(sigmas) < 4 * min(sigmas) else "")
     legend(figure, plots[0])
+    return figure
+
+
+def range_of_each_noise(kept: dict[str, list[float]], clean: float | None) -> "Figure":
+    """`kept` holds each noise's accuracies, or shares of answers that stay, from light to heavy."""
+    figure, (plot,) = canvas(("answers that stay" if clean is None else "accuracy", ""), height=3.2)
+    for at, shares in enumerate(kept.values()):
+        plot.plot(shares, [at] * len(shares), color=COLOURS[5], lw=2)
+        plot.scatter(
+            shares, [at] * len(shares), np.linspace(70, 15, len(shares))[::-1], COLOURS[0], zorder=3
+        )
+    if clean is not None:
+        plot.axvline(clean, color="black", ls="--", lw=1, label="without noise")
+        legend(figure, plot)
+    plot.set_yticks(range(len(kept)), [literal(name, 28) for name in kept], fontsize=9)
+    plot.set(xlim=(-0.02, 1.02), ylim=(len(kept) - 0.5, -0.5))
+    in_percent(plot.xaxis)
     return figure
 
 
@@ -99,7 +127,7 @@ def eac_graph(
             fitted = line.intercept + line.slope * across
             plot.plot(across, fitted, "--", color=COLOURS[1], label="regression")
     plot.set(ylim=(-0.07, 1.09), xlim=(-0.05 * width, 1.08 * width))
-    figure.colorbar(dots, label="certainty", pad=0.01, aspect=30)
+    in_percent(plot.yaxis, figure.colorbar(dots, label="certainty", pad=0.01, aspect=30).ax.yaxis)
     legend(figure, plot)
     return figure
 
@@ -115,7 +143,7 @@ def eac_bars(classes: list[ClassFigures], class_count: int) -> "Figure":
         if None not in values:
             places = np.arange(len(classes)) + 0.27 * (at - 1)
             plot.bar(places, np.array(values), 0.27, label=label, color=COLOURS[(0, 5, 1)[at]])
-    class_ticks(plot, [row.name for row in classes])
+    named_ticks(plot, [row.name for row in classes])
     legend(figure, plot)
     return figure
 
@@ -128,4 +156,5 @@ def fragility_bars(blocks: list[Fragility]) -> "Figure":
         range(len(blocks)), [literal(str(block.layers), 44) for block in blocks], fontsize=9
     )
     plot.invert_yaxis()
+    in_percent(plot.xaxis)
     return figure

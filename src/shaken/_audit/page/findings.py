@@ -1,16 +1,21 @@
 """An audit in plain sentences."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from shaken._audit.harm_summary import HarmSummary
 from shaken._audit.page.check import check_decision, check_findings, check_steps
 from shaken._audit.page.gallery import is_sound
 from shaken._audit.page.setting_names import in_plain_words, noise_name, setting_name
 from shaken._audit.page.verdict import comparison_decision, comparison_findings, comparison_steps
 from shaken._audit.records import AuditSummary
+from shaken._audit.stability import Votes
 from shaken._audit.summary import ClassFigures, SettingResult
 from shaken._page.page import Step, Table
-from shaken._page.words import percent, percent_between, series
+from shaken._page.words import percent, percent_between, quoted, series
 
 _FEW_COPIES = 0.05
+_FEWEST_OF_A_CLASS = 5
 _HARMLESS = 0.02  # of accuracy lost, or without labels twice that share of flipped votes
 
 
@@ -66,7 +71,10 @@ def _about_votes(results: list[SettingResult]) -> list[str]:
     invalid = [result for result in results if result.invalid_votes]
     found = []
     if collapsed:
-        cases = [f"{series(r.fallback_classes)} under {setting_name(r)}" for r in collapsed]
+        cases = [
+            f"{series(list(map(quoted, r.fallback_classes)))} under {setting_name(r)}"
+            for r in collapsed
+        ]
         more = f", and in {len(cases) - 3} more settings" if len(cases) > 3 else ""
         found.append(
             f"The votes collapse onto {'; onto '.join(cases[:3])}{more}. "
@@ -81,7 +89,54 @@ def _about_votes(results: list[SettingResult]) -> list[str]:
     return found
 
 
-def decision(summary: AuditSummary, focus: SettingResult) -> list[str]:
+class ClassFall(NamedTuple):
+    name: str
+    clean: float
+    accuracy: float
+    setting: SettingResult
+
+
+def furthest_fall(summary: AuditSummary, found: Votes, names: Sequence[str]) -> ClassFall | None:
+    """Of any class under any setting. Where the whole model has broken down, all classes fall."""
+    if found.labels is None or summary.clean_accuracy is None:
+        return None
+    clean = dict(zip(names, found.class_means(found.clean == found.labels), strict=False))
+    harmful = [result for result in summary.results if result.sigma]
+    working = [each for each in harmful if share_kept(each) > summary.clean_accuracy / 2]
+    falls = [
+        ClassFall(row.name, float(clean[row.name]), row.accuracy or 0, result)
+        for result in working or harmful
+        for row in result.classes
+        if row.images >= _FEWEST_OF_A_CLASS and len(result.classes) > 1
+    ]
+    falls = [fall for fall in falls if fall.clean - fall.accuracy > _HARMLESS]
+    return max(falls, key=lambda fall: fall.clean - fall.accuracy, default=None)
+
+
+def _about_the_worst(summary: AuditSummary, fall: ClassFall | None) -> list[str]:
+    worst = min(summary.results, key=share_kept)
+    parts = []
+    if is_harmful(worst) and len(summary.results) > 1:
+        harm = f"changes {percent(worst.flips)} of the answers"
+        harm = harm if worst.pi is None else f"costs {100 * worst.pi:.0f} points"
+        parts.append(f"the worst setting is {in_plain_words(worst)}, which {harm}")
+    if fall is not None:
+        where = (
+            "there" if parts and fall.setting is worst else f"under {in_plain_words(fall.setting)}"
+        )
+        parts.append(
+            f"the class that falls furthest is {quoted(fall.name)}, from {percent(fall.clean)} to "
+            f"{percent(fall.accuracy)} {where}"
+        )
+    sentence = "; ".join(parts)
+    return [f"{sentence[0].upper()}{sentence[1:]}."] if parts else []
+
+
+def is_harmful(result: SettingResult) -> bool:
+    return (result.flips / 2 if result.pi is None else result.pi) > _HARMLESS
+
+
+def decision(summary: AuditSummary, fall: ClassFall | None) -> list[str]:
     checked = check_decision(summary)
     if summary.comparison is not None:
         names = "The new model", "the baseline"
@@ -100,17 +155,15 @@ def decision(summary: AuditSummary, focus: SettingResult) -> list[str]:
             f"{percent(worst.flips)} of the answers."
         )
     else:
-        found += _what_it_withstands(list(curves_of(summary.results).values()))
-    weakest = [row for row in weakest_first(focus) if row.images >= 5]
-    if not checked and len(weakest) > 1 and focus.flips and summary.harms is None:
-        found.append(f"The class that does worst under noise is {weakest[0].name}.")
-    return checked + found
+        curves = curves_of(summary.results)
+        found += _what_it_withstands([curves[name] for name in worst_first(curves)])
+    return checked + found + ([] if checked else _about_the_worst(summary, fall))
 
 
 def _harmless_and_harmful(
     curve: list[SettingResult],
 ) -> tuple[list[SettingResult], list[SettingResult]]:
-    hurt = [r for r in curve if (r.flips / 2 if r.pi is None else r.pi) > _HARMLESS]
+    hurt = list(filter(is_harmful, curve))
     return [r for r in curve if r.sigma and (not hurt or r.sigma < hurt[0].sigma)], hurt
 
 
@@ -138,7 +191,7 @@ def worst_first(curves: dict[str, list[SettingResult]]) -> list[str]:
     return sorted(curves, key=lambda name: -curves[name][-1].flips)
 
 
-def key_figures(summary: AuditSummary) -> Table:
+def key_table(summary: AuditSummary) -> Table:
     labelled = summary.clean_accuracy is not None
     curves = curves_of(summary.results)
 
@@ -200,16 +253,18 @@ def findings(summary: AuditSummary, focus: SettingResult) -> list[str]:
     if blocks:
         named = [f"{block.layers} ({percent(block.flips)})" for block in blocks[:3]]
         found.append(f"The most fragile blocks, by the votes that flip, are {series(named)}.")
-    sizeable = [row for row in weakest_first(focus) if row.images >= 5]
+    sizeable = [row for row in weakest_first(focus) if row.images >= _FEWEST_OF_A_CLASS]
     if len(sizeable) > 1 and focus.flips and summary.harms is None:
         key, verb = ("flips", "flip") if accuracy is None else ("accuracy", "right")
         named = [
-            f"{r.name} ({percent(getattr(r, key))} {verb})"
+            f"{quoted(r.name)} ({percent(getattr(r, key))} {verb})"
             for r in sizeable[: min(3, len(sizeable) // 2)]
         ]
         found.append(f"Weakest under {setting_name(focus)}: {series(named)}.")
     if focus.swings:
-        found.append(f"Votes swing most between {series(focus.swings[0].classes)}.")
+        found.append(
+            f"Votes swing most between {series(list(map(quoted, focus.swings[0].classes)))}."
+        )
     return found + _trust(summary)
 
 
@@ -218,12 +273,12 @@ def _about_harms(summary: HarmSummary, labelled: bool) -> list[str]:
     text = f"it is right on {mean}" if labelled else f"{mean} of its answers stay"
     found = [f"Under real harms {text} on average."]
     if len(summary.harms) > 1:
-        found[0] += f" The worst is {worst.noise} ({percent(worst.accuracy)})."
+        found[0] = f"{found[0][:-1]}, and {percent(worst.accuracy)} under {worst.noise}."
     else:
         found[0] += f" For {worst.noise}, the strength is {worst.meaning}."
     if len(summary.classes) > 1:
         named = [
-            f"{row.name} ({percent(row.clean_accuracy)} to {percent(row.accuracy)})"
+            f"{quoted(row.name)} ({percent(row.clean_accuracy)} to {percent(row.accuracy)})"
             for row in summary.classes[: min(3, len(summary.classes) // 2)]
         ]
         found.append(f"The classes that suffer most: {series(named)}.")

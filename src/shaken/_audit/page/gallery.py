@@ -102,7 +102,7 @@ def galleries(
     for at, (least, most) in _extremes(images, found, kept).items():
         tiles = [tile(row, "Least stable.") for row in least]
         by_class.append(
-            (f"{word} {names[at]}", tiles + [tile(row, "Most stable.") for row in most])
+            (f"{word} “{names[at]}”", tiles + [tile(row, "Most stable.") for row in most])
         )
     if len(by_class) > _MOST_PICTURES // 3:  # few images a class, which would leave the rows empty
         by_class = [

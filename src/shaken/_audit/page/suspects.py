@@ -1,13 +1,31 @@
 """The page of doubtful labels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from shaken._audit.records import LIKELY, SuspectsSummary
-from shaken._page.page import Gallery, Page, Part, Section, Step, Table, Tile
-from shaken._page.words import number, percent, skipped
+from shaken._page.page import (
+    DOUBTFUL,
+    GOOD,
+    NEUTRAL,
+    Badge,
+    Gallery,
+    KeyFigure,
+    Page,
+    Part,
+    Section,
+    Step,
+    Table,
+    Tile,
+)
+from shaken._page.queue import Queue
+from shaken._page.words import number, percent, quoted, skipped
+
+MOST_SHOWN = 200
 
 _IN_A_TERMINAL = 8
+_LEAST_AGREEMENT = 0.8  # few data sets have a fifth of their labels wrong
+_OVERCONFIDENCE = 4
 
 
 class Suspect(NamedTuple):
@@ -19,29 +37,33 @@ class Suspect(NamedTuple):
     suspicion: float | None
 
 
-def suspects_page(
-    summary: SuspectsSummary, first: Sequence[Suspect], pictures: Mapping[str, bytes]
-) -> Page:
-    rows = [[s.image, s.label, s.suggested or "", number(s.suspicion, 4)] for s in first]
+def worth_a_look(summary: SuspectsSummary, ranked: Sequence[Suspect]) -> Sequence[Suspect]:
+    """The list that a report shows: all suspects, or else the few that come closest."""
+    doubted = ranked[: min(summary.suspects or _IN_A_TERMINAL, MOST_SHOWN)]
+    return [each for each in doubted if each.suggested not in (None, each.label)]
+
+
+def suspects_page(summary: SuspectsSummary, ranked: Sequence[Suspect], queue: Queue) -> Page:
+    rows = [
+        [each.image, each.label, each.suggested or "", number(each.suspicion, 4)]
+        for each in ranked[:_IN_A_TERMINAL]
+    ]
     tiles = [
         Tile(
-            pictures.get(s.image),
-            s.image,
-            [f"Labelled “{s.label}”, but it looks like “{s.suggested}”."],
+            shown.jpeg,
+            each.image,
+            [f"{rank}. Labelled {quoted(each.label)}, but it looks like {quoted(each.suggested)}."],
         )
-        for s in first
-        if s.suggested not in (None, s.label)
+        for rank, (each, shown) in enumerate(
+            zip(worth_a_look(summary, ranked), queue.images, strict=True), 1
+        )
     ]
-    findings = [
-        f"{summary.suspects:,} labels ({percent(summary.suspects / summary.images)}) have less "
-        f"than a {1 - LIKELY:.0%} chance by the model. Either they are wrong, or the model is."
-    ]
-    if summary.confusions:
-        most = summary.confusions[0]
-        findings.append(f"Most often, {most.label} looks like {most.suggested} ({most.images:,}).")
+    end = f"These are all {len(tiles):,}." if summary.suspects else "None is likely to be wrong."
+    if summary.suspects > MOST_SHOWN:
+        end = f"These are the first {len(tiles):,} of {summary.suspects:,}. The table has all."
     pairs = [[each.label, each.suggested, str(each.images)] for each in summary.confusions]
     parts: list[Part] = [
-        Gallery("The most suspect first.", [("", tiles)]),
+        Gallery(f"The most suspect first. {end}", [("", tiles)]),
         Table("The most frequent doubts.", ["label", "suggested", "images"], pairs),
     ]
     return Page(
@@ -51,7 +73,57 @@ def suspects_page(
         [],
         [Section("Labels to check", parts)],
         summary.warnings + skipped(summary.unreadable),
-        decision=findings,
-        key=Table("Suspicion runs from 0 to 1.", Suspect._fields, rows[:_IN_A_TERMINAL]),
-        steps=[Step("check the labels from the top, until most that you meet are right")],
+        decision=_decision(summary),
+        key=Table("Suspicion runs from 0 to 1.", Suspect._fields, rows),
+        steps=[Step("correct the labels in the review page below the report, and export them")],
+        badge=_badge(summary),
+        figures=[
+            KeyFigure(f"{summary.suspects:,}", "labels are suspect"),
+            KeyFigure(percent(summary.suspects / summary.images), "of all labels"),
+            KeyFigure(percent(summary.agreement), "of the labels agree with the model"),
+        ],
+        lead=[Gallery("The most suspect labels.", [("", tiles[:4])])] if tiles else [],
+        queue=queue if tiles else None,
+        opens_with_queue=False,
     )
+
+
+def _are_mostly_false(summary: SuspectsSummary) -> bool:
+    is_weak = summary.agreement < _LEAST_AGREEMENT
+    # A model errs with confidence more often than its own probabilities admit.
+    return bool(summary.suspects) and (
+        is_weak or summary.suspects < _OVERCONFIDENCE * summary.expected_false
+    )
+
+
+def _badge(summary: SuspectsSummary) -> Badge:
+    if _are_mostly_false(summary):
+        return Badge("Mostly the model's mistakes", NEUTRAL)
+    if summary.suspects:
+        return Badge(f"{summary.suspects:,} to check", DOUBTFUL)
+    return Badge("No suspects", GOOD)
+
+
+def _decision(summary: SuspectsSummary) -> list[str]:
+    found = [
+        f"{summary.suspects:,} labels ({percent(summary.suspects / summary.images)}) have less "
+        f"than a {1 - LIKELY:.0%} chance by the model."
+    ]
+    if not _are_mostly_false(summary):
+        found.append("Either they are wrong, or the model is.")
+    elif summary.agreement < _LEAST_AGREEMENT:
+        found.append(
+            f"But it disagrees with {percent(1 - summary.agreement)} of all labels, so unless that "
+            "many are wrong, the top ones are mostly the model's own mistakes."
+        )
+    else:
+        found.append(
+            f"A model like this would suspect {summary.expected_false:,.0f} or more even if every "
+            "label were right, so these are mostly the model's own mistakes."
+        )
+    for most in summary.confusions[:1]:
+        found.append(
+            f"Most often, {quoted(most.label)} looks like {quoted(most.suggested)} "
+            f"({most.images:,} images)."
+        )
+    return found

@@ -1,12 +1,24 @@
 """Which of two models is the better, and which answers changed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from shaken._audit.limits import PASSED
 from shaken._audit.paired_tests import BETTER, MIXED, SAME, UNCLEAR, WORSE, Changes, PairedAccuracy
 from shaken._audit.records import Check, ComparisonSummary
-from shaken._page.page import Gallery, Part, Section, Step, Table, Tile
-from shaken._page.words import MISSING, percent, series
+from shaken._page.page import (
+    BAD,
+    DOUBTFUL,
+    GOOD,
+    Badge,
+    Gallery,
+    KeyFigure,
+    Part,
+    Section,
+    Step,
+    Table,
+    Tile,
+)
+from shaken._page.words import MISSING, percent, quoted, series
 
 _MOST_CLASS_ROWS = 200
 
@@ -52,6 +64,38 @@ def comparison_decision(
     return [f"{words[summary.verdict]} Its accuracy is {figures}."]
 
 
+def comparison_badge(summary: ComparisonSummary) -> Badge:
+    tone = {BETTER: GOOD, SAME: GOOD, WORSE: BAD}.get(summary.verdict or "", DOUBTFUL)
+    words = "Unclear" if summary.verdict in (None, UNCLEAR) else str(summary.verdict).capitalize()
+    return Badge(words, tone)
+
+
+def comparison_figures(summary: ComparisonSummary) -> list[KeyFigure]:
+    changes = summary.changes
+    if not summary.accuracies:
+        return [
+            KeyFigure(f"{summary.images:,}", "images without labels"),
+            KeyFigure(f"{changes.changed:,}", "answers changed"),
+            KeyFigure(percent(changes.share), "of all"),
+        ]
+    clean = summary.accuracies[0]
+    return [
+        KeyFigure(percent(clean.first), f"accuracy before, of {summary.models[0]}"),
+        KeyFigure(percent(clean.second), f"accuracy now, of {summary.models[1]}"),
+        KeyFigure(f"{changes.newly_wrong or 0:,}", "answers are newly wrong"),
+        KeyFigure(f"{changes.newly_right or 0:,}", "are newly right"),
+    ]
+
+
+def first_changes(sections: Sequence[Section]) -> list[Gallery]:
+    """A row of the pictures of `changed_answers`, the newly wrong ones if there are any."""
+    for gallery in (part for section in sections for part in section.parts):
+        if isinstance(gallery, Gallery):
+            kind, tiles = max(gallery.strips, key=lambda strip: strip[0] == "newly wrong")
+            return [Gallery(f"Some answers that are {kind}.", [("", tiles[:4])])]
+    return []
+
+
 def comparison_findings(summary: ComparisonSummary) -> list[str]:
     if summary.verdict is None:
         return []
@@ -79,10 +123,12 @@ def _about_changes(changes: Changes) -> str:
     text = f"{changes.changed:,} clean answers changed ({percent(changes.share)})"
     worst = changes.classes[0]
     if changes.newly_wrong is None:
-        return f"{text}, most of all those for {worst.name} ({worst.changed:,})."
+        return f"{text}, most of all those for {quoted(worst.name)} ({worst.changed:,})."
     text += f": {changes.newly_wrong:,} are newly wrong, and {changes.newly_right:,} newly right."
     loss = (worst.newly_wrong or 0) - (worst.newly_right or 0)
-    return f"{text} {worst.name} loses most: {loss:,} of {worst.images:,}." if loss > 0 else text
+    if loss <= 0:
+        return text
+    return f"{text} The class {quoted(worst.name)} loses most: {loss:,} of {worst.images:,} images."
 
 
 def accuracy_tables(summary: ComparisonSummary, second: str, first: str) -> list[Table]:
@@ -105,8 +151,8 @@ def changed_answers(changes: Changes, pictures: Mapping[str, bytes]) -> list[Sec
     for each in changes.examples:
         kind = "newly wrong" if each.first == each.label else "newly right"
         if each.image in pictures:
-            lines = [f"The answer was {each.first}, and is now {each.second}."]
-            lines += [] if each.label is None else [f"It is labelled {each.label}."]
+            lines = [f"The answer was {quoted(each.first)}, and is now {quoted(each.second)}."]
+            lines += [] if each.label is None else [f"It is labelled {quoted(each.label)}."]
             tile = Tile(pictures[each.image], each.image, lines)
             strips.setdefault("changed" if each.label is None else kind, []).append(tile)
     rows = [

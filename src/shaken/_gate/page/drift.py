@@ -35,7 +35,7 @@ def changes_in_words(changes: Sequence[DriftSign]) -> str:
 def drift_message(changes: Sequence[DriftSign]) -> str:
     return (
         f"The images differ from the calibration's: {changes_in_words(changes)}. So the guarantee "
-        "lapses. Mend the cause, or review these images and run shaken learn."
+        "lapses. Fix the cause, or review these images and run shaken learn."
     )
 
 

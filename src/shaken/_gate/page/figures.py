@@ -7,7 +7,7 @@ import numpy as np
 from shaken._gate.certificate.certify import CalibrationSet
 from shaken._gate.certificate.cut_figures import ClassMisses
 from shaken._gate.summary import EntropyMap, GateFigures
-from shaken._page.canvas import COLOURS, GREY, canvas, class_ticks, legend, literal
+from shaken._page.canvas import COLOURS, GREY, canvas, in_percent, legend, literal, named_ticks
 from shaken._page.words import percent
 from shaken._stats.ranking import Reliability, tally
 
@@ -24,12 +24,16 @@ def the_cut(summary: GateFigures, tested: CalibrationSet) -> "Figure":
     accepted = (wrong + right)[np.isfinite(scores)]
     errors = wrong[np.isfinite(scores)] / accepted
     plot.plot(
-        accepted / len(tested.wrong), errors, color=COLOURS[0], lw=2, label="all possible cuts"
+        accepted / len(tested.wrong),
+        errors,
+        color=COLOURS[0],
+        lw=2,
+        label="all possible thresholds",
     )
     limit = f"the limit, {percent(summary.max_error)}"
     plot.axhline(summary.max_error, color="black", ls="--", lw=1, label=limit)
     if summary.error is not None:
-        label = f"the cut: {percent(summary.coverage)} accepted, {percent(summary.error)} wrong"
+        label = f"this gate: {percent(summary.coverage)} accepted, {percent(summary.error)} wrong"
         plot.axvspan(0, summary.coverage, color=COLOURS[2], alpha=0.1, lw=0)
         plot.plot(
             summary.coverage,
@@ -42,8 +46,7 @@ def the_cut(summary: GateFigures, tested: CalibrationSet) -> "Figure":
             label=label,
         )
     plot.set(xlim=(0, 1), ylim=(0, 1.15 * max(summary.max_error, *errors[len(errors) // 10 :], 0)))
-    for axis in (plot.xaxis, plot.yaxis):
-        axis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
+    in_percent(plot.xaxis, plot.yaxis)
     legend(figure, plot)
     return figure
 
@@ -66,6 +69,7 @@ def risk_coverage_curves(summary: GateFigures) -> "Figure":
         else:
             plot.plot(*curve, color=GREY, lw=0.5, alpha=0.4)
     plot.set(xlim=(0, 1), ylim=(0, None))
+    in_percent(plot.xaxis, plot.yaxis)
     legend(figure, plot)
     return figure
 
@@ -78,6 +82,7 @@ def coverage_by_limit(summary: GateFigures) -> "Figure":
     plot.set(xscale="log", ylim=(-0.03, 1.03))
     plot.set_xticks(limits, [f"{100 * limit:g}%" for limit in limits], fontsize=9)
     plot.minorticks_off()
+    in_percent(plot.yaxis)
     legend(figure, plot)
     return figure
 
@@ -97,6 +102,7 @@ def reliability_diagram(reliability: Reliability) -> "Figure":
         color=COLOURS[0],
     )
     counts.set_xlim(0, 1)
+    in_percent(plot.xaxis, plot.yaxis, counts.xaxis)
     return figure
 
 
@@ -114,6 +120,7 @@ def entropy_map(fitted: EntropyMap) -> "Figure":
             label="regression",
         )
     plot.set_ylim(0, 1.03)
+    in_percent(plot.yaxis)
     legend(figure, plot)
     return figure
 
@@ -124,6 +131,6 @@ def class_coverage(classes: list[ClassMisses]) -> "Figure":
     places, covered = range(len(classes)), np.array([row.coverage for row in classes])
     plot.bar(places, covered - missed, bottom=missed, color=COLOURS[5], label="accepted and right")
     plot.bar(places, missed, color=COLOURS[1], hatch="//", label="accepted and wrong")
-    class_ticks(plot, [row.name for row in classes])
+    named_ticks(plot, [row.name for row in classes])
     legend(figure, plot)
     return figure

@@ -4,9 +4,10 @@ from shaken._gate.certificate.cut_figures import ClassMisses
 from shaken._gate.page.learnt import learnt_decision, learnt_findings
 from shaken._gate.records import GateSummary
 from shaken._page.page import Step
-from shaken._page.words import number, percent, series
+from shaken._page.words import number, percent, quoted, series
 
 _MOSTLY_SCENES = 0.98  # a stray copy or two deserve no sentence
+_FEWEST_OF_A_CLASS = 20
 
 
 def findings(summary: GateSummary, classes: list[ClassMisses]) -> list[str]:
@@ -58,7 +59,8 @@ def _about_speed(summary: GateSummary) -> list[str]:
 
 def _about_the_certificate(summary: GateSummary) -> list[str]:
     misses = [
-        f"at most {percent(rate)} of {name} is missed" for name, rate in summary.max_miss.items()
+        f"at most {percent(rate)} of {quoted(name)} is missed"
+        for name, rate in summary.max_miss.items()
     ]
     promise = series(
         [f"at most {percent(summary.max_error)} of accepted answers are wrong", *misses]
@@ -74,7 +76,9 @@ def _about_the_certificate(summary: GateSummary) -> list[str]:
         ]
     aside = ", leaving the misses aside" if misses else ""
     lowest, needed = summary.lowest_certifiable_error, summary.labels_needed
-    unit = "independent scenes" if _has_bursts(summary) else "labelled images"
+    unit = "labelled images"
+    if _has_bursts(summary):
+        unit = "groups" if summary.groups_were_named else "independent scenes"
     if lowest and lowest < summary.max_error and not misses:
         return [
             "Not certified: a few very sure mistakes made the test of "
@@ -108,7 +112,12 @@ def _about_the_sample(summary: GateSummary) -> list[str]:
             f"{summary.seen_in_training:,} images were left out, because the model was trained on "
             "them or on other shots of their scenes."
         )
-    if _has_bursts(summary):
+    if _has_bursts(summary) and summary.groups_were_named:
+        found.append(
+            f"The {summary.images:,} images form {summary.scenes:,} groups, "
+            "and each group counts as one test."
+        )
+    elif _has_bursts(summary):
         found.append(
             f"The {summary.images:,} images show at most {summary.scenes:,} independent scenes, "
             "and related shots count as one test."
@@ -119,7 +128,7 @@ def _about_the_sample(summary: GateSummary) -> list[str]:
             "the hard ones. Label them, or remove them if they were left out at random."
         )
     if summary.unknown_classes:
-        counts = [f"{name} ({count:,})" for name, count in summary.unknown_classes.items()]
+        counts = [f"{quoted(name)} ({count:,})" for name, count in summary.unknown_classes.items()]
         found.append(f"Images of classes that the model lacks count as errors: {series(counts)}.")
     return found
 
@@ -174,12 +183,16 @@ def _about_screen(summary: GateSummary) -> list[str]:
 
 
 def _about_classes(classes: list[ClassMisses]) -> list[str]:
-    worst = max(classes, key=lambda row: row.miss_rate or 0)
-    if not worst.misses:
+    sizeable = [row for row in classes if row.images >= _FEWEST_OF_A_CLASS]
+    if not any(row.misses for row in classes):
         return []
+    if not any(row.misses for row in sizeable):
+        return ["Some classes have too few images to say how often they are accepted as another."]
+    worst = max(sizeable, key=lambda row: row.miss_rate or 0)
     return [
-        f"The class missed most is {worst.name}: {worst.misses} of {worst.images} images, "
-        f"so its true rate may be up to {percent(worst.miss_bound)}.",
+        f"The class missed most is {quoted(worst.name)}: {worst.misses} of its "
+        f"{worst.images} images were accepted as another class. On new images that may be up "
+        f"to {percent(worst.miss_bound)}.",
     ]
 
 
@@ -189,7 +202,7 @@ def gate_cautions(summary: GateSummary) -> list[str]:
 
 def _about_repeats(summary: GateSummary) -> list[str]:
     repeats = summary.repeats
-    if repeats is None or _has_bursts(summary):
+    if repeats is None or summary.groups_were_named or _has_bursts(summary):
         return []
     if abs(repeats.coverage_if_accidental - repeats.coverage_if_traffic) < 0.01:
         return []
@@ -203,7 +216,7 @@ def _about_repeats(summary: GateSummary) -> list[str]:
 
 def _hidden_misses(summary: GateSummary) -> list[str]:
     hidden = [
-        f"{row.name} ({row.misses} of {row.images})"
+        f"{quoted(row.name)} ({row.misses} of {row.images})"
         for row in summary.classes
         if row.max_miss is None and row.misses >= 2 and (row.miss_rate or 0) > 3 * summary.max_error
     ]

@@ -17,7 +17,20 @@ from shaken._gate.page.figures import (
 from shaken._gate.page.findings import decision, findings, gate_cautions, steps
 from shaken._gate.records import GateSummary
 from shaken._gate.summary import RatedScore
-from shaken._page.page import Gallery, Page, Part, Plot, Section, Table, Tile
+from shaken._page.page import (
+    BAD,
+    DOUBTFUL,
+    GOOD,
+    Badge,
+    Gallery,
+    KeyFigure,
+    Page,
+    Part,
+    Plot,
+    Section,
+    Table,
+    Tile,
+)
 from shaken._page.words import number, percent, skipped
 
 _CLASSES_IN_A_TERMINAL = 12
@@ -86,9 +99,9 @@ def gate_page(summary: GateSummary, tested: CalibrationSet, examples: GatePictur
         ),
         Section("Can its stated chances be believed?", chances),
     ]
-    margin = "No cut lies clearly enough below the limit."
+    margin = "No threshold lies clearly enough below the limit."
     if summary.certified:
-        margin = "The cut keeps below the limit by a margin for chance."
+        margin = "The threshold keeps below the limit by a margin for chance."
     note = f"The certifying images, from the surest answer on. {margin}"
     cut = Plot("the cut", note, partial(the_cut, summary, tested))
     return Page(
@@ -105,8 +118,28 @@ def gate_page(summary: GateSummary, tested: CalibrationSet, examples: GatePictur
         decision=decision(summary),
         key=_nearby_limits(summary),
         steps=steps(summary),
+        badge=_badge(summary),
+        figures=_key_figures(summary),
         lead=[cut],
     )
+
+
+def _badge(summary: GateSummary) -> Badge:
+    if summary.learnt is not None and summary.learnt.keep_old:
+        return Badge("Keep the old gate", DOUBTFUL)
+    return Badge("Certified", GOOD) if summary.certified else Badge("Not certified", BAD)
+
+
+def _key_figures(summary: GateSummary) -> list[KeyFigure]:
+    found = [
+        KeyFigure(percent(summary.coverage), "of the answers are accepted"),
+        KeyFigure(percent(summary.max_error), "is the limit on errors among those"),
+    ]
+    if summary.error is not None:
+        found.append(KeyFigure(percent(summary.error), "of them were wrong here"))
+    elif summary.lowest_certifiable_error:
+        found.append(KeyFigure(percent(summary.lowest_certifiable_error), "could be certified"))
+    return [*found, KeyFigure(percent(1 - summary.accuracy), "of all answers were wrong")]
 
 
 def _nearby_limits(summary: GateSummary) -> Table | None:
@@ -125,7 +158,7 @@ def _nearby_limits(summary: GateSummary) -> Table | None:
 
 def _about_images(summary: GateSummary) -> str:
     text = f"{summary.certifying_images:,} images of {summary.data}"
-    text += ", one of each group, test the cut" if summary.grouped else " test the cut"
+    text += ", one of each group," * summary.grouped + " test the threshold"
     if summary.fitting_images:
         role = "fit the score" if summary.fitted else "choose the views"
         text += f", and {summary.fitting_images:,} others {role}"

@@ -4,7 +4,18 @@ from dataclasses import dataclass, field
 
 from shaken._gate.page.drift import changes_in_words, what_changed
 from shaken._gate.triage_records import CheckedTriage, TriageSummary
-from shaken._page.page import Page, Step
+from shaken._page.page import (
+    BAD,
+    GOOD,
+    NEUTRAL,
+    Badge,
+    Gallery,
+    KeyFigure,
+    Page,
+    Section,
+    Step,
+    Tile,
+)
 from shaken._page.queue import Queue
 from shaken._page.words import number, percent, skipped
 
@@ -30,8 +41,34 @@ def triage_page(summary: TriageSummary, shown: TriagePictures) -> Page:
         cautions,
         decision=_decision(summary),
         steps=[_step(summary)],
+        badge=_badge(summary),
+        figures=[
+            KeyFigure(percent(summary.coverage), "of the answers are accepted"),
+            KeyFigure(f"{round(summary.images * (1 - (summary.coverage or 0))):,}", "go to review"),
+            KeyFigure(f"{summary.spot_checks or 0:,}", "spot checks"),
+            KeyFigure(f"{summary.foreign or 0:,}", "foreign images"),
+        ],
+        lead=_first_pictures(sections, shown.queue),
         queue=shown.queue if shown.queue is not None and shown.queue.images else None,
     )
+
+
+def _badge(summary: TriageSummary) -> Badge:
+    if summary.drift:
+        return Badge("Drift", BAD)
+    if not summary.certified:
+        return Badge("Not certified", BAD)
+    return Badge("Decided", NEUTRAL) if summary.drift is None else Badge("No drift", GOOD)
+
+
+def _first_pictures(changes: list[Section], queue: Queue | None) -> list[Gallery]:
+    for gallery in (part for section in changes for part in section.parts):
+        if isinstance(gallery, Gallery):
+            title, tiles = gallery.strips[0]
+            return [Gallery("The images that show the drift most.", [(title, tiles[:4])])]
+    # Without their answers, so that no spot check stands out.
+    tiles = [Tile(each.jpeg, each.image, []) for each in (queue.images[:4] if queue else ())]
+    return [Gallery("The first images of the queue.", [("", tiles)])] if tiles else []
 
 
 def _decision(summary: TriageSummary) -> list[str]:
@@ -76,7 +113,7 @@ def _about_drift(summary: TriageSummary) -> str:
 def _step(summary: TriageSummary) -> Step:
     if summary.drift:
         return Step(
-            "mend the cause, or review the queue and learn from it",
+            "fix the cause, or review the queue and learn from it",
             "shaken learn GATE DECISIONS.csv --labels REVIEWED.csv --out new-gate",
         )
     if summary.spot_checks:

@@ -29,6 +29,7 @@ class LabelledImages:
     groups: Array | None
     seen_in_training: int  # so many others were left out
     unreadable: dict[str, str]  # the others, with the reasons
+    groups_were_named: bool
 
     @property
     def labels(self) -> Array:
@@ -68,4 +69,5 @@ def read_labelled(runner: Runner, exact: Engine, inputs: Inputs, sample: Sample)
         groups,
         sample.seen_in_training,
         name_unreadable(inputs.images, read.unreadable),
+        sample.groups_were_named,
     )

@@ -22,6 +22,7 @@ class Sample:
     groups: Rows | None  # None where only exact copies are related
     seen_in_training: int  # so many were left out
     unlabelled: Images | None  # some of those that nobody was asked about
+    groups_were_named: bool = False
 
 
 def open_data(data: object, options: DataOptions) -> Images:
@@ -54,7 +55,8 @@ def choose_sample(
     if seen.any() and len(rows) < _FEWEST_UNSEEN:
         raise trained_on_them(int(seen.sum()), len(images))
     related = _unless_copies(groups[rows], sketches[rows])
-    return Sample(images.take(rows), related, int(seen.sum()), unlabelled)
+    is_named = not isinstance(group, str | None) or group not in (None, "none")
+    return Sample(images.take(rows), related, int(seen.sum()), unlabelled, is_named)
 
 
 def trained_on_them(seen: int, images: int) -> ShakenError:

@@ -59,7 +59,7 @@ class Sources:
                 left = [row for row in self._pools[code] if row not in self.unreadable]
                 if not left:
                     first = self._images.ids[self._pools[code][0]]
-                    raise ShakenError(f"No image of the class of {first} can be read. Mend them.")
+                    raise ShakenError(f"No image of the class of {first} can be read. Fix them.")
                 self._decks[code] = self._random.permutation(left).tolist()
             row = self._decks[code].pop()
             try:

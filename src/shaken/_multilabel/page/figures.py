@@ -7,8 +7,9 @@ from scipy.special import ndtr
 
 from shaken._multilabel.knee import TRUSTED_TOP_SCORE
 from shaken._multilabel.roc import BestCurve, Curve
+from shaken._multilabel.rules import TRIVIAL_RULES
 from shaken._multilabel.tuning import ThresholdSummary
-from shaken._page.canvas import COLOURS, GREY, canvas, legend, style
+from shaken._page.canvas import COLOURS, GREY, canvas, in_percent, legend, style
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -16,6 +17,18 @@ if TYPE_CHECKING:
 
 _MOST_RANKS = 20
 _MOST_DOTS = 5000
+
+
+def rule_bars(summary: ThresholdSummary) -> "Figure":
+    figure, (plot,) = canvas(("F1", ""))
+    colours = [GREY if rule in TRIVIAL_RULES else COLOURS[0] for rule in summary.rules]
+    bars = plot.barh(
+        list(summary.rules), [each.f1 for each in summary.rules.values()], color=colours
+    )
+    plot.bar_label(bars, fmt="%.3f", padding=3)
+    plot.set_xlim(0, 1.1)
+    plot.invert_yaxis()
+    return figure
 
 
 def two_normals(roc: Curve, histograms: list[list[float]]) -> "Figure":
@@ -37,7 +50,7 @@ def two_normals(roc: Curve, histograms: list[list[float]]) -> "Figure":
             across, density, dashes, color=colour, label=f"{side}: {mean:.3f} ± {deviation:.3f}"
         )
     if roc.score_threshold is not None:
-        plot.axvline(roc.score_threshold, color="black", lw=1, label="the cut at the knee")
+        plot.axvline(roc.score_threshold, color="black", lw=1, label="the threshold at the knee")
     plot.set(xlim=(0, 1), ylim=(0, 1.3 * np.sort(np.ravel(histograms))[-3:].clip(2).min()))
     legend(figure, plot)
     return figure
@@ -47,6 +60,7 @@ def _roc_canvas() -> "tuple[Figure, Axes]":
     figure, (plot,) = canvas(("false positive rate", "true positive rate"), height=4.4)
     plot.plot([0, 1], [0, 1], ":", color=GREY)
     plot.set(aspect="equal", xlim=(0, 1), ylim=(0, 1.01))
+    in_percent(plot.xaxis, plot.yaxis)
     return figure, plot
 
 

@@ -10,18 +10,33 @@ from shaken._multilabel.page.figures import (
     knee_against_top,
     knee_of_best,
     roc_family,
+    rule_bars,
     sorted_scores,
     two_normals,
 )
 from shaken._multilabel.records import FIRST_SHOWN, LabelSummary, Mistake, ThresholdsRecord
 from shaken._multilabel.rules import TRIVIAL_RULES
 from shaken._multilabel.tuning import ThresholdSummary
-from shaken._page.page import Gallery, Page, Part, Plot, Section, Step, Table, Tile
+from shaken._page.page import (
+    BAD,
+    GOOD,
+    Badge,
+    Gallery,
+    KeyFigure,
+    Page,
+    Part,
+    Plot,
+    Section,
+    Step,
+    Table,
+    Tile,
+)
 from shaken._page.words import number, percent, series
 
 ROUGH = "Boxes are rough: each marks where its class was seen best, and is no outline."
 
 _NAMES_SHOWN = 6
+_LEAST_GAIN = 0.01  # in F1
 _STATUSES = {
     "ok": "got their classes",
     "empty": "got none",
@@ -98,7 +113,7 @@ def thresholds_page(record: ThresholdsRecord, table: pa.Table, pictures: dict[st
         ),
     ]
     if summary.best:
-        note = "The paper's T is 0.5 plus this distance. It rates the curve, and is no cut."
+        note = "The paper's T is 0.5 plus this distance. It rates the curve, and is no threshold."
         first.append(Plot("knee", note, partial(knee_of_best, summary.best)))
     counts = ("true_positives", "false_positives", "false_negatives", "true_negatives")
     first.append(
@@ -129,10 +144,10 @@ def thresholds_page(record: ThresholdsRecord, table: pa.Table, pictures: dict[st
     sections = _galleries(record, table, pictures)
     if tuned.cuts and tuned.kind != "shared":
         cuts = [[name, f"{cut:.4g}"] for name, cut in tuned.cuts.items()]
-        note = "A class is named where its score reaches its cut."
-        sections.append(Section("The cuts", [Table(note, ["class", "cut"], cuts)]))
+        note = "A class is named where its score reaches its threshold."
+        sections.append(Section("The thresholds", [Table(note, ["class", "threshold"], cuts)]))
     sections += [Section("The paper's ROC methods", first), Section("The paper's knee", third)]
-    views = None if record.origin is None else record.origin.views
+    views, rule = None if record.origin is None else record.origin.views, _advised(summary)
     return Page(
         "Thresholds",
         f"{summary.images:,} labelled pictures, {len(record.classes):,} classes",
@@ -142,6 +157,15 @@ def thresholds_page(record: ThresholdsRecord, table: pa.Table, pictures: dict[st
         decision=_decision(summary),
         key=Table(rules.note, rules.header[:4], [row[:4] for row in rules.rows]),
         steps=_steps(summary, views),
+        badge=Badge(f"Use {rule}", GOOD) if rule else Badge("Not usable yet", BAD),
+        figures=_key_figures(summary),
+        lead=[
+            Plot(
+                "rules",
+                "Each rule's F1. The grey ones are the baselines.",
+                partial(rule_bars, summary),
+            )
+        ],
     )
 
 
@@ -200,51 +224,78 @@ def _trivial(summary: ThresholdSummary) -> str:
     return max(TRIVIAL_RULES, key=lambda rule: summary.rules[rule].f1)
 
 
+def _advised(summary: ThresholdSummary) -> str | None:
+    """The table's best rule, unless a trivial one does about as well."""
+    tuned = summary.tuned
+    if tuned.guarantee is not None:
+        return "tuned" if tuned.guarantee.certified else None
+    rules = [rule for rule in summary.rules if rule not in TRIVIAL_RULES]
+    best = max(rules, key=lambda rule: (round(summary.rules[rule].f1, 3), rule == "tuned"))
+    f1 = summary.rules[best].f1
+    if best == "tuned":
+        f1 = min(f1, tuned.held_out_f1 or 0)
+    return best if f1 > summary.rules[_trivial(summary)].f1 + _LEAST_GAIN else None
+
+
 def _decision(summary: ThresholdSummary) -> list[str]:
-    tuned, trivial = summary.tuned, _trivial(summary)
-    rival = summary.rules[trivial].f1
-    found = [
-        f"Here it finds {percent(tuned.recall)} of the classes that are there, and "
-        f"{percent(tuned.precision)} of those that it names are right."
-    ]
-    if promise := tuned.guarantee:
+    tuned, rule, trivial = summary.tuned, _advised(summary), _trivial(summary)
+    promise, claim = tuned.guarantee, ""
+    if promise is not None:
         measure = "precision" if promise.min_recall is None else "recall"
         least, sure = percent(promise.min_recall or promise.min_precision), 100 * promise.confidence
         claim = f"with {sure:g}% confidence that the {measure} is at least {least}"
         if not promise.certified:
             return [
                 f"Not certified: {promise.pictures:,} pictures can't show {claim}.",
-                "So there is no tuned cut.",
+                "So there is no tuned threshold.",
             ]
-        return [
-            "Use the rule tuned.",
-            f"Certified: {promise.pictures:,} pictures show {claim}.",
-            *found,
-        ]
-    advice = (
-        "Use the rule tuned."
-        if (tuned.held_out_f1 or 0) > rival
-        else "Don't rely on these scores yet."
+    rival = f"naming {trivial} gives {number(summary.rules[trivial].f1)}"
+    unseen = f"On new pictures the F1 of tuned is {number(tuned.held_out_f1)}; {rival}."
+    if rule is None:
+        return ["Don't rely on these scores yet: no rule clearly beats a trivial one.", unseen]
+    advice, figures = f"Use the rule {rule}.", summary.rules[rule]
+    if rule == "tuned" and tuned.threshold is not None:
+        advice = (
+            f"Use the rule tuned, which names each class that scores {tuned.threshold:.3g} or more."
+        )
+    found = (
+        f"Here it finds {percent(figures.recall)} of the classes that are there, and "
+        f"{percent(figures.precision)} of those that it names are right."
     )
-    against = (
-        f"On pictures that it has not seen its F1 is {number(tuned.held_out_f1)}; naming "
-        f"{trivial} gives {number(rival)}."
-    )
-    return [advice, *found, against]
+    if promise is not None:
+        return [advice, f"Certified: {promise.pictures:,} pictures show {claim}.", found]
+    return [
+        advice,
+        found,
+        unseen if rule == "tuned" else f"Its F1 is {number(figures.f1)}; {rival}.",
+    ]
+
+
+def _key_figures(summary: ThresholdSummary) -> list[KeyFigure]:
+    rule, trivial = _advised(summary) or "tuned", _trivial(summary)
+    baseline = KeyFigure(number(summary.rules[trivial].f1, 2), f"F1 of naming {trivial}")
+    if (figures := summary.rules.get(rule)) is None:
+        return [baseline]
+    return [
+        KeyFigure(percent(figures.recall), f"recall of the rule {rule}"),
+        KeyFigure(percent(figures.precision), "its precision"),
+        KeyFigure(number(figures.f1, 2), "its F1"),
+        baseline,
+    ]
 
 
 def _steps(summary: ThresholdSummary, views: int | str | None) -> list[Step]:
     found = [Step("label more pictures, or ask for less")]
     if summary.tuned.cuts:
-        command = "shaken label SCORES --rule tuned --thresholds CUTS --out labels.csv"
+        rule = _advised(summary) or "tuned"
+        command = f"shaken label SCORES --rule {rule} --thresholds CUTS --out labels.csv"
         found = [Step("name the classes in each picture", command)]
     if views == 1:
-        found.append(
-            Step(
-                "find more than one look does",
-                "shaken predict MODEL DATA --views auto --out scores.csv",
-            )
+        more = Step(
+            "find more than one look does",
+            "shaken predict MODEL DATA --views auto --out scores.csv",
         )
+        found.insert(bool(_advised(summary) or summary.tuned.guarantee), more)
     return found
 
 
@@ -253,7 +304,7 @@ def _findings(summary: ThresholdSummary) -> list[str]:
     found = _about_unnamed(summary.unnamed_classes)
     areas = number(roc.auc), number(summary.empirical_roc.auc)
     cut = (
-        f"It has no cut: {roc.no_cut}."
+        f"It has no threshold: {roc.no_cut}."
         if roc.no_cut
         else f"Its knee cuts at {roc.score_threshold:.3g}; "
         f"the paper's T is {roc.paper_threshold:.3f}."

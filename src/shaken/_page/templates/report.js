@@ -23,7 +23,7 @@ function makeSwitch(section) {
   };
   noise.onchange = sigma.onchange = () => {
     show(chosen());
-    history.pushState(switches.map((each) => each.chosen()), "");
+    history.pushState({ chosen: switches.map((each) => each.chosen()) }, "");
   };
   section.querySelector(".switch").hidden = false;
   return { show, chosen };
@@ -31,7 +31,7 @@ function makeSwitch(section) {
 
 // The browser's history holds the choice, and both the switch and the page follow it.
 const switches = [...document.querySelectorAll("section:has(.panel)")].map(makeSwitch);
-const follow = () => switches.forEach((each, at) => each.show(history.state?.[at]));
+const follow = () => switches.forEach((each, at) => each.show(history.state?.chosen?.[at]));
 addEventListener("popstate", follow);
 addEventListener("pageshow", follow);
 follow();
@@ -52,9 +52,28 @@ for (const button of document.querySelectorAll(".enlarge")) {
     const { naturalWidth, naturalHeight } = button.querySelector("img");
     dialog.style.setProperty("--shape", naturalWidth / naturalHeight);
     dialog.querySelector("figure").replaceChildren(...parts.map((part) => part.cloneNode(true)));
-    dialog.showModal();
+    enlarge(dialog);
   };
 }
+
+const meaning = document.getElementById("meaning");
+for (const term of document.querySelectorAll("abbr")) {
+  term.onpointerenter = term.onfocus = () => {
+    const { left, bottom } = term.getBoundingClientRect();
+    meaning.textContent = term.dataset.meaning;
+    meaning.hidden = false;
+    const room = document.documentElement.clientWidth - meaning.offsetWidth - 8;
+    meaning.style.translate = `${scrollX + Math.max(Math.min(left, room), 0)}px ${scrollY + bottom + 4}px`;
+  };
+  term.onmouseleave = term.onblur = () => (meaning.hidden = true);
+}
+
+// Paper has no way to unfold.
+addEventListener("beforeprint", () => {
+  const folded = [...document.querySelectorAll("details:not([open])")];
+  for (const each of folded) each.open = true;
+  addEventListener("afterprint", () => folded.forEach((each) => (each.open = false)), { once: true });
+});
 
 const inOrder = new Intl.Collator(undefined, { numeric: true }).compare;
 for (const header of document.querySelectorAll("th")) {

@@ -108,7 +108,8 @@ $("undo").onclick = ({ currentTarget }) => {
 
 addEventListener("keydown", (event) => {
   const { key, target } = event, isSearching = target === $("search");
-  const isInView = $("review").getBoundingClientRect().bottom > innerHeight / 2;
+  const { top, bottom } = $("review").getBoundingClientRect();
+  const isInView = top < innerHeight / 2 && bottom > innerHeight / 2;
   if (!isInView || document.querySelector("dialog[open]") || event.isComposing) return;
   // Enter belongs to a button that the Tab key has reached.
   if (target.matches("select") || (key === "Enter" && target.matches("a, button:not(#sheet *)"))) return;

@@ -104,6 +104,6 @@ $("skip").onclick = unhurried(() => judge(SKIPPED));
 $("picture").onerror = () => ([$("picture").hidden, $("message").hidden] = [true, false]);
 $("picture").onclick = () => {
   $("enlarged").querySelector("img").src = $("picture").src;
-  $("enlarged").showModal();
+  enlarge($("enlarged"));
 };
 $("enlarged").onclick = () => $("enlarged").close();
