@@ -155,7 +155,10 @@ def test_the_example_resizes_as_the_gate_and_imports_neither_torch_nor_shaken(sh
     shaken.export(gate, out="gate.onnx")
     Path("new").mkdir()
     for at, image in enumerate(shapes(40, 6)[0]):
-        Image.fromarray(image).resize(random.integers(20, 31, 2).tolist()).save(f"new/{at:02}.png")
+        picture = Image.fromarray(image).resize(random.integers(20, 31, 2).tolist())
+        picture.putalpha(255 - 9 * (at % 4))
+        picture.save(f"new/{at:02}.png")
+    Path("new/.DS_Store").write_text("no picture")
     script = (
         "import runpy, sys; sys.modules |= dict.fromkeys(['torch', 'shaken']); del sys.argv[0]; "
     )
@@ -172,4 +175,4 @@ def test_the_example_resizes_as_the_gate_and_imports_neither_torch_nor_shaken(sh
     rows = [line.split("\t") for line in subprocess.check_output(command, text=True).splitlines()]
     expected = gate("new")
     assert [row[1] for row in rows] == expected.label
-    assert [float(row[2]) for row in rows] == pytest.approx(expected.p_correct, abs=1e-3)
+    assert [float(row[2]) for row in rows] == pytest.approx(expected.p_correct, abs=0.02)

@@ -3,11 +3,9 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import expit
 
-from shaken._audit.records import LIKELY
 from shaken._gate.fitting.split import FOLDS
-from shaken._gate.policy.evidence import Evidence, Shortlists, tamed
+from shaken._gate.policy.evidence import Evidence, Shortlists
 from shaken._gate.policy.neighbours import Neighbours, held_out_nearness
 from shaken._gate.policy.view_pooling import ViewPooling, fit_pooling
 from shaken._stats import Array
@@ -20,11 +18,6 @@ _PLAINLY_WRONG = 4.0  # in log-odds; such labels would teach the fit to doubt th
 class Doubts:
     log_odds: Array  # against the label
     suggested: Array
-    false_alarm: Array  # the chance, by the judge itself, that it would suspect a right label
-
-    def __setitem__(self, rows: Array, others: "Doubts") -> None:
-        for name, values in vars(others).items():
-            getattr(self, name)[rows] = values
 
 
 @dataclass(frozen=True)
@@ -46,13 +39,7 @@ def _doubts(log_p: Array, shortlists: Shortlists, labels: Array) -> Doubts:
     is_label = shortlists.classes == labels[:, None]
     others = np.logaddexp.reduce(np.where(is_label, -np.inf, log_p), 1)
     best = shortlists.classes[np.arange(len(labels)), log_p.argmax(1)]
-    shares = np.exp(log_p)
-    would_be_suspect = suspicion_of(np.log(1 - shares.clip(max=0.5)) - log_p) >= LIKELY
-    return Doubts(others - log_p[is_label], best, (shares * would_be_suspect).sum(1))
-
-
-def suspicion_of(log_odds: Array) -> Array:
-    return np.asarray(expit(tamed(log_odds)))
+    return Doubts(others - log_p[is_label], best)
 
 
 def fit_judge(evidence: Evidence, labels: Array, classes: int) -> tuple[Judge, Doubts]:

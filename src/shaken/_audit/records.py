@@ -167,7 +167,6 @@ class SuspectsSummary(Struct, frozen=True, kw_only=True):
     images: int
     suspects: int  # those whose suspicion is at least `LIKELY`
     agreement: float  # the share of the labels that the model suggests too
-    expected_false: float  # about so many suspects would there be if every label were right
     views: list[str]
     confusions: list[Confusion]
     unreadable: dict[str, str]

@@ -8,8 +8,9 @@ from typing import Unpack
 
 import numpy as np
 import pyarrow as pa
+from scipy.special import expit
 
-from shaken._audit.label_errors import Doubts, fit_judge, suspicion_of
+from shaken._audit.label_errors import Doubts, fit_judge
 from shaken._audit.page.suspects import Suspect, suspects_page, worth_a_look
 from shaken._audit.records import COLUMNS, LIKELY, BegunSuspects, Confusion, SuspectsSummary
 from shaken._data.contents import picture_id
@@ -24,7 +25,7 @@ from shaken._gate.fitting.split import FEWEST_TO_FIT, MOST_FITTING_IMAGES
 from shaken._gate.fitting.view_selection import order_views, suitable_views
 from shaken._gate.passes.engine_runtime import shows_features, views_for
 from shaken._gate.passes.reducers import Observe
-from shaken._gate.policy.evidence import Evidence, LabelledEvidence
+from shaken._gate.policy.evidence import Evidence, LabelledEvidence, tamed
 from shaken._models.classifier import ModelOptions
 from shaken._noise.keys import SAMPLER
 from shaken._page.page import Page
@@ -170,7 +171,7 @@ def _doubts(
     """With the images' hashes, and the unreadable ones. A sample fits the judge, to save memory."""
     images, targets, count = inputs.images, inputs.targets, len(inputs.images)
     assert targets is not None
-    found = Doubts(np.full(count, np.nan), np.full(count, -1), np.zeros(count))
+    found = Doubts(np.full(count, np.nan), np.full(count, -1))
     hashes, unreadable = np.zeros(count, np.int64), dict[int, str]()
 
     def valid(read: Reduced[Evidence]) -> Reduced[Evidence]:
@@ -183,13 +184,13 @@ def _doubts(
     observe = _observer(inputs, fitting, cells, shows_features(inputs.probed))
     read = valid(runner.run("Shaking", images, observe, fitting, "fitting"))
     judge, own = fit_judge(read.found, targets[read.rows], len(inputs.classes))
-    found[read.rows] = own
+    found.log_odds[read.rows], found.suggested[read.rows] = own.log_odds, own.suggested
     others = np.setdiff1d(np.arange(count), fitting)
     observe = _observer(inputs, others, cells, judge.neighbours is not None)
     blocks = runner.stream("Shaking the rest", images, observe, others, "rest")
     for read in filter(len, map(valid, blocks)) if len(others) else ():
         own = judge(read.found, targets[read.rows])
-        found[read.rows] = own
+        found.log_odds[read.rows], found.suggested[read.rows] = own.log_odds, own.suggested
     return found, hashes, unreadable
 
 
@@ -204,7 +205,7 @@ def _ranked(
     images, names, targets = inputs.images, inputs.classes.ids, inputs.targets
     assert targets is not None
     order = np.argsort(-doubts.log_odds, kind="stable").tolist()  # NaN comes last
-    chances = suspicion_of(doubts.log_odds).round(12).tolist()
+    chances = expit(tamed(doubts.log_odds)).round(12).tolist()
     rows = []
     for row in order:
         suggested = None if doubts.suggested[row] < 0 else names[doubts.suggested[row]]
@@ -224,7 +225,6 @@ def _ranked(
         images=len(rows),
         suspects=pairs.total(),
         agreement=float(np.mean(doubts.suggested == targets)),
-        expected_false=float(doubts.false_alarm.sum()),
         views=views,
         confusions=[Confusion(*pair, count) for pair, count in pairs.most_common(_CONFUSIONS)],
         unreadable=name_unreadable(images, unreadable),

@@ -351,26 +351,31 @@ def threshold(
     min_recall: Annotated[float | None, option("Guarantee this recall.", "R")] = None,
     min_precision: Annotated[float | None, option("Guarantee this precision.", "P")] = None,
     confidence: o.Confidence = 0.95,
-    cut: Annotated[str, option("One cut, or one a class.", "auto|shared|per-class")] = "auto",
+    cut: Annotated[
+        str, option("One threshold, or one for each class.", "auto|shared|per-class")
+    ] = "auto",
     images: Annotated[
         Path | None, option("The pictures, for the report. By default beside TRUTH.", "DIR")
     ] = None,
     classes: o.Classes = None,
 ) -> None:
-    """Choose cuts on the scores: by ROC, and tuned for F1 or a guarantee."""
+    """Choose thresholds on the scores: by ROC, and tuned for F1 or a guarantee."""
 
 
 @command()
 def label(
     scores: o.ScoreTable,
-    rule: Annotated[str, option("How to cut.", "knee|roc|hybrid|tuned|NUMBER")],
+    rule: Annotated[str, option("Which classes to name.", "knee|roc|hybrid|tuned|NUMBER")],
     out: o.CsvFile,
     thresholds: Annotated[Path | None, option("A folder that threshold wrote.", "DIR")] = None,
     truth: Annotated[str | None, option("Score the sets against this TRUTH.", "FILE")] = None,
     adapt: Annotated[
         bool,
         option(
-            "Move the tuned cut to suit these scores' class frequencies.", None, None, "--adapt"
+            "Move the tuned threshold to suit these scores' class frequencies.",
+            None,
+            None,
+            "--adapt",
         ),
     ] = False,
     classes: o.Classes = None,

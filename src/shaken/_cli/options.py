@@ -129,8 +129,8 @@ Device = Annotated[Text, _running("By default cuda or mps if present, else cpu."
 Dtype = Annotated[
     str,
     _running(
-        "auto takes bf16 where it is fast and harmless. calibrate also takes int8.",
-        "fp32|bf16|auto",
+        "auto takes bf16 where it is fast and harmless. int8 is for calibrate.",
+        "fp32|bf16|int8|auto",
     ),
 ]
 Ray = Annotated[Text, _running("Run on this Ray cluster, or on a private one.", "ADDRESS|local")]

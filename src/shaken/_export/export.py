@@ -76,6 +76,7 @@ def export(
         file=str(out),
         bytes=len(file),
         input_shape=program.input_shape,
+        transform=probed.preprocess.transform is not None,
         dtype=gate._summary.dtype,
         checked=agreement.images,
         same_decisions=agreement.same_decisions,
@@ -121,8 +122,10 @@ def _with_metadata(graph: "onnx.GraphProto", gate: Gate) -> "onnx.ModelProto":
     )
     promise = {key: getattr(summary, key) for key in ("max_error", "confidence", "max_miss")}
     # The file normalises by itself, so a caller is told only how to resize.
-    resizing = ("size", "resize", "before_crop", "interpolation", "transform")
-    preprocessing = {key: as_dict(steps)[key] for key in resizing}
+    resizing = [] if steps.transform else ["resize", "before_crop", "interpolation"]
+    preprocessing = {
+        key: as_dict(steps)[key] for key in ("size", "channels", "transform", *resizing)
+    }
     facts = {"classes": gate.classes, "promise": promise, "preprocessing": preprocessing}
     texts = {name: json.dumps(value) for name, value in facts.items()}
     helper.set_model_props(model, texts | {"gate": gate_id(gate._record)})

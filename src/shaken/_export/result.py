@@ -12,6 +12,7 @@ class ExportSummary(Struct, frozen=True, kw_only=True):
     file: str
     bytes: int
     input_shape: tuple[int, int, int]  # height, width and channels
+    transform: bool  # whether the user's own function prepared the pictures
     dtype: str
     checked: int  # pictures
     same_decisions: float  # the share of those
@@ -33,11 +34,14 @@ class ExportedGate(Result):
     def _page(self) -> Page:
         found = self._figures
         height, width, channels = found.input_shape
+        how = "resize as its metadata says"
+        if found.transform:
+            how = "must prepare with your own function, as in calibration"
         decision = [
             f"The file decides as the gate does on {percent(found.same_decisions)} of "
             f"{found.checked} trial pictures.",
             f"It takes uint8 images of the shape (n, {height}, {width}, {channels}), which you "
-            "resize as its metadata says, and gives label, p_correct and accepted.",
+            f"{how}, and gives label, p_correct and accepted.",
         ]
         step = Step(
             "keep spot checks going, since the file can't see drift; docs/export.md shows how"

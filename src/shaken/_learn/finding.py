@@ -85,12 +85,13 @@ class PictureFinder:
         return None
 
     def namesakes(self, names: Sequence[str], hints: Sequence[object]) -> Iterator[Images]:
-        """Of each place, the images that have one of these file names."""
+        """Of each place, the images that have one of these file names. Then all that were named."""
         wanted = {name.rpartition("/")[2] for name in names}
         for shelf in self._shelves(hints):
             rows = [row for name in wanted for row in shelf.by_file_name.get(name, [])]
             if rows:
                 yield shelf.images.take(np.sort(rows))
+        yield from (shelf.images for shelf in self._given)
 
 
 def _is_data(item: object) -> bool:

@@ -56,7 +56,7 @@ _TERMS: dict[str, tuple[str] | tuple[str, str]] = {
     "tuned": ("the rule with the threshold that did best on the labelled pictures",),
     "knee": ("the bend of a curve; as a rule, it names the classes past the jump in the scores",),
     "ROC": (
-        "the curve of classes found against false alarms; the rule roc cuts at its bend",
+        "the curve of classes found against false alarms; the rule roc takes its bend",
         "ROC|roc",
     ),
     "hybrid": ("the rule knee where the top score is high, and else roc",),
@@ -64,7 +64,9 @@ _TERMS: dict[str, tuple[str] | tuple[str, str]] = {
     "Method 1": ("one ROC curve, from a bell curve each for present and for absent classes",),
     "Method 2": ("the same, from only the scores at or above a value T",),
     "Method 3": ("each picture is cut at the knee of its own sorted scores",),
-    "T": ("in Method 2, the lowest score used; the paper's T is a rating of a curve, and no cut",),
+    "T": (
+        "in Method 2, the lowest score used; the paper's T is a rating of a curve, not a threshold",
+    ),
 }
 _PATTERNS = {
     term: re.compile(rf"(?<!\w)({told[1] if len(told) > 1 else re.escape(term)})(?!\w)", re.M)

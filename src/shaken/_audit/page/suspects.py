@@ -25,7 +25,7 @@ MOST_SHOWN = 200
 
 _IN_A_TERMINAL = 8
 _LEAST_AGREEMENT = 0.8  # few data sets have a fifth of their labels wrong
-_OVERCONFIDENCE = 4
+_SURE_MISTAKES = 0.15  # a model is very sure of up to about this share of its own mistakes
 
 
 class Suspect(NamedTuple):
@@ -89,16 +89,14 @@ def suspects_page(summary: SuspectsSummary, ranked: Sequence[Suspect], queue: Qu
 
 
 def _are_mostly_false(summary: SuspectsSummary) -> bool:
+    disputed = (1 - summary.agreement) * summary.images
     is_weak = summary.agreement < _LEAST_AGREEMENT
-    # A model errs with confidence more often than its own probabilities admit.
-    return bool(summary.suspects) and (
-        is_weak or summary.suspects < _OVERCONFIDENCE * summary.expected_false
-    )
+    return bool(summary.suspects) and (is_weak or summary.suspects < _SURE_MISTAKES * disputed)
 
 
 def _badge(summary: SuspectsSummary) -> Badge:
     if _are_mostly_false(summary):
-        return Badge("Mostly the model's mistakes", NEUTRAL)
+        return Badge("Likely the model's mistakes", NEUTRAL)
     if summary.suspects:
         return Badge(f"{summary.suspects:,} to check", DOUBTFUL)
     return Badge("No suspects", GOOD)
@@ -111,19 +109,14 @@ def _decision(summary: SuspectsSummary) -> list[str]:
     ]
     if not _are_mostly_false(summary):
         found.append("Either they are wrong, or the model is.")
-    elif summary.agreement < _LEAST_AGREEMENT:
-        found.append(
-            f"But it disagrees with {percent(1 - summary.agreement)} of all labels, so unless that "
-            "many are wrong, the top ones are mostly the model's own mistakes."
-        )
     else:
         found.append(
-            f"A model like this would suspect {summary.expected_false:,.0f} or more even if every "
-            "label were right, so these are mostly the model's own mistakes."
+            f"But the model disagrees with {percent(1 - summary.agreement)} of all labels, so the "
+            "top ones are likely to be mostly the model's own mistakes."
         )
     for most in summary.confusions[:1]:
         found.append(
             f"Most often, {quoted(most.label)} looks like {quoted(most.suggested)} "
-            f"({most.images:,} images)."
+            f"({most.images:,})."
         )
     return found

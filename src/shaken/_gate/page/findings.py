@@ -44,10 +44,12 @@ def decision(summary: GateSummary) -> list[str]:
 def _about_int8(summary: GateSummary) -> list[str]:
     if (found := summary.quantisation) is None:
         return []
+    too_little = ["That is no gain, so calibrate again without --dtype."] * (found.speed_up < 1.1)
     return [
         f"In int8 a pass runs at {found.speed_up:.1f} times the speed of fp32 here. That changes "
         f"{percent(found.changed_answers)} of the model's answers, and its accuracy from "
-        f"{percent(found.fp32_accuracy)} to {percent(summary.clean_accuracy)}."
+        f"{percent(found.fp32_accuracy)} to {percent(summary.clean_accuracy)}.",
+        *too_little,
     ]
 
 

@@ -25,6 +25,7 @@ from shaken._stats import Array
 from shaken._store.behaviour import Response
 
 _IMAGES_FOR_RANGES = 64
+_TIMINGS = 4
 _TRIALS, _TOLERANCE = 6, 0.05
 _LEAST_MULTIPLICATIONS_TO_PAY = 1e8
 
@@ -68,9 +69,14 @@ def quantisation(
 ) -> Quantisation:
     """`answers` are those in 8 bits for these rows."""
     block = sample_block(engine, labelled.images)
+    # In turns, and the best of each, since other work on the machine only ever slows a pass.
+    seconds = [
+        [seconds_a_pass(each, block, 0) for each in (exact, engine)] for _ in range(_TIMINGS)
+    ]
+    in_fp32, in_int8 = np.min(seconds, 0).tolist()
     exact_answers = labelled.answers[rows]
     return Quantisation(
-        speed_up=seconds_a_pass(exact, block, 0) / seconds_a_pass(engine, block, 0),
+        speed_up=in_fp32 / in_int8,
         changed_answers=float(np.mean(answers != exact_answers)),
         fp32_accuracy=float(np.mean(exact_answers == labelled.targets[rows])),
     )
