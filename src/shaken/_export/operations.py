@@ -142,7 +142,7 @@ Symbol.operations |= {
 }
 
 
-@agreement.register(Symbol)  # type: ignore[misc]
-def _agreement(votes: Any) -> Any:
+@agreement.register(Symbol)
+def _agreement(votes: Any) -> Any:  # type: ignore[misc]
     """By comparing all pairs, since a graph can't count into bins and a gate has few draws."""
     return (votes[:, :, None] == votes[:, None]).sum(2)

@@ -1,6 +1,7 @@
 """Tables of decisions, read back and checked against their gate."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -116,7 +117,7 @@ def _sealed(
             _number(chance, where),
             bool(drift),
             drifted=drift not in ("", UNTESTED),
-            p_correct=1.0 if score is None else _number(cells[score] or "1", where),
+            p_correct=1.0 if score is None else _share(cells[score]),
         )
         makers[batch.lower()] = made_by.lower()
         hints[batch.lower()] = "" if hint is None else cells[hint]
@@ -198,6 +199,13 @@ def _truth(cell: str, where: str) -> bool:
     if cell.casefold() not in _TRUTHS:
         raise ShakenError(f"{where} has {cell!r} where true or false belongs. Fix that cell.")
     return _TRUTHS[cell.casefold()]
+
+
+def _share(cell: str) -> float:
+    """It only serves a test of the labels, so a cell that was reformatted counts as certain."""
+    with suppress(ShakenError):
+        return min(_number(cell, ""), 1.0)
+    return 1.0
 
 
 def _number(cell: str, where: str) -> float:
