@@ -37,3 +37,13 @@ def test_an_audit_serves_as_a_baseline(expected, shapes_model):
         shapes_model, shapes(60, 2), baseline="audit", fail_if="accuracy_drop>0.02"
     )
     assert check.outcome == "passed" and check.results[0]["pi"] == pytest.approx(expected["pi"])
+
+
+def test_a_learnt_int8_gate_decides_alike_on_this_processor_and_learns_on(expected, shapes_model):
+    gate, (images, labels) = shaken.load("gate-learnt", model=shapes_model), shapes(60, 2)
+    decisions = shaken.triage(gate, images, spot_check=1)
+    stored = json.loads(Path("expected-learnt.json").read_text())
+    assert decisions.p_correct == pytest.approx(stored, abs=0.03)
+    later = shaken.learn(gate, decisions, labels=dict(enumerate(labels)), out="later").to_dict()
+    assert (later["learnt"]["version"], later["dtype"]) == (2, "int8")
+    assert later["learnt"]["certified_on"] > gate.to_dict()["learnt"]["certified_on"]
