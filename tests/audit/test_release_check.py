@@ -157,7 +157,7 @@ def test_the_command_lists_every_image_and_shows_the_suspects(cli, linear, few, 
     rows = read_rows("out.csv")
     assert list(rows[0].values())[:3] == [paths[7], str(labels[7]), str(few[1][7])]
     assert list(rows[-1].items())[2:] == [("suggested", ""), ("suspicion", "")] and len(rows) == 60
-    assert f"looks like {few[1][7]}" in Path("page.html").read_text("utf-8")
+    assert f"looks like “{few[1][7]}”" in Path("page.html").read_text("utf-8")
     words = "suspects", linear, digits_file, "--out", "out.csv", "--labels", "none"
     assert "no labels" in cli(*words, status=2)
 

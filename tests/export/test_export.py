@@ -145,7 +145,7 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_written(
         program, "answer_statistics", lambda logits, *rest: rightly(logits / 2, *rest)
     )
     with pytest.raises(shaken.ShakenError, match="decided otherwise"):
-        shaken.export(shapes_gate, out="gate.onnx")
+        shaken.export(calibrate(shapes_model, score="max-softmax"), out="gate.onnx")
     assert not list(Path().iterdir())
 
 

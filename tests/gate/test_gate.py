@@ -156,7 +156,7 @@ def parts_and_defects(count, seed):
 def test_a_rare_class_does_not_hide_in_the_total():
     model = shaken.Classifier(lambda x: 20 * x[:, 0, 0, 0] - 10, classes=["good", "defect"])
     options = {"max_error": 0.025, "score": "max-softmax"}
-    with pytest.warns(shaken.ShakenWarning, match="hides many misses of defect"):
+    with pytest.warns(shaken.ShakenWarning, match="hides many misses of “defect”"):
         loose = shaken.calibrate(model, parts_and_defects(8000, 0), **options)
     assert loose.to_dict()["classes"][1]["miss_rate"] > 0.3
     strict = shaken.calibrate(model, parts_and_defects(8000, 0), max_miss="defect=0.1", **options)

@@ -102,6 +102,9 @@ def test_after_drift_only_the_changed_images_certify(gate):
     new, learnt = learn(gate, [usual[0], changed[0]], [usual[1], changed[1]])
     assert (learnt["restarted"], learnt["tests"], learnt["keep_old"]) == ("drift", 1, False)
     assert {each["image"][:9] for each in remembered("new") if each["drawn"]} == {"batch 1.2"}
+    of_today = [each for each in remembered("new") if not each.get("outdated")]
+    assert {each["image"][:9] for each in of_today} == {"batch 1.2"}
+    assert sum(each["trained"] for each in of_today) > len(of_today) / 2
     coverage, error = on_new_images(new, *darker(1500, 6))
     assert coverage > 0.2 and error <= 0.05
 

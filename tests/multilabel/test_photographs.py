@@ -126,6 +126,7 @@ def test_boxes_are_in_the_upright_picture_and_drawn_in_the_report(cli, model, br
     Path("truth.csv").write_text("\n".join(["image,labels", *rows]))
     cli("threshold", table, "truth.csv", "--out", "cuts", "--images", "photos")
     with opened(browser, "cuts/report.html") as page:
+        page.click("summary:has-text('What it names')")
         assert "Boxes are rough" in page.inner_text("body")
         assert page.locator(".box").count() >= sum(map(len, places))
 

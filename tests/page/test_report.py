@@ -261,7 +261,7 @@ def test_a_report_names_the_users_paths_but_no_absolute_one(cli, linear, digits_
 
 def test_suspects_end_where_the_headline_says_and_can_be_corrected(browser, net, digits, tmp_path):
     images, labels = digits[0].repeat(4, 1).repeat(4, 2), digits[1].copy()
-    told = shaken.suspects(net, (images, labels), size=8)._page()
+    told = shaken.suspects(net, (np.roll(images, 4, 2), labels), size=8, limit=200)._page()
     assert "mostly the model's own mistakes" in " ".join(told.decision)
     labels[::14] = (labels[::14] + 1) % 10
     found = shaken.suspects(net, (images, labels), size=8, report=tmp_path / "suspects.html")

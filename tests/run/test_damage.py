@@ -194,14 +194,14 @@ def test_save_keeps_a_result_from_other_pixels(net, digits):
 @threads(1)  # as in Ray's workers, since the last digit depends on it
 def test_blocks_that_large_pictures_cut_short_give_the_same_votes(where, monkeypatch):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    # 12 MB each at the most that is kept of a picture, so that a block holds 12.
+    # 12 MB each at the most that is kept of a picture, so that a block holds 6.
     coarse = np.random.default_rng(0).integers(0, 256, (14, 4, 4, 3), np.uint8)
     images = [
         Image.fromarray(each).resize((20000, 200), Image.Resampling.NEAREST) for each in coarse
     ]
     asked = {"noise": "views:0.5", "draws": 2, "size": 40, "outputs": "logits", "progress": False}
     cut = shaken.audit(model, images, out="run", **asked, **where)
-    assert {path.stem for path in Path("run/blocks").iterdir()} == {"0-12", "12-14"}
+    assert {path.stem for path in Path("run/blocks").iterdir()} == {"0-6", "6-12", "12-14"}
     monkeypatch.setattr(blocks, "_MOST_OTHER_BYTES", 2**30)
     assert shaken.audit(model, images, **asked).to_arrow() == cut.to_arrow()
     assert shaken.audit(model, images, out="run", **asked).to_arrow() == cut.to_arrow()

@@ -18,6 +18,7 @@ _FALSE_LINKS = 0.2  # their largest expected share, once there are bursts
 _REACH = 3  # so that a frame or two that are blurred don't cut a burst in two
 _DISTANT_PAIRS = 20_000
 _ROUNDS = 3
+_SHARE_IN_BURSTS = 0.25
 _WHITENING_FLOOR = 0.3  # of the mean variance; weaker directions hold mostly noise
 
 
@@ -43,7 +44,8 @@ def find_related(images: Images, sketches: Sketches, batches: Rows | None = None
             part for each in orders for part in (each[batches[each] == 0], each[batches[each] > 0])
         )
     bursts = np.concatenate([_bursts(patterns, _by_class(order, runs)) for order in orders])
-    if batches is not None and len(bursts):
+    # A few links may be chance, and then say nothing of how alike frames are.
+    if batches is not None and len(np.unique(bursts)) > _SHARE_IN_BURSTS * count:
         steps = np.linalg.norm(patterns[bursts[:, 0]] - patterns[bursts[:, 1]], axis=1)
         for rows in _by_class(firsts, classes):
             links += _across_batches(patterns, rows, batches, float(np.median(steps)))

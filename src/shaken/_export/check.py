@@ -16,11 +16,12 @@ from shaken._gate.gate import Gate
 from shaken._gate.passes.model_runner import ModelRunner
 from shaken._models.trials import seeded_pictures
 from shaken._stats import Array
+from shaken._stats.logistic import log_odds
 
 _PICTURES, _PICTURES_IF_SLOW, _PATTERNS = 200, 24, 6
 _BATCH = 8
 # Rounding can move an image across an early stop or the threshold, but seldom.
-_MOST_APART, _MOST_THAT_DIFFER, _USUALLY_APART = 0.05, 0.01, 1e-3
+_MOST_APART, _MOST_THAT_DIFFER, _USUALLY_APART = 0.05, 0.01, 0.05
 
 
 class Agreement(NamedTuple):
@@ -42,7 +43,11 @@ def check(file: bytes, gate: Gate, runner: ModelRunner, shape: tuple[int, int, i
     )
     apart = np.abs(p_correct - expit(expected.log_odds))
     differing = np.sum(~(same & (apart <= _MOST_APART)))
-    if differing > max(1, _MOST_THAT_DIFFER * len(same)) or not np.median(apart) <= _USUALLY_APART:
+    # In log-odds too, since the model may be sure of nearly all these pictures.
+    usually = np.median(
+        np.abs(log_odds(p_correct, 1e-6) - log_odds(expit(expected.log_odds), 1e-6))
+    )
+    if differing > max(1, _MOST_THAT_DIFFER * len(same)) or not usually <= _USUALLY_APART:
         raise ShakenError(
             "The gate can't be exported: in ONNX its model answers otherwise than in torch "
             f"({differing} of {len(same)} trial pictures are decided otherwise). "

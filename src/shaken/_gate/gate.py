@@ -30,6 +30,7 @@ from shaken._page.page import Page
 from shaken._page.result import Stored
 from shaken._run.options import RunOptions
 from shaken._store.identity import Preprocessing
+from shaken._store.tables import NONE
 
 if TYPE_CHECKING:
     from shaken._gate.passes.model_runner import ModelRunner
@@ -210,5 +211,6 @@ def as_targets(labels: Labels, model: GateModel) -> Rows:
             raise
         raise ShakenError(
             f"The labels {listed(labels.names)} don't match the gate's classes, which are "
-            f"{listed(model.classes)}. Use those names in the labels."
+            f"{listed(model.classes)}. Use those names in the labels, and label images that no "
+            f"class fits as {NONE!r}."
         ) from error

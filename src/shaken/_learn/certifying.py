@@ -38,6 +38,7 @@ def search_like(old: Gate) -> Search:
 def kept_for_the_score(material: Material, search: Search, random: np.random.Generator) -> Array:
     """A mask of reviews that the model doesn't train on, since it would be too sure of them."""
     unseen = material.trains & ~np.isin(material.scenes, material.scenes[material.is_in_the_model])
+    unseen &= ~material.is_outdated
     wanted = min(_SCOUTS, _MOST_SCOUTING * unseen.sum())
     wanted = _FITTING_SHARE * unseen.sum() if search.needs_a_fit else wanted
     scenes, sizes = np.unique(material.scenes[unseen], return_counts=True)

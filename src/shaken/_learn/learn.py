@@ -90,7 +90,7 @@ def learn(
         allowed = material.trains & ~fitting
         refitted = refit(given, old.classes, material, allowed, folder / MODEL, run, random)
         if refitted.what == SCORE:
-            fitting = material.trains & ~material.is_in_the_model
+            fitting = material.trains & ~material.is_in_the_model & ~material.is_outdated
             _copy_learnt_model(old, folder / MODEL)
         if (folder / MODEL).exists():
             given = _stored_model(folder / MODEL, loaded)

@@ -33,6 +33,7 @@ class Material:
     is_new: Array
     was_trained: Array  # by an earlier version
     is_in_the_model: Array  # whether the old gate's model was trained on it
+    is_outdated: Array  # from before the source changed
     certifies: Array
     may_train: Array
     restarted: str | None
@@ -45,12 +46,13 @@ class Material:
         versions = np.array([each.record.version for each in self.examples])
         kept = self.certifies | (~self.may_train & (self.labels != ""))
         kept |= _newest(self.trains, versions, _MOST_TRAINING, random)
+        marks = {"drawn": self.certifies, "trained": self.trains, "outdated": self.is_outdated}
         return [
-            LocatedExample(structs.replace(record, drawn=drawn, trained=trained), place)
-            for (record, place), drawn, trained, stays in zip(
-                self.examples, self.certifies.tolist(), self.trains.tolist(), kept, strict=True
+            LocatedExample(
+                structs.replace(record, **{k: bool(v[at]) for k, v in marks.items()}), place
             )
-            if stays
+            for at, (record, place) in enumerate(self.examples)
+            if kept[at]
         ]
 
 
@@ -81,14 +83,17 @@ def material_of(
     batches = np.array([-1] * len(remembered) + offered.batches)
     change = (DRIFT, 0) if offered.has_drifted else None
     restarted, start = change or _unseen_change(gate, labels, answers, scenes, drawn, batches)
+    outdated = np.array([each.outdated for each in records])
+    if restarted in (DRIFT, ERRORS):
+        outdated |= batches < start
     if restarted is not None:
         drawn &= batches >= start
         answers = answers if restarted == DRIFT else np.full(len(answers), "")
     drawn = _newest(drawn, np.array([each.version for each in records]), _MOST_CERTIFYING, random)
-    roles = roles_of(scenes, drawn, was_trained, is_new, labels != "", random)
+    roles = roles_of(scenes, drawn, was_trained, is_new, (labels != "") & ~outdated, random)
     return Material(
         examples, images, sketches, labels, answers, scenes, is_new, was_trained, in_the_model,
-        *roles, restarted,
+        outdated, *roles, restarted,
     )  # fmt: skip
 
 

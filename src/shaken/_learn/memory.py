@@ -35,6 +35,7 @@ class Remembered(Struct, frozen=True):
     drawn: bool  # at random, from today's source
     trained: bool = False  # or fitted anything, in any version
     group: str = ""  # as the user named it
+    outdated: bool = False  # from before the source changed
 
 
 class StoredExamples(Document, frozen=True, kw_only=True, tag="examples"):

@@ -7,6 +7,7 @@ from itertools import accumulate, groupby
 from statistics import fmean
 
 import numpy as np
+from msgspec import structs
 from scipy.ndimage import distance_transform_cdt
 
 from shaken._data.groups import group_names
@@ -174,6 +175,8 @@ class Offering:
             record = Remembered(
                 name, row.picture, labels[number], self._version, bool(drawn[number]), False, group
             )
+            if found.has_drifted and not of_today[number]:
+                record = structs.replace(record, outdated=True)
             found.examples.append(LocatedExample(record, place))
             is_trusted = row.accepted and of_today[number]
             found.batches.append(at)

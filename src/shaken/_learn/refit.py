@@ -24,6 +24,7 @@ SCORE, HEAD, NETWORK = "score", "head", "network"
 
 _FEWEST_OF_A_NEW_CLASS, _FEWEST_TO_CHOOSE_ON = 10, 30
 _REHEARSED = 0.5  # accepted images for each reviewed one
+_OUTDATED = 0.25  # for each one of today's source
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,13 @@ def refit(
     added = [name for name in novel if counts[name] >= _FEWEST_OF_A_NEW_CLASS]
     names = (*classes, *added)
     reviewed = allowed & np.isin(material.labels, names)
+    # After a change, earlier images only keep the model from forgetting them.
+    earlier = random.permutation(np.flatnonzero(reviewed & material.is_outdated))
+    reviewed[earlier[round(_OUTDATED * np.sum(reviewed & ~material.is_outdated)) :]] = False
     what = SCORE
-    if np.sum(reviewed & ~material.is_in_the_model) >= _FEWEST_TO_CHOOSE_ON and can_be_tuned(
-        model._as_loaded, material.images
-    ):
+    if np.sum(
+        reviewed & ~material.is_in_the_model & ~material.is_outdated
+    ) >= _FEWEST_TO_CHOOSE_ON and can_be_tuned(model._as_loaded, material.images):
         what = _train(model, names, material, reviewed, folder, run, random)
     added = [] if what == SCORE else added
     if left_out := [name for name in novel if name not in added]:
@@ -98,7 +102,8 @@ def _train(
     examples = Examples(material.images, rows, codes, names)
     say(f"Learning from {reviewed.sum():,} reviews. This can take minutes.", run.progress)
     contest = Contest(model, material.images, run, int(random.integers(2**31)))
-    student, _ = contest.learn(examples, ~material.is_in_the_model[rows], material.scenes[rows])
+    is_fair = ~material.is_in_the_model & ~material.is_outdated
+    student, _ = contest.learn(examples, is_fair[rows], material.scenes[rows])
     if student.trained() is None:
         return SCORE
     if isinstance(student, TunedNetwork):
