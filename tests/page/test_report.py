@@ -232,9 +232,10 @@ def test_the_headline_finds_the_worst_class_and_every_setting_can_be_reached(lin
     audit = shaken.audit(linear, digits, noise=["camera", "pixels:0.01,0.05,0.1"], draws=2)
     page, labels = audit._page(), digits[1]
     clean = audit.to_arrow()["prediction"].to_pylist()[: len(labels)] == labels.astype(str)
-    working = [v for v in audit.votes if (v == labels[:, None]).mean() > clean.mean() / 2]
     falls = [
-        max(clean[labels == at].mean() - (votes[labels == at] == at).mean() for votes in working)
+        max(
+            clean[labels == at].mean() - (votes[labels == at] == at).mean() for votes in audit.votes
+        )
         for at in range(10)
     ]
     worst = max(audit.results, key=lambda result: result["pi"])

@@ -214,7 +214,7 @@ def _as_successor(new: Gate, old: Gate, learnt: Learnt, folder: Path) -> Gate:
     weights = Whereabouts(str(folder / MODEL)) if (folder / MODEL).exists() else None
     record = replace(
         new._record,
-        summary=replace(new._summary, learnt=learnt, data="the reviews"),
+        summary=replace(new._summary, learnt=learnt, data="the random sample"),
         model=replace(new._record.model, weights=weights),
         data=Whereabouts(str(folder / EXAMPLES)),
         ancestors=[*old._record.ancestors, gate_id(old._record)],

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _BATCHES_IN_A_TERMINAL = 8
-_GO_ON = Step("have more spot checks reviewed, and run this again")
+_GO_ON = Step("have the spot checks of more images reviewed, and run this again")
 _AFTER_DRIFT = Step("fix the cause of the drift, and check the next batch")
 _BADGES = {HOLDS: Badge("Holds", GOOD), BROKEN: Badge("Broken", BAD)}
 _STEPS = {
@@ -163,7 +163,8 @@ def monitor_cautions(summary: MonitorSummary) -> list[str]:
     if not drawn and summary.unchecked:
         return [
             "These decisions hold no spot checks, and images that people chose to label are no "
-            "fair sample. Run triage with --report, and without --spot-check 0."
+            "fair sample. Run triage with --report, or let a service decide more images."
+            " Neither may have --spot-check 0."
         ]
     if not summary.unanswered:
         return []

@@ -29,7 +29,8 @@ _SHARPNESSES = np.geomspace(0.25, 4, 9)[:, None, None]
 
 
 class Contest:
-    """Tuning gains most from more labels, so once it has won it stays.
+    """Tuning gains most from more labels, so once it has won it stays. A given model must
+    be beaten clearly for that.
 
     Until then it tries again whenever the labels have doubled.
     """
@@ -63,13 +64,11 @@ class Contest:
         self, examples: Examples, is_fair: Array, scenes: Rows | None = None
     ) -> tuple[Student, Rows]:
         """The best student, and the rows that it has learnt from."""
-        is_settled = (
-            isinstance(self.winner, TunedNetwork) or len(examples.rows) < 2 * self._decided_at
-        )
+        is_settled = len(self._students) == 1 or len(examples.rows) < 2 * self._decided_at
         if self.winner is None or not is_settled:
             held = self._held_out(examples.codes, is_fair, scenes)
             taught = replace(examples, rows=examples.rows[~held], codes=examples.codes[~held])
-            losses = []
+            losses = []  # of each student on each image
             for student in self._students:
                 if isinstance(student, TunedNetwork):
                     student.forget()
@@ -77,13 +76,16 @@ class Contest:
                 rows, codes = (
                     each[held] if held.any() else each for each in (examples.rows, examples.codes)
                 )
-                losses.append(_loss(student.look(rows).probabilities, codes))
+                losses.append(_losses(student.look(rows).probabilities, codes))
             self.winner, self._decided_at = (
-                self._students[int(np.argmin(losses))],
+                self._students[int(np.mean(losses, 1).argmin())],
                 len(examples.rows),
             )
             if isinstance(self.winner, TunedNetwork):
-                self._students = [self.winner]
+                gains = losses[0] - losses[-1]
+                is_clear = gains.mean() > 2 * gains.std() / np.sqrt(len(gains))
+                if is_clear or not isinstance(self._students[0], Unchanged):
+                    self._students = [self.winner]
                 return self.winner, taught.rows
         self.winner.learn(examples)
         return self.winner, examples.rows
@@ -98,12 +100,13 @@ class Contest:
         return np.isin(scenes, fair[order[np.cumsum(sizes[order]) - sizes[order] < count]])
 
 
-def _loss(probabilities: Array, codes: Rows) -> float:
+def _losses(probabilities: Array, codes: Rows) -> Array:
     """Brier's, which a few wrong labels don't decide, at the best temperature."""
     powers = (probabilities.astype(np.float64) + 1e-30) ** _SHARPNESSES
     shares = powers / powers.sum(2, keepdims=True)
     shares[:, np.arange(len(codes)), codes] -= 1
-    return float(np.square(shares).sum(2).mean(1).min())
+    losses = np.square(shares).sum(2)
+    return np.asarray(losses[losses.mean(1).argmin()])
 
 
 def _backbones(images: Images, speed: float) -> tuple[Loaded, Loaded]:

@@ -135,7 +135,8 @@ class Learner:
         if tunes:
             found = Symmetries(False, False) if asked is False else self._symmetries(images)
             mirror = bool(asked) or found.mirror
-            return replace(views_recipe(self._module), mirror=mirror, turns=found.turns)
+            recipe = views_recipe(self._module, self.trained_on.exists)
+            return replace(recipe, mirror=mirror, turns=found.turns)
         is_cct = self._ours and arch != "linear" and self._options.recipe != "paper"
         # Grey pictures are mostly digits, letters or scans, which a mirror makes wrong.
         mirror = is_cct and self.loaded.preprocess.channels == 3 if asked is None else asked

@@ -96,11 +96,14 @@ def _warped(pixels: torch.Tensor, most: float) -> torch.Tensor:
     return F.grid_sample(pixels, grid, padding_mode="reflection", align_corners=False)
 
 
-def views_recipe(module: nn.Module) -> Recipe:
+def views_recipe(module: nn.Module, is_trained: bool) -> Recipe:
     """Tunes a pretrained model under the kinds of views that a gate later shows it."""
     recipe = Recipe(2e-3, 32, annealed=True, smoothing=0.05, shift=1 / 16, warp=0.15, decay=0.01)
     has_batch_norm = any(isinstance(part, nn.BatchNorm2d) for part in module.modules())
-    if has_batch_norm or sum(each.numel() for each in module.parameters()) < _MANY_WEIGHTS:
+    is_small = sum(each.numel() for each in module.parameters()) < _MANY_WEIGHTS
+    if is_small and is_trained:  # it has no room to spare for what it knows
+        return replace(recipe, learning_rate=5e-4)
+    if has_batch_norm or is_small:
         return recipe
     # Transformers and their kin forget what they knew at such a rate.
     return replace(recipe, learning_rate=5e-5, head_factor=40)

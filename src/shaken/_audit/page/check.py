@@ -26,8 +26,7 @@ def check_decision(summary: AuditSummary) -> list[str]:
     if check is None:
         return []
     if check.outcome == PASSED:
-        limits = "limits" if check.criteria[1:] else "limit"
-        return [f"The check passed: the model keeps within the {limits} {series(check.criteria)}."]
+        return [f"The check passed: it would have failed on {series(check.criteria)}."]
     more = f" in {len(lines)} places" if lines[1:] else ""
     if check.outcome == FAILED:
         return [f"The check failed{more}: {_in_words(lines[0])}."]

@@ -97,15 +97,15 @@ class ClassFall(NamedTuple):
 
 
 def furthest_fall(summary: AuditSummary, found: Votes, names: Sequence[str]) -> ClassFall | None:
-    """Of any class under any setting. Where the whole model has broken down, all classes fall."""
+    """Of any class under any setting."""
     if found.labels is None or summary.clean_accuracy is None:
         return None
     clean = dict(zip(names, found.class_means(found.clean == found.labels), strict=False))
-    harmful = [result for result in summary.results if result.sigma]
-    working = [each for each in harmful if share_kept(each) > summary.clean_accuracy / 2]
+    # Of equal falls, that under the mildest setting says most.
+    mildest_first = sorted(summary.results, key=lambda result: -share_kept(result))
     falls = [
         ClassFall(row.name, float(clean[row.name]), row.accuracy or 0, result)
-        for result in working or harmful
+        for result in mildest_first
         for row in result.classes
         if row.images >= _FEWEST_OF_A_CLASS and len(result.classes) > 1
     ]

@@ -128,7 +128,7 @@ def _about_changes(changes: Changes) -> str:
     loss = (worst.newly_wrong or 0) - (worst.newly_right or 0)
     if loss <= 0:
         return text
-    return f"{text} The class {quoted(worst.name)} loses most: {loss:,} of {worst.images:,} images."
+    return f"{text} The class {quoted(worst.name)} loses most, a net {loss:,} of {worst.images:,}."
 
 
 def accuracy_tables(summary: ComparisonSummary, second: str, first: str) -> list[Table]:

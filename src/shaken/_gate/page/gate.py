@@ -162,7 +162,7 @@ def _about_images(summary: GateSummary) -> str:
     if summary.fitting_images:
         role = "fit the score" if summary.fitted else "choose the views"
         text += f", and {summary.fitting_images:,} others {role}"
-    return f"{text}; {summary.duplicates:,} are copies" if summary.duplicates else text
+    return f"{text}; copies: {summary.duplicates:,}" if summary.duplicates else text
 
 
 def _limits_table(summary: GateSummary) -> list[Table]:

@@ -20,6 +20,7 @@ from shaken._page.queue import Queue
 from shaken._page.words import number, percent, skipped
 
 _NEARLY_ALL = 0.8
+_LEARN = "shaken learn GATE DECISIONS.csv --labels REVIEWED.csv --out new-gate"
 
 
 @dataclass(frozen=True)
@@ -114,14 +115,16 @@ def _step(summary: TriageSummary) -> Step:
     if summary.drift:
         return Step(
             "fix the cause, or review the queue and learn from it",
-            "shaken learn GATE DECISIONS.csv --labels REVIEWED.csv --out new-gate",
+            _LEARN,
         )
     if summary.spot_checks:
         return Step(
             f"review the queue with its {summary.spot_checks:,} spot checks, and test the promise",
             "shaken monitor GATE DECISIONS.csv --labels REVIEWED.csv",
         )
-    return Step("review the queue; with spot checks in it, reviewers also test the promise")
+    if not summary.certified:
+        return Step("have the images reviewed (--report), and learn a gate from that", _LEARN)
+    return Step("run this with --report, for a queue in which reviewers also test the promise")
 
 
 def _findings(summary: TriageSummary) -> list[str]:
