@@ -22,10 +22,8 @@ VIT = "hf:google/vit-base-patch16-224"
 RESNET18 = "timm:resnet18.a1_in1k"
 BACKBONES = {
     "convnext-tiny": "timm:convnext_tiny.fb_in22k_ft_in1k",
-    "convnext-tiny-1k": "timm:convnext_tiny.fb_in1k",
     "convnext-base": "timm:convnext_base.fb_in22k_ft_in1k",
     "vit": VIT,
-    "deit": "timm:deit_base_patch16_224.fb_in1k",
 }
 
 
@@ -209,6 +207,7 @@ def start(script, description):
     if not given.only:
         (study.root / f"{study.name}.md").write_text("")
     warnings.simplefilter("ignore", shaken.ShakenWarning)  # collapse is what they look for
+    shaken.tune_allocator()
     return study
 
 

@@ -8,7 +8,6 @@ from shaken._engine.blocks import read_block
 from shaken._engine.exported import open_session
 
 study = start(__file__, __doc__)
-shaken.tune_allocator()
 
 
 def same_in_the_file(name, gate, images, decisions):

@@ -20,7 +20,6 @@ from shaken._train.contest import Contest
 from shaken._train.students import Examples, margins_of
 
 study = start(__file__, __doc__)
-shaken.tune_allocator()
 POOLS = {"blood": (None, 0.02), "signs": ("train", 0.02), "mnist": ("test", 0.01)}
 SEEDS = study.pick([1], [1, 2, 3], [1, 2, 3])
 SAMPLES = study.pick([20], [200, 400, 600, 800, 1200, 1600, 2400], range(200, 3001, 200))

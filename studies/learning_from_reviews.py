@@ -9,7 +9,6 @@ from PIL import ImageFilter
 import shaken
 
 study = start(__file__, __doc__)
-shaken.tune_allocator()
 
 
 def gate_at(name, make):

@@ -136,16 +136,16 @@ def checkpoints():
 
 
 def sizes():
-    """The first two differ in size alone, and the first and last in their pretraining."""
-    names = ["convnext-tiny", "convnext-base", "convnext-tiny-1k"][: study.pick(2, 3, 3)]
+    """The two had the same pretraining, so they differ in size alone."""
     audits = {
         name: study.audit_on_mnist(
             f"open-{name}",
             partial(study.with_new_head, name),
-            noise=["weights-relative:0.05,0.1", "pixels:0.03,0.1,0.5"],
-            limit=study.pick(16, 300, 2000),
+            noise=["weights-relative:0.05", "pixels:0.03"],
+            limit=study.pick(16, 200, 2000),
+            draws=study.pick(2, 5, 10),
         )
-        for name in names
+        for name in ("convnext-tiny", "convnext-base")
     }
     side_by_side("ConvNeXt-Tiny and ConvNeXt-Base", audits)
 

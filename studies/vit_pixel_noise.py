@@ -10,7 +10,7 @@ from torchvision import transforms
 import shaken
 
 study = start(__file__, __doc__)
-SIGMAS = study.pick((0.5,), (0.1, 0.5, 1), (0.1, 0.5, 1))
+SIGMAS = study.pick((0.5,), (0.5,), (0.1, 0.5, 1))
 SIDE = study.pick(32, 224, 224)
 MEAN = STD = 0.5  # ViT's own normalisation
 CROP = transforms.Compose(
@@ -22,24 +22,14 @@ CROP = transforms.Compose(
         transforms.Normalize(MEAN, STD),
     ]
 )
-# Each gets a head of its own, from 10,000 images unless it says otherwise.
+# Each gets a head of its own, from fewer images than Table 4's. The first changes nothing else.
 HEADS = {
-    "training": {
-        "2000-images": {"limit": study.pick(32, 2000, 2000)},
-        "10000-images": {},
-        "another-seed": {"seed": 1},
-        "lower-rate": {"learning_rate": 1e-4},
-    },
-    "resizing": {
-        "crop": {"preprocess": CROP},
-        "bicubic": {"interpolation": "bicubic"},
-        "nearest": {"interpolation": "nearest"},
-    },
+    "training": {"few-images": {}},
+    "resizing": {"crop": {"preprocess": CROP}, "bicubic": {"interpolation": "bicubic"}},
     "normalising": {
         "imagenet": {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)},
         "unnormalised": {"mean": 0, "std": 1},
     },
-    "pretraining": {"deit": {"backbone": "deit"}},
 }
 
 
@@ -88,7 +78,8 @@ def vit_at_28_pixels():
 
 
 def rows_of(name, make_model, noises, **options):
-    options |= {"noise": noises, "sigma": SIGMAS, "limit": study.pick(16, 300, 1000)}
+    options |= {"noise": noises, "sigma": SIGMAS, "limit": study.pick(16, 200, 1000)}
+    options["draws"] = study.pick(2, 2, 10)  # PI's interval hardly depends on the draws of pixels
     audit = study.audit_on_mnist(f"pixels-{name}", make_model, **options)
     losses = {}
     for result in audit.results:
@@ -104,7 +95,7 @@ def table(title, rows):
 def with_other_heads(part):
     rows = []
     for name, changes in list(HEADS[part].items())[: study.pick(1, None, None)]:
-        options = {"backbone": "vit", "limit": study.pick(32, 10_000, 10_000)} | changes
+        options = {"backbone": "vit", "limit": study.pick(32, 1000, 1000)} | changes
         rows += rows_of(name, partial(study.with_new_head, name=f"vit-{name}", **options), "pixels")
     table(f"ViT with other {part}", rows)
 
@@ -113,7 +104,6 @@ def with_noise_elsewhere():
     elsewhere = [OneChannel(), Unclamped(), AfterNormalising(), AfterNormalisingClamped()]
     rows = rows_of("table-4", vit, ["pixels", *elsewhere])
     rows += rows_of("at-28-pixels", vit_at_28_pixels, ["pixels", OneChannel()])
-    rows += rows_of("in-fp32", vit, "pixels", dtype="fp32")
     table("Table 4's ViT, with the noise in other places", rows)
 
 
