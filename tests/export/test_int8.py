@@ -94,3 +94,12 @@ def test_what_cannot_run_in_int8_is_refused(shapes_model, linear, digits):
         calibrate(shapes_model, dtype="int8", noise="weights:0.1")
     with pytest.raises(shaken.ShakenError, match="Only a gate"):
         shaken.audit(shapes_model, shapes(8, 1), dtype="int8", progress=False)
+
+
+def test_a_tapped_stem_stays_in_8_bits():
+    network = timm.create_model("test_resnet", num_classes=4)
+    model = shaken.Classifier(network, classes=CLASSES, size=32, mean=0.4, std=0.3)
+    gate = calibrate(model, shapes(100, 1), dtype="int8", passes=1)
+    nodes = onnx.load_from_string(gate._runner.engine.blueprint.quantised).graph.node
+    kinds = [node.op_type for node in nodes]
+    assert "LeakyRelu" in kinds and "Relu" not in kinds

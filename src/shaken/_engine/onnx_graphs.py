@@ -34,9 +34,11 @@ class _WithTaps(nn.Module):
         super().__init__()
         self.network, self.steps = private_copy(probed.module), probed.preprocess
         self.part, self.taps = probed.reading.part, {name: probed.taps[name] for name in taps}
+        # ONNX Runtime is slow to repeat three values along a row, so it gets whole rows of them.
+        self.width = probed.example.shape[-1]
 
     def forward(self, pixels: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        inputs = normalise(pixels.permute(0, 3, 1, 2), self.steps).contiguous()
+        inputs = normalise(pixels.permute(0, 3, 1, 2), self.steps, self.width).contiguous()
         with tapped(self.network, self.taps) as seen:
             scores = scores_of(self.network(inputs), part=self.part)
         return scores, *(seen[name] for name in self.taps)

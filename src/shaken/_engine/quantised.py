@@ -1,6 +1,7 @@
 """The clean network in 8 bits, as a graph for ONNX Runtime."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +21,7 @@ INT8 = "int8"
 
 # A convolutional network stays in 8 bits from layer to layer. A linear head is a Gemm, and is
 # spared, since coarse logits would tie.
-_OF_CONVOLUTIONS = ["Conv", "Add", "Relu", "Clip", "MaxPool"]
+_OF_CONVOLUTIONS = ["Conv", "Add", "Relu", "LeakyRelu", "Clip", "MaxPool"]
 # A transformer's sums hold outliers, which would leave the other values no precision.
 _OF_TRANSFORMERS = ["MatMul"]
 _IMAGES_AT_ONCE = 4
@@ -59,6 +60,7 @@ def quantise(probed: Probed, taps: Collection[str], pixels: torch.Tensor) -> byt
         traced, fused, result = (Path(scratch, f"{step}.onnx") for step in range(3))
         write_graph(probed, taps, traced)
         quantization.quant_pre_process(traced, fused, skip_symbolic_shape=True)
+        _keep_tapped_relus_in_8_bits(fused)
         quantization.quantize_static(
             fused,
             result,
@@ -74,6 +76,22 @@ def quantise(probed: Probed, taps: Collection[str], pixels: torch.Tensor) -> byt
             },
         )
         return result.read_bytes()
+
+
+def _keep_tapped_relus_in_8_bits(file: Path) -> None:
+    """A ReLU merges into the layer before it, unless a tap reads that layer too.
+
+    It would then run in fp32, since ONNX Runtime has an 8-bit kernel only for the leaky kind.
+    """
+    import onnx
+
+    model = onnx.load(file)
+    readers = Counter(name for node in model.graph.node for name in node.input)
+    for node in model.graph.node:
+        if node.op_type == "Relu" and readers[node.input[0]] > 1:
+            node.op_type = "LeakyRelu"
+            node.attribute.append(onnx.helper.make_attribute("alpha", 0.0))
+    onnx.save(model, file)
 
 
 class _Feeds:

@@ -1,5 +1,6 @@
 """The network's graph in two parts, since only the clean pass needs its taps."""
 
+from functools import partial
 from typing import NamedTuple
 
 import onnx
@@ -27,4 +28,21 @@ def split_network(network: onnx.ModelProto) -> SplitNetwork:
         elif name in maker:
             waiting += maker[name].input
     body = parts.extract_model([PIXELS], [SCORES, *read])
-    return SplitNetwork(body, parts.extract_model(list(read), taps))
+    split = SplitNetwork(body, parts.extract_model(list(read), taps))
+    for given, taken in zip(split.body.graph.output[1:], split.taps.graph.input, strict=True):
+        tensor = given.type.tensor_type
+        if tensor.elem_type == onnx.TensorProto.UINT8 and len(tensor.shape.dim) == 4:
+            _hand_over_channels_last(split, given, taken)
+    return split
+
+
+def _hand_over_channels_last(
+    split: SplitNetwork, given: onnx.ValueInfoProto, taken: onnx.ValueInfoProto
+) -> None:
+    """ONNX Runtime keeps 8-bit maps so. Asking for another layout would slow the next layers."""
+    name, turned = given.name, f"{given.name}/channels_last"
+    transpose = partial(onnx.helper.make_node, "Transpose")
+    split.body.graph.node.append(transpose([name], [turned], perm=[0, 2, 3, 1]))
+    split.taps.graph.node.insert(0, transpose([turned], [name], perm=[0, 3, 1, 2]))
+    for end in (given, taken):
+        end.CopyFrom(onnx.helper.make_tensor_value_info(turned, onnx.TensorProto.UINT8, [None] * 4))

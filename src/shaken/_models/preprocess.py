@@ -214,23 +214,29 @@ def denormalise(
     return np.asarray(picture * np.array(std, np.float32) + np.array(mean, np.float32))
 
 
-def normalise(pixels: torch.Tensor, preprocess: Preprocess) -> torch.Tensor:
+def normalise(pixels: torch.Tensor, preprocess: Preprocess, width: int = 1) -> torch.Tensor:
+    """`width` is how often the mean and the deviation are spelt out along a row."""
     if preprocess.bgr:
         pixels = pixels.flip(-3)
     if preprocess.mean is None or preprocess.std is None:
         return pixels
     by_channel = _kept_by_channel if pixels.is_cuda else _by_channel  # each copy would wait
     mean, std = by_channel(
-        tuple(preprocess.mean), tuple(preprocess.std), pixels.dtype, pixels.device
+        tuple(preprocess.mean), tuple(preprocess.std), width, pixels.dtype, pixels.device
     )
     return (pixels - mean).div_(std)
 
 
 @torch.inference_mode(False)  # training uses them too
 def _by_channel(
-    mean: tuple[float, ...], std: tuple[float, ...], dtype: torch.dtype, device: torch.device
+    mean: tuple[float, ...],
+    std: tuple[float, ...],
+    width: int,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> tuple[torch.Tensor, ...]:
-    return tuple(torch.tensor(each, dtype=dtype).view(-1, 1, 1).to(device) for each in (mean, std))
+    rows = ([[[value] * width] for value in each] for each in (mean, std))
+    return tuple(torch.tensor(each, dtype=dtype).to(device) for each in rows)
 
 
 _kept_by_channel = lru_cache(maxsize=8)(_by_channel)
