@@ -22,8 +22,10 @@ VIT = "hf:google/vit-base-patch16-224"
 RESNET18 = "timm:resnet18.a1_in1k"
 BACKBONES = {
     "convnext-tiny": "timm:convnext_tiny.fb_in22k_ft_in1k",
+    "convnext-tiny-1k": "timm:convnext_tiny.fb_in1k",
     "convnext-base": "timm:convnext_base.fb_in22k_ft_in1k",
     "vit": VIT,
+    "deit": "timm:deit_base_patch16_224.fb_in1k",
 }
 
 
@@ -137,7 +139,7 @@ class Study:
         """Frozen, with a head trained on MNIST by the first paper's recipe."""
         name = name or backbone
         options = {"limit": self.pick(32, 10_000, None), "epochs": self.pick(1, 10, 10)}
-        options["dtype"] = self.pick("auto", "bf16", "bf16")
+        options["dtype"] = self.pick("auto", "auto", "bf16")
         if "preprocess" not in changes:  # the paper resizes the digits, and speaks of no crop
             options |= {"resize": "squash", "interpolation": "bilinear"}
         return self.finished(name) or shaken.train(

@@ -136,16 +136,16 @@ def checkpoints():
 
 
 def sizes():
-    """The two had the same pretraining, so they differ in size alone."""
+    """The first two had the same pretraining, and the first and the last have the same size."""
     audits = {
         name: study.audit_on_mnist(
             f"open-{name}",
             partial(study.with_new_head, name),
-            noise=["weights-relative:0.05", "pixels:0.03"],
+            noise=["weights-relative:0.02,0.05", "pixels:0.01,0.03,0.1"],
             limit=study.pick(16, 200, 2000),
             draws=study.pick(2, 5, 10),
         )
-        for name in ("convnext-tiny", "convnext-base")
+        for name in ("convnext-tiny", "convnext-base", "convnext-tiny-1k")
     }
     side_by_side("ConvNeXt-Tiny and ConvNeXt-Base", audits)
 

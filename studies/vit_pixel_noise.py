@@ -24,12 +24,19 @@ CROP = transforms.Compose(
 )
 # Each gets a head of its own, from fewer images than Table 4's. The first changes nothing else.
 HEADS = {
-    "training": {"few-images": {}},
+    "training": {
+        "baseline": {},
+        "seed-1": {"seed": 1},
+        "seed-2": {"seed": 2},
+        "tenth-of-the-images": {"limit": study.pick(32, 100, 1000)},
+        "tenth-of-the-rate": {"learning_rate": 1e-4},
+    },
     "resizing": {"crop": {"preprocess": CROP}, "bicubic": {"interpolation": "bicubic"}},
     "normalising": {
         "imagenet": {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)},
         "unnormalised": {"mean": 0, "std": 1},
     },
+    "pretraining": {"deit": {"backbone": "deit"}},
 }
 
 
@@ -78,8 +85,8 @@ def vit_at_28_pixels():
 
 
 def rows_of(name, make_model, noises, **options):
-    options |= {"noise": noises, "sigma": SIGMAS, "limit": study.pick(16, 200, 1000)}
-    options["draws"] = study.pick(2, 2, 10)  # PI's interval hardly depends on the draws of pixels
+    options |= {"noise": noises, "sigma": SIGMAS, "limit": study.pick(16, 200, 2000)}
+    options["draws"] = 2  # PI's interval hardly depends on the draws of pixels
     audit = study.audit_on_mnist(f"pixels-{name}", make_model, **options)
     losses = {}
     for result in audit.results:
@@ -95,7 +102,7 @@ def table(title, rows):
 def with_other_heads(part):
     rows = []
     for name, changes in list(HEADS[part].items())[: study.pick(1, None, None)]:
-        options = {"backbone": "vit", "limit": study.pick(32, 1000, 1000)} | changes
+        options = {"backbone": "vit", "limit": study.pick(32, 1000, 10_000)} | changes
         rows += rows_of(name, partial(study.with_new_head, name=f"vit-{name}", **options), "pixels")
     table(f"ViT with other {part}", rows)
 
