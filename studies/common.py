@@ -25,7 +25,6 @@ BACKBONES = {
     "convnext-tiny-1k": "timm:convnext_tiny.fb_in1k",
     "convnext-base": "timm:convnext_base.fb_in22k_ft_in1k",
     "vit": VIT,
-    "deit": "timm:deit_base_patch16_224.fb_in1k",
 }
 
 

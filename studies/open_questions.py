@@ -140,9 +140,9 @@ def sizes():
     audits = {
         name: study.audit_on_mnist(
             f"open-{name}",
-            partial(study.with_new_head, name),
-            noise=["weights-relative:0.02,0.05", "pixels:0.01,0.03,0.1"],
-            limit=study.pick(16, 200, 2000),
+            partial(study.with_new_head, name, f"sizes-{name}", limit=study.pick(32, 2000, None)),
+            noise=["weights-relative:0.05", "pixels:0.03,0.1"],
+            limit=study.pick(16, 128, 2000),
             draws=study.pick(2, 5, 10),
         )
         for name in ("convnext-tiny", "convnext-base", "convnext-tiny-1k")

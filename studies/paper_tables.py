@@ -55,12 +55,12 @@ PAPER = {
 }
 
 study = start(__file__, __doc__)
-EIGHT_SETTINGS = ["pixels:0.1,0.5,1,10", "weights:0.1,0.5,1,10"]
+LIGHT, HEAVY = ["pixels:0.1,0.5"], ["pixels:1,10", "weights:0.1,0.5,1,10"]
 
 
-def repeat(name, make_model, **options):
-    noises = study.pick(["pixels:0.5"], EIGHT_SETTINGS, EIGHT_SETTINGS)
-    audit = study.audit_on_mnist(f"table-{name}", make_model, noise=noises, **options)
+def repeat(name, make_model, noises, limit, **options):
+    work = f"table-{name}-{len(noises)}-{limit or 'all'}"
+    audit = study.audit_on_mnist(work, make_model, noise=noises, limit=limit, **options)
     summary = audit.to_dict()
     clean = spread(audit.clean_accuracy, summary["clean_accuracy_interval"])
     study.table(
@@ -102,10 +102,14 @@ def eac_figures(audit):
 
 if study.wants("linear"):
     linear, limit = study.linear(), study.pick(100, None, None)
-    repeat("linear", lambda: linear, limit=limit, dtype="fp32")
+    noises = study.pick(LIGHT, LIGHT + HEAVY, LIGHT + HEAVY)
+    repeat("linear", lambda: linear, noises, limit, dtype="fp32")
     still = shaken.audit(linear, study.data / "mnist", noise="pixels:0", limit=limit)
     for kind, _, _, figure in eac_figures(still):
         study.figure(f"linear-{kind}-clean", figure)
 for name, backbone in {"convnext": "convnext-base", "vit": "vit"}.items():
     if study.wants(name):
-        repeat(name, partial(study.with_new_head, backbone), limit=study.pick(20, 300, None))
+        make_model = partial(study.with_new_head, backbone)
+        repeat(name, make_model, LIGHT, study.pick(20, 300, None))
+        if study.size != "tiny":  # six more settings, on fewer images to save hours
+            repeat(name, make_model, HEAVY, study.pick(None, 128, None))

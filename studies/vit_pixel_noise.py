@@ -22,21 +22,18 @@ CROP = transforms.Compose(
         transforms.Normalize(MEAN, STD),
     ]
 )
-# Each gets a head of its own, from fewer images than Table 4's. The first changes nothing else.
+ALL_IMAGES = study.pick(32, 10_000, None)  # as many as Table 4's head has
+# Each gets a head of its own, from fewer images unless it says so. The first changes nothing else.
 HEADS = {
     "training": {
-        "baseline": {},
-        "seed-1": {"seed": 1},
-        "seed-2": {"seed": 2},
-        "tenth-of-the-images": {"limit": study.pick(32, 100, 1000)},
-        "tenth-of-the-rate": {"learning_rate": 1e-4},
+        "few-images": {},
+        "more-images": {"limit": study.pick(32, 3000, 30_000)},
+        "long-on-few": {"limit": 2000, "epochs": 100},
+        "long-on-all": {"limit": ALL_IMAGES, "epochs": 60},
+        "lower-rate": {"limit": ALL_IMAGES, "learning_rate": 1e-4},
     },
-    "resizing": {"crop": {"preprocess": CROP}, "bicubic": {"interpolation": "bicubic"}},
-    "normalising": {
-        "imagenet": {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)},
-        "unnormalised": {"mean": 0, "std": 1},
-    },
-    "pretraining": {"deit": {"backbone": "deit"}},
+    "resizing": {"crop": {"preprocess": CROP}},
+    "normalising": {"unnormalised": {"mean": 0, "std": 1}},
 }
 
 
@@ -85,7 +82,7 @@ def vit_at_28_pixels():
 
 
 def rows_of(name, make_model, noises, **options):
-    options |= {"noise": noises, "sigma": SIGMAS, "limit": study.pick(16, 200, 2000)}
+    options |= {"noise": noises, "sigma": SIGMAS, "limit": study.pick(16, 128, 2000)}
     options["draws"] = 2  # PI's interval hardly depends on the draws of pixels
     audit = study.audit_on_mnist(f"pixels-{name}", make_model, **options)
     losses = {}
