@@ -203,7 +203,10 @@ def test_blocks_that_large_pictures_cut_short_give_the_same_votes(where, monkeyp
     cut = shaken.audit(model, images, out="run", **asked, **where)
     assert {path.stem for path in Path("run/blocks").iterdir()} == {"0-6", "6-12", "12-14"}
     monkeypatch.setattr(blocks, "_MOST_OTHER_BYTES", 2**30)
-    assert shaken.audit(model, images, **asked).to_arrow() == cut.to_arrow()
+    whole = shaken.audit(model, images, **asked)
+    assert np.array_equal(whole.votes, cut.votes)
+    for column in ("confidence", "certainty"):  # the last digit can depend on the batch's size
+        assert np.allclose(whole.to_arrow()[column], cut.to_arrow()[column], rtol=0, atol=1e-6)
     assert shaken.audit(model, images, out="run", **asked).to_arrow() == cut.to_arrow()
 
 
