@@ -12,10 +12,11 @@ from shaken._audit.records import AuditManifest, AuditRecord, votes_table
 from shaken._audit.request import Request, described, plan_engine, plan_settings, sample_like
 from shaken._audit.result import Audit, Measured, open_audit, refuse_to_shrink, run_of
 from shaken._audit.run import Run
+from shaken._audit.unseen import without_training_images
 from shaken._data.images import name_unreadable
 from shaken._data.open import describe_data
 from shaken._errors import Numbers, warn
-from shaken._models.classifier import ModelOptions
+from shaken._models.classifier import Classifier, ModelOptions
 from shaken._noise.keys import SAMPLER
 from shaken._noise.settings import Noises
 from shaken._run.inputs import open_inputs
@@ -76,11 +77,13 @@ def audit(
         sample = sample_like(request.like, data, sample, seed)
         sampler = request.like._contents.manifest.identity.sampler
     sampler = sampler_for(out, AuditManifest, sampler)
-    images = sample.open(data)
+    given, classifier = sample.open(data), Classifier(model, **model_options)
+    trained_hashes = classifier._as_loaded.trained_on.hashes
+    images = without_training_images(data, sample, given, trained_hashes)
     criteria = request.criteria(images)
-    request.require_the_baselines_images(data, sample, images)
+    request.require_the_baselines_images(data, sample, given)
     as_before = None if request.like is None else request.like._contents.manifest.identity
-    inputs = open_inputs(model, images, model_options, sampler, progress, like=as_before)
+    inputs = open_inputs(classifier, images, {}, sampler, progress, like=as_before)
     inputs = inputs.without_classless()
     identity, images = inputs.identity(sample.seed), inputs.images
     if request.stops_early:  # its work lies in another order

@@ -173,7 +173,8 @@ def plan_engine(
 def _require_pairing(images: Images, draws: int, baseline: Audit) -> None:
     if set(run_of(baseline).votes.ids).isdisjoint(images.ids):
         raise ShakenError(
-            f"The baseline has none of these images; it ran on {baseline._record.data}. Pass that."
+            f"The baseline has none of these images; it ran on {baseline._record.data}. Pass that, "
+            "or a higher --limit."
         )
     if draws != baseline._record.draws:
         raise ShakenError(f"The baseline has {baseline._record.draws} draws. Leave out --draws.")
