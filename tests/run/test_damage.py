@@ -205,7 +205,9 @@ def test_blocks_that_large_pictures_cut_short_give_the_same_votes(where, monkeyp
     monkeypatch.setattr(blocks, "_MOST_OTHER_BYTES", 2**30)
     whole = shaken.audit(model, images, **asked)
     assert np.array_equal(whole.votes, cut.votes)
-    for column in ("confidence", "certainty"):  # the last digit can depend on the batch's size
+    rounded = ["confidence", "certainty"]  # the last digit can depend on the batch's size
+    assert whole.to_arrow().drop_columns(rounded) == cut.to_arrow().drop_columns(rounded)
+    for column in rounded:
         assert np.allclose(whole.to_arrow()[column], cut.to_arrow()[column], rtol=0, atol=1e-6)
     assert shaken.audit(model, images, out="run", **asked).to_arrow() == cut.to_arrow()
 
