@@ -13,7 +13,7 @@ jobs:
       - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
-      - run: pip install -r requirements.txt # which names shaken
+      - run: pip install -r requirements.txt # which names shaken by its git URL, as it is not on PyPI
       - run: >-
           shaken audit model data/val --baseline baseline --out check
           --fail-if 'accuracy_drop>0.02' --fail-if 'clean_accuracy_drop>0.01'

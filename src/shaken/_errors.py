@@ -1,7 +1,10 @@
 """How shaken tells users that something is wrong."""
 
+import importlib.metadata
 import math
 import re
+import shlex
+import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -43,6 +46,18 @@ def cause(error: BaseException) -> str:
     """The first line of a library's exception, to quote in a message of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def install_command(*requirements: str) -> str:
+    """It names this interpreter, since the venv need not be active."""
+    return shlex.join([sys.executable, "-m", "pip", "install", *requirements])
+
+
+def needs_extra(extra: str) -> str:
+    """How to get an extra's packages. They are named one by one, as shaken is not on PyPI."""
+    stated = (each.partition(";") for each in importlib.metadata.requires("shaken") or ())
+    packages = [package.strip() for package, _, marker in stated if repr(extra) in marker]
+    return f"needs the extra {extra!r}. Run: {install_command(*packages)}"
 
 
 @contextmanager

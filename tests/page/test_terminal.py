@@ -1,6 +1,7 @@
 """What the command prints, and how it names things."""
 
 import shlex
+import shlex
 import shutil
 import sys
 from importlib import metadata
@@ -120,4 +121,7 @@ def test_a_missing_extra_names_its_install(
     Path("model.onnx").touch()
     monkeypatch.setitem(sys.modules, module, None)
     refusal = cli("audit", words[0], digits_file, *words[1:], "--out", "run", status=2)
-    assert f"pip install 'shaken[{extra}]'" in refusal
+    command = shlex.split(refusal.partition("Run: ")[2])
+    assert f"the extra '{extra}'" in refusal
+    assert command[:4] == [sys.executable, "-m", "pip", "install"]
+    assert any(word.startswith(f"{module}>=") for word in command) and "shaken" not in command[4]

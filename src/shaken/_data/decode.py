@@ -12,7 +12,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from shaken._data.deep_colour import has_deep_colour, read_deep_colour
 from shaken._data.images import Encoded, Picture, Unreadable
-from shaken._errors import cause
+from shaken._errors import cause, needs_extra
 
 MAX_PIXELS = 100_000_000
 IMAGE_SUFFIXES = {
@@ -103,7 +103,7 @@ def _opened_heif(stream: IO[bytes]) -> Image.Image:
     try:
         import pillow_heif
     except ImportError:
-        raise Unreadable("HEIC needs the extra 'heic': pip install 'shaken[heic]'") from None
+        raise Unreadable(f"HEIC {needs_extra('heic')}") from None
     heif = pillow_heif.open_heif(stream)
     _require_size(heif.size)
     image: Image.Image = heif.to_pillow()

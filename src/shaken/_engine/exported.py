@@ -62,7 +62,8 @@ def why_not_worth_a_trial(probed: Probed, passes: float, batch: int) -> str | No
     trial = 1.5 + 7e-8 * weights + 2 * (_TIMINGS + 1) * _TIMED_IMAGES * a_pass
     if passes * a_pass < _RUN_TO_TRIAL * trial:
         return "the run is too short to repay a trial"
-    return why_no_onnx()
+    # This reason is stored with the result, so it leaves out the command with its local path.
+    return "the extra 'onnx' is not installed" if why_no_onnx() else None
 
 
 def export(probed: Probed, taps: Collection[str], plain: Pass) -> Exported | str:

@@ -4,6 +4,8 @@ import importlib.util
 import os
 from types import ModuleType
 
+from shaken._errors import needs_extra
+
 
 def import_onnx_runtime() -> ModuleType:
     """Its official builds report their use to Microsoft, unless this is set before they load."""
@@ -17,4 +19,4 @@ def import_onnx_runtime() -> ModuleType:
 def why_no_onnx() -> str | None:
     if all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
         return None
-    return "it needs the extra 'onnx': pip install 'shaken[onnx]'"
+    return f"it {needs_extra('onnx')}"

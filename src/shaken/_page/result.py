@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self
 import pyarrow as pa
 from msgspec import Struct
 
-from shaken._errors import explained
+from shaken._errors import explained, install_command
 from shaken._page.commands import filling_in, with_words
 from shaken._page.html import to_html
 from shaken._page.markdown import to_markdown
@@ -52,7 +52,7 @@ class Result(ABC):
         return as_dict(self._summary)
 
     def to_pandas(self) -> Any:
-        with explained("Could not make a DataFrame", "Run: pip install pandas"):
+        with explained("Could not make a DataFrame", f"Run: {install_command('pandas')}"):
             return self.to_arrow().to_pandas()
 
     def to_html(self) -> str:

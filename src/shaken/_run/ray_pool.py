@@ -15,7 +15,7 @@ from shaken._engine.engine import Engine
 from shaken._engine.hardware import choose_device, device_that_runs
 from shaken._engine.shortcuts import trial_inputs
 from shaken._engine.task import Task, Work
-from shaken._errors import ShakenError, cause, explained
+from shaken._errors import ShakenError, cause, explained, needs_extra
 from shaken._models.sources.from_factory import MODULE_PREFIX
 from shaken._run.workers import SECONDS_BETWEEN_SAVES
 
@@ -29,7 +29,7 @@ def import_ray() -> ModuleType:
     try:
         import ray
     except ImportError:
-        raise ShakenError("--ray needs the extra 'ray'. Run: pip install 'shaken[ray]'") from None
+        raise ShakenError(f"--ray {needs_extra('ray')}") from None
     module: ModuleType = ray
     return module
 

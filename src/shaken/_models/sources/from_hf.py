@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 from torch import nn
 
-from shaken._errors import ShakenError, explained, listed
+from shaken._errors import ShakenError, explained, listed, needs_extra
 from shaken._models.imagenet import recognise
 from shaken._models.outputs import SIGMOID_LOGITS
 from shaken._models.preprocess import Preprocess, normalise, to_pixels
@@ -22,9 +22,7 @@ def _transformers() -> Any:
     try:
         import transformers
     except ImportError:
-        raise ShakenError(
-            "Hugging Face models need the extra 'hf'. Run: pip install 'shaken[hf]'"
-        ) from None
+        raise ShakenError(f"A Hugging Face model {needs_extra('hf')}") from None
     return transformers
 
 

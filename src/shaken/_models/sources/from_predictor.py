@@ -13,7 +13,7 @@ from torch import nn
 
 from shaken._data.arrays import to_numpy
 from shaken._data.classes import Classes
-from shaken._errors import ShakenError, explained, listed
+from shaken._errors import ShakenError, explained, listed, needs_extra
 from shaken._models.devices import best_device
 from shaken._models.onnx_runtime import import_onnx_runtime
 from shaken._models.preprocess import Preprocess
@@ -87,9 +87,7 @@ def _open(path: Path) -> Any:
     try:
         onnxruntime = import_onnx_runtime()
     except ImportError:
-        raise ShakenError(
-            "ONNX files need the extra 'onnx'. Run: pip install 'shaken[onnx]'"
-        ) from None
+        raise ShakenError(f"An ONNX file {needs_extra('onnx')}") from None
     with explained(f"Could not open {path}", "Check the path, or export it again."):
         return onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
 
