@@ -4,6 +4,7 @@ import io
 import os
 import re
 import resource
+import shutil
 import signal
 import socket
 import sqlite3
@@ -175,6 +176,26 @@ def test_a_kill_loses_no_answer_and_a_restart_keeps_drift_and_queue(stored_gate,
         assert queue["left"] >= sum(not each["accepted"] for each in answered) > 100
         assert client.get(queue["images"][0]["url"]).headers["content-type"] == "image/jpeg"
         assert not any(decide(client, each).json()["accepted"] for each in uploads[:3])
+
+
+def test_a_log_is_read_whole_and_gets_no_new_file(cli, stored_gate, uploads):
+    """So it can lie on a read-only volume. No permission would stop a test that runs as root."""
+    with service(stored_gate, "--spot-check", "0.3") as client:
+        decide_all(client, uploads[:40])
+        shutil.copytree("log", "killed?")
+        shutil.copytree("log", "backup", ignore=shutil.ignore_patterns("*-shm"))
+        client.process.terminate()
+        client.process.wait(60)
+    for folder in map(Path, ("killed?", "backup", "log")):
+        assert (folder / "ledger.sqlite-wal").exists() == (folder.name != "log")
+        os.utime(folder, (0, 0))
+        found = cli("monitor", stored_gate, folder, "--json")
+        assert sum(batch["images"] for batch in found["batches"]) == 40
+        assert folder.stat().st_mtime == 0
+    Path("log/ledger.sqlite").write_text("no database")
+    assert "damaged" in cli("monitor", stored_gate, "log", status=2)
+    Path("log/ledger.sqlite").unlink()
+    assert "Could not open" in cli("monitor", stored_gate, "log", status=2)
 
 
 def test_bad_uploads_overload_and_a_full_disk(stored_gate, uploads):

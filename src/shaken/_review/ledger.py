@@ -1,8 +1,9 @@
 """People's verdicts on disk. None is ever changed: a later one on the same picture outranks it."""
 
+import os
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,10 @@ LEDGER = "ledger.sqlite"
 NO_VERDICT, SKIPPED, NO_CLASS_FITS = -2, -1, 0
 
 _LONGEST_NAME = 200
+# A commit outlasts a power cut. The defaults depend on the build, and don't sync a pool's folder
+# once its journal is deleted, nor the drive's cache on macOS.
+_DURABLE = "PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON;"
+_WITHOUT_LOCKS = "win32-none" if os.name == "nt" else "unix-none"
 _TABLES = """
 CREATE TABLE IF NOT EXISTS classes (
     id INTEGER PRIMARY KEY, name TEXT NOT NULL, merged_into INTEGER
@@ -37,16 +42,57 @@ class Entry(NamedTuple):
     batch: str
 
 
+@contextmanager
+def _opening(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # without its extension
+        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            raise ShakenError(f"{path} is damaged ({error}). Restore it from a copy.") from error
+        raise ShakenError(
+            f"Could not open {path} ({error}). Check its permissions, and the space on its disk."
+        ) from error
+
+
+def _open_to_write(path: Path, more_tables: str) -> sqlite3.Connection:
+    with _opening(path):
+        connection = sqlite3.connect(path, check_same_thread=False)
+        connection.executescript(_DURABLE + _TABLES + more_tables)
+    return connection
+
+
+@contextmanager
+def open_to_read(path: Path) -> Iterator[sqlite3.Connection]:
+    """For a ledger with a write-ahead log. It makes no file, so the volume may be read-only."""
+    path = path.resolve()
+    # SQLite keeps its locks in the -shm file, and would make one. If none is there, nobody writes.
+    has_locks, ahead = Path(f"{path}-shm").exists(), Path(f"{path}-wal")
+    if has_locks:
+        options, setup = "", ""
+    elif ahead.exists() and ahead.stat().st_size:  # its rows would be missed by `immutable`
+        options, setup = f"&vfs={_WITHOUT_LOCKS}", "PRAGMA locking_mode = EXCLUSIVE"
+    else:
+        options, setup = "&immutable=1", ""
+    address = f"{path.as_uri()}?mode=ro{options}"
+    with _opening(path), closing(sqlite3.connect(address, uri=True)) as connection:
+        written = path.stat().st_mtime_ns
+        connection.execute(setup)
+        try:
+            yield connection
+        finally:
+            if not has_locks and path.stat().st_mtime_ns != written:
+                raise ShakenError(f"A service began to write {path} while it was read. Try again.")
+
+
 class Ledger:
     """Its caller keeps threads apart."""
 
-    def __init__(self, path: Path, more_tables: str = "") -> None:
-        self._path = path
-        with explained(
-            f"{path} is damaged, or can't be written", "Restore it, or free some space."
-        ):
-            self._connection = sqlite3.connect(path, check_same_thread=False)
-            self._connection.executescript(_TABLES + more_tables)
+    def __init__(
+        self, path: Path, more_tables: str = "", connection: sqlite3.Connection | None = None
+    ) -> None:
+        self._path, self._connection = path, connection or _open_to_write(path, more_tables)
+        with _opening(path):
             self._read_classes()
 
     def close(self) -> None:

@@ -1,7 +1,8 @@
 """A service's folder: its decisions, the pictures that need a person, and their verdicts."""
 
+import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from io import BytesIO
@@ -19,7 +20,7 @@ from shaken._data.verdicts import IN_A_GRID, Review, Verdict
 from shaken._errors import ShakenError
 from shaken._gate.provenance import UNTESTED
 from shaken._review.batches import Batch, Decided
-from shaken._review.ledger import LEDGER, NO_VERDICT, SKIPPED, Ledger
+from shaken._review.ledger import LEDGER, NO_VERDICT, SKIPPED, Ledger, open_to_read
 from shaken._store.manifest import Manifest, finished_kind
 
 # A check needs a look of its own, even if its picture was once confirmed in a grid.
@@ -85,8 +86,8 @@ class Asking(NamedTuple):
 class Log(Ledger):
     """Its caller keeps threads apart. Other connections can read while it writes."""
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder / LEDGER, _TABLES)
+    def __init__(self, folder: Path, connection: sqlite3.Connection | None = None) -> None:
+        super().__init__(folder / LEDGER, _TABLES, connection)
 
     def append(
         self,
@@ -224,20 +225,20 @@ class Log(Ledger):
 
 @contextmanager
 def open_log(folder: Path) -> Iterator[Log]:
+    """Only to read it."""
     finished_kind(folder, LogManifest.kind())
-    with closing(Log(folder)) as log:
-        yield log
+    with open_to_read(folder / LEDGER) as connection:
+        yield Log(folder, connection)
 
 
 class _KeptFiles:
     def __init__(self, folder: Path, pictures: Sequence[str]) -> None:
-        self._log, self._pictures = Log(folder), pictures
-
-    def __del__(self) -> None:
-        self._log.close()
+        self._folder, self._pictures = folder.absolute(), pictures
 
     def __getitem__(self, row: int) -> Encoded:
-        if (content := self._log.file(self._pictures[row])) is None:
+        with open_log(self._folder) as log:
+            content = log.file(self._pictures[row])
+        if content is None:
             raise Unreadable("the log no longer holds it")
         return partial(decode, BytesIO(content))
 
