@@ -37,6 +37,7 @@ class Block:
     sizes: NDArray[np.int64]  # each upright image's height and width, as it was decoded
     preprocess: Preprocess
     fitted: Sequence[Picture] = ()  # what `pixels` was made of
+    of_floats: bool = False  # whether any picture was decoded to floats, as 16 bits are
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -48,6 +49,13 @@ class Block:
     @cached_property
     def cutter(self) -> Cutter:
         return Cutter(self.preprocess, self.pictures, self.pixels.device)
+
+    @property
+    def exceeds_8_bits(self) -> bool:
+        """Floats that hold only the 256 levels, as ToTensor's do, don't."""
+        return self.of_floats and any(
+            (255 * each - (255 * each).round()).abs().max() > 1e-3 for each in self.pixels
+        )
 
     def take(self, indices: Rows) -> "Block":
         pictures = [self.pictures[index] for index in indices] if self.pictures else []
@@ -79,6 +87,7 @@ class _Read(NamedTuple):
     digest: bytes
     shape: tuple[int, ...]  # of the decoded picture
     picture: Picture | None  # for views
+    is_float: bool
 
 
 def read_block(
@@ -120,6 +129,7 @@ def read_block(
         np.array([one.shape[:2] for one in found]),
         preprocess,
         fitted,
+        any(one.is_float for one in found),
     )
 
 
@@ -168,7 +178,7 @@ def _read(
         return error
     digest = hashlib.sha256(as_floats(seen).data).digest()[:8]
     for_views = _no_larger_than_needed(picture, preprocess) if views else None
-    return _Read(seen, digest, picture.shape, for_views)
+    return _Read(seen, digest, picture.shape, for_views, picture.dtype != np.uint8)
 
 
 def _fit(

@@ -103,6 +103,7 @@ def stored_gate(
         key=hashlib.sha256(encoded([identity, policy.key, settings])).hexdigest(),
         data=whereabouts_of(data),
         graph_response=None if graph is None else graph_response(runner.engine),
+        exceeds_8_bits=found.labelled.exceed_8_bits,
     )
     table = calibration_table(
         images.ids,

@@ -137,6 +137,7 @@ class GateRecord(GateSearch, frozen=True, kw_only=True):
     data: Whereabouts | None = None  # of its labelled pictures, which `learn` reads again
     ancestors: list[str] = []  # the ids of the gates that it was learnt from
     graph_response: Response | None = None  # of its 8-bit graph, to seeded pictures
+    exceeds_8_bits: bool | None = None  # whether its pictures did; None where that is unknown
 
 
 class BegunGate(Manifest[GateIdentity], frozen=True, kw_only=True, tag="gate"):

@@ -1,11 +1,13 @@
 """A calibration's images after one clean pass, with their labels and groups."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from shaken._data.classes import NO_LABEL
 from shaken._data.images import Images, name_unreadable
+from shaken._engine.blocks import Block
 from shaken._engine.engine import Engine
 from shaken._gate.passes.label_checks import require_a_fair_sample, require_mistakes_at_near_ties
 from shaken._gate.passes.reducers import Observe
@@ -15,6 +17,9 @@ from shaken._run.inputs import Inputs
 from shaken._run.runner import Runner
 from shaken._stats import Array
 from shaken._stats.votes import INVALID, NO_CLASS
+from shaken._store.files import Arrays
+
+_EXCEEDS_8_BITS = "exceeds_8_bits"
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class LabelledImages:
     seen_in_training: int  # so many others were left out
     unreadable: dict[str, str]  # the others, with the reasons
     groups_were_named: bool
+    exceed_8_bits: bool
 
     @property
     def labels(self) -> Array:
@@ -42,8 +48,14 @@ class LabelledImages:
         return self.hashes if self.groups is None else self.groups
 
 
+class _ObserveWithBitDepth(Observe):
+    def __call__(self, engine: Engine, block: Block, saved: Arrays) -> Iterator[float]:
+        saved[_EXCEEDS_8_BITS] = np.full(len(block), block.exceeds_8_bits)
+        return super().__call__(engine, block, saved)
+
+
 def read_labelled(runner: Runner, exact: Engine, inputs: Inputs, sample: Sample) -> LabelledImages:
-    read = runner.run("Reading", inputs.images, Observe(), name="reading")
+    read = runner.run("Reading", inputs.images, _ObserveWithBitDepth(), name="reading")
     read = read.without_invalid(read.found.answers == INVALID)
     if inputs.loaded.trained_on.includes_whole(read.hashes):
         raise trained_on_them(len(read), len(read))
@@ -70,4 +82,5 @@ def read_labelled(runner: Runner, exact: Engine, inputs: Inputs, sample: Sample)
         sample.seen_in_training,
         name_unreadable(inputs.images, read.unreadable),
         sample.groups_were_named,
+        bool(read.saved[_EXCEEDS_8_BITS].any()),
     )
