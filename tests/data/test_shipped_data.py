@@ -99,7 +99,7 @@ def test_each_layout_gives_the_labels_also_from_a_zip(ship):
 def test_an_unpacked_zip_is_removed_with_its_images():
     class_folders()
     images = open_images(shutil.make_archive("set", "zip", "set"))
-    folder = images.pictures.pictures.root
+    folder = images.pictures.root
     assert folder.exists()
     del images
     gc.collect()
@@ -137,8 +137,10 @@ def test_splits_and_subsets_are_never_merged_in_silence():
         assert (seen(data), seen(data, split="test_ood")) == ((6, 1), (9, 1))
     as_hub("subsets/day/test-0.parquet", 6)
     as_hub("subsets/night/test-0.parquet", 9, COLOURS[::-1])
-    with said("'day/test', 'night/test'"):
-        assert seen("subsets") == (15, 1)
+    with pytest.raises(shaken.ShakenError, match=r"'day/test', 'night/test'.*--glob"):
+        seen("subsets")
+    assert (seen("subsets", glob="night/*"), seen("subsets", glob="*")) == ((9, 1), (15, 1))
+    assert seen("hub", split="all") == (15, 1)
 
 
 def test_minus_one_is_unlabelled_in_every_format():

@@ -1,7 +1,6 @@
 """What the command prints, and how it names things."""
 
 import shlex
-import shlex
 import shutil
 import sys
 from importlib import metadata

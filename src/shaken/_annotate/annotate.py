@@ -22,6 +22,7 @@ from shaken._annotate.teaching import MODEL, Teacher
 from shaken._data.classes import parse_class_names
 from shaken._data.images import UNLABELLED
 from shaken._data.open import describe_data
+from shaken._data.selection import ALL_SPLITS
 from shaken._errors import ShakenError, require_count, require_share
 from shaken._models.classifier import Classifier, ModelOptions
 from shaken._review.ledger import LEDGER
@@ -46,6 +47,7 @@ def annotate(
     port: int | None = None,
     label_column: str | None = None,
     split: str | None = None,
+    glob: str | None = None,
     limit: int | None = None,
     strict: bool = False,
     seed: int = 0,
@@ -79,8 +81,8 @@ def annotate(
             f"{model} is this pool's own, and gets replaced. Copy it, and name the copy."
         )
     column = label_column if labels is not None else None
-    options = DataOptions(labels or "none", split, None, seed, column, keeps_unlabelled=True)
-    whole = options.open(data)
+    options = DataOptions(labels or "none", split, None, seed, column, glob, keeps_unlabelled=True)
+    whole = options.open(data, preferred_split=ALL_SPLITS)
     images = whole.sample(limit, seed)
     reviewer = (
         None

@@ -43,6 +43,7 @@ def audit(
     labels: Location | None = None,
     label_column: str | None = None,
     split: str | None = None,
+    glob: str | None = None,
     limit: int | None = None,
     seed: int | None = None,
     batch_size: int | None = None,
@@ -72,7 +73,7 @@ def audit(
     earlier = (None if run is None else open_audit(run) for run in (like, baseline))
     request = Request.of(noise, sigma, draws, layers, fail_if, within, *earlier)
     run = RunOptions(batch_size, device, dtype, ray, strict, progress)
-    sample, sampler = DataOptions(labels, split, limit, seed or 0, label_column), SAMPLER
+    sample, sampler = DataOptions(labels, split, limit, seed or 0, label_column, glob), SAMPLER
     if request.like is not None:
         sample = sample_like(request.like, data, sample, seed)
         sampler = request.like._contents.manifest.identity.sampler
@@ -98,6 +99,7 @@ def audit(
             model=inputs.probed.name,
             data=describe_data(data),
             split=sample.split,
+            glob=sample.glob,
             limit=sample.limit and int(sample.limit),
             seed=identity.seed,
             draws=request.draws,

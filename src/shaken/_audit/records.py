@@ -41,6 +41,7 @@ class AuditRecord(Struct, frozen=True, kw_only=True):
     model: str
     data: str
     split: str | None
+    glob: str | None = None
     limit: int | None
     seed: int
     draws: int

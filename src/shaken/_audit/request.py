@@ -218,9 +218,11 @@ def described(engine: Engine, setting: Setting) -> AuditedSetting:
 def sample_like(like: Audit, data: object, given: DataOptions, seed: int | None) -> DataOptions:
     """The other run's sample of the images, but for what is given here."""
     theirs = like._record
+    is_same_data = theirs.data == describe_data(data)
     return replace(
         given,
         seed=theirs.seed if seed is None else seed,
         limit=given.limit or theirs.limit,
-        split=given.split or (theirs.split if theirs.data == describe_data(data) else None),
+        split=given.split or (theirs.split if is_same_data else None),
+        glob=given.glob or (theirs.glob if is_same_data else None),
     )

@@ -88,6 +88,7 @@ def suspects(
     labels: Location | None = None,
     label_column: str | None = None,
     split: str | None = None,
+    glob: str | None = None,
     limit: int | None = None,
     seed: int = 0,
     batch_size: int | None = None,
@@ -109,7 +110,9 @@ def suspects(
     run = RunOptions(batch_size, device, dtype, ray, strict, progress)
     if report is not None:
         require_replaceable(Path(report), REPORT_MARK)
-    images = DataOptions(labels, split, limit, seed, label_column, needs_labels=True).open(data)
+    images = DataOptions(labels, split, limit, seed, label_column, glob, needs_labels=True).open(
+        data
+    )
     if images.labels is None:
         raise ShakenError("There are no labels to doubt. Use class folders, or --labels FILE.")
     inputs = open_inputs(model, images, model_options, SAMPLER, progress).without_classless()

@@ -66,7 +66,12 @@ ClassMap = Annotated[Text, _model("Your own classes: a table class,outputs.", "F
 
 Labels = Annotated[Text, _data("Where the labels come from.", "folders|none|FILE")]
 LabelColumn = Annotated[Text, _data("The column with the labels, where several could be.", "NAME")]
-Split = Annotated[Text, _data("By default train for training, and else test.", "NAME")]
+Split = Annotated[
+    Text, _data("By default train for training, all for a pool, and else test.", "NAME|all")
+]
+Glob = Annotated[
+    Text, _data("Take only such files: '*.jpg', or '!masks/**' for all others.", "PATTERN")
+]
 Limit = Annotated[int | None, _data("Take a seeded sample of this many images.", "N")]
 Strict = Annotated[bool, option("Stop at an unreadable image.", None, "Data", "--strict")]
 
@@ -158,6 +163,7 @@ class OfData:
     labels: Labels = None
     label_column: LabelColumn = None
     split: Split = None
+    glob: Glob = None
     limit: Limit = None
     strict: Strict = False
     seed: Seed = 0

@@ -71,7 +71,12 @@ def _written(job: str, given: Given) -> list[Path]:
 
 def _known(job: str, given: Given) -> dict[str, str]:
     """The capitals in a command, as this user would type them."""
-    inputs = {"model": _OF_MODEL, "data": ["labels", "split"], "gate": [], "scores": ["classes"]}
+    inputs = {
+        "model": _OF_MODEL,
+        "data": ["labels", "split", "glob"],
+        "gate": [],
+        "scores": ["classes"],
+    }
     known = {
         name.upper(): _typed(given, name, options)
         for name, options in inputs.items()
@@ -82,7 +87,7 @@ def _known(job: str, given: Given) -> dict[str, str]:
     if "decisions" in given:
         known["DECISIONS.csv"] = shlex.join(map(str, given["decisions"]))
     if job == "train":
-        known["DATA"] = _typed(given, "data", ["labels"])  # but not its training split
+        known["DATA"] = _typed(given, "data", ["labels", "glob"])  # but not its training split
     if job in _MAKES and str(given["out"]) != "-":
         known[_MAKES[job]] = _typed(given, "out", [])
     if job == "train" and ":" in given["arch"] and _is_own_code(given["arch"]):

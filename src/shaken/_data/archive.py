@@ -6,26 +6,16 @@ import weakref
 import zipfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from shaken._ambiguity import settle
-from shaken._data.images import Encoded, Images, Picture, Pictures, check_size, is_split
+from shaken._data.folder import is_hidden
+from shaken._data.images import Images, check_size, is_split
 from shaken._errors import ShakenError, explained
 from shaken._store.files import locked
 
 _PREFIX, _LOCK, _UNPACKED = "shaken-zip-", "lock", "unpacked"
 _UTF8_FLAG = 0x800
-
-
-@dataclass(eq=False)
-class _Unpacked:
-    """Its folder lasts as long as it does."""
-
-    pictures: Pictures
-
-    def __getitem__(self, row: int) -> Picture | Encoded:
-        return self.pictures[row]
 
 
 def read_zip(path: Path, read: Callable[[Path], Images]) -> Images:
@@ -40,9 +30,8 @@ def read_zip(path: Path, read: Callable[[Path], Images]) -> Images:
             check_size(path, sum(member.file_size for member in archive.infolist()))
             _unpack(archive, unpacked)
         images = read(_inside_wrappers(unpacked))
-        pictures = _Unpacked(images.pictures)
-        weakref.finalize(pictures, cleanup.pop_all().close)
-    return replace(images, pictures=pictures)
+        weakref.finalize(images.pictures, cleanup.pop_all().close)
+    return images
 
 
 def _remove_abandoned() -> None:
@@ -60,7 +49,7 @@ def _unpack(archive: zipfile.ZipFile, folder: Path) -> None:
     written: dict[int, zipfile.ZipInfo] = {}
     for member in archive.infolist():
         member.filename = _name_of(member)
-        if _is_hidden(PurePosixPath(member.filename).name):
+        if is_hidden(PurePosixPath(member.filename).name):
             continue
         # By the file itself, since the file system may take two spellings for one name.
         earlier = written.setdefault(Path(archive.extract(member, folder)).stat().st_ino, member)
@@ -79,13 +68,9 @@ def _name_of(member: zipfile.ZipInfo) -> str:
     return name
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith((".", "__MACOSX"))
-
-
 def _inside_wrappers(folder: Path) -> Path:
     """People zip a folder as often as its contents."""
-    entries = [each for each in folder.glob("*") if not _is_hidden(each.name)]
+    entries = [each for each in folder.glob("*") if not is_hidden(each.name)]
     if len(entries) == 1 and entries[0].is_dir() and not is_split(entries[0].name):
         return _inside_wrappers(entries[0])
     return folder

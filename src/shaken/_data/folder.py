@@ -23,6 +23,7 @@ from shaken._data.images import (
     natural_order,
     split_word,
 )
+from shaken._data.selection import Glob
 from shaken._errors import ShakenError, listed, warn
 from shaken._store.tables import image_key
 
@@ -30,6 +31,12 @@ from shaken._store.tables import image_key
 _NO_IMAGES = (
     ".cache", ".csv", ".db", ".html", ".ini", ".json", ".jsonl", ".md", ".parquet", ".py", ".tsv",
     ".txt", ".xml", ".xmp", ".yaml", ".yml", "license", "readme",
+)  # fmt: skip
+# Where operating systems and NAS boxes keep deleted files, snapshots and thumbnails.
+_SYSTEM_FOLDERS = (
+    "$recycle.bin", "recycler", "system volume information", "__macosx", "network trash folder",
+    "temporary items", "lost+found", "lost.dir", "@eadir", "@tmp", "@sharebin", "#recycle",
+    "#snapshot", "@recycle", "@recently-snapshot", "@__thumb", "@transcode", "~snapshot",
 )  # fmt: skip
 
 
@@ -53,21 +60,33 @@ def find_file(root: Path, name: str) -> Path:
     return path
 
 
-def list_files(root: Path) -> list[str]:
+def list_files(root: Path, glob: Glob | None = None) -> list[str]:
     """Relative paths of all files but hidden ones, through links but never round a loop."""
+
+    def refuse(error: OSError) -> None:
+        folder = Path(error.filename)
+        if glob is None or folder == root or glob.reaches(folder.relative_to(root).as_posix()):
+            raise ShakenError(
+                f"Can't list {folder} ({error.strerror}), so its images would be missing. Get "
+                "access to it, or leave it out as in --glob '!FOLDER/**'."
+            ) from error
+
     paths: list[str] = []
-    for folder, children, names in os.walk(root, followlinks=True):
+    for folder, children, names in os.walk(root, onerror=refuse, followlinks=True):
         here = Path(folder)
         above = {parent.resolve() for parent in (here, *here.parents)}
         children[:] = [
             child
             for child in children
-            if not child.startswith((".", "__MACOSX", "@eaDir"))
-            and (here / child).resolve() not in above
+            if not is_hidden(child) and (here / child).resolve() not in above
         ]
         prefix = "".join(f"{part}/" for part in here.relative_to(root).parts)
-        paths += [prefix + name for name in names if not name.startswith(".")]
+        paths += [prefix + name for name in names if not is_hidden(name)]
     return sorted(paths, key=natural_order)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.casefold() in _SYSTEM_FOLDERS
 
 
 def only_images(paths: Sequence[str]) -> list[str]:
@@ -84,7 +103,7 @@ def all_images(root: Path, paths: Sequence[str]) -> list[str]:
     return [path for path in paths if path in found]
 
 
-def _splits_of(paths: Sequence[str], split: Split, labels: str | None) -> tuple[str, ...]:
+def splits_of(paths: Sequence[str], split: Split, labels: str | None) -> tuple[str, ...]:
     """One folder named train may be a class. Two such names are splits, and so are the others."""
     tops = sorted({path.partition("/")[0] for path in paths if "/" in path})
     exact, loose = sum(map(is_split, tops)), sum("/" not in path for path in paths)
@@ -95,14 +114,12 @@ def _splits_of(paths: Sequence[str], split: Split, labels: str | None) -> tuple[
             return ()
         keys = {top.casefold() for top in tops}
         is_doubtful = len(tops) > 1 and keys & {*RARE_SPLITS} and not keys & {*SPLITS["train"]}
-        if is_doubtful and labels is None and split.asked is None:
+        if is_doubtful and labels is None and split and split.asked is None:
             settle(
                 f"What are the folders {listed(tops)}?",
                 {"classes": (), "splits": tuple(tops)},
                 "Pass --labels folders for classes, or --split with one of them.",
             )
-    if loose:
-        warn(f"{loose:,} images lie beside the splits {listed(tops)}, and are left out.")
     return tuple(tops)
 
 
@@ -116,8 +133,10 @@ def _recurring(paths: Sequence[Sequence[str]]) -> tuple[str, ...]:
 
 def read_folder(root: Path, paths: list[str], split: Split | None, labels: str | None) -> Images:
     """`labels` is "folders", "none", or None to take them from the folders if there are any."""
-    splits = () if split is None else _splits_of(paths, split, labels)
-    if split is not None and splits:
+    splits = () if split is None else splits_of(paths, split, labels)
+    if split and splits:
+        if beside := sum("/" not in path for path in paths):
+            warn(f"{beside:,} images lie beside the splits {listed(splits)}, and are left out.")
         prefix = split.choose(splits) + "/"
         paths = [path for path in paths if path.startswith(prefix)]
     # A name that isn't valid text can't go into a table as it is.
@@ -125,10 +144,10 @@ def read_folder(root: Path, paths: list[str], split: Split | None, labels: str |
     ids = list(map(image_key, names))
     # Not from the ids: here a backslash is part of a class's name, and separates nothing.
     below = [unicodedata.normalize("NFC", name).split("/")[bool(splits) :] for name in names]
-    loose = [name for name, parts in zip(names, below, strict=True) if len(parts) == 1]
+    loose = [name for name, parts in zip(names, below, strict=True) if len(parts) <= 1]
     if labels == "none" or (labels is None and len(loose) == len(ids)):
         found = None
-    elif loose and not (split and split.keeps_unlabelled):
+    elif loose and (split is None or not split.keeps_unlabelled):
         raise ShakenError(
             f"{root / loose[0]} lies in no class folder. Move it into one, or pass --labels none."
         )
@@ -137,4 +156,6 @@ def read_folder(root: Path, paths: list[str], split: Split | None, labels: str |
         rows = np.flatnonzero([len(parts) > 1 for parts in below])
         found = Labels.of([below[row][0] for row in rows]).spread(rows, len(ids))
         found = replace(found, guessed=nested, rivals=_recurring(below) if nested else ())
-    return Images(Files(root.resolve(), paths), np.arange(len(paths)), ids, found, splits)
+    return Images(
+        Files(root.resolve(), paths), np.arange(len(paths)), ids, found, splits if split else ()
+    )

@@ -16,6 +16,7 @@ from shaken._ambiguity import settle
 from shaken._data.arrays import Stack
 from shaken._data.columns import paired
 from shaken._data.images import Images, Labels, Split, check_size, split_word
+from shaken._data.selection import from_splits
 from shaken._errors import ShakenError, explained, listed
 
 _IMAGE_WORDS, _LABEL_WORDS = ("images", "imgs", "x"), ("labels", "targets", "y")
@@ -29,6 +30,8 @@ def read_npz(path: Path, split: Split, labelled: bool) -> Images:
         images, labels = _by_split(members, _IMAGE_WORDS), _by_split(members, _LABEL_WORDS)
         if not images:
             raise ShakenError(f"{path} holds {listed(members)}, but no 'images'. {mend}")
+        if not split and "" not in images:
+            return from_splits(images, split, lambda one: read_npz(path, one, labelled))
         name = "" if "" in images else split.choose(images)
 
         def load(key: str) -> NDArray[Any]:

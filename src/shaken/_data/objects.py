@@ -31,6 +31,7 @@ from shaken._data.images import (
     decoded,
     sample_rows,
 )
+from shaken._data.selection import from_splits
 from shaken._errors import ShakenError, cause, listed, warn
 from shaken._store.tables import LABEL_COLUMNS, DelimitedText
 
@@ -42,6 +43,10 @@ _LABEL_KEYS = (*LABEL_COLUMNS, "targets", "fine_label", "y")
 def read_object(data: Any, split: Split, labelled: bool, limit: int | None, seed: int) -> Images:
     column = split.label_column
     if isinstance(data, Mapping) and data and all(hasattr(v, "features") for v in data.values()):
+        if not split:
+            return from_splits(
+                data, split, lambda one: read_object(data, one, labelled, None, seed)
+            )
         images = read_object(data[split.choose(data)], split, labelled, limit, seed)
         return replace(images, splits=tuple(data))
     if isinstance(data, Image.Image | _ENCODED) or hasattr(data, "read"):

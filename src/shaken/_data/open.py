@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,19 +10,20 @@ import numpy as np
 from shaken._data.archive import read_zip
 from shaken._data.cifar import cifar_splits, read_cifar
 from shaken._data.download import DOWNLOADS, download
-from shaken._data.folder import all_images, list_files, only_images, read_folder
+from shaken._data.folder import Files, all_images, list_files, only_images, read_folder
 from shaken._data.idx import idx_splits, read_idx
 from shaken._data.images import SPLITS, UNLABELLED, Images, Split
 from shaken._data.lists import TABLE_SUFFIXES
 from shaken._data.npz import read_npz
-from shaken._data.parquet import parquet_splits, read_parquet_images
+from shaken._data.parquet import UNNAMED_SPLIT, parquet_splits, read_parquet_images
+from shaken._data.selection import Glob, from_splits
 from shaken._data.sidecar_labels import labelled_beside
 from shaken._data.table import label_from_table, read_table
 from shaken._errors import ShakenError, listed, require_count, warn
 from shaken._store.files import Location
 
 _FORMS = "a folder of images, a table, IDX files, Parquet, .npz, CIFAR's binary batches or a .zip"
-_HELD_OUT = Split(None)
+_HELD_OUT, _ANY_FILE = Split(None), Glob()
 
 
 def open_images(
@@ -29,27 +31,28 @@ def open_images(
     *,
     labels: Location | None = None,
     split: Split = _HELD_OUT,
+    glob: Glob = _ANY_FILE,
     limit: int | None = None,
     seed: int = 0,
 ) -> Images:
     require_count("--limit", limit)
     require_count("--seed", seed, least=0)
-    images = _open(data, split, labels, limit, seed)
+    images = _open(data, split, glob, labels, limit, seed)
     if split.needs_labels and split.asked is None and images.labels is None and labels != "none":
         # Never the training split, on which a model looks better than it is.
         for name in filter(lambda name: name.casefold() in SPLITS["test"], images.splits):
-            other = _open(data, replace(split, asked=name), labels, limit, seed)
+            other = _open(data, replace(split, asked=name), glob, labels, limit, seed)
             if other.labels is not None:
                 warn(f"The split {name!r} is used, since it is the held-out one with labels.")
                 images = other
                 break
-    if split.asked is not None and not set(images.splits) - {"all"}:
+    if split.asked is not None and not set(images.splits) - {UNNAMED_SPLIT}:
         raise ShakenError("The data has no splits. Leave out --split.")
     return images if limit is None else images.sample(limit, seed)
 
 
 def _open(
-    data: object, split: Split, labels: Location | None, limit: int | None, seed: int
+    data: object, split: Split, glob: Glob, labels: Location | None, limit: int | None, seed: int
 ) -> Images:
     table = None if labels is None or labels in ("none", "folders") else Path(labels)
     own_labels = "none" if table else None if labels is None else str(labels)
@@ -57,10 +60,11 @@ def _open(
     if isinstance(data, Images):
         images = data
     elif isinstance(data, str | os.PathLike):
-        images = _read_path(data, own, own_labels)
+        images = _read_path(data, own, glob, own_labels, bool(table))
     else:
         from shaken._data.objects import read_object  # imports torch
 
+        glob.require_no_pattern()
         images = read_object(data, own, own_labels != "none", None if table else limit, seed)
     if not len(images):
         raise ShakenError("The data holds no images. Check the path and the split.")
@@ -68,7 +72,17 @@ def _open(
         images = replace(images, labels=None)
     if table:
         images = label_from_table(images, table, split)
+    # Only now, since a table of labels may also name the files that the pattern leaves out.
+    if glob.narrows and isinstance(images.pictures, Files):
+        images = _matching(images, glob)
     return _without_gaps(images, split)
+
+
+def _matching(images: Images, glob: Glob) -> Images:
+    rows = np.flatnonzero(list(map(glob.takes, images.ids)))
+    if not len(rows):
+        raise glob.matches_nothing(images.ids[0])
+    return images.take(rows)
 
 
 def _without_gaps(images: Images, split: Split) -> Images:
@@ -92,45 +106,63 @@ def describe_data(data: object) -> str:
     return f"the given {type(data).__name__}"
 
 
-def _read_path(data: Location, split: Split, labels: str | None) -> Images:
+def _read_path(
+    data: Location, split: Split, glob: Glob, labels: str | None, has_table: bool
+) -> Images:
     path = Path(data).expanduser().absolute()
-    labelled = labels != "none"
     if not path.exists():
         if str(data).lower() in DOWNLOADS:
             split.require_no_column()
-            return download(str(data).lower(), split)
+            glob.require_no_pattern()
+            return from_splits(("train", "test"), split, partial(download, str(data).lower()))
         raise ShakenError(f"{data} does not exist. Name {_FORMS}, or one of {listed(DOWNLOADS)}.")
     if path.is_dir():
-        return _read_files(path, list_files(path), split, labels)
+        return _read_files(path, list_files(path, glob), split, glob, labels, has_table)
     if path.suffix.lower() in TABLE_SUFFIXES:
-        return read_table(path, split, labelled)
+        return read_table(path, split, labels != "none")
     if path.suffix.lower() == ".zip":
-        return read_zip(path, lambda unpacked: _read_path(unpacked, split, labels))
-    return _read_files(path.parent, [path.name], split, labels)
+        return read_zip(path, lambda folder: _read_path(folder, split, glob, labels, has_table))
+    glob.require_no_pattern()
+    return _read_files(path.parent, [path.name], split, glob, labels, has_table)
 
 
-def _read_files(root: Path, names: list[str], split: Split, labels: str | None) -> Images:
-    labelled, pictures = labels != "none", only_images(names)
+def _read_files(
+    root: Path, names: list[str], split: Split, glob: Glob, labels: str | None, has_table: bool
+) -> Images:
+    taken = list(filter(glob.takes, names))
+    if names and not taken:
+        raise glob.matches_nothing(names[0])
+    if (packed := _read_packed(root, taken, split, glob, labels != "none")) is not None:
+        return packed
+    pictures = all_images(root, taken)
+    if not pictures:
+        raise ShakenError(
+            f"Found no images in {root / names[0] if len(names) == 1 else root}. Name {_FORMS}."
+        )
+    known = {*pictures, *only_images(names)}
+    for_tables = [name for name in names if name in known]
+    images = labelled_beside(root, names, for_tables, split) if labels is None else None
+    if images is not None:
+        return images
+    split.require_no_column()
+    return read_folder(root, for_tables if has_table else pictures, split, labels)
+
+
+def _read_packed(
+    root: Path, names: list[str], split: Split, glob: Glob, labelled: bool
+) -> Images | None:
+    pictures = only_images(names)
     others = [root / name for name in sorted(set(names) - set(pictures))]
     # A packed data set often comes with a preview picture or two beside it.
     if len(pictures) <= 2:
         if idx := idx_splits(others):
             split.require_no_column()
-            return read_idx(idx, split, labelled)
+            return from_splits(idx, split, lambda one: read_idx(idx, one, labelled))
         if cifar := cifar_splits(others):
             split.require_no_column()
-            return read_cifar(cifar, split)
+            return from_splits(cifar, split, partial(read_cifar, cifar))
         if parquet := parquet_splits(file for file in others if file.stem != "metadata"):
-            return read_parquet_images(parquet, split, labelled)
+            read = partial(read_parquet_images, parquet, glob=glob, labelled=labelled)
+            return from_splits(parquet, split, read)
     archives = [file for file in others if file.suffix.lower() == ".npz"]
-    if len(archives) == 1 and not pictures:
-        return read_npz(archives[0], split, labelled)
-    pictures = all_images(root, names)
-    if not pictures:
-        raise ShakenError(
-            f"Found no images in {root / names[0] if len(names) == 1 else root}. Name {_FORMS}."
-        )
-    if labels is None and (images := labelled_beside(root, names, pictures, split)) is not None:
-        return images
-    split.require_no_column()
-    return read_folder(root, pictures, split, labels)
+    return read_npz(archives[0], split, labelled) if len(archives) == 1 and not pictures else None

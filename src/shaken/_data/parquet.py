@@ -14,7 +14,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shaken._ambiguity import settle
 from shaken._data.columns import names_of_numbers, require_one_image_column
 from shaken._data.decode import decode
 from shaken._data.folder import find_file
@@ -27,8 +26,11 @@ from shaken._data.images import (
     check_size,
     split_word,
 )
-from shaken._errors import ShakenError, explained, listed, warn
+from shaken._data.selection import Glob
+from shaken._errors import ShakenError, explained, listed
 from shaken._store.tables import IMAGE_COLUMNS, DelimitedText, column_key, image_key
+
+UNNAMED_SPLIT = "other"
 
 _MEND = "Download or copy it again."
 
@@ -44,9 +46,8 @@ def parquet_splits(files: Iterable[Path]) -> dict[str, list[Path]]:
         if file.suffix.lower() == ".parquet":
             name = _shardless(file) if split_word(_shardless(file)) else file.parent.name
             word = split_word(file.stem) or split_word(name)
-            by_word.setdefault(word or "all", {}).setdefault(name if word else "all", []).append(
-                file
-            )
+            named = by_word.setdefault(word or UNNAMED_SPLIT, {})
+            named.setdefault(name if word else UNNAMED_SPLIT, []).append(file)
     splits: dict[str, list[Path]] = {}
     for word, named in by_word.items():
         splits |= named if len(named) > 1 else dict.fromkeys([word], *named.values())
@@ -86,19 +87,19 @@ class _RowGroups:
         return partial(decode, io.BytesIO(cell))
 
 
-def read_parquet_images(splits: dict[str, list[Path]], split: Split, labelled: bool) -> Images:
+def read_parquet_images(
+    splits: dict[str, list[Path]], split: Split, glob: Glob, labelled: bool
+) -> Images:
     files = splits[split.choose(splits)]
     schema = _open(files[0]).schema_arrow
     label = _label_column(files, schema, split) if labelled else None
     subsets = {f"{file.parent.name}/{_shardless(file)}": file for file in files}
-    if len(subsets) > 1:
-        settle(
-            "The subsets have no class in common, so which one is meant?",
-            {name: set((label and _class_names(f, label)) or ()) for name, f in subsets.items()},
-            "Name its own path.",
-            same=lambda one, other: one == other or not one.isdisjoint(other),
+    if len(subsets) > 1 and not glob.takes_all_as_it_is:
+        raise ShakenError(
+            f"The Parquet files belong to the subsets {listed(subsets)}, which may repeat images "
+            "or number their classes differently. Choose one by its path or with --glob, or pass "
+            "--glob '*' to join them."
         )
-        warn(f"The subsets {listed(subsets)} are read as one. For one alone, name its own path.")
     column = _image_column(files[0], schema)
     pictures = _RowGroups(files, column)
     texts = [field.name for field in schema if _is_text(field.type)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from shaken._ambiguity import settle
 from shaken._data.classes import parse_class_names
-from shaken._data.folder import only_images, read_folder
+from shaken._data.folder import only_images, read_folder, splits_of
 from shaken._data.images import Images, Labels, Split, is_split
 from shaken._data.label_maps import one_value_each
 from shaken._data.lists import TABLE_SUFFIXES, open_list
@@ -124,7 +124,7 @@ def _beside_folders(
         images = _from_files(root, pictures, files, split, skips_strays=True)
     if images is None or images.labels is None or not any(images.labels.each()):
         return None
-    depth = int(all(name.partition("/")[0] in images.splits for name in images.ids))
+    depth = int(bool(splits_of(pictures, split, "none")))
     inside = [PurePosixPath(name).parts[depth:-1] for name in images.ids]
     labelled = zip(inside, images.labels.each(), strict=True)
     pairs = [(parts[0] if parts else "", label) for parts, label in labelled if label]
@@ -153,8 +153,9 @@ def _from_list(
     root: Path, pictures: list[str], lists: dict[str, Path], split: Split
 ) -> Images | None:
     """With a list for each split, such as train.txt and val.txt."""
-    if not any(_has_labels(path, split, pictures) for path in lists.values()):
-        return None
+    labelled = _with_labels(root, pictures, [PurePosixPath(f.name) for f in lists.values()], split)
+    if not labelled or not split:
+        return _from_files(root, pictures, labelled, split)
     name = split.choose(lists)
     images = read_folder(root, pictures, None, "none")
     if not _has_labels(lists[name], split, pictures):

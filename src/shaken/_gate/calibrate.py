@@ -74,6 +74,7 @@ def calibrate(
     labels: Location | None = None,
     label_column: str | None = None,
     split: str | None = None,
+    glob: str | None = None,
     limit: int | None = None,
     seed: int = 0,
     batch_size: int | None = None,
@@ -116,7 +117,7 @@ def calibrate(
     )
     sampler = sampler_for(out, BegunGate, GATE_SAMPLER)
     data_options = DataOptions(
-        labels, split, limit, seed, label_column, needs_labels=True, keeps_unlabelled=True
+        labels, split, limit, seed, label_column, glob, needs_labels=True, keeps_unlabelled=True
     )
     images = open_data(data, data_options)
     classifier = Classifier(model, **model_options)

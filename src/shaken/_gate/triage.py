@@ -47,6 +47,7 @@ def triage(
     labels: Location | None = None,
     label_column: str | None = None,
     split: str | None = None,
+    glob: str | None = None,
     limit: int | None = None,
     seed: int = 0,
     batch_size: int | None = None,
@@ -79,7 +80,9 @@ def triage(
         require_replaceable(table, table_mark(table, Decision._fields))
     gate, model_runner = _opened(gate, model, noise, model_options, run)
     record = gate._record
-    images = DataOptions(labels, split, limit, seed, label_column, needs_all_images=True).open(data)
+    images = DataOptions(
+        labels, split, limit, seed, label_column, glob, needs_all_images=True
+    ).open(data)
     targets = None if images.labels is None else as_targets(images.labels, record.model)
     begun = BegunTriage(identity=TriageIdentity(record.key, images.fingerprint()))
 

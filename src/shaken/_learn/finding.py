@@ -3,8 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +11,9 @@ import numpy as np
 
 from shaken._data.contents import picture_id
 from shaken._data.decode import IMAGE_SUFFIXES
-from shaken._data.images import Encoded, Images, Picture, Split
+from shaken._data.images import SPLITS, Images, Split
 from shaken._data.open import open_images
+from shaken._data.selection import Glob, Whole
 from shaken._errors import ShakenError
 from shaken._store.origins import without_folder
 from shaken._store.tables import image_key
@@ -22,19 +22,6 @@ from shaken._store.tables import image_key
 class Located(NamedTuple):
     images: Images
     row: int
-
-
-@dataclass(frozen=True)
-class _Gathered:
-    places: Sequence[Located]
-
-    def __getitem__(self, row: int) -> Picture | Encoded:
-        images, own = self.places[row]
-        return images.source(own)
-
-
-def gathered(places: Sequence[Located], names: Sequence[str]) -> Images:
-    return replace(Images.numbered(_Gathered(places), len(places), None), ids=names)
 
 
 class _Shelf:
@@ -99,10 +86,11 @@ def _is_data(item: object) -> bool:
 
 
 def _shelves(data: object) -> list[_Shelf]:
-    try:
-        first = open_images(data, labels="none")
-    except ShakenError:
-        first = open_images(data, labels="none", split=Split(None, "train"))
-    if len(first.splits) < 2:
-        return [_Shelf(first)]
-    return [_Shelf(open_images(data, labels="none", split=Split(name))) for name in first.splits]
+    """Each split and then the whole, so that no earlier --split or --glob hides a picture."""
+    opened = partial(open_images, data, labels="none", glob=Glob("*", is_a_search=True))
+    whole, splits = opened(split=Whole(None)), list[str]()
+    for preferred in SPLITS:
+        with suppress(ShakenError):  # it has no such split
+            splits = splits or list(opened(split=Split(None, preferred)).splits)
+    parts = [opened(split=Split(name)) for name in splits] if len(splits) > 1 else []
+    return list(map(_Shelf, [*parts, whole]))

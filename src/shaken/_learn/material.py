@@ -8,12 +8,12 @@ from msgspec import structs
 
 from shaken._data.images import Images, Labels, Rows
 from shaken._data.related import find_related, linked
+from shaken._data.selection import gathered
 from shaken._data.sketches import Sketches, read_sketches
 from shaken._data.training_images import TrainingImages
 from shaken._gate.gate import Gate
 from shaken._gate.page.learnt import CLASSES, DRIFT, ERRORS
 from shaken._learn.fairness import errors_begin, growth_begins, roles_of
-from shaken._learn.finding import gathered
 from shaken._learn.memory import LocatedExample, Remembered
 from shaken._learn.offered import Offered
 from shaken._stats import Array

@@ -11,12 +11,13 @@ from msgspec import structs
 from scipy.ndimage import distance_transform_cdt
 
 from shaken._data.groups import group_names
+from shaken._data.selection import gathered
 from shaken._data.verdicts import IN_A_GRID, Review
 from shaken._errors import ShakenError, listed, warn
 from shaken._gate.gate import Gate
 from shaken._gate.provenance import RANDOM
 from shaken._learn.fairness import equally_likely, lasting_drift
-from shaken._learn.finding import Located, PictureFinder, gathered
+from shaken._learn.finding import Located, PictureFinder
 from shaken._learn.memory import MOST_LOST, LocatedExample, Remembered
 from shaken._review.batches import Batch, Decided
 from shaken._review.matching import Place, true_classes

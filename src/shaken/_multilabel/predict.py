@@ -51,6 +51,7 @@ def predict(
     labels: Location | None = None,
     label_column: str | None = None,
     split: str | None = None,
+    glob: str | None = None,
     limit: int | None = None,
     seed: int = 0,
     batch_size: int | None = None,
@@ -73,7 +74,7 @@ def predict(
     """
     views = _parse_views(views)
     sample = DataOptions(
-        "none" if labels in (None, "folders") else labels, split, limit, seed, label_column
+        "none" if labels in (None, "folders") else labels, split, limit, seed, label_column, glob
     )
     run = RunOptions(batch_size, device, dtype, ray, strict, progress)
     file = Path(out) if out is not None and is_plain_file(Path(out)) else None

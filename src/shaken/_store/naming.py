@@ -17,7 +17,7 @@ _NAMED = {
     "weights": "the model's weights",
     "starting_weights": "the starting weights",
     "behaviour": "the model's behaviour",
-    "data": "the data (its images, labels or groups, --split or --limit)",
+    "data": "the data (its images, labels or groups, --split, --glob or --limit)",
     "pixels": "the images' pixels",
     "sampler": "the version of shaken that drew its noise",
     "noises": "--noise or --sigma",

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from shaken._data.images import SPLITS, Images, Split
 from shaken._data.open import describe_data
+from shaken._data.selection import ALL_SPLITS
 from shaken._engine.hardware import choose_device
 from shaken._errors import ShakenError, require_choice, require_count, require_share
 from shaken._models.classifier import Classifier, ModelOptions
@@ -85,6 +86,7 @@ def train(
     labels: Location | None = None,
     label_column: str | None = None,
     split: str | None = None,
+    glob: str | None = None,
     limit: int | None = None,
     seed: int = 0,
     device: str | None = None,
@@ -123,7 +125,7 @@ def train(
         options = dataclasses.replace(options, recipe="paper")  # it goes on as it began
     if begun is not None and "kept_classes" not in begun.identity.recipe:
         options = dataclasses.replace(options, keeps_classes=False)
-    sample = DataOptions(labels, split, limit, seed, label_column)
+    sample = DataOptions(labels, split, limit, seed, label_column, glob)
     whole = sample.open(data, preferred_split="train")
     division = divide(whole, hold_out, group, [labels, data], seed, progress)
     images = division.training
@@ -175,6 +177,8 @@ def _check(arch: object, options: TrainingOptions) -> None:
 
 
 def _training_split(images: Images, asked: str | None) -> str | None:
+    if asked is not None and asked.casefold() == ALL_SPLITS:
+        return ALL_SPLITS
     return Split(asked, "train").choose(images.splits) if len(images.splits) > 1 else None
 
 

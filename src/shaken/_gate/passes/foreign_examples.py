@@ -24,7 +24,7 @@ class ForeignImages:
 
 
 def open_foreign(foreign: object, seed: int) -> Images:
-    return DataOptions(labels="none", limit=_MOST_EXAMPLES, seed=seed).open(foreign)
+    return DataOptions(labels="none", limit=_MOST_EXAMPLES, seed=seed, glob="*").open(foreign)
 
 
 def read_foreign(runner: Runner, images: Images, labelled_hashes: Array) -> ForeignImages:

@@ -6,6 +6,7 @@ import numpy as np
 
 from shaken._data.groups import scenes_and_groups
 from shaken._data.images import UNLABELLED, Images, Rows, sample_rows, sampling_order
+from shaken._data.selection import ALL_SPLITS
 from shaken._data.sketches import Sketches, read_sketches
 from shaken._errors import ShakenError
 from shaken._models.sources.loaded import Loaded
@@ -35,7 +36,11 @@ def choose_sample(
     data: object, images: Images, options: DataOptions, group: object, model: Loaded, progress: bool
 ) -> Sample:
     trained, sketched = model.trained_on, None
-    if options.split is None and model.held_out_split in images.splits:
+    if (
+        options.split is None
+        and images.splits
+        and model.held_out_split in (*images.splits, ALL_SPLITS)
+    ):
         own = open_data(data, replace(options, split=model.held_out_split))
         of_own = read_sketches(own, progress)
         if np.isin(of_own.hashes, trained.held_out).any():

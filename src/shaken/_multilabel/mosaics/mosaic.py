@@ -73,6 +73,7 @@ def mosaic(
     labels: Location | None = None,
     label_column: str | None = None,
     split: str | None = None,
+    glob: str | None = None,
     limit: int | None = None,
     seed: int = 0,
     strict: bool = False,
@@ -93,7 +94,7 @@ def mosaic(
         raise ShakenError(f"--skew must lie from 0 to 10, not {skew!r}.")
     folder = Path(out)
     earlier_work(folder, MosaicManifest)
-    images = DataOptions(labels, split, limit, seed, label_column).open(data)
+    images = DataOptions(labels, split, limit, seed, label_column, glob).open(data)
     new_painter = partial(_Painter, images, part, layout, skew, tile, seed, strict)
     painter, names = new_painter(), [f"{at:0{max(len(str(count)), 5)}}.png" for at in range(count)]
     identity = MosaicIdentity(
