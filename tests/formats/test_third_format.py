@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT
-from pinned import assert_holds, columns, shapes
+from pinned import assert_holds, columns, images_seen, network, shapes
 
 import shaken
 
@@ -47,3 +47,65 @@ def test_a_learnt_int8_gate_decides_alike_on_this_processor_and_learns_on(expect
     later = shaken.learn(gate, decisions, labels=dict(enumerate(labels)), out="later").to_dict()
     assert (later["learnt"]["version"], later["dtype"]) == (2, "int8")
     assert later["learnt"]["certified_on"] > gate.to_dict()["learnt"]["certified_on"]
+
+
+@pytest.fixture
+def released(cli, undrawn):
+    """What the release itself wrote in the loop of reviews."""
+    shutil.copytree(ROOT / "tests/stored/format-3/released", ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())
+
+
+def annotate(data, out, model, **options):
+    """The pool, and the images that people were asked about."""
+    asked, truth = [], shapes(400, 7)[1]
+
+    def answers(names):
+        asked.extend(names)
+        return [str(truth[int(Path(name).stem)]) for name in names]
+
+    options = {"model": model, "max_error": 0.15, "answers": answers, **options}
+    return shaken.annotate(data, out=out, **options), asked
+
+
+def test_a_finished_pool_asks_nothing_and_gives_the_same_labels(released, shapes_model):
+    pool, asked = annotate(shapes(400, 7)[0], "pool-finished", shapes_model)
+    assert not asked
+    assert_holds({"summary": pool.to_dict(), "table": columns(pool)}, released["pool-finished"])
+
+
+def test_an_unfinished_pool_goes_on_with_its_check(released, shapes_model):
+    pool, asked = annotate(shapes(400, 7)[0], "pool-unfinished", shapes_model)
+    assert asked and not set(asked) & set(released["pool-unfinished"]["asked"])
+    assert_holds(pool.to_dict(), released["pool-finished"]["summary"])
+
+
+def test_a_pool_still_knows_its_class_folders(released, shapes_model):
+    before = {path: path.read_bytes() for path in Path("sorted").glob("*/*")}
+    annotate("photos", "pool-sorted", shapes_model, folders="sorted")
+    assert len(before) == 8
+    assert before == {path: path.read_bytes() for path in Path("sorted").glob("*/*")}
+
+
+def test_a_log_keeps_its_reviews(released):
+    assert_holds(shaken.monitor("gate-served", "log").to_dict(), released["log"])
+
+
+def test_a_learnt_gate_has_its_model_and_remembers_its_labels(released):
+    gate, stored = shaken.load("gate-learnt", model=network()), released["gate-learnt"]
+    assert_holds(gate.to_dict(), stored["summary"])
+    assert_holds(columns(gate(shapes(30, 2)[0])), stored["decisions"])
+    images, labels = shapes(25, 5)
+    decisions = shaken.triage(gate, images, spot_check=1)
+    later = shaken.learn(gate, decisions, labels=dict(enumerate(labels)), out="later").to_dict()
+    known = stored["summary"]["learnt"]
+    assert later["learnt"]["trained_on"] > known["trained_on"]
+    assert later["learnt"]["certified_on"] >= known["certified_on"]
+
+
+def test_an_unfinished_calibration_uses_its_saved_work(released):
+    model = shaken.Classifier(network(), weights=ROOT / "tests/stored/format-1/pinned/model")
+    seen = images_seen(model)
+    gate = shaken.calibrate(model, shapes(1300, 1), max_error=0.05, passes=1, out="gate-unfinished")
+    assert gate.to_dict()["aurc"] == pytest.approx(released["gate-unfinished"], rel=1e-3)
+    assert sum(seen) < 1300
