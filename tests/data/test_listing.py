@@ -1,6 +1,7 @@
 """Which files of a folder, and which splits of any data, a job takes."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -200,3 +201,56 @@ def test_a_folder_that_cannot_be_listed_is_refused_unless_it_is_left_out(monkeyp
         with pytest.raises(ShakenError, match=r"blue \(Permission denied\)"):
             seen(glob=glob)
     assert seen(glob="!blue/**") == seen(glob="*r*/*") == (4, 1)
+
+
+@pytest.mark.parametrize(
+    ("picture", "mask"),
+    [
+        ("{colour}/{at}.jpg", "{colour}/{at}.png"),
+        ("{colour}/tile {at}.png", "{colour}/tile {at}_mask.png"),
+        ("{colour}/img_{at}.png", "{colour}/gt_{at}.png"),
+        ("{colour}/Imgs/{at}.png", "{colour}/Masks/{at}.png"),
+        ("{colour}/{at}.jpg", "ground_truth/{colour}/{at}.png"),
+        ("{colour}/{at}/image.png", "{colour}/{at}/mask.png"),
+    ],
+)
+def test_masks_are_refused_with_a_pattern_that_leaves_them_out(picture, mask):
+    pictures, masks = put(picture), put(mask)
+    for job in (pooled, lambda: shaken.train("linear", "set", out="m", labels="folders")):
+        with pytest.raises(ShakenError, match="mask or copy") as refusal:
+            job()
+    glob = re.search(r"--glob '(.*?)'", str(refusal.value))[1]
+    assert taken(glob=glob) == sorted(pictures) and seen(glob=glob) == (6, 1)
+    as_table(pictures).to_csv("labels.csv", index=False)
+    assert seen(labels="labels.csv") == (6, 1)
+    assert pooled(glob="*") == sorted(pictures | masks)
+
+
+@pytest.mark.parametrize("classes", [("mask", "no_mask"), ("masks", "gloves"), ("label", "cap")])
+def test_classes_whose_files_are_numbered_alike_are_no_masks(classes):
+    for name in classes:
+        put(name + "/{at}.jpg")
+        put(f"{name}/{name}_x{{at}}.jpg")
+    assert len(taken()) == 24
+
+
+def test_top_folders_that_hold_others_need_a_model_that_names_them():
+    put("{colour}/monday/{at}.png")
+    assert seen() == (6, 1)
+    put("red/green/0.png", 1)
+    with pytest.raises(ShakenError, match="Which folders are the classes"):
+        seen()
+    assert seen(labels="folders") == (7, 1)
+
+
+def test_numbered_top_folders_that_hold_others_are_not_taken_for_outputs():
+    for camera in range(3):
+        put(f"{camera}/monday/{{at}}.png")
+    for classes in (None, COLOURS):
+        with pytest.raises(ShakenError, match="Which folders are the classes"):
+            seen(classes=classes)
+
+
+def test_a_class_folder_that_was_unpacked_into_its_namesake_is_plain():
+    put("{colour}/{colour}/{at}.png")
+    assert shaken.train("linear", "set", out="m", epochs=1).classes == sorted(COLOURS)

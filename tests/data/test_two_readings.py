@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, Subset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
 
-from shaken import ShakenError
+from shaken import ShakenError, train
 from shaken._data.classes import Classes, match_labels, match_sample
 from shaken._data.decode import decode
 from shaken._run.options import DataOptions
@@ -202,7 +202,7 @@ def test_folders_within_folders_that_could_be_the_classes(here):
     saved("set/north/{animal}/{at}.png")
     saved("set/south/{animal}/{at}.png")
     with pytest.raises(ShakenError, match=r"'north', 'south' or 'cat'.*--labels folders"):
-        DataOptions().open("set").labels.warn_if_guessed()
+        train("linear", "set", out="model")
 
 
 def sources(frame):

@@ -7,13 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-import numpy as np
-
 from shaken._annotate.answers import Answers, peoples_labels, reviewer_for
 from shaken._annotate.campaign import Campaign
 from shaken._annotate.desk import PoolDesk
 from shaken._annotate.files import require_own_files
-from shaken._annotate.folders import require_free_for_folders, write_class_folders
+from shaken._annotate.folders import ClassFolders
 from shaken._annotate.job import PoolJob
 from shaken._annotate.pool import Pool
 from shaken._annotate.records import PoolIdentity, PoolLedger, PoolManifest
@@ -74,8 +72,6 @@ def annotate(
     folder, run = Path(out), RunOptions(None, device, dtype, None, strict, progress)
     earlier_work(folder, PoolManifest)
     require_own_files(folder)
-    if folders is not None:
-        require_free_for_folders(Path(folders), data)
     if isinstance(model, str | os.PathLike) and Path(model).resolve() == (folder / MODEL).resolve():
         raise ShakenError(
             f"{model} is this pool's own, and gets replaced. Copy it, and name the copy."
@@ -84,6 +80,7 @@ def annotate(
     options = DataOptions(labels or "none", split, None, seed, column, glob, keeps_unlabelled=True)
     whole = options.open(data, preferred_split=ALL_SPLITS)
     images = whole.sample(limit, seed)
+    copies = None if folders is None else ClassFolders(Path(folders), folder, data, whole)
     reviewer = (
         None
         if answers is None
@@ -93,6 +90,8 @@ def annotate(
 
     with claim(folder, PoolManifest, PoolIdentity()):
         write_manifest(folder, PoolManifest(identity=PoolIdentity()))
+        if copies is not None:
+            copies.claim()
         with closing(PoolLedger(folder / LEDGER)) as ledger:
             pool = Pool(images)
             campaign = Campaign(pool, ledger, float(max_error), seed)
@@ -109,9 +108,8 @@ def annotate(
                 peoples_labels(images, labels),
             )
             result = job.with_a_page(host, port) if reviewer is None else job.with_answers(reviewer)
-        if folders is not None:
-            readable = pool.images.take(np.flatnonzero(pool.readable))
-            write_class_folders(Path(folders), readable, result.to_arrow()["label"].to_pylist())
+        if copies is not None:
+            copies.write(result.to_arrow())
     return result
 
 

@@ -9,11 +9,13 @@ from shaken._annotate.result import Annotation
 from shaken._annotate.state import PoolState
 from shaken._annotate.teaching import MODEL
 from shaken._data.classes import Classes
+from shaken._errors import ShakenError
 from shaken._store.contents import REPORT
-from shaken._store.manifest import MANIFEST, read_manifest, write_manifest
-from shaken._store.model import ModelManifest
+from shaken._store.manifest import MANIFEST, read_manifest, require_unchanged, write_manifest
+from shaken._store.model import WEIGHTS, ModelManifest
 from shaken._store.output import (
     REPORT_MARK,
+    discard,
     replacing_own,
     require_replaceable,
     set_aside,
@@ -29,6 +31,19 @@ _MARK = b"image,label,by,p_correct"
 def require_own_files(folder: Path) -> None:
     require_replaceable(folder / LABELS, _MARK)
     require_replaceable(folder / REPORT, REPORT_MARK)
+    _require_own_model(folder / MODEL)
+
+
+def _require_own_model(folder: Path) -> None:
+    """Each round of training replaces it."""
+    manifest = read_manifest(folder, ModelManifest) if (folder / MANIFEST).exists() else None
+    is_from_train = manifest is not None and manifest.training.data  # a pool's names no data
+    if folder.is_symlink() or is_from_train or (manifest is None and (folder / WEIGHTS).exists()):
+        raise ShakenError(
+            f"{folder} is not this pool's model, and would be replaced. Move it away."
+        )
+    if manifest is not None:
+        require_unchanged(folder, manifest)
 
 
 def write_pool_files(folder: Path, result: Annotation, state: PoolState) -> None:
@@ -45,7 +60,7 @@ def withdraw_pool_files(folder: Path) -> None:
     """Their guarantee may no longer hold."""
     if (folder / LABELS).exists():
         write_manifest(folder, PoolManifest(identity=PoolIdentity()))
-        (folder / REPORT).unlink(missing_ok=True)
+        discard(folder / REPORT)
         set_aside(folder / LABELS)
 
 

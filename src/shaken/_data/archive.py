@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path, PurePosixPath
 
 from shaken._ambiguity import settle
+from shaken._data.copies import COPIES
 from shaken._data.folder import is_hidden
 from shaken._data.images import Images, check_size, is_split
 from shaken._errors import ShakenError, explained
@@ -49,7 +50,7 @@ def _unpack(archive: zipfile.ZipFile, folder: Path) -> None:
     written: dict[int, zipfile.ZipInfo] = {}
     for member in archive.infolist():
         member.filename = _name_of(member)
-        if is_hidden(PurePosixPath(member.filename).name):
+        if is_hidden(name := PurePosixPath(member.filename).name) and name != COPIES:
             continue
         # By the file itself, since the file system may take two spellings for one name.
         earlier = written.setdefault(Path(archive.extract(member, folder)).stat().st_ino, member)

@@ -115,8 +115,27 @@ class MatchedSample(NamedTuple):
     unknown: dict[str, int]  # the number of images in each class that the model lacks
 
 
+def require_known_level(labels: Labels, classes: Classes | None) -> None:
+    """Top folders that hold others are the classes only if a model's classes show it."""
+    if not labels.rivals:
+        return
+    at_top, below = (bool(classes and classes.find(own)) for own in (labels.names, labels.rivals))
+    if below and not at_top:
+        raise ShakenError(
+            f"The model's classes lie a level down, within {listed(labels.names)}. Name one of "
+            "those folders as the data, or pass --labels FILE."
+        )
+    if below or not at_top:
+        raise ShakenError(
+            f"Which folders are the classes, {listed(labels.names, 3)} or "
+            f"{listed(labels.rivals, 3)} within them? Pass --labels folders for the top ones, "
+            "--labels FILE for others, or --labels none."
+        )
+
+
 def match_sample(labels: Labels, classes: Classes | None, outputs: int) -> MatchedSample:
     """As `match_labels`, where some images are unlabelled or of a class that the model lacks."""
+    require_known_level(labels, classes)
     labels = _named_if_reordered(labels, classes)
     labelled = labels.codes != UNLABELLED
     counts = Counter(labels.names[code] for code in labels.codes[labelled].tolist())
@@ -175,6 +194,7 @@ def _unknown(labels: Labels, used: list[str], classes: Classes | None, outputs: 
 
 def match_labels(labels: Labels, classes: Classes | None, outputs: int) -> tuple[Rows, Classes]:
     """Each image's label as an output of the model or `NO_CLASS`, and the outputs' names."""
+    require_known_level(labels, classes)
     labels = _named_if_reordered(labels, classes)
     none = [code for code, name in enumerate(labels.names) if name.casefold() == NONE]
     classless = np.isin(labels.codes, none)
@@ -211,11 +231,6 @@ def _match(labels: Labels, classes: Classes | None, outputs: int) -> tuple[Rows,
         )
     else:
         found = classes.find(names)
-        if not found and classes.find(labels.rivals):
-            raise ShakenError(
-                f"The model's classes lie a level down, within {listed(names)}. Name one of those "
-                "folders as the data, or pass --labels FILE."
-            )
         if len(found) < len(names):
             raise ShakenError(
                 f"The model has no class named {listed(n for n in names if n not in found)}; it "

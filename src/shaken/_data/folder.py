@@ -2,7 +2,6 @@
 
 import os
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -34,7 +33,7 @@ _NO_IMAGES = (
 )  # fmt: skip
 # Where operating systems and NAS boxes keep deleted files, snapshots and thumbnails.
 _SYSTEM_FOLDERS = (
-    "$recycle.bin", "recycler", "system volume information", "__macosx", "network trash folder",
+    "$recycle.bin", "system volume information", "__macosx", "network trash folder",
     "temporary items", "lost+found", "lost.dir", "@eadir", "@tmp", "@sharebin", "#recycle",
     "#snapshot", "@recycle", "@recently-snapshot", "@__thumb", "@transcode", "~snapshot",
 )  # fmt: skip
@@ -123,14 +122,6 @@ def splits_of(paths: Sequence[str], split: Split, labels: str | None) -> tuple[s
     return tuple(tops)
 
 
-def _recurring(paths: Sequence[Sequence[str]]) -> tuple[str, ...]:
-    """The innermost folders, if two or more lie below several top ones, as in north/cat."""
-    pairs = {(parts[0], parts[-2]) for parts in paths if len(parts) > 2}
-    counts = Counter(inner for _, inner in pairs)
-    names = tuple(sorted(name for name, count in counts.items() if count > 1))
-    return names if len(names) > 1 else ()
-
-
 def read_folder(root: Path, paths: list[str], split: Split | None, labels: str | None) -> Images:
     """`labels` is "folders", "none", or None to take them from the folders if there are any."""
     splits = () if split is None else splits_of(paths, split, labels)
@@ -152,10 +143,11 @@ def read_folder(root: Path, paths: list[str], split: Split | None, labels: str |
             f"{root / loose[0]} lies in no class folder. Move it into one, or pass --labels none."
         )
     else:
-        nested = labels is None and max(map(len, below)) > 2
         rows = np.flatnonzero([len(parts) > 1 for parts in below])
         found = Labels.of([below[row][0] for row in rows]).spread(rows, len(ids))
-        found = replace(found, guessed=nested, rivals=_recurring(below) if nested else ())
+        if labels is None:
+            within = {name for parts in below for name in parts[1:-1] if name != parts[0]}
+            found = replace(found, rivals=tuple(sorted(within, key=natural_order)))
     return Images(
         Files(root.resolve(), paths), np.arange(len(paths)), ids, found, splits if split else ()
     )

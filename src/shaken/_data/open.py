@@ -14,6 +14,7 @@ from shaken._data.folder import Files, all_images, list_files, only_images, read
 from shaken._data.idx import idx_splits, read_idx
 from shaken._data.images import SPLITS, UNLABELLED, Images, Split
 from shaken._data.lists import TABLE_SUFFIXES
+from shaken._data.masks import require_no_masks
 from shaken._data.npz import read_npz
 from shaken._data.parquet import UNNAMED_SPLIT, parquet_splits, read_parquet_images
 from shaken._data.selection import Glob, from_splits
@@ -75,7 +76,12 @@ def _open(
     # Only now, since a table of labels may also name the files that the pattern leaves out.
     if glob.narrows and isinstance(images.pictures, Files):
         images = _matching(images, glob)
-    return _without_gaps(images, split)
+    images = _without_gaps(images, split)
+    if isinstance(images.pictures, Files) and not (
+        glob.takes_all_as_it_is or isinstance(data, Images)
+    ):
+        require_no_masks(images.ids)
+    return images
 
 
 def _matching(images: Images, glob: Glob) -> Images:

@@ -130,8 +130,9 @@ def _digits(calibrating: Path) -> tuple[Digits, Digits]:
     order = np.random.default_rng(0).permutation(len(digits.target))
     images, labels = (digits.images / 16).astype(np.float32), digits.target
     training, others, new = np.split(order, [_TRAINING, _TRAINING + _CALIBRATING])
-    with replacing(calibrating) as scratch, scratch.open("wb") as file:
-        np.savez(file, images=images[others], labels=labels[others])
+    if not calibrating.exists():
+        with replacing(calibrating) as scratch, scratch.open("wb") as file:
+            np.savez(file, images=images[others], labels=labels[others])
     return (images[training], labels[training]), (images[new], labels[new])
 
 

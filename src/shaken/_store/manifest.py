@@ -165,6 +165,13 @@ def changed_since_written(path: Path) -> ShakenError:
     )
 
 
+def require_unchanged(folder: Path, manifest: Manifest[Struct]) -> None:
+    for name, checksum in manifest.files.items():
+        path = folder / name
+        if path.is_file() and checksum_of(path) != checksum and not _is_staged(path, checksum):
+            raise changed_since_written(path)
+
+
 def earlier_work(
     folder: Path, form: type[AnyManifest], identity: Struct | None = None
 ) -> AnyManifest | None:
@@ -205,9 +212,7 @@ def claim(folder: Path, form: type[AnyManifest], identity: Struct) -> Iterator[A
             earlier = earlier_work(folder, form, identity)
             if earlier is not None:
                 _settle(folder, earlier.files)
-                for name, checksum in earlier.files.items():
-                    if (folder / name).is_file() and checksum_of(folder / name) != checksum:
-                        raise changed_since_written(folder / name)
+                require_unchanged(folder, earlier)
             yield earlier
     finally:
         if is_new:

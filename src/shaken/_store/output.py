@@ -52,6 +52,15 @@ def set_aside(path: Path) -> None:
     warn(f"The earlier {path} is kept as {kept.name}.")
 
 
+def discard(path: Path) -> None:
+    """Remove an outdated result. One that may have been edited is set aside instead."""
+    known = _checksums_of(path)
+    with writing(path):
+        if path.is_file() and known.exists() and checksum_of(path).encode() in known.read_bytes():
+            path.unlink()
+    set_aside(path)
+
+
 def require_replaceable(path: Path, mark: bytes | None) -> None:
     """It must be our output of the same kind, known by `mark`: a table's header, or a title.
 

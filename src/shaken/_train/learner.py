@@ -8,7 +8,13 @@ import numpy as np
 import torch
 from msgspec import UNSET
 
-from shaken._data.classes import Classes, Names, match_labels, parse_class_names
+from shaken._data.classes import (
+    Classes,
+    Names,
+    match_labels,
+    parse_class_names,
+    require_known_level,
+)
 from shaken._data.images import Images, Labels, Picture, Rows
 from shaken._engine.hardware import device_that_runs, has_fast_bf16
 from shaken._engine.shortcuts import failure_of
@@ -282,7 +288,7 @@ def _targets(images: Images, order: Names | None) -> tuple[Rows, Classes]:
         return targets, classes
     if len(np.unique(labels.codes)) < 2:
         raise ShakenError("All the images have one class. Training needs two or more.")
-    labels.warn_if_guessed()
+    require_known_level(labels, None)
     folded = Labels.of([name.casefold() for name in labels.names])
     if len(folded.names) < len(labels.names):
         warn("Some class names differ only in letter case. They are trained as separate classes.")

@@ -10,11 +10,12 @@ import numpy as np
 import pyarrow as pa
 from msgspec import UNSET
 from msgspec.structs import asdict, astuple, replace
+from PIL import Image
 
 from shaken._data.classes import SEPARATOR, require_joinable
 from shaken._data.images import Images, name_unreadable
 from shaken._data.open import describe_data
-from shaken._errors import ShakenError, require_choice, require_count, warn
+from shaken._errors import ShakenError, explained, require_choice, require_count, warn
 from shaken._multilabel.mosaics.layouts import LAYOUTS, MOST_OBJECTS, arrange, paint
 from shaken._multilabel.mosaics.sources import Sources
 from shaken._multilabel.records import MosaicIdentity, MosaicManifest, MosaicObject, MosaicSummary
@@ -112,20 +113,32 @@ def mosaic(
         finished = earlier is not None and earlier.finished
         if not finished:
             write_manifest(folder, MosaicManifest(identity=identity))
-        # A finished folder may have been corrected by hand, so it only gets what it lacks.
-        keeps_pictures = earlier is not None and earlier.identity.pixels is not UNSET
-        if keeps_pictures:
+        if earlier is not None and earlier.identity.pixels is not UNSET:
             pixels = new_painter().rehearse(names)
             earlier_work(folder, MosaicManifest, replace(identity, pixels=pixels))
         with progress_bar("Painting", count, progress) as advance:
             for name in names:
-                painter.add(name, None if keeps_pictures and (folder / name).exists() else folder)
+                # A finished folder may have been corrected by hand, so it only gets what it lacks.
+                painter.add(name, None if finished and (folder / name).exists() else folder)
                 advance(1)
-        painter.write_tables(folder, keep=finished)
+        painter.write_tables(folder)
         summary = painter.finish(
             folder, identity, name_unreadable(images, painter.sources.unreadable)
         )
     return Mosaics(folder, summary, painter.objects)
+
+
+def _write_once(path: Path, picture: Image.Image) -> None:
+    """An interrupted run may have left it."""
+    if not path.exists():
+        with staged(path) as scratch:
+            picture.save(scratch, "PNG", compress_level=1)
+            scratch.replace(path)
+        return
+    mend = "Move or delete it, or name a new folder."
+    with explained(f"Could not read {path}", mend), Image.open(path) as earlier:
+        if not np.array_equal(np.asarray(earlier), np.asarray(picture)):
+            raise ShakenError(f"{path} or its source images have changed, so it is kept. {mend}")
 
 
 class _Painter:
@@ -170,21 +183,19 @@ class _Painter:
         codes = self._random.choice(classes, len(places), replace=False, p=self._shares).tolist()
         rows, pictures = zip(*map(self.sources.draw, codes), strict=True)
         if folder is not None:
-            with staged(folder / name) as scratch:
-                paint(self.side, places, pictures).save(scratch, "PNG", compress_level=1)
-                scratch.replace(folder / name)
+            _write_once(folder / name, paint(self.side, places, pictures))
         self._sets.append((name, SEPARATOR.join(names[code] for code in sorted(codes))))
         for code, row, place in zip(codes, rows, places, strict=True):
             self.objects.append(MosaicObject(name, names[code], self._ids[row], *place))
 
-    def write_tables(self, folder: Path, keep: bool) -> None:
+    def write_tables(self, folder: Path) -> None:
         tables = {
             "labels.csv": [("image", "labels"), *self._sets],
             "objects.csv": [MosaicObject.__struct_fields__, *map(astuple, self.objects)],
         }
         for name, lines in tables.items():
             path, content = folder / name, "".join(map(csv_line, lines)).encode()
-            if not keep or not path.exists():
+            if not path.exists():
                 write_bytes(path, content)
             elif path.read_bytes() != content:
                 warn(f"{path} has been changed since shaken wrote it, so it is kept as it is.")

@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 
+from shaken._data.classes import require_known_level
 from shaken._data.images import Images, Picture, Rows, Unreadable, as_uint8
 from shaken._errors import ShakenError
 
@@ -30,7 +31,7 @@ class Sources:
     ) -> None:
         if images.labels is None:
             raise ShakenError("Mosaics need labels. Use one folder a class, or pass --labels FILE.")
-        images.labels.warn_if_guessed()
+        require_known_level(images.labels, None)
         self.names = images.labels.names
         self._images, self._strict, self._random = images, strict, random
         self._pools = _pools(images.labels.codes, part)
