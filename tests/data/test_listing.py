@@ -1,5 +1,6 @@
 """Which files of a folder, and which splits of any data, a job takes."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ from PIL import Image
 
 import shaken
 from shaken import ShakenError
+from shaken._learn.finding import PictureFinder
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")
 
@@ -254,3 +256,21 @@ def test_numbered_top_folders_that_hold_others_are_not_taken_for_outputs():
 def test_a_class_folder_that_was_unpacked_into_its_namesake_is_plain():
     put("{colour}/{colour}/{at}.png")
     assert shaken.train("linear", "set", out="m", epochs=1).classes == sorted(COLOURS)
+
+
+def test_a_link_to_a_folder_that_is_gone_is_refused():
+    put("{colour}/{at}.png")
+    Path("set/yellow").symlink_to("unmounted")
+    with pytest.raises(ShakenError, match=r"Can't list .*yellow"):
+        seen()
+
+
+def test_learn_finds_a_picture_whatever_pattern_or_split_had_taken_it():
+    split_folders()
+    put("loose {at}.png", 2)
+    put("loose {at}.jpg", 2)
+    Path("set/private").symlink_to("unmounted")
+    for name in ("loose 1.jpg", "train/red/0.png"):
+        picture = "p" + hashlib.sha256(Path("set", name).read_bytes()).hexdigest()[:16]
+        images, row = PictureFinder(None).find(name, picture, [Path("set")])
+        assert images.ids[row] == name

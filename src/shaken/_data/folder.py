@@ -79,6 +79,11 @@ def list_files(root: Path, glob: Glob | None = None) -> list[str]:
             for child in children
             if not is_hidden(child) and (here / child).resolve() not in above
         ]
+        for name in (name for name in names if "." not in name):
+            try:
+                (here / name).stat()  # a link to a drive that isn't mounted passes for a file
+            except OSError as error:
+                refuse(error)
         prefix = "".join(f"{part}/" for part in here.relative_to(root).parts)
         paths += [prefix + name for name in names if not is_hidden(name)]
     return sorted(paths, key=natural_order)
