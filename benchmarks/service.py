@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import http.client
 import itertools
 import json
 import re
@@ -50,8 +51,22 @@ def images_a_second(count, job):
     return count / (time.perf_counter() - started)
 
 
+def milliseconds(port, path, bodies):
+    """The median, for one client on a connection that is kept alive."""
+    times = []
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        for body in bodies:
+            started = time.perf_counter()
+            connection.request("GET" if body is None else "POST", path, body)
+            connection.getresponse().read()
+            times.append(time.perf_counter() - started)
+    return 1000 * statistics.median(times)
+
+
 def measure(given, service, port, log):
     uploads = [path.read_bytes() for path in sorted(given.images.iterdir())]
+    for path, bodies in (("/health", [None] * 200), ("/decide", uploads[:200])):
+        print(f"{path} takes {milliseconds(port, path, bodies):.1f} ms", flush=True)
     gate, ratios = shaken.load(given.gate), []
     for _ in range(1 + given.repeats):  # the first only warms both up
         plain = images_a_second(

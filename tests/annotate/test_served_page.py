@@ -1,11 +1,14 @@
 """`annotate`'s server, over a real socket on loopback and in a browser."""
 
 import os
+import re
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import httpx
@@ -25,6 +28,7 @@ from shaken._review.server import SentVerdict, review_routes, serving, token_for
 pytestmark = pytest.mark.usefixtures("cli")
 
 IMAGES, LABELS = shapes(600, 7)
+TOKEN = "sixteen-letters-or-more"
 
 
 @pytest.fixture
@@ -92,6 +96,114 @@ def test_another_address_needs_its_token(campaign, monkeypatch):
         assert client.get("/queue").status_code == client.get("/?token=b").status_code == 401
         assert client.get(address, follow_redirects=True).status_code == 200
         assert client.get("/queue").status_code == 200
+
+
+def test_connections_send_at_once_and_outlast_a_load_balancers(monkeypatch):
+    started = []
+    monkeypatch.setattr("uvicorn.Server.run", lambda *given: started.append(given))
+    with serving([], "127.0.0.1", 0):
+        while not started:
+            time.sleep(0.01)
+        server, [listener] = started[0]
+        with socket.create_connection(listener.getsockname()), listener.accept()[0] as accepted:
+            assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+    assert server.config.timeout_keep_alive > 600
+
+
+@contextmanager
+def nginx(address):
+    """Yields its ports: for the manual's server with TLS, and for two plain ones."""
+    program = shutil.which("nginx") or shutil.which("/usr/sbin/nginx")
+    if program is None or shutil.which("openssl") is None:
+        pytest.skip("there is no nginx or no openssl on PATH")
+    certificate = "-x509 -newkey rsa:2048 -nodes -subj /CN=a -keyout key.pem -out certificate.pem"
+    subprocess.run(["openssl", "req", *certificate.split()], check=True, capture_output=True)
+    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(3)]
+    secure, plain, other = ports = [each.getsockname()[1] for each in listeners]
+    upstream, here = address.partition("?")[0], Path.cwd()
+    manual = re.search(r"```nginx(.*?)```", (ROOT / "docs/serve.md").read_text(), re.S)[1]
+    manual = manual.replace("443", f"127.0.0.1:{secure}").replace("/etc/ssl/shaken", str(here))
+    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    Path("nginx.conf").write_text(
+        f"""daemon off; master_process off; pid nginx.pid; events {{}}
+        http {{
+            access_log off; {" ".join(f"{kind}_temp_path {kind};" for kind in kinds)}
+            {manual.replace("http://127.0.0.1:8765/", upstream)}
+            server {{
+                listen 127.0.0.1:{plain};
+                location / {{ proxy_pass {upstream}; }}
+                location /old/ {{ proxy_pass {upstream}; proxy_http_version 1.0; }}
+                location /new/ {{ proxy_pass {upstream}; proxy_http_version 1.1; }}
+                location /named/ {{ proxy_pass {upstream}; proxy_set_header Host $host; }}
+            }}
+            server {{ listen 127.0.0.1:{other}; return 200 "another page"; }}
+        }}"""
+    )
+    for each in listeners:
+        each.close()
+    with subprocess.Popen([program, "-p", here, "-c", "nginx.conf", "-e", "stderr"]) as process:
+        try:
+            while not Path("nginx.pid").exists():
+                assert process.poll() is None
+                time.sleep(0.01)
+            yield ports
+        finally:
+            process.terminate()
+
+
+@pytest.fixture
+def visitor(browser):
+    """A browser tells a loopback address more than it tells others, so it is given a name."""
+    options = ["--host-resolver-rules=MAP review.test 127.0.0.1", "--no-proxy-server"]
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    with browser.browser_type.launch(executable_path=program, args=options) as own:
+        yield own.new_page(ignore_https_errors=True)
+
+
+def test_a_proxy_opens_nothing_without_a_token(address, visitor):
+    with (
+        nginx(address) as (secure, plain, _),
+        httpx.Client(trust_env=False, verify=False) as client,
+    ):
+        for base in (f"https://127.0.0.1:{secure}/shaken/", f"http://127.0.0.1:{plain}/old/"):
+            for refusal in (client.get(f"{base}queue"), client.post(f"{base}verdicts", json=[])):
+                assert refusal.status_code == 403 and "SHAKEN_TOKEN" in refusal.text
+        for header in ("Forwarded", "Via", "X-Forwarded-For", "X-Forwarded-Proto", "X-Real-IP"):
+            assert client.get(f"{address}queue", headers={header: "a"}).status_code == 403
+        assert client.get(f"{address}queue").status_code == 200
+        upload = f"https://127.0.0.1:{secure}/shaken/verdicts"
+        assert {client.post(upload, content=bytes(2**24)).status_code for _ in range(5)} == {403}
+        visitor.goto(f"http://review.test:{plain}/new/")
+        visitor.get_by_text("SHAKEN_TOKEN").wait_for()
+
+
+def test_a_review_is_saved_through_a_proxy_and_only_by_its_page(campaign, visitor, monkeypatch):
+    monkeypatch.setenv("SHAKEN_TOKEN", TOKEN)
+    with (
+        serving(review_routes(PoolDesk(campaign, "")), "127.0.0.1", 0) as address,
+        nginx(address) as (secure, plain, other),
+    ):
+        encrypted, root = f"https://review.test:{secure}/shaken/", f"http://review.test:{plain}/"
+        for saved, base in enumerate((encrypted, f"{root}named/", root), 1):
+            assert visitor.goto(base).status == 401
+            visitor.goto(f"{base}?token={TOKEN}")
+            visitor.wait_for_function("() => picture.naturalWidth && picture.complete")
+            visitor.wait_for_timeout(400)
+            visitor.keyboard.press("1")
+            visitor.get_by_text(f"{saved} done").wait_for()
+            assert visitor.url == base and campaign.state.verdicts == saved
+        cookies = {each["path"]: each["secure"] for each in visitor.context.cookies()}
+        assert cookies == {"/shaken": True, "/named": False, "/": False}
+
+        # A page at another port of the host is sent the cookie too.
+        visitor.goto(f"http://review.test:{other}/")
+        send = """([address, mode, type]) => fetch(address, {
+            method: "POST", mode, credentials: "include", headers: {"Content-Type": type},
+            body: '{"name": "planted"}',
+        }).catch(() => {})"""
+        for mode, kind in (("no-cors", "text/plain"), ("cors", "application/json")):
+            visitor.evaluate(send, [f"{root}classes", mode, kind])
+        assert campaign.ledger.find("planted") is None
 
 
 def test_two_tabs_share_the_checks_and_an_open_one_holds_the_certificate_back(campaign):
@@ -188,10 +300,12 @@ def test_kill_9_loses_no_verdict_and_the_command_ends_with_every_label():
         with httpx.Client(base_url=address, trust_env=False, timeout=30) as client:
             assert client.get("/queue").json()["done"] == len(given)
             while not until(queue := client.get("/queue").json()):
+                sent = []  # in one request: a verdict after the end has the files written anew
                 for each in queue["images"][:4]:
                     label = given[each["image"]] = str(LABELS[int(each["image"][:-4])])
-                    sent = {"image": each["image"], "picture": each["picture"], "label": label}
-                    client.post("/verdicts", json=[sent]).raise_for_status()
+                    sent += [{"image": each["image"], "picture": each["picture"], "label": label}]
+                if sent:
+                    client.post("/verdicts", json=sent).raise_for_status()
                 time.sleep(0.02)
         return process
 
@@ -200,6 +314,7 @@ def test_kill_9_loses_no_verdict_and_the_command_ends_with_every_label():
     killed.wait()
     process = work(lambda queue: queue["finished"])
     next(line for line in process.stderr if "All done" in line)
+    time.sleep(0.5)  # for it to get from that line to its wait
     process.send_signal(signal.SIGINT)
     assert process.wait(30) == 0
     rows = read_rows("pool/labels.csv")

@@ -25,6 +25,8 @@ import shaken
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")
 
+TOKEN = "sixteen-letters-or-more"
+
 
 def png(image):
     file = io.BytesIO()
@@ -198,11 +200,49 @@ def test_a_log_is_read_whole_and_gets_no_new_file(cli, stored_gate, uploads):
     assert "Could not open" in cli("monitor", stored_gate, "log", status=2)
 
 
+def test_tokens_forms_and_counters_as_other_programs_expect_them(stored_gate, uploads):
+    with service(stored_gate, SHAKEN_TOKEN=TOKEN) as client:
+        assert client.get("/health").status_code == 200
+        for path in ("/decide", "/decide?token=wrong"):
+            refusal = client.post(path, content=uploads[0])
+            assert refusal.status_code == 401
+            assert refusal.headers["WWW-Authenticate"].startswith("Bearer")
+        client.headers["Authorization"] = f"bearer {TOKEN}"
+        at_first = metrics(client)
+        for outcome in ("accepted", "uncertain", "foreign", "invalid", "drift"):
+            assert at_first["shaken_decisions_total", outcome] == 0
+
+        pictures = [each["picture"] for each in decide_all(client, uploads[:3])]
+        parts = [
+            ("camera", (None, "Süd".encode("latin-1"))),
+            ("a", (None, uploads[0])),
+            ("b", ("grün.png", uploads[1])),
+            ("settings", (None, "{}", "application/json")),
+            ("b", (None, uploads[2], "text/plain")),
+        ]
+        found = client.post("/decide/batch", files=parts).json()
+        assert [each["picture"] for each in found] == pictures
+        assert [each["image"] for each in found] == ["upload", "grün.png", "upload"]
+        assert client.post("/decide/batch", files=[*parts, ("b", (None, ""))]).status_code == 422
+        assert client.post("/decide/batch", files=parts[1:2] * 257).status_code == 400
+        large = [("file", (None, uploads[0] + bytes(2**21)))]
+        assert client.post("/decide", files=large).status_code == 200
+        form = client.build_request("POST", "/decide/batch", files=parts)
+        kind, body = {"Content-Type": form.headers["Content-Type"]}, form.read()
+        in_pieces = (body[at : at + 7] for at in range(0, len(body), 7))
+        assert len(client.post(form.url, content=in_pieces, headers=kind).json()) == 3
+        cut_short = body[: body.index(b"settings")]
+        assert client.post(form.url, content=cut_short, headers=kind).status_code == 400
+        assert set(metrics(client)) == set(at_first)
+
+        del client.headers["Authorization"]
+        answer = client.post("/decide", params={"token": TOKEN}, content=uploads[0])
+        assert answer.json()["picture"] == pictures[0]
+
+
 def test_bad_uploads_overload_and_a_full_disk(stored_gate, uploads):
-    token = "sixteen-letters-or-more"
-    with service(stored_gate, SHAKEN_TOKEN=token) as client, ExitStack() as sockets:
-        assert decide(client, uploads[0]).status_code == 401
-        client.headers["Authorization"] = f"Bearer {token}"
+    with service(stored_gate, SHAKEN_TOKEN=TOKEN) as client, ExitStack() as sockets:
+        client.headers["Authorization"] = f"Bearer {TOKEN}"
         foreign = client.post("/decide", content=uploads[0], headers={"Origin": "http://other"})
         assert foreign.status_code == 403
         huge = io.BytesIO()
@@ -221,7 +261,7 @@ def test_bad_uploads_overload_and_a_full_disk(stored_gate, uploads):
             own = sockets.enter_context(
                 socket.create_connection(("127.0.0.1", client.base_url.port))
             )
-            head = f"Host: localhost\r\nAuthorization: Bearer {token}\r\nContent-Length: {size}"
+            head = f"Host: localhost\r\nAuthorization: Bearer {TOKEN}\r\nContent-Length: {size}"
             own.sendall(f"POST /decide HTTP/1.1\r\n{head}\r\n\r\n".encode() + bytes(sent))
             return own
 

@@ -27,6 +27,8 @@ from shaken._review.reading import read_reviewed
 from shaken._review.standing import BROKEN, HOLDS, UNKNOWN
 from shaken._serve.records import ServedDecision
 
+_OUTCOMES = ("accepted", "uncertain", "foreign", "invalid", "drift")
+_STATUSES = (200, 400, 408, 413, 422, 500, 503)
 _RECENT_IMAGES = 1000
 _SHARE_OF_TIME_FOR_THE_PROMISE = 0.02
 
@@ -38,6 +40,11 @@ class ServiceMetrics:
         own: dict[str, Any] = {"namespace": "shaken", "registry": self._registry}
         self._decisions = Counter("decisions", "Images by their outcome.", ["outcome"], **own)
         self._requests = Counter("requests", "Uploads by their HTTP status.", ["status"], **own)
+        # Prometheus sees no increase in a series that begins at 1, so each begins at 0.
+        for outcome in _OUTCOMES:
+            self._decisions.labels(outcome)
+        for status in _STATUSES:
+            self._requests.labels(status)
         self._latency = Histogram("latency_seconds", "From an upload to its decision.", **own)
         self._coverage = Gauge("coverage", "The share accepted of the latest images.", **own)
         self._drift = Gauge("drift", "1 while the images have drifted.", **own)

@@ -60,7 +60,7 @@ def openapi() -> Json:
                 "decision", "An earlier decision, and its review.", logged, parameters=[number]
             )
         },
-        "/health": {"get": operation("health", "The health check.", alive)},
+        "/health": {"get": operation("health", "The health check.", alive, security=[])},
         "/drift": {
             "get": operation(
                 "drift", "Whether the images have drifted.", answers(drift, "The state.")
@@ -73,6 +73,7 @@ def openapi() -> Json:
     return {
         "openapi": "3.1.0",
         "info": {"title": "shaken", "version": metadata.version("shaken")},
+        "servers": [{"url": "."}],  # where this document lies, also below a proxy's path
         "paths": paths,
         "components": {
             "schemas": schemas,

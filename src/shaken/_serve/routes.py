@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from shaken._gate.provenance import gate_id
-from shaken._review.server import json_response
+from shaken._review.server import HEALTH, json_response
 from shaken._serve.decider import Decider, served
 from shaken._serve.desk import LogDesk
 from shaken._serve.metrics import ServiceMetrics
@@ -70,7 +70,7 @@ def service_routes(decider: Decider, desk: LogDesk, metrics: ServiceMetrics) -> 
         Route("/decide", partial(decide, False), methods=["POST"]),
         Route("/decide/batch", partial(decide, True), methods=["POST"]),
         Route("/decisions/{id:int}", decision),
-        Route("/health", health),
+        Route(HEALTH, health),
         Route("/drift", drift),
         Route("/metrics", figures),
         Route("/openapi.json", lambda _: json_response(openapi())),

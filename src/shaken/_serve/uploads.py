@@ -5,14 +5,13 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from io import BytesIO
 
-from starlette.datastructures import UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 
 from shaken._data.decode import require_a_header
 from shaken._data.images import Unreadable
 from shaken._errors import cause, printable
 from shaken._serve.decider import unreadable_upload
+from shaken._serve.forms import files_of_a_form
 from shaken._serve.records import Refusal, Upload
 
 MOST_BYTES, MOST_IMAGES = 2**26, 256  # of one request
@@ -50,10 +49,6 @@ class Share:
         self.images, whole.images = self.images + images, whole.images + images
 
 
-class _InMemory(MultiPartParser):
-    spool_max_size = MOST_BYTES
-
-
 def _require_size(size: int) -> None:
     if size > MOST_BYTES:
         raise Refusal(413, f"A request may hold up to {MOST_BYTES // 2**20} MiB.")
@@ -70,18 +65,19 @@ async def read_uploads(request: Request, share: Share) -> list[Upload]:
 
     try:
         async with asyncio.timeout(_SECONDS_TO_SEND):
-            if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-                form = await _InMemory(request.headers, chunks(), max_files=MOST_IMAGES).parse()
-                files = [each for _, each in form.multi_items() if isinstance(each, UploadFile)]
-                uploads = [Upload(_name(each.filename), await each.read()) for each in files]
-                await form.close()
+            content_type = request.headers.get("content-type", "")
+            if content_type.lower().startswith("multipart/form-data"):
+                files = await files_of_a_form(content_type, chunks())
             else:
                 content = b"".join([chunk async for chunk in chunks()])
-                uploads = [Upload(_name(request.query_params.get("name")), content)]
+                files = [(request.query_params.get("name", ""), content)]
     except (TimeoutError, ClientDisconnect):
         raise Refusal(408, f"The upload did not arrive within {_SECONDS_TO_SEND} s.") from None
-    except (MultiPartException, ValueError) as error:
+    except ValueError as error:
         raise Refusal(400, f"The form can't be read: {cause(error)}") from None
+    uploads = [Upload(_name(name), content) for name, content in files]
+    if len(uploads) > MOST_IMAGES:
+        raise Refusal(400, f"A request may hold up to {MOST_IMAGES} files.")
     if not uploads:
         raise Refusal(400, "The form holds no file. Send one, as with curl -F file=@image.jpg.")
     share.take(images=len(uploads) - 1)
@@ -93,5 +89,5 @@ async def read_uploads(request: Request, share: Share) -> list[Upload]:
     return uploads
 
 
-def _name(given: str | None) -> str:
+def _name(given: str) -> str:
     return printable(given or "upload")[-_LONGEST_NAME:]

@@ -1,14 +1,16 @@
 // A server has the queue, and stores each verdict before the page moves on.
 const SECONDS_BETWEEN_LOOKS = 2;
+const SILENCE = "The server doesn't answer. Run the same command again to go on.";
 const reviewer = Math.random().toString(36).slice(2); // two tabs get different questions
 const verdicts = new Map(), items = new Map();
 let served = { images: [], done: 0, left: 0, situation: "", finished: false }, trouble = "";
 let requests = 0;
 
 async function ask(path, body) {
-  const headers = { "Content-Type": "application/json" };
+  const headers = { "Content-Type": "application/json" }; // no other page can send this type
   const response = await fetch(path, body && { method: "POST", headers, body: JSON.stringify(body) });
-  if (!response.ok) throw new Error(await response.text());
+  if ([502, 504].includes(response.status)) throw new Error(SILENCE); // a proxy's own page
+  if (!response.ok) throw Object.assign(new Error(await response.text()), { isRefusal: response.status < 500 });
   return response.json();
 }
 
@@ -22,8 +24,8 @@ async function refresh() {
     const staying = served.images.filter((item) => inView.some((each) => each && idOf(each) === idOf(item)) && !source.verdictOf(item));
     fresh.images = [...staying, ...fresh.images.filter((item) => !staying.some((each) => idOf(each) === idOf(item)))];
     [served, trouble] = [fresh, trouble.startsWith("Not saved") ? trouble : ""];
-  } catch {
-    if (!served.finished) trouble = "The server doesn't answer. Run the same command again to go on.";
+  } catch (error) {
+    if (!served.finished) trouble = error.isRefusal ? error.message : SILENCE;
     return render();
   }
   source.classes = served.classes;
