@@ -36,7 +36,8 @@ def audit_pictures(
     for at, setting in enumerate(settings if len(example) else ()):
         pixels = runner.engine.shown(example, Cell(setting))
         if pixels is not None:
-            pictures[shaken_picture_name(at)] = thumbnail(pixels[0].permute(1, 2, 0).cpu().numpy())
+            shaken = pixels[0].permute(1, 2, 0).cpu().numpy()
+            pictures[shaken_picture_name(at)] = thumbnail(shaken, like=example.fitted[0])
     return pictures
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ImageOps
 
+from shaken._data.formats import open_header
 from shaken._data.images import Picture
 
 _DEEP = re.compile(r"(RGB[AX]?);16([BLN])")
@@ -35,7 +36,7 @@ def read_deep_colour(image: Any, file: Path | IO[bytes]) -> Picture:
     else:
         upper = _decoded_as(image, layout[0])
         # Told that the bytes come in the other order, Pillow keeps the lower ones.
-        with Image.open(file) as again:
+        with open_header(file) as again:
             values = upper * np.uint16(256) + _decoded_as(
                 again, f"{layout[1]};16{_OTHER_ORDER[layout[2]]}"
             )

@@ -1,9 +1,10 @@
 """Python objects: arrays, lists, Datasets, DataLoaders and Hugging Face data sets."""
 
+import copy
 import io
 import os
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
@@ -12,13 +13,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageSequence
 from torch.utils import data as torch_data
 
 from shaken._ambiguity import settle
 from shaken._data.arrays import Stack, from_array, to_numpy
 from shaken._data.columns import names_of_numbers
-from shaken._data.decode import decode, from_pil
+from shaken._data.decode import decode, from_pil, require_a_header
 from shaken._data.download import class_names
 from shaken._data.images import (
     Encoded,
@@ -36,11 +37,38 @@ from shaken._errors import ShakenError, cause, listed, warn
 from shaken._store.tables import LABEL_COLUMNS, DelimitedText
 
 _ENCODED = bytes | bytearray | memoryview
+_MOST_CHANNELS = 4
 _IMAGE_KEYS = ("pixel_values", "image", "images", "img", "x", "input", "inputs")
 _LABEL_KEYS = (*LABEL_COLUMNS, "targets", "fine_label", "y")
 
 
 def read_object(data: Any, split: Split, labelled: bool, limit: int | None, seed: int) -> Images:
+    try:
+        return _read(_with_checked_files(data), split, labelled, limit, seed)
+    except Unreadable as error:  # met on the way to its label, or to the next picture of a stream
+        raise ShakenError(f"Can't read one of the images: {error}. Fix or remove it.") from error
+
+
+def _with_checked_files(dataset: Any) -> Any:
+    """A Hugging Face data set decodes its files itself, in any format that Pillow knows."""
+    if hasattr(dataset, "cast_column") and isinstance(getattr(dataset, "features", None), Mapping):
+        for name, feature in dataset.features.items():
+            if type(feature).__name__ == "Image" and feature.decode:
+                checked = copy.copy(feature)
+                checked.decode_example = partial(_decode_checked, feature.decode_example)
+                dataset = dataset.cast_column(name, checked)
+    return dataset
+
+
+def _decode_checked(decode_cell: Callable[..., Any], cell: Any, **options: Any) -> Any:
+    if isinstance(cell, Mapping) and cell["bytes"]:
+        require_a_header(io.BytesIO(cell["bytes"]))
+    elif isinstance(cell, Mapping) and "://" not in cell["path"]:
+        require_a_header(Path(cell["path"]))
+    return decode_cell(cell, **options)
+
+
+def _read(data: Any, split: Split, labelled: bool, limit: int | None, seed: int) -> Images:
     column = split.label_column
     if isinstance(data, Mapping) and data and all(hasattr(v, "features") for v in data.values()):
         if not split:
@@ -49,8 +77,10 @@ def read_object(data: Any, split: Split, labelled: bool, limit: int | None, seed
             )
         images = read_object(data[split.choose(data)], split, labelled, limit, seed)
         return replace(images, splits=tuple(data))
-    if isinstance(data, Image.Image | _ENCODED) or hasattr(data, "read"):
+    if isinstance(data, Image.Image | _ENCODED) or hasattr(data, "read") or _is_one_array(data):
         data = [data]
+    if isinstance(data, ImageSequence.Iterator):  # its first frame is the whole file
+        data = [frame.copy() for frame in data]
     if isinstance(data, list) and any(hasattr(item, "read") for item in data):
         data = [item.read() if hasattr(item, "read") else item for item in data]  # just once
     if isinstance(data, torch_data.DataLoader):
@@ -70,6 +100,12 @@ def read_object(data: Any, split: Split, labelled: bool, limit: int | None, seed
         f"Can't read images from a {type(data).__name__}. Pass a path, a Dataset, a DataLoader, "
         "an array, a list of images, or (images, labels)."
     )
+
+
+def _is_one_array(data: Any) -> bool:
+    """The last axis holds channels where it is too short for the width of a picture."""
+    is_array = isinstance(data, np.ndarray | torch.Tensor) and data.ndim == 3
+    return is_array and data.shape[2] <= _MOST_CHANNELS < data.shape[1]
 
 
 def _nan_as_none(labels: Any) -> Any:
@@ -141,9 +177,9 @@ class _Items:
 
 def _column(pictures: Any) -> Stack | _Items:
     if isinstance(pictures, np.ndarray | torch.Tensor) and pictures.ndim > 1:
-        if pictures.ndim == 3 and 3 in (pictures.shape[0], pictures.shape[2]):
+        if _is_one_array(pictures) or (pictures.ndim == 3 and 3 in pictures.shape[::2]):
             raise ShakenError(
-                f"An array of shape {tuple(pictures.shape)} could be one colour image or several "
+                f"An array of shape {tuple(pictures.shape)} could be one image or several "
                 "grey ones. Give it the shape (images, channels, height, width)."
             )
         return Stack(to_numpy(pictures))
@@ -269,7 +305,8 @@ def _from_loader(
     loader: Any, labelled: bool, column: str | None, limit: int | None, seed: int
 ) -> Images:
     """Go to the loader's data set where we can, so that shuffling changes nothing."""
-    dataset, sampler = loader.dataset, getattr(loader.batch_sampler, "sampler", None)
+    dataset = _with_checked_files(loader.dataset)
+    sampler = getattr(loader.batch_sampler, "sampler", None)
     if loader.collate_fn is torch_data.default_collate and not _is_stream(dataset):
         if isinstance(sampler, torch_data.SubsetRandomSampler):
             return _from_dataset(dataset, np.unique(sampler.indices), labelled, column, limit, seed)

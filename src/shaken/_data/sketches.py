@@ -11,6 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from shaken._data.decode import file_of
+from shaken._data.formats import open_header
 from shaken._data.images import (
     Encoded,
     Images,
@@ -120,7 +121,7 @@ def capture_times(images: Images) -> list[str]:
 def _capture_time(source: Picture | Encoded | None) -> str:
     if (file := file_of(source)) is not None:
         # A file whose header Pillow can't read has no known time.
-        with suppress(Exception), Image.open(file) as image:
+        with suppress(Exception), open_header(file) as image:
             tags = image.getexif().get_ifd(ExifTags.IFD.Exif)
             fraction = tags.get(ExifTags.Base.SubsecTimeOriginal, "")
             return f"{tags[ExifTags.Base.DateTimeOriginal]}.{fraction}"

@@ -9,9 +9,9 @@ from itertools import islice
 
 import numpy as np
 
-from shaken._data.images import Images, Picture, Unreadable, as_uint8, decoded
+from shaken._data.images import Images, Picture, Unreadable, decoded
 from shaken._data.sketches import shrunk
-from shaken._data.thumbnails import thumbnail
+from shaken._data.thumbnails import thumbnail, visible
 from shaken._engine.blocks import Source, source_of
 from shaken._gate.acceptance import lots
 from shaken._gate.decisions import Decisions
@@ -122,7 +122,7 @@ class ReviewQueue:
             return None
         if picture.dtype != np.uint8:
             picture = self.runner.engine.probed.preprocess.standardise(np.nan_to_num(picture))
-        return as_uint8(picture)
+        return visible(picture)
 
 
 def class_examples(gate: StoredGate) -> dict[str, list[str]]:

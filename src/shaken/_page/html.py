@@ -37,7 +37,7 @@ def _drawn(plot: Plot) -> str:
 
 def _is_coarse(jpeg: bytes) -> bool:
     """Whether its pixels should show as squares."""
-    return max(Image.open(io.BytesIO(jpeg)).size) <= _COARSE_SIDE
+    return max(Image.open(io.BytesIO(jpeg), formats=["JPEG"]).size) <= _COARSE_SIDE
 
 
 def to_html(pages: Sequence[Page]) -> str:

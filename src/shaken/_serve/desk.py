@@ -9,7 +9,7 @@ from io import BytesIO
 import numpy as np
 
 from shaken._data.decode import decode
-from shaken._data.images import Picture, Unreadable, as_uint8
+from shaken._data.images import Picture, Unreadable
 from shaken._data.sketches import shrunk
 from shaken._data.thumbnails import thumbnail
 from shaken._data.verdicts import ALONE, IN_A_GRID
@@ -127,7 +127,7 @@ class LogDesk:
         with self.lock:
             content = self.log.file(picture)
         with suppress(Unreadable):
-            return None if content is None else as_uint8(decode(BytesIO(content), side))
+            return None if content is None else decode(BytesIO(content), side)
         return None
 
 
