@@ -7,8 +7,9 @@ from typing import Any
 
 from shaken._data.images import Images, Labels, Split
 from shaken._data.lists import TABLE_SUFFIXES, open_list
+from shaken._data.names import rows_named
 from shaken._data.open import open_images
-from shaken._data.table import read_column, rows_named
+from shaken._data.table import read_column
 from shaken._errors import ShakenError, listed, warn
 from shaken._review.ledger import SKIPPED, Ledger
 from shaken._store.files import Location
@@ -19,7 +20,7 @@ Reviewer = Callable[[list[str]], list[str]]  # images' names -> their labels, or
 
 def reviewer_for(answers: Answers, images: Images, label_column: str | None) -> Reviewer:
     if isinstance(answers, str | os.PathLike):
-        split = Split(None, keeps_unlabelled=True, label_column=label_column)
+        split = Split(None, keeps_unlabelled=True, label_column=label_column, only_looks_up=True)
         answers = peoples_labels(open_images(images, labels=answers, split=split), answers)
     source = answers
 

@@ -3,15 +3,48 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from shaken._ambiguity import settle
-from shaken._store.tables import IMAGE_COLUMNS, column_key, image_key
+from shaken._data.decode import IMAGE_SUFFIXES
+from shaken._store.tables import IMAGE_COLUMNS, DelimitedText, column_key, image_key
 
 Cells = Callable[[str], Sequence[Any]]  # reads the column of that name
 
 _NAMES_OF_CLASSES = "(label|class|category|target)(e?s)?(names?|text|str)|class|category|name"
+_FOLDERS = re.compile("(image|file|sub|rel|relative)?(folder|dir|directory|path)(name|path)?")
+
+
+def image_names(table: DelimitedText, is_known: Callable[[str], bool]) -> list[str]:
+    """The image of each row, with its folder if another column holds that.
+
+    A column such as `folder` may also just describe the images. It is part of their paths if it
+    leads to one that `is_known`, or tells rows of the same name apart.
+    """
+    folders = [at for at, name in enumerate(table.header) if _FOLDERS.fullmatch(column_key(name))]
+    image = table.image_column()
+    if image in folders and not any(map(has_image_suffix, table.cells(image))):
+        file = table.find(["file", "filename", "imagename"])
+        image = image if file is None else file
+    names = list(map(image_key, table.cells(image)))
+    readings = [
+        list(map(_in_folder, table.cells(column), names)) for column in folders if column != image
+    ]
+    for paths in readings:
+        if any(is_known(path) for path, name in zip(paths, names, strict=True) if path != name):
+            return paths
+    return max([names, *readings], key=lambda paths: len(set(paths)))
+
+
+def _in_folder(folder: str, name: str) -> str:
+    if not name or has_image_suffix(folder):  # a `path` may spell the whole file again
+        return name
+    return (PurePosixPath(image_key(folder)) / name).as_posix()
+
+
+def has_image_suffix(name: str) -> bool:
+    return PurePosixPath(name).suffix.lower() in IMAGE_SUFFIXES
 
 
 def require_one_image_column(

@@ -280,6 +280,7 @@ class Split:
     needs_all_images: bool = False  # so that labels with gaps are dropped, and no image
     keeps_unlabelled: bool = False  # so that neither is dropped
     label_column: str | None = None
+    only_looks_up: bool = False  # so that a table may cover more images than the data holds
 
     def ignores_labels_of(self, table: DelimitedText) -> bool:
         """A job that needs no labels may take a gate's decisions as a list of images."""

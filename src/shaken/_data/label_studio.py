@@ -10,8 +10,9 @@ from msgspec import Struct
 
 from shaken._ambiguity import settle
 from shaken._data.label_maps import one_value_each
+from shaken._data.names import is_address
 from shaken._errors import ShakenError, explained, listed, warn
-from shaken._store.tables import IMAGE_COLUMNS, LABEL_COLUMNS, column_key, image_key
+from shaken._store.tables import IMAGE_COLUMNS, LABEL_COLUMNS, DelimitedText, column_key, image_key
 
 
 class _Value(Struct):
@@ -41,30 +42,47 @@ _Votes = dict[_Task, Counter[str]]
 _QUESTIONS = (*LABEL_COLUMNS, "choice")  # the last is that of Label Studio's own template
 
 
-def read_tasks(path: Path, question: str | None = None) -> dict[str, str]:
+def is_export(table: DelimitedText) -> bool:
+    return {"annotationid", "annotator"} <= set(map(column_key, table.header))
+
+
+def read_tasks(
+    path: Path, question: str | None, table: DelimitedText | None = None
+) -> dict[str, str]:
     """As `read_annotated`, by the images' names alone."""
-    labels = read_annotated(path, question).items()
+    labels = read_annotated(path, question, table).items()
     return one_value_each(((image, label) for (image, _), label in labels), f"The tasks in {path}")
 
 
-def read_annotated(path: Path, question: str | None = None) -> dict[_Task, str]:
-    """Each task's label: the ground truth, or else the majority's, or else none."""
+def read_annotated(
+    path: Path, question: str | None, table: DelimitedText | None = None
+) -> dict[_Task, str]:
+    """Each task's label: the ground truth, or else the majority's, or else none.
+
+    `table` is the opened file, if the export is no JSON.
+    """
     images, by_question, answers = [], dict[str, _Votes](), Counter[tuple[str, _Task]]()
-    is_abridged = False
-    with explained(f"{path} is no export of Label Studio's", "Export it as JSON or JSON-MIN."):
-        for task in msgspec.json.decode(path.read_text("utf-8-sig"), type=list[dict[str, Any]]):
+    is_abridged = is_annotated = False
+    with explained(f"{path} is no export of Label Studio's", "Export it as JSON, JSON-MIN or CSV."):
+        for task in _tasks(path, table):
             fields, is_abridged = task.get("data", task), "data" not in task
+            is_annotated = is_annotated or bool(task.get("annotation_id"))
             images.append((_image_of(fields), str(fields.get(CONTENT_FIELD) or "")))
             for asked, choices in _answers(task, question):
                 by_question.setdefault(asked, {}).setdefault(images[-1], Counter()).update(choices)
                 answers[asked, images[-1]] += 1
+    if is_annotated and not by_question:
+        raise ShakenError(
+            f"{path} answers no question named {question or 'label'!r}. Name the one that asks "
+            "for the label with --label-column."
+        )
     asked = _question_on_the_label(path, by_question, question)
     votes = by_question.get(asked, {})
     disputed = [task[0] for task, own in votes.items() if min(own.values()) < answers[asked, task]]
     if is_abridged and disputed:
         raise ShakenError(
-            f"The annotators in {path} disagree on {listed(disputed, 3)}, and JSON-MIN doesn't say "
-            "which annotation is the ground truth. Export the project as JSON."
+            f"The annotators in {path} disagree on {listed(disputed, 3)}, and this export doesn't "
+            "say which annotation is the ground truth. Export the project as JSON."
         )
     leaders = {image: counted.most_common(2) for image, counted in votes.items()}
     tied = {image for image, top in leaders.items() if len(top) == 2 and top[0][1] == top[1][1]}
@@ -79,21 +97,39 @@ def read_annotated(path: Path, question: str | None = None) -> dict[_Task, str]:
     return {image: labels.get(image, "") for image in images}
 
 
+def _tasks(path: Path, table: DelimitedText | None) -> list[dict[str, Any]]:
+    """A CSV export has the fields of JSON-MIN, with JSON in a cell of several choices."""
+    if table is None:
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=list[dict[str, Any]])
+    return [
+        {
+            name: msgspec.json.decode(cell) if cell.startswith('{"choices":') else cell
+            for name, cell in zip(table.header, row, strict=True)
+        }
+        for _, row in table.rows
+    ]
+
+
 def _image_of(fields: dict[str, Any]) -> str:
     by_key = {column_key(name): value for name, value in fields.items()}
     for key in IMAGE_COLUMNS:
         if key != "id" and isinstance(by_key.get(key), str | int):  # `id` is the task's
             return image_key(str(by_key[key]))
-    raise ValueError("a task has no 'image'")
+    addresses = [value for value in fields.values() if isinstance(value, str) and is_address(value)]
+    if len(addresses) != 1:
+        raise ValueError("a task has no 'image'")
+    return image_key(addresses[0])
 
 
 def _answers(task: dict[str, Any], question: str | None) -> Iterator[tuple[str, list[str]]]:
     """Each annotator's choices, with the question. JSON-MIN holds them among other fields."""
     if "data" not in task:
         for name, answer in task.items():
-            if (name == question or column_key(name) in _QUESTIONS) and answer not in (None, ""):
+            is_asked = question is not None and column_key(name) == column_key(question)
+            if (is_asked or column_key(name) in _QUESTIONS) and answer not in (None, ""):
                 given = msgspec.convert(answer, str | int | _Value)
-                yield name, given.choices if isinstance(given, _Value) else [str(given)]
+                choices = given.choices if isinstance(given, _Value) else [str(given)]
+                yield str(question) if is_asked else name, choices
         return
     made = [
         each for each in msgspec.convert(task, _ExportedTask).annotations if not each.was_cancelled

@@ -1,10 +1,11 @@
 """The forms that a table of images and labels comes in."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain, starmap
 from pathlib import Path
+from typing import Any
 
 from shaken._data.decode import IMAGE_SUFFIXES
 from shaken._data.images import UNLABELLED
@@ -15,25 +16,42 @@ TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".jsonl"}
 
 _SUFFIX = "|".join(sorted(map(re.escape, IMAGE_SUFFIXES)))
 _LISTED = re.compile(
-    rf'\s*"?(.+?(?:{_SUFFIX}))"?(?:[\s,;|]+"?([^,;\t]*?)"?)?[\s,;]*', re.IGNORECASE
+    rf'\s*"?(?P<image>.+?(?:{_SUFFIX}))"?(?:(?P<gap>[\s,;|]+)(?P<label>[^,;\t]*?))?[\s,;]*',
+    re.IGNORECASE,
 )
+_QUOTED = re.compile('"[^"]*"')
+
+
+class _WithMoreColumns(DelimitedText):
+    """A list without a header, whose labels may have further columns joined to them."""
+
+    def label_column(
+        self,
+        asked: str | None,
+        required: bool = True,
+        cells: Callable[[int], list[Any]] | None = None,
+    ) -> int | None:
+        if asked is None:
+            raise ShakenError(
+                f"{self.name} seems to have several columns after each path, and no header. Put "
+                "commas between the columns, under a header such as image,label,other. If all "
+                "that follows a path is its label, pass --label-column label."
+            )
+        return super().label_column(asked, required, cells)
 
 
 @contextmanager
 def open_list(path: Path) -> Iterator[DelimitedText]:
     """A table of images. It may also have no header, or be one-hot as Roboflow's _classes.csv."""
-    lines = _without_header(path)
-    if lines is not None:
-        yield DelimitedText(
-            str(path), ["image", "label"][: max(len(row) for _, row in lines)], iter(lines)
-        )
+    if (headless := _without_header(path)) is not None:
+        yield headless
         return
     with open_table(path) as table:
         yield _from_one_hot(table) if path.stem == "_classes" else table
 
 
-def _without_header(path: Path) -> list[tuple[int, list[str]]] | None:
-    """Its rows, if it begins with paths of images. Each may be followed by a label."""
+def _without_header(path: Path) -> DelimitedText | None:
+    """None unless it begins with paths of images. Each may be followed by a label."""
     if path.suffix.lower() not in TABLE_SUFFIXES - {".jsonl"} or not path.is_file():
         return None
     with path.open(encoding="utf-8-sig", errors="replace") as file:
@@ -47,8 +65,30 @@ def _without_header(path: Path) -> list[tuple[int, list[str]]] | None:
             f"{path}, line {bad[0]} is not an image's path and its label, in UTF-8. Fix it, or "
             "begin the file with a header such as image,label."
         )
-    cells = [(at, [match[1], match[2] or ""]) for at, match in rows if match is not None]
-    return cells if any(row[1] for _, row in cells) else [(at, row[:1]) for at, row in cells]
+    matches = {at: match for at, match in rows if match is not None}
+    labelled = [match for match in matches.values() if _label_in(match)]
+    header = ["image", "label"] if labelled else ["image"]
+    cells = ((at, [each["image"], _label_in(each)][: len(header)]) for at, each in matches.items())
+    kind = _WithMoreColumns if _has_more_columns(labelled) else DelimitedText
+    return kind(str(path), header, cells)
+
+
+def _label_in(line: re.Match[str]) -> str:
+    return (line["label"] or "").strip('"')
+
+
+def _has_more_columns(lines: list[re.Match[str]]) -> bool:
+    """Whether what parts a path from its label also recurs within the label.
+
+    Single spaces may lie within a class's name, as is certain where another name has none.
+    """
+    bare = [(line["gap"], line["label"]) for line in lines if not _QUOTED.fullmatch(line["label"])]
+    spaced = [label for gap, label in bare if not gap.strip(" ")]
+    return (
+        any("|" in gap and "|" in label for gap, label in bare)
+        or any("  " in label or '"' in label for label in spaced)
+        or (0 < len(lines) == sum(" " in label for label in spaced))
+    )
 
 
 def _from_one_hot(table: DelimitedText) -> DelimitedText:

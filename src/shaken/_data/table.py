@@ -1,21 +1,31 @@
 """Tables of paths and labels."""
 
+import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import chain, product
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
 
-from shaken._data.columns import Cells, names_of_numbers, require_one_image_column
+from shaken._data.columns import (
+    Cells,
+    has_image_suffix,
+    image_names,
+    names_of_numbers,
+    require_one_image_column,
+)
 from shaken._data.folder import Files, find_file
 from shaken._data.images import Images, Labels, Split
 from shaken._data.label_maps import one_value_each, read_label_map
-from shaken._data.label_studio import read_tasks
+from shaken._data.label_studio import is_export, read_tasks
 from shaken._data.lists import open_list
+from shaken._data.names import candidates, is_address
+from shaken._data.names import locate as locate
+from shaken._data.names import rows_named as rows_named
 from shaken._data.verdicts import labels_by_content
 from shaken._errors import ShakenError, listed, warn
 from shaken._store.tables import DelimitedText, image_key
@@ -65,7 +75,7 @@ def label_from_table(
         column = Column(kept, (), set())
     if root is not None:
         column = made_relative(column, root, images.ids)
-    column = without_other_splits(column, images)
+    column = without_absent_files(without_other_splits(column, images), images.ids, path, split)
     rows = locate(images.ids, list(column.cells), path)
     found = _labels(path, column, split).spread(rows, len(images))
     images = replace(images, labels=found, splits=images.splits or column.splits)
@@ -104,8 +114,36 @@ def without_other_splits(column: Column, images: Images) -> Column:
 
 def without_strays(column: Column, ids: Sequence[str]) -> Column:
     """Only the rows that name exactly one of these images."""
-    found = zip(column.cells.items(), _candidates(ids, column.cells), strict=True)
+    found = zip(column.cells.items(), candidates(ids, column.cells), strict=True)
     return column._replace(cells=dict(cell for cell, rows in found if len(rows) == 1))
+
+
+def without_absent_files(column: Column, ids: Sequence[str], path: Path, split: Split) -> Column:
+    """A table may also list videos, and pictures that were deleted since.
+
+    Rows that may be misspelt stay, for `locate` to refuse.
+    """
+    found = dict(zip(column.cells, candidates(ids, column.cells), strict=True))
+    absent = [name for name, rows in found.items() if not rows]
+    if len(absent) in (0, len(found)):
+        return column
+    unlisted = set(range(len(ids))).difference(*found.values())
+    stems = {PurePosixPath(ids[row].casefold()).stem for row in unlisted}
+
+    def may_be_misspelt(name: str) -> bool:
+        if name.isdecimal():  # rows that are counted from 1 would shift every label
+            return bool(unlisted)
+        file = PurePosixPath(name.casefold())
+        is_a_path = (has_image_suffix(name) or not file.suffix) and not is_address(name)
+        return is_a_path and file.stem in stems and not split.only_looks_up
+
+    dropped = {name for name in absent if not may_be_misspelt(name)}
+    if dropped:
+        warn(
+            f"{len(dropped):,} rows of {path} name no image of the data, and are left out: "
+            f"{listed(sorted(dropped), 3)}."
+        )
+    return column._replace(cells={k: v for k, v in column.cells.items() if k not in dropped})
 
 
 def read_labels(
@@ -114,11 +152,10 @@ def read_labels(
     """`root` is the folder of the images, if they don't lie with the file."""
     if path.suffix.lower() == ".json":
         cells, classes = read_label_map(path) or (read_tasks(path, split.label_column), None)
-        if not any(cells.values()):
-            raise ShakenError(f"{path} holds no annotation. Label some tasks, and export again.")
-        kept = {name: cell for name, cell in cells.items() if cell or split.keeps_unlabelled}
-        return Column(kept, (), set(), classes=classes)
+        return _annotated(path, cells, split)._replace(classes=classes)
     with open_list(path) as table:
+        if is_export(table) and table.find(["split"]) is None:
+            return _annotated(path, read_tasks(path, split.label_column, table), split)
         column = table.label_column(split.label_column, required)
         if column is None and len(table.header) > 1 + (table.find(["split"]) is not None):
             warn(
@@ -134,38 +171,11 @@ def read_labels(
         return found._replace(meanings=meanings)
 
 
-def _candidates(ids: Sequence[str], names: Collection[str]) -> list[set[int]]:
-    exact = {name: row for row, name in enumerate(ids)}
-    paths: dict[str, set[int]] = {}
-    ends: dict[str, set[int]] = {}
-    if not exact.keys() >= set(names):
-        for row, name in enumerate(ids):
-            file = PurePosixPath(name.casefold())
-            paths.setdefault(str(file), set()).add(row)
-            for start, last in product(range(len(file.parts)), (file.name, file.stem)):
-                ends.setdefault("/".join((*file.parts[start:-1], last)), set()).add(row)
-    loose = ends | paths
-    return [{exact[name]} if name in exact else loose.get(name.casefold(), set()) for name in names]
-
-
-def rows_named(ids: Sequence[str], names: Collection[str]) -> set[int]:
-    """Where any of these names lies in `ids`. They need not all be there."""
-    return set(chain(*_candidates(ids, names)))
-
-
-def locate(ids: Sequence[str], names: Sequence[str], path: Path) -> np.ndarray:
-    """Where each name lies in `ids`: by its path, else by an end that only one path has."""
-    found = _candidates(ids, names)
-    unmatched = [name for name, rows in zip(names, found, strict=True) if len(rows) != 1]
-    if unmatched:
-        raise ShakenError(
-            f"{path} names images that match no image, or several: {listed(unmatched)}. "
-            f"Give paths relative to the data, such as {ids[0]!r}."
-        )
-    rows = np.array([min(rows) for rows in found], np.int64)
-    if len(np.unique(rows)) < len(rows):
-        raise ShakenError(f"{path} names one image in two spellings. Keep one row an image.")
-    return rows
+def _annotated(path: Path, cells: dict[str, str], split: Split) -> Column:
+    if not any(cells.values()):
+        raise ShakenError(f"{path} holds no annotation. Label some tasks, and export again.")
+    kept = {name: cell for name, cell in cells.items() if cell or split.keeps_unlabelled}
+    return Column(kept, (), set())
 
 
 def read_column(path: Path, names: Sequence[str], split: Split | None = None) -> Column:
@@ -175,12 +185,7 @@ def read_column(path: Path, names: Sequence[str], split: Split | None = None) ->
 
 
 def _reader(table: DelimitedText) -> Cells:
-    def cells(name: str) -> list[str]:
-        rows, at = list(table.rows), table.header.index(name)
-        table.rows = iter(rows)
-        return [row[at] for _, row in rows]
-
-    return cells
+    return lambda name: table.cells(table.header.index(name))
 
 
 def _cells(table: DelimitedText, column: int | None, split: Split | None, root: Path) -> Column:
@@ -189,16 +194,18 @@ def _cells(table: DelimitedText, column: int | None, split: Split | None, root: 
     split_column = table.find(["split"]) if split else None
     by_split: dict[str, dict[str, str]] = {}
     other_files, companions = set(table.file_columns()) - {image}, set[str]()
-    for line, row in table.rows:
-        if not row[image]:
+    # Not Path.is_file, which raises on a long text.
+    names = image_names(table, lambda name: os.path.isfile(root / name))  # noqa: PTH113
+    for name, (line, row) in zip(names, table.rows, strict=True):
+        if not name:
             raise ShakenError(f"{path}, line {line} names no image. Fix or delete that row.")
         part = "" if split_column is None else row[split_column].casefold()
         value = "" if column is None else row[column]
-        earlier = by_split.setdefault(part, {}).setdefault(image_key(row[image]), value)
+        earlier = by_split.setdefault(part, {}).setdefault(name, value)
         companions.update(image_key(row[at]) for at in other_files)
         if column is not None and earlier != value:
             raise ShakenError(
-                f"{path}, line {line} gives {row[image]!r} the {table.header[column]} {value!r}, "
+                f"{path}, line {line} gives {name!r} the {table.header[column]} {value!r}, "
                 f"and an earlier line {earlier!r}. Keep one."
             )
     if not by_split:

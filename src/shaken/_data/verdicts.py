@@ -1,19 +1,21 @@
 """Reviewers' verdicts, from whichever file holds them."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from shaken._data.columns import image_names
 from shaken._data.contents import picture_id
 from shaken._data.images import Images
 from shaken._data.label_maps import one_value_each
-from shaken._data.label_studio import CONTENT_FIELD, read_annotated
+from shaken._data.label_studio import CONTENT_FIELD, is_export, read_annotated
 from shaken._data.lists import open_list
+from shaken._data.names import candidates, is_address, locate
 from shaken._errors import ShakenError, listed, warn
 from shaken._store.files import Location
-from shaken._store.tables import IMAGE_COLUMNS, column_key, image_key, is_picture_id, open_table
+from shaken._store.tables import DelimitedText, column_key, image_key, is_picture_id, open_table
 
 Reviewed = Location | Mapping[str, str]
 
@@ -34,13 +36,16 @@ class Review:
 
 
 def read_reviews(
-    given: Reviewed | Sequence[Reviewed], label_column: str | None = None
+    given: Reviewed | Sequence[Reviewed],
+    label_column: str | None = None,
+    images: Collection[str] = (),
 ) -> list[Review]:
+    """`images` are the names of those that were decided."""
     sources = [given] if isinstance(given, str | os.PathLike | Mapping) else given
     return [
         Review(f"Mapping {at} of --labels", _of_mapping(source))
         if isinstance(source, Mapping)
-        else Review(str(source), _of_file(Path(source), label_column))
+        else Review(str(source), _of_file(Path(source), label_column, images))
         for at, source in enumerate(sources, 1)
     ]
 
@@ -51,7 +56,7 @@ def labels_by_content(
     """By the images' present names. None unless the file names its pictures by their content."""
     if not _names_contents(path):
         return None
-    verdicts = _of_file(path, label_column)
+    verdicts = _of_file(path, label_column, set(images.ids))
     if not any(verdict.picture for verdict in verdicts):
         return None
     names: dict[str, list[str]] = {}
@@ -89,19 +94,44 @@ def _of_mapping(labels: Mapping[str, str]) -> list[Verdict]:
     return [Verdict(image_key(str(name)), str(label)) for name, label in pairs if label is not None]
 
 
-def _of_file(path: Path, label_column: str | None) -> list[Verdict]:
+def _of_file(path: Path, label_column: str | None, images: Collection[str]) -> list[Verdict]:
     if path.suffix.lower() == ".json":
-        labels = read_annotated(path, label_column).items()
-        return [Verdict(image, label, picture) for (image, picture), label in labels]
-    verdicts = []
-    with open_table(path) as table:
-        image, label = table.require(IMAGE_COLUMNS), table.label_column(label_column)
-        assert label is not None
-        content, how = table.find(["picture"]), table.find(["judged"])
-        for line, row in table.rows:
-            if row[label] and not row[image]:
-                raise ShakenError(f"{path}, line {line} names no image. Fix or delete that row.")
-            picture = "" if content is None or not is_picture_id(row[content]) else row[content]
-            judged = ALONE if how is None else row[how].lower()
-            verdicts.append(Verdict(image_key(row[image]), row[label], picture.lower(), judged))
+        verdicts = _of_export(path, label_column, None)
+    else:
+        with open_table(path) as table:
+            if is_export(table):
+                verdicts = _of_export(path, label_column, table)
+            else:
+                verdicts = _of_table(table, label_column, images)
+    by_name = {each.image for each in verdicts if each.label and not each.picture}
+    named = _without_addresses(by_name, images, path)
+    return [each._replace(image=named.get(each.image, each.image)) for each in verdicts]
+
+
+def _without_addresses(names: set[str], images: Collection[str], path: Path) -> dict[str, str]:
+    """The image at each address. Those of other batches' images are left out."""
+    addresses = sorted(filter(is_address, names))
+    ids = list(images) if addresses else []
+    own = [name for name, rows in zip(addresses, candidates(ids, addresses), strict=True) if rows]
+    rows = locate(ids, own, path).tolist() if own else []
+    return {name: ids[row] for name, row in zip(own, rows, strict=True)}
+
+
+def _of_export(path: Path, question: str | None, table: DelimitedText | None) -> list[Verdict]:
+    labels = read_annotated(path, question, table).items()
+    return [Verdict(image, label, picture) for (image, picture), label in labels]
+
+
+def _of_table(
+    table: DelimitedText, label_column: str | None, images: Collection[str]
+) -> list[Verdict]:
+    names, label = image_names(table, images.__contains__), table.label_column(label_column)
+    assert label is not None
+    content, how, verdicts = table.find(["picture"]), table.find(["judged"]), []
+    for name, (line, row) in zip(names, table.rows, strict=True):
+        if row[label] and not name:
+            raise ShakenError(f"{table.name}, line {line} names no image. Fix or delete that row.")
+        picture = "" if content is None or not is_picture_id(row[content]) else row[content]
+        judged = ALONE if how is None else row[how].lower()
+        verdicts.append(Verdict(name, row[label], picture.lower(), judged))
     return verdicts

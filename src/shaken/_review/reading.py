@@ -42,7 +42,8 @@ def read_reviewed(
         raise ShakenError("There are no decisions. Name the tables that triage wrote, or a log.")
     if labels is None and len(of_logs) < len(sources):
         raise ShakenError("Tables of decisions hold no reviews. Pass those with --labels.")
-    given = [] if labels is None else read_reviews(labels, label_column)
+    decided = {row.image for batch in batches for row in batch.rows}
+    given = [] if labels is None else read_reviews(labels, label_column, decided)
     naming = [*of_logs, *given] if to_learn and _uses_names(gate.model, given) else of_logs
     return batches, [*of_logs, *given], _with_named_classes(gate.model, naming)
 

@@ -115,7 +115,7 @@ class DelimitedText:
                 f"{self.name} holds a gate's decisions, so its column 'label' is the gate's own "
                 "answer. Put people's labels in another column, and name it with --label-column."
             )
-        names, read = [asked] if asked else LABEL_COLUMNS, cells or self._cells
+        names, read = [asked] if asked else LABEL_COLUMNS, cells or self.cells
         found = [at for name in names if (at := self.find([name])) is not None]
         if not found and (asked or required):
             raise ShakenError(
@@ -132,7 +132,8 @@ class DelimitedText:
             same=lambda one, other: _same_labels(read(one), read(other)),
         )
 
-    def _cells(self, column: int) -> list[str]:
+    def cells(self, column: int) -> list[str]:
+        """A whole column. The rows can still be read afterwards."""
         rows = list(self.rows)
         self.rows = iter(rows)
         return [row[column] for _, row in rows]
