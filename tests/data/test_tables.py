@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import pandas as pd
 import pytest
-from helpers import COLOURS, colour_reader, swatches
+from helpers import COLOURS, clean_audit, colour_reader, swatches, write_folders
 from PIL import Image
 
 import shaken
@@ -186,3 +186,10 @@ def test_a_csv_export_with_another_question_or_several_choices():
         labels_of(labels=exported("csv", answers, "colour"))
     with pytest.warns(shaken.ShakenWarning):
         assert labels_of(labels=exported("csv", answers)) == {"0.png": "red"}
+
+
+def test_a_table_inside_the_folder_may_list_a_video_too(tmp_path):
+    names = write_folders(tmp_path, *swatches(3), ["day"] * 3)
+    rows = [f"{name},{colour}" for name, colour in zip(names, COLOURS, strict=True)]
+    (tmp_path / "labels.csv").write_text("\n".join(["image,label", *rows, "day/3.AVI,red"]))
+    assert clean_audit(colour_reader(), tmp_path)["clean_accuracy"] == 1

@@ -18,6 +18,7 @@ from shaken._annotate.files import LABELS
 from shaken._data.contents import picture_id
 from shaken._data.copies import COPIES, Copies, Copy, read_copies
 from shaken._data.decode import file_of
+from shaken._data.formats import open_picture
 from shaken._data.images import Images, Unreadable, as_uint8, decoded
 from shaken._data.table import read_column
 from shaken._errors import ShakenError, warn
@@ -207,7 +208,7 @@ def _lacking_suffix(images: Images, row: int) -> str:
     file = file_of(images.source(row))
     if isinstance(file, Path):
         return ""
-    return ".png" if file is None else f".{str(Image.open(file).format).lower()}"
+    return ".png" if file is None else f".{str(open_picture(file).format).lower()}"
 
 
 def _checksum(images: Images, row: int) -> str:

@@ -12,7 +12,6 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from shaken._ambiguity import settle
 from shaken._errors import ShakenError, listed, warn
 from shaken._store.tables import DelimitedText
 
@@ -54,8 +53,7 @@ class Labels:
     names: tuple[str, ...]
     skipped: NDArray[np.bool_]  # named by the source and left open, as against never mentioned
     numbers: tuple[int, ...] | None = None  # each name's class number, where the data gives one
-    guessed: bool = False  # the top folders of a deeper tree, which may be no classes at all
-    rivals: tuple[str, ...] = ()  # the folders that recur below several of those
+    rivals: tuple[str, ...] = ()  # folders within those that give the labels, which may be classes
     meanings: Mapping[str, str] = field(default_factory=dict)  # of numbers, from a second column
 
     @classmethod
@@ -122,20 +120,6 @@ class Labels:
     def among_skipped(self, skipped: NDArray[np.bool_]) -> "Labels":
         spread = self.spread(np.flatnonzero(~skipped), len(skipped))
         return replace(spread, skipped=spread.skipped | skipped)
-
-    def warn_if_guessed(self) -> None:
-        """For jobs that have no model to show a wrong guess. One with rivals is refused."""
-        if self.guessed:
-            settle(
-                f"Which folders are the classes, {listed(self.names, 3)} or "
-                f"{listed(self.rivals, 3)}?",
-                {"the top folders": self.names, "the folders within": self.rivals or self.names},
-                "Pass --labels folders for the top ones, or else --labels FILE.",
-            )
-            warn(
-                f"The top folders, {listed(self.names)}, are taken as the classes, though they "
-                "hold other folders. If that is right pass --labels folders, else --labels FILE."
-            )
 
     @property
     def nameless(self) -> bool:

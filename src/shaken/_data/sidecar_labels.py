@@ -13,13 +13,13 @@ from shaken._data.folder import only_images, read_folder, splits_of
 from shaken._data.images import Images, Labels, Split, is_split
 from shaken._data.label_maps import one_value_each
 from shaken._data.lists import TABLE_SUFFIXES, open_list
+from shaken._data.names import locate, rows_named
 from shaken._data.table import (
     label_from_table,
-    locate,
     made_relative,
     read_column,
     read_labels,
-    rows_named,
+    without_absent_files,
     without_other_splits,
     without_strays,
 )
@@ -90,6 +90,8 @@ def _from_files(
             column = without_other_splits(column, images)
         if skips_strays:
             column = without_strays(column, ids)
+        else:
+            column = without_absent_files(column, ids, root / file, split)
         located = locate(ids, list(column.cells), root / file)
         for at, label in zip(located, column.labels().each(), strict=True):
             given.setdefault(rows[at], {})[str(file)] = label

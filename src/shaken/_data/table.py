@@ -23,9 +23,7 @@ from shaken._data.images import Images, Labels, Split
 from shaken._data.label_maps import one_value_each, read_label_map
 from shaken._data.label_studio import is_export, read_tasks
 from shaken._data.lists import open_list
-from shaken._data.names import candidates, is_address
-from shaken._data.names import locate as locate
-from shaken._data.names import rows_named as rows_named
+from shaken._data.names import candidates, is_address, locate, rows_named
 from shaken._data.verdicts import labels_by_content
 from shaken._errors import ShakenError, listed, warn
 from shaken._store.tables import DelimitedText, image_key

@@ -136,7 +136,7 @@ def _write_once(path: Path, picture: Image.Image) -> None:
             scratch.replace(path)
         return
     mend = "Move or delete it, or name a new folder."
-    with explained(f"Could not read {path}", mend), Image.open(path) as earlier:
+    with explained(f"Could not read {path}", mend), Image.open(path, formats=["PNG"]) as earlier:
         if not np.array_equal(np.asarray(earlier), np.asarray(picture)):
             raise ShakenError(f"{path} or its source images have changed, so it is kept. {mend}")
 
