@@ -16,7 +16,7 @@ KEPT_FOR_CHECKS = 0.02
 def opened(path, channels):
     """Upright, on white where it is transparent, and grey if the model is."""
     picture = ImageOps.exif_transpose(Image.open(path))
-    if picture.mode in ("I", "I;16", "F"):
+    if picture.mode.startswith(("I", "F")):
         sys.exit(f"{path} has more than 8 bits, which an exported gate can't take.")
     on_white = Image.alpha_composite(
         Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")

@@ -5,7 +5,7 @@ from common import start
 
 import shaken
 from shaken._engine.blocks import read_block
-from shaken._engine.exported import open_session
+from shaken._engine.onnx_graphs import open_session
 
 study = start(__file__, __doc__)
 

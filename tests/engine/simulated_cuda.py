@@ -4,12 +4,15 @@ It finds code that mixes devices. It says nothing of speed, memory or a GPU's ro
 """
 
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
+
+from shaken._engine import onnx_graphs
 
 CUDA = torch.device("cuda:0")
 _PROPERTIES = {"device": CUDA, "is_cuda": True, "is_cpu": False}
@@ -99,19 +102,23 @@ class _Rules(TorchDispatchMode):
 @contextmanager
 def simulated_cuda(monkeypatch):
     """torch then reports one GPU. Modes belong to a thread, so each new one gets its own."""
-    run, export = threading.Thread.run, torch.onnx.export
+    run = threading.Thread.run
 
     def run_under_the_rules(thread):
         with _Placement(), _Rules():
             run(thread)
 
-    def export_outside_the_rules(*args, **kwargs):
+    def outside_the_rules(trace, module, examples=(), *args, **kwargs):
         """Tracing doesn't see through modes."""
-        assert not any(map(is_on_gpu, [*args[0].parameters(), *args[1]]))
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
-            return export(*args, **kwargs)
+        assert not any(map(is_on_gpu, [*module.parameters(), *examples]))
+        with _disable_current_modes(), ExitStack() as modes, monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "is_available", lambda: False)  # it would save the GPU's seed
+            while torch.overrides._get_current_function_mode():
+                modes.enter_context(torch.overrides._pop_mode_temporarily())
+            return trace(module, examples, *args, **kwargs)
 
-    monkeypatch.setattr(torch.onnx, "export", export_outside_the_rules)
+    monkeypatch.setattr(onnx_graphs, "trace", partial(outside_the_rules, onnx_graphs.trace))
+    monkeypatch.setattr(torch.onnx, "export", partial(outside_the_rules, torch.onnx.export))
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
     monkeypatch.setattr(threading.Thread, "run", run_under_the_rules)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)

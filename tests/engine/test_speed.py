@@ -20,7 +20,7 @@ import shaken
 from shaken._audit import counting
 from shaken._data import decode
 from shaken._data.open import open_images
-from shaken._engine import choices, exported, unshaken
+from shaken._engine import choices, exported, onnx_graphs, unshaken
 from shaken._engine.blocks import read_block
 from shaken._engine.engine import Cell, Engine
 from shaken._models.cutting import Cutter
@@ -166,7 +166,14 @@ def runtime_of(result):
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_convnext"])
-def test_onnx_runtime_gives_torchs_logits_and_named_outputs(name, in_onnx):
+def test_onnx_runtime_gives_torchs_logits_and_named_outputs(name, in_onnx, monkeypatch):
+    trace, graphs = onnx_graphs.trace, []
+
+    def traced_once(*given):  # it takes seconds
+        graphs.append(graphs[0] if graphs else trace(*given))
+        return graphs[0]
+
+    monkeypatch.setattr(onnx_graphs, "trace", traced_once)
     module, passes = fresh(name), []
     module.register_forward_pre_hook(lambda *_: passes.append(1))
     images = np.random.default_rng(0).integers(0, 256, (5, 160, 160, 3), np.uint8)
@@ -208,7 +215,7 @@ def test_a_model_that_branches_on_its_pixels_stays_in_torch(net, few, in_onnx):
 
 
 def test_an_export_that_holds_only_for_its_own_batch_is_not_used(net, few, in_onnx):
-    model = Wrapped(net, after=lambda logits: logits.reshape(len(logits), -1))
+    model = Wrapped(net, after=lambda logits: logits.reshape(int(logits.shape[0]), -1))
     assert runtime_of(shaken.audit(model, few, noise="dark:1")) is not True
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,16 +13,30 @@ import onnxruntime
 import pytest
 import torch
 from helpers import ROOT, Wrapped
+from msgspec.structs import replace
 from PIL import Image
 from pinned import CLASSES, foreign, shapes
 from torch import nn
 
 import shaken
+from shaken._engine import onnx_graphs
 from shaken._export import program
 from shaken._gate.policy.scores import SCORES
 from shaken._noise.fixed_views import FIXED_VIEWS
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")
+
+
+@pytest.fixture
+def traced_once(monkeypatch, graphs={}):  # noqa: B006
+    """For the tests of `shapes_model`, since each trace takes a second or more."""
+    trace = onnx_graphs.trace
+
+    def remembered(module, example, name, outputs):
+        key = example.shape, *outputs
+        return graphs.get(key) or graphs.setdefault(key, trace(module, example, name, outputs))
+
+    monkeypatch.setattr(onnx_graphs, "trace", remembered)
 
 
 def calibrate(model, data=None, **options):
@@ -45,7 +60,7 @@ def assert_decides_alike(gate, images=None):
     return expected
 
 
-def test_a_gate_with_all_its_parts_and_early_stopping(shapes_model):
+def test_a_gate_with_all_its_parts_and_early_stopping(shapes_model, traced_once):
     gate = calibrate(
         shapes_model, shapes(1500, 1), answer="best", passes=2.5, foreign=foreign(60, 0)
     )
@@ -66,7 +81,7 @@ def test_a_gate_with_all_its_parts_and_early_stopping(shapes_model):
 
 
 @pytest.mark.parametrize("name", SCORES)
-def test_every_score(shapes_model, name):
+def test_every_score(shapes_model, name, traced_once):
     score = f"{name}:chosen-views" if SCORES[name].shakes else name
     assert_decides_alike(calibrate(shapes_model, score=score, max_error=0.2))
 
@@ -147,6 +162,56 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_written(
     with pytest.raises(shaken.ShakenError, match="decided otherwise"):
         shaken.export(calibrate(shapes_model, score="max-softmax"), out="gate.onnx")
     assert not list(Path().iterdir())
+
+
+def test_another_gates_file_is_kept_and_an_edited_one_is_refused(shapes_model):
+    gate, file = calibrate(shapes_model, dtype="int8", passes=1), Path("gate.onnx")
+    for _ in range(2):
+        shaken.export(gate, out=file)
+    assert list(Path().glob("*.onnx")) == [file]
+    shipped, looser = file.read_bytes(), shaken.recalibrate(gate, max_error=0.2)
+    with pytest.warns(shaken.ShakenWarning, match="is kept as"):
+        shaken.export(looser, out=file)
+    (kept,) = Path().glob("gate.*.onnx")
+    assert kept.read_bytes() == shipped != file.read_bytes()
+    file.write_bytes(edited := file.read_bytes() + b"\0")
+    with pytest.raises(shaken.ShakenError, match="changed"):
+        shaken.export(looser, out=file)
+    assert file.read_bytes() == edited
+
+
+def test_a_gate_for_more_than_8_bits_is_refused(shapes_model, traced_once):
+    images, labels = shapes(300, 1)
+    # Floats that hold the 256 levels lose nothing.
+    shaken.export(calibrate(shapes_model, (images / 255, labels), passes=1), out="floats.onnx")
+    deep = images.astype(np.uint16) * 256 + 100
+    for data in (deep, deep / 65535, [*images[:-1], deep[-1]]):
+        gate = calibrate(shapes_model, (data, labels), passes=1)
+        with pytest.raises(shaken.ShakenError, match="more than 8 bits"):
+            shaken.export(shaken.recalibrate(gate), out="gate.onnx")
+
+    decisions = shaken.triage(gate, shapes(200, 2)[0], spot_check=1, progress=False)
+    reviews = dict(enumerate(shapes(200, 2)[1]))
+    shaken.learn(gate, decisions, labels=reviews, out="learnt", progress=False)
+    with pytest.raises(shaken.ShakenError, match="more than 8 bits"):
+        shaken.export("learnt", out="gate.onnx")
+    assert not Path("gate.onnx").exists()
+
+
+def test_a_gate_that_never_recorded_its_depth_is_tried(shapes_model):
+    shutil.copytree(ROOT / "tests/stored/format-3/gate-learnt", "stored")
+    shaken.export(shaken.load("stored", model=shapes_model), out="stored.onnx")
+
+    # Two pixels differ only below the eighth bit, and that difference is the class.
+    random, model = np.random.default_rng(0), nn.Sequential(nn.Flatten(), nn.Linear(4, 2, False))
+    model[1].weight.data = torch.tensor([[2000.0, -2000, 0, 0], [0, 0, 0, 0]])
+    images = random.integers(1000, 60_000, (400, 1, 1)) + random.integers(0, 100, (400, 2, 2))
+    images[:, 1] = 0, 65535  # such gates kept their pictures without stretching them
+    labels = (images[:, 0, 0] + random.normal(0, 10, 400) < images[:, 0, 1]).astype(int)
+    gate = calibrate(model, (images.astype(np.uint16), labels), passes=1, group="none")
+    gate._record = replace(gate._record, exceeds_8_bits=None)
+    with pytest.raises(shaken.ShakenError, match="8 bits would lose"):
+        shaken.export(gate, out="gate.onnx")
 
 
 def test_the_example_resizes_as_the_gate_and_imports_neither_torch_nor_shaken(shapes_model):

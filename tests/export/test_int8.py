@@ -12,7 +12,7 @@ from pinned import CLASSES, shapes
 from test_export import assert_decides_alike, calibrate
 
 import shaken
-from shaken._engine import exported, quantised
+from shaken._engine import onnx_graphs, quantised
 from shaken._gate.passes import quantising
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")
@@ -53,7 +53,7 @@ def test_no_sum_can_overflow_without_vnni(gate):
     in_floats.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     feed = {"pixels": shapes(50, 3)[0].astype(np.float32) / 255}
     plain = onnxruntime.InferenceSession(graph, in_floats).run(["scores"], feed)[0]
-    assert exported.open_session(graph).run(["scores"], feed)[0] == pytest.approx(plain, abs=0.1)
+    assert onnx_graphs.open_session(graph).run(["scores"], feed)[0] == pytest.approx(plain, abs=0.1)
 
 
 def test_a_machine_that_computes_otherwise_refuses_it(gate, shapes_model, monkeypatch):

@@ -3,7 +3,6 @@
 import tempfile
 import time
 from collections.abc import Callable, Collection
-from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,8 @@ import numpy as np
 import torch
 
 from shaken._engine.onnx_graphs import PIXELS, why_no_graph, write_graph
-from shaken._engine.shortcuts import failure_of
 from shaken._errors import cause
-from shaken._models.onnx_runtime import import_onnx_runtime, why_no_onnx
+from shaken._models.onnx_runtime import why_no_onnx
 from shaken._models.probe import Probed
 from shaken._models.taps import LOGITS, Outputs
 
@@ -21,23 +19,15 @@ ONNX_RUNTIME = "ONNX Runtime"
 
 _RUN_TO_TRIAL = 10  # so that a trial which finds nothing costs a tenth at most
 _LEAST_GAIN = 1.05
+_TOLERANCE = 1e-4  # as for the other fast paths
 _TIMED_IMAGES, _TIMINGS = 4, 3
 
 Pass = Callable[[torch.Tensor], Outputs]  # of pixels in [0, 1]
 
 
-def open_session(graph: Path | bytes) -> Any:
-    runtime = import_onnx_runtime()
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-    # Between passes its threads must leave the cores to torch's.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return runtime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-
-
 class Exported:
-    def __init__(self, probed: Probed, graph: Path | bytes) -> None:
-        self._session, self._reading = open_session(graph), probed.reading
+    def __init__(self, probed: Probed, session: Any) -> None:
+        self._session, self._reading = session, probed.reading
         self.taps = tuple(output.name for output in self._session.get_outputs()[1:])
         self._shape = probed.example.shape[1:]
 
@@ -59,39 +49,27 @@ def why_not_worth_a_trial(probed: Probed, passes: float, batch: int) -> str | No
     weights = sum(weight.numel() for weight in probed.module.parameters())
     a_pass = probed.multiplications / 3.5e10 / torch.get_num_threads()
     a_pass += 2e-5 * len(probed.calls) / batch
-    trial = 1.5 + 7e-8 * weights + 2 * (_TIMINGS + 1) * _TIMED_IMAGES * a_pass
+    trace = 2 + 0.02 * len(probed.calls) + 7e-8 * weights
+    trial = trace + 2 * (_TIMINGS + 1) * _TIMED_IMAGES * a_pass
     if passes * a_pass < _RUN_TO_TRIAL * trial:
         return "the run is too short to repay a trial"
     # This reason is stored with the result, so it leaves out the command with its local path.
-    return "the extra 'onnx' is not installed" if why_no_onnx() else None
+    return "the extra 'onnx' is not installed" if why_no_onnx(to_trace=True) else None
 
 
-def export(probed: Probed, taps: Collection[str], plain: Pass) -> Exported | str:
-    """Or why not. It is checked on other batches than the one that was traced."""
+def export(probed: Probed, taps: Collection[str]) -> Exported | str:
+    """Or why not."""
     try:
-        # A session that is made from bytes keeps them, which is one more copy of the weights.
         with tempfile.TemporaryDirectory() as scratch:
-            write_graph(probed, taps, Path(scratch, "model.onnx"))
-            exported = Exported(probed, Path(scratch, "model.onnx"))
+            session = write_graph(probed, taps, Path(scratch, "model.onnx"), _TOLERANCE)
     except Exception as error:  # the exporter may reject a model's code in any way
         return f"the model can't be exported ({cause(error)})"
-    for count in (1, 3):
-        pixels = _trial_pixels(probed, count)
-        found, expected = cache(partial(exported, pixels)), plain(pixels)
-        for name in expected:
-            if failure := failure_of(partial(_paired, found, expected, name)):
-                return failure
-    return exported
-
-
-def _paired(
-    found: Callable[[], Outputs], expected: Outputs, name: str
-) -> tuple[torch.Tensor, torch.Tensor]:
-    return found()[name], expected[name]
+    return Exported(probed, session)
 
 
 def is_faster(probed: Probed, exported: Exported, plain: Pass, batch: int) -> bool:
-    pixels = _trial_pixels(probed, min(batch, _TIMED_IMAGES) if probed.is_slow else batch)
+    count = min(batch, _TIMED_IMAGES) if probed.is_slow else batch
+    pixels = probed.example[torch.arange(count) % len(probed.example)]
 
     def seconds(run: Pass) -> float:
         started = time.perf_counter()
@@ -102,7 +80,3 @@ def is_faster(probed: Probed, exported: Exported, plain: Pass, batch: int) -> bo
     times = [[seconds(run) for run in (plain, exported, exported)] for _ in range(_TIMINGS)]
     fastest = np.min(times, 0)
     return bool(fastest[0] > _LEAST_GAIN * fastest[1:].min())
-
-
-def _trial_pixels(probed: Probed, count: int) -> torch.Tensor:
-    return probed.example[-1 - torch.arange(count) % len(probed.example)]

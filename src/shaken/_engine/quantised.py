@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from shaken._engine.exported import Exported
-from shaken._engine.onnx_graphs import PIXELS, SCORES, why_no_graph, write_graph
+from shaken._engine.onnx_graphs import PIXELS, SCORES, open_session, why_no_graph, write_graph
 from shaken._errors import explained
 from shaken._models.onnx_runtime import import_onnx_runtime, why_no_onnx
 from shaken._models.probe import Probed
@@ -44,7 +44,7 @@ def why_not_quantised(probed: Probed) -> str | None:
     )
     if not (is_convolutional(probed) or on_tokens):
         return "the model has no layers that would gain"
-    return why_no_onnx()
+    return why_no_onnx(to_trace=True)
 
 
 def quantise(probed: Probed, taps: Collection[str], pixels: torch.Tensor) -> bytes:
@@ -108,7 +108,7 @@ class _Feeds:
 class Quantised:
     def __init__(self, probed: Probed, graph: bytes) -> None:
         self._probed, self._graph = probed, graph
-        self._whole = Exported(probed, graph)
+        self._whole = Exported(probed, open_session(graph))
 
     @cached_property
     def _without_taps(self) -> Exported:
@@ -116,7 +116,8 @@ class Quantised:
         import onnx
 
         whole = onnx.utils.Extractor(onnx.load_from_string(self._graph))
-        return Exported(self._probed, whole.extract_model([PIXELS], [SCORES]).SerializeToString())
+        graph = whole.extract_model([PIXELS], [SCORES]).SerializeToString()
+        return Exported(self._probed, open_session(graph))
 
     def __call__(self, pixels: torch.Tensor, taps: Collection[str]) -> Outputs:
         return (self._whole if taps else self._without_taps)(pixels)

@@ -33,7 +33,7 @@ class Unshaken:
         on_cpu_in_fp32 = network.device.type == "cpu" and network.dtype == torch.float32
         self._can_export = on_cpu_in_fp32 and quantised is None
         if exported is not None and self._can_export:
-            self._keep(export(probed, exported, partial(self._in_torch, taps=exported)))
+            self._keep(export(probed, exported))
 
     @property
     def exported_taps(self) -> tuple[str, ...] | None:
@@ -48,7 +48,7 @@ class Unshaken:
             return
         self._tried.add((frozenset(taps), batch))
         plain = partial(self._in_torch, taps=taps)
-        found = export(self._probed, taps, plain)
+        found = export(self._probed, taps)
         if isinstance(found, Exported) and not is_faster(self._probed, found, plain, batch):
             found = "it was no faster in a trial"
         self._keep(found)

@@ -8,7 +8,7 @@ from PIL import Image
 from scipy.special import expit
 
 from shaken._engine.blocks import Block
-from shaken._engine.exported import open_session
+from shaken._engine.onnx_graphs import open_session
 from shaken._errors import ShakenError
 from shaken._export.program import IMAGE
 from shaken._gate.certificate.certify import accepted_at
@@ -22,6 +22,7 @@ _PICTURES, _PICTURES_IF_SLOW, _PATTERNS = 200, 24, 6
 _BATCH = 8
 # Rounding can move an image across an early stop or the threshold, but seldom.
 _MOST_APART, _MOST_THAT_DIFFER, _USUALLY_APART = 0.05, 0.01, 0.05
+_USUAL_EFFECT_OF_ROUNDING = 0.5  # on the log-odds
 
 
 class Agreement(NamedTuple):
@@ -38,6 +39,8 @@ def check(file: bytes, gate: Gate, runner: ModelRunner, shape: tuple[int, int, i
 
     standardised = [probed.preprocess.standardise(picture) for picture in pictures]
     expected = runner.predict_block(Block.of_pictures(standardised, probed.preprocess))
+    if gate._record.exceeds_8_bits is None:
+        _require_little_effect_of_rounding(runner, standardised, expected.log_odds)
     same = (labels == expected.answers) & (
         accepted == accepted_at(expected.scores, gate._record.cut)
     )
@@ -54,6 +57,20 @@ def check(file: bytes, gate: Gate, runner: ModelRunner, shape: tuple[int, int, i
             "`shaken serve` runs any gate."
         )
     return Agreement(len(same), float(same.mean()))
+
+
+def _require_little_effect_of_rounding(
+    runner: ModelRunner, pictures: list[Array], usual_log_odds: Array
+) -> None:
+    """A gate that doesn't know its pictures' depth is tried on values between the 256 levels."""
+    random = np.random.default_rng(0)
+    finer = [(each + random.uniform(-0.5, 0.5, each.shape)).clip(0, 255) / 255 for each in pictures]
+    found = runner.predict_block(Block.of_pictures(finer, runner.engine.probed.preprocess))
+    if np.median(np.abs(found.log_odds - usual_log_odds)) > _USUAL_EFFECT_OF_ROUNDING:
+        raise ShakenError(
+            "The gate can't be exported: it depends on detail that the file's 8 bits would lose. "
+            "If its pictures have only 8 bits, calibrate again. `shaken serve` runs any gate."
+        )
 
 
 def _pictures(gate: Gate, shape: tuple[int, int, int], most: int) -> Array:

@@ -1,6 +1,7 @@
 """Branches, loops and torch's functions, on symbols."""
 
 import io
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ import onnx
 import torch
 
 import shaken._export.operations  # noqa: F401  (it teaches symbols NumPy's functions)
-from shaken._engine.exported import open_session
-from shaken._engine.onnx_graphs import trace_into
+from shaken._engine.onnx_graphs import open_session
+from shaken._engine.tracing import OPSET
 from shaken._export.graph import described
 from shaken._export.symbol import Symbol
 
@@ -74,10 +75,22 @@ class _Function(torch.nn.Module):
 
 @torch.no_grad()
 def in_torch(function: Callable[..., Sequence[torch.Tensor]], *inputs: Any) -> Values:
-    """What a function of tensors gives for these symbols."""
+    """What one of our own functions of tensors gives for these symbols.
+
+    A gate has up to a dozen. TorchScript's exporter takes 10 ms for one, and torch.export 600.
+    """
     examples = {f"input{at}": torch.tensor(each.example) for at, each in enumerate(inputs)}
     file, graph = io.BytesIO(), inputs[0].graph
-    trace_into(file, _Function(function), examples)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            _Function(function),
+            tuple(examples.values()),
+            file,  # type: ignore[arg-type]
+            dynamo=False,
+            opset_version=OPSET,
+            input_names=list(examples),
+            dynamic_axes={name: {0: "images"} for name in examples},
+        )
     traced = onnx.load_from_string(file.getvalue())
     given = dict(zip(examples, inputs, strict=True))
     names = graph.include(traced, [given[used.name].name for used in traced.graph.input])

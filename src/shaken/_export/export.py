@@ -5,7 +5,8 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from shaken._engine.onnx_graphs import OPSET, why_no_graph, write_graph
+from shaken._engine.onnx_graphs import why_no_graph, write_graph
+from shaken._engine.tracing import OPSET
 from shaken._errors import ShakenError, explained
 from shaken._export.result import ExportedGate, ExportSummary
 from shaken._gate.gate import Gate
@@ -70,7 +71,7 @@ def export(
         )
         file = _with_metadata(program.graph(), gate).SerializeToString()
         agreement = check(file, gate, runner, program.input_shape)
-    with replacing_own(Path(out), _MARK) as scratch:
+    with replacing_own(Path(out), _MARK, keep=True) as scratch:
         scratch.write_bytes(file)
     summary = ExportSummary(
         file=str(out),
@@ -89,12 +90,14 @@ def _refused(reason: str, mend: str = "`shaken serve` runs any gate.") -> Shaken
 
 
 def _require_exportable(gate: Gate) -> None:
-    if reason := why_no_onnx():
+    if reason := why_no_onnx(to_trace=True):
         raise ShakenError(f"The gate can't be exported: {reason}")
     if not gate.certified:
         raise _refused("it is not certified, and would accept nothing", "See its report.")
     if gate._summary.dtype == "bf16":
         raise _refused("it was certified in bf16", "Calibrate in fp32, or with --dtype int8.")
+    if gate._record.exceeds_8_bits:
+        raise _refused("its pictures have more than 8 bits, and the file takes only 8")
     if drawn := [each.noise for each in gate._record.settings if each.noise not in FIXED_VIEWS]:
         mend = "Calibrate without --noise and --score, so that it takes fixed views."
         raise _refused(f"it draws the random noise {drawn[0]}", mend)

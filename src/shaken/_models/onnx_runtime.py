@@ -16,7 +16,9 @@ def import_onnx_runtime() -> ModuleType:
     return module
 
 
-def why_no_onnx() -> str | None:
-    if all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+def why_no_onnx(to_trace: bool = False) -> str | None:
+    """A graph that is already made runs without onnxscript."""
+    needed = ["onnx", "onnxruntime", *(["onnxscript"] if to_trace else [])]
+    if all(map(importlib.util.find_spec, needed)):
         return None
     return f"it {needs_extra('onnx')}"
