@@ -16,6 +16,7 @@ import torch
 from PIL import Image
 
 import shaken
+from shaken._run.options import DataOptions
 
 SIZES = ("tiny", "small", "full")
 VIT = "hf:google/vit-base-patch16-224"
@@ -104,11 +105,25 @@ class Study:
             (images[:trained], labels[:trained]),
             out=self.work("blood"),
             size=64,
-            recipe="paper",
-            epochs=self.pick(1, 4, 4),
+            epochs=self.pick(1, None, None),
         )
         known = np.flatnonzero(np.isin(labels, model.classes))
         return model, images[known[known >= trained]], labels[known[known >= trained]]
+
+    def plankton(self):
+        """ResNet-18, tuned at 64 pixels on the first 5,000 images; and the others."""
+        trained, count = self.pick((100, 200), (5000, None), (5000, None))
+        images = DataOptions(limit=count).open(self.data / "plankton")
+        training, others = map(images.take, np.split(np.arange(len(images)), [trained]))
+        model = self.finished("plankton") or shaken.train(
+            self.pretrained(RESNET18),
+            training,
+            out=self.work("plankton"),
+            size=64,
+            resize="squash",
+            epochs=self.pick(1, None, None),
+        )
+        return model, others
 
     def signs(self):
         """CCT-2, trained on half the tracks of 30 frames; and the other tracks of its classes."""

@@ -6,13 +6,11 @@ from replay import plain_cut, save_passes
 from scipy.special import softmax
 
 import shaken
-from shaken._gate.certificate.certify import certify
-from shaken._gate.certificate.conformal import fit_sets
-from shaken._gate.certificate.promise import Promise
+from shaken._gate.certificate import Promise, fit_sets
 from shaken._gate.fitting.search import Search
 from shaken._gate.policy.evidence import LabelledEvidence
 from shaken._gate.summary import log_p_of_label
-from shaken._stats.ranking import aurc
+from shaken.stats.selective import aurc
 
 study = start(__file__, __doc__)
 SEARCHES = {"one pass": Search(passes=1), "model": Search(), "best": Search(answer="best")}
@@ -81,7 +79,7 @@ def repeated_gates(passes, labels, search):
     everything, gate = np.arange(len(passes.labels)), None
     for repeat in range(REPEATS):
         known = np.random.default_rng([labels, repeat]).choice(everything, labels)
-        if gate is None or repeat % 10 == 0 or gate.fitted is None:
+        if gate is None or repeat % 10 == 0 or not gate.fitted:
             gate = passes.fit(known, search, repeat)
             population, certifying = gate.scored(everything), gate.certifying
         else:
@@ -124,11 +122,11 @@ def choosing_a_limit(name, sizes):
     passes, rows = passes_of(name), []
     for labels in sizes:
         seen, broken = np.zeros((2, REPEATS, len(LIMITS)))
-        for repeat, (_, gate, tested, new) in enumerate(
+        for repeat, (_, _, tested, new) in enumerate(
             repeated_gates(passes, labels, SEARCHES["best"])
         ):
             for at, limit in enumerate(LIMITS):
-                cut = certify(gate.fitted, tested, Promise(limit, 0.95))
+                cut = tested.threshold(Promise(limit, 0.95))
                 if cut is not None:
                     seen[repeat, at] = np.mean(tested.log_odds >= cut)
                     broken[repeat, at] = new.wrong[new.log_odds >= cut].mean() > limit

@@ -13,8 +13,6 @@ import shaken
 from shaken._annotate.selection import question_order
 from shaken._annotate.teaching import Teacher
 from shaken._data.images import Labels
-from shaken._gate.certificate.certify import CalibrationSet, certify
-from shaken._gate.certificate.promise import Promise
 from shaken._run.options import DataOptions, RunOptions
 from shaken._train.contest import Contest
 from shaken._train.students import Examples, margins_of
@@ -91,9 +89,8 @@ def thresholded(wrong, margins, limit):
         left = []
         for _ in range(study.pick(2, 40, 200)):
             sample, others = np.split(random.permutation(len(wrong)), [size])
-            tested = CalibrationSet(margins[sample], wrong[sample], 0 * sample)
-            cut = certify(None, tested, Promise(limit, 0.95))
-            left.append(len(others) if cut is None else np.sum(margins[others] < cut))
+            found = shaken.certify(margins[sample], ~wrong[sample], limit)
+            left.append(np.sum(~found.accepts(margins[others])))
         costs.append(size + np.mean(left))
     return float(min(costs, default=len(wrong)))
 

@@ -5,10 +5,10 @@ from common import start
 from replay import plain_cut, save_passes
 
 from shaken._data.open import open_images
-from shaken._data.related import find_related
 from shaken._data.sketches import read_sketches
-from shaken._gate.certificate.certify import CalibrationSet
+from shaken._gate.certificate import CalibrationSet
 from shaken._gate.fitting.search import Search
+from shaken._labels.related import find_related
 
 study = start(__file__, __doc__)
 REPEATS = study.pick(2, 200, 1000)

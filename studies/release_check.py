@@ -5,8 +5,8 @@ import torch
 from common import start
 
 import shaken
-from shaken._audit.limits import FAILED, PASSED, UNDECIDED, Loss, outcomes
-from shaken._stats.estimate import Estimate
+from shaken.stats.estimate import Estimate
+from shaken.stats.paired import FAILED, PASSED, UNDECIDED, Loss, outcomes
 
 study = start(__file__, __doc__)
 LIMIT = 0.02

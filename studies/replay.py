@@ -6,12 +6,11 @@ It takes the steps of `shaken.calibrate` with that function's own parts.
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import stats
 
+import shaken
 from shaken._engine.engine import Cell
 from shaken._engine.task import Reducer
-from shaken._gate.certificate.certify import CalibrationSet, accepted_at, certify
-from shaken._gate.certificate.promise import Promise
+from shaken._gate.certificate import CalibrationSet, Promise, accepted_at
 from shaken._gate.fitting.fit import fit_policy, unfitted_policy
 from shaken._gate.fitting.search import CHOSEN_VIEWS
 from shaken._gate.fitting.split import split
@@ -85,7 +84,7 @@ class Passes:
         """A policy from these labelled rows. Without `groups`, each is a scene of its own."""
         units = np.arange(len(rows)) if groups is None else groups
         search = search.for_sample(len(set(units)))
-        parts = split(np.arange(len(rows)), groups, search, seed)
+        parts = split(np.arange(len(rows)), units, search, seed)
 
         def labelled(places, views):
             return self.labelled(rows[places], views, units[places])
@@ -99,13 +98,11 @@ class Passes:
             evidence = self.evidence(rows[parts.used], views)
             observed = replace(labelled(parts.used, {}), evidence=evidence)
             policy = unfitted_policy(observed, len(parts.fitting), search.best)
-            return Replayed(self, policy, views, None, certifying, parts.repeated)
+            return Replayed(self, policy, views, False, certifying, parts.repeated)
         observed = labelled(parts.fitting, {CHOSEN_VIEWS: views} if views else {})
         evidence = replace(observed.evidence, features=self.features[rows[parts.fitting]])
         selection = fit_policy(replace(observed, evidence=evidence), parts.folds, search)
-        predictions = selection.policy(selection.held_out.evidence)
-        fitted = CalibrationSet.of(predictions, observed.labels)
-        return Replayed(self, selection.policy, views, fitted, certifying, parts.repeated)
+        return Replayed(self, selection.policy, views, True, certifying, parts.repeated)
 
 
 @dataclass
@@ -113,7 +110,7 @@ class Replayed:
     passes: Passes
     policy: object
     views: list
-    fitted: object
+    fitted: bool
     certifying: np.ndarray
     repeated: np.ndarray  # a mask of those
 
@@ -125,21 +122,10 @@ class Replayed:
 
     def accepts(self, tested, new, limit):
         """Which of the `new` scored images a cut that `tested` certifies accepts."""
-        return accepted_at(new.log_odds, certify(self.fitted, tested, Promise(limit, 0.95)))
+        return accepted_at(new.log_odds, tested.threshold(Promise(limit, 0.95)))
 
 
 def plain_cut(scores, wrong, limit):
-    """The baseline: max softmax on every label, tested from strict to lenient with exact tails.
-
-    Like ours, it starts where a quarter of the allowed errors would pass at the level 0.01.
-    """
-    order = np.argsort(-scores)
-    counts = np.arange(1, len(scores) + 1)
-    at_the_start = stats.binom.cdf(counts * limit // 4, counts, limit)
-    for level in (0.01, 0.05):
-        if (at_the_start <= level).any():
-            start = np.argmax(at_the_start <= level)
-            passes = stats.binom.cdf(wrong[order].cumsum(), counts, limit)[start:] <= 0.05
-            passed = scores[order][start:][np.logical_and.accumulate(passes)]
-            return passed[-1] if len(passed) else np.inf
-    return np.inf
+    """The baseline: max softmax on every label, under the same test."""
+    found = shaken.certify(scores, ~wrong, limit)
+    return found.threshold if found.certified else np.inf

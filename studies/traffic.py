@@ -13,8 +13,8 @@ from shaken._gate.drift import sign_names
 from shaken._gate.drift_detector import Traffic
 from shaken._gate.passes.model_runner import ModelRunner
 from shaken._gate.policy.predictions import Predictions
-from shaken._review.betting import Lots
 from shaken._review.standing import Checks, standing
+from shaken.stats.sequential import Lots
 
 study = start(__file__, __doc__)
 

@@ -8,10 +8,10 @@ import pytest
 from scipy.special import expit
 
 import shaken
-from shaken._gate.certificate.certify import CalibrationSet, certify
-from shaken._gate.certificate.promise import Promise
+from shaken._gate.certificate import CalibrationSet, Promise
 from shaken._gate.fitting.search import Search
 from shaken._gate.fitting.split import split
+from shaken._labels.groups import Grouping
 from shaken._multilabel.independence import independent_pictures
 from shaken._multilabel.tuning import Goal, tune
 
@@ -20,10 +20,13 @@ POPULATION = np.random.default_rng(0).normal(3, 2.2, 50_000)
 
 def certified_cut(log_odds, wrong, hashes, groups, seed, fits):
     search = Search(score="free-fusion" if fits else "max-softmax")
-    parts, labels = split(hashes, groups, search, seed), np.zeros(len(hashes), int)
+    parts, labels = (
+        split(hashes, hashes if groups is None else groups, search, seed),
+        np.zeros(len(hashes), int),
+    )
     every = CalibrationSet(log_odds, wrong, labels)
     fresh = replace(every[parts.certifying], repeated=parts.repeated)
-    return certify(every[parts.fitting] if fits else None, fresh, Promise(0.04, 0.95))
+    return fresh.threshold(Promise(0.04, 0.95))
 
 
 def true_error(cut, stuck_share=0.0, stuck_score=4.0):
@@ -73,7 +76,9 @@ def test_a_recall_holds_on_copies_of_few_pictures(kind):
         present = np.eye(2, dtype=bool)[np.arange(6) % 2].repeat(30, 0)
         # A present class's score is uniform, so a cut's true recall is 1 − cut.
         scores = random.random((6, 2)).repeat(30, 0) * np.where(present, 1, 0.6)
-        independent = independent_pictures(list(map(str, range(180))), scores, [])
+        independent = independent_pictures(
+            list(map(str, range(180))), np.arange(180), scores, [], Grouping()
+        )
         assert independent.sum() == 6
         cuts = tune(scores, present, "ab", kind, Goal("recall", 0.7, 0.95), independent).cuts
         false += cuts is not None and 1 - np.mean(list(cuts.values())) < 0.7

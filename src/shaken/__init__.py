@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from shaken._errors import ShakenError, ShakenWarning
 
 if TYPE_CHECKING:
+    from shaken import stats
     from shaken._annotate.annotate import annotate
     from shaken._annotate.result import Annotation
     from shaken._audit.audit import audit
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     from shaken._load import load, report
     from shaken._models.classifier import Classifier
     from shaken._models.preprocess import Window
-    from shaken._multilabel.knee import knee
     from shaken._multilabel.label import LabelSets, label
     from shaken._multilabel.mosaics.mosaic import Mosaics, mosaic
     from shaken._multilabel.predict import predict
@@ -36,14 +36,15 @@ if TYPE_CHECKING:
     from shaken._review.monitor import Monitoring, monitor
     from shaken._serve.serve import serve
     from shaken._train.train import Trained, train
+    from shaken.stats import certify, knee
 
 __all__ = [
     "Annotation", "Audit", "Classifier", "Comparison", "Decision", "Decisions", "Demo", "Drift",
     "ExportedGate", "Gate", "LabelSets", "Monitoring", "Mosaics", "PixelNoise", "Scores",
     "ShakenError", "ShakenWarning", "Suspects", "Thresholds", "Trained", "ViewNoise", "WeightNoise",
-    "Window", "annotate", "audit", "calibrate", "compare", "demo", "export", "knee", "label",
-    "learn", "load", "monitor", "mosaic", "predict", "recalibrate", "report", "serve", "suspects",
-    "threshold", "train", "triage", "tune_allocator",
+    "Window", "annotate", "audit", "calibrate", "certify", "compare", "demo", "export", "knee",
+    "label", "learn", "load", "monitor", "mosaic", "predict", "recalibrate", "report", "serve",
+    "stats", "suspects", "threshold", "train", "triage", "tune_allocator",
 ]  # fmt: skip
 
 # Imported on first use, so that jobs which only read tables never load torch.
@@ -76,13 +77,15 @@ _HOMES = {
     "_models.classifier": ["Classifier"],
     "_models.preprocess": ["Window"],
     "_noise.kinds": ["PixelNoise", "ViewNoise", "WeightNoise"],
-    "_multilabel.knee": ["knee"],
+    "stats": ["certify", "knee"],
     "_gate.triage_records": ["Drift"],
 }
 
 if not TYPE_CHECKING:  # so that a type checker still catches a misspelt name
 
     def __getattr__(name: str) -> object:
+        if name == "stats":
+            return import_module("shaken.stats")
         for home, names in _HOMES.items():
             if name in names:
                 return getattr(import_module(f"shaken.{home}"), name)

@@ -12,7 +12,6 @@ from PIL import Image
 import shaken
 from shaken import ShakenError
 from shaken._annotate.files import withdraw_pool_files
-from shaken._data.copies import folder_labelled_by
 from shaken._data.open import open_images
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")
@@ -168,17 +167,11 @@ def test_the_record_says_who_gave_each_label():
     by = {row["image"]: row["by"] for row in read_rows("pool/labels.csv")}
     Path("above/sorted/green").rename("above/sorted/lime")
     Image.fromarray(np.zeros((8, 8), np.uint8)).save("above/sorted/red/mine.png")
-    for data in (
-        "above",
-        "above/sorted",
-        "above/sorted/red",
-        shutil.make_archive("z", "zip", "above"),
-    ):
-        images = open_images(data, labels="none")
-        assert folder_labelled_by(images) == [by.get(Path(name).name) for name in images.ids]
+    for data in ("above", "above/sorted", shutil.make_archive("z", "zip", "above")):
+        images = open_images(data, labels="folders")
+        assert set(images.by_model) == {n for n in images.ids if by.get(Path(n).name) == "model"}
     Path("above/sorted", RECORD.name).write_text('["red/0.png"]')
-    assert set(folder_labelled_by(open_images("above"))) == {"unknown"}
-    assert set(folder_labelled_by(open_images("photos"))) == {None}
+    assert len(open_images("above/sorted").by_model) == 331  # an older record doesn't say who
 
 
 def test_a_model_that_the_pool_did_not_train_is_kept():

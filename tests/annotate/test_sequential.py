@@ -11,9 +11,9 @@ from shaken._annotate.forecast import ErrorCurve, Plan, cheapest_plan
 from shaken._annotate.pool import Pool
 from shaken._annotate.records import PoolLedger, Ranking, Round
 from shaken._annotate.selection import diverse_sample, question_order
-from shaken._annotate.sequential import Inspection, level_of
 from shaken._data.open import open_images
 from shaken._review.ledger import SKIPPED
+from shaken.stats.sequential import Inspection, level_of
 
 NOTHING = Inspection(0, np.zeros(0, bool), np.zeros(0, bool))
 

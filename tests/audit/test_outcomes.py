@@ -12,8 +12,8 @@ from pinned import network, shapes
 from scipy import stats
 
 import shaken
-from shaken._audit.limits import Loss, doubt_about, outcomes
-from shaken._stats.estimate import Estimate
+from shaken.stats.estimate import Estimate
+from shaken.stats.paired import Loss, outcomes, sample_needed
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::shaken.ShakenWarning"),
@@ -86,7 +86,7 @@ def test_the_images_that_are_asked_for_decide_the_check(drop):
         losses = drops(random, 200, [drop] * 3)
         if outcome_of(losses) == "undecided":
             open_ones = [a for a, b in zip(losses, outcomes(losses), strict=True) if b != "passed"]
-            needed = max(doubt_about(loss, "").images for loss in open_ones)
+            needed = max(sample_needed(loss)[0] for loss in open_ones)
             assert needed < 10_000
             decided.append(outcome_of(drops(random, needed, [drop] * 3)) != "undecided")
     assert len(decided) > 40 and np.mean(decided) >= 0.9

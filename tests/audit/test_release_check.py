@@ -13,8 +13,8 @@ from sklearn.metrics import average_precision_score
 
 import shaken
 from shaken._audit.sample_size import is_enough, stages
-from shaken._stats.bounds import wilson
-from shaken._stats.estimate import Estimate
+from shaken.stats.bounds import wilson
+from shaken.stats.estimate import Estimate
 
 NEW = shapes(800, 2)
 HARMS = ["dark:0.3,0.6", "blur:0.5", "pixels:0.05"]

@@ -7,9 +7,14 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy import stats
 
-from shaken._audit.stability import draw_correlation, estimates
-from shaken._stats.entropy_map import regression, windows
-from shaken._stats.votes import entropy, fallback_classes, swings
+from shaken.stats.votes import (
+    accuracy_by_entropy,
+    draw_correlation,
+    entropy,
+    estimates,
+    fallback_classes,
+    swings,
+)
 
 tables = arrays(
     np.int64, st.tuples(st.integers(2, 8), st.integers(2, 9)), elements=st.integers(-1, 4)
@@ -51,9 +56,9 @@ def test_psi_is_the_accuracy_where_the_correlation_is_undefined():
 
 
 def test_windows_and_their_regression():
-    means = windows(np.array([0, 0.05, 0.3, 0.35]), np.array([1, 0.8, 0.4, 0.2]))
-    assert [(m.start, m.images) for m in means] == [(0, 2), (0.3, 2)]
-    assert (regression(means).slope, regression(means).intercept) == pytest.approx((-2, 0.95))
+    found = accuracy_by_entropy([0, 0.05, 0.3, 0.35], [1, 0.8, 0.4, 0.2])
+    assert (found.start.tolist(), found.images.tolist()) == ([0, 0.3], [2, 2])
+    assert found.line == pytest.approx((-2, 0.95))
 
 
 def test_swings_count_both_directions():

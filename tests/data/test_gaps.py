@@ -11,7 +11,7 @@ from shaken import ShakenError
 from shaken._data.classes import NO_LABEL, Classes, match_sample
 from shaken._data.images import Labels
 from shaken._run.options import DataOptions
-from shaken._stats.votes import NO_CLASS
+from shaken.stats.votes import NO_CLASS
 
 pytestmark = pytest.mark.filterwarnings("error::shaken.ShakenWarning")
 

@@ -16,10 +16,9 @@ from sklearn.metrics import adjusted_rand_score
 import shaken
 from shaken._data.classes import NO_LABEL
 from shaken._data.open import open_images
-from shaken._data.related import find_related
 from shaken._data.sketches import read_sketches
-from shaken._gate.certificate.certify import CalibrationSet, certify
-from shaken._gate.certificate.promise import Promise
+from shaken._gate.certificate import CalibrationSet, Promise
+from shaken._labels.related import find_related
 from shaken._run.options import DataOptions
 
 FREE = {"score": "max-softmax", "passes": 1, "progress": False}
@@ -106,7 +105,7 @@ def test_few_scenes_certify_nothing_unless_the_user_says_that_they_are_independe
     data = frames, digits[1][clear].repeat(30)
     gate = shaken.calibrate(net, data, max_error=0.01, **FREE)
     assert not gate.certified and gate.to_dict()["scenes"] <= 30
-    assert "independent scenes would do" in " ".join(repr(gate).split())
+    assert "groups would do" in " ".join(repr(gate).split())
     assert shaken.calibrate(net, data, max_error=0.01, group="none", **FREE).certified
 
 
@@ -186,7 +185,7 @@ def test_the_promise_holds_when_the_labeller_skips_most_mistakes(max_miss):
     traffic = draw(100_000)
 
     def is_false(sample):
-        cut = certify(None, sample, promise)
+        cut = sample.threshold(promise)
         accepted, (_, wrong, labels) = traffic[0] >= (np.inf if cut is None else cut), traffic
         if max_miss:
             return np.mean((wrong & accepted)[labels == 0]) > 0.05
@@ -297,7 +296,7 @@ def test_few_labels_seldom_accept_nothing_by_bad_luck():
         sample = CalibrationSet(
             log_odds, random.random(300) < chance_of_error(log_odds), 0 * log_odds
         )
-        cut = certify(None, sample, Promise(0.15, 0.95))
+        cut = sample.threshold(Promise(0.15, 0.95))
         empty += cut is None
         false += cut is not None and chance_of_error(traffic[traffic >= cut]).mean() > 0.15
     # The first 19 images could pass, but only without an error, which fails 1 time in 3.

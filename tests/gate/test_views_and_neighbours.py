@@ -18,9 +18,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 
 import shaken
-from shaken._gate.certificate.certify import CalibrationSet, certify
-from shaken._gate.certificate.conformal import fit_sets
-from shaken._gate.certificate.promise import Promise
+from shaken._gate.certificate import CalibrationSet, Promise, fit_sets
 from shaken._gate.fitting.answer_selection import beats_the_model, classes_to_keep
 from shaken._gate.fitting.fit import fit_policy, unfitted_policy
 from shaken._gate.fitting.gains import aurc_gain_error, z_score
@@ -319,15 +317,15 @@ def population(count, random):
     return CalibrationSet(log_odds, random.random(count) > expit(log_odds), np.zeros(count, int))
 
 
-@pytest.mark.parametrize(("labels", "split"), [(200, False), (1000, False), (2000, True)])
-def test_a_limit_that_is_chosen_from_the_table_keeps_its_confidence(labels, split):
+@pytest.mark.parametrize("labels", [200, 1000, 2000])
+def test_a_limit_that_is_chosen_from_the_table_keeps_its_confidence(labels):
     random, limits = np.random.default_rng(labels), np.array([0.01, 0.02, 0.03, 0.05, 0.1])
     truth = np.sort(random.normal(3, 2.2, 50_000))[::-1]
     risk = np.cumsum(expit(-truth)) / np.arange(1, len(truth) + 1)
     false = np.zeros(4, int)
     for _ in range(300):
-        fitting, tested = population(800, random) if split else None, population(labels, random)
-        cuts = [certify(fitting, tested, Promise(limit, 0.95)) or np.inf for limit in limits]
+        tested = population(labels, random)
+        cuts = [tested.threshold(Promise(limit, 0.95)) or np.inf for limit in limits]
         seen = np.array([np.mean(tested.log_odds >= cut) for cut in cuts])
         errors = np.append(0, risk)[np.searchsorted(-truth, -np.array(cuts))]
         chosen = [3, np.argmax(seen > 0), np.argmax(seen >= 0.6), np.argmax(seen - 3 * limits)]

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from shaken._gate.certificate.certify import CalibrationSet, accepted_at, certify
-from shaken._gate.certificate.promise import Promise
+from shaken._gate.certificate import CalibrationSet, Promise, accepted_at
+from shaken._gate.fitting.search import Search
 from shaken._gate.fitting.split import split_as_given
-from shaken._gate.records import share_of_test
-from shaken._learn.fairness import equally_likely, lasting_drift, roles_of
+from shaken._labels.table import LabelTable
+from shaken._learn.fairness import equally_likely, lasting_drift, sample_and_training
+from shaken.stats.sequential import share_of_test
 
 LIMIT, WEEKS, SCENES, REPEATS = 0.1, 12, 1000, 60
 
@@ -40,15 +41,23 @@ def is_ever_false(random, frames, by_scene=True, shares=True):
         drawn, labelled = np.append(drawn, fair), np.append(labelled, asked)
         trained = np.append(trained, np.zeros(len(fresh), bool))
         units = scene if by_scene else np.arange(len(scene))
-        drawn, may_train = roles_of(units, drawn, trained, is_new, labelled, random)
-        assert not (drawn & trained).any()
+        table = LabelTable.of(
+            units,
+            label=np.where(labelled, "a", ""),
+            asked=np.where(drawn, "random", ""),
+            group=units,
+        ).after_training_on(trained)
+        drawn, may_train = sample_and_training(table, is_new, labelled, random)
         trained |= may_train & labelled
+        table = table.after_training_on(trained)[drawn]
         wrong = random.random(scene.max() + 1)[scene] < 0.4 * (1 - sureness)
         wrong &= ~np.isin(scene, scene[trained])
-        repeated = split_as_given(units[drawn], units[drawn], ~drawn[drawn], False, 0).repeated
-        sample = CalibrationSet(sureness[drawn], wrong[drawn], 0 * scene[drawn], repeated)
+        repeated = split_as_given(table, units[drawn], Search(), 0).repeated
+        sample = CalibrationSet(
+            sureness[drawn], wrong[drawn], 0 * scene[drawn], repeated, table.trained
+        )
         promise = Promise(LIMIT, 0.95, share=share_of_test(week + 1) if shares else 1)
-        if (cut := certify(None, sample, promise)) is not None:
+        if (cut := sample.threshold(promise)) is not None:
             cuts.append(cut)
     assert accepted_at(sureness, min(cuts)).mean() > 0.15
     return true_error(min(cuts)) > LIMIT, min(cuts)

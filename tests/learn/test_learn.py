@@ -58,7 +58,10 @@ def on_new_images(gate, images, labels):
 
 
 def remembered(folder):
-    return json.loads(Path(folder, "examples/shaken.json").read_text())["examples"]
+    stored = json.loads(Path(folder, "examples/shaken.json").read_text())
+    columns = stored["labels"] | {"version": stored["versions"], "outdated": stored["outdated"]}
+    columns["drawn"] = [asked in ("random", "given") for asked in columns["asked"]]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def certifying(gate):
@@ -130,7 +133,7 @@ def test_a_half_corrected_copy_of_the_decisions_is_refused(gate):
     images, labels = shapes(900, 24)
     decisions = shaken.triage(gate, images, spot_check=1, progress=False)
     sheet = dict(enumerate([*labels[:200], *decisions.label[200:]]))
-    with pytest.raises(shaken.ShakenError, match="in a row repeat the gate's own answers"):
+    with pytest.raises(shaken.ShakenError, match="model's own answers"):
         learn(gate, decisions, sheet)
 
 

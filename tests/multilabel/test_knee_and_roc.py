@@ -10,10 +10,11 @@ from scipy.special import expit, softmax
 from sklearn import metrics
 
 import shaken
-from shaken._multilabel.cuts import class_cuts, guaranteed_cuts, shared_cuts
+from shaken._multilabel.cuts import class_cuts, shared_cuts
 from shaken._multilabel.metrics import SetCounts
-from shaken._multilabel.roc import best_curve, binormal, empirical, paper_threshold, sweep
-from shaken._stats.bounds import bounded_mean_p
+from shaken.stats import certify_label_sets
+from shaken.stats.bounds import bounded_mean_p
+from shaken.stats.roc import best_curve, binormal, empirical, paper_threshold, sweep
 
 
 def pictures(count, seed=0, frequencies=(0.3,) * 6):
@@ -124,7 +125,7 @@ def test_the_guaranteed_recall_is_near_mapies():
     theirs = MultiLabelClassificationController(
         lambda rows: rows, "recall", "rcps", 0.9, 0.95, "hoeffding"
     ).calibrate(scores, present)
-    ours = guaranteed_cuts(scores, present, np.full(6, 0.5), "recall", 0.9, 0.95)
+    ours = certify_label_sets(scores, present, "recall", 0.9, 0.95)
     assert theirs.best_predict_param[0] - 0.01 <= ours[0] <= theirs.best_predict_param[0] + 0.08
 
 
@@ -133,7 +134,7 @@ def test_guarantees_hold_over_resamples(measure, least):
     scores, present = pictures(40_000, 999)
     reached = []
     for seed in range(60):
-        cuts = guaranteed_cuts(*pictures(400, seed), np.full(6, 0.5), measure, least, 0.9)
+        cuts = certify_label_sets(*pictures(400, seed), measure, least, 0.9)
         if cuts is not None:
             whole = (present if measure == "recall" else scores >= cuts).sum(1)
             reached.append(

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from shaken._review.betting import Lots
 from shaken._review.standing import Checks, standing
+from shaken.stats.sequential import Lots
 
 
 def drawn(random, images, wrong, chances, skips=0.0):

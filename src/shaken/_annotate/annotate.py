@@ -105,7 +105,7 @@ def annotate(
                 folder,
                 run,
                 stated,
-                peoples_labels(images, labels),
+                peoples_labels(images),
             )
             result = job.with_a_page(host, port) if reviewer is None else job.with_answers(reviewer)
         if copies is not None:

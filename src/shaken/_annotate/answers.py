@@ -2,14 +2,10 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from shaken._data.images import Images, Labels, Split
-from shaken._data.lists import TABLE_SUFFIXES, open_list
-from shaken._data.names import rows_named
 from shaken._data.open import open_images
-from shaken._data.table import read_column
 from shaken._errors import ShakenError, listed, warn
 from shaken._review.ledger import SKIPPED, Ledger
 from shaken._store.files import Location
@@ -21,7 +17,7 @@ Reviewer = Callable[[list[str]], list[str]]  # images' names -> their labels, or
 def reviewer_for(answers: Answers, images: Images, label_column: str | None) -> Reviewer:
     if isinstance(answers, str | os.PathLike):
         split = Split(None, keeps_unlabelled=True, label_column=label_column, only_looks_up=True)
-        answers = peoples_labels(open_images(images, labels=answers, split=split), answers)
+        answers = peoples_labels(open_images(images, labels=answers, split=split))
     source = answers
 
     def review(names: list[str]) -> list[str]:
@@ -37,19 +33,10 @@ def reviewer_for(answers: Answers, images: Images, label_column: str | None) -> 
     return review
 
 
-def peoples_labels(images: Images, source: Location | None) -> dict[str, str]:
-    """By image. Of another pool's `labels.csv`, those that its model gave are left out."""
-    if images.labels is None or source is None:
-        return {}
-    labels = dict(zip(images.ids, images.labels.each(), strict=True))
-    if Path(source).suffix.lower() in TABLE_SUFFIXES:
-        with open_list(Path(source)) as table:
-            says_who = table.find(["by"]) is not None
-        givers = read_column(Path(source), ["by"]).cells if says_who else {}
-        of_a_model = [name for name, by in givers.items() if by.casefold() == "model"]
-        for row in rows_named(images.ids, of_a_model):
-            labels[images.ids[row]] = ""
-    return labels
+def peoples_labels(images: Images) -> dict[str, str]:
+    """By image. Those that another pool's model gave are left out."""
+    labels = zip(images.ids, images.labels.each(), strict=True) if images.labels else ()
+    return {name: "" if name in images.by_model else label for name, label in labels}
 
 
 def as_labels(names: Sequence[str], ledger: Ledger, stated: Sequence[str]) -> list[int]:

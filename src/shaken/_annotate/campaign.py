@@ -21,12 +21,13 @@ from shaken._annotate.records import (
 )
 from shaken._annotate.selection import diverse_sample
 from shaken._annotate.state import PoolState
+from shaken._arrays import Array
 from shaken._data.sketches import Sketches
 from shaken._data.verdicts import ALONE
 from shaken._errors import ShakenError
-from shaken._gate.provenance import RANDOM
+from shaken._labels.guards import copied_labels
+from shaken._labels.table import RANDOM
 from shaken._review.ledger import NO_VERDICT, SKIPPED, Entry
-from shaken._stats import Array
 
 _FIRST_SAMPLE, _FIRST_OF_A_CLASS, _LARGEST_FIRST_SAMPLE = 160, 5, 600
 _GROWTH, _SMALLEST_ROUND, _GROWTH_BEFORE_CHECKS = 0.35, 100, 0.12
@@ -159,6 +160,15 @@ class Campaign:
         """The checks so far were judged without it, so they no longer count."""
         self.ledger.add_class(name)
         self.close_attempt()
+
+    def require_peoples_judgement(self) -> None:
+        """Labels that only confirm the model are taken back, so that they are asked for again."""
+        rows = self.state.copied_rows()
+        if len(rows := rows[rows < len(self.pool)]):
+            self.close_attempt()
+            self.record(rows.tolist(), [NO_VERDICT] * len(rows))
+            way_out = "They were set aside. Run this again, and judge each picture for itself."
+            raise copied_labels(len(rows), self.pool.images.ids[rows[0]], way_out)
 
     def close_attempt(self) -> None:
         if self.state.attempt.is_open:

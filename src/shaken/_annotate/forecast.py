@@ -10,8 +10,8 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from shaken._annotate.sequential import Inspection, growth
-from shaken._stats import Array
+from shaken._arrays import Array
+from shaken.stats.sequential import Inspection, growth
 
 # Before any verdict: an error's log-odds at a tie, and the logs of the slope and of floor / limit.
 _EXPECTED, _DOUBT = np.array([0.0, 0.25, -2.5]), np.array([0.7, 0.35, 1.2])

@@ -141,7 +141,8 @@ class PoolJob:
     def _finish(self) -> Annotation | None:
         """None while there is work, which a correction or a changed file can bring back."""
         with self.desk.lock:
-            is_finished = self.campaign.is_finished
+            if (is_finished := self.campaign.is_finished) and self.campaign.state.is_certified:
+                self.campaign.require_peoples_judgement()
         if is_finished and self.campaign.pool.notices_changed_files():
             self._read()
         with self.desk.lock:

@@ -10,8 +10,8 @@ import safetensors.numpy
 from msgspec import Struct
 
 from shaken._annotate.pool import Key
+from shaken._arrays import Array
 from shaken._review.ledger import Ledger
-from shaken._stats import Array
 from shaken._store.files import encoded
 from shaken._store.manifest import Manifest
 

@@ -7,12 +7,12 @@ import pyarrow as pa
 
 from shaken._annotate.page import annotation_page
 from shaken._annotate.records import AnnotationSummary, ClassCount
-from shaken._annotate.sequential import level_of
 from shaken._annotate.state import PoolState
+from shaken._arrays import Array
 from shaken._page.page import Page
 from shaken._page.result import Result
 from shaken._review.ledger import NO_CLASS_FITS, SKIPPED
-from shaken._stats import Array
+from shaken.stats.sequential import level_of
 
 
 @dataclass(repr=False)
@@ -64,7 +64,7 @@ def annotation_of(state: PoolState, data: str) -> Annotation:
         "p_correct": pa.array(p_correct[rows].round(6), from_pandas=True),
         "picture": [pool.key(row)[1] for row in rows.tolist()],
     }
-    inspection, wrong = state.inspection(), state.answers != state.labels
+    inspection, wrong = state.inspection(), state.answers != state.reviews
     most_errors = (
         _most_unseen(state, wrong, level_of(state.attempt.number)) if by_model.any() else 0
     )
@@ -101,7 +101,8 @@ def _count(state: PoolState, label: int, most_errors: int) -> ClassCount:
     by_person = int(given[state.usable].sum())
     by_model, too_many, too_few = int(np.sum(answered & state.is_open)), 0, 0
     if most_errors:
-        level, skipped = level_of(state.attempt.number) / 2, state.labels == SKIPPED
+        level, skipped = level_of(state.attempt.number) / 2, state.reviews == SKIPPED
+        given = state.reviews == label
         too_many = min(_most_unseen(state, answered & ~given, level), most_errors, by_model)
         too_few = min(_most_unseen(state, ~answered & (given | skipped), level), most_errors)
     fewest, most = by_person + by_model - too_many, by_person + by_model + too_few

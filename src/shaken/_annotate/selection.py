@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
 
-from shaken._stats import Array
+from shaken._arrays import Array
 
 _MOST_CLUSTERED, _COMPONENTS = 10_000, 32
 _CANDIDATES_A_QUESTION, _MOST_SPREAD = 3, 1000

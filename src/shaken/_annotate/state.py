@@ -8,13 +8,15 @@ import numpy as np
 from shaken._annotate.forecast import ErrorCurve, Plan, cheapest_plan
 from shaken._annotate.pool import Key, Pool
 from shaken._annotate.records import IMPORTED, Asked, Attempt, PoolLedger, Ranking
-from shaken._annotate.sequential import Inspection, level_of
+from shaken._arrays import Array
 from shaken._data.verdicts import ALONE
-from shaken._gate.provenance import RANDOM
+from shaken._labels.guards import copied_stretch, doubts_at_near_ties, once_a_run
+from shaken._labels.table import RANDOM
 from shaken._review.ledger import NO_VERDICT, SKIPPED, Entry
-from shaken._stats import Array
+from shaken.stats.sequential import Inspection, level_of
 
 _WEIGHT_OF_THE_ROUND_BEFORE = 0.4
+_USUAL_MARGIN = 3.0  # at most, since the models of earlier rounds were less sure
 
 
 class PoolState:
@@ -30,6 +32,7 @@ class PoolState:
         self.ranked = self._rows(self.ranking.round.keys if self.ranking else [], may_repeat=False)
         size = len(pool) + len(self._gone)
         self._labels, self._is_alone = np.full(size, NO_VERDICT), np.zeros(size, bool)
+        self._reviews = np.full(size, NO_VERDICT)  # those that people gave here, which alone test
         self.imported = np.full(size, NO_VERDICT)  # the latest label that a file gave
         self.last_verdict = np.full(size, -1)  # its place among all
         self.why = np.full(size, "", object)  # each image was first labelled
@@ -44,9 +47,11 @@ class PoolState:
 
     def _note(self, rows: Sequence[int], entries: Sequence[Entry]) -> None:
         for row, entry in zip(rows, entries, strict=True):
-            self._labels[row], self._is_alone[row] = entry.label, entry.judged == ALONE
+            self._labels[row] = entry.label
             if entry.judged == IMPORTED:
                 self.imported[row] = entry.label
+            else:
+                self._reviews[row], self._is_alone[row] = entry.label, entry.judged == ALONE
             self.last_verdict[row], self.why[row] = self.verdicts, self.why[row] or entry.asked
             self.verdicts += 1
 
@@ -78,6 +83,10 @@ class PoolState:
         return self.merged(self._labels)
 
     @property
+    def reviews(self) -> Array:
+        return self.merged(self._reviews)
+
+    @property
     def is_open(self) -> Array:
         """Whether an image is there and has no verdict."""
         is_there = np.append(self.pool.readable, np.zeros(len(self._gone), bool))
@@ -96,11 +105,25 @@ class PoolState:
             np.array([getattr(self.questions[each], name) for each in at])
             for name in ("round", "answer", "margin")
         )
-        labels = self.labels[np.array(self.asked_rows, int)[at]]
+        labels = self.reviews[np.array(self.asked_rows, int)[at]]
         told = (labels != NO_VERDICT) & (rounds > 0)
         weights = _WEIGHT_OF_THE_ROUND_BEFORE ** (latest - rounds[told])
         wrong = self.merged(answers[told]) != labels[told]
         return ErrorCurve.fit(margins[told], wrong, weights, self.limit)
+
+    def copied_rows(self) -> Array:
+        """A stretch of questions whose answers merely repeat what the model suggested."""
+        if self.ranking is None:
+            return np.arange(0)
+        asked = dict(zip(self.asked_rows, self.questions, strict=True))
+        rows = np.array([row for row, each in asked.items() if each.round], int)
+        rows = rows[self._is_alone[rows] & (self._reviews[rows] > SKIPPED)]
+        rows = rows[np.argsort(self.last_verdict[rows])]
+        suggested = self.merged(np.array([asked[row].answer for row in rows], int))
+        margins = np.array([asked[row].margin for row in rows])
+        doubts = doubts_at_near_ties(margins, min(np.median(self.ranking.margins), _USUAL_MARGIN))
+        agrees = self.reviews[rows] == suggested
+        return np.asarray(rows[copied_stretch(agrees, once_a_run(doubts, suggested))])
 
     @property
     def covered(self) -> Array:
@@ -113,7 +136,7 @@ class PoolState:
         own = own if self.attempt.is_open else []
         rows = np.array([self.asked_rows[at] for at in own], int)
         random = np.array([self.questions[at].asked == RANDOM for at in own], bool)
-        return rows, random, (self._labels[rows] != NO_VERDICT) & (self._is_alone[rows] | ~random)
+        return rows, random, (self._reviews[rows] != NO_VERDICT) & (self._is_alone[rows] | ~random)
 
     @property
     def answers(self) -> Array:
@@ -127,7 +150,7 @@ class PoolState:
         """Up to the first open question. `wrong` says for each row what counts; a skip does."""
         rows, random, answered = self.in_the_attempt()
         count = int(np.logical_and.accumulate(answered).sum())
-        wrong = self.answers != self.labels if wrong is None else wrong
+        wrong = self.answers != self.reviews if wrong is None else wrong
         return Inspection(len(self.covered), wrong[rows[:count]], random[:count])
 
     def left_to_the_model(self) -> Array:
@@ -136,14 +159,14 @@ class PoolState:
 
     def found(self, wrong: Array) -> int:
         rows = self.ranked[self.covered]
-        return int(np.sum(wrong[rows] & (self._labels[rows] != NO_VERDICT)))
+        return int(np.sum(wrong[rows] & (self._reviews[rows] != NO_VERDICT)))
 
     @property
     def is_certified(self) -> bool:
         """Of the model's labels as they are now, so after every later verdict too."""
         if not self.attempt.is_open or not (left := len(self.left_to_the_model())):
             return False
-        too_many = self.found(self.answers != self.labels) + math.floor(self.limit * left) + 1
+        too_many = self.found(self.answers != self.reviews) + math.floor(self.limit * left) + 1
         return self.inspection().log_wealth(too_many) >= -math.log(level_of(self.attempt.number))
 
     def plan(self, limit: float | None = None) -> Plan:

@@ -8,10 +8,10 @@ from shaken._annotate.campaign import Lesson
 from shaken._annotate.pool import Pool
 from shaken._annotate.records import Ranking, Round
 from shaken._annotate.selection import question_order
+from shaken._arrays import Array
 from shaken._gate.rankings import CHOICES
 from shaken._models.classifier import Classifier
 from shaken._run.options import RunOptions
-from shaken._stats import Array
 from shaken._train.contest import Contest
 from shaken._train.students import Examples, discard_model, margins_of
 

@@ -1,9 +1,14 @@
 """Shake a model, and count its votes."""
 
+import dataclasses
+import os
+from collections.abc import Sized
 from typing import Unpack
 
+import numpy as np
 from msgspec.structs import replace
 
+from shaken._arrays import Array
 from shaken._audit.counting import count_votes
 from shaken._audit.criteria import against_baseline, require_measurable
 from shaken._audit.page.findings import cautions
@@ -12,10 +17,13 @@ from shaken._audit.records import AuditManifest, AuditRecord, votes_table
 from shaken._audit.request import Request, described, plan_engine, plan_settings, sample_like
 from shaken._audit.result import Audit, Measured, open_audit, refuse_to_shrink, run_of
 from shaken._audit.run import Run
-from shaken._audit.unseen import without_training_images
-from shaken._data.images import name_unreadable
+from shaken._data.images import Images, name_unreadable, sample_rows, sampling_order
 from shaken._data.open import describe_data
+from shaken._data.sketches import read_sketches
 from shaken._errors import Numbers, warn
+from shaken._labels.groups import FOUND, Grouping
+from shaken._labels.overlap import TrainingImages, label_table, trained_on_them
+from shaken._labels.table import require_peoples_labels
 from shaken._models.classifier import Classifier, ModelOptions
 from shaken._noise.keys import SAMPLER
 from shaken._noise.settings import Noises
@@ -25,6 +33,9 @@ from shaken._run.output import output_folder, sampler_for
 from shaken._run.runner import running, start_engine
 from shaken._store.contents import Contents
 from shaken._store.files import Location
+
+_TRIED = 2000  # for training images, so that a large test set isn't read twice
+_ENOUGH_UNSEEN, _ENOUGH_SHARE = 30, 0.1  # either will do
 
 
 def audit(
@@ -40,6 +51,7 @@ def audit(
     baseline: Audit | Location | None = None,
     fail_if: str | list[str] | None = None,
     within: float | None = None,
+    group: object = None,
     labels: Location | None = None,
     label_column: str | None = None,
     split: str | None = None,
@@ -69,6 +81,7 @@ def audit(
         baseline: As `like`, and the result is compared with it.
         fail_if: Criteria such as "accuracy_drop>0.02". `failures` is empty only if they all pass.
         within: Take seeded images only until every accuracy is known this well.
+        group: As for `calibrate`. Each group counts as one image in intervals and checks.
     """
     earlier = (None if run is None else open_audit(run) for run in (like, baseline))
     request = Request.of(noise, sigma, draws, layers, fail_if, within, *earlier)
@@ -79,12 +92,17 @@ def audit(
         sampler = request.like._contents.manifest.identity.sampler
     sampler = sampler_for(out, AuditManifest, sampler)
     given, classifier = sample.open(data), Classifier(model, **model_options)
-    trained_hashes = classifier._as_loaded.trained_on.hashes
-    images = without_training_images(data, sample, given, trained_hashes)
+    require_peoples_labels(given, ", or pass --labels none")
+    as_before = FOUND if request.like is None else request.like._record.group
+    grouping, trained_on = (
+        Grouping.of(group, [labels, data], as_before),
+        classifier._as_loaded.trained_on,
+    )
+    images = _unseen_images(data, sample, given, grouping, trained_on, is_a_check=bool(fail_if))
     criteria = request.criteria(images)
     request.require_the_baselines_images(data, sample, given)
-    as_before = None if request.like is None else request.like._contents.manifest.identity
-    inputs = open_inputs(classifier, images, {}, sampler, progress, like=as_before)
+    reading = None if request.like is None else request.like._contents.manifest.identity
+    inputs = open_inputs(classifier, images, {}, sampler, progress, like=reading)
     inputs = inputs.without_classless()
     identity, images = inputs.identity(sample.seed), inputs.images
     if request.stops_early:  # its work lies in another order
@@ -100,6 +118,7 @@ def audit(
             data=describe_data(data),
             split=sample.split,
             glob=sample.glob,
+            group=grouping.stored,
             limit=sample.limit and int(sample.limit),
             seed=identity.seed,
             draws=request.draws,
@@ -119,7 +138,9 @@ def audit(
         folder.begin(AuditManifest(identity=identity, record=record))
         with running(engine, run, folder.blocks) as runner:
             stopping = request.stopping_rule(before)
-            counted = count_votes(runner, exact, inputs, settings, request.draws, stopping)
+            counted = count_votes(
+                runner, exact, inputs, settings, request.draws, stopping, grouping
+            )
         unreadable = name_unreadable(images, counted.unreadable)
         manifest = AuditManifest(
             identity=folder.with_pixels(identity, counted.hashes),
@@ -134,3 +155,43 @@ def audit(
         pictures = audit_pictures(runner, images, counted, measured, settings)
         noises = [setting.noise for setting in settings]
         return Audit(Contents(manifest, table, pictures), measured, noises)._written_to(folder.path)
+
+
+def _unseen_images(
+    data: object,
+    sample: DataOptions,
+    images: Images,
+    grouping: Grouping,
+    model: TrainingImages,
+    is_a_check: bool,
+) -> Images:
+    """Those that the model was not trained on. Other images fill a limited sample up again."""
+
+    def seen(some: Images) -> Array:
+        return label_table(some, read_sketches(some, False), grouping, model).trained
+
+    grouping.named(images.ids, images.rows, np.array(not grouping.is_named))  # before any pass
+    if not len(model.hashes) or not seen(images.sample(_TRIED, 0)).any():
+        return images
+    whole = images
+    if len(images) == sample.limit and isinstance(data, os.PathLike | Sized):  # not a stream
+        whole = dataclasses.replace(sample, limit=None).open(data)
+    # In the order of any sample, so that audits of two models share as many images as they can.
+    order, count, rows = sampling_order(len(whole), sample.seed), 0, np.arange(0)
+    while len(rows) < len(images) and count < len(whole):
+        count = 4 * count or len(images)
+        taken = sample_rows(len(whole), count, sample.seed)
+        rows = order[np.isin(order, taken[~seen(whole.take(taken))])][: len(images)]
+    if len(rows) >= min(_ENOUGH_UNSEEN, _ENOUGH_SHARE * len(images)):
+        warn(
+            "The model was trained on some of these images. They are left out, and the audit takes "
+            f"{len(rows):,} others."
+        )
+        return whole.take(np.sort(rows))
+    if is_a_check:
+        raise trained_on_them(len(whole) - len(rows), len(whole))
+    warn(
+        "The model was trained on all or nearly all of these images, so the figures flatter it. "
+        "Audit it on other images, or train again with --hold-out 0.3."
+    )
+    return images

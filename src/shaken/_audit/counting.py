@@ -7,14 +7,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from shaken._arrays import Array
 from shaken._audit.sample_size import is_enough, stages
-from shaken._audit.stability import Votes, agreeing, numbered_copies, share_of
+from shaken._audit.stability import Votes
 from shaken._data.contents import source_hashes
 from shaken._data.images import Rows
+from shaken._data.sketches import read_sketches
 from shaken._engine.blocks import Block
 from shaken._engine.engine import Cell, Engine
 from shaken._engine.task import Reducer
 from shaken._errors import ShakenError
+from shaken._labels.groups import Grouping
+from shaken._labels.overlap import TrainingImages, label_table
 from shaken._models.devices import on_device
 from shaken._models.outputs import Reading
 from shaken._noise.settings import Setting
@@ -22,10 +26,9 @@ from shaken._run.diagnosis import warn_of_a_misfit
 from shaken._run.inputs import Inputs
 from shaken._run.reduced import Reduced
 from shaken._run.runner import Runner
-from shaken._stats import Array
-from shaken._stats.estimate import Estimate
-from shaken._stats.votes import INVALID
 from shaken._store.files import Arrays
+from shaken.stats.estimate import Estimate, group_numbers
+from shaken.stats.votes import INVALID, agreeing, share_of
 
 CLEAN = Cell().name
 
@@ -123,13 +126,20 @@ def count_votes(
     settings: Sequence[Setting],
     draws: int,
     stopping: StoppingRule | None,
+    grouping: Grouping,
 ) -> Counted:
     images, targets = inputs.images, inputs.targets
+
+    def groups_of(reduced: Reduced[VoteCounts]) -> Array:
+        read = images.take(reduced.rows)
+        sketches = read_sketches(read, runner.options.progress)
+        return label_table(read, sketches, grouping, TrainingImages()).group
+
     each = 1 + sum(setting.passes(draws) for setting in settings if setting.sigma > 0)
     if stopping is None:
         runner.announce(images, len(images) * each, settings)
         reduced = runner.run("Shaking", images, CountVotes(settings, draws, targets))
-        return _counted_votes(exact, inputs, reduced)
+        return _counted_votes(exact, inputs, reduced, groups_of(reduced))
     most = max(stopping.least, 0 if stopping.within is None else round(1.2 / stopping.within**2))
     runner.announce(images, min(len(images), most) * each, settings, at_most=True)
     parts, taken = list[Reduced[VoteCounts]](), 0
@@ -140,10 +150,15 @@ def count_votes(
         reduced, taken = Reduced.joined(parts), taken + len(rows)
         if len(reduced) and taken >= stopping.least:
             accuracies = _accuracies(reduced, targets, settings)
-            if stopping.within is None or is_enough(accuracies, stopping.within):
+            if stopping.within is None:
                 break
+            if is_enough(accuracies, stopping.within):  # and so worth a search for their groups
+                groups = group_numbers(groups_of(reduced), len(reduced))
+                if is_enough([each.merging(groups) for each in accuracies], stopping.within):
+                    break
     first = next(filter(len, parts))
-    return replace(_counted_votes(exact, inputs, reduced), hashes=first.hashes, taken=taken)
+    counted = _counted_votes(exact, inputs, reduced, groups_of(reduced))
+    return replace(counted, hashes=first.hashes, taken=taken)
 
 
 def _accuracies(
@@ -152,15 +167,15 @@ def _accuracies(
     """Without labels, the shares of clean answers that stay."""
     tally = reduced.found
     labels = tally.clean if targets is None else targets[reduced.rows]
-    accuracies = [Estimate.fixed(tally.clean == labels)] + [
+    return [Estimate.fixed(tally.clean == labels)] + [
         share_of(agreeing(votes, labels), setting.noise.is_random)
         for setting, votes in zip(settings, tally.votes, strict=True)
     ]
-    copies = numbered_copies(reduced.hashes)
-    return [accuracy.merging(copies) for accuracy in accuracies]
 
 
-def _counted_votes(engine: Engine, inputs: Inputs, reduced: Reduced[VoteCounts]) -> Counted:
+def _counted_votes(
+    engine: Engine, inputs: Inputs, reduced: Reduced[VoteCounts], groups: Array
+) -> Counted:
     """An image on which the model gives NaN stays, and counts against the model."""
     read, tally = inputs.take(reduced.rows), reduced.found
     answered = tally.clean != INVALID
@@ -171,6 +186,13 @@ def _counted_votes(engine: Engine, inputs: Inputs, reduced: Reduced[VoteCounts])
     warn_of_a_misfit(engine, read, tally.clean)
     ids, hashes = list(read.images.ids), np.stack([reduced.hashes, source_hashes(read.images)], 1)
     votes = Votes(
-        ids, read.targets, tally.clean, tally.confidence, tally.votes, tally.certainty, hashes
+        ids,
+        read.targets,
+        tally.clean,
+        tally.confidence,
+        tally.votes,
+        tally.certainty,
+        hashes,
+        groups,
     )
     return Counted(reduced.rows, reduced.hashes[answered], votes, reduced.unreadable)

@@ -7,24 +7,25 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from shaken._audit.limits import (
+from shaken._audit.page.setting_names import setting_name
+from shaken._audit.pairing import PairedAudits
+from shaken._audit.records import AuditManifest, AuditRecord, Check, Doubt
+from shaken._audit.run import Run
+from shaken._audit.stability import Votes
+from shaken._audit.summary import AuditedSetting, SettingResult
+from shaken._errors import ShakenError, listed
+from shaken.stats.estimate import Estimate
+from shaken.stats.paired import (
     FAILED,
     PASSED,
     UNDECIDED,
-    Doubt,
+    WORSE,
     Loss,
-    doubt_about,
     outcomes,
+    overall_verdict,
+    sample_needed,
 )
-from shaken._audit.page.setting_names import setting_name
-from shaken._audit.paired_tests import WORSE, overall_verdict
-from shaken._audit.pairing import PairedAudits
-from shaken._audit.records import AuditManifest, AuditRecord, Check
-from shaken._audit.run import Run
-from shaken._audit.stability import LAMBDAS, Votes
-from shaken._audit.summary import AuditedSetting, SettingResult
-from shaken._errors import ShakenError, listed
-from shaken._stats.estimate import Estimate
+from shaken.stats.votes import LAMBDAS
 
 _DROPS = ("accuracy_drop", "clean_accuracy_drop")
 _OF_A_PAIR = (*_DROPS, "changed")
@@ -155,7 +156,7 @@ def _judged(measurements: Sequence[_Measurement]) -> tuple[list[str], list[Doubt
         if outcome == FAILED:
             failures.append(each.line(outcome))
         elif outcome == UNDECIDED and loss is not None:
-            doubts.append(doubt_about(loss, each.line(outcome)))
+            doubts.append(Doubt(each.line(outcome), *sample_needed(loss)))
     return failures, doubts
 
 
@@ -167,14 +168,14 @@ def _of_one_model(
         if figure in _OF_A_PAIR:
             continue
         if figure == "clean_accuracy":
-            right = votes.clean_accuracy().merging(votes.copies)
+            right = votes.clean_accuracy().merging(votes.related)
             yield _Measurement(criterion, None, right.value, right)
             continue
         for at, (setting, result) in enumerate(zip(record.settings, results, strict=True)):
             is_psi = figure.startswith("psi")
             value = result.psi[figure[4:-1] or "1"] if is_psi else getattr(result, figure)
             if figure in ("accuracy", "flips", "pi"):
-                share = votes.estimates(at, setting.random)[figure].merging(votes.copies)
+                share = votes.estimates(at, setting.random)[figure].merging(votes.related)
                 yield _Measurement(criterion, setting, share.value, share)
             elif value is not None:
                 yield _Measurement(criterion, setting, value)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec import Struct, field
 
-from shaken._audit.stability import Votes, agreeing, share_of
+from shaken._audit.stability import Votes
 from shaken._audit.summary import AuditedSetting
-from shaken._stats.estimate import Estimate, Interval
+from shaken.stats.estimate import Estimate, Interval
+from shaken.stats.votes import agreeing, share_of
 
 _FEWEST_OF_A_CLASS, _MOST_CLASSES = 5, 10
 
@@ -39,7 +40,7 @@ class HarmSummary(Struct, frozen=True):
 
 
 def accuracy_at(found: Votes, at: int, setting: AuditedSetting) -> Estimate:
-    return share_of(agreeing(found.votes[at], found.groups), setting.random)
+    return share_of(agreeing(found.votes[at], found.image_classes), setting.random)
 
 
 def harm_summary(
@@ -54,17 +55,20 @@ def harm_summary(
         return None
     means = {harm: Estimate.average(own) for harm, own in strengths.items()}
     harms = [
-        UnderHarm(*harm, mean.value, mean.merging(found.copies).interval(cautious=True))
+        UnderHarm(*harm, mean.value, mean.merging(found.related).interval(cautious=True))
         for harm, mean in means.items()
     ]
     harms.sort(key=lambda harm: harm.accuracy)
     overall = Estimate.average(list(means.values()))
     counts = found.class_sums()
-    clean, harmed = found.class_means(found.clean == found.groups), found.class_means(overall.terms)
+    clean, harmed = (
+        found.class_means(found.clean == found.image_classes),
+        found.class_means(overall.terms),
+    )
     classes = [
         ClassUnderHarm(names[at], int(counts[at]), float(clean[at]), float(harmed[at]))
         for at in np.argsort(harmed - clean, kind="stable")
         if counts[at] >= _FEWEST_OF_A_CLASS
     ]
-    interval = overall.merging(found.copies).interval(cautious=True)
+    interval = overall.merging(found.related).interval(cautious=True)
     return HarmSummary(overall.value, interval, harms[0].noise, harms, classes[:_MOST_CLASSES])

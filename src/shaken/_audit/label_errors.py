@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from shaken._arrays import Array
 from shaken._gate.fitting.split import FOLDS
 from shaken._gate.policy.evidence import Evidence, Shortlists
 from shaken._gate.policy.neighbours import Neighbours, held_out_nearness
 from shaken._gate.policy.view_pooling import ViewPooling, fit_pooling
-from shaken._stats import Array
 
 _FEWEST_TO_FIT = 500
 _PLAINLY_WRONG = 4.0  # in log-odds; such labels would teach the fit to doubt the model

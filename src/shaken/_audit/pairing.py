@@ -5,27 +5,26 @@ from functools import cached_property
 
 import numpy as np
 
+from shaken._arrays import Array
+from shaken._audit.changes import PairedAccuracy, changes
 from shaken._audit.page.setting_names import noise_name
-from shaken._audit.paired_tests import (
-    CLEAR,
-    MIXED,
-    UNCLEAR,
-    WORSE,
-    PairedAccuracy,
-    changes,
-    overall_verdict,
-    verdict_on,
-)
 from shaken._audit.records import ComparisonSummary
 from shaken._audit.run import Run
 from shaken._audit.same_data import require_none_lost, shared_class_names, verify_pixels
 from shaken._audit.summary import as_figures
 from shaken._errors import ShakenError
 from shaken._page.words import series
-from shaken._stats import Array
-from shaken._stats.estimate import Estimate
 from shaken._store.identity import same_weights
 from shaken._store.run_records import NoiseLevel
+from shaken.stats.estimate import Estimate
+from shaken.stats.paired import (
+    CLEAR,
+    MIXED,
+    UNCLEAR,
+    WORSE,
+    overall_verdict,
+    verdict_on,
+)
 
 _SAME_REACH = 0.05  # of the weights
 
@@ -50,7 +49,7 @@ class PairedAudits:
                 "draws. Run the second again with --like the first."
             )
         self._left_out = len(first.votes.ids) + len(second.votes.ids) - 2 * len(rows)
-        self._copies = self.second.votes.copies
+        self._groups = self.second.votes.related
         self._pixels_are_verified = verify_pixels(self.first, self.second)
         self._names = shared_class_names(self.first, self.second)
         self._require_the_same_noises()
@@ -99,11 +98,11 @@ class PairedAudits:
         return len(sizes) > 1 and "in pixels" in (self.first.setting(level).meaning or "")
 
     def lost(self, level: NoiseLevel | None) -> Estimate:
-        return self.first.accuracy(level).minus(self.second.accuracy(level)).merging(self._copies)
+        return self.first.accuracy(level).minus(self.second.accuracy(level)).merging(self._groups)
 
     def changed(self) -> Estimate:
         before, after = self._answers()
-        return Estimate.fixed(before != after).merging(self._copies)
+        return Estimate.fixed(before != after).merging(self._groups)
 
     def _answers(self) -> tuple[Array, Array]:
         return self._names[0][self.first.votes.clean], self._names[1][self.second.votes.clean]
@@ -113,7 +112,7 @@ class PairedAudits:
         for level in self.levels:
             old, new = self.first.estimates(level), self.second.estimates(level)
             differences = {name: new[name].minus(old[name]) for name in old if name in new}
-            results.append(as_figures(level, differences, self._copies, cautious=False))
+            results.append(as_figures(level, differences, self._groups, cautious=False))
         leading, by_noise = self._accuracies() if self.labelled else ([], [])
         verdicts = [row.verdict for row in leading]
         # A gain under one noise doesn't make a model better that may be worse as a whole.
@@ -135,7 +134,7 @@ class PairedAudits:
 
     def _gain(self, *noises: Sequence[NoiseLevel | None]) -> Estimate:
         old, new = (run.mean_accuracy(noises) for run in self._runs)
-        return new.minus(old).merging(self._copies)
+        return new.minus(old).merging(self._groups)
 
     def _accuracies(self) -> tuple[list[PairedAccuracy], list[PairedAccuracy]]:
         """Clean and under all noises; and under each, which counts only where it is clear."""

@@ -43,5 +43,5 @@ def audit_pictures(
 
 def _may_change(found: Votes) -> list[int]:
     """For a later comparison: an answer that changes is wrong in one run, and mostly unsure."""
-    order = np.lexsort((found.confidence, found.clean == found.groups))
+    order = np.lexsort((found.confidence, found.clean == found.image_classes))
     return list(order[:_FOR_COMPARISONS].tolist())

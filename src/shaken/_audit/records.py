@@ -7,18 +7,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
+from shaken._arrays import Array
+from shaken._audit.changes import Changes, PairedAccuracy
 from shaken._audit.harm_summary import HarmSummary
-from shaken._audit.limits import Doubt
-from shaken._audit.paired_tests import Changes, PairedAccuracy
 from shaken._audit.stability import PerImage, Votes
 from shaken._audit.summary import AuditedSetting, BestSigma, Figures, Fragility, SettingResult
-from shaken._stats import Array
-from shaken._stats.estimate import Interval
-from shaken._stats.votes import INVALID
 from shaken._store.identity import Preprocessing, RunIdentity
 from shaken._store.manifest import Manifest
 from shaken._store.parquet import class_numbers, named_column
 from shaken._store.run_records import FastPath, Ladders, Precision
+from shaken.stats.estimate import Interval
+from shaken.stats.votes import INVALID
 
 _HASHES = ("hash", "source_hash")
 
@@ -37,11 +36,20 @@ class ComparisonSummary(Struct, frozen=True, kw_only=True):
     warnings: list[str]
 
 
+class Doubt(Struct, frozen=True):
+    """A criterion that is undecided at one setting, and the sample that would decide it."""
+
+    line: str
+    images: int | None = None  # None where no number is sure to
+    draws: int | None = None  # None where there are enough
+
+
 class AuditRecord(Struct, frozen=True, kw_only=True):
     model: str
     data: str
     split: str | None
     glob: str | None = None
+    group: str = "auto"
     limit: int | None
     seed: int
     draws: int
@@ -95,7 +103,7 @@ class AuditSummary(Struct, frozen=True, kw_only=True):
     comparison: ComparisonSummary | None  # with its baseline
     check: Check | None
     invalid_answers: int  # on clean images
-    copies: int  # images that repeat another
+    copies: int  # images that repeat another, or share its group
 
 
 def votes_table(record: AuditRecord, found: Votes, images: Sequence[PerImage]) -> pa.Table:
@@ -110,6 +118,8 @@ def votes_table(record: AuditRecord, found: Votes, images: Sequence[PerImage]) -
     hashes = {}
     if found.hashes is not None:
         hashes = dict(zip(_HASHES, found.hashes[image_of_row].T, strict=True))
+    if found.group is not None:
+        hashes["group"] = found.group[image_of_row]
     return pa.table(
         {
             "image": pa.array(found.ids, pa.string()).take(image_of_row),
@@ -143,6 +153,8 @@ def table_votes(record: AuditRecord, table: pa.Table) -> Votes:
         list(votes),
         list(np.asarray(table["certainty"]).reshape(settings, -1)),
         np.stack(hashes, 1) if hashes else None,
+        # Format 3 knew only of copies.
+        next((np.asarray(first[n]) for n in ("group", "hash") if n in first.column_names), None),
     )
 
 

@@ -22,8 +22,8 @@ from shaken._noise.layers import share_shaken
 from shaken._noise.settings import Asked, Noises, Setting, check_layers, find_noise, parse_noises
 from shaken._run.options import DataOptions, require_room
 from shaken._run.sigma_ladders import choose_settings
-from shaken._stats.votes import MOST_DRAWS
 from shaken._store.run_records import Ladders, Precision
+from shaken.stats.votes import MOST_DRAWS
 
 DRAWS = 10
 _MOST_MISSING = 0.01  # of a baseline's images, so that a few bad files may be deleted

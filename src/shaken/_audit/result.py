@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from shaken._arrays import Array
 from shaken._audit.criteria import check_of
 from shaken._audit.harm_summary import harm_summary
 from shaken._audit.page.audit import audit_page
@@ -19,13 +20,12 @@ from shaken._audit.summary import best_sigmas, fragility, summarise
 from shaken._errors import ShakenError
 from shaken._page.page import Page
 from shaken._page.result import Stored
-from shaken._stats import Array
-from shaken._stats.bounds import wilson
-from shaken._stats.ranking import auroc
 from shaken._store.contents import SUMMARY, Contents, read_contents
 from shaken._store.files import Json, Location, as_dict
 from shaken._store.identity import Preprocessing
 from shaken._store.output import replacing_own
+from shaken.stats.bounds import wilson
+from shaken.stats.selective import auroc
 
 if TYPE_CHECKING:
     from shaken._noise.kinds import Noise
@@ -43,8 +43,8 @@ class Measured:
         right = None if votes.labels is None else votes.clean == votes.labels
         clean_accuracy = None if right is None else float(right.mean())
         interval = None if right is None else wilson(int(right.sum()), len(right))
-        if right is not None and votes.copies is not None:
-            interval = votes.clean_accuracy().merging(votes.copies).interval(cautious=True)
+        if right is not None and votes.related is not None:
+            interval = votes.clean_accuracy().merging(votes.related).interval(cautious=True)
         check, failures = check_of(record, votes, results)
         self.votes = votes
         self.images = [images for _, images in each]
@@ -70,7 +70,7 @@ class Measured:
             comparison=record.baseline,
             check=check,
             invalid_answers=votes.invalid_answers,
-            copies=0 if votes.copies is None else len(votes.ids) - 1 - int(votes.copies.max()),
+            copies=0 if votes.related is None else len(votes.ids) - 1 - int(votes.related.max()),
         )
 
     @cached_property

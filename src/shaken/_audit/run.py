@@ -8,8 +8,8 @@ from shaken._audit.harm_summary import accuracy_at
 from shaken._audit.records import AuditManifest, AuditRecord
 from shaken._audit.stability import Votes
 from shaken._audit.summary import AuditedSetting
-from shaken._stats.estimate import Estimate
 from shaken._store.run_records import NoiseLevel
+from shaken.stats.estimate import Estimate
 
 
 @dataclass(frozen=True)

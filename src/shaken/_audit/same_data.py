@@ -5,10 +5,10 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from shaken._ambiguity import settle
+from shaken._arrays import Array
 from shaken._audit.run import Run
 from shaken._audit.stability import NO_ANSWER
 from shaken._errors import ShakenError, listed
-from shaken._stats import Array
 
 Names = tuple[Array, Array]  # of each model's classes, and last of an invalid answer
 

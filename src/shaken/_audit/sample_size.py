@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from shaken._arrays import Array
 from shaken._data.images import sampling_order
-from shaken._stats import Array
-from shaken._stats.estimate import Estimate
+from shaken.stats.estimate import Estimate
 
 _STEP = 256
 _FEWEST_OF_THE_RARER = 15  # right or wrong answers; with fewer, their spread is mostly luck

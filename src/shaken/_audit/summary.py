@@ -7,14 +7,20 @@ import numpy as np
 from msgspec import Struct, field
 from msgspec.structs import asdict
 
-from shaken._audit.stability import LAMBDAS, PerImage, Votes, draw_correlation, estimates
-from shaken._stats import Array
-from shaken._stats.entropy_map import EntropyWindow, Line, regression, windows
-from shaken._stats.estimate import Estimate, Interval
-from shaken._stats.ranking import auroc
-from shaken._stats.votes import INVALID, fallback_classes, swings
+from shaken._arrays import Array
+from shaken._audit.stability import PerImage, Votes
 from shaken._store.behaviour import Response
-from shaken._store.run_records import NoiseLevel, NoiseTarget
+from shaken._store.run_records import EntropyWindow, Line, NoiseLevel, NoiseTarget, entropy_windows
+from shaken.stats.estimate import Estimate, Interval
+from shaken.stats.selective import auroc
+from shaken.stats.votes import (
+    INVALID,
+    LAMBDAS,
+    draw_correlation,
+    estimates,
+    fallback_classes,
+    swings,
+)
 
 
 class AuditedSetting(NoiseLevel, frozen=True, kw_only=True):
@@ -92,13 +98,13 @@ class Fragility(NoiseTarget, frozen=True, kw_only=True):
 
 
 def as_figures(
-    level: NoiseLevel, found: Mapping[str, Estimate], copies: Array | None, cautious: bool
+    level: NoiseLevel, found: Mapping[str, Estimate], groups: Array | None, cautious: bool
 ) -> Figures:
     def value(name: str) -> float | None:
         return found[name].value if name in found else None
 
     def interval(name: str) -> Interval | None:
-        return found[name].merging(copies).interval(cautious=cautious) if name in found else None
+        return found[name].merging(groups).interval(cautious=cautious) if name in found else None
 
     return Figures(
         noise=level.noise,
@@ -131,13 +137,14 @@ def summarise(
     entropy = estimated["entropy"].terms if level.random else None
     accuracy = None if labels is None else estimated["accuracy"].terms
     images = PerImage(entropy, accuracy, found.certainty[at], estimated["flips"].terms)
-    means = correlation = area = None
+    means = line = correlation = area = None
     if accuracy is not None and entropy is not None:
-        means, correlation = windows(entropy, accuracy), draw_correlation(accuracy, entropy)
+        means, line = entropy_windows(entropy, accuracy)
+        correlation = draw_correlation(accuracy, entropy)
         area = auroc(-entropy, clean == labels)
     answered = votes[clean != INVALID], clean[clean != INVALID], len(names)
     result = SettingResult(
-        **asdict(as_figures(level, estimated, found.copies, cautious=level.sigma > 0)),
+        **asdict(as_figures(level, estimated, found.related, cautious=level.sigma > 0)),
         weights_shaken=level.weights_shaken,
         meaning=level.meaning,
         certainty=float(images.certainty.mean()),
@@ -150,7 +157,7 @@ def summarise(
         draw_correlation=correlation,
         entropy_auroc=area,
         windows=means,
-        regression=None if means is None else regression(means),
+        regression=line,
     )
     return result, images
 

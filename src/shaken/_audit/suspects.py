@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from scipy.special import expit
 
+from shaken._arrays import Array
 from shaken._audit.label_errors import Doubts, fit_judge
 from shaken._audit.page.suspects import Suspect, suspects_page, worth_a_look
 from shaken._audit.records import COLUMNS, LIKELY, BegunSuspects, Confusion, SuspectsSummary
@@ -21,11 +22,13 @@ from shaken._data.thumbnails import thumbnail
 from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Cell
 from shaken._errors import ShakenError, warn
-from shaken._gate.fitting.split import FEWEST_TO_FIT, MOST_FITTING_IMAGES
+from shaken._gate.fitting.split import MANY_LABELS, MOST_FITTING_IMAGES
 from shaken._gate.fitting.view_selection import order_views, suitable_views
 from shaken._gate.passes.engine_runtime import shows_features, views_for
 from shaken._gate.passes.reducers import Observe
 from shaken._gate.policy.evidence import Evidence, LabelledEvidence, tamed
+from shaken._labels.groups import INDEPENDENT, Grouping
+from shaken._labels.overlap import label_table
 from shaken._models.classifier import ModelOptions
 from shaken._noise.keys import SAMPLER
 from shaken._page.page import Page
@@ -37,7 +40,6 @@ from shaken._run.options import DataOptions, RunOptions
 from shaken._run.output import output_table
 from shaken._run.reduced import Reduced
 from shaken._run.runner import Runner, running, start_engine
-from shaken._stats import Array
 from shaken._store.files import Location
 from shaken._store.identity import Preprocessing
 from shaken._store.output import REPORT_MARK, require_replaceable, write_report
@@ -142,7 +144,7 @@ def _seen_in_training(inputs: Inputs, hashes: Array, progress: bool) -> int:
     if not len(known.hashes):
         return 0
     sketches = read_sketches(inputs.images, progress)
-    return int(known.seen(sketches, inputs.images.label_codes, None).sum())
+    return int(label_table(inputs.images, sketches, Grouping(INDEPENDENT), known).trained.sum())
 
 
 def _observer(inputs: Inputs, rows: Rows, cells: Sequence[Cell], features: bool) -> Observe:
@@ -153,7 +155,7 @@ def _observer(inputs: Inputs, rows: Rows, cells: Sequence[Cell], features: bool)
 def _choose_views(runner: Runner, inputs: Inputs, seed: int) -> dict[str, Cell]:
     """As a gate does: by the labels where there are many, and else by what the model agrees on."""
     images, pool = inputs.images, views_for(inputs.probed)
-    many = len(images) >= FEWEST_TO_FIT
+    many = len(images) >= MANY_LABELS
     rows = sample_rows(len(images), _TRIAL_IMAGES if many else _TRIAL_IMAGES_OF_FEW, seed)
     passes = len(rows) * len(pool) + len(images) * (1 + _MOST_VIEWS)
     runner.engine.expect(passes)

@@ -117,6 +117,7 @@ def audit(
     within: Annotated[
         float | None, option("Stop once every accuracy is known this well, as 0.02.", "SHARE")
     ] = None,
+    group: o.Group = None,
     seed: o.Seed = None,  # so that --like can fill it in
 ) -> None:
     """Measure how stable a model is, and where it is fragile."""
@@ -236,10 +237,7 @@ def learn(
     ] = None,
     model: o.GateModel = None,
     foreign: o.Foreign = None,
-    group: Annotated[
-        str | None,
-        option("Related new shots: folder, regex:PATTERN, a table image,group, or none.", "HOW"),
-    ] = None,
+    group: o.Group = None,
     seed: o.Seed = 0,
     device: o.Device = None,
     progress: o.Progress = True,
@@ -354,6 +352,7 @@ def threshold(
     cut: Annotated[
         str, option("One threshold, or one for each class.", "auto|shared|per-class")
     ] = "auto",
+    group: o.Group = None,
     images: Annotated[
         Path | None, option("The pictures, for the report. By default beside TRUTH.", "DIR")
     ] = None,

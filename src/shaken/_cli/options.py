@@ -98,8 +98,8 @@ MaxMiss = Annotated[
 Group = Annotated[
     Text,
     option(
-        "Related shots: folder, regex:PATTERN, a column of the label table, a table image,group, "
-        "or none. By default they are found.",
+        "Related images: folder, regex:PATTERN, a column of the label table, a table image,group, "
+        "none, or auto to find bursts. By default as in the step before, or else auto.",
         "HOW",
     ),
 ]

@@ -15,9 +15,9 @@ import numpy as np
 
 from shaken._data.images import UNLABELLED, Labels, Rows, natural_order
 from shaken._errors import ShakenError, explained, listed
-from shaken._stats.votes import NO_CLASS
 from shaken._store.files import Location
 from shaken._store.tables import NONE
+from shaken.stats.votes import NO_CLASS
 
 # A list, "a,b,c", a file with one a line, or a dictionary between names and positions.
 Names = Location | Sequence[str | int] | Mapping[Any, Any]

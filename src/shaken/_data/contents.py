@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from shaken._arrays import Array
 from shaken._data.decode import file_of
 from shaken._data.images import Images, Unreadable, decoded
 from shaken._errors import explained
-from shaken._stats import Array
 
 
 def source_hashes(images: Images) -> Array:

@@ -1,13 +1,14 @@
 """The record of a folder that `annotate --folders` wrote: its pool, and who gave each label."""
 
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
-from shaken._data.folder import Files, find_file
-from shaken._data.images import Images
+from shaken._data.folder import find_file
+from shaken._data.verdicts import PERSON
 from shaken._errors import explained
 from shaken._store.files import checksum_of
 from shaken._store.tables import image_key
@@ -36,15 +37,12 @@ def read_copies(root: Path) -> Copies | None:
     return Copies(None, dict.fromkeys(map(image_key, found), Copy("", UNKNOWN)))
 
 
-def folder_labelled_by(images: Images) -> list[str | None]:
-    """Who chose each file's class folder: "person", "model" or UNKNOWN, or None if no pool did.
+def sorted_by_model(root: Path, names: Sequence[str]) -> set[str]:
+    """The files whose class folder a pool's model chose, or may have chosen.
 
     The record may lie at any level above a file. A copy that was renamed or moved below it, as when
     its class got another name, is known by its content.
     """
-    files = images.pictures
-    if not isinstance(files, Files):
-        return [None] * len(images)
 
     @cache
     def record_above(folder: Path) -> tuple[Path, Copies, dict[str, str]] | None:
@@ -52,14 +50,15 @@ def folder_labelled_by(images: Images) -> list[str | None]:
             return folder, copies, {copy.sha256: copy.by for copy in copies.files.values()}
         return None if folder == folder.parent else record_above(folder.parent)
 
-    def giver(file: Path) -> str | None:
+    def giver(file: Path) -> str:
         if (found := record_above(file.parent)) is None or not file.is_file():
-            return None
-        root, copies, by_content = found
-        if copy := copies.files.get(image_key(file.relative_to(root).as_posix())):
+            return PERSON
+        top, copies, by_content = found
+        if copy := copies.files.get(image_key(file.relative_to(top).as_posix())):
             return copy.by
-        return UNKNOWN if copies.pool is None else by_content.get(checksum_of(file))
+        return UNKNOWN if copies.pool is None else by_content.get(checksum_of(file), PERSON)
 
-    return [
-        giver(find_file(files.root, files.paths[row]).resolve()) for row in images.rows.tolist()
-    ]
+    one_of_each_folder = {name.rpartition("/")[0]: name for name in names}.values()
+    if not any(record_above(find_file(root, name).resolve().parent) for name in one_of_each_folder):
+        return set()
+    return {name for name in names if giver(find_file(root, name).resolve()) != PERSON}

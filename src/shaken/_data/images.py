@@ -163,6 +163,7 @@ class Images:
     ids: Sequence[str]
     labels: Labels | None = None
     splits: tuple[str, ...] = ()  # those that the source offers
+    by_model: Collection[str] = frozenset()  # the ids of those whose labels `annotate`'s model gave
 
     @classmethod
     def numbered(

@@ -9,6 +9,7 @@ import numpy as np
 
 from shaken._data.archive import read_zip
 from shaken._data.cifar import cifar_splits, read_cifar
+from shaken._data.copies import sorted_by_model
 from shaken._data.download import DOWNLOADS, download
 from shaken._data.folder import Files, all_images, list_files, only_images, read_folder
 from shaken._data.idx import idx_splits, read_idx
@@ -151,7 +152,8 @@ def _read_files(
     if images is not None:
         return images
     split.require_no_column()
-    return read_folder(root, for_tables if has_table else pictures, split, labels)
+    images = read_folder(root, for_tables if has_table else pictures, split, labels)
+    return replace(images, by_model=sorted_by_model(root, images.ids) if images.labels else ())
 
 
 def _read_packed(

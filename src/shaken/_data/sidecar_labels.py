@@ -77,7 +77,7 @@ def _from_files(
     images = read_folder(root, pictures, split, "none")
     splits, elsewhere = images.splits, set[int]()
     given: dict[int, dict[str, str]] = {}  # by row, and then by file
-    numbering, meanings = set(), list[tuple[str, str]]()
+    numbering, meanings, by_model = set(), list[tuple[str, str]](), set[str]()
     for file in files:
         prefix = "".join(f"{part}/" for part in file.parent.parts)
         rows = [row for row, name in enumerate(images.ids) if name.startswith(prefix)]
@@ -97,6 +97,7 @@ def _from_files(
             given.setdefault(rows[at], {})[str(file)] = label
         numbering.add(None if column.classes is None else tuple(column.classes))
         meanings += column.meanings.items()
+        by_model |= {images.ids[rows[at]] for at in rows_named(ids, column.by_model)}
         splits = splits or column.splits
         takes_all = split.needs_all_images and split.asked is None
         apart = column.companions | (set() if takes_all else column.others)
@@ -113,7 +114,7 @@ def _from_files(
     labels = Labels.by_name(names, numbering.pop() if len(numbering) == 1 else None)
     labels = replace(labels, meanings=one_value_each(meanings))
     labels = labels.spread(np.array(list(given), int), len(images))
-    images = replace(images, labels=labels, splits=splits)
+    images = replace(images, labels=labels, splits=splits, by_model=by_model)
     return images.take(np.setdiff1d(np.arange(len(images)), list(elsewhere)))
 
 

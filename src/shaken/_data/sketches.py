@@ -10,6 +10,7 @@ from pathlib import PurePosixPath
 import numpy as np
 from PIL import ExifTags, Image
 
+from shaken._arrays import Array
 from shaken._data.decode import file_of
 from shaken._data.formats import open_header
 from shaken._data.images import (
@@ -23,7 +24,7 @@ from shaken._data.images import (
     sample_rows,
 )
 from shaken._progress import progress_bar
-from shaken._stats import Array
+from shaken._store.files import hash_of
 
 _SIDE = 8
 _VALUES = 3 * _SIDE**2
@@ -78,17 +79,15 @@ def read_sketches(images: Images, progress: bool) -> Sketches:
     return Sketches(np.array(hashes, np.int64), np.stack(values), _name_hashes(images))
 
 
-def _hash(content: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
-
-
 def _name_hashes(images: Images) -> Array:
     labels = [""] * len(images)
     if images.labels is not None:
         names = [*images.labels.names, ""]  # the last is for UNLABELLED
         labels = [names[code] for code in images.labels.codes.tolist()]
     keys = zip(labels, images.ids, strict=True)
-    return np.array([_hash(f"{label}/{PurePosixPath(name).stem}".encode()) for label, name in keys])
+    return np.array(
+        [hash_of(f"{label}/{PurePosixPath(name).stem}".encode()) for label, name in keys]
+    )
 
 
 def _source(images: Images, row: int) -> Picture | Encoded | None:
@@ -101,7 +100,7 @@ def _sketch(source: Picture | Encoded | None) -> tuple[int, Array]:
     if source is not None:
         with suppress(Unreadable):  # the job's own passes name it
             picture = as_uint8(decoded(source, _LEAST_DECODED_SIDE))
-            return _hash(picture.tobytes()), shrunk(picture)
+            return hash_of(picture.tobytes()), shrunk(picture)
     return 0, np.zeros(_VALUES, np.uint8)
 
 

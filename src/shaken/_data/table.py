@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import chain
@@ -24,7 +24,7 @@ from shaken._data.label_maps import one_value_each, read_label_map
 from shaken._data.label_studio import is_export, read_tasks
 from shaken._data.lists import open_list
 from shaken._data.names import candidates, is_address, locate, rows_named
-from shaken._data.verdicts import labels_by_content
+from shaken._data.verdicts import MODEL, labels_by_content
 from shaken._errors import ShakenError, listed, warn
 from shaken._store.tables import DelimitedText, image_key
 
@@ -36,6 +36,7 @@ class Column(NamedTuple):
     companions: frozenset[str] = frozenset()  # files in other columns, such as masks
     classes: Sequence[str] | None = None  # in the order of their numbers
     meanings: Mapping[str, str] = {}  # of numbers, from a second column
+    by_model: Collection[str] = ()  # the images whose labels `annotate`'s model gave
 
     def labels(self) -> Labels:
         cells = list(self.cells.values())
@@ -58,7 +59,8 @@ def read_table(path: Path, split: Split, labelled: bool) -> Images:
             f"the table; for images elsewhere, name their folder and pass --labels {path}."
         )
     found = _labels(path, column, split) if any(column.cells.values()) else None
-    return Images(Files(root, ids), np.arange(len(ids)), ids, found, column.splits)
+    files = Files(root, ids)
+    return Images(files, np.arange(len(ids)), ids, found, column.splits, frozenset(column.by_model))
 
 
 def label_from_table(
@@ -76,7 +78,8 @@ def label_from_table(
     column = without_absent_files(without_other_splits(column, images), images.ids, path, split)
     rows = locate(images.ids, list(column.cells), path)
     found = _labels(path, column, split).spread(rows, len(images))
-    images = replace(images, labels=found, splits=images.splits or column.splits)
+    by_model = {images.ids[row] for row in rows_named(images.ids, column.by_model)}
+    images = replace(images, labels=found, splits=images.splits or column.splits, by_model=by_model)
     apart = rows_named(images.ids, column.others | column.companions) - set(rows.tolist())
     if split.keeps_unlabelled and not is_one_split:
         return images.take(np.setdiff1d(np.arange(len(images)), list(apart)))
@@ -100,6 +103,7 @@ def made_relative(column: Column, root: Path, ids: Sequence[str]) -> Column:
         cells=one_value_each(cells),
         others=set(map(relative, column.others)),
         companions=frozenset(map(relative, column.companions)),
+        by_model=set(map(relative, column.by_model)),
     )
 
 
@@ -166,7 +170,10 @@ def read_labels(
             else names_of_numbers(table.header, table.header[column], _reader(table))
         )
         found = _cells(table, column, split if by_split else None, root or path.parent)
-        return found._replace(meanings=meanings)
+        says_who = table.find(["by"]) is not None and column == table.find(["label"])
+    givers = read_column(path, ["by"]).cells if says_who else {}
+    by_model = {name for name, giver in givers.items() if giver.casefold() == MODEL}
+    return found._replace(meanings=meanings, by_model=by_model)
 
 
 def _annotated(path: Path, cells: dict[str, str], split: Split) -> Column:

@@ -20,6 +20,7 @@ from shaken._store.tables import DelimitedText, column_key, image_key, is_pictur
 Reviewed = Location | Mapping[str, str]
 
 ALONE, IN_A_GRID = "alone", "grid"
+PERSON, MODEL = "person", "model"  # who gave a label
 
 
 class Verdict(NamedTuple):
@@ -128,7 +129,10 @@ def _of_table(
     names, label = image_names(table, images.__contains__), table.label_column(label_column)
     assert label is not None
     content, how, verdicts = table.find(["picture"]), table.find(["judged"]), []
+    giver = table.find(["by"]) if label == table.find(["label"]) else None
     for name, (line, row) in zip(names, table.rows, strict=True):
+        if giver is not None and row[giver].casefold() == MODEL:
+            continue  # of a pool, and no review
         if row[label] and not name:
             raise ShakenError(f"{table.name}, line {line} names no image. Fix or delete that row.")
         picture = "" if content is None or not is_picture_id(row[content]) else row[content]

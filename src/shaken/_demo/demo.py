@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Struct
 from PIL import Image
 
+from shaken._arrays import Array
 from shaken._audit.audit import audit
 from shaken._audit.result import Audit
 from shaken._data.thumbnails import thumbnail
@@ -27,7 +28,6 @@ from shaken._page.page import Page
 from shaken._page.result import Result
 from shaken._page.terminal import to_short_text
 from shaken._progress import say
-from shaken._stats import Array
 from shaken._store.contents import REPORT
 from shaken._store.files import Json, Location, replacing
 from shaken._store.manifest import Manifest, claim, write_manifest

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shaken._audit.limits import FAILED, PASSED
 from shaken._page.page import (
     DOUBTFUL,
     GOOD,
@@ -17,6 +16,7 @@ from shaken._page.page import (
     Tile,
 )
 from shaken._page.words import percent
+from shaken.stats.paired import FAILED, PASSED
 
 _SHOWN = 6
 

@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from shaken._arrays import Array
 from shaken._engine.shortcuts import failure_of, trial_inputs
 from shaken._models.probe import Probed
 from shaken._models.taps import FEATURE_MAP
-from shaken._stats import Array
 
 STEPS = 7  # a window's side is given in sevenths of the model's own view
 _WHOLE = 1000 * STEPS

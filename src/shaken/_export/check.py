@@ -7,16 +7,16 @@ import numpy as np
 from PIL import Image
 from scipy.special import expit
 
+from shaken._arrays import Array
 from shaken._engine.blocks import Block
 from shaken._engine.onnx_graphs import open_session
 from shaken._errors import ShakenError
 from shaken._export.program import IMAGE
-from shaken._gate.certificate.certify import accepted_at
+from shaken._gate.certificate import accepted_at
 from shaken._gate.gate import Gate
 from shaken._gate.passes.model_runner import ModelRunner
 from shaken._models.trials import seeded_pictures
-from shaken._stats import Array
-from shaken._stats.logistic import log_odds
+from shaken.stats.logistic import log_odds
 
 _PICTURES, _PICTURES_IF_SLOW, _PATTERNS = 200, 24, 6
 _BATCH = 8

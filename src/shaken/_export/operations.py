@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shaken._export.symbol import Symbol, example_type
-from shaken._stats.votes import agreement
+from shaken.stats.votes import agreement
 
 
 def _elementwise(kind: str, out: Symbol, *operands: Any) -> str:

@@ -17,7 +17,7 @@ from shaken._export.control import Values, in_onnx, in_torch, loop, switch
 from shaken._export.graph import GraphBuilder, described
 from shaken._export.network import SplitNetwork
 from shaken._export.symbol import Symbol
-from shaken._gate.certificate.certify import accepted_at
+from shaken._gate.certificate import accepted_at
 from shaken._gate.passes.descriptors import descriptors_of
 from shaken._gate.policy.evidence import (
     Columns,

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from onnx import helper
 
+from shaken._arrays import Array
 from shaken._export.graph import GraphBuilder
-from shaken._stats import Array
 
 _LAST = 2**62  # as the end of a slice
 

@@ -8,17 +8,18 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit
 
+from shaken._arrays import Array
 from shaken._data.classes import SEPARATOR
 from shaken._data.contents import picture_id
 from shaken._data.images import Images
 from shaken._errors import ShakenError, require_choice
-from shaken._gate.certificate.certify import accepted_at
+from shaken._gate.certificate import accepted_at
 from shaken._gate.decisions import Decisions
 from shaken._gate.drift_detector import DriftFound
 from shaken._gate.policy.predictions import Predictions
-from shaken._gate.provenance import RANDOM, UNTESTED, Provenance, gate_id
+from shaken._gate.provenance import UNTESTED, Provenance, gate_id
 from shaken._gate.records import GateRecord
-from shaken._stats import Array
+from shaken._labels.table import RANDOM
 
 ON_DRIFT = ("review", "warn")
 

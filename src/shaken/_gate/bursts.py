@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shaken._stats import Array
+from shaken._arrays import Array
 
 _REMEMBERED = 8  # images, for retries and cameras that take turns
 _ESTABLISHED = 3  # shots, of this burst or of the usual one, with which steps may be longer

@@ -1,6 +1,5 @@
 """Fit a score on some labelled images, and certify a cut on the others."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Unpack
 
@@ -13,11 +12,10 @@ from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Engine
 from shaken._engine.quantised import INT8
 from shaken._errors import Numbers
-from shaken._gate.certificate.certify import CalibrationSet, Certificate
-from shaken._gate.certificate.promise import Misses, Promise, parse_misses
+from shaken._gate.certificate import CalibrationSet, Certificate, Misses, Promise, parse_misses
 from shaken._gate.fitting.fit import fit_policy, select_unfitted, with_screen
 from shaken._gate.fitting.search import Search
-from shaken._gate.fitting.split import Parts
+from shaken._gate.fitting.split import Parts, split_as_given
 from shaken._gate.fitting.split import split as split_images
 from shaken._gate.gate import Gate
 from shaken._gate.passes.engine_runtime import screened_layers
@@ -102,10 +100,10 @@ def calibrate(
             "entropy", "probability" or "margin" gets all its draws.
         mirror: If false, no view is mirrored, as suits signs and text.
         group: What makes images related: "folder", "regex:PATTERN", a column of the label table,
-            a table with a `group` column, or one value an image. By default copies and bursts are
-            found, and "none" turns that off.
-        fit_share: The share of images that fit the score. By default 0.4, up to 4,000 images;
-            with fewer than 1,200 images no score is fitted, and nearly all of them certify.
+            a table with a `group` column, or one value an image. With "auto" copies and bursts
+            are found, and "none" turns that off. By default it is as for `train`, or else "auto".
+        fit_share: The share of images that fit the score. By default nearly all of the first
+            1,200 certify, and then the share grows to 0.4, or up to 4,000 images.
         dtype: "auto" means fp32 here, since a gate may run on other machines. "int8" quantises
             the model for ONNX Runtime on a CPU, and certifies the gate on that graph.
     """
@@ -137,17 +135,12 @@ class GateRequest:
     run: RunOptions
 
 
-def _at_random(labelled: LabelledImages, search: Search, seed: int) -> Parts:
-    return split_images(labelled.hashes, labelled.groups, search, seed)
-
-
 def calibrated(
     classifier: Classifier,
     sample: Sample,
     data: object,
     request: GateRequest,
     out: Location | None,
-    divide: Callable[[LabelledImages, Search, int], Parts] = _at_random,
 ) -> Gate:
     """Observe, fit and certify."""
     images, seed, run = sample.images, request.seed, request.run
@@ -169,11 +162,18 @@ def calibrated(
         output_folder(out, BegunGate, identity) as folder,
         running(engine, run, folder.blocks, one_size=True) as runner,
     ):
-        ladders = {} if folder.earlier is None else folder.earlier.record.ladders
-        folder.begin(BegunGate(identity=identity, record=GateSearch(ladders=ladders)))
+        begun = GateSearch(ladders={}) if folder.earlier is None else folder.earlier.record
+        folder.begin(BegunGate(identity=identity, record=begun))
         labelled = read_labelled(runner, exact, inputs, sample)
         search = search.for_sample(len(np.unique(labelled.units)))
-        parts = divide(labelled, search, seed)
+        if not sample.is_divided:
+            parts = split_images(
+                labelled.hashes, labelled.units, search, seed, begun.fits_gradually
+            )
+        else:
+            parts = split_as_given(labelled.table, labelled.hashes, search, seed)
+        is_fitting = np.isin(np.arange(len(labelled.table)), parts.fitting)
+        labelled = replace(labelled, table=labelled.table.after_training_on(is_fitting))
         if search.quantises:
             runner = in_8_bits(runner, labelled.images.take(parts.fitting))
         examples = None
@@ -182,8 +182,11 @@ def calibrated(
         noises: Sources = {}
         if asked := asked_noises(search, inputs.probed):
             fitting = labelled.images.take(parts.fitting)
-            noises, ladders = noises_to_try(exact, fitting, search, asked, ladders, run.progress)
-            folder.begin(BegunGate(identity=identity, record=GateSearch(ladders=ladders)))
+            noises, ladders = noises_to_try(
+                exact, fitting, search, asked, begun.ladders, run.progress
+            )
+            begun = GateSearch(ladders=ladders, fits_gradually=begun.fits_gradually)
+            folder.begin(BegunGate(identity=identity, record=begun))
         found = _fit_and_certify(runner, labelled, parts, search, promise, noises, examples)
         if search.quantises:
             once = ~parts.repeated
@@ -191,7 +194,7 @@ def calibrated(
             cost = quantisation(exact, runner.engine, labelled, rows, answers)
             found = replace(found, quantisation=cost)
         identity = folder.with_pixels(identity, labelled.hashes)
-        stored = stored_gate(runner, inputs, data, search, identity, ladders, found)
+        stored = stored_gate(runner, inputs, data, search, identity, begun, found)
         model_runner = ModelRunner(
             runner.engine, found.reducer, stored.manifest.record, inputs.loaded
         )
@@ -230,11 +233,10 @@ def _fit_and_certify(
         fitting, certifying = held_out[chose_views], held_out[~chose_views]
     targets = labelled.targets[parts.certifying]
     predictions = policy(certifying.evidence)
-    sample = CalibrationSet.of(predictions, targets, parts.repeated)
-    forecast = None
-    if fits and parts.fitting_is_fair:
-        forecast = CalibrationSet.of(policy(fitting.evidence), labelled.targets[parts.fitting])
-    certificate = Certificate.tested(promise, sample, forecast, policy.key)
+    sample = CalibrationSet.of(
+        predictions, targets, parts.repeated, labelled.table.trained[parts.certifying]
+    )
+    certificate = Certificate.tested(promise, sample)
     foreign_scores = None if foreign is None else score_foreign(runner, foreign, reducer)
     return Calibrated(
         labelled,

@@ -8,15 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.special import expit
 
+from shaken._arrays import Array
 from shaken._data.classes import NO_LABEL
-from shaken._gate.certificate.certify import CalibrationSet, accepted_at
+from shaken._gate.certificate import CalibrationSet, accepted_at
 from shaken._gate.drift import sign_names
 from shaken._gate.fitting.fit import Selection
 from shaken._gate.fitting.split import Parts
 from shaken._gate.policy.evidence import LabelledEvidence
 from shaken._gate.policy.predictions import past_the_screen
 from shaken._gate.summary import log_p_of_label
-from shaken._stats import Array
+from shaken._labels.table import LabelTable
 from shaken._store.parquet import class_numbers, named_column
 
 LOG_P_OF_LABEL = "log_p_of_label"
@@ -26,9 +27,8 @@ _MISTAKES_SHOWN = 24
 
 
 def calibration_table(
-    ids: Sequence[str],
+    labels: LabelTable,
     hashes: Array,
-    labels: Sequence[str | None],
     parts: Parts,
     selection: Selection,
     used: Sequence[LabelledEvidence],
@@ -39,7 +39,7 @@ def calibration_table(
 
     def column(values: Array | pa.Array) -> pa.Array:
         """From the values of the fitting images, and then perhaps those of the certifying ones."""
-        place = np.full(len(ids), -1)
+        place = np.full(len(labels), -1)
         place[parts.used[: len(values)]] = np.arange(len(values))
         return pa.array(values).take(pa.array(place, mask=place < 0))
 
@@ -49,17 +49,16 @@ def calibration_table(
     answers = np.concatenate([each.answers for each in predicted])
     foreign = np.concatenate([each.foreign for each in predicted])
     signs = np.vstack([each.signs for each in predicted]).T
-    given = pa.array(labels, pa.string()).take(parts.used)
     of_label = np.concatenate(list(map(partial(log_p_of_label, policy), used, predicted)))
-    of_label[np.asarray(given.is_null())] = -np.inf
+    of_label[labels.label[parts.used] == ""] = -np.inf
     tests = np.where(parts.repeated, "repeat", "certifying")
     part = np.append(np.full(len(parts.fitting), "fitting"), tests)
     return pa.table(
         {
-            "image": pa.array(ids, pa.string()),
+            "image": pa.array(labels.image, pa.string()),
             "hash": hashes,
             "part": column(part).fill_null("unused"),
-            "label": column(given),
+            "label": pa.array(labels.label, pa.string(), mask=labels.label == ""),
             "prediction": column(named_column(answers, names)),
             "log_odds": column(log_odds),
             "p_correct": column(expit(log_odds)),
@@ -68,6 +67,11 @@ def calibration_table(
             LOG_P_OF_LABEL: column(of_label),
             **{candidate.name: column(candidate.held_out) for candidate in selection.candidates},
             **{SIGN + name: column(signs[at]) for at, name in enumerate(sign_names(len(signs)))},
+            **{
+                name: each
+                for name, each in labels.columns().items()
+                if name not in ("image", "label")
+            },
         }
     )
 
@@ -89,7 +93,8 @@ def calibration_set(rows: pa.Table, names: Sequence[str]) -> CalibrationSet:
     labels = np.where(skipped, NO_LABEL, class_numbers(rows["label"], names))
     wrong = class_numbers(rows["prediction"], names) != labels
     log_odds = past_the_screen(np.asarray(rows["log_odds"]), np.asarray(rows[FOREIGN], bool))
-    return CalibrationSet(log_odds, wrong, labels, np.asarray(rows["part"]) == "repeat")
+    repeated, trained = np.asarray(rows["part"]) == "repeat", np.asarray(rows["trained"])
+    return CalibrationSet(log_odds, wrong, labels, repeated, trained)
 
 
 def with_cut(table: pa.Table, cut: float | None) -> pa.Table:

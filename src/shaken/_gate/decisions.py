@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec import structs
 
+from shaken._arrays import Array
 from shaken._data.classes import SEPARATOR
 from shaken._data.images import Images
 from shaken._gate.page.triage import TriagePictures, triage_page
@@ -18,7 +19,6 @@ from shaken._gate.provenance import Provenance
 from shaken._gate.triage_records import TriageSummary
 from shaken._page.page import Page
 from shaken._page.result import Result
-from shaken._stats import Array
 from shaken._store.identity import Preprocessing
 
 

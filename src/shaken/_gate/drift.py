@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 from scipy.special import ndtri
 
+from shaken._arrays import Array
 from shaken._gate.policy.runtime import LOOKS
-from shaken._stats import Array
 
 SCORE = "score"
 TROUBLE = "trouble"  # how much stranger an image is to the layers, and how much harder

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 from scipy.special import ndtr
 
+from shaken._arrays import Array
 from shaken._errors import cause, warn
 from shaken._gate.bursts import Burst, BurstFinder
 from shaken._gate.calibration_table import SIGN
@@ -29,7 +30,6 @@ from shaken._gate.page.drift import another_mix, drift_message, in_words
 from shaken._gate.policy.evidence import tamed
 from shaken._gate.policy.runtime import LOOKS
 from shaken._gate.triage_records import Drift, DriftedStretch, DriftSign
-from shaken._stats import Array
 from shaken._store.parquet import class_numbers
 
 EXAMPLES = 6

@@ -15,7 +15,7 @@ from shaken._data.open import describe_data
 from shaken._errors import ShakenError, listed, warn
 from shaken._gate.acceptance import ReviewOptions, decide, fresh_draw
 from shaken._gate.calibration_table import calibration_set, surest_mistakes
-from shaken._gate.certificate.certify import Certificate, accepted_at
+from shaken._gate.certificate import Certificate, accepted_at
 from shaken._gate.decisions import Decisions, figures_of
 from shaken._gate.drift import sign_names
 from shaken._gate.drift_detector import DriftDetector, DriftFound, Traffic

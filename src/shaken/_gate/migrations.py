@@ -6,11 +6,22 @@ import pyarrow.compute as pc
 
 from shaken._gate.calibration_table import FOREIGN, LOG_P_OF_LABEL
 from shaken._gate.fitting.split import every_so_often
+from shaken._labels.table import LabelTable
 from shaken._store.files import Arrays
 
 
 def todays_table(table: pa.Table) -> pa.Table:
-    return table if LOG_P_OF_LABEL in table.column_names else _from_format_1(table)
+    table = table if LOG_P_OF_LABEL in table.column_names else _from_format_1(table)
+    return table if "group" in table.column_names else _from_format_3(table)
+
+
+def _from_format_3(table: pa.Table) -> pa.Table:
+    """It kept no groups, so only copies are known to belong together."""
+    hashes, part = np.asarray(table["hash"]), np.asarray(table["part"])
+    labels = LabelTable.of(table["image"].to_pylist(), group=hashes, trained=part == "fitting")
+    for name, values in labels.columns().items():
+        table = table if name in table.column_names else table.append_column(name, [values])
+    return table
 
 
 def _from_format_1(table: pa.Table) -> pa.Table:

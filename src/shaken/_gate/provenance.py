@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from shaken._arrays import Array
 from shaken._gate.records import GateRecord
-from shaken._stats import Array
 
 COLUMNS = ("picture", "gate", "batch", "class_index", "asked", "chance", "drift")
 SOURCE = "source"  # where the pictures lay, as seen from the table; only a hint
-RANDOM = "random"  # in `asked`: the lot fell on the image, whether or not it was accepted
 UNTESTED = "untested"  # in `drift`
 
 # A row's picture, class_index, accepted, asked, chance, and whether it has anything in `drift`.

@@ -9,6 +9,7 @@ from itertools import islice
 
 import numpy as np
 
+from shaken._arrays import Array
 from shaken._data.images import Images, Picture, Unreadable, decoded
 from shaken._data.sketches import shrunk
 from shaken._data.thumbnails import thumbnail, visible
@@ -17,12 +18,11 @@ from shaken._gate.acceptance import lots
 from shaken._gate.decisions import Decisions
 from shaken._gate.page.triage import TriagePictures
 from shaken._gate.policy.predictions import Predictions
-from shaken._gate.provenance import RANDOM
 from shaken._gate.stored import StoredGate
+from shaken._labels.table import RANDOM
 from shaken._page.html import data_url
 from shaken._page.queue import EXAMPLES_A_CLASS, Queue, Queued, side_by_side, suit_a_grid
 from shaken._run.runner import Runner
-from shaken._stats import Array
 
 _MOST_IN_A_PART, _PREVIEW = 20_000, 120
 _ALL_PIXELS = 5e8  # which keeps a page of photographs near 100 MB

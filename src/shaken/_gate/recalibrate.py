@@ -10,10 +10,8 @@ from msgspec.structs import asdict, replace
 from shaken._data.classes import Classes, require_joinable
 from shaken._errors import ShakenError, require_share, warn
 from shaken._gate.calibration_table import LOG_P_OF_LABEL, table_parts, with_cut
-from shaken._gate.certificate.certify import Certificate
-from shaken._gate.certificate.conformal import Sets, fit_sets
-from shaken._gate.certificate.cut_figures import cut_figures, foreign_examples
-from shaken._gate.certificate.promise import Misses, Promise, parse_misses
+from shaken._gate.certificate import Certificate, Misses, Promise, Sets, fit_sets, parse_misses
+from shaken._gate.cut_figures import cut_figures, foreign_examples
 from shaken._gate.gate import Gate
 from shaken._gate.page.findings import gate_cautions
 from shaken._gate.records import GateManifest, GateSummary
@@ -45,12 +43,12 @@ def recalibrate(
     )
     classes = Classes(record.model.classes, record.model.aliases)
     promise = dataclasses.replace(promise, max_miss=before.max_miss, share=before.share)
-    certificate = gate._certificate.for_promise(
-        promise.with_misses(parse_misses(max_miss), classes)
+    certificate = Certificate.tested(
+        promise.with_misses(parse_misses(max_miss), classes), gate._certificate.sample
     )
 
     summary = replace(
-        record.summary, **asdict(cut_figures(certificate, classes.ids, record.summary.scenes))
+        record.summary, **asdict(cut_figures(certificate, classes.ids, record.summary.groups))
     )
     if sets is not None:
         summary = replace(summary, sets=_sets(sets, stored, certificate))

@@ -9,14 +9,14 @@ import numpy as np
 from msgspec.structs import asdict, replace
 from scipy.special import expit
 
+from shaken._arrays import Array
 from shaken._data.classes import NO_LABEL
 from shaken._data.open import describe_data
 from shaken._engine.engine import Engine
 from shaken._errors import warn
 from shaken._gate.calibration_table import calibration_table, surest_mistakes
-from shaken._gate.certificate.certify import Certificate, accepted_at
-from shaken._gate.certificate.conformal import Sets, fit_sets
-from shaken._gate.certificate.cut_figures import cut_figures, foreign_examples
+from shaken._gate.certificate import Certificate, Sets, accepted_at, fit_sets
+from shaken._gate.cut_figures import cut_figures, foreign_examples
 from shaken._gate.fitting.fit import Selection
 from shaken._gate.fitting.search import Search
 from shaken._gate.fitting.split import Parts
@@ -31,6 +31,7 @@ from shaken._gate.records import (
     GateManifest,
     GateModel,
     GateRecord,
+    GateSearch,
     GateSetting,
     GateSummary,
     Quantisation,
@@ -42,12 +43,10 @@ from shaken._noise.settings import Setting
 from shaken._page.queue import EXAMPLE_SIDE, EXAMPLES_A_CLASS
 from shaken._run.inputs import Inputs
 from shaken._run.runner import Runner
-from shaken._stats import Array
-from shaken._stats.votes import NO_CLASS
 from shaken._store.contents import Contents
 from shaken._store.files import encoded
 from shaken._store.origins import whereabouts_of, without_folder
-from shaken._store.run_records import Ladders
+from shaken.stats.votes import NO_CLASS
 
 _QUEUE, _ORDINARY, _MOST_EXAMPLES = 12, 6, 1000
 
@@ -74,7 +73,7 @@ def stored_gate(
     data: object,
     search: Search,
     identity: GateIdentity,
-    ladders: Ladders,
+    begun: GateSearch,
     found: Calibrated,
 ) -> StoredGate:
     policy, certificate, images = found.selection.policy, found.certificate, found.labelled.images
@@ -96,7 +95,7 @@ def stored_gate(
         cut=certificate.cut,
         procedure=StoredStages(policy.power, policy.stages, policy.shortlist),
         settings=settings,
-        ladders=ladders,
+        **asdict(begun),
         model=_model_of(inputs),
         queue=[images.ids[row] for row in queue],
         ordinary=[images.ids[row] for row in ordinary],
@@ -105,10 +104,10 @@ def stored_gate(
         graph_response=None if graph is None else graph_response(runner.engine),
         exceeds_8_bits=found.labelled.exceed_8_bits,
     )
+    labels = _label_names(found.labelled, inputs.classes.ids)
     table = calibration_table(
-        images.ids,
+        dataclasses.replace(found.labelled.table, image=np.array(images.ids, object), label=labels),
         found.labelled.hashes,
-        _label_names(found.labelled, inputs.classes.ids),
         found.parts,
         found.selection,
         (found.fitting, found.certifying),
@@ -130,8 +129,8 @@ def _summary(
 ) -> GateSummary:
     policy, parts, labelled = found.selection.policy, found.parts, found.labelled
     fresh = found.certifying[~parts.repeated]
-    scenes = None if labelled.groups is None else len(np.unique(labelled.groups))
-    at_the_cut = cut_figures(found.certificate, inputs.classes.ids, scenes)
+    groups, sample = len(np.unique(labelled.units)), labelled.sample
+    at_the_cut = cut_figures(found.certificate, inputs.classes.ids, groups)
     best = None if search.best else best_answer(policy, fresh, found.certificate.promise)
     return GateSummary(
         **asdict(gate_figures(at_the_cut, found.selection, len(parts.fitting), fresh, best)),
@@ -139,7 +138,7 @@ def _summary(
         data=data,
         images=len(labelled.images),
         duplicates=parts.duplicates,
-        grouped=labelled.groups is not None,
+        grouped=sample.groups is not None,
         unreadable=dict(
             zip(without_folder(labelled.unreadable), labelled.unreadable.values(), strict=True)
         ),
@@ -155,9 +154,10 @@ def _summary(
         sets=None if search.sets is None else _sets(search.sets, found),
         screened_layers=None if policy.screen is None else list(policy.screen.layers),
         turned_away=_turned_away(fresh),
-        scenes=scenes,
-        groups_were_named=labelled.groups_were_named,
-        seen_in_training=labelled.seen_in_training,
+        scenes=None if sample.groups is None else groups,
+        group=sample.grouping.stored,
+        groups_were_named=sample.grouping.is_named,
+        seen_in_training=sample.seen_in_training,
         skipped=int(np.sum(labelled.targets == NO_LABEL)),
         unknown_classes=inputs.unknown_classes,
         quantisation=found.quantisation,
@@ -165,17 +165,10 @@ def _summary(
     )
 
 
-def _label_names(labelled: LabelledImages, classes: Sequence[str]) -> list[str | None]:
+def _label_names(labelled: LabelledImages, classes: Sequence[str]) -> Array:
     """As the model spells them, or as the data does where the model has no such class."""
-    own = labelled.images.labels
-    assert own is not None
-    names: list[str | None] = []
-    for target, code in zip(labelled.targets.tolist(), own.codes.tolist(), strict=True):
-        if target == NO_LABEL:
-            names.append(None)
-        else:
-            names.append(own.names[code] if target == NO_CLASS else classes[target])
-    return names
+    spelt = np.array(classes, object)[labelled.targets.clip(0)]
+    return np.where(labelled.targets >= 0, spelt, labelled.table.label)
 
 
 def _turned_away(fresh: LabelledEvidence) -> float | None:

@@ -2,8 +2,8 @@
 
 from msgspec import UNSET, Struct, UnsetType
 
-from shaken._gate.certificate.conformal import Sets
-from shaken._gate.certificate.cut_figures import ForeignExamples
+from shaken._gate.certificate import Sets
+from shaken._gate.cut_figures import ForeignExamples
 from shaken._gate.policy.policy import Stage
 from shaken._gate.summary import GateFigures
 from shaken._store.behaviour import Response
@@ -11,6 +11,7 @@ from shaken._store.identity import RunIdentity
 from shaken._store.manifest import Manifest
 from shaken._store.model import Origin, Whereabouts
 from shaken._store.run_records import FastPath, Ladders, NoiseLevel
+from shaken.stats.sequential import share_of_test
 
 
 class GateIdentity(RunIdentity, frozen=True, kw_only=True):
@@ -52,11 +53,6 @@ class Learnt(Struct, frozen=True, kw_only=True):
         return share_of_test(self.tests)
 
 
-def share_of_test(number: int) -> float:
-    """Of the chance of a false certificate. These add up to 1, however many tests follow."""
-    return 1 / (number * (number + 1))
-
-
 class Quantisation(Struct, frozen=True, kw_only=True):
     """What 8 bits gained and cost. The shares are of the certifying images."""
 
@@ -84,6 +80,7 @@ class GateSummary(GateFigures, frozen=True, kw_only=True):
     turned_away: float | None = None  # by the screen, of the certifying images that have a class
     foreign: ForeignExamples | None = None
     scenes: int | None = None  # the groups of related shots, if there are any
+    group: str = "auto"  # the option, which `learn` carries on with
     groups_were_named: bool = False  # by the user, and not only found
     seen_in_training: int = 0  # images that were left out
     skipped: int = 0  # images without a label, which count as errors
@@ -91,6 +88,10 @@ class GateSummary(GateFigures, frozen=True, kw_only=True):
     learnt: Learnt | None = None
     quantisation: Quantisation | None = None
     int8_would_pay: bool = False
+
+    @property
+    def groups(self) -> int:
+        return self.scenes or self.images - self.duplicates
 
 
 class GateSetting(NoiseLevel, frozen=True, kw_only=True):
@@ -123,6 +124,7 @@ class StoredStages(Struct, frozen=True):
 
 class GateSearch(Struct, frozen=True, kw_only=True):
     ladders: Ladders
+    fits_gradually: bool = True  # work from format 3 or earlier was split with a step
 
 
 class GateRecord(GateSearch, frozen=True, kw_only=True):

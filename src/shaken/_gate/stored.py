@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from shaken._gate.calibration_table import calibration_set, table_parts
-from shaken._gate.certificate.certify import Certificate
-from shaken._gate.certificate.promise import Promise
+from shaken._gate.certificate import Certificate, Promise
 from shaken._gate.migrations import todays_screen, todays_table
 from shaken._gate.policy.neighbours import Neighbours
 from shaken._gate.policy.policy import Policy
@@ -49,14 +48,9 @@ def policy_of(stored: StoredGate) -> Policy:
 
 def certificate_of(stored: StoredGate) -> Certificate:
     asked, record = stored.manifest.identity, stored.manifest.record
-    fitting, certifying = table_parts(stored.table)
-    learnt = record.summary.learnt
-    forecasts = record.summary.fitted and learnt is None
-    share = 1.0 if learnt is None else learnt.share
+    share = 1.0 if record.summary.learnt is None else record.summary.learnt.share
     return Certificate(
         Promise(asked.max_error, asked.confidence, dict(asked.max_miss), share),
         record.cut,
-        calibration_set(certifying, record.model.classes),
-        calibration_set(fitting, record.model.classes) if forecasts else None,
-        record.key,
+        calibration_set(table_parts(stored.table)[1], record.model.classes),
     )

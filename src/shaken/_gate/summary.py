@@ -5,18 +5,17 @@ from msgspec import Struct
 from msgspec.structs import asdict
 from scipy.special import expit
 
-from shaken._gate.certificate.certify import CalibrationSet, accepted_at, certify
-from shaken._gate.certificate.cut_figures import CutFigures
-from shaken._gate.certificate.promise import Promise
+from shaken._arrays import Array
+from shaken._gate.certificate import CalibrationSet, Promise, accepted_at
+from shaken._gate.cut_figures import CutFigures
 from shaken._gate.fitting.fit import Selection
 from shaken._gate.policy.evidence import LabelledEvidence
 from shaken._gate.policy.policy import Policy
 from shaken._gate.policy.predictions import Predictions
 from shaken._gate.policy.scores import VoteEntropy
-from shaken._stats import Array
-from shaken._stats.entropy_map import EntropyWindow, Line, regression, windows
-from shaken._stats.ranking import Reliability, augrc, aurc, auroc, reliability, risk_coverage
-from shaken._stats.votes import NO_CLASS, entropy
+from shaken._store.run_records import EntropyWindow, Line, entropy_windows
+from shaken.stats.selective import Reliability, augrc, aurc, auroc, reliability, risk_coverage
+from shaken.stats.votes import NO_CLASS, entropy
 
 
 def log_p_of_label(policy: Policy, labelled: LabelledEvidence, predictions: Predictions) -> Array:
@@ -113,7 +112,7 @@ def best_answer(policy: Policy, fresh: LabelledEvidence, promise: Promise) -> Be
     posterior = policy.posterior(fresh.evidence, predictions)
     right = shortlists.place_of(fresh.labels) == posterior.choice
     log_odds = np.where(np.isfinite(predictions.scores), posterior.log_odds, -np.inf)
-    cut = certify(None, CalibrationSet(log_odds, ~right, fresh.labels), promise)
+    cut = CalibrationSet(log_odds, ~right, fresh.labels).threshold(promise)
     coverage = float(accepted_at(log_odds, cut).mean())
     return BestAnswer(float(right.mean()), aurc(log_odds, right), coverage)
 
@@ -128,7 +127,6 @@ def _entropy_map(selection: Selection) -> EntropyMap | None:
         return None
     votes, labels = selection.observed.under(best.source).votes, selection.observed.labels
     entropy_of_each, accuracy = entropy(votes).terms, (votes == labels[:, None]).mean(1)
-    means = windows(entropy_of_each, accuracy)
     falling = IsotonicRegression(increasing=False).fit(entropy_of_each, accuracy)
     steps = np.stack([falling.X_thresholds_, falling.y_thresholds_], 1).tolist()
-    return EntropyMap(best.name, means, regression(means), steps)
+    return EntropyMap(best.name, *entropy_windows(entropy_of_each, accuracy), steps)

@@ -7,6 +7,7 @@ from typing import Unpack
 import numpy as np
 from msgspec.structs import asdict
 
+from shaken._arrays import Array
 from shaken._data.images import Images
 from shaken._data.open import describe_data
 from shaken._errors import ShakenError, warn
@@ -24,12 +25,11 @@ from shaken._models.classifier import ModelOptions
 from shaken._noise.settings import Noises
 from shaken._run.options import DataOptions, RunOptions
 from shaken._run.runner import running
-from shaken._stats import Array
-from shaken._stats.ranking import aurc
-from shaken._stats.votes import NO_CLASS
 from shaken._store.files import Location
 from shaken._store.origins import relative_path, whereabouts_of
 from shaken._store.output import growing_table, require_replaceable, table_mark, work_beside
+from shaken.stats.selective import aurc
+from shaken.stats.votes import NO_CLASS
 
 
 def triage(

@@ -1,13 +1,14 @@
 """Which reviewed images may certify, and which may train. Pure functions of arrays."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 from scipy.stats import hypergeom
 
-from shaken._stats import Array
-from shaken._stats.bounds import binomial_p
+from shaken._arrays import Array, first_of_each
+from shaken._labels.groups import split_groups
+from shaken._labels.table import LabelTable
+from shaken.stats.bounds import binomial_p
 
 _FEWEST_FOR_A_WHOLE_REVIEW = 50  # fewer may all have been refused by chance
 _FEWEST_DRIFTED, _DRIFTED_SHARE, _LATEST = 30, 1 / 3, 500
@@ -71,34 +72,27 @@ def _clearest_change(batches: Array, by_chance: Callable[[Array], float]) -> int
     return start if start is not None and p_values[start] * len(starts) < _FALSE_RESTARTS else None
 
 
-class Roles(NamedTuple):
-    """Masks. The other shots of a certifying scene do neither."""
+def sample_and_training(
+    table: LabelTable, is_new: Array, is_useful: Array, random: np.random.Generator
+) -> tuple[Array, Array]:
+    """Masks of the rows that stay in the sample, and of those that may train.
 
-    certifies: Array
-    may_train: Array
-
-
-def roles_of(
-    scenes: Array,
-    drawn: Array,
-    trained: Array,
-    is_new: Array,
-    labelled: Array,
-    random: np.random.Generator,
-) -> Roles:
-    """A scene certifies or trains as a whole, and one that has ever trained never certifies.
-
-    In bursts the lot falls on nearly every scene. So that some are left to train, each new one
-    joins the sample with the same chance, which therefore stays fair.
+    A group tests or trains as a whole, and one that has ever trained never tests. In bursts the lot
+    falls on nearly every group. So that most new labels are left to train, the groups that have any
+    are split, each with the same chance. A group's repeats stay in the sample at that rate wherever
+    it goes, since otherwise one frame that fills the traffic could hide among the training images.
     """
-
-    def touched(mask: Array) -> Array:
-        return np.isin(scenes, scenes[mask])
-
-    open_to_tests = touched(drawn) & ~touched(trained)
-    from_before = touched(drawn & ~is_new)
-    new_labels = labelled & is_new
-    taken = np.sum(new_labels & open_to_tests & ~from_before) / max(new_labels.sum(), 1)
-    lots = random.random(scenes.max(initial=0) + 1)[scenes]
-    in_sample = open_to_tests & (from_before | (lots * taken < _MOST_FOR_THE_SAMPLE))
-    return Roles(drawn & in_sample, ~in_sample)
+    drawn, new_labels = table.in_sample, is_new & is_useful
+    tests = table.in_groups_of(table.may_test)
+    contested = tests & (new_labels | (is_new & drawn))
+    share = min(_MOST_FOR_THE_SAMPLE * new_labels.sum() / max(np.sum(new_labels & tests), 1), 1)
+    if share < 1:
+        stays = np.zeros(len(table), bool)
+        stays[contested] = split_groups(
+            table.group[contested], table.label[contested], share, random
+        )
+        tests &= table.in_groups_of(stays) | ~table.in_groups_of(contested)
+    shuffled = random.permutation(np.flatnonzero(drawn))
+    is_first = first_of_each(table.group, shuffled[np.argsort(is_new[shuffled], kind="stable")])
+    repeats = ~is_new | (random.random(len(table)) < share)
+    return drawn & np.where(is_first, tests, repeats), ~tests

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from shaken._data.images import Images
-from shaken._gate.certificate.certify import accepted_at
+from shaken._gate.certificate import accepted_at
 from shaken._gate.decisions import mean_of
 from shaken._gate.gate import Gate
 

@@ -17,24 +17,27 @@ from shaken._gate.gate import Gate
 from shaken._gate.page.learnt import DRIFT, ERRORS
 from shaken._gate.passes.open_model import load_model, run_model
 from shaken._gate.provenance import gate_id
-from shaken._gate.records import Learnt, share_of_test
+from shaken._gate.records import Learnt
 from shaken._gate.stored import read_gate
+from shaken._labels.groups import Grouping
 from shaken._learn.certifying import certified_gate, kept_for_the_score, search_like
 from shaken._learn.finding import PictureFinder
 from shaken._learn.gain import gain_over
-from shaken._learn.material import Material, corrected, material_of
+from shaken._learn.material import Material, material_of
 from shaken._learn.memory import EXAMPLES, recall, remember
-from shaken._learn.offered import Offering, Reviews, labelled_batches
+from shaken._learn.offered import new_pictures, require_usable
 from shaken._learn.refit import SCORE, Refitted, as_calibrated, refit
 from shaken._models.classifier import Classifier, ModelOptions
 from shaken._models.sources.loaded import Loaded
 from shaken._noise.keys import GATE_SAMPLER
 from shaken._noise.settings import Noises
 from shaken._review.batches import BatchSource
+from shaken._review.reading import ReviewedDecisions, read_reviewed
 from shaken._run.options import RunOptions
 from shaken._store.files import Location, locked, writing
 from shaken._store.manifest import read_manifest
 from shaken._store.model import ModelManifest, Whereabouts
+from shaken.stats.sequential import share_of_test
 
 MODEL = "model"
 
@@ -67,8 +70,7 @@ def learn(
             paths. That goes for the calibration's pictures too.
         model: The gate's model, if it came from your own code or has moved.
         foreign: As for `calibrate`. A gate that had such images needs them again.
-        group: What makes new images related: "folder", "regex:PATTERN" or a table with a `group`
-            column. Copies and bursts are found as well, and "none" turns that off.
+        group: What makes images related, as for `calibrate`. By default it is as for the gate.
     """
     require_count("--seed", seed, least=0)
     run = RunOptions(device=device, progress=progress)
@@ -76,21 +78,21 @@ def learn(
     if old._summary.foreign is not None and foreign is None:
         raise ShakenError("The gate was shown images to refuse. Pass them again, with --foreign.")
     with _new_folder(Path(out)) as folder:
-        reviews, finder = (
-            labelled_batches(old, decisions, labels, label_column),
-            PictureFinder(data),
-        )
+        reviewed = read_reviewed(old._record, decisions, labels, label_column, to_learn=True)
+        require_usable(reviewed, old.classes)
+        tables = list(labels) if isinstance(labels, list | tuple) else [labels]
+        grouping = Grouping.of(group, tables, old._summary.group)
         old, loaded = _with_its_model(old, model, noise, model_options, run)
         version = 1 if old._summary.learnt is None else old._summary.learnt.version + 1
         random = np.random.default_rng([seed, version])
-        material = _material(old, loaded, reviews, finder, group, version, random, progress)
+        material = _material(old, loaded, reviewed, data, grouping, version, random, progress)
 
         search, given = search_like(old), as_calibrated(loaded, old._runner.engine.probed)
         fitting = kept_for_the_score(material, search, random)
         allowed = material.trains & ~fitting
         refitted = refit(given, old.classes, material, allowed, folder / MODEL, run, random)
         if refitted.what == SCORE:
-            fitting = material.trains & ~material.is_in_the_model & ~material.is_outdated
+            fitting = material.trains & material.is_unseen
             _copy_learnt_model(old, folder / MODEL)
         if (folder / MODEL).exists():
             given = _stored_model(folder / MODEL, loaded)
@@ -100,7 +102,7 @@ def learn(
         promise = dataclasses.replace(old._certificate.promise, share=share_of_test(tests))
         run = dataclasses.replace(run, dtype=asked.precision)
         request = GateRequest(promise, {}, search, foreign, asked.seed, GATE_SAMPLER, run)
-        new = certified_gate(given, material, fitting, request)
+        new = certified_gate(given, material, fitting, grouping, request)
         learnt = _learnt(old, new, material, refitted, version, tests)
         remember(folder / EXAMPLES, material.to_remember(random))
         _as_successor(new, old, learnt, folder)._written_to(folder)
@@ -142,21 +144,26 @@ def _with_its_model(
 def _material(
     old: Gate,
     loaded: Loaded,
-    reviews: Reviews,
-    finder: PictureFinder,
-    group: str | None,
+    reviewed: ReviewedDecisions,
+    data: object,
+    grouping: Grouping,
     version: int,
     random: np.random.Generator,
     progress: bool,
 ) -> Material:
+    finder = PictureFinder(data)
     remembered = recall(old, finder, old._runner.engine.probed.preprocess)
-    known = {each.record.picture for each in remembered}
-    offered = Offering(reviews, old.classes, known, finder, group, version, random).offered()
-    now = corrected(remembered, reviews.by_picture())
-    if not offered.examples and now == remembered:
+    before, given = remembered.table, reviewed.table[reviewed.table.label != ""]
+    new = new_pictures(reviewed, before.picture, finder, version, random)
+    latest = dict(zip(given.picture, given.label, strict=True))
+    labels = np.array(list(map(latest.get, before.picture, before.label)), object)
+    if not len(new.batches) and np.array_equal(labels, before.label):
         raise ShakenError("The reviews hold nothing that this gate doesn't know. Give newer ones.")
-    material = material_of(old, loaded.trained_on, now, offered, group != "none", random, progress)
-    if (count := int(np.sum(material.certifies & (material.labels != "")))) < _FEWEST_CERTIFYING:
+    corrected = dataclasses.replace(remembered, table=dataclasses.replace(before, label=labels))
+    material = material_of(old, loaded.trained_on, corrected, new, grouping, random, progress)
+    if (
+        count := np.sum(material.table.in_sample & (material.table.label != ""))
+    ) < _FEWEST_CERTIFYING:
         since = "" if material.restarted is None else " since the images changed"
         raise ShakenError(
             f"Only {count} random images were reviewed{since}, which can't certify a gate. Run "
@@ -184,7 +191,7 @@ def _stored_model(folder: Path, loaded: Loaded) -> Classifier:
 
 def _tests(old: Gate, material: Material) -> int:
     """Counted afresh once no image of the sample has tested an earlier version."""
-    earlier, is_reused = old._summary.learnt, np.any(material.certifies & ~material.is_new)
+    earlier, is_reused = old._summary.learnt, np.any(material.table.in_sample & ~material.is_new)
     return earlier.tests + 1 if earlier is not None and is_reused else 1
 
 
@@ -198,7 +205,7 @@ def _learnt(
         version=version,
         tests=tests,
         refitted=refitted.what,
-        new_labels=int(np.sum(material.is_new & (material.labels != ""))),
+        new_labels=int(np.sum(material.is_new & (material.table.label != ""))),
         trained_on=int(material.trains.sum()),
         certified_on=gain.images,
         restarted=material.restarted,

@@ -1,22 +1,22 @@
-"""Remembered and new examples together, each with its part in the next version."""
+"""Remembered and new pictures together, each with its part in the next version."""
 
-from collections.abc import Mapping, Sequence
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
-from msgspec import structs
 
+from shaken._arrays import Array, first_of_each
 from shaken._data.images import Images, Labels, Rows
-from shaken._data.related import find_related, linked
 from shaken._data.selection import gathered
 from shaken._data.sketches import Sketches, read_sketches
-from shaken._data.training_images import TrainingImages
 from shaken._gate.gate import Gate
 from shaken._gate.page.learnt import CLASSES, DRIFT, ERRORS
-from shaken._learn.fairness import errors_begin, growth_begins, roles_of
-from shaken._learn.memory import LocatedExample, Remembered
-from shaken._learn.offered import Offered
-from shaken._stats import Array
+from shaken._labels.groups import Grouping
+from shaken._labels.overlap import TrainingImages, label_table
+from shaken._labels.table import LabelTable
+from shaken._learn.fairness import errors_begin, growth_begins, sample_and_training
+from shaken._learn.memory import KnownPictures
+from shaken._learn.offered import NewPictures
 from shaken._store.tables import NONE
 
 _MOST_CERTIFYING, _MOST_TRAINING = 5000, 20_000  # the newest stay
@@ -24,124 +24,104 @@ _MOST_CERTIFYING, _MOST_TRAINING = 5000, 20_000  # the newest stay
 
 @dataclass(frozen=True)
 class Material:
-    examples: Sequence[LocatedExample]
+    known: KnownPictures  # its sample is the one that certifies the new version
     images: Images  # without labels
     sketches: Sketches
-    labels: Array  # people's, or ""
     answers: Array  # that the old gate accepted, or ""
-    scenes: Rows
     is_new: Array
-    was_trained: Array  # by an earlier version
-    is_in_the_model: Array  # whether the old gate's model was trained on it
-    is_outdated: Array  # from before the source changed
-    certifies: Array
+    is_in_the_model: Array  # whether the old gate's model was trained on that very picture
+    is_unseen: Array  # by that model, with its whole group, and of today's source
     may_train: Array
     restarted: str | None
 
     @property
-    def trains(self) -> Array:
-        return np.asarray(self.may_train & (self.labels != ""))
+    def table(self) -> LabelTable:
+        return self.known.table
 
-    def to_remember(self, random: np.random.Generator) -> list[LocatedExample]:
-        versions = np.array([each.record.version for each in self.examples])
-        kept = self.certifies | (~self.may_train & (self.labels != ""))
-        kept |= _newest(self.trains, versions, _MOST_TRAINING, random)
-        marks = {"drawn": self.certifies, "trained": self.trains, "outdated": self.is_outdated}
-        return [
-            LocatedExample(
-                structs.replace(record, **{k: bool(v[at]) for k, v in marks.items()}), place
-            )
-            for at, (record, place) in enumerate(self.examples)
-            if kept[at]
-        ]
+    @property
+    def trains(self) -> Array:
+        return np.asarray(self.may_train & (self.table.label != ""))
+
+    def to_remember(self, random: np.random.Generator) -> KnownPictures:
+        kept = self.table.in_sample | (~self.may_train & (self.table.label != ""))
+        return self.known[kept | _newest(self.trains, self.known.versions, _MOST_TRAINING, random)]
 
 
 def material_of(
     gate: Gate,
-    trained_on: TrainingImages,
-    remembered: Sequence[LocatedExample],
-    offered: Offered,
-    finds_scenes: bool,
+    model: TrainingImages,
+    remembered: KnownPictures,
+    new: NewPictures,
+    grouping: Grouping,
     random: np.random.Generator,
     progress: bool,
 ) -> Material:
-    examples = [*remembered, *offered.examples]
-    records = [each.record for each in examples]
-    images = gathered([each.place for each in examples], [each.image for each in records])
-    labels = np.array([each.label for each in records])
-    answers = np.array([""] * len(remembered) + offered.answers)
-    is_new = np.arange(len(examples)) >= len(remembered)
+    known, earlier = remembered + new.pictures, len(remembered.table)
+    answers, batches = (
+        np.append([""] * earlier, new.answers),
+        np.append([-1] * earlier, new.batches),
+    )
+    images, labels = gathered(known.places, known.table.image.tolist()), known.table.label
     classed = replace(images, labels=Labels.of(np.where(labels != "", labels, answers)))
     sketches = read_sketches(classed, progress)
-    scenes = _scenes(classed, sketches, records, finds_scenes)
+    found = _with_groups(known.table, classed, sketches, grouping, model)
+    table = replace(known.table, group=found.group).after_training_on(found.trained)
 
-    in_the_model, new = np.isin(sketches.hashes, trained_on.hashes), np.flatnonzero(is_new)
-    bursts = scenes[new] if finds_scenes else None
-    in_the_model[new] = trained_on.seen(sketches[new], classed.label_codes[new], bursts)
-    was_trained = np.array([each.trained for each in records]) | in_the_model
-    drawn = np.array([each.drawn for each in records])
-    batches = np.array([-1] * len(remembered) + offered.batches)
-    change = (DRIFT, 0) if offered.has_drifted else None
-    restarted, start = change or _unseen_change(gate, labels, answers, scenes, drawn, batches)
-    outdated = np.array([each.outdated for each in records])
-    if restarted in (DRIFT, ERRORS):
-        outdated |= batches < start
-    if restarted is not None:
-        drawn &= batches >= start
-        answers = answers if restarted == DRIFT else np.full(len(answers), "")
-    drawn = _newest(drawn, np.array([each.version for each in records]), _MOST_CERTIFYING, random)
-    roles = roles_of(scenes, drawn, was_trained, is_new, (labels != "") & ~outdated, random)
-    return Material(
-        examples, images, sketches, labels, answers, scenes, is_new, was_trained, in_the_model,
-        outdated, *roles, restarted,
-    )  # fmt: skip
-
-
-def _scenes(images: Images, sketches: Sketches, records: Sequence[Remembered], finds: bool) -> Rows:
-    groups = [each.group for each in records]
-    batches = [each.image.partition("/")[0] if each.version else "" for each in records]
-    found = np.unique(sketches.hashes, return_inverse=True)[1]
-    found = (
-        find_related(images, sketches, np.unique(batches, return_inverse=True)[1])
-        if finds
-        else found
+    restarted, start = (
+        (DRIFT, 0) if new.has_drifted else _unseen_change(gate, table, answers, batches)
     )
-    firsts: dict[str, int] = {}
-    pairs = [
-        (own, firsts.setdefault(name, own)) for own, name in zip(found, groups, strict=True) if name
-    ]
-    return linked(found.max() + 1, np.array(pairs, np.int64).reshape(-1, 2))[found]
+    is_earlier = batches < start
+    outdated = known.outdated | (is_earlier & (restarted in (DRIFT, ERRORS)))
+    recent = _newest(table.in_sample & ~is_earlier, known.versions, _MOST_CERTIFYING, random)
+    known = replace(known, table=table, outdated=outdated).outside_the_sample(~recent)
+
+    is_labelled = labels != ""
+    sample, may_train = sample_and_training(
+        known.table, batches >= 0, is_labelled & ~outdated, random
+    )
+    known = known.outside_the_sample(~sample)
+    return Material(
+        replace(known, table=known.table.after_training_on(may_train)),
+        images,
+        sketches,
+        answers if restarted in (None, DRIFT) else np.full(len(answers), ""),
+        batches >= 0,
+        np.isin(sketches.hashes, model.hashes),
+        ~found.trained & ~outdated,
+        may_train,
+        restarted,
+    )
+
+
+def _with_groups(
+    table: LabelTable, images: Images, sketches: Sketches, grouping: Grouping, model: TrainingImages
+) -> LabelTable:
+    batches, _, names = zip(*(name.partition("/") for name in table.image), strict=True)
+    # The calibration comes first, and a log puts a number after each upload's name.
+    order = np.unique([each.removeprefix("calibration") for each in batches], return_inverse=True)
+    own = [re.sub(r"#\d+$", "", name) for name in names]
+    return label_table(replace(images, ids=own), sketches, grouping, model, table.group, order[1])
 
 
 def _unseen_change(
-    gate: Gate, labels: Array, answers: Array, scenes: Rows, drawn: Array, batches: Array
+    gate: Gate, table: LabelTable, answers: Array, batches: Array
 ) -> tuple[str | None, int]:
     """A source can change in ways that only labels show. How, and from which batch on."""
 
-    def one_a_scene(mask: Array) -> Rows:
-        rows = np.flatnonzero(mask & drawn & (labels != ""))
-        return rows[np.unique(scenes[rows], return_index=True)[1]]
+    def one_of_each_group(mask: Array) -> Rows:
+        rows = np.flatnonzero(mask & table.in_sample & (table.label != ""))
+        return np.flatnonzero(first_of_each(table.group, rows))
 
-    checks = one_a_scene(answers != "")
-    wrong, limit = labels[checks] != answers[checks], gate._summary.max_error
+    checks = one_of_each_group(answers != "")
+    wrong, limit = table.label[checks] != answers[checks], gate._summary.max_error
     if (start := errors_begin(wrong, batches[checks], limit)) is not None:
         return ERRORS, start
-    sample = np.append(one_a_scene(batches < 0), one_a_scene(batches >= 0))
-    start = growth_begins(~np.isin(labels[sample], [*gate.classes, NONE]), batches[sample])
-    return (None, 0) if start is None else (CLASSES, start)
+    sample = np.append(one_of_each_group(batches < 0), one_of_each_group(batches >= 0))
+    start = growth_begins(~np.isin(table.label[sample], [*gate.classes, NONE]), batches[sample])
+    return (None, -1) if start is None else (CLASSES, start)
 
 
 def _newest(mask: Array, versions: Array, most: int, random: np.random.Generator) -> Array:
     """At random among those of one age."""
     rows = random.permutation(np.flatnonzero(mask))
     return np.isin(np.arange(len(mask)), rows[np.argsort(-versions[rows], kind="stable")[:most]])
-
-
-def corrected(
-    remembered: Sequence[LocatedExample], labels: Mapping[str, str]
-) -> list[LocatedExample]:
-    """With later verdicts on the same pictures."""
-    return [
-        LocatedExample(structs.replace(own, label=labels.get(own.picture, own.label)), place)
-        for own, place in remembered
-    ]

@@ -1,228 +1,142 @@
-"""Reviewed batches -> the images that are new to a gate, and which of them are a fair sample."""
+"""Reviews -> the pictures that are new to a gate, and which of them are a fair sample."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate, groupby
-from statistics import fmean
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-from msgspec import structs
 from scipy.ndimage import distance_transform_cdt
 
-from shaken._data.groups import group_names
-from shaken._data.selection import gathered
-from shaken._data.verdicts import IN_A_GRID, Review
+from shaken._arrays import Array
+from shaken._data.verdicts import ALONE
 from shaken._errors import ShakenError, listed, warn
-from shaken._gate.gate import Gate
-from shaken._gate.provenance import RANDOM
+from shaken._labels.table import RANDOM
 from shaken._learn.fairness import equally_likely, lasting_drift
 from shaken._learn.finding import Located, PictureFinder
-from shaken._learn.memory import MOST_LOST, LocatedExample, Remembered
-from shaken._review.batches import Batch, Decided
-from shaken._review.matching import Place, true_classes
-from shaken._review.reading import GivenBatches, GivenLabels, read_reviewed
-from shaken._stats import Array
-from shaken._stats.votes import NO_CLASS
+from shaken._learn.memory import MOST_LOST, KnownPictures
+from shaken._review.batches import Batch
+from shaken._review.reading import ReviewedDecisions
 from shaken._store.origins import without_folder
 from shaken._store.tables import NONE
 
 # The unlabelled images around the labelled ones show which of those belong to one burst.
 _NEIGHBOURS_OF_A_LABEL, _NEIGHBOURS_OF_A_BATCH = 5, 2000
 _FEWEST_FOR_A_SYNONYM = 5
-_MISTAKES_THAT_MUST_SHOW = 25
 _MOST_MET_BEFORE = 0.05  # of a batch's distinct pictures
 
 
-@dataclass
-class Offered:
-    examples: list[LocatedExample] = field(default_factory=list)
-    answers: list[str] = field(default_factory=list)  # the gate's, or "" where it accepted none
-    batches: list[int] = field(default_factory=list)  # each example's position among them
-    has_drifted: bool = False
-
-
 @dataclass(frozen=True)
-class Reviews:
-    batches: Sequence[Batch]
-    labels: Mapping[Place, str]
-    given: Sequence[Review]
-
-    def by_picture(self) -> dict[str, str]:
-        """The latest batch's verdict stands."""
-        return {
-            self.batches[at].rows[n].picture: each for (at, n), each in sorted(self.labels.items())
-        }
+class NewPictures:
+    pictures: KnownPictures
+    answers: Array  # the gate's, or "" where it accepted none
+    batches: Array
+    has_drifted: bool
 
 
-def labelled_batches(
-    gate: Gate, decisions: GivenBatches, labels: GivenLabels, label_column: str | None
-) -> Reviews:
-    batches, reviews, model = read_reviewed(gate._record, decisions, labels, label_column, True)
-    if unsealed := [batch.name for batch in batches if not batch.id]:
+def require_usable(reviewed: ReviewedDecisions, classes: Sequence[str]) -> None:
+    if unsealed := [batch.name for batch in reviewed.batches if not batch.id]:
         raise ShakenError(
             f"{unsealed[0]} lacks the columns from 'picture' on, which say what may certify. Give "
             "the table as triage wrote it. If an earlier release did, run triage again."
         )
-    targets = true_classes(batches, reviews, model)
-    names = {place: NONE if at == NO_CLASS else model.classes[at] for place, at in targets.items()}
-    if not names:
+    labels = reviewed.table.label
+    if not labels.any():
         raise ShakenError("None of these decisions has been reviewed. Give the reviewers' labels.")
-    _require_no_synonyms(gate.classes, batches, names)
-    _require_no_copied_answers(batches, targets)
-    return Reviews(batches, names, reviews)
-
-
-def _require_no_copied_answers(batches: Sequence[Batch], targets: Mapping[Place, int]) -> None:
-    """A sheet that began as a copy of the decisions may have been corrected only in part."""
-    for at, batch in enumerate(batches):
-        asked = [
-            (row, targets[at, n])
-            for n, row in enumerate(batch.rows)
-            if row.asked and (at, n) in targets
-        ]
-        for agrees, pairs in groupby(asked, lambda pair: pair[0].answer == pair[1]):
-            rows = [row for row, _ in pairs]
-            # The frames of a burst are right together, so a run of one answer counts once.
-            runs = groupby(rows, lambda row: row.answer)
-            expected = sum(fmean(1 - row.p_correct for row in run) for _, run in runs)
-            if agrees and expected >= _MISTAKES_THAT_MUST_SHOW:
-                raise ShakenError(
-                    f"From {rows[0].image!r} on, {len(rows):,} labels in a row repeat the gate's "
-                    f"own answers in {batch.name}, of which about {expected:.0f} should be wrong. "
-                    "Leave a label empty unless a person has looked at the picture."
-                )
-
-
-def _require_no_synonyms(
-    classes: Sequence[str], batches: Sequence[Batch], labels: Mapping[Place, str]
-) -> None:
-    """A new name that has taken all of an old class's images is that class, spelt otherwise."""
-    answers = ((batches[at], batches[at].rows[n].answer, each) for (at, n), each in labels.items())
-    pairs = Counter((classes[at], label) for b, at, label in answers if b.is_own and at >= 0)
-    used = set(labels.values())
+    # A new name that has taken all of an old class's images is that class, spelt otherwise.
+    rows = _are_own(reviewed) & (labels != "")
+    pairs = Counter(zip(reviewed["suggested"][rows].tolist(), labels[rows], strict=True))
     for (answer, label), count in pairs.items():
-        if answer not in used and label not in (*classes, NONE):
-            of_label = sum(each for pair, each in pairs.items() if pair[1] == label)
-            if count >= max(_FEWEST_FOR_A_SYNONYM, of_label / 3):
-                raise ShakenError(
-                    f"The reviews never say {answer!r}, and say {label!r} where the gate does. "
-                    "If that is one class, give it the gate's name in the labels. If it is not, "
-                    f"add a review of a true {answer!r}."
-                )
-
-
-class Offering:
-    def __init__(
-        self,
-        reviews: Reviews,
-        classes: Sequence[str],
-        known: set[str],
-        finder: PictureFinder,
-        group: object,
-        version: int,
-        random: np.random.Generator,
-    ) -> None:
-        """`known` are the pictures that the gate remembers."""
-        self._reviews, self._classes, self._known = reviews, classes, known
-        self._finder, self._group, self._version, self._random = finder, group, version, random
-        grid = [v for each in reviews.given for v in each.verdicts if v.judged == IN_A_GRID]
-        self._in_a_grid = {verdict.picture or verdict.image for verdict in grid}
-        self._lost: list[str] = []
-
-    def offered(self) -> Offered:
-        batches, found = self._reviews.batches, Offered()
-        # Drift is measured against one gate, so another version's marks say nothing of this one.
-        marks = [np.array([row.drifted for row in b.rows] * b.is_own, bool) for b in batches]
-        start = lasting_drift(np.concatenate(marks))
-        found.has_drifted, seen = start is not None, set[str]()
-        for at, end in enumerate(accumulate(map(len, marks))):
-            of_today = np.zeros(len(batches[at].rows), bool)
-            if batches[at].is_own:
-                places = np.arange(end - len(marks[at]), end)
-                of_today = ~marks[at] if start is None else places >= start
-            if batches[at].id not in seen:
-                self._add(found, at, of_today)
-            seen.add(batches[at].id)
-        if self._lost:
-            lost = f"{len(self._lost):,} reviewed pictures, such as {listed(self._lost, 2)}"
-            if not any(each.record.label for each in found.examples):
-                raise ShakenError(f"Could not find {lost}. Name their folder with --data.")
-            warn(f"Could not find {lost}. To use them, name their folder with --data.")
-        return found
-
-    def _add(self, found: Offered, at: int, of_today: Array) -> None:
-        batch = self._reviews.batches[at]
-        labels = [self._label(at, number, row) for number, row in enumerate(batch.rows)]
-        is_new = np.array([row.picture not in self._known for row in batch.rows], bool)
-        is_read = np.array([row.asked != "unreadable" for row in batch.rows], bool)
-        labelled = np.array(list(map(bool, labels)), bool) & is_new & is_read
-        if not labelled.any():
-            return
-        drawn = np.zeros(len(labels), bool)
-        if self._is_fresh(batch):
-            among = of_today & is_read
-            among[len(among) if batch.backlog is None else batch.backlog :] = False
-            drawn[among] = self._fair(batch, labels, among)
-        drawn &= is_new
-        places = self._places(batch, labelled | drawn, is_new & is_read)
-        lost = [row for row in np.flatnonzero(labelled | drawn) if row not in places]
-        self._lost += [batch.rows[row].image for row in lost]
-        if drawn[lost].sum() > MOST_LOST * drawn.sum():
-            drawn[:] = False
-        names = without_folder([row.image for row in batch.rows])
-        for (number, place), group in zip(places.items(), self._groups(batch, places), strict=True):
-            row, name = batch.rows[number], f"batch {self._version}.{at + 1}/{names[number]}"
-            record = Remembered(
-                name, row.picture, labels[number], self._version, bool(drawn[number]), False, group
+        is_renamed = answer not in labels and label not in (*classes, NONE)
+        if is_renamed and count >= max(_FEWEST_FOR_A_SYNONYM, np.sum(labels[rows] == label) / 3):
+            raise ShakenError(
+                f"The reviews never say {answer!r}, and say {label!r} where the gate does. If that "
+                "is one class, give it the gate's name in the labels. If it is not, add a review "
+                f"of a true {answer!r}."
             )
-            if found.has_drifted and not of_today[number]:
-                record = structs.replace(record, outdated=True)
-            found.examples.append(LocatedExample(record, place))
-            is_trusted = row.accepted and of_today[number]
-            found.batches.append(at)
-            found.answers.append(self._classes[row.answer] if is_trusted else "")
 
-    def _label(self, at: int, number: int, row: Decided) -> str:
-        """Where nobody was asked, a label that agrees may be the gate's own answer, copied."""
-        label = self._reviews.labels.get((at, number), "")
-        return "" if not row.asked and label == self._classes[row.answer] else label
 
-    def _is_fresh(self, batch: Batch) -> bool:
-        """Of images that were triaged before, only the easy ones would be new."""
-        pictures = {row.picture for row in batch.rows}
-        if len(pictures & self._known) <= _MOST_MET_BEFORE * len(pictures):
-            return True
-        if batch.is_own:
-            warn(f"The gate knows many pictures of {batch.name} already, so it only trains on it.")
-        return False
+def _are_own(reviewed: ReviewedDecisions) -> Array:
+    """A mask of this gate's decisions, as against those of other versions."""
+    return np.asarray(np.array([batch.is_own for batch in reviewed.batches])[reviewed.batch])
 
-    def _fair(self, batch: Batch, labels: Sequence[str], among: Array) -> Array:
-        own = [(batch.rows[at], labels[at]) for at in np.flatnonzero(among).tolist()]
-        alone = [
-            bool(row.asked and label) and not {row.picture, row.image} & self._in_a_grid
-            for row, label in own
+
+def new_pictures(
+    reviewed: ReviewedDecisions,
+    known: Array,
+    finder: PictureFinder,
+    version: int,
+    random: np.random.Generator,
+) -> NewPictures:
+    """`known` are the pictures that the gate remembers."""
+    table, suggested = reviewed.table, reviewed["suggested"]
+    # Where nobody was asked, a label that agrees may be the gate's own answer, copied.
+    is_copied = (table.asked == "") & (table.label == suggested)
+    table = replace(table, label=np.where(is_copied, "", table.label))
+    # Drift is measured against one gate, so another version's marks say nothing of this one.
+    of_today = _are_own(reviewed)
+    drifted = reviewed["drifted"][of_today]
+    start = lasting_drift(drifted)
+    of_today[of_today.copy()] = ~drifted if start is None else np.arange(len(drifted)) >= start
+
+    remembered = set(known)
+    is_new = np.array([picture not in remembered for picture in table.picture], bool)
+    is_read, drawn = table.asked != "unreadable", np.zeros(len(table), bool)
+    labelled = (table.label != "") & is_new & is_read
+    alone = (table.asked != "") & (table.label != "") & (table.judged == ALONE)
+    places, names, lost = dict[int, Located](), table.image.copy(), list[int]()
+    for at, batch in enumerate(reviewed.batches):
+        rows = np.flatnonzero(reviewed.batch == at)
+        if not labelled[rows].any() or batch.id in (each.id for each in reviewed.batches[:at]):
+            continue
+        if _is_fresh(batch, remembered):
+            among = rows[: batch.backlog][(of_today & is_read)[rows[: batch.backlog]]]
+            lots, is_stream = table.asked[among] == RANDOM, batch.backlog is not None
+            drawn[among] = equally_likely(
+                lots, table.chance[among], alone[among], random, is_stream
+            )
+        needed = labelled[rows] | drawn[rows]
+        found = _located(batch, needed, (is_new & is_read)[rows] | needed, finder)
+        places |= {int(rows[number]): place for number, place in found.items()}
+        missing = [row for row in rows[needed].tolist() if row not in places]
+        drawn[rows] &= drawn[missing].sum() <= MOST_LOST * drawn[rows].sum()
+        lost += missing
+        names[rows] = [
+            f"batch {version}.{at + 1}/{name}" for name in without_folder(names[rows].tolist())
         ]
-        return equally_likely(
-            np.array([row.asked == RANDOM for row, _ in own], bool),
-            np.array([row.chance for row, _ in own]),
-            np.array(alone, bool),
-            self._random,
-            is_stream=batch.backlog is not None,
-        )
 
-    def _places(self, batch: Batch, needed: Array, usable: Array) -> dict[int, Located]:
-        nearest_first = np.argsort(distance_transform_cdt(~needed), kind="stable")
-        most = (1 + _NEIGHBOURS_OF_A_LABEL) * needed.sum() + _NEIGHBOURS_OF_A_BATCH
-        places = {}
-        for number in np.sort(nearest_first[usable[nearest_first]][:most]).tolist():
-            row = batch.rows[number]
-            if place := self._finder.find(row.image, row.picture, batch.data):
-                places[number] = place
-        return places
+    rows = np.array(list(places), int)
+    if lost:
+        which = f"{len(lost):,} reviewed pictures, such as {listed(table.image[lost], 2)}"
+        if not labelled[rows].any():
+            raise ShakenError(f"Could not find {which}. Name their folder with --data.")
+        warn(f"Could not find {which}. To use them, name their folder with --data.")
+    table = replace(table, image=names, asked=np.where(drawn, RANDOM, table.asked))[rows]
+    outdated = ~of_today[rows] & (start is not None)
+    pictures = KnownPictures(table, list(places.values()), np.full(len(rows), version), outdated)
+    answers = np.where(reviewed["accepted"] & of_today, suggested, "")[rows]
+    return NewPictures(
+        pictures.outside_the_sample(~drawn[rows]), answers, reviewed.batch[rows], start is not None
+    )
 
-    def _groups(self, batch: Batch, places: Mapping[int, Located]) -> list[str]:
-        if self._group in (None, "none") or not places:
-            return [""] * len(places)
-        names = [batch.rows[number].image for number in places]
-        return group_names(self._group, gathered(list(places.values()), names), [])
+
+def _is_fresh(batch: Batch, known: set[str]) -> bool:
+    """Of images that were triaged before, only the easy ones would be new."""
+    pictures = {row.picture for row in batch.rows}
+    if len(pictures & known) <= _MOST_MET_BEFORE * len(pictures):
+        return True
+    if batch.is_own:
+        warn(f"The gate knows many pictures of {batch.name} already, so it only trains on it.")
+    return False
+
+
+def _located(
+    batch: Batch, needed: Array, usable: Array, finder: PictureFinder
+) -> dict[int, Located]:
+    nearest_first = np.argsort(distance_transform_cdt(~needed), kind="stable")
+    most = (1 + _NEIGHBOURS_OF_A_LABEL) * needed.sum() + _NEIGHBOURS_OF_A_BATCH
+    places = {}
+    for number in np.sort(nearest_first[usable[nearest_first]][:most]).tolist():
+        row = batch.rows[number]
+        if place := finder.find(row.image, row.picture, batch.data):
+            places[number] = place
+    return places

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from shaken._arrays import Array
 from shaken._data.images import Rows
 from shaken._errors import listed, warn
 from shaken._learn.material import Material
@@ -15,7 +16,6 @@ from shaken._models.probe import Probed
 from shaken._models.sources.loaded import Loaded
 from shaken._progress import say
 from shaken._run.options import RunOptions
-from shaken._stats import Array
 from shaken._store.tables import NONE
 from shaken._train.contest import Contest, can_be_tuned
 from shaken._train.students import Examples, TunedNetwork
@@ -65,17 +65,17 @@ def refit(
     random: np.random.Generator,
 ) -> Refitted:
     """Trains on the `allowed` reviews. Unless it leaves all to the score, it saves to `folder`."""
-    counts = Counter(material.labels[allowed].tolist())
+    counts = Counter(material.table.label[allowed].tolist())
     novel = [name for name in counts if name not in (*classes, NONE)]
     added = [name for name in novel if counts[name] >= _FEWEST_OF_A_NEW_CLASS]
     names = (*classes, *added)
-    reviewed = allowed & np.isin(material.labels, names)
+    reviewed = allowed & np.isin(material.table.label, names)
     # After a change, earlier images only keep the model from forgetting them.
-    earlier = random.permutation(np.flatnonzero(reviewed & material.is_outdated))
-    reviewed[earlier[round(_OUTDATED * np.sum(reviewed & ~material.is_outdated)) :]] = False
+    earlier = random.permutation(np.flatnonzero(reviewed & material.known.outdated))
+    reviewed[earlier[round(_OUTDATED * np.sum(reviewed & ~material.known.outdated)) :]] = False
     what = SCORE
     if np.sum(
-        reviewed & ~material.is_in_the_model & ~material.is_outdated
+        reviewed & ~material.is_in_the_model & ~material.known.outdated
     ) >= _FEWEST_TO_CHOOSE_ON and can_be_tuned(model._as_loaded, material.images):
         what = _train(model, names, material, reviewed, folder, run, random)
     added = [] if what == SCORE else added
@@ -97,13 +97,16 @@ def _train(
     random: np.random.Generator,
 ) -> str:
     rows = np.union1d(np.flatnonzero(reviewed), _rehearsed(material, int(reviewed.sum()), random))
-    labels = np.where(material.labels != "", material.labels, material.answers)[rows]
+    labels = np.where(material.table.label != "", material.table.label, material.answers)[rows]
     codes = np.array([names.index(label) for label in labels.tolist()])
     examples = Examples(material.images, rows, codes, names)
     say(f"Learning from {reviewed.sum():,} reviews. This can take minutes.", run.progress)
     contest = Contest(model, material.images, run, int(random.integers(2**31)))
-    is_fair = ~material.is_in_the_model & ~material.is_outdated
-    student, _ = contest.learn(examples, is_fair[rows], material.scenes[rows])
+    # Where the model knows nearly every group, only the pictures themselves are new to it.
+    is_fair = material.is_unseen
+    if np.sum(is_fair & reviewed) < reviewed.sum() / 4:
+        is_fair = ~material.is_in_the_model & ~material.known.outdated
+    student, _ = contest.learn(examples, is_fair[rows], material.table.group[rows])
     if student.trained() is None:
         return SCORE
     if isinstance(student, TunedNetwork):
@@ -114,5 +117,5 @@ def _train(
 
 def _rehearsed(material: Material, reviews: int, random: np.random.Generator) -> Rows:
     """Reviews are of hard images. Accepted ones, under the gate's answers, keep the easy cases."""
-    accepted = material.may_train & (material.labels == "") & (material.answers != "")
+    accepted = material.may_train & (material.table.label == "") & (material.answers != "")
     return random.permutation(np.flatnonzero(accepted))[: round(_REHEARSED * reviews)]

@@ -10,8 +10,8 @@ from torch import nn
 
 from shaken._data.class_map import ClassMap, read_class_map
 from shaken._data.classes import Names, parse_class_names
-from shaken._data.training_images import TrainingImages
 from shaken._errors import Numbers, ShakenError, parse_numbers, require_choice
+from shaken._labels.overlap import TrainingImages
 from shaken._models.checkpoints import read_checkpoint
 from shaken._models.copying import private_copy
 from shaken._models.imagenet import recognise

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
+from shaken._arrays import Array
 from shaken._data.images import Picture
 from shaken._models.devices import on_device, whole_fp32
 from shaken._models.preprocess import Preprocess, Size, Window, to_pixels
-from shaken._stats import Array
 
 _SMALL = 64 * 64  # on a CPU, Pillow is faster for pictures of more pixels
 _MOST_PADDED_VALUES = 2**29

@@ -8,10 +8,10 @@ from itertools import groupby
 import numpy as np
 import torch
 
+from shaken._arrays import Array
 from shaken._data.images import Images, Picture, as_uint8
 from shaken._models.preprocess import Preprocess, normalise, resample, to_pixels
 from shaken._models.probe import Probed
-from shaken._stats import Array
 from shaken._store.behaviour import Behaviour, Response, Trial
 
 _SKETCH_SIDE = 32

@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
+from shaken._arrays import Array
 from shaken._errors import ShakenError, explained, warn
 from shaken._multilabel.result_ids import PictureKey, Vocabulary, interpret
-from shaken._stats import Array
 from shaken._store.output import replacing_own
 from shaken._store.tables import image_key
 

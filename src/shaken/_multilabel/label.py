@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import asdict, replace
 
+from shaken._arrays import Array
 from shaken._data.classes import SEPARATOR, Names, require_joinable
 from shaken._errors import ShakenError, listed, warn
 from shaken._multilabel.metrics import SetCounts
@@ -23,7 +24,6 @@ from shaken._multilabel.threshold import Thresholds, open_thresholds
 from shaken._multilabel.truth import GivenTruth, Truth
 from shaken._page.page import Page
 from shaken._page.result import Result
-from shaken._stats import Array
 from shaken._store.files import Location
 from shaken._store.output import growing_table
 

@@ -3,7 +3,7 @@
 import numpy as np
 from msgspec import Struct
 
-from shaken._stats import Array
+from shaken._arrays import Array
 
 
 class SetFigures(Struct, frozen=True):

@@ -7,6 +7,7 @@ from typing import Unpack
 import numpy as np
 from msgspec.structs import asdict, replace
 
+from shaken._arrays import Array
 from shaken._data.images import Images, name_unreadable
 from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Engine
@@ -32,7 +33,6 @@ from shaken._run.inputs import model_identity, probe_on
 from shaken._run.options import DataOptions, RunOptions
 from shaken._run.output import output_table
 from shaken._run.runner import Runner, running, start_engine
-from shaken._stats import Array
 from shaken._store.files import Location
 from shaken._store.output import AddRows, is_plain_file, require_replaceable
 

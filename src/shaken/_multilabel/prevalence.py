@@ -7,8 +7,8 @@ from msgspec import Struct
 from msgspec.structs import astuple
 from scipy.special import expit
 
-from shaken._stats import Array
-from shaken._stats.logistic import fit_logistic, log_odds
+from shaken._arrays import Array
+from shaken.stats.logistic import fit_logistic, log_odds
 
 _FEWEST_POSITIVES = 10
 _PRIOR_PICTURES = 20  # the labelled pictures' frequencies count as much as this many new ones

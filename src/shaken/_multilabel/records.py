@@ -7,17 +7,17 @@ import numpy as np
 import pyarrow as pa
 from msgspec import UNSET, Struct, UnsetType
 
-from shaken._multilabel.knee import knee
+from shaken._arrays import Array
 from shaken._multilabel.metrics import MaybeSetFigures, SetFigures
 from shaken._multilabel.prevalence import Prevalence
 from shaken._multilabel.tuning import ThresholdSummary
 from shaken._page.page import ShownBox
-from shaken._stats import Array
 from shaken._store.files import staged, sync
 from shaken._store.identity import ModelIdentity
 from shaken._store.manifest import Document, Manifest, document_bytes, read_document
 from shaken._store.output import require_replaceable, set_aside, table_mark
 from shaken._store.run_records import FastPath
+from shaken.stats.knee import knee
 
 FIRST_SHOWN = 12  # of the labelled pictures, in a report
 

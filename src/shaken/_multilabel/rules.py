@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from shaken._multilabel.knee import NO_KNEE, TRUSTED_TOP_SCORE, above_knee, knee
-from shaken._stats import Array
+from shaken._arrays import Array
+from shaken.stats.knee import NO_KNEE, TRUSTED_TOP_SCORE, above_knee, knee
 
 RULES = ("knee", "roc", "hybrid", "tuned")
 TRIVIAL_RULES = ("all classes", "top 1")

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
+from shaken._arrays import Array
 from shaken._data.classes import Names
 from shaken._multilabel.detections import Box
 from shaken._multilabel.page.thresholds import ROUGH
@@ -17,7 +18,6 @@ from shaken._multilabel.score_tables import ScoreStream, checked_stream, open_sc
 from shaken._multilabel.truth import GivenTruth
 from shaken._page.page import Page, Step
 from shaken._page.result import Result
-from shaken._stats import Array
 from shaken._store.identity import Preprocessing
 
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from shaken._arrays import Array
 from shaken._data.classes import Classes
 from shaken._errors import ShakenError, listed, warn
 from shaken._multilabel.records import ThresholdsRecord
 from shaken._multilabel.rules import apply_rule
 from shaken._multilabel.score_tables import ScoreStream
-from shaken._stats import Array
 from shaken._store.identity import differences
 
 

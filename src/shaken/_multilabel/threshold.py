@@ -1,14 +1,15 @@
 """Cuts on the scores of pictures with several classes: the paper's, and tuned ones. No torch."""
 
-from collections.abc import Sequence
 from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 
+from shaken._arrays import Array
 from shaken._data.classes import Names
 from shaken._errors import ShakenError, require_choice, require_share, warn
+from shaken._labels.groups import Grouping
 from shaken._multilabel.independence import independent_pictures
 from shaken._multilabel.page.examples import with_examples
 from shaken._multilabel.page.thresholds import thresholds_page
@@ -25,7 +26,6 @@ from shaken._multilabel.truth import GivenTruth, Truth
 from shaken._multilabel.tuning import Goal, ThresholdSummary, summarise_thresholds, tune
 from shaken._page.page import Page
 from shaken._page.result import Stored
-from shaken._stats import Array
 from shaken._store.contents import Contents, read_contents
 from shaken._store.files import Location
 from shaken._store.identity import Preprocessing
@@ -71,6 +71,7 @@ def threshold(
     min_precision: float | None = None,
     confidence: float = 0.95,
     cut: str = "auto",
+    group: object = None,
     classes: Names | None = None,
     images: Location | None = None,
 ) -> Thresholds:
@@ -84,8 +85,9 @@ def threshold(
         min_recall: The tuned cut's mean recall a picture is at least this, with `confidence`.
         min_precision: The same for precision, over the pictures that get a label.
         cut: "shared", "per-class", or "auto", which cross-validates the two.
+        group: As for `calibrate`. Each group counts as one picture in the guarantee.
         classes: Names for the columns of an array.
-        images: The pictures' folder, for the report. By default the folder of `truth`.
+        images: The pictures' folder, for the report and to find bursts. By default that of `truth`.
     """
     goal = _goal(min_recall, min_precision, confidence)
     require_choice("--cut", cut, ("auto", "shared", "per-class"))
@@ -93,10 +95,18 @@ def threshold(
         earlier_work(Path(out), ThresholdsManifest)
     given = GivenTruth(truth)
     with open_scores(scores, classes, given) as stream:
-        ids, values, present, unnamed = _joined(stream, Truth(given, stream))
+        ids, rows, values, present, unnamed = _joined(stream, Truth(given, stream))
     names, folders = stream.classes.ids, [*([Path(images)] if images else []), *given.folders]
 
-    independent = _independent(ids, values, folders) if goal else np.ones(len(ids), bool)
+    independent = np.ones(len(ids), bool)
+    if goal is not None:
+        independent = independent_pictures(ids, rows, values, folders, Grouping.of(group, [truth]))
+    if not independent.all():
+        warn(
+            f"Only {independent.sum():,} of the {len(ids):,} pictures count as evidence for the "
+            "guarantee: the others are copies, share a group, or are mosaics that reuse a source "
+            "image. Label other pictures, or pass --group none if these are independent."
+        )
     tuned = tune(values, present, names, cut, goal, independent)
     summary = replace(summarise_thresholds(values, present, tuned), unnamed_classes=unnamed)
     if summary.roc.no_cut:
@@ -127,15 +137,18 @@ def _goal(min_recall: float | None, min_precision: float | None, confidence: flo
     return None if min_precision is None else Goal("precision", min_precision, confidence)
 
 
-def _joined(stream: ScoreStream, truth: Truth) -> tuple[list[str], Array, Array, dict[str, int]]:
+def _joined(
+    stream: ScoreStream, truth: Truth
+) -> tuple[list[str], Array, Array, Array, dict[str, int]]:
     """The labelled pictures in the order of their names, so that no row order matters."""
-    ids, values, present, example = [], [], [], ""
+    ids, places, values, present, example, start = [], [], [], [], "", 0
     for images, chunk in stream.chunks:
         rows, masks, counted = truth.join(images)
         ids += [images[row] for row in rows]
         values.append(chunk[rows] * counted)  # at 0 and absent, it is neither a hit nor a miss
         present.append(masks)
-        example = images[0]
+        places += [start + row for row in rows]
+        example, start = images[0], start + len(images)
     unnamed = truth.finish(example)
     scores, masks = np.concatenate(values), np.concatenate(present)
     order = [at for at in np.argsort(ids).tolist() if not np.isnan(scores[at, 0])]
@@ -149,7 +162,7 @@ def _joined(stream: ScoreStream, truth: Truth) -> tuple[list[str], Array, Array,
                 f"In {truth.name}, {mask.sum()} classes are {side} in {len(order)} pictures. A cut "
                 "needs several positives and negatives: label more pictures."
             )
-    return [ids[at] for at in order], scores[order], masks[order], unnamed
+    return [ids[at] for at in order], np.array(places)[order], scores[order], masks[order], unnamed
 
 
 def _record(
@@ -168,14 +181,3 @@ def _record(
         shown_rule="knee" if summary.tuned.cuts is None else "tuned",
         categories=dict(stream.categories),
     )
-
-
-def _independent(ids: Sequence[str], values: Array, folders: Sequence[Path]) -> Array:
-    independent = independent_pictures(ids, values, folders)
-    if not independent.all():
-        warn(
-            f"Only {independent.sum():,} of the {len(ids):,} pictures count as evidence for the "
-            "guarantee: the others are copies, or mosaics that reuse a source image. Label other "
-            "pictures, or make the mosaics from more images."
-        )
-    return independent

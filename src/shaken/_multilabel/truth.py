@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from shaken._arrays import Array
 from shaken._data.arrays import to_numpy
 from shaken._data.classes import SEPARATOR, Classes
 from shaken._errors import ShakenError, listed, warn
 from shaken._multilabel.annotations import Annotations, read_annotations
 from shaken._multilabel.picture_names import PictureIndex
 from shaken._multilabel.score_tables import ScoreStream
-from shaken._stats import Array
 from shaken._store.tables import LABEL_COLUMNS, DelimitedText, image_key, open_table
 
 _MARKS = {"1": True, "true": True, "x": True, "0": False, "false": False, "": False}

@@ -7,10 +7,13 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from shaken._multilabel.cuts import class_cuts, guaranteed_cuts, held_out_f1, shared_cuts
-from shaken._multilabel.knee import TRUSTED_TOP_SCORE, knee
+from shaken._arrays import Array
+from shaken._multilabel.cuts import class_cuts, held_out_f1, shared_cuts
 from shaken._multilabel.metrics import MaybeSetFigures, SetCounts, SetFigures
-from shaken._multilabel.roc import (
+from shaken._multilabel.rules import TRIVIAL_RULES, apply_rule
+from shaken.stats.conformal import certify_label_sets
+from shaken.stats.knee import TRUSTED_TOP_SCORE, knee
+from shaken.stats.roc import (
     ENOUGH_VALUES,
     BestCurve,
     Curve,
@@ -21,8 +24,6 @@ from shaken._multilabel.roc import (
     empirical,
     sweep,
 )
-from shaken._multilabel.rules import TRIVIAL_RULES, apply_rule
-from shaken._stats import Array
 
 
 @dataclass(frozen=True)
@@ -112,14 +113,9 @@ def _guaranteed(
         rows = np.flatnonzero(independent)
         certifying[rows[np.random.default_rng(0).permutation(len(rows)) < len(rows) / 3]] = False
         base = class_cuts(scores[~certifying], present[~certifying])
-    cuts = guaranteed_cuts(
-        scores[certifying],
-        present[certifying],
-        base,
-        goal.measure,
-        goal.least,
-        goal.confidence,
-        independent[certifying],
+    tested = scores[certifying], present[certifying]
+    cuts = certify_label_sets(
+        *tested, goal.measure, goal.least, goal.confidence, base, independent[certifying]
     )
     return cuts, Guarantee(
         min_recall=goal.least if goal.measure == "recall" else None,

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
+from shaken._arrays import Array
 from shaken._models.devices import on_device
 from shaken._models.probe import Probed
 from shaken._noise.draw import Change, Draw, Reach, empty_pixels
 from shaken._noise.keys import pixel_normal
 from shaken._noise.kinds import TRIAL_HASHES, Noise
-from shaken._stats import Array
 
 _SMALLEST_SIDE = 8  # below it, a move of one pixel shows another picture
 

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
+from shaken._arrays import Array
 from shaken._models.probe import Probed
 from shaken._noise.settings import Setting
-from shaken._stats import Array
 from shaken._store.behaviour import Response
 
 _TOLERANCE = 1e-3

@@ -3,7 +3,7 @@
 import numpy as np
 from msgspec import Struct
 
-from shaken._stats import Array
+from shaken._arrays import Array
 
 EXAMPLES_A_CLASS, EXAMPLE_SIDE = 3, 128
 

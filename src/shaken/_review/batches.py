@@ -15,9 +15,10 @@ from shaken._data.images import Labels
 from shaken._errors import ShakenError, warn
 from shaken._gate.decisions import Decisions
 from shaken._gate.gate import as_targets
-from shaken._gate.provenance import COLUMNS, RANDOM, SOURCE, UNTESTED, batch_id, draw_of, gate_id
+from shaken._gate.provenance import COLUMNS, SOURCE, UNTESTED, batch_id, draw_of, gate_id
 from shaken._gate.records import GateRecord
 from shaken._gate.triage_records import DriftSign
+from shaken._labels.table import RANDOM
 from shaken._store.files import Location, checksum_of
 from shaken._store.manifest import Document, read_document
 from shaken._store.origins import absolute_path
@@ -38,9 +39,10 @@ class Decided(NamedTuple):
     asked: str
     chance: float
     has_drift: bool = False  # or was not tested for it
-    images: int = 1  # a log sums up like rows that have no verdict
     drifted: bool = False
+    images: int = 1  # a log sums up like rows that have no verdict
     p_correct: float = 1.0  # where a table gives it
+    suggested: str = ""  # the name of its answer
 
     @property
     def is_check(self) -> bool:
@@ -98,7 +100,7 @@ def _sealed(
     columns = [table.require(IMAGE_COLUMNS), *(table.require([n]) for n in ("accepted", *COLUMNS))]
     rows, drifts, own = dict[str, list[Decided]](), dict[str, dict[str, None]](), gate_id(gate)
     makers, hints, hint = dict[str, str](), dict[str, str](), table.find([SOURCE])
-    score = table.find(["p_correct"])
+    score, names = table.find(["p_correct"]), dict(enumerate(gate.model.classes))
     for line, cells in table.rows:
         where = f"{table.name}, line {line}"
         image, accepted, picture, made_by, batch, answer, asked, chance, drift = (
@@ -119,6 +121,7 @@ def _sealed(
             drifted=drift not in ("", UNTESTED),
             p_correct=1.0 if score is None else _share(cells[score]),
         )
+        row = row._replace(suggested=names.get(row.answer, ""))
         makers[batch.lower()] = made_by.lower()
         hints[batch.lower()] = "" if hint is None else cells[hint]
         rows.setdefault(batch.lower(), []).append(row)
@@ -166,6 +169,8 @@ def _unsealed(table: DelimitedText, source: int, gate: GateRecord) -> Batch:
     pictures = [f"{own}/{answer}/{score}" for answer, score in zip(answers, scores, strict=True)]
     chances = [share if is_accepted else 1.0 for is_accepted in accepted]
     rows = list(map(Decided, images, pictures, answers, accepted, asked, chances))
+    names = dict(enumerate(gate.model.classes))
+    rows = [row._replace(suggested=names.get(row.answer, "")) for row in rows]
     return Batch(table.name, "", source, rows, changes)
 
 

@@ -200,7 +200,7 @@ class Log(Ledger):
         rows = self._connection.execute(
             f"""SELECT gate, date(time) AS day, spot_check, min(decisions.id) AS first,
                 decisions.image, iif({alone}, picture, ''), class_index, accepted, asked, chance,
-                drift, count(*)
+                drift, count(*), coalesce(decisions.p_correct, 1), coalesce(decisions.label, '')
             FROM decisions LEFT JOIN queue USING (picture) WHERE ? OR gate = ?
             GROUP BY gate, day, spot_check, iif({alone}, decisions.id, 0), class_index, accepted,
                 asked, drift
@@ -210,9 +210,22 @@ class Log(Ledger):
         batches = []
         for (maker, day, rate), own in groupby(rows, lambda row: row[:3]):
             decided, drifts = [], dict[str, None]()
-            for *_, number, image, picture, answer, accepted, asked, chance, drift, count in own:
-                row = Decided(f"{image}#{number}", picture, answer, bool(accepted), asked, chance)
-                decided.append(row._replace(images=count, drifted=drift not in ("", UNTESTED)))
+            for (
+                _,
+                _,
+                _,
+                number,
+                image,
+                picture,
+                answer,
+                accepted,
+                asked,
+                chance,
+                drift,
+                *more,
+            ) in own:
+                row = f"{image}#{number}", picture, answer, bool(accepted), asked, chance
+                decided.append(Decided(*row, bool(drift), drift not in ("", UNTESTED), *more))
                 drifts |= dict.fromkeys(drift.split(SEPARATOR))
             changes = [each for each in drifts if each not in ("", UNTESTED)]
             tested = None if list(drifts) == [UNTESTED] else changes

@@ -7,11 +7,10 @@ from shaken._data.images import Labels
 from shaken._data.verdicts import IN_A_GRID, Review, Verdict
 from shaken._errors import ShakenError, listed
 from shaken._gate.gate import as_targets
-from shaken._gate.provenance import RANDOM
 from shaken._gate.records import GateModel
 from shaken._review.batches import Batch
-from shaken._stats.votes import NO_CLASS
 from shaken._store.tables import NONE
+from shaken.stats.votes import NO_CLASS
 
 Place = tuple[int, int]  # a batch, and a row of it
 
@@ -52,10 +51,10 @@ class _Index:
         return len({self.batches[at].rows[row].picture for at, row in places}) <= 1
 
 
-def true_classes(
+def matched_labels(
     batches: Sequence[Batch], reviews: Sequence[Review], model: GateModel
-) -> dict[Place, int]:
-    """The class that reviewers gave each row, as an output of the model or `NO_CLASS`."""
+) -> dict[Place, Verdict]:
+    """What reviewers said of each row, with the label as the model spells it, or "none"."""
     index = _Index(batches)
     shared = _shared_names(index, reviews)
     if shared and len(reviews) != len(batches):
@@ -89,20 +88,23 @@ def true_classes(
             f"Spot checks are labelled {listed(sorted(unknown))}, which the gate has no class for. "
             f"Label images that no class fits as {NONE!r}, and leave undecided ones empty."
         )
-    found: dict[Place, int] = {}
+    found: dict[Place, Verdict] = {}
     for review, own in zip(reviews, matches, strict=True):
         by_name = {place: targets[each.label] for place, each in own if not each.picture}
         _require_of_these_batches(batches, review, by_name)
-        for (at, number), verdict in own:
-            row, target = batches[at].rows[number], targets[verdict.label]
-            if row.asked == RANDOM and verdict.judged == IN_A_GRID:
-                continue  # a check must get a look of its own
-            if found.setdefault((at, number), target) != target and row.is_check:
+        for (at, number), given in own:
+            target = targets[given.label]
+            verdict = given._replace(label=NONE if target == NO_CLASS else model.classes[target])
+            earlier = found.setdefault((at, number), verdict)
+            if verdict.judged == IN_A_GRID and earlier.judged != IN_A_GRID:
+                continue  # a look of its own counts for more
+            is_disputed = earlier.judged != IN_A_GRID and earlier.label != verdict.label
+            if is_disputed and batches[at].rows[number].is_check:
                 raise ShakenError(
-                    f"{review.name} labels {verdict.image!r} as {verdict.label!r}, and an earlier "
+                    f"{review.name} labels {given.image!r} as {given.label!r}, and an earlier "
                     "row or file as something else. Keep one."
                 )
-            found[at, number] = target
+            found[at, number] = verdict
     return found
 
 

@@ -8,18 +8,18 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import asdict, replace
 
-from shaken._data.verdicts import Review, Reviewed
+from shaken._arrays import Array, first_of_each
+from shaken._data.verdicts import Reviewed
 from shaken._errors import warn
 from shaken._gate.gate import Gate
-from shaken._gate.records import GateManifest, GateModel
+from shaken._gate.provenance import draw_of
+from shaken._gate.records import GateManifest
 from shaken._gate.stored import read_gate
 from shaken._page.page import Page
 from shaken._page.result import Result
 from shaken._review.batches import Batch, BatchSource
-from shaken._review.counting import Reviewing
-from shaken._review.matching import true_classes
 from shaken._review.monitor_page import monitor_cautions, monitor_page
-from shaken._review.reading import read_reviewed
+from shaken._review.reading import ReviewedDecisions, read_reviewed
 from shaken._review.records import BatchFigures, MonitorSummary
 from shaken._review.standing import (
     BROKEN,
@@ -32,6 +32,7 @@ from shaken._review.standing import (
 )
 from shaken._store.files import Location, as_dict
 from shaken._store.output import REPORT_MARK, require_replaceable, write_report
+from shaken.stats.sequential import Lots
 
 _HIGHEST_LEVEL = 0.05
 
@@ -93,8 +94,7 @@ def monitor(
     if report is not None:
         require_replaceable(Path(report), REPORT_MARK)
     manifest = (gate._contents if isinstance(gate, Gate) else read_gate(Path(gate))).manifest
-    batches, reviews, model = read_reviewed(manifest.record, decisions, labels, label_column)
-    summary = judged(manifest, batches, reviews, model)
+    summary = judged(manifest, read_reviewed(manifest.record, decisions, labels, label_column))
     result = Monitoring(replace(summary, warnings=monitor_cautions(summary)))
     for caution in result._summary.warnings:
         warn(caution)
@@ -103,17 +103,73 @@ def monitor(
     return result
 
 
-def judged(
-    gate: GateManifest, batches: list[Batch], reviews: Sequence[Review], model: GateModel
-) -> MonitorSummary:
-    reviewing = Reviewing.of(batches, true_classes(batches, reviews, model))
-    labelled = sum(bool(verdict.label) for review in reviews for verdict in review.verdicts)
-    promise, checks, rates = gate.record.summary, reviewing.errors(), gate.identity.max_miss
+class _Counter:
+    """Counts the checks of each batch.
+
+    An image that was triaged again has the same lot, so it counts once: where it was accepted, with
+    the highest chance of a check.
+    """
+
+    def __init__(self, reviewed: ReviewedDecisions) -> None:
+        table, batches, batch = reviewed.table, reviewed.batches, reviewed.batch
+        ids = [each.id or str(at) for at, each in enumerate(batches)]
+        draws = np.array([draw_of(each.id) for each in batches], object)
+        lots = draws[batch] + "/" + table.picture + "/" + table.image
+        is_a_copy = np.array([own in ids[:at] for at, own in enumerate(ids)])[
+            batch
+        ]  # renamed, perhaps
+        order = np.lexsort((-table.chance, ~reviewed["accepted"]))
+        rows = first_of_each(lots, order[~is_a_copy[order]])
+        known = {lot: label for lot, label in zip(lots, table.label, strict=True) if label}
+        self._table = table[rows]
+        self._truth = np.array([known.get(lot, "") for lot in lots[rows]], object)
+        self._batches, self._batch = len(batches), batch[rows]
+        self._accepted, self._answer, self._images = (
+            reviewed[field][rows] for field in ("accepted", "suggested", "images")
+        )
+
+    def errors(self) -> Checks:
+        return self._checks(self._accepted, self._answer != self._truth)
+
+    def missed(self, label: str) -> Checks:
+        return self._checks(self._accepted & (self._answer != label), self._truth == label)
+
+    def caught(self, label: str) -> Checks:
+        """Accepted as that class, or refused. The refused are one more batch, asked about whole."""
+        own = self._checks(self._accepted & (self._answer == label), self._truth == label)
+        truth, refused = self._truth[~self._accepted], self._images[~self._accepted]
+        return Checks(
+            Lots(np.append(own.accepted.images, refused.sum()), np.append(own.accepted.chances, 1)),
+            np.append(own.answered, refused[truth != ""].sum()),
+            np.append(own.errors, refused[truth == label].sum()),
+            np.append(own.unanswered, refused[truth == ""].sum()),
+        )
+
+    def _checks(self, among: Array, of_the_kind: Array) -> Checks:
+        def count(mask: Array) -> Array:
+            rows = among & mask
+            return np.bincount(self._batch[rows], self._images[rows], self._batches).astype(int)
+
+        chances, known = np.zeros(self._batches), self._truth != ""
+        chances[self._batch[among]] = self._table.chance[among]
+        asked = self._table.asked != ""
+        answered = asked & known
+        return Checks(
+            Lots(count(among), chances),
+            count(answered),
+            count(answered & of_the_kind),
+            count(asked & ~known),
+        )
+
+
+def judged(gate: GateManifest, reviewed: ReviewedDecisions) -> MonitorSummary:
+    batches, counter = reviewed.batches, _Counter(reviewed)
+    promise, checks, rates = gate.record.summary, counter.errors(), gate.identity.max_miss
     level = min(_HIGHEST_LEVEL, 1 - promise.confidence)
     # The error and the misses share the chance of a false alarm.
     found = standing(checks, promise.max_error, level, level / 2 if rates else level)
     misses = [
-        _miss_standing(reviewing, label, gate.record.model.classes[label], rate, level, len(rates))
+        _miss_standing(counter, gate.record.model.classes[label], rate, level, len(rates))
         for label, rate in rates
     ]
     unchecked = checks.answered == 0
@@ -122,7 +178,7 @@ def judged(
         batch.source == batches[-1].source for batch in batches
     ]
     counts &= [bool(batch.changes) for batch in batches]
-    drifted = [batches[at].name for at in np.flatnonzero(unchecked & counts)]
+    drifted = [batches[at].name for at in np.flatnonzero(unchecked & counts).tolist()]
     statuses = {found.status, *(miss.status for miss in misses), UNKNOWN if drifted else HOLDS}
     status = min(statuses, key=[BROKEN, UNKNOWN, HOLDS].index)
     return MonitorSummary(
@@ -132,7 +188,7 @@ def judged(
         unanswered=int(checks.unanswered.sum()),
         unchecked=int(checks.accepted.images[unchecked].sum()),
         drifted_unchecked=drifted,
-        other_labels=max(labelled - found.spot_checks, 0),
+        other_labels=max(reviewed.labels_given - found.spot_checks, 0),
         misses=misses,
         batches=_figures(batches, checks, level),
         warnings=[],
@@ -140,16 +196,15 @@ def judged(
 
 
 def _miss_standing(
-    reviewing: Reviewing, label: int, name: str, rate: float, level: float, classes: int
+    counter: _Counter, name: str, rate: float, level: float, classes: int
 ) -> MissStanding:
-    missed, caught = reviewing.missed(label), reviewing.caught(label)
-    low = miss_interval(missed, caught, level / 2 / classes)[0]
-    high = miss_interval(missed, caught, level)[1]
+    missed, caught = counter.missed(name), counter.caught(name)
+    low, high = miss_interval(missed, caught, level, classes)
     status = BROKEN if low > rate else HOLDS if high <= rate else UNKNOWN
     return MissStanding(name, rate, status, int(missed.errors.sum()), (low, high))
 
 
-def _figures(batches: list[Batch], checks: Checks, level: float) -> list[BatchFigures]:
+def _figures(batches: Sequence[Batch], checks: Checks, level: float) -> list[BatchFigures]:
     intervals = checks.intervals(level).tolist()
     return [
         BatchFigures(

@@ -1,23 +1,47 @@
-"""The arguments that `monitor` and `learn` share -> batches of decisions, and reviews of them."""
+"""The arguments that `monitor` and `learn` share -> decisions, with a table of their labels."""
 
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 from msgspec import structs
 
+from shaken._arrays import Array, first_of_each
 from shaken._data.classes import Classes
-from shaken._data.verdicts import Review, Reviewed, read_reviews
+from shaken._data.verdicts import ALONE, Review, Reviewed, Verdict, read_reviews
 from shaken._errors import ShakenError
-from shaken._gate.provenance import RANDOM, gate_id
+from shaken._gate.provenance import gate_id
 from shaken._gate.records import GateModel, GateRecord
-from shaken._review.batches import Batch, BatchSource, read_batches
+from shaken._labels.guards import copied_labels, copied_stretch, once_a_run, stated_doubts
+from shaken._labels.table import RANDOM, LabelTable
+from shaken._review.batches import Batch, BatchSource, Decided, read_batches
 from shaken._review.log import kept_images, open_log
+from shaken._review.matching import Place, matched_labels
 from shaken._store.tables import NONE
 
 GivenBatches = Sequence[BatchSource | Sequence[BatchSource]]
 GivenLabels = Reviewed | Sequence[Reviewed] | None
+
+
+@dataclass(frozen=True)
+class ReviewedDecisions:
+    """The table and each array have a row for each decision, batch after batch."""
+
+    batches: Sequence[Batch]
+    table: LabelTable  # a random check has a label only if that may test
+    labels_given: int
+
+    def __getitem__(self, field: str) -> Array:
+        """One of `Decided`."""
+        values = [getattr(row, field) for batch in self.batches for row in batch.rows]
+        return np.array(values, Decided.__annotations__[field])
+
+    @cached_property
+    def batch(self) -> Array:
+        return np.repeat(np.arange(len(self.batches)), [len(each.rows) for each in self.batches])
 
 
 def read_reviewed(
@@ -26,8 +50,7 @@ def read_reviewed(
     labels: GivenLabels,
     label_column: str | None,
     to_learn: bool = False,
-) -> tuple[list[Batch], list[Review], GateModel]:
-    """With the gate's classes, and after them those that the reviewers may have added."""
+) -> ReviewedDecisions:
     sources: list[BatchSource] = []
     for part in decisions:
         sources += part if isinstance(part, Sequence) and not isinstance(part, str) else [part]
@@ -45,7 +68,39 @@ def read_reviewed(
     decided = {row.image for batch in batches for row in batch.rows}
     given = [] if labels is None else read_reviews(labels, label_column, decided)
     naming = [*of_logs, *given] if to_learn and _uses_names(gate.model, given) else of_logs
-    return batches, [*of_logs, *given], _with_named_classes(gate.model, naming)
+    reviews = [*of_logs, *given]
+    verdicts = matched_labels(batches, reviews, _with_named_classes(gate.model, naming))
+    count = sum(bool(verdict.label) for review in reviews for verdict in review.verdicts)
+    reviewed = ReviewedDecisions(batches, _label_table(batches, verdicts), count)
+    _require_no_copied_answers(reviewed)
+    return reviewed
+
+
+def _label_table(batches: Sequence[Batch], verdicts: Mapping[Place, Verdict]) -> LabelTable:
+    rows = [row for batch in batches for row in batch.rows]
+    places = ((at, row) for at, batch in enumerate(batches) for row in range(len(batch.rows)))
+    given = [verdicts.get(place) or Verdict("", "") for place in places]
+    table = LabelTable.of(
+        [row.image for row in rows],
+        **{name: [getattr(row, name) for row in rows] for name in ("picture", "asked", "chance")},
+        **{name: [getattr(each, name) for each in given] for name in ("label", "judged")},
+    )
+    is_open = table.in_sample & ~table.may_test  # as if it had been skipped
+    labels, judged = np.where(is_open, "", table.label), np.where(is_open, ALONE, table.judged)
+    return replace(table, label=labels, judged=judged)
+
+
+def _require_no_copied_answers(reviewed: ReviewedDecisions) -> None:
+    """A sheet may have begun as a copy of the decisions, or a reviewer may only have confirmed."""
+    table = reviewed.table
+    rows = np.flatnonzero((table.asked != "") & (table.label != "") & (table.judged == ALONE))
+    rows = np.flatnonzero(first_of_each(table.picture, rows))
+    suggested = reviewed["suggested"][rows]
+    agrees = table.label[rows] == suggested
+    doubts = once_a_run(stated_doubts(reviewed["p_correct"][rows]), suggested)
+    if len(copied := copied_stretch(agrees, doubts)):
+        way_out = "Have a person look at those pictures, or leave their labels out."
+        raise copied_labels(agrees[copied].sum(), table.image[rows[copied[0]]], way_out)
 
 
 def _read_log(

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec import Struct
 
-from shaken._review.betting import Alarm, Lots, alarm, checks_to_break
-from shaken._stats import Array
-from shaken._stats.bounds import binomial_p
+from shaken._arrays import Array
+from shaken.stats.bounds import binomial_p
+from shaken.stats.sequential import ABOVE, BELOW, Alarm, Lots, alarm, checks_to_break
 
 HOLDS, BROKEN, UNKNOWN = "holds", "broken", "unknown"
 
@@ -26,10 +26,7 @@ class Checks:
     unanswered: Array  # wrong when it comes to `holds`, and right when it comes to `broken`
 
     def intervals(self, level: float) -> Array:
-        """After each batch, for the error among all accepted images so far."""
-        total, lots = np.cumsum(self.accepted.images), self.accepted
-        ends = lots.at_least(self.errors, level), lots.at_most(self.errors + self.unanswered, level)
-        return np.where(total > 0, np.array(ends) / total.clip(1), [[0.0], [1.0]]).T
+        return self.accepted.intervals(self.errors, self.unanswered, level)
 
     @property
     def error(self) -> float | None:
@@ -118,7 +115,9 @@ def _checks_to_hold(checks: Checks, rate: float, limit: float, level: float) -> 
     last = checks.accepted.chances[np.flatnonzero(checks.answered)[-1]]
     more = np.diff(np.geomspace(1, _MOST_CHECKS, 150), prepend=0)
     ahead = Lots(np.append(images, more / last), np.append(chances[order], np.full(150, last)))
-    bounds = ahead.at_most(np.append(errors, rate * more), level) / np.cumsum(ahead.images).clip(1)
+    bounds = ahead.at_most(np.append(errors, rate * more), ABOVE * level) / np.cumsum(
+        ahead.images
+    ).clip(1)
     enough = np.flatnonzero(bounds[len(images) :] <= limit)
     return float(checks.unanswered.sum() + more.cumsum()[enough[0]]) if len(enough) else math.inf
 
@@ -133,13 +132,22 @@ class MissStanding(Struct, frozen=True):
     interval: tuple[float, float]
 
 
-def miss_interval(missed: Checks, caught: Checks, level: float) -> tuple[float, float]:
-    """The share of a class that passed as another. In each, `errors` counts those of its kind."""
-    ends = []
-    for checks in (missed, caught):
-        least = checks.accepted.at_least(checks.errors, level / 2)[-1]
-        most = checks.accepted.at_most(checks.errors + checks.unanswered, level / 2)[-1]
-        ends.append((float(least), float(most)))
-    (few_missed, many_missed), (few_caught, many_caught) = ends
+def miss_interval(
+    missed: Checks, caught: Checks, level: float, classes: int
+) -> tuple[float, float]:
+    """The share of a class that passed as another. In each, `errors` counts those of its kind.
+
+    Any of so many `classes` may raise the alarm, so their lower ends share one level.
+    """
+    below, above = BELOW * level / 2, ABOVE * level / 2
+
+    def least(checks: Checks, own: float) -> float:
+        return float(checks.accepted.at_least(checks.errors, own)[-1])
+
+    def most(checks: Checks, own: float) -> float:
+        return float(checks.accepted.at_most(checks.errors + checks.unanswered, own)[-1])
+
+    few_missed, many_caught = least(missed, below / classes), most(caught, below / classes)
+    many_missed, few_caught = most(missed, above), least(caught, above)
     low = few_missed and few_missed / (few_missed + many_caught)
     return low, many_missed and many_missed / (many_missed + few_caught)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shaken._stats import Array
-from shaken._stats.bounds import binomial_p
+from shaken._arrays import Array
+from shaken.stats.bounds import binomial_p
 
 _BY_LUCK = 0.01
 _MOST_CLASSES_TO_MATCH = 2000

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from shaken._arrays import Array
 from shaken._data.classes import Classes
 from shaken._data.images import Images
 from shaken._engine.blocks import read_block
@@ -14,8 +15,7 @@ from shaken._errors import listed, warn
 from shaken._models.sources.from_predictor import Predictor
 from shaken._run.class_order import better_order, far_better
 from shaken._run.inputs import Inputs
-from shaken._stats import Array
-from shaken._stats.bounds import binomial_p
+from shaken.stats.bounds import binomial_p
 
 # Above this accuracy, no passes are spent on other inputs. A predictor states nothing of its own.
 _POOR, _POOR_FOR_A_PREDICTOR = 0.7, 0.9
@@ -33,6 +33,8 @@ def warn_of_a_misfit(engine: Engine, inputs: Inputs, answers: Array) -> None:
     if not len(known):
         return
     images, labels = inputs.images.take(known), inputs.targets[known]
+    if inputs.loaded.trained_on.exists:  # its order of classes and its preprocessing are ours
+        return
     if cause := _why_it_misfits(engine, images, labels, answers[known], inputs.classes):
         warn(cause)
 

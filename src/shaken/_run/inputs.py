@@ -17,9 +17,9 @@ from shaken._models.sources.loaded import Fact, Loaded
 from shaken._models.trials import behaviour_of, choose_trials
 from shaken._progress import say
 from shaken._run.model_facts import FitsLabels, read_as_in
-from shaken._stats.votes import NO_CLASS
 from shaken._store.identity import ModelIdentity, RunIdentity
 from shaken._store.tables import NONE
+from shaken.stats.votes import NO_CLASS
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from shaken._arrays import Array
 from shaken._data.class_map import groups_of
 from shaken._data.classes import Classes, match_sample
 from shaken._data.images import Images, Picture, sample_rows
@@ -20,7 +21,6 @@ from shaken._models.questions import all_readings
 from shaken._models.sources.loaded import Loaded
 from shaken._models.weights import fingerprint
 from shaken._run.class_order import far_better
-from shaken._stats import Array
 from shaken._store.identity import RunIdentity
 
 _IMAGES, _BATCH = 96, 16

@@ -10,8 +10,8 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from shaken._arrays import Array
 from shaken._noise.keys import NEWEST_SAMPLER
-from shaken._stats import Array
 from shaken._store.contents import REPORT
 from shaken._store.files import Location
 from shaken._store.identity import RunIdentity

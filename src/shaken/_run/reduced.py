@@ -7,9 +7,9 @@ from typing import Generic
 
 import numpy as np
 
+from shaken._arrays import Array
 from shaken._data.images import Rows
 from shaken._engine.task import Found, Reducer, Work
-from shaken._stats import Array
 from shaken._store.files import Arrays
 
 

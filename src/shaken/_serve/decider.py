@@ -16,7 +16,7 @@ from shaken._gate.acceptance import ReviewOptions, fresh_draw
 from shaken._gate.decisions import Decisions
 from shaken._gate.gate import Gate
 from shaken._gate.policy.predictions import Predictions
-from shaken._gate.provenance import RANDOM
+from shaken._labels.table import RANDOM
 from shaken._review.log import Asking, Log, Logged
 from shaken._serve.records import Refusal, ServedDecision, Upload
 

@@ -15,8 +15,8 @@ from shaken._data.thumbnails import thumbnail
 from shaken._data.verdicts import ALONE, IN_A_GRID
 from shaken._errors import ShakenError
 from shaken._gate.gate import Gate
-from shaken._gate.provenance import RANDOM
 from shaken._gate.queue import class_examples
+from shaken._labels.table import RANDOM
 from shaken._page.queue import EXAMPLE_SIDE, Queued, side_by_side, suit_a_grid
 from shaken._review.hands import FEWEST_IN_HAND, LARGE_SIDE, Hand, Hands
 from shaken._review.ledger import SKIPPED, Entry

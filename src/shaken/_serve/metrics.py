@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from prometheus_client import (
     generate_latest,
 )
 
+from shaken._errors import ShakenError
 from shaken._gate.gate import Gate
 from shaken._gate.provenance import gate_id
 from shaken._review.log import open_log
@@ -84,5 +86,7 @@ class ServiceMetrics:
         return generate_latest(self._registry)
 
     def _status(self, gate: Gate) -> str:
-        reviewed = read_reviewed(gate._record, [self._folder], None, None)
-        return judged(gate._contents.manifest, *reviewed).status
+        with suppress(ShakenError):  # `monitor` says why these reviews prove nothing
+            reviewed = read_reviewed(gate._record, [self._folder], None, None)
+            return judged(gate._contents.manifest, reviewed).status
+        return UNKNOWN

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from shaken._stats import Array
+from shaken._arrays import Array
 from shaken._store.files import Arrays, write_bytes
 
 _NAMES, _CHECKSUM = "names", "sha256"

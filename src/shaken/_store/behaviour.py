@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shaken._stats import Array
+from shaken._arrays import Array
 
 _MOST_VALUES = 32  # kept of one trial
 

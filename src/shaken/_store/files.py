@@ -113,6 +113,10 @@ def encoded(record: object) -> bytes:
     return msgspec.json.encode(record, enc_hook=_plain)
 
 
+def hash_of(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+
+
 def as_dict(record: msgspec.Struct) -> Json:
     """A fresh copy, as its JSON would be read."""
     plain: Json = msgspec.json.decode(encoded(record))

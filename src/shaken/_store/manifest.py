@@ -28,7 +28,7 @@ from shaken._store.files import (
 from shaken._store.identity import differences, without_pixels
 from shaken._store.migrations import CHECKSUMS_SINCE, migrated
 
-FORMAT = 3
+FORMAT = 4
 MANIFEST = "shaken.json"
 _LOCK = ".lock"
 _HARMLESS = {_LOCK, ".DS_Store", "Thumbs.db", MANIFEST + UNFINISHED_SUFFIX}

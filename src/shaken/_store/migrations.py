@@ -3,15 +3,37 @@
 import hashlib
 import json
 
-from shaken._store.files import Json
+from shaken._store.files import Json, hash_of
 
 CHECKSUMS_SINCE = 2
 
 
 def migrated(document: Json) -> Json:
-    for step in (_from_format_1, _from_format_2)[max(document["format"], 1) - 1 :]:
+    for step in (_from_format_1, _from_format_2, _from_format_3)[max(document["format"], 1) - 1 :]:
         document = step(document)
     return document
+
+
+def _from_format_3(document: Json) -> Json:
+    """Format 4 keeps how groups were named, and a learnt gate's examples as a table of labels."""
+    if document["kind"] == "examples":
+        return document | _examples_from_format_3(document["examples"])
+    if document["kind"] != "gate":
+        return document
+    record = document["record"] | {"fits_gradually": False}
+    if record.get("summary", {}).get("groups_were_named"):
+        record["summary"] = record["summary"] | {"group": "[values]"}
+    return document | {"record": record}
+
+
+def _examples_from_format_3(rows: list[Json]) -> Json:
+    labels = {
+        name: [row[name] for row in rows] for name in ("image", "picture", "label", "trained")
+    }
+    labels["asked"] = ["random" if row["drawn"] else "unsampled" for row in rows]
+    labels["group"] = [hash_of((row["group"] or row["picture"]).encode()) for row in rows]
+    ages = [(row["version"], row.get("outdated", False)) for row in rows]
+    return {"labels": labels, "versions": [v for v, _ in ages], "outdated": [o for _, o in ages]}
 
 
 def _from_format_2(document: Json) -> Json:

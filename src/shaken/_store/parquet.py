@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from shaken._arrays import Array
 from shaken._errors import explained
-from shaken._stats import Array
 
 _TYPES = {
     **dict.fromkeys(("p_correct", "entropy", "suspicion", "chance"), pa.float64()),

@@ -1,6 +1,9 @@
 """What results record about how the engine ran."""
 
-from msgspec import Struct
+from msgspec import Struct, field
+
+from shaken._arrays import Array
+from shaken.stats.votes import accuracy_by_entropy
 
 
 class Precision(Struct, frozen=True):
@@ -27,3 +30,21 @@ class NoiseLevel(NoiseTarget, frozen=True, kw_only=True):
 
 
 Ladders = dict[str, list[float]]  # the σ that were found for each noise
+
+
+class EntropyWindow(Struct, frozen=True):
+    start: float = field(name="from")
+    images: int
+    entropy: float
+    accuracy: float
+
+
+class Line(Struct, frozen=True):
+    slope: float
+    intercept: float
+
+
+def entropy_windows(entropy: Array, accuracy: Array) -> tuple[list[EntropyWindow], Line | None]:
+    found = accuracy_by_entropy(entropy, accuracy)
+    columns = (each.tolist() for each in (found.start, found.images, found.entropy, found.accuracy))
+    return list(map(EntropyWindow, *columns)), Line(*found.line) if found.line else None

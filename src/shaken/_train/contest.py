@@ -6,14 +6,15 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from shaken._arrays import Array
 from shaken._data.images import Images, Rows
 from shaken._engine.hardware import choose_device, has_fast_bf16
 from shaken._errors import ShakenError, cause
+from shaken._labels.groups import held_out_groups
 from shaken._models.classifier import Classifier, load_backbone
 from shaken._models.probe import readable_sample
 from shaken._models.sources.loaded import Loaded
 from shaken._run.options import RunOptions
-from shaken._stats import Array
 from shaken._train.initial_model import with_new_head
 from shaken._train.passes import Passes
 from shaken._train.students import Examples, NewHead, Student, TunedNetwork, Unchanged
@@ -61,12 +62,12 @@ class Contest:
         self.winner: Student | None = None
 
     def learn(
-        self, examples: Examples, is_fair: Array, scenes: Rows | None = None
+        self, examples: Examples, is_fair: Array, groups: Array | None = None
     ) -> tuple[Student, Rows]:
         """The best student, and the rows that it has learnt from."""
         is_settled = len(self._students) == 1 or len(examples.rows) < 2 * self._decided_at
         if self.winner is None or not is_settled:
-            held = self._held_out(examples.codes, is_fair, scenes)
+            held = self._held_out(examples.codes, is_fair, groups)
             taught = replace(examples, rows=examples.rows[~held], codes=examples.codes[~held])
             losses = []  # of each student on each image
             for student in self._students:
@@ -90,14 +91,20 @@ class Contest:
         self.winner.learn(examples)
         return self.winner, examples.rows
 
-    def _held_out(self, codes: Rows, is_fair: Array, scenes: Rows | None) -> Array:
-        """A mask of whole scenes. Each class keeps an example."""
-        scenes = np.arange(len(codes)) if scenes is None else scenes
-        needed = np.append(scenes[np.unique(codes, return_index=True)[1]], scenes[~is_fair])
-        fair, sizes = np.unique(scenes[~np.isin(scenes, needed)], return_counts=True)
-        order = np.random.default_rng(self._seed).permutation(len(fair))
-        count = min(round(_HELD_OUT * sizes.sum()), _MOST_HELD_OUT)
-        return np.isin(scenes, fair[order[np.cumsum(sizes[order]) - sizes[order] < count]])
+    def _held_out(self, codes: Rows, is_fair: Array, groups: Array | None) -> Array:
+        """A mask of whole groups, unless those are too few or too large to show most classes.
+
+        No guarantee rests on this choice, so single images will do then.
+        """
+        share = min(_HELD_OUT, _MOST_HELD_OUT / max(is_fair.sum(), 1))
+        random, singly = np.random.default_rng(self._seed), np.arange(len(codes))
+        for own in [singly] if groups is None else [groups, singly]:
+            held, rows = np.zeros(len(codes), bool), np.flatnonzero(~np.isin(own, own[~is_fair]))
+            held[rows] = held_out_groups(own[rows], codes[rows], share, random)
+            taken, wanted = np.bincount(codes, held), share * np.bincount(codes, is_fair)
+            if abs(taken - wanted).sum() <= wanted.sum() / 2:
+                break
+        return held
 
 
 def _losses(probabilities: Array, codes: Rows) -> Array:

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from shaken._stats import Array
+from shaken._arrays import Array
 
 _LENGTH_OF_FEATURES = 20  # sets how hard it is pulled
 _MOST_STEPS = 300

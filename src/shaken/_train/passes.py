@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from shaken._arrays import Array
 from shaken._data.images import Images, Rows
 from shaken._engine.blocks import Block
 from shaken._engine.choices import choose_precision
@@ -23,7 +24,6 @@ from shaken._noise.settings import Setting
 from shaken._run.inputs import probe_on
 from shaken._run.options import RunOptions
 from shaken._run.runner import Runner, start_engine
-from shaken._stats import Array
 from shaken._store.files import Arrays
 
 _LEAST_MULTIPLICATIONS_FOR_BF16 = 2e7

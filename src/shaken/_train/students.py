@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from scipy.special import softmax
 
+from shaken._arrays import Array
 from shaken._data.images import Images, Labels, Rows
 from shaken._data.sketches import Sketches
 from shaken._engine.hardware import choose_device
@@ -18,7 +19,6 @@ from shaken._models.sources.loaded import Loaded
 from shaken._models.taps import FEATURES
 from shaken._noise.fixed_views import FIXED_VIEWS
 from shaken._run.options import RunOptions
-from shaken._stats import Array
 from shaken._store.manifest import MANIFEST
 from shaken._store.model import TRAINING_IMAGES, WEIGHTS, Training
 from shaken._train.head import fit_head
@@ -67,9 +67,7 @@ class Student(ABC):
             discard_model(folder)
             return
         learner, training = found
-        learner.trained_on = self._model.trained_on.extended(
-            sketches[rows], sketches[rows[:0]], rows[:0]
-        )
+        learner.trained_on = self._model.trained_on.extended(sketches[rows])
         learner.save(folder, training)
 
     def _learner(self, start: Loaded, examples: Examples, epochs: int, head_only: bool) -> Learner:

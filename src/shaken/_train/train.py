@@ -6,13 +6,18 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Unpack
 
+import numpy as np
 from msgspec.structs import replace
 
+from shaken._arrays import Array
 from shaken._data.images import SPLITS, Images, Split
 from shaken._data.open import describe_data
 from shaken._data.selection import ALL_SPLITS
+from shaken._data.sketches import Sketches, read_sketches
 from shaken._engine.hardware import choose_device
 from shaken._errors import ShakenError, require_choice, require_count, require_share
+from shaken._labels.groups import Grouping, held_out_groups
+from shaken._labels.overlap import TrainingImages, label_table
 from shaken._models.classifier import Classifier, ModelOptions
 from shaken._page.page import Page, Step
 from shaken._progress import say
@@ -20,7 +25,6 @@ from shaken._run.options import DataOptions
 from shaken._store.files import Json, Location, as_dict
 from shaken._store.manifest import claim, earlier_work, read_manifest, write_manifest
 from shaken._store.model import CHECKPOINT, BegunModel, ModelManifest
-from shaken._train.hold_out import divide
 from shaken._train.inputs import compact_pixels, stored_inputs
 from shaken._train.learner import Learner, TrainingOptions, is_ours
 from shaken._train.recipes import RECIPES
@@ -104,8 +108,8 @@ def train(
     `keep_checkpoints` leaves the model of each epoch in `out/epoch-N`. An interrupted run goes on
     from its last whole epoch.
 
-    `hold_out` keeps this share of the images aside, in whole groups of related shots, and
-    `calibrate` then finds them in the same data. `group` is as for `calibrate`.
+    `hold_out` keeps this share of each class aside, in whole groups, and `calibrate` then finds
+    those images in the same data. `group` is as for `calibrate`, which carries on with it.
     """
     options = TrainingOptions(
         epochs, head_only, learning_rate, batch_size, mirror, dtype, seed, recipe
@@ -113,8 +117,6 @@ def train(
     folder = Path(out)
     _check(arch, options)
     require_share("--hold-out", hold_out)
-    if group is not None and hold_out is None:
-        raise ShakenError("--group says which images --hold-out keeps together. Give both.")
     begun = earlier_work(folder, BegunModel)
     if (
         begun is not None
@@ -127,10 +129,22 @@ def train(
         options = dataclasses.replace(options, keeps_classes=False)
     sample = DataOptions(labels, split, limit, seed, label_column, glob)
     whole = sample.open(data, preferred_split="train")
-    division = divide(whole, hold_out, group, [labels, data], seed, progress)
-    images = division.training
+    sketches, grouping = read_sketches(whole, progress), Grouping.of(group, [labels, data])
+    groups, aside = _hold_out(whole, sketches, grouping, hold_out, seed)
+    images = whole.take(np.flatnonzero(~aside))
     learner = Learner(arch, images, options, model_options, choose_device(device))
-    learner.trained_on, held_out = division.recorded(learner.loaded.trained_on)
+    ancestors = learner.loaded.trained_on
+    rows = np.flatnonzero(aside)
+    if len(rows) and ancestors.exists:
+        rows = rows[~label_table(whole.take(rows), sketches[rows], grouping, ancestors).trained]
+    held_out = whole.take(rows)
+    learner.trained_on = dataclasses.replace(
+        ancestors.extended(sketches[~aside]),
+        held_out=sketches.hashes[rows],
+        held_out_groups=groups[rows],
+        groups=np.union1d(ancestors.groups, groups[~aside & grouping.is_named]),
+        grouping=ancestors.grouping if group is None else grouping.stored,
+    )
     start = learner.loaded
     say(str(learner.identity.preprocessing), progress)
 
@@ -161,6 +175,24 @@ def train(
             learner.save(folder, training)
             (folder / CHECKPOINT).unlink()
     return Trained(start if start.architecture is None else folder, folder, weights=folder)
+
+
+def _hold_out(
+    images: Images, sketches: Sketches, grouping: Grouping, share: float | None, seed: int
+) -> tuple[Array, Array]:
+    """Each image's group, and a mask of those that are kept aside."""
+    groups, aside = sketches.hashes, np.zeros(len(images), bool)
+    if share is not None or grouping.is_named:
+        groups = label_table(images, sketches, grouping, TrainingImages()).group
+    if share is not None and images.labels is not None:
+        aside = held_out_groups(groups, images.labels.codes, share, np.random.default_rng(seed))
+        if not aside.any():
+            raise ShakenError(
+                f"--hold-out {share:g} keeps nothing aside, since the images form only "
+                f"{len(np.unique(groups)):,} groups. Add other groups, or pass --group none if "
+                "the images are independent."
+            )
+    return groups, aside
 
 
 def _check(arch: object, options: TrainingOptions) -> None:

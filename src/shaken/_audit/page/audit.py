@@ -33,10 +33,11 @@ from shaken._audit.page.verdict import (
     first_changes,
 )
 from shaken._audit.records import AuditSummary
-from shaken._audit.stability import LAMBDAS, PerImage, Votes
+from shaken._audit.stability import PerImage, Votes
 from shaken._audit.summary import Figures, SettingResult
 from shaken._page.page import Page, Panel, Part, Plot, Section, Table
 from shaken._page.words import MISSING, number, percent, skipped, with_interval
+from shaken.stats.votes import LAMBDAS
 
 _MOST_CURVES = 7
 _MOST_CLASS_ROWS = 200
@@ -230,7 +231,7 @@ def _detail(
 ) -> list[Part]:
     weakest, where = weakest_first(result), setting_name(result)
     bars = result.classes if len(weakest) <= MOST_BARS else weakest[:MOST_BARS]
-    groups = found.groups
+    groups = found.image_classes
     figures = ("accuracy", "certainty", "entropy", "flips")
     bars_note = "A stable class has high accuracy and certainty, and low entropy."
     if len(weakest) > MOST_BARS:

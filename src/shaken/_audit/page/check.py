@@ -2,10 +2,10 @@
 
 import re
 
-from shaken._audit.limits import FAILED, PASSED
 from shaken._audit.records import AuditSummary, Check
 from shaken._page.page import Step
 from shaken._page.words import series
+from shaken.stats.paired import FAILED, PASSED
 
 _FAILURE = re.compile(
     r"(?P<figure>\w+)[<>]=?(?P<limit>\S+): it is (?P<value>\S+) for (?P<where>.+)"
@@ -33,7 +33,7 @@ def check_decision(summary: AuditSummary) -> list[str]:
     criterion = lines[0].partition(": ")[0]
     doubt = f"The check is undecided: this sample is too small to test the limit {criterion}."
     if check.images_needed is not None:
-        return [doubt, f"About {_sample(check)} would do."]
+        return [doubt, f"About {_sample(check, summary)} would do."]
     if re.search(r">=?[0.]+$", criterion):
         return [doubt, "A limit of 0 passes only a model that is shown to be better, so raise it."]
     return [doubt]
@@ -67,9 +67,10 @@ def check_steps(summary: AuditSummary) -> list[Step]:
     runs = "the baseline's audit and this check" if has_baseline else "this check"
     if check.images_needed is None:
         return [Step(f"repeat {runs} with more images or a higher limit")]
-    return [Step(f"repeat {runs} with {_sample(check)}, and without --within")]
+    return [Step(f"repeat {runs} with {_sample(check, summary)}, and without --within")]
 
 
-def _sample(check: Check) -> str:
+def _sample(check: Check, summary: AuditSummary) -> str:
     draws = "" if check.draws_needed is None else f" and {check.draws_needed:,} draws"
-    return f"{check.images_needed:,} different images{draws}"
+    unit = "groups" if summary.copies > summary.images / 10 else "different images"
+    return f"{check.images_needed:,} {unit}{draws}"

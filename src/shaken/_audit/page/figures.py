@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from shaken._arrays import Array
 from shaken._audit.stability import PerImage
 from shaken._audit.summary import ClassFigures, Fragility, SettingResult
 from shaken._page.canvas import (
@@ -18,8 +19,7 @@ from shaken._page.canvas import (
     named_ticks,
     style,
 )
-from shaken._stats import Array
-from shaken._stats.votes import INVALID
+from shaken.stats.votes import INVALID
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -44,8 +44,9 @@ def _about_images(summary: AuditSummary) -> list[str]:
         )
     if summary.copies > _FEW_COPIES * summary.images:
         found.append(
-            f"{summary.copies:,} of the {summary.images:,} images are copies of others. They weigh "
-            "as often as they come, but are no new evidence, so the intervals are wider."
+            f"{summary.copies:,} of the {summary.images:,} images are copies of others, or share "
+            "their groups. They weigh as often as they come, but are no new evidence, so the "
+            "intervals are wider. If they are in fact independent, pass --group none."
         )
     return found
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from shaken._arrays import Array
 from shaken._audit.page.setting_names import noise_name, setting_name
 from shaken._audit.stability import NO_ANSWER, PerImage, Votes
 from shaken._audit.summary import SettingResult
 from shaken._page.page import Gallery, Tile
-from shaken._stats import Array
 
 _MOST_SETTINGS, _MOST_PICTURES = 24, 30  # the pictures of each setting
 _LEAST_STABLE, _MOST_STABLE = 4, 2  # of a class
@@ -46,7 +46,9 @@ def choose_shown(results: list[SettingResult], found: Votes, images: list[PerIma
     )
     settings = sorted(ranked[:_MOST_SETTINGS])
     flips = np.mean([images[at].flips for at in sound], 0)
-    typical = int(np.argmin(np.abs(flips - np.median(flips)) + (found.groups != found.clean)))
+    typical = int(
+        np.argmin(np.abs(flips - np.median(flips)) + (found.image_classes != found.clean))
+    )
     rows, every = [typical], np.ones(len(flips), bool)
     for at in settings:
         for least, most in _extremes(images[at], found, every).values():
@@ -59,7 +61,7 @@ def _extremes(here: PerImage, found: Votes, among: Array) -> dict[int, tuple[lis
     entropy = here.flips if here.entropy is None else here.entropy
     extremes, room = {}, _MOST_PICTURES
     for group in np.argsort(-found.class_means(here.flips), kind="stable").tolist():
-        rows = np.flatnonzero((found.groups == group) & among)
+        rows = np.flatnonzero((found.image_classes == group) & among)
         rows = rows[np.lexsort((here.certainty[rows], -entropy[rows], -here.flips[rows]))].tolist()
         most = min(_MOST_STABLE, len(rows) // 2)
         least = min(_LEAST_STABLE, len(rows) - most)

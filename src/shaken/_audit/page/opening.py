@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from shaken._audit.limits import FAILED, PASSED
 from shaken._audit.page.figures import against_sigma, range_of_each_noise
 from shaken._audit.page.findings import ClassFall, curves_of, is_harmful, share_kept, worst_first
 from shaken._audit.page.setting_names import in_plain_words
@@ -10,6 +9,7 @@ from shaken._audit.page.verdict import comparison_badge
 from shaken._audit.records import AuditSummary
 from shaken._page.page import BAD, DOUBTFUL, GOOD, NEUTRAL, Badge, KeyFigure, Plot
 from shaken._page.words import number, percent, quoted
+from shaken.stats.paired import FAILED, PASSED
 
 _CHECKS = {PASSED: Badge("Passed", GOOD), FAILED: Badge("Failed", BAD)}
 _MOST_CURVES, _MOST_NOISES = 3, 14

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from shaken._audit.limits import PASSED
-from shaken._audit.paired_tests import BETTER, MIXED, SAME, UNCLEAR, WORSE, Changes, PairedAccuracy
+from shaken._audit.changes import Changes, PairedAccuracy
 from shaken._audit.records import Check, ComparisonSummary
 from shaken._page.page import (
     BAD,
@@ -19,6 +18,7 @@ from shaken._page.page import (
     Tile,
 )
 from shaken._page.words import MISSING, percent, quoted, series
+from shaken.stats.paired import BETTER, MIXED, PASSED, SAME, UNCLEAR, WORSE
 
 _MOST_CLASS_ROWS = 200
 

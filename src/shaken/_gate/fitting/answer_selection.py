@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from shaken._arrays import Array
 from shaken._gate.fitting.gains import ClassGains, z_score
 from shaken._gate.policy.evidence import LabelledEvidence
-from shaken._stats import Array
 
 _SURE = 1.0  # standard errors
 _FEWEST_OF_A_CLASS = 3

@@ -7,10 +7,10 @@ from itertools import product
 import numpy as np
 from msgspec.structs import replace
 
+from shaken._arrays import Array
 from shaken._gate.policy.evidence import Evidence
 from shaken._gate.policy.policy import Stage
-from shaken._stats import Array
-from shaken._stats.ranking import aurc
+from shaken.stats.selective import aurc
 
 # After 1, 3 and 7 views, the mirrored passes and the plain ones can weigh the same.
 _CHECKPOINTS = (0, 1, 3, 7, 12, 20, 35, 60)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from shaken._arrays import Array
 from shaken._errors import warn
 from shaken._gate.fitting.answer_selection import beats_the_model, classes_to_keep
 from shaken._gate.fitting.early_stopping import checkpoints, with_early_stops
@@ -17,8 +18,7 @@ from shaken._gate.policy.neighbours import Neighbours, held_out_nearness
 from shaken._gate.policy.policy import Policy, Stage
 from shaken._gate.policy.scores import FreeFusion, Fusion, MaxSoftmax, Pooled, Score
 from shaken._gate.policy.screen import FEWEST_IMAGES, ScreenSample, fit_screen
-from shaken._stats import Array
-from shaken._stats.votes import NO_CLASS
+from shaken.stats.votes import NO_CLASS
 
 
 @dataclass(frozen=True)

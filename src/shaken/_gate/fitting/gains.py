@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shaken._stats import Array
-from shaken._stats.ranking import aurc
+from shaken._arrays import Array
+from shaken.stats.selective import aurc
 
 _RESAMPLES = 200
 

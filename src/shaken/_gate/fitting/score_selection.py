@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from shaken._arrays import Array
 from shaken._errors import ShakenError, listed, warn
 from shaken._gate.fitting.gains import aurc_gain_error
 from shaken._gate.policy.evidence import POWERS, Evidence, LabelledEvidence
 from shaken._gate.policy.policy import Stage
 from shaken._gate.policy.scores import SCORES, PooledRefit, Score
-from shaken._stats import Array
-from shaken._stats.ranking import aurc
-from shaken._stats.votes import fallback_classes
+from shaken.stats.selective import aurc
+from shaken.stats.votes import fallback_classes
 
 _LEAST_GAIN = 0.02  # of the simpler score's AURC
 _SURE = 1.0  # standard errors

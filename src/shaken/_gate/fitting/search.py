@@ -13,7 +13,7 @@ from shaken._errors import (
     require_share,
 )
 from shaken._gate.policy.scores import SCORES, Score
-from shaken._stats.votes import MOST_DRAWS
+from shaken.stats.votes import MOST_DRAWS
 
 if TYPE_CHECKING:
     from shaken._noise.settings import Noises

@@ -4,15 +4,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shaken._arrays import Array, first_of_each
 from shaken._errors import ShakenError
 from shaken._gate.fitting.search import Search
-from shaken._stats import Array
+from shaken._labels.table import LabelTable
 
 FOLDS = 5
 FIT_SHARE = 0.4
 MOST_FITTING_IMAGES = 4000
-FEWEST_TO_FIT = 1200  # with fewer, the labels are worth more as tests than as a fit
+MANY_LABELS = 1200  # with fewer, they are worth more as tests than as a fit
+FEWEST_TO_FIT = 200
 
+_OF_FURTHER_LABELS = 0.6  # go to the fit, so that more labels never leave fewer tests
 _SCOUTING_SHARE, _FEWEST_SCOUTS, _MOST_SCOUTS = 0.1, 12, 60
 
 
@@ -26,7 +29,6 @@ class Parts:
     repeated: Array  # a mask of those that are copies, or a group's other shots
     duplicates: int
     fits_a_score: bool  # if not, the few fitting images only say which views suit the data
-    fitting_is_fair: bool = True  # if so, it can forecast which thresholds will pass
 
     @property
     def used(self) -> Array:
@@ -43,7 +45,7 @@ def every_so_often(count: int, share: float) -> Array:
     return np.diff(np.round(np.arange(count + 1) * share)) > 0
 
 
-def split(hashes: Array, groups: Array | None, search: Search, seed: int) -> Parts:
+def split(hashes: Array, groups: Array, search: Search, seed: int, gradually: bool = True) -> Parts:
     """By the images' pixels, so that neither their names nor their order matter.
 
     Whether a score is fitted follows from their number alone. A choice that looked at the labels
@@ -53,16 +55,18 @@ def split(hashes: Array, groups: Array | None, search: Search, seed: int) -> Par
     generator = np.random.default_rng(seed)
     distinct = generator.permutation(first_copy)
     # A group stands in the draw through its first image, which is a random one.
-    units = np.arange(len(distinct)) if groups is None else groups[distinct]
-    _, firsts, unit_of = np.unique(units, return_index=True, return_inverse=True)
+    _, firsts, unit_of = np.unique(groups[distinct], return_index=True, return_inverse=True)
     if len(firsts) < 4:
-        what = "distinct images" if groups is None else "groups of related shots"
-        advice = "" if groups is None else " If the images are independent, pass --group none."
+        what = "distinct images" if len(firsts) == len(distinct) else "groups of related images"
+        advice = (
+            ""
+            if len(firsts) == len(distinct)
+            else " If the images are independent, pass --group none."
+        )
         raise ShakenError(f"The data has {len(firsts)} {what}. Calibration needs hundreds.{advice}")
     # Shuffled again, since large groups tend to come first. Finding one more group moves no other.
     rank = np.argsort(np.argsort(generator.permutation(len(distinct))[firsts]))
-    fits = len(firsts) >= FEWEST_TO_FIT if search.needs_a_fit is None else search.needs_a_fit
-    fitting_units = _fitting_units(len(firsts), len(distinct), fits, search)
+    fitting_units, fits = _fitting_groups(len(firsts), len(distinct), search, gradually)
     # A repeat certifies as often as any image does, wherever the first of its kind went.
     # Otherwise one frame that fills the traffic could hide on the fitting side.
     unit = np.empty(len(hashes), np.int64)
@@ -84,20 +88,33 @@ def split(hashes: Array, groups: Array | None, search: Search, seed: int) -> Par
     )
 
 
-def split_as_given(hashes: Array, units: Array, is_fitting: Array, fits: bool, seed: int) -> Parts:
-    """For images that were not drawn alike. No unit may lie on both sides."""
-    fitting, certifying = np.flatnonzero(is_fitting), np.flatnonzero(~is_fitting)
-    shuffled = np.random.default_rng(seed).permutation(certifying)
-    tested = shuffled[np.unique(units[shuffled], return_index=True)[1]]
-    folds = np.unique(units[fitting], return_inverse=True)[1] % FOLDS
+def split_as_given(table: LabelTable, hashes: Array, search: Search, seed: int) -> Parts:
+    """For images that were not drawn alike. Those of the sample certify, and the others fit."""
+    fitting, certifying = np.flatnonzero(~table.in_sample), np.flatnonzero(table.in_sample)
+    shuffled = np.random.default_rng(seed).permutation(np.flatnonzero(table.may_test))
+    groups, numbers = np.unique(table.group[fitting], return_inverse=True)
+    fits = len(groups) >= FEWEST_TO_FIT if search.needs_a_fit is None else search.needs_a_fit
+    if fits and len(groups) < 2 * FOLDS:
+        raise ShakenError("There are too few new reviews to fit this gate's score. Review more.")
+    repeated = ~first_of_each(table.group, shuffled)[certifying]
+    if repeated.all():
+        raise ShakenError(
+            "Every group of the random sample has trained the model, so none can test it. Review "
+            "images of new groups, or pass --group none if the images are independent."
+        )
     duplicates = len(hashes) - len(np.unique(hashes))
-    return Parts(fitting, folds, certifying, ~np.isin(certifying, tested), duplicates, fits, False)
+    return Parts(fitting, numbers % FOLDS, certifying, repeated, duplicates, fits)
 
 
-def _fitting_units(units: int, images: int, fits: bool, search: Search) -> int:
-    if fits:
-        share = search.fit_share or min(FIT_SHARE, MOST_FITTING_IMAGES / images)
-        return int(np.clip(round(share * units), 2, units - 1))
-    if not (search.chooses_views or search.quantises):
-        return 0
-    return min(int(np.clip(_SCOUTING_SHARE * units, _FEWEST_SCOUTS, _MOST_SCOUTS)), units // 3)
+def _fitting_groups(groups: int, images: int, search: Search, gradually: bool) -> tuple[int, bool]:
+    """How many, and whether they fit a score or only choose its views."""
+    share = search.fit_share or min(FIT_SHARE, MOST_FITTING_IMAGES / images)
+    most = int(np.clip(round(share * groups), 2, groups - 1))
+    scouts = min(int(np.clip(_SCOUTING_SHARE * groups, _FEWEST_SCOUTS, _MOST_SCOUTS)), groups // 3)
+    scouts *= search.chooses_views or search.quantises
+    if search.needs_a_fit is not None:
+        return (most, True) if search.needs_a_fit else (scouts, False)
+    if groups < MANY_LABELS:
+        return scouts, False
+    count = min(most, scouts + round(_OF_FURTHER_LABELS * (groups - MANY_LABELS)))
+    return (count, count >= min(most, FEWEST_TO_FIT)) if gradually else (most, True)

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shaken._gate.certificate.certify import CalibrationSet
-from shaken._gate.certificate.cut_figures import ClassMisses
+from shaken._gate.certificate import CalibrationSet
+from shaken._gate.cut_figures import ClassMisses
 from shaken._gate.summary import EntropyMap, GateFigures
 from shaken._page.canvas import COLOURS, GREY, canvas, in_percent, legend, literal, named_ticks
 from shaken._page.words import percent
-from shaken._stats.ranking import Reliability, tally
+from shaken.stats.selective import Reliability, tally
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

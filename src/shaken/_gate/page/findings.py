@@ -1,6 +1,6 @@
 """A gate in plain sentences."""
 
-from shaken._gate.certificate.cut_figures import ClassMisses
+from shaken._gate.cut_figures import ClassMisses
 from shaken._gate.page.learnt import learnt_decision, learnt_findings
 from shaken._gate.records import GateSummary
 from shaken._page.page import Step
@@ -76,31 +76,44 @@ def _about_the_certificate(summary: GateSummary) -> list[str]:
             f"{percent(1 - summary.accuracy)} of all answers.",
             *_about_the_sample(summary),
         ]
-    aside = ", leaving the misses aside" if misses else ""
-    lowest, needed = summary.lowest_certifiable_error, summary.labels_needed
-    unit = "labelled images"
-    if _has_bursts(summary):
-        unit = "groups" if summary.groups_were_named else "independent scenes"
-    if lowest and lowest < summary.max_error and not misses:
-        return [
-            "Not certified: a few very sure mistakes made the test of "
-            f"{percent(summary.max_error)} fail at its start, so review everything.",
-            f"The stricter test of {percent(lowest)} starts elsewhere, and passes.",
-            *_about_the_sample(summary),
-        ]
+    lowest, aside = summary.lowest_certifiable_error, ", leaving the misses aside" * bool(misses)
+    why = _obstacle(summary) or f"these images can't show that {promise}"
     return [
-        f"Not certified: these images can't show that {promise}, so review everything.",
+        f"Not certified: {why}, so review everything.",
+        _way_out(summary),
         f"The lowest error that they can certify is {percent(lowest)}{aside}."
         if lowest
         else "They can certify no error at all.",
         *_about_the_sample(summary),
-        f"About {needed:,} {unit} would do, if they behave like these."
-        if needed
-        else "The model needs more training first."
-        if summary.learnt
-        else "More labels like these would not help: even the surest answers are wrong too often, "
-        "or a limited class has no images.",
     ]
+
+
+def _unit(summary: GateSummary) -> str:
+    return "groups" if _has_bursts(summary) else "labelled images"
+
+
+def _obstacle(summary: GateSummary) -> str | None:
+    """Where the sample is too small in a way that its number of images hides."""
+    if summary.lacking:
+        classes = series(list(map(quoted, summary.lacking)))
+        return f"there are too few {_unit(summary)} of {classes} for --max-miss"
+    if _has_bursts(summary) and summary.labels_needed:
+        return f"the {summary.images:,} images form only {summary.groups:,} groups"
+    return None
+
+
+def _way_out(summary: GateSummary) -> str:
+    unit, needed = _unit(summary), summary.labels_needed
+    if summary.lacking:
+        more = [f"{count:,} more of {quoted(name)}" for name, count in summary.lacking.items()]
+        return f"Label about {series(more)}, counted in {unit}, or allow more misses."
+    if needed:
+        were_found = _has_bursts(summary) and not summary.groups_were_named
+        doubt = " If these images are in fact independent, pass --group none." * were_found
+        return f"About {needed:,} {unit} would do, if they behave like these.{doubt}"
+    if summary.learnt:
+        return "The model needs more training first."
+    return "More labels like these would not help: even the surest answers are wrong too often."
 
 
 def _has_bursts(summary: GateSummary) -> bool:
@@ -121,7 +134,7 @@ def _about_the_sample(summary: GateSummary) -> list[str]:
         )
     elif _has_bursts(summary):
         found.append(
-            f"The {summary.images:,} images show at most {summary.scenes:,} independent scenes, "
+            f"The {summary.images:,} images show at most {summary.scenes:,} independent groups, "
             "and related shots count as one test."
         )
     if summary.skipped:

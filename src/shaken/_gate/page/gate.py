@@ -3,8 +3,8 @@
 from functools import partial
 from typing import NamedTuple
 
-from shaken._gate.certificate.certify import CalibrationSet
-from shaken._gate.certificate.cut_figures import ClassMisses, Limit
+from shaken._gate.certificate import CalibrationSet
+from shaken._gate.cut_figures import ClassMisses, Limit
 from shaken._gate.page.figures import (
     MOST_CLASSES,
     class_coverage,

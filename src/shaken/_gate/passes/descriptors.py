@@ -7,8 +7,8 @@ from functools import lru_cache
 import numpy as np
 import torch
 
+from shaken._arrays import Array
 from shaken._models.devices import on_device
-from shaken._stats import Array
 
 _MOST_VALUES_A_LAYER = 512
 _FAINT = 1 / 255

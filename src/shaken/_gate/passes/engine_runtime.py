@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from shaken._arrays import Array
 from shaken._engine.blocks import Block
 from shaken._engine.engine import Cell, Engine
 from shaken._gate.passes.descriptors import descriptors_of
@@ -15,7 +16,6 @@ from shaken._models.probe import Probed
 from shaken._models.taps import BLOCK, FEATURES, LOGITS
 from shaken._noise.fixed_views import FIXED_VIEWS
 from shaken._noise.settings import Setting
-from shaken._stats import Array
 
 _MOST_BLOCKS = 5
 

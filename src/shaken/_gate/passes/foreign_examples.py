@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shaken._arrays import Array
 from shaken._data.images import Images, Rows, name_unreadable
 from shaken._errors import ShakenError
 from shaken._gate.passes.engine_runtime import screened_layers
@@ -11,7 +12,6 @@ from shaken._gate.passes.reducers import FollowPolicy, Observe
 from shaken._gate.policy.screen import FEWEST_EXAMPLES
 from shaken._run.options import DataOptions
 from shaken._run.runner import Runner
-from shaken._stats import Array
 
 _MOST_EXAMPLES = 4000
 

@@ -16,9 +16,9 @@ from shaken._noise.kinds import Noise
 from shaken._noise.settings import Asked, aim, check_layers, find_noise, parse_noises
 from shaken._run.options import require_room
 from shaken._run.sigma_ladders import choose_settings
-from shaken._stats.ranking import aurc
 from shaken._store.behaviour import Response
 from shaken._store.run_records import Ladders
+from shaken.stats.selective import aurc
 
 _MIRRORED = "views-mirrored"
 _ON_THE_INPUT = ["pixels", "views", _MIRRORED]

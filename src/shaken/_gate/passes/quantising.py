@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from shaken._arrays import Array
 from shaken._data.images import Images
 from shaken._engine.blocks import Block
 from shaken._engine.choices import sample_block, seconds_a_pass
@@ -21,7 +22,6 @@ from shaken._models.trials import seeded_pictures
 from shaken._noise.draw import Reach
 from shaken._noise.settings import Asked, aim
 from shaken._run.runner import Runner
-from shaken._stats import Array
 from shaken._store.behaviour import Response
 
 _IMAGES_FOR_RANGES = 64

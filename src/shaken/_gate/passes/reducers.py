@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from shaken._arrays import Array
 from shaken._engine.blocks import Block
 from shaken._engine.engine import Cell, Engine
 from shaken._engine.task import Reducer
@@ -14,7 +15,6 @@ from shaken._gate.policy.evidence import Evidence
 from shaken._gate.policy.policy import Policy
 from shaken._models.taps import FEATURES
 from shaken._noise.settings import Setting
-from shaken._stats import Array
 from shaken._store.files import Arrays
 
 Sources = Mapping[str, Sequence[Cell]]  # the ways of shaking, each with its draws in order

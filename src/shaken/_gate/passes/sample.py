@@ -4,11 +4,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shaken._data.groups import scenes_and_groups
+from shaken._data.contents import picture_id
 from shaken._data.images import UNLABELLED, Images, Rows, sample_rows, sampling_order
 from shaken._data.selection import ALL_SPLITS
-from shaken._data.sketches import Sketches, read_sketches
+from shaken._data.sketches import read_sketches
 from shaken._errors import ShakenError
+from shaken._labels.groups import Grouping
+from shaken._labels.overlap import label_table, trained_on_them
+from shaken._labels.table import LabelTable, require_peoples_labels
 from shaken._models.sources.loaded import Loaded
 from shaken._run.options import DataOptions
 
@@ -20,10 +23,12 @@ _FEWEST_UNSEEN = 30
 @dataclass(frozen=True)
 class Sample:
     images: Images  # those without a label were skipped, and may be the hardest
-    groups: Rows | None  # None where only exact copies are related
-    seen_in_training: int  # so many were left out
-    unlabelled: Images | None  # some of those that nobody was asked about
-    groups_were_named: bool = False
+    table: LabelTable
+    grouping: Grouping
+    groups: Rows | None  # as numbers, or None where only exact copies are related
+    seen_in_training: int = 0  # so many were left out
+    unlabelled: Images | None = None  # some of those that nobody was asked about
+    is_divided: bool = False  # already: the table says which rows certify, and the others fit
 
 
 def open_data(data: object, options: DataOptions) -> Images:
@@ -45,31 +50,21 @@ def choose_sample(
         of_own = read_sketches(own, progress)
         if np.isin(of_own.hashes, trained.held_out).any():
             images, sketched = own, of_own
+    require_peoples_labels(images)
     asked, unlabelled = _asked_about(images, options.seed)
     asked = asked[sample_rows(len(asked), options.limit, options.seed)]
     images = images.take(asked)
     sketches = read_sketches(images, progress) if sketched is None else sketched[asked]
-    scenes, groups = scenes_and_groups(group, images, sketches, [options.labels, data])
-    if group is None:
-        groups = trained.with_held_out_groups(sketches, groups)
-    seen = trained.seen(sketches, images.label_codes, scenes)
-    # Groups that the user names outrank those by which training held images out.
-    stays = np.isin(sketches.hashes, trained.held_out) & (group is None)
-    seen |= np.isin(groups, groups[seen]) & ~stays
-    rows = np.flatnonzero(~seen)
-    if seen.any() and len(rows) < _FEWEST_UNSEEN:
-        raise trained_on_them(int(seen.sum()), len(images))
-    related = _unless_copies(groups[rows], sketches[rows])
-    is_named = not isinstance(group, str | None) or group not in (None, "none")
-    return Sample(images.take(rows), related, int(seen.sum()), unlabelled, is_named)
-
-
-def trained_on_them(seen: int, images: int) -> ShakenError:
-    return ShakenError(
-        f"The model was trained on {seen:,} of these {images:,} images, or on other shots of their "
-        "scenes, so they can't show how it does on new ones. Calibrate on other images, or train "
-        "again with --hold-out 0.3."
-    )
+    grouping = Grouping.of(group, [options.labels, data], trained.grouping)
+    table = label_table(images, sketches, grouping, trained)
+    rows, seen = np.flatnonzero(table.may_test), int(table.trained.sum())
+    if seen and len(rows) < _FEWEST_UNSEEN:
+        raise trained_on_them(seen, len(images))
+    images, table = images.take(rows), table[rows]
+    pictures = np.array([picture_id(images, row) for row in range(len(images))], object)
+    related = len(np.unique(table.group)) < len(np.unique(sketches.hashes[rows]))
+    groups = grouping.numbered(images, table.group) if related else None
+    return Sample(images, replace(table, picture=pictures), grouping, groups, seen, unlabelled)
 
 
 def _asked_about(images: Images, seed: int) -> tuple[Rows, Images | None]:
@@ -88,10 +83,3 @@ def _asked_about(images: Images, seed: int) -> tuple[Rows, Images | None]:
         return drawn, None
     others = images.take(np.flatnonzero(~mentioned)).sample(_UNLABELLED_COMPARED, seed)
     return np.flatnonzero(mentioned), replace(others, labels=None)
-
-
-def _unless_copies(groups: Rows, sketches: Sketches) -> Rows | None:
-    _, groups = np.unique(groups, return_inverse=True)
-    kinds = np.unique(np.stack([groups, sketches.hashes]), axis=1).shape[1]
-    only_copies = kinds == groups.max() + 1 == len(np.unique(sketches.hashes))
-    return None if only_copies else groups

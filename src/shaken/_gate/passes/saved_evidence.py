@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shaken._arrays import Array
 from shaken._gate.policy.evidence import (
     ANSWER_FIELDS,
     CLEAN_FIELDS,
@@ -13,7 +14,6 @@ from shaken._gate.policy.evidence import (
     unobserved,
 )
 from shaken._gate.policy.screen import Screening
-from shaken._stats import Array
 from shaken._store.files import Arrays
 
 _CLEAN = "clean"

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from shaken._arrays import Array, log_softmax, log_sum_exp, picked, replaced
 from shaken._gate.policy.runtime import CleanPass, Runtime
 from shaken._gate.policy.screen import Screening
-from shaken._stats import Array
-from shaken._stats.rows import log_softmax, log_sum_exp, picked, replaced
-from shaken._stats.votes import INVALID
+from shaken.stats.votes import INVALID
 
 POWERS = (1, 2, 3, 4, 5, 6, 7, 8)
 LEAST_LOG_P = -60.0

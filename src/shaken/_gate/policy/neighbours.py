@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from shaken._stats import Array, Product
-from shaken._stats.rows import log_softmax, looked_up
+from shaken._arrays import Array, Product, log_softmax, looked_up
 
 KINDS = ("nearest", "neighbours_vote", "discriminant")
 MOST_FEATURES = 4096  # a model with more goes without

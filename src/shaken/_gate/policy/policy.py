@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from msgspec import Struct, structs
 
+from shaken._arrays import Array, Product, picked
 from shaken._gate.policy.evidence import Evidence, Posterior
 from shaken._gate.policy.neighbours import Neighbours
 from shaken._gate.policy.predictions import Predictions
@@ -14,11 +15,9 @@ from shaken._gate.policy.runtime import LOOKS, Runtime
 from shaken._gate.policy.scores import SCORES, Score, as_columns
 from shaken._gate.policy.screen import Screen
 from shaken._gate.policy.view_pooling import ViewPooling, fit_pooling
-from shaken._stats import Array, Product
-from shaken._stats.logistic import Logistic, fit_logistic
-from shaken._stats.rows import picked
-from shaken._stats.votes import entropies
 from shaken._store.files import encoded
+from shaken.stats.logistic import Logistic, fit_logistic
+from shaken.stats.votes import entropies
 
 
 class Stage(Struct, frozen=True):

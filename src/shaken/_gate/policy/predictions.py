@@ -4,8 +4,8 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from shaken._stats import Array
-from shaken._stats.votes import INVALID
+from shaken._arrays import Array
+from shaken.stats.votes import INVALID
 
 
 @dataclass(frozen=True)

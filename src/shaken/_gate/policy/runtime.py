@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from shaken._stats import Array
+from shaken._arrays import Array
 
 LOOKS = ("brightness", "contrast", "sharpness", "colour")  # what people can see of a picture
 

@@ -9,11 +9,10 @@ from abc import ABC, abstractmethod
 import numpy as np
 from scipy.special import log_expit
 
+from shaken._arrays import Array, log_sum_exp, picked
 from shaken._gate.policy.evidence import POWERS, Evidence, tamed
 from shaken._gate.policy.view_pooling import ViewPooling
-from shaken._stats import Array
-from shaken._stats.rows import log_sum_exp, picked
-from shaken._stats.votes import entropies, majority
+from shaken.stats.votes import entropies, majority
 
 Features = dict[str, Array]
 

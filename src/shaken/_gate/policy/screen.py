@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shaken._arrays import Array, Product
 from shaken._gate.policy.runtime import LOOKS
-from shaken._stats import Array, Product
-from shaken._stats.ranking import tally
+from shaken.stats.selective import tally
 
 FEWEST_IMAGES, FEWEST_EXAMPLES = 40, 10
 

@@ -3,10 +3,9 @@
 import numpy as np
 from msgspec import Struct
 
+from shaken._arrays import Array, log_softmax, looked_up, picked, replaced
 from shaken._gate.policy.evidence import Posterior, Shortlists, tamed
 from shaken._gate.policy.neighbours import KINDS
-from shaken._stats import Array
-from shaken._stats.rows import log_softmax, looked_up, picked, replaced
 
 _MOST_OFFSETS = 100  # with more classes, none has the labels for an offset of its own
 _PULL_ON_WEIGHTS, _PULL_ON_OFFSETS = 1.0, 20.0  # towards the plain mean

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from shaken._data.classes import Classes
-from shaken._data.training_images import TrainingImages
 from shaken._errors import ShakenError
+from shaken._labels.overlap import TrainingImages
 from shaken._models.architectures import build
 from shaken._models.checkpoints import read_checkpoint
 from shaken._models.preprocess import Preprocess

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
+from shaken._arrays import Array
 from shaken._data.decode import decode
 from shaken._data.images import Unreadable
 from shaken._data.thumbnails import thumbnail
@@ -14,7 +15,6 @@ from shaken._multilabel.records import FIRST_SHOWN, Mistake, Mistakes, Threshold
 from shaken._multilabel.rules import TRIVIAL_RULES
 from shaken._multilabel.score_tables import ScoreStream
 from shaken._page.page import ShownBox
-from shaken._stats import Array
 
 _MISTAKES_A_RULE, _SIDE, _MOST_BOXES = 8, 384, 8
 

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy.special import ndtr
 
-from shaken._multilabel.knee import TRUSTED_TOP_SCORE
-from shaken._multilabel.roc import BestCurve, Curve
 from shaken._multilabel.rules import TRIVIAL_RULES
 from shaken._multilabel.tuning import ThresholdSummary
 from shaken._page.canvas import COLOURS, GREY, canvas, in_percent, legend, style
+from shaken.stats.knee import TRUSTED_TOP_SCORE
+from shaken.stats.roc import BestCurve, Curve
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
+from shaken._arrays import Array
 from shaken._data.images import Picture, as_uint8
 from shaken._engine.blocks import Block
 from shaken._engine.task import Reducer
 from shaken._models.preprocess import resample
 from shaken._multilabel.detections import Box
 from shaken._multilabel.windows.pooling import areas, dimming, filled
-from shaken._stats import Array
 from shaken._store.files import Arrays
 
 _SKETCH = (64, 64)  # the size at which a picture is searched for blank parts

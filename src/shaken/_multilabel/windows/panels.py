@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from shaken._arrays import Array
 from shaken._multilabel.windows.pooling import areas, detail_of, shared
-from shaken._stats import Array
 
 SKETCH_SIDE = 96
 

@@ -8,7 +8,7 @@ from itertools import product
 
 import numpy as np
 
-from shaken._stats import Array
+from shaken._arrays import Array
 
 # A few views go to the middle sizes first.
 _SIDES = np.geomspace(1 / 3, 0.72, 5)[[2, 3, 1, 4, 0]]

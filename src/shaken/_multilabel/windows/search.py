@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shaken._arrays import Array
 from shaken._data.images import Picture, as_uint8
 from shaken._engine.blocks import Block
 from shaken._engine.engine import Engine
@@ -23,7 +24,6 @@ from shaken._multilabel.windows.boxes import (
 )
 from shaken._multilabel.windows.panels import SKETCH_SIDE, find_panels
 from shaken._multilabel.windows.pooling import coarse_windows, dimming, pool, pool_lattices, windows
-from shaken._stats import Array
 from shaken._store.files import Arrays
 from shaken._store.run_records import FastPath
 

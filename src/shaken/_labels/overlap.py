@@ -1,4 +1,4 @@
-"""Which images a trained model has seen, and which were kept from it."""
+"""Which images a trained model has seen; and images as a table of labels, with their groups."""
 
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -7,10 +7,14 @@ import numpy as np
 import safetensors.numpy
 from scipy.spatial.distance import cdist
 
-from shaken._data.images import Rows
-from shaken._data.related import linked, near_copies, nearest_images
+from shaken._arrays import Array
+from shaken._data.images import Images, Rows
 from shaken._data.sketches import SIGNATURE_LENGTH, Sketches
-from shaken._stats import Array
+from shaken._data.verdicts import MODEL, PERSON
+from shaken._errors import ShakenError
+from shaken._labels.groups import FOUND, Grouping, joined_groups
+from shaken._labels.related import find_related, near_copies, nearest_images
+from shaken._labels.table import LabelTable
 
 _no_numbers = partial(np.zeros, 0, np.int64)
 _FEWEST_FRAMES = 3
@@ -31,10 +35,16 @@ class TrainingImages:
     held_out_groups: Array = field(default_factory=_no_numbers)
     # Of training sets that are known only as a whole: the sum of the hashes of the model's inputs.
     checksums: Array = field(default_factory=partial(np.zeros, 0, np.uint64))
+    groups: Array = field(default_factory=_no_numbers)  # that it was trained on, if they have names
+    grouping: str = FOUND
 
     @classmethod
     def from_bytes(cls, stored: bytes) -> "TrainingImages":
-        return cls(**safetensors.numpy.load(stored))
+        arrays = safetensors.numpy.load(stored)
+        if "grouping" not in arrays:  # format 3 numbered the groups from 0
+            arrays |= {"held_out_groups": arrays["held_out_groups"] + 1}
+        grouping = bytes(arrays.pop("grouping", FOUND.encode())).decode()
+        return cls(**arrays, grouping=grouping)
 
     @property
     def exists(self) -> bool:
@@ -42,9 +52,11 @@ class TrainingImages:
         return bool(len(self.hashes) or len(self.checksums))
 
     def to_bytes(self) -> bytes:
-        return safetensors.numpy.save(asdict(self))
+        return safetensors.numpy.save(
+            asdict(self) | {"grouping": np.frombuffer(self.grouping.encode(), "u1")}
+        )
 
-    def extended(self, trained: Sketches, held_out: Sketches, groups: Rows) -> "TrainingImages":
+    def extended(self, trained: Sketches) -> "TrainingImages":
         """For a model that is trained further from this one."""
         hashes = np.append(self.hashes, trained.hashes)
         signatures = np.vstack([self.signatures, trained.signatures.astype(np.float16)])
@@ -54,15 +66,13 @@ class TrainingImages:
             hashes=hashes,
             signatures=signatures[firsts],
             names=np.append(self.names, trained.names)[firsts],
-            held_out=held_out.hashes,
-            held_out_groups=groups,
         )
 
     def includes_whole(self, input_hashes: Array) -> bool:
         return bool(input_hashes.view(np.uint64).sum() in self.checksums)
 
-    def seen(self, sketches: Sketches, labels: Rows, scenes: Rows | None) -> Array:
-        """A mask of the training images, their copies, and other shots of their `scenes`."""
+    def seen(self, sketches: Sketches, labels: Rows, bursts: Rows | None) -> Array:
+        """A mask of the training images, their copies, and other frames of their bursts."""
         seen = np.isin(sketches.hashes, self.hashes)
         rows = np.flatnonzero(~seen & ~np.isin(sketches.hashes, self.held_out))
         if not len(self.hashes) or not len(rows):
@@ -71,8 +81,8 @@ class TrainingImages:
         seen[rows] = self._edited(sketches[rows], labels[rows], trained)
         for plain_or_mirrored in sketches[rows].turned()[:2]:
             seen[rows[near_copies(plain_or_mirrored.signatures, trained)[:, 0]]] = True
-        if scenes is not None:
-            touched = np.isin(scenes, scenes[seen]) | _interleaved(sketches, scenes, trained)
+        if bursts is not None:
+            touched = np.isin(bursts, bursts[seen]) | _interleaved(sketches, bursts, trained)
             seen[rows] = touched[rows]
         return seen
 
@@ -93,13 +103,53 @@ class TrainingImages:
         fit = np.sign(np.sum(own * theirs, 1))
         return np.asarray(named & (fit.sum() > _DEVIATIONS * np.sqrt(len(fit))))
 
-    def with_held_out_groups(self, sketches: Sketches, groups: Rows) -> Rows:
-        """`groups`, joined further where training kept images together."""
+    def known_groups(self, sketches: Sketches) -> Array:
+        """Those in which images were held out, and 0 for other images.
+
+        A training image gets one of its own, so that it needs no name to be left out.
+        """
+        known = np.where(np.isin(sketches.hashes, self.hashes), sketches.hashes, 0)
         rows = np.flatnonzero(np.isin(sketches.hashes, self.held_out))
-        own = self.held_out_groups[_places(sketches.hashes[rows], self.held_out)]
-        offset = groups.max() + 1
-        pairs = np.stack([groups[rows], offset + own], 1)
-        return linked(offset + own.max(initial=0) + 1, pairs)[groups]
+        known[rows] = self.held_out_groups[_places(sketches.hashes[rows], self.held_out)]
+        return known
+
+
+def label_table(
+    images: Images,
+    sketches: Sketches,
+    grouping: Grouping,
+    model: TrainingImages,
+    known: Array | None = None,
+    batches: Rows | None = None,
+) -> LabelTable:
+    """The images with their labels and groups, and whether the `model` has seen each one's group.
+
+    `known` are groups from an earlier job, and `batches` is as for `find_related`.
+    """
+    if known is None:
+        known = model.known_groups(sketches) * grouping.is_carried
+    _, first_copy, copy_of = np.unique(sketches.hashes, return_index=True, return_inverse=True)
+    groups, bursts = sketches.hashes, None
+    if grouping.stored == FOUND or (grouping.is_named and len(model.hashes)):
+        bursts = find_related(images, sketches, batches)
+        groups = joined_groups(bursts, known, sketches.hashes)
+    if grouping.is_named:
+        groups = grouping.named(images.ids, images.rows, known)[first_copy][copy_of]
+    seen = model.seen(sketches, images.label_codes, bursts) | np.isin(groups, model.groups)
+    # Only groups that the user names anew outrank those in which training held images out.
+    stays = np.isin(sketches.hashes, model.held_out) & grouping.is_carried
+    seen |= np.isin(groups, groups[seen]) & ~stays
+    labels = "" if images.labels is None else images.labels.each()
+    by = [MODEL if name in images.by_model else PERSON for name in images.ids]
+    return LabelTable.of(images.ids, label=labels, by=by, group=groups, trained=seen)
+
+
+def trained_on_them(seen: int, images: int) -> ShakenError:
+    return ShakenError(
+        f"The model was trained on {seen:,} of these {images:,} images, or on others of their "
+        "groups, so they can't show how it does on new ones. Use other images, or train again with "
+        "--hold-out 0.3."
+    )
 
 
 def _places(wanted: Array, among: Array) -> Array:
@@ -108,18 +158,18 @@ def _places(wanted: Array, among: Array) -> Array:
     return np.asarray(order[np.searchsorted(among[order], wanted)])
 
 
-def _interleaved(sketches: Sketches, scenes: Rows, trained: Array) -> Array:
+def _interleaved(sketches: Sketches, bursts: Rows, trained: Array) -> Array:
     """A mask of the bursts whose other frames were trained on, as after a split by frames.
 
-    Most frames of a new scene are closer to their own burst than to any training image.
+    Most frames of a new burst are closer to their own burst than to any training image.
     """
-    closer_to_training = np.full(len(scenes), np.nan)  # the share of each image's burst
-    for scene in np.flatnonzero(np.bincount(scenes) >= _FEWEST_FRAMES):
-        frames = sketches[np.flatnonzero(scenes == scene)[:_MOST_FRAMES]]
+    closer_to_training = np.full(len(bursts), np.nan)  # the share of each image's burst
+    for burst in np.flatnonzero(np.bincount(bursts) >= _FEWEST_FRAMES):
+        frames = sketches[np.flatnonzero(bursts == burst)[:_MOST_FRAMES]]
         to_training = nearest_images(frames.signatures, trained, 1)[0][:, 0]
         to_own = np.min([cdist(frames.signatures, each.signatures) for each in frames.turned()], 0)
         np.fill_diagonal(to_own, np.inf)
-        closer_to_training[scenes == scene] = np.mean(to_training < to_own.min(1))
+        closer_to_training[bursts == burst] = np.mean(to_training < to_own.min(1))
     # Where many bursts are suspect, the data was split by frames, and one such frame is enough.
     suspect = np.sum(closer_to_training >= _SUSPECT)
     if suspect > _MANY_BURSTS * np.isfinite(closer_to_training).sum():

@@ -6,9 +6,9 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from shaken._arrays import Array
 from shaken._data.images import Images, Rows, natural_order
 from shaken._data.sketches import Sketches, capture_times
-from shaken._stats import Array
 
 _COPY_DISTANCE = 10.0  # in grey levels: the most that compressing and resizing change a sketch
 _COPY_GAP = 3.0  # how many times further off than a copy all other images must be

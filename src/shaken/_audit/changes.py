@@ -1,18 +1,13 @@
-"""Two models on the same images: which is better, and what changed."""
+"""Two models on the same images: what changed."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct, field
-from scipy.special import stdtrit
 
-from shaken._stats import Array
-from shaken._stats.estimate import Estimate, Interval
+from shaken._arrays import Array
+from shaken.stats.estimate import Interval
 
-BETTER, WORSE, MIXED, SAME, UNCLEAR = "better", "worse", "mixed", "same", "too few images to tell"
-CLEAR = (BETTER, WORSE, MIXED)
-
-_SAME_WITHIN = 0.01  # of accuracy. Half of it is the least difference that is called one.
 _EXAMPLES = 48
 
 
@@ -23,26 +18,6 @@ class PairedAccuracy(Struct, frozen=True):
     difference: float
     interval: Interval | None
     verdict: str
-
-
-def verdict_on(gain: Estimate, chance: float = 0.05) -> str:
-    """Equal models are called better or worse with at most this `chance`."""
-    if not gain.terms.any():
-        return SAME
-    interval = gain.interval(cautious=True)
-    if interval is None:
-        return UNCLEAR
-    spread = gain.spread(unseen=1)
-    reach = stdtrit(spread.freedom, 1 - chance / 2) * spread.deviation
-    if abs(gain.value) > max(reach, _SAME_WITHIN / 2):
-        return BETTER if gain.value > 0 else WORSE
-    return SAME if max(map(abs, interval)) <= _SAME_WITHIN else UNCLEAR
-
-
-def overall_verdict(verdicts: Collection[str]) -> str:
-    if MIXED in verdicts or (BETTER in verdicts and WORSE in verdicts):
-        return MIXED
-    return next(verdict for verdict in (BETTER, WORSE, UNCLEAR, SAME) if verdict in verdicts)
 
 
 class ClassChanges(Struct, frozen=True):

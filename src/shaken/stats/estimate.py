@@ -6,11 +6,23 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
-from shaken._stats import Array
+from shaken._arrays import Array, checked
 
 Interval = tuple[float, float]
+
+
+def group_numbers(groups: ArrayLike | None, images: int) -> Array | None:
+    """Each image's group, numbered from 0, for `Estimate.merging`. None if each stands alone."""
+    if groups is None:
+        return None
+    names = checked("groups", groups, None, images)
+    different, numbers = np.unique(
+        names.astype(str) if names.dtype == object else names, return_inverse=True
+    )
+    return None if len(different) == images else numbers
 
 
 class Spread(NamedTuple):
@@ -105,16 +117,16 @@ class Estimate:
         """One minus a share."""
         return replace(self, value=1 - self.value, terms=1 - self.terms, without=1 - self.without)
 
-    def merging(self, copies: Array | None) -> "Estimate":
-        """The same value, with one term for each set of copies, which `copies` numbers from 0.
+    def merging(self, groups: Array | None) -> "Estimate":
+        """The same value, with one term for each group: the cluster-robust variance of a mean.
 
-        Copies of an image are no new evidence, so they must not narrow an interval.
+        Another frame of a burst is no new evidence, so it must not narrow an interval.
         """
-        if copies is None:
+        if groups is None:
             return self
-        mean, size = self.terms.mean(), len(copies) / (copies.max() + 1)
-        without = np.transpose([np.bincount(copies, draw) for draw in self.without.T]) / size
-        terms = mean + np.bincount(copies, self.terms - mean) / size
+        mean, size = self.terms.mean(), len(groups) / (groups.max() + 1)
+        without = np.transpose([np.bincount(groups, draw) for draw in self.without.T]) / size
+        terms = mean + np.bincount(groups, self.terms - mean) / size
         return replace(self, terms=terms, without=without)
 
     def spread(self, unseen: float = 0) -> Spread:

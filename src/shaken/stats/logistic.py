@@ -1,10 +1,11 @@
 """A small logistic model that can only rise with its features."""
 
+from dataclasses import dataclass
+
 import numpy as np
-from msgspec import Struct
 from scipy.special import expit, logit
 
-from shaken._stats import Array
+from shaken._arrays import Array
 
 _LEAST_FIRST_WEIGHT = 0.01  # keeps the first feature's ranking where the labels say nothing
 
@@ -13,7 +14,8 @@ def log_odds(shares: Array, margin: float = 1e-7) -> Array:
     return np.asarray(logit(np.clip(np.asarray(shares, np.float64), margin, 1 - margin)))
 
 
-class Logistic(Struct, frozen=True):
+@dataclass(frozen=True)
+class Logistic:
     weights: tuple[float, ...]
     bias: float
 

@@ -1,17 +1,18 @@
-"""What spot checks say of the images that they were drawn from, however often one looks.
+"""Bounds on the errors among the images at hand, from random checks, however often one looks.
 
-Each image is drawn by a lot of its own, and the lots are all that is random here. So bursts, order
-and drift don't matter. Each test bets against a claim: if that is true, the stake ever grows
-1/α-fold with a chance under α (Ville's inequality; arXiv 2110.06177, 2506.16416).
+We draw the checks ourselves, and they are all that is random here. So bursts, order and drift don't
+matter. Each test bets against a claim: if that is true, the stake ever grows 1/α-fold with a chance
+under α (Ville's inequality).
 """
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import logsumexp, rel_entr
 
-from shaken._stats import Array
+from shaken._arrays import Array
 
 # The bets on a count. They are scaled by the first batch's chance, and most of the stake lies near
 # that. The rest serves batches that are checked far more or less often.
@@ -22,14 +23,47 @@ _FACTORS, _SHARES = np.array([1.25, 2, 3.3, 8]), np.array([0.08, 0.14, 0.66, 0.1
 _AT_THE_FIRST_BATCH = 0.15
 _PATIENCE = 2000  # checks, by which half of the remaining stake has been placed
 _HALVINGS = 40
+# Of an interval's chance to be wrong. The upper end gets most, as it says that a promise holds.
+ABOVE, BELOW = 0.8, 0.2
+# The bets of an inspection. That of 0.75 wins most where the errors are a quarter of the claim.
+_BETS, _STAKES_ON_BETS = np.array([0.3, 0.55, 0.75, 0.92]), np.array([0.05, 0.2, 0.45, 0.3])
+_LEVEL_OF_A_POOL, _FIRST_ATTEMPT = 0.05, 0.8
+
+
+def share_of_test(number: int) -> float:
+    """Of the chance of a false certificate. These add up to 1, however many tests follow."""
+    return 1 / (number * (number + 1))
+
+
+def level_of(attempt: int) -> float:
+    """The chance of a false certificate that this attempt at a pool may take. They count from 1."""
+    share = _FIRST_ATTEMPT if attempt == 1 else (1 - _FIRST_ATTEMPT) * share_of_test(attempt - 1)
+    return _LEVEL_OF_A_POOL * share
 
 
 @dataclass(frozen=True)
 class Lots:
-    """Batches of images, each of which was drawn with its batch's chance."""
+    """`monitor`'s bound: batches whose images are each checked by a lot (arXiv 2110.06177).
+
+    >>> lots = Lots(images=np.array([2000, 2000]), chances=np.array([0.1, 0.1]))
+    >>> lots.intervals(errors=np.array([3, 1])).round(3).tolist()
+    [[0.002, 0.059], [0.001, 0.034]]
+    """
 
     images: Array
     chances: Array
+
+    def intervals(self, errors: Array, unanswered: Array | int = 0, level: float = 0.05) -> Array:
+        """After each batch, for the error among all images so far, from the errors in its checks.
+
+        Any of them is wrong with a chance of at most `level`, whatever the `unanswered` checks are.
+        """
+        total = np.cumsum(self.images)
+        ends = (
+            self.at_least(errors, BELOW * level),
+            self.at_most(errors + unanswered, ABOVE * level),
+        )
+        return np.where(total > 0, np.array(ends) / total.clip(1), [[0.0], [1.0]]).T
 
     @property
     def _bets(self) -> Array:
@@ -100,3 +134,40 @@ def checks_to_break(found: Alarm, rate: float, limit: float, level: float) -> fl
     """About how many more, if they err at this rate."""
     growth = rel_entr(rate, limit) + rel_entr(1 - rate, 1 - limit)
     return max((-math.log(level) - found.log_wealth) / max(float(growth), 1e-12), 1)
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """`annotate`'s bound: the answered questions about a frozen model, in the order of asking.
+
+    The total of its errors is one fixed number. Each claim about that total says how likely the
+    next random check is to be wrong, given all that people have found (arXiv 2305.06884). So people
+    may stop at any time, and may label hard cases in between.
+
+    >>> Inspection(5000, wrong=np.zeros(200, bool), random=np.ones(200, bool)).most_errors(0.05)
+    94
+    """
+
+    images: int  # that it answered for
+    wrong: Array
+    random: Array  # whether it was drawn evenly from all that had not been asked
+
+    def log_wealth(self, total: float) -> float:
+        """Against the claim that there are so many errors. It grows with the claim."""
+        found_before = np.cumsum(self.wrong) - self.wrong
+        chances = ((total - found_before) / (self.images - np.arange(len(self.wrong)))).clip(0)
+        gains = np.log1p(np.outer((chances - self.wrong)[self.random], _BETS)).sum(0)
+        return float(logsumexp(gains, b=_STAKES_ON_BETS))
+
+    def most_errors(self, level: float) -> int:
+        """The largest total that is not refuted."""
+        found = int(self.wrong.sum())
+        totals = range(found + 1, found + self.images - len(self.wrong) + 1)
+        return found + bisect_left(totals, -np.log(level), key=self.log_wealth)
+
+
+def growth(rate: Array, claimed: Array) -> Array:
+    """What the bets gain in a check, in nats, where errors come at this rate."""
+    bets, rate, claimed = _BETS[:, None], rate[None], claimed[None]
+    gains = rate * np.log1p(bets * (claimed - 1)) + (1 - rate) * np.log1p(bets * claimed)
+    return np.asarray(gains.max(0))

@@ -1,14 +1,14 @@
 """Methods 1 and 2: normals fitted to the scores of present and absent classes, and their ROC."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
-from msgspec import Struct
-from msgspec.structs import asdict
+from numpy.typing import ArrayLike
 from scipy.special import ndtr
 
-from shaken._stats import Array
-from shaken._stats.ranking import auroc, tally
+from shaken._arrays import Array, checked
+from shaken.stats.selective import auroc, tally
 
 ENOUGH_VALUES = 30
 
@@ -16,7 +16,8 @@ Normal = tuple[float, float]  # mean, standard deviation
 Point = tuple[float, float]  # false and true positive rate
 
 
-class Curve(Struct, frozen=True, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class Curve:
     """Where there is no cut, `no_cut` says why and the knee's figures are None."""
 
     auc: float
@@ -30,7 +31,8 @@ class Curve(Struct, frozen=True, kw_only=True):
     score_threshold: float | None = None
 
 
-class SplitCurve(Curve, frozen=True, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class SplitCurve(Curve):
     split: float
     true_positives: int
     false_positives: int
@@ -38,7 +40,8 @@ class SplitCurve(Curve, frozen=True, kw_only=True):
     true_negatives: int
 
 
-class BestCurve(Curve, frozen=True, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class BestCurve(Curve):
     """Method 1's has no split and no counts."""
 
     method: int
@@ -49,7 +52,8 @@ class BestCurve(Curve, frozen=True, kw_only=True):
     true_negatives: int | None = None
 
 
-class EmpiricalCurve(Struct, frozen=True):
+@dataclass(frozen=True)
+class EmpiricalCurve:
     auc: float | None
     knee: Point
     score_threshold: float
@@ -61,9 +65,17 @@ def paper_threshold(fpr: float, tpr: float) -> float:
     return 0.5 + (tpr - fpr) / math.sqrt(2)
 
 
-def binormal(present: Array, absent: Array) -> Curve:
-    """Method 1."""
-    high, low = _normal(present), _normal(absent)
+def binormal(present: ArrayLike, absent: ArrayLike) -> Curve:
+    """Method 1: the ROC curve of two normals, fitted to the scores of present and absent classes.
+
+    >>> curve = binormal([0.6, 0.8], [0.2, 0.4])
+    >>> round(curve.score_threshold, 3), round(curve.auc, 3)
+    (0.5, 0.998)
+    """
+    high, low = (
+        _normal(checked("present", present, float)),
+        _normal(checked("absent", absent, float)),
+    )
     deviation = math.hypot(high[1], low[1])
     gap = high[0] - low[0]
     auc = float(ndtr(gap / deviation)) if deviation else 0.5 + float(np.sign(gap)) / 2
@@ -101,10 +113,16 @@ def _equal_density(high: float, high_sd: float, low: float, low_sd: float) -> fl
     return low + low_sd * (gap**2 + 2 * high_sd**2 * ratio) / (gap * low_sd + high_sd * root)
 
 
-def sweep(present: Array, absent: Array) -> list[SplitCurve]:
-    """Method 2: Method 1 on the scores at or above each T, with the four counts at that T."""
+def sweep(present: ArrayLike, absent: ArrayLike) -> list[SplitCurve]:
+    """Method 2: Method 1 on the scores at or above each T, with the four counts at that T.
+
+    >>> last = sweep([0.6, 0.8], [0.1, 0.2, 0.4])[-1]
+    >>> last.split, last.false_positives, last.true_negatives
+    (0.2, 2, 1)
+    """
     curves = []
-    high, low = present, absent
+    high, low = checked("present", present, float), checked("absent", absent, float)
+    positives, negatives = high.size, low.size
     for percent in range(5, 101):
         split = percent / 100
         high, low = high[high >= split], low[low >= split]
@@ -112,12 +130,12 @@ def sweep(present: Array, absent: Array) -> list[SplitCurve]:
             break
         curves.append(
             SplitCurve(
-                **asdict(binormal(high, low)),
+                **vars(binormal(high, low)),
                 split=split,
                 true_positives=len(high),
                 false_positives=len(low),
-                false_negatives=len(present) - len(high),
-                true_negatives=len(absent) - len(low),
+                false_negatives=positives - len(high),
+                true_negatives=negatives - len(low),
             )
         )
     return curves
@@ -125,10 +143,10 @@ def sweep(present: Array, absent: Array) -> list[SplitCurve]:
 
 def best_curve(whole: Curve, parts: list[SplitCurve], least: int = 2) -> BestCurve | None:
     """The curve with the highest AUC, among those with `least` values a side."""
-    curves = [BestCurve(**asdict(whole), method=1)]
+    curves = [BestCurve(**vars(whole), method=1)]
     for part in parts:
         if min(part.true_positives, part.false_positives) >= least:
-            curves.append(BestCurve(**asdict(part), method=2))
+            curves.append(BestCurve(**vars(part), method=2))
     with_cut = [curve for curve in curves if not curve.no_cut]
     return max(with_cut, key=lambda curve: curve.auc, default=None)
 

@@ -1,11 +1,10 @@
 """Kneedle (Satopää et al., 2011) on each row's sorted scores, for all rows at once."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
-from shaken._errors import ShakenError, explained
-from shaken._stats import Array
+from shaken._arrays import Array, checked
+from shaken._errors import ShakenError
 
 NO_KNEE = -1
 TRUSTED_TOP_SCORE = 0.35
@@ -13,21 +12,25 @@ TRUSTED_TOP_SCORE = 0.35
 _CELLS_AT_ONCE = 2**16
 
 
-def knee(scores: Any) -> Array:
-    """The knee of each row of (rows, classes): an index into its scores sorted ascending.
+def knee(scores: ArrayLike) -> Array:
+    """Method 3: the knee of each picture's scores, as an index into them when sorted ascending.
 
-    The classes after that index are present. It is -1 where there is no knee. This is kneed's
-    convex, increasing curve with S = 1 and `online=True`.
+    The classes after that index are present, and -1 means that there is no knee. `scores` is
+    (pictures, classes), or one picture's. This is kneed's convex, increasing curve with S = 1 and
+    `online=True`.
+
+    >>> int(knee([0, 0, 0, 0, 0, 0, 0.25, 0.25, 0.25, 0.25]))
+    5
     """
-    with explained("The scores are not a table of numbers", "Give (rows, classes)."):
-        table = np.asarray(scores.detach().cpu() if hasattr(scores, "detach") else scores, float)
+    given = checked("the scores", scores, float)
+    table = np.atleast_2d(given)
     if table.ndim != 2 or table.shape[1] < 2:
-        raise ShakenError(f"Scores must be (rows, two or more classes), not {table.shape}.")
+        raise ShakenError(f"Scores must be (rows, two or more classes), not {given.shape}.")
     if not np.isfinite(table).all():
         row = np.flatnonzero(~np.isfinite(table).all(1))[0]
-        raise ShakenError(f"Row {row} of the scores holds NaN or infinity. Fix or drop it.")
+        raise ShakenError(f"Row {row} of the scores holds infinity. Fix or drop it.")
     parts = np.array_split(table, table.size // _CELLS_AT_ONCE + 1)
-    return np.concatenate([_knees(np.sort(part, 1)) for part in parts])
+    return np.concatenate([_knees(np.sort(part, 1)) for part in parts]).reshape(given.shape[:-1])
 
 
 def _knees(ranked: Array) -> Array:

@@ -1,16 +1,22 @@
-"""Whether a sample shows a loss to be over its limit, within it, or neither."""
+"""Two models on the same images: which is better, and whether a loss is within its limit."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
+from numpy.typing import ArrayLike
 from scipy.special import ndtri, stdtr, stdtrit
 
-from shaken._stats.estimate import Estimate
+from shaken._arrays import checked
+from shaken._errors import require_share
+from shaken.stats.estimate import Estimate, group_numbers
 
 PASSED, FAILED, UNDECIDED = "passed", "failed", "undecided"
+BETTER, WORSE, MIXED, SAME, UNCLEAR = "better", "worse", "mixed", "same", "too few images to tell"
+CLEAR = (BETTER, WORSE, MIXED)
+
+_SAME_WITHIN = 0.01  # of accuracy. Half of it is the least difference that is called one.
 
 FALSE_FAILURES = FALSE_PASSES = 0.05
 # No sample can tell a loss just under its limit from one just over it. So a pass must rule out a
@@ -35,12 +41,23 @@ class Loss(NamedTuple):
         return self.shared_draws and self.lost.without.shape[1] < 2
 
 
-class Doubt(Struct, frozen=True):
-    """A criterion that is undecided at one setting, and the sample that would decide it."""
+def release_check(
+    old_correct: ArrayLike, new_correct: ArrayLike, max_drop: float, groups: ArrayLike | None = None
+) -> str:
+    """Whether a new model loses over `max_drop` of accuracy on the same images, by paired t-tests.
 
-    line: str
-    images: int | None = None  # None where no number is sure to
-    draws: int | None = None  # None where there are enough
+    Equal models get "failed" in at most 5% of samples, and so seldom does one that loses 1.5 times
+    the limit get "passed". All else is "undecided". The images of one of the `groups` count as one.
+
+    >>> old = np.arange(2000) % 10 > 0
+    >>> release_check(old, old, 0.02), release_check(old, old & (np.arange(2000) > 100), 0.02)
+    ('passed', 'failed')
+    """
+    require_share("max_drop", max_drop)
+    old = checked("old_correct", old_correct, bool, None)
+    new = checked("new_correct", new_correct, bool, len(old))
+    lost = Estimate.fixed(old).minus(Estimate.fixed(new)).merging(group_numbers(groups, len(old)))
+    return outcomes([Loss(lost, max_drop, round(lost.value, 12) > max_drop)])[0]
 
 
 def outcomes(losses: Sequence[Loss]) -> list[str]:
@@ -79,10 +96,13 @@ def _is_shown_within(loss: Loss) -> bool:
     return bool(bound <= RULED_OUT * loss.limit) and not loss.lacks_draws
 
 
-def doubt_about(loss: Loss, line: str) -> Doubt:
-    """With the sample on which the loss is decided, whatever it then turns out to be."""
+def sample_needed(loss: Loss) -> tuple[int | None, int | None]:
+    """The groups and draws that decide the loss, whatever it then turns out to be.
+
+    The first is None where no number is sure to, and the second where there are draws enough.
+    """
     if loss.limit == 0:
-        return Doubt(line)
+        return None, None
     # At this variance, a loss just under its limit passes, and one just over it fails.
     allowed = ((RULED_OUT - 1) * loss.limit / ndtri(1 - FALSE_PASSES)) ** 2
     (images, draws), spread = loss.lost.without.shape, loss.lost.spread(unseen=1)
@@ -93,12 +113,30 @@ def doubt_about(loss: Loss, line: str) -> Doubt:
     # The n for which variance / n + unseen / n² is what is allowed.
     variance = images * spread.by_images
     needed = (variance + math.sqrt(variance**2 + 4 * _UNSEEN * allowed)) / (2 * allowed)
-    return Doubt(
-        line, _rounded_up(needed if draws_needed else max(needed, 1.2 * images)), draws_needed
-    )
+    return _rounded_up(needed if draws_needed else max(needed, 1.2 * images)), draws_needed
 
 
 def _rounded_up(count: float) -> int:
     """To two digits."""
     step: int = 10 ** max(len(str(int(count))) - 2, 0)
     return math.ceil(count / step) * step
+
+
+def verdict_on(gain: Estimate, chance: float = 0.05) -> str:
+    """Equal models are called better or worse with at most this `chance`."""
+    if not gain.terms.any():
+        return SAME
+    interval = gain.interval(cautious=True)
+    if interval is None:
+        return UNCLEAR
+    spread = gain.spread(unseen=1)
+    reach = stdtrit(spread.freedom, 1 - chance / 2) * spread.deviation
+    if abs(gain.value) > max(reach, _SAME_WITHIN / 2):
+        return BETTER if gain.value > 0 else WORSE
+    return SAME if max(map(abs, interval)) <= _SAME_WITHIN else UNCLEAR
+
+
+def overall_verdict(verdicts: Collection[str]) -> str:
+    if MIXED in verdicts or (BETTER in verdicts and WORSE in verdicts):
+        return MIXED
+    return next(verdict for verdict in (BETTER, WORSE, UNCLEAR, SAME) if verdict in verdicts)

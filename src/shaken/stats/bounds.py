@@ -1,19 +1,33 @@
 """Finite-sample tests and bounds."""
 
+import math
+from bisect import bisect_left
+from itertools import pairwise
+
 import numpy as np
 from scipy.special import betainc, betaincinv, rel_entr
 
-from shaken._stats import Array
+from shaken._arrays import Array
 
 
-def binomial_p(errors: Array, trials: Array, rate: float) -> Array:
+def binomial_p(errors: Array | int, trials: Array | int, rate: float) -> Array:
     """The chance of so few errors if their true rate were `rate`. Counts may be fractions."""
     spare = np.asarray(trials - errors, np.float64)
     return np.where(spare > 0, betainc(spare.clip(1e-9), errors + 1, 1 - rate), 1.0)
 
 
+def images_needed(errors: int, rate: float, level: float) -> int:
+    """The fewest images among which so many errors show that their rate is under `rate`."""
+    counts = range(round((2 * errors + 50 - 2 * math.log(level)) / rate))
+    return bisect_left(counts, True, key=lambda n: float(binomial_p(errors, n, rate)) <= level)
+
+
 def upper_bound(errors: int, trials: int, confidence: float) -> float:
-    """Clopper and Pearson's, one-sided."""
+    """The highest error rate that these counts leave open (Clopper and Pearson, one-sided).
+
+    >>> round(upper_bound(0, 100, 0.95), 4)
+    0.0295
+    """
     return 1.0 if errors >= trials else float(betaincinv(errors + 1, trials - errors, confidence))
 
 
@@ -31,10 +45,10 @@ def passed_in_turn(p_values: Array, levels: Array) -> Array:
     Wiens's fallback procedure: a test that passes hands its level on to the next.
     """
     passed, level = np.zeros(len(p_values), bool), 0.0
-    for at, p_value in enumerate(p_values):
-        level += levels[at]
-        passed[at] = level > 0 and p_value <= level
-        level *= passed[at]
+    for start, end in pairwise([*np.flatnonzero(levels), len(levels)]):
+        level += levels[start]
+        passed[start:end] = np.logical_and.accumulate(p_values[start:end] <= level)
+        level *= passed[end - 1]
     return passed
 
 

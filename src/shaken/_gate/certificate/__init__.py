@@ -1,1 +1,0 @@
-"""A policy and labelled images -> a cut with a guarantee. No torch."""

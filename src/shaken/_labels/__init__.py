@@ -1,0 +1,1 @@
+"""The table of labels that every guarantee rests on, with its groups and its ledger. No torch."""
