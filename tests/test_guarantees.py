@@ -12,7 +12,7 @@ from shaken._gate.certificate import CalibrationSet, Promise
 from shaken._gate.fitting.search import Search
 from shaken._gate.fitting.split import split
 from shaken._labels.groups import Grouping
-from shaken._multilabel.independence import independent_pictures
+from shaken._multilabel.threshold import independent_pictures
 from shaken._multilabel.tuning import Goal, tune
 
 POPULATION = np.random.default_rng(0).normal(3, 2.2, 50_000)

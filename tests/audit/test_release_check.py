@@ -12,7 +12,7 @@ from scipy import stats
 from sklearn.metrics import average_precision_score
 
 import shaken
-from shaken._audit.sample_size import is_enough, stages
+from shaken._audit.counting import is_enough, stages
 from shaken.stats.bounds import wilson
 from shaken.stats.estimate import Estimate
 

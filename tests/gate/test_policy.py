@@ -14,7 +14,7 @@ from pinned import shapes
 import shaken
 from shaken._gate.fitting.fit import fit_policy
 from shaken._gate.fitting.search import Search
-from shaken._gate.passes.saved_evidence import add_evidence, read_evidence
+from shaken._gate.passes.reducers import add_evidence, read_evidence
 from shaken._gate.policy.evidence import Evidence, LabelledEvidence
 from shaken._gate.policy.runtime import CleanPass
 

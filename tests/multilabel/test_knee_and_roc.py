@@ -10,8 +10,8 @@ from scipy.special import expit, softmax
 from sklearn import metrics
 
 import shaken
-from shaken._multilabel.cuts import class_cuts, shared_cuts
 from shaken._multilabel.metrics import SetCounts
+from shaken._multilabel.tuning import class_cuts, shared_cuts
 from shaken.stats import certify_label_sets
 from shaken.stats.bounds import bounded_mean_p
 from shaken.stats.roc import best_curve, binormal, empirical, paper_threshold, sweep

@@ -10,7 +10,7 @@ from PIL import Image
 from sklearn.metrics import f1_score
 
 import shaken
-from shaken._multilabel.cuts import class_cuts, shared_cuts
+from shaken._multilabel.tuning import class_cuts, shared_cuts
 
 NAMES = ["cat", "dog", "no", "person"]  # YAML would read "no" as false; no score is for a person
 RANDOM = np.random.default_rng(0)

@@ -2,40 +2,45 @@
 
 import dataclasses
 import os
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from typing import Unpack
 
 import numpy as np
 from msgspec.structs import replace
 
 from shaken._arrays import Array
-from shaken._audit.counting import count_votes
+from shaken._audit.counting import Counted, count_votes
 from shaken._audit.criteria import against_baseline, require_measurable
 from shaken._audit.page.findings import cautions
-from shaken._audit.pictures import audit_pictures
+from shaken._audit.page.gallery import shaken_picture_name
 from shaken._audit.records import AuditManifest, AuditRecord, votes_table
 from shaken._audit.request import Request, described, plan_engine, plan_settings, sample_like
 from shaken._audit.result import Audit, Measured, open_audit, refuse_to_shrink, run_of
 from shaken._audit.run import Run
+from shaken._audit.stability import Votes
 from shaken._data.images import Images, name_unreadable, sample_rows, sampling_order
 from shaken._data.open import describe_data
 from shaken._data.sketches import read_sketches
+from shaken._data.thumbnails import thumbnail
+from shaken._engine.blocks import read_block
+from shaken._engine.engine import Cell
 from shaken._errors import Numbers, warn
 from shaken._labels.groups import FOUND, Grouping
 from shaken._labels.overlap import TrainingImages, label_table, trained_on_them
 from shaken._labels.table import require_peoples_labels
 from shaken._models.classifier import Classifier, ModelOptions
 from shaken._noise.keys import SAMPLER
-from shaken._noise.settings import Noises
+from shaken._noise.settings import Noises, Setting
 from shaken._run.inputs import open_inputs
 from shaken._run.options import DataOptions, RunOptions
 from shaken._run.output import output_folder, sampler_for
-from shaken._run.runner import running, start_engine
+from shaken._run.runner import Runner, running, start_engine
 from shaken._store.contents import Contents
 from shaken._store.files import Location
 
 _TRIED = 2000  # for training images, so that a large test set isn't read twice
 _ENOUGH_UNSEEN, _ENOUGH_SHARE = 30, 0.1  # either will do
+_FOR_COMPARISONS = 150
 
 
 def audit(
@@ -195,3 +200,32 @@ def _unseen_images(
         "Audit it on other images, or train again with --hold-out 0.3."
     )
     return images
+
+
+def audit_pictures(
+    runner: Runner,
+    images: Images,
+    counted: Counted,
+    measured: Measured,
+    settings: Sequence[Setting],
+) -> dict[str, bytes]:
+    shown, rows, compared = measured.shown, counted.rows, measured.summary.comparison
+    changed = set() if compared is None else {each.image for each in compared.changes.examples}
+    places = [at for at, image in enumerate(counted.votes.ids) if image in changed]
+    pictures = runner.thumbnails(
+        images, rows[shown.rows + places + _may_change(counted.votes)].tolist()
+    )
+    preprocess = runner.engine.probed.preprocess
+    example = read_block(images, [int(rows[shown.example])], preprocess, views=True, strict=False)
+    for at, setting in enumerate(settings if len(example) else ()):
+        pixels = runner.engine.shown(example, Cell(setting))
+        if pixels is not None:
+            shaken = pixels[0].permute(1, 2, 0).cpu().numpy()
+            pictures[shaken_picture_name(at)] = thumbnail(shaken, like=example.fitted[0])
+    return pictures
+
+
+def _may_change(found: Votes) -> list[int]:
+    """For a later comparison: an answer that changes is wrong in one run, and mostly unsure."""
+    order = np.lexsort((found.confidence, found.clean == found.image_classes))
+    return list(order[:_FOR_COMPARISONS].tolist())

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 
 from shaken._arrays import Array
-from shaken._audit.sample_size import is_enough, stages
 from shaken._audit.stability import Votes
 from shaken._data.contents import source_hashes
-from shaken._data.images import Rows
+from shaken._data.images import Rows, sampling_order
 from shaken._data.sketches import read_sketches
 from shaken._engine.blocks import Block
 from shaken._engine.engine import Cell, Engine
@@ -34,6 +33,8 @@ CLEAN = Cell().name
 
 # A GPU is asked for its results seldom, since each time it must finish and then stand idle.
 _SECONDS_BETWEEN_COPIES, _SECONDS_BETWEEN_COPIES_ON_CPU = 2, 0
+_STEP = 256
+_FEWEST_OF_THE_RARER = 15  # right or wrong answers; with fewer, their spread is mostly luck
 
 
 def _counted(logits: torch.Tensor, classes: torch.Tensor | None, reading: Reading) -> torch.Tensor:
@@ -196,3 +197,25 @@ def _counted_votes(
         groups,
     )
     return Counted(reduced.rows, reduced.hashes[answered], votes, reduced.unreadable)
+
+
+def stages(images: int, seed: int) -> Iterator[Array]:
+    """The rows that each stage adds. They grow, so that looking costs little."""
+    order, start = sampling_order(images, seed), 0
+    while start < images:
+        size = _STEP * max(start // (8 * _STEP), 1)
+        yield np.sort(order[start : start + size])
+        start += size
+
+
+def is_enough(accuracies: Sequence[Estimate], within: float) -> bool:
+    """More images can't narrow what the draws leave open, so that part isn't waited for."""
+    for accuracy in accuracies:
+        images, spread = len(accuracy.terms), accuracy.spread(unseen=2)
+        rarer = images * min(accuracy.value, 1 - accuracy.value)
+        if rarer < _FEWEST_OF_THE_RARER and images * within**2 < 1:
+            return False
+        hopeless = spread._replace(by_images=0).reach > 0.9 * within
+        if (1.96 * spread.by_images**0.5 if hopeless else spread.reach) > within:
+            return False
+    return True

@@ -8,9 +8,8 @@ import pyarrow.compute as pc
 from msgspec import Struct
 
 from shaken._arrays import Array
-from shaken._audit.changes import Changes, PairedAccuracy
 from shaken._audit.harm_summary import HarmSummary
-from shaken._audit.stability import PerImage, Votes
+from shaken._audit.stability import Changes, PairedAccuracy, PerImage, Votes
 from shaken._audit.summary import AuditedSetting, BestSigma, Figures, Fragility, SettingResult
 from shaken._store.identity import Preprocessing, RunIdentity
 from shaken._store.manifest import Manifest

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Unpack
 
@@ -11,7 +11,6 @@ import pyarrow as pa
 from scipy.special import expit
 
 from shaken._arrays import Array
-from shaken._audit.label_errors import Doubts, fit_judge
 from shaken._audit.page.suspects import Suspect, suspects_page, worth_a_look
 from shaken._audit.records import COLUMNS, LIKELY, BegunSuspects, Confusion, SuspectsSummary
 from shaken._data.contents import picture_id
@@ -22,11 +21,13 @@ from shaken._data.thumbnails import thumbnail
 from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Cell
 from shaken._errors import ShakenError, warn
-from shaken._gate.fitting.split import MANY_LABELS, MOST_FITTING_IMAGES
+from shaken._gate.fitting.split import FOLDS, MANY_LABELS, MOST_FITTING_IMAGES
 from shaken._gate.fitting.view_selection import order_views, suitable_views
 from shaken._gate.passes.engine_runtime import shows_features, views_for
 from shaken._gate.passes.reducers import Observe
-from shaken._gate.policy.evidence import Evidence, LabelledEvidence, tamed
+from shaken._gate.policy.evidence import Evidence, LabelledEvidence, Shortlists, tamed
+from shaken._gate.policy.neighbours import Neighbours, held_out_nearness
+from shaken._gate.policy.view_pooling import ViewPooling, fit_pooling
 from shaken._labels.groups import INDEPENDENT, Grouping
 from shaken._labels.overlap import label_table
 from shaken._models.classifier import ModelOptions
@@ -47,6 +48,59 @@ from shaken._store.output import REPORT_MARK, require_replaceable, write_report
 _SHORTLIST, _MOST_VIEWS, _CONFUSIONS = 20, 5, 20
 _SIDE = 384  # of a picture in the report
 _TRIAL_IMAGES, _TRIAL_IMAGES_OF_FEW = 600, 40
+_FEWEST_TO_FIT = 500
+_PLAINLY_WRONG = 4.0  # in log-odds; such labels would teach the fit to doubt the model
+
+
+@dataclass(frozen=True)
+class Doubts:
+    log_odds: Array  # against the label
+    suggested: Array
+
+
+@dataclass(frozen=True)
+class Judge:
+    pooling: ViewPooling
+    neighbours: Neighbours | None = None
+
+    def __call__(self, evidence: Evidence, labels: Array) -> Doubts:
+        shortlists = evidence.shortlists
+        assert shortlists is not None
+        if self.neighbours is not None and evidence.features is not None:
+            nearness = self.neighbours.nearness(evidence.features, shortlists.classes)
+            shortlists = replace(shortlists, nearness=nearness)
+        return _against_labels(self.pooling(shortlists, best=True).log_p, shortlists, labels)
+
+
+def _against_labels(log_p: Array, shortlists: Shortlists, labels: Array) -> Doubts:
+    """Each label is on its image's shortlist."""
+    is_label = shortlists.classes == labels[:, None]
+    others = np.logaddexp.reduce(np.where(is_label, -np.inf, log_p), 1)
+    best = shortlists.classes[np.arange(len(labels)), log_p.argmax(1)]
+    return Doubts(others - log_p[is_label], best)
+
+
+def fit_judge(evidence: Evidence, labels: Array, classes: int) -> tuple[Judge, Doubts]:
+    """A judge for other images, and the doubts on these from fits that did not see them.
+
+    Copies share a fold, and so can't vouch for each other.
+    """
+    shortlists, features = evidence.shortlists, evidence.features
+    assert shortlists is not None
+    plain = Judge(ViewPooling())(evidence, labels)
+    folds = np.unique(evidence.hashes, return_inverse=True)[1] % FOLDS
+    trusted = plain.log_odds < _PLAINLY_WRONG
+    if np.bincount(folds[trusted], minlength=FOLDS).min() < _FEWEST_TO_FIT / FOLDS / 2:
+        return Judge(ViewPooling()), plain
+    neighbours = None
+    if features is not None:
+        neighbours, nearness = held_out_nearness(features, labels, folds, shortlists.classes)
+        shortlists = replace(shortlists, nearness=nearness)
+    # It has so few weights that no single label can sway them.
+    pooling = fit_pooling(shortlists[trusted], labels[trusted], classes)
+    return Judge(pooling, neighbours), _against_labels(
+        pooling(shortlists, True).log_p, shortlists, labels
+    )
 
 
 @dataclass(repr=False)

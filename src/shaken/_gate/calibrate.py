@@ -25,17 +25,24 @@ from shaken._gate.passes.foreign_examples import (
     read_foreign,
     score_foreign,
 )
-from shaken._gate.passes.labelled_images import LabelledImages, read_labelled
 from shaken._gate.passes.model_runner import ModelRunner
-from shaken._gate.passes.noise_search import asked_noises, noise_behaviour, noises_to_try
 from shaken._gate.passes.observe import (
+    asked_noises,
     choose_sources,
     follow,
+    noise_behaviour,
+    noises_to_try,
     observe,
 )
 from shaken._gate.passes.quantising import in_8_bits, quantisation, require_quantisable
 from shaken._gate.passes.reducers import FollowPolicy, Sources
-from shaken._gate.passes.sample import Sample, choose_sample, open_data
+from shaken._gate.passes.sample import (
+    LabelledImages,
+    Sample,
+    choose_sample,
+    open_data,
+    read_labelled,
+)
 from shaken._gate.recording import Calibrated, stored_gate
 from shaken._gate.records import BegunGate, GateIdentity, GateSearch
 from shaken._models.classifier import Classifier, ModelOptions

@@ -1,16 +1,33 @@
 """Writes a review queue as pages and as Label Studio's tasks, a file for each of its parts."""
 
 import itertools
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from xml.etree import ElementTree
 
-from shaken._errors import warn
+import msgspec
+
+from shaken._data.label_studio import CONTENT_FIELD
+from shaken._errors import ShakenError, warn
 from shaken._gate.decisions import Decisions
-from shaken._gate.label_studio import require_free_for_tasks, write_setup, write_tasks
 from shaken._gate.page.triage import TriagePictures
 from shaken._gate.queue import ReviewQueue
+from shaken._page.html import data_url
+from shaken._page.queue import Queue
 from shaken._store.files import Location
-from shaken._store.output import REPORT_MARK, require_replaceable, set_aside, write_report
+from shaken._store.output import (
+    REPORT_MARK,
+    replacing_own,
+    require_replaceable,
+    set_aside,
+    write_report,
+)
+from shaken._store.tables import NONE
+
+_LABEL, _PICTURE = "label", "picture"  # the names of the two tags
+_MOST_BUTTONS = 20
+_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
 @dataclass(frozen=True)
@@ -57,3 +74,48 @@ class QueueFiles:
 
 def _of_part(path: Path, at: int) -> Path:
     return path.with_stem(f"{path.stem}.part-{at + 1}") if at else path
+
+
+def require_free_for_tasks(path: Path) -> None:
+    if path.suffix.lower() != ".json":
+        raise ShakenError(f"--tasks writes JSON. Name a file such as {path.stem}.json.")
+    for each in (path, path.with_suffix(".xml")):
+        require_replaceable(each, None)
+
+
+def write_tasks(path: Path, queue: Queue) -> None:
+    """They hold neither a score nor why they are asked, which would mark the spot checks."""
+    tasks = []
+    for queued in queue.images:
+        if queued.jpeg is None:
+            continue
+        picture = data_url("jpeg", queued.jpeg)
+        names = list(map(_as_choice, queued.choices))
+        data = {"image": queued.image, _PICTURE: picture, "candidates": ", ".join(names)}
+        data |= {CONTENT_FIELD: queued.picture, "gate": queue.gate, "batch": queue.batch}
+        tag = {"from_name": _LABEL, "to_name": _PICTURE, "type": "choices"}
+        result = [tag | {"value": {"choices": [name]}} for name in names[:1]]
+        tasks.append({"data": data, "predictions": [{"model_version": "shaken", "result": result}]})
+    _write(path, msgspec.json.encode(tasks))
+
+
+def write_setup(tasks: Path, classes: tuple[str, ...]) -> None:
+    view, add = ElementTree.Element("View"), ElementTree.SubElement
+    add(view, "Image", name=_PICTURE, value=f"${_PICTURE}", width="100%", zoom="true")
+    add(view, "Text", name="candidates", value="$candidates")
+    layout = "inline" if len(classes) <= _MOST_BUTTONS else "select"
+    choices = add(view, "Choices", name=_LABEL, toName=_PICTURE, choice="single", layout=layout)
+    for name in dict.fromkeys([*classes, NONE]):
+        add(choices, "Choice", value=_as_choice(name))
+    ElementTree.indent(view)
+    _write(tasks.with_suffix(".xml"), ElementTree.tostring(view, "unicode").encode())
+
+
+def _as_choice(name: str) -> str:
+    """XML can't hold most control characters, not even escaped."""
+    return _NOT_IN_XML.sub(" ", name)
+
+
+def _write(path: Path, content: bytes) -> None:
+    with replacing_own(path, None, keep=True) as scratch:
+        scratch.write_bytes(content)

@@ -21,9 +21,9 @@ from shaken._gate.fitting.fit import Selection
 from shaken._gate.fitting.search import Search
 from shaken._gate.fitting.split import Parts
 from shaken._gate.page.findings import gate_cautions
-from shaken._gate.passes.labelled_images import LabelledImages
 from shaken._gate.passes.quantising import graph_response, would_pay
 from shaken._gate.passes.reducers import FollowPolicy
+from shaken._gate.passes.sample import LabelledImages
 from shaken._gate.policy.evidence import LabelledEvidence
 from shaken._gate.policy.predictions import Predictions
 from shaken._gate.records import (

@@ -14,7 +14,7 @@ from shaken._data.verdicts import Reviewed
 from shaken._errors import ShakenError, require_count
 from shaken._gate.calibrate import GateRequest
 from shaken._gate.gate import Gate
-from shaken._gate.page.learnt import DRIFT, ERRORS
+from shaken._gate.page.findings import DRIFT, ERRORS
 from shaken._gate.passes.open_model import load_model, run_model
 from shaken._gate.provenance import gate_id
 from shaken._gate.records import Learnt

@@ -10,7 +10,7 @@ from shaken._data.images import Images, Labels, Rows
 from shaken._data.selection import gathered
 from shaken._data.sketches import Sketches, read_sketches
 from shaken._gate.gate import Gate
-from shaken._gate.page.learnt import CLASSES, DRIFT, ERRORS
+from shaken._gate.page.findings import CLASSES, DRIFT, ERRORS
 from shaken._labels.groups import Grouping
 from shaken._labels.overlap import TrainingImages, label_table
 from shaken._labels.table import LabelTable

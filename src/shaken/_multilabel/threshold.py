@@ -1,5 +1,6 @@
 """Cuts on the scores of pictures with several classes: the paper's, and tuned ones. No torch."""
 
+from collections.abc import Sequence
 from hashlib import sha256
 from pathlib import Path
 
@@ -8,13 +9,17 @@ from msgspec.structs import replace
 
 from shaken._arrays import Array
 from shaken._data.classes import Names
+from shaken._data.images import Rows
+from shaken._data.open import open_images
+from shaken._data.sketches import read_sketches
 from shaken._errors import ShakenError, require_choice, require_share, warn
 from shaken._labels.groups import Grouping
-from shaken._multilabel.independence import independent_pictures
+from shaken._labels.overlap import TrainingImages, label_table
 from shaken._multilabel.page.examples import with_examples
 from shaken._multilabel.page.thresholds import thresholds_page
 from shaken._multilabel.prevalence import Prevalence
 from shaken._multilabel.records import (
+    MosaicManifest,
     ThresholdsIdentity,
     ThresholdsManifest,
     ThresholdsRecord,
@@ -29,9 +34,11 @@ from shaken._page.result import Stored
 from shaken._store.contents import Contents, read_contents
 from shaken._store.files import Location
 from shaken._store.identity import Preprocessing
-from shaken._store.manifest import earlier_work
+from shaken._store.manifest import MANIFEST, earlier_work, finished_kind, read_manifest
+from shaken._store.tables import IMAGE_COLUMNS, image_key, open_table
 
 _BINS = np.linspace(0, 1, 51)
+_COARSE = 1000  # scores with no more digits than this can be equal by chance
 
 
 class Thresholds(Stored[ThresholdsManifest]):
@@ -181,3 +188,54 @@ def _record(
         shown_rule="knee" if summary.tuned.cuts is None else "tuned",
         categories=dict(stream.categories),
     )
+
+
+def independent_pictures(
+    ids: Sequence[str], rows: Rows, scores: Array, folders: Sequence[Path], grouping: Grouping
+) -> Array:
+    """A mask of pictures of which none shares a group or a source image with another.
+
+    Copies show in their scores. Bursts are found if one of `folders` holds the pictures, and
+    sources if it holds our mosaics. `rows` are their places in the table of scores.
+    """
+    groups = _groups(ids, rows, folders, grouping)
+    sources: dict[str, set[str]] = {}
+    for folder in folders:
+        sources = sources or _sources(folder)
+    telling = (np.abs(scores * _COARSE - np.round(scores * _COARSE)) > 1e-3).any(1)
+    independent = np.zeros(len(ids), bool)
+    seen: set[object] = set()
+    for row, image in enumerate(ids):
+        parts: set[object] = {groups[row], *sources.get(image, ())}
+        if telling[row]:
+            parts.add(scores[row].tobytes())
+        if seen.isdisjoint(parts):
+            independent[row] = True
+            seen |= parts
+    return independent
+
+
+def _groups(ids: Sequence[str], rows: Rows, folders: Sequence[Path], grouping: Grouping) -> Array:
+    if grouping.is_named:
+        return grouping.named(ids, rows, np.array(0))
+    for folder in folders:
+        if all((folder / name).is_file() for name in ids):
+            images = open_images([folder / name for name in ids], labels="none")
+            return label_table(
+                images, read_sketches(images, False), grouping, TrainingImages()
+            ).group
+    return np.arange(len(ids))
+
+
+def _sources(folder: Path) -> dict[str, set[str]]:
+    if not (folder / MANIFEST).is_file() or not (folder / "objects.csv").is_file():
+        return {}
+    if finished_kind(folder) != MosaicManifest.kind():
+        return {}
+    copies, sources = read_manifest(folder, MosaicManifest).copies, dict[str, set[str]]()
+    with open_table(folder / "objects.csv") as table:
+        image, source = table.require(IMAGE_COLUMNS), table.require(["source"])
+        for _, row in table.rows:
+            first = copies.get(row[source], row[source])
+            sources.setdefault(image_key(row[image]), set()).add(first)
+    return sources

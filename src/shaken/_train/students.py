@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from scipy.special import softmax
+from scipy.optimize import minimize
+from scipy.special import log_softmax, softmax
 
 from shaken._arrays import Array
 from shaken._data.images import Images, Labels, Rows
@@ -21,7 +22,6 @@ from shaken._noise.fixed_views import FIXED_VIEWS
 from shaken._run.options import RunOptions
 from shaken._store.manifest import MANIFEST
 from shaken._store.model import TRAINING_IMAGES, WEIGHTS, Training
-from shaken._train.head import fit_head
 from shaken._train.inputs import compact_pixels, stored_inputs
 from shaken._train.learner import Learner, TrainingOptions
 from shaken._train.passes import Passes, Seen, has_features
@@ -29,6 +29,8 @@ from shaken._train.passes import Passes, Seen, has_features
 _BATCH = 32
 _MOST_EPOCHS, _USUAL_EPOCHS = 40, 5
 _SHARE_WITH_VIEWS = 0.2  # the least sure images get more views
+_LENGTH_OF_FEATURES = 20  # sets how hard it is pulled
+_MOST_STEPS = 300
 
 
 @dataclass(frozen=True)
@@ -224,3 +226,31 @@ def margins_of(probabilities: Array) -> Array:
     """The log of the likeliest class's probability over the next one's."""
     second, first = np.log(np.partition(probabilities, -2, 1)[:, -2:] + 1e-30).T
     return np.asarray(first - second, np.float32)
+
+
+def fit_head(features: Array, codes: Array, weights: Array, biases: Array) -> tuple[Array, Array]:
+    """New weights and biases: the earlier ones at a fitted temperature, and a change to them."""
+    features = features.astype(np.float64)
+    centre, earlier = features.mean(0), features @ weights.T + biases
+    scale = _LENGTH_OF_FEATURES / max(np.sqrt(features.var(0).sum()), 1e-12)
+    inputs = np.hstack([(features - centre) * scale, np.ones((len(features), 1))])
+    rows, shape = np.arange(len(codes)), (len(biases), inputs.shape[1])
+
+    def loss(values: Array) -> tuple[float, Array]:
+        trust, change = values[0], values[1:].reshape(shape)
+        log_p = log_softmax(trust * earlier + inputs @ change.T, 1)
+        residual = np.exp(log_p)
+        residual[rows, codes] -= 1
+        slopes = np.append(np.sum(residual * earlier), residual.T @ inputs)
+        moved = values - start
+        return moved @ moved / 2 - log_p[rows, codes].sum(), slopes + moved
+
+    start = np.append(1.0, np.zeros(shape))
+    options = {"maxiter": _MOST_STEPS, "ftol": 1e-7}
+    best = minimize(loss, start, jac=True, method="L-BFGS-B", options=options).x
+    trust, change = best[0], best[1:].reshape(shape)
+    added = change[:, :-1] * scale
+    return (
+        (trust * weights + added).astype(np.float32),
+        trust * biases + change[:, -1] - added @ centre,
+    )

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from shaken._audit.changes import Changes, PairedAccuracy
 from shaken._audit.records import Check, ComparisonSummary
+from shaken._audit.stability import Changes, PairedAccuracy
 from shaken._page.page import (
     BAD,
     DOUBTFUL,

@@ -8,8 +8,8 @@ import numpy as np
 
 from shaken._arrays import Array
 from shaken._errors import warn
-from shaken._gate.fitting.answer_selection import beats_the_model, classes_to_keep
 from shaken._gate.fitting.early_stopping import checkpoints, with_early_stops
+from shaken._gate.fitting.gains import beats_the_model, classes_to_keep
 from shaken._gate.fitting.score_selection import Candidate, best_power, choose, find, rate
 from shaken._gate.fitting.search import PASSES, Search
 from shaken._gate.fitting.split import FOLDS

@@ -1,7 +1,7 @@
 """Runs a gate's policy on its model, for a triage or for any number of threads."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,7 +12,6 @@ from shaken._engine.blocks import Block, read_block
 from shaken._engine.engine import Engine
 from shaken._engine.task import blaming_the_size
 from shaken._errors import warn
-from shaken._gate.passes.dynamic_batching import DynamicBatcher
 from shaken._gate.passes.reducers import FollowPolicy
 from shaken._gate.policy.predictions import Predictions
 from shaken._gate.rankings import with_rankings
@@ -155,3 +154,48 @@ class ModelRunner:
                     "The gate was calibrated on normalised floats and reads these as such, but "
                     "they lie in [0, 1]. Normalise them as in calibration, or pass uint8 images."
                 )
+
+
+@dataclass(eq=False)
+class _Caller:
+    block: Block
+    predictions: Predictions | None = None
+
+
+class DynamicBatcher:
+    """It waits for nobody to come. Whoever gets the engine next takes all that are waiting."""
+
+    def __init__(self, predict: Callable[[Block], Predictions]) -> None:
+        self._predict = predict
+        self._waiting: list[_Caller] = []
+        self._busy, self._changed = False, threading.Condition()
+
+    def __call__(self, block: Block) -> Predictions:
+        call, shape = _Caller(block), block.pixels.shape[1:]
+        with self._changed:
+            self._waiting.append(call)
+            self._changed.wait_for(lambda: call.predictions is not None or not self._busy)
+            if call.predictions is not None:
+                return call.predictions
+            others = [each for each in self._waiting if each is not call]
+            sharing = [each for each in others if each.block.pixels.shape[1:] == shape]
+            self._waiting, self._busy = [each for each in others if each not in sharing], True
+        try:
+            if sharing:
+                self._together([call, *sharing])
+            return self._predict(block) if call.predictions is None else call.predictions
+        finally:
+            with self._changed:
+                self._busy = False
+                self._changed.notify_all()
+
+    def _together(self, calls: Sequence[_Caller]) -> None:
+        """If it fails, each runs alone, so that an error reaches only the caller of that image."""
+        try:
+            predictions = self._predict(Block.joined([call.block for call in calls]))
+        except Exception:  # the model's own code may fail in any way
+            return
+        start = 0
+        for call in calls:
+            call.predictions = predictions[start : start + len(call.block)]
+            start += len(call.block)

@@ -15,7 +15,7 @@ from shaken._engine.quantised import INT8, is_convolutional, quantise, why_not_q
 from shaken._errors import ShakenError
 from shaken._gate.fitting.search import Search
 from shaken._gate.passes.engine_runtime import screened_layers
-from shaken._gate.passes.labelled_images import LabelledImages
+from shaken._gate.passes.sample import LabelledImages
 from shaken._gate.records import Quantisation
 from shaken._models.probe import Probed
 from shaken._models.trials import seeded_pictures
