@@ -10,8 +10,8 @@ import numpy as np
 from common import RESNET18, start
 
 import shaken
+from shaken._annotate.planner import PoolPlanner
 from shaken._annotate.selection import question_order
-from shaken._annotate.teaching import Teacher
 from shaken._data.images import Labels
 from shaken._run.options import DataOptions, RunOptions
 from shaken._train.contest import Contest
@@ -42,16 +42,15 @@ def kept(name, compute):
 
 def annotated(name, seed):
     """With each round's answers, on which TBAL's rule is replayed."""
-    (images, truth), rounds, teach = opened(name), [], Teacher.teach
+    (images, truth), rounds, adopt = opened(name), [], PoolPlanner.adopt
     labels, started = dict(zip(images.ids, truth, strict=True)), time.process_time()
 
-    def recording(teacher, lesson):
-        ranking, rows = teach(teacher, lesson)
-        answers = [lesson.names[label] for label in ranking.choices[:, 0]]
+    def recording(planner, ranking, rows):
+        answers = list(map(planner.ledger.name_of, ranking.choices[:, 0].tolist()))
         rounds.append([rows.tolist(), answers, ranking.margins.tolist()])
-        return ranking, rows
+        adopt(planner, ranking, rows)
 
-    with patch.object(Teacher, "teach", recording):
+    with patch.object(PoolPlanner, "adopt", recording):
         found = shaken.annotate(
             images,
             classes=sorted(set(truth)),

@@ -13,7 +13,7 @@ from shaken._gate.drift import sign_names
 from shaken._gate.drift_detector import Traffic
 from shaken._gate.passes.model_runner import ModelRunner
 from shaken._gate.policy.predictions import Predictions
-from shaken._review.standing import Checks, standing
+from shaken._review.promise import Checks, promise_status
 from shaken.stats.sequential import Lots
 
 study = start(__file__, __doc__)
@@ -166,7 +166,7 @@ def spot_checks():
         for _ in range(repeats):
             errors, right = random.binomial([wrong, lots.images - wrong], lots.chances)
             checks = Checks(lots, errors + right, errors, 0 * errors)
-            found.append(standing(checks, 0.05, 0.05, 0.05).status)
+            found.append(promise_status(checks, 0.05, 0.05, 0.05).status)
         rows.append(
             [title, *(found.count(each) / repeats for each in ("holds", "unknown", "broken"))]
         )

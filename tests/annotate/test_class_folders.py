@@ -11,7 +11,7 @@ from PIL import Image
 
 import shaken
 from shaken import ShakenError
-from shaken._annotate.files import withdraw_pool_files
+from shaken._annotate.result import withdraw_pool_files
 from shaken._data.open import open_images
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")

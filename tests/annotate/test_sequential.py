@@ -6,13 +6,18 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from shaken._annotate.campaign import Campaign
-from shaken._annotate.forecast import ErrorCurve, Plan, cheapest_plan
+from shaken._annotate.planner import PoolPlanner
 from shaken._annotate.pool import Pool
-from shaken._annotate.records import PoolLedger, Ranking, Round
-from shaken._annotate.selection import diverse_sample, question_order
+from shaken._annotate.selection import (
+    ErrorCurve,
+    Plan,
+    cheapest_plan,
+    diverse_sample,
+    question_order,
+)
+from shaken._annotate.state import POOL_TABLES, PoolState, Ranking, Round
 from shaken._data.open import open_images
-from shaken._review.ledger import SKIPPED
+from shaken._labels.ledger import SKIPPED, open_to_write
 from shaken.stats.sequential import Inspection, level_of
 
 NOTHING = Inspection(0, np.zeros(0, bool), np.zeros(0, bool))
@@ -55,31 +60,28 @@ def test_the_true_total_is_seldom_refuted_whatever_people_label_between_checks()
 
 
 def labelled_by_a_fixed_model(truth, margins, seed, skipped):
-    """The whole campaign, with a model that always answers the first class and never learns."""
+    """The whole loop, with a model that always answers the first class and never learns."""
     pool = Pool(
         open_images(np.arange(len(truth), dtype=np.uint16).view(np.uint8).reshape(-1, 1, 2))
     )
-    ledger = PoolLedger(":memory:")
-    for name in "ab":
-        ledger.add_class(name)
-    campaign = Campaign(pool, ledger, 0.05, seed)
-    campaign.all_is_read(pool.read(progress=False), np.arange(10))
-    while not campaign.is_finished:
-        if campaign.needs_training():
-            lesson = campaign.lesson()
-            rows = lesson.open_rows[np.argsort(margins[lesson.open_rows])]
-            made = Round(
-                lesson.number,
-                "",
-                len(lesson.rows),
-                lesson.verdicts,
-                [1, 2],
-                list(map(pool.key, rows)),
-            )
-            campaign.adopt(Ranking(made, np.ones((len(rows), 1), int), margins[rows]), rows)
-        rows = campaign.pending() or campaign.ask(100)
-        campaign.record(rows, np.where(skipped[rows], SKIPPED, truth[rows]).tolist())
-    return campaign.state.is_open
+    with open_to_write(":memory:", POOL_TABLES) as ledger:
+        for name in "ab":
+            ledger.add_class(name)
+        planner = PoolPlanner(state := PoolState(pool, ledger, 0.05), seed)
+        planner.read(progress=False)
+        while not planner.is_finished:
+            if planner.needs_training():
+                rows = np.flatnonzero(state.is_open)
+                rows = rows[np.argsort(margins[rows])]
+                number, keys = (
+                    state.ranking.round.number if state.ranking else 0,
+                    map(pool.key, rows),
+                )
+                made = Round(number + 1, "", len(state.usable), state.entries, [1, 2], list(keys))
+                planner.adopt(Ranking(made, np.ones((len(rows), 1), int), margins[rows]), rows)
+            rows = planner.pending() or planner.ask(100)
+            state.record(rows, np.where(skipped[rows], SKIPPED, truth[rows]).tolist())
+    return state.is_open
 
 
 @pytest.mark.parametrize("skips", [False, True])

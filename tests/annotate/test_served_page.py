@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -18,12 +18,14 @@ from helpers import ROOT, read_rows
 from PIL import Image
 from pinned import shapes
 
-from shaken._annotate.campaign import Campaign
-from shaken._annotate.desk import PoolDesk
+from shaken._annotate.planner import PoolPlanner
 from shaken._annotate.pool import Pool
-from shaken._annotate.records import PoolLedger, Ranking, Round
+from shaken._annotate.review import PoolReview
+from shaken._annotate.state import POOL_TABLES, PoolState, Ranking, Round
 from shaken._data.open import open_images
-from shaken._review.server import SentVerdict, review_routes, serving, token_for
+from shaken._labels.ledger import open_to_write
+from shaken._review.queue import ReviewQueue, SentLabel
+from shaken._review.server import serving, token_for
 
 pytestmark = pytest.mark.usefixtures("cli")
 
@@ -32,32 +34,32 @@ TOKEN = "sixteen-letters-or-more"
 
 
 @pytest.fixture
-def campaign():
-    with closing(PoolLedger(Path("ledger.sqlite"))) as ledger:
+def planner():
+    with open_to_write(Path("ledger.sqlite"), POOL_TABLES) as ledger:
         for name in sorted(set(LABELS)):
             ledger.add_class(name)
-        made = Campaign(Pool(open_images(IMAGES)), ledger, 0.1, 0)
-        made.all_is_read(made.pool.read(progress=False), np.arange(75))
+        made = PoolPlanner(PoolState(Pool(open_images(IMAGES)), ledger, 0.1), 0)
+        made.read(progress=False)
         yield made
 
 
 @pytest.fixture
-def address(campaign):
-    with serving(review_routes(PoolDesk(campaign, "shapes")), "127.0.0.1", 0) as found:
+def address(planner):
+    with serving(ReviewQueue(PoolReview(planner, "shapes")).routes(), "127.0.0.1", 0) as found:
         yield found
 
 
-def with_a_sure_model(campaign):
-    rows = np.flatnonzero(campaign.state.is_open)
-    answers = np.array([[campaign.ledger.find(label)] for label in LABELS[rows]])
+def with_a_sure_model(planner):
+    rows = np.flatnonzero(planner.state.is_open)
+    answers = np.array([[planner.ledger.find(label)] for label in LABELS[rows]])
     made = Round(
-        1, "", 1000, campaign.state.verdicts, [1, 2, 3, 4], list(map(campaign.pool.key, rows))
+        1, "", 1000, planner.state.entries, [1, 2, 3, 4], list(map(planner.pool.key, rows))
     )
-    campaign.adopt(Ranking(made, answers, np.full(len(rows), 9.0)), rows)
+    planner.adopt(Ranking(made, answers, np.full(len(rows), 9.0)), rows)
 
 
-def answer(desk, questions, label=None):
-    desk.record([SentVerdict(q.image, q.picture, label or LABELS[int(q.image)]) for q in questions])
+def answer(queue, questions, label=None):
+    queue.record([SentLabel(q.image, q.picture, label or LABELS[int(q.image)]) for q in questions])
 
 
 def test_no_other_page_can_drive_it_and_it_serves_only_the_pool(address):
@@ -86,11 +88,11 @@ def test_no_other_page_can_drive_it_and_it_serves_only_the_pool(address):
         assert client.get("/queue").json()["done"] == 1
 
 
-def test_another_address_needs_its_token(campaign, monkeypatch):
+def test_another_address_needs_its_token(planner, monkeypatch):
     assert token_for("127.0.0.1") is None and token_for("0.0.0.0") != token_for("0.0.0.0")
     monkeypatch.setenv("SHAKEN_TOKEN", "a" * 20)
     with (
-        serving(review_routes(PoolDesk(campaign, "")), "127.0.0.1", 0) as address,
+        serving(ReviewQueue(PoolReview(planner, "")).routes(), "127.0.0.1", 0) as address,
         httpx.Client(base_url=address.partition("?")[0], trust_env=False) as client,
     ):
         assert client.get("/queue").status_code == client.get("/?token=b").status_code == 401
@@ -177,10 +179,10 @@ def test_a_proxy_opens_nothing_without_a_token(address, visitor):
         visitor.get_by_text("SHAKEN_TOKEN").wait_for()
 
 
-def test_a_review_is_saved_through_a_proxy_and_only_by_its_page(campaign, visitor, monkeypatch):
+def test_a_review_is_saved_through_a_proxy_and_only_by_its_page(planner, visitor, monkeypatch):
     monkeypatch.setenv("SHAKEN_TOKEN", TOKEN)
     with (
-        serving(review_routes(PoolDesk(campaign, "")), "127.0.0.1", 0) as address,
+        serving(ReviewQueue(PoolReview(planner, "")).routes(), "127.0.0.1", 0) as address,
         nginx(address) as (secure, plain, other),
     ):
         encrypted, root = f"https://review.test:{secure}/shaken/", f"http://review.test:{plain}/"
@@ -191,7 +193,7 @@ def test_a_review_is_saved_through_a_proxy_and_only_by_its_page(campaign, visito
             visitor.wait_for_timeout(400)
             visitor.keyboard.press("1")
             visitor.get_by_text(f"{saved} done").wait_for()
-            assert visitor.url == base and campaign.state.verdicts == saved
+            assert visitor.url == base and planner.state.entries == saved
         cookies = {each["path"]: each["secure"] for each in visitor.context.cookies()}
         assert cookies == {"/shaken": True, "/named": False, "/": False}
 
@@ -203,34 +205,34 @@ def test_a_review_is_saved_through_a_proxy_and_only_by_its_page(campaign, visito
         }).catch(() => {})"""
         for mode, kind in (("no-cors", "text/plain"), ("cors", "application/json")):
             visitor.evaluate(send, [f"{root}classes", mode, kind])
-        assert campaign.ledger.find("planted") is None
+        assert planner.ledger.find("planted") is None
 
 
-def test_two_tabs_share_the_checks_and_an_open_one_holds_the_certificate_back(campaign):
-    desk = PoolDesk(campaign, "")
-    with_a_sure_model(campaign)
-    first, second = desk.queue("one").images, desk.queue("two").images
+def test_two_tabs_share_the_checks_and_an_open_one_holds_the_certificate_back(planner):
+    queue = ReviewQueue(PoolReview(planner, ""))
+    with_a_sure_model(planner)
+    first, second = queue.of("one").images, queue.of("two").images
     assert first and second and not {q.image for q in first} & {q.image for q in second}
     for _ in range(8):
-        answer(desk, desk.queue("two").images)
-    assert not campaign.is_finished
-    answer(desk, first)
-    assert campaign.is_finished and not any(q.grid or q.asked for q in first + second)
-    desk.change_class("dot", "spot")
-    desk.change_class("ring", "bar")
-    assert campaign.is_finished and set(campaign.ledger.names.values()) == {"bar", "cross", "spot"}
-    answer(desk, first, "none")  # corrected afterwards
-    assert not campaign.is_finished
-    desk.record([SentVerdict(q.image, q.picture, LABELS[int(q.image)]) for q in first])
-    assert campaign.is_finished
-    desk.change_class(None, "star")  # the checks were judged without it
-    assert not campaign.is_finished and desk.queue("one").images
-    assert campaign.state.attempt.number == 2
-    desk.change_class("star", "None")
-    assert campaign.ledger.find("star", formerly=True) == campaign.ledger.find("none") == 0
+        answer(queue, queue.of("two").images)
+    assert not planner.is_finished
+    answer(queue, first)
+    assert planner.is_finished and not any(q.grid or q.asked for q in first + second)
+    queue.change_class("dot", "spot")
+    queue.change_class("ring", "bar")
+    assert planner.is_finished and set(planner.ledger.names.values()) == {"bar", "cross", "spot"}
+    answer(queue, first, "none")  # corrected afterwards
+    assert not planner.is_finished
+    queue.record([SentLabel(q.image, q.picture, LABELS[int(q.image)]) for q in first])
+    assert planner.is_finished
+    queue.change_class(None, "star")  # the checks were judged without it
+    assert not planner.is_finished and queue.of("one").images
+    assert planner.state.attempt.number == 2
+    queue.change_class("star", "None")
+    assert planner.ledger.find("star", formerly=True) == planner.ledger.find("none") == 0
 
 
-def test_a_person_labels_corrects_and_changes_classes(browser, campaign, address):
+def test_a_person_labels_corrects_and_changes_classes(browser, planner, address):
     with browser.new_context() as context:
         page, faults = context.new_page(), []
         page.on("pageerror", lambda error: faults.append(error))
@@ -238,21 +240,21 @@ def test_a_person_labels_corrects_and_changes_classes(browser, campaign, address
 
         def judge(*keys):
             page.wait_for_function("() => picture.naturalWidth && picture.complete")
-            name, before = page.text_content("#name"), campaign.state.verdicts
+            name, before = page.text_content("#name"), planner.state.entries
             page.wait_for_timeout(400)
             for key in keys:
                 page.keyboard.press(key)
             page.wait_for_selector(f"#name:not(:text-is('{name}'))", state="attached")
-            assert campaign.state.verdicts == before + 1
+            assert planner.state.entries == before + 1
             return int(name)
 
         def label_of(row):
-            return campaign.ledger.name_of(campaign.state.labels[row])
+            return planner.ledger.name_of(planner.state.labels[row])
 
         page.wait_for_selector("#name:not(:empty)")
         in_view = page.text_content("#name")
-        campaign._waiting.clear()  # as when a round ends
-        campaign._diverse = campaign._diverse[::-1]
+        planner._waiting.clear()  # as when a round ends
+        planner._diverse = planner._diverse[::-1]
         with page.expect_response("**/queue*"):
             pass
         first, second = judge("1"), judge(*"rin", "Enter")
@@ -297,6 +299,7 @@ def test_kill_9_loses_no_verdict_and_the_command_ends_with_every_label():
             [sys.executable, "-m", "shaken", *words], stderr=subprocess.PIPE, text=True
         )
         address = next(line for line in process.stderr if "http://" in line).split()[-1]
+        process.address = address
         with httpx.Client(base_url=address, trust_env=False, timeout=30) as client:
             assert client.get("/queue").json()["done"] == len(given)
             while not until(queue := client.get("/queue").json()):
@@ -314,7 +317,10 @@ def test_kill_9_loses_no_verdict_and_the_command_ends_with_every_label():
     killed.wait()
     process = work(lambda queue: queue["finished"])
     next(line for line in process.stderr if "All done" in line)
-    time.sleep(0.5)  # for it to get from that line to its wait
+    late = next(row for row in read_rows("pool/labels.csv") if row["image"] == next(iter(given)))
+    given[late["image"]] = "none"  # a correction, which Ctrl-C meets while the files are written
+    sent = [{"image": late["image"], "picture": late["picture"], "label": "none"}]
+    httpx.post(f"{process.address}verdicts", json=sent, trust_env=False).raise_for_status()
     process.send_signal(signal.SIGINT)
     assert process.wait(30) == 0
     rows = read_rows("pool/labels.csv")

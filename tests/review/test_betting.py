@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from shaken._review.standing import Checks, standing
+from shaken._review.promise import Checks, promise_status
 from shaken.stats.sequential import Lots
 
 
@@ -16,7 +16,7 @@ def drawn(random, images, wrong, chances, skips=0.0):
 
 
 def status(checks):
-    return standing(checks, 0.05, 0.05, 0.05).status
+    return promise_status(checks, 0.05, 0.05, 0.05).status
 
 
 @pytest.mark.parametrize("skips", [0, 0.7])

@@ -2,33 +2,30 @@
 
 import math
 import os
-from contextlib import closing
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
-from shaken._annotate.answers import Answers, peoples_labels, reviewer_for
-from shaken._annotate.campaign import Campaign
-from shaken._annotate.desk import PoolDesk
-from shaken._annotate.files import require_own_files
 from shaken._annotate.folders import ClassFolders
-from shaken._annotate.job import PoolJob
+from shaken._annotate.job import PoolJob, Reviewer
+from shaken._annotate.planner import PoolPlanner
 from shaken._annotate.pool import Pool
-from shaken._annotate.records import PoolIdentity, PoolLedger, PoolManifest
-from shaken._annotate.result import Annotation
-from shaken._annotate.teaching import MODEL, Teacher
+from shaken._annotate.result import MODEL, Annotation, require_own_files
+from shaken._annotate.state import POOL_TABLES, PoolIdentity, PoolManifest, PoolState
 from shaken._data.classes import parse_class_names
-from shaken._data.images import UNLABELLED
-from shaken._data.open import describe_data
+from shaken._data.images import UNLABELLED, Images, Labels, Split
+from shaken._data.open import describe_data, open_images
 from shaken._data.selection import ALL_SPLITS
 from shaken._errors import ShakenError, require_count, require_share
+from shaken._labels.ledger import LEDGER, open_to_write
 from shaken._models.classifier import Classifier, ModelOptions
-from shaken._review.ledger import LEDGER
 from shaken._review.server import LOOPBACK
 from shaken._run.options import DataOptions, RunOptions
 from shaken._store.files import Location
 from shaken._store.manifest import claim, earlier_work, write_manifest
 
+Answers = Location | Mapping[str, Any] | Callable[[list[str]], Sequence[Any] | Mapping[str, Any]]
 _MOST_CLASSES_OF_A_TASK = 999  # a model with more is a backbone, and its classes are not the pool's
 
 
@@ -57,7 +54,7 @@ def annotate(
     """Have people label some images on a local page, and a model that learns from them the rest.
 
     With 95% confidence, at most `max_error` of the model's labels are wrong. The same call goes on
-    from the verdicts in `out`. `classes` names the pool's classes, and more can be added later.
+    from the labels in `out`. `classes` names the pool's classes, and more can be added later.
 
     Args:
         model: Start from this model, and not from pretrained ones that are downloaded.
@@ -81,32 +78,20 @@ def annotate(
     whole = options.open(data, preferred_split=ALL_SPLITS)
     images = whole.sample(limit, seed)
     copies = None if folders is None else ClassFolders(Path(folders), folder, data, whole)
-    reviewer = (
-        None
-        if answers is None
-        else reviewer_for(answers, replace(whole, labels=None), label_column)
-    )
+    reviewer = None if answers is None else _reviewer_for(answers, whole, label_column)
     classifier, stated = _model_and_classes(model, model_options)
 
     with claim(folder, PoolManifest, PoolIdentity()):
         write_manifest(folder, PoolManifest(identity=PoolIdentity()))
         if copies is not None:
             copies.claim()
-        with closing(PoolLedger(folder / LEDGER)) as ledger:
-            pool = Pool(images)
-            campaign = Campaign(pool, ledger, float(max_error), seed)
+        with open_to_write(folder / LEDGER, POOL_TABLES) as ledger:
+            planner = PoolPlanner(PoolState(Pool(images), ledger, float(max_error)), seed)
             # Looked up first, so that names which differ only in their case stay apart.
             for name in [name for name in stated if ledger.find(name, formerly=True) is None]:
-                campaign.add_class(name)
-            job = PoolJob(
-                PoolDesk(campaign, describe_data(data)),
-                campaign,
-                Teacher(pool, classifier, folder, run, seed),
-                folder,
-                run,
-                stated,
-                peoples_labels(images),
-            )
+                planner.state.add_class(name)
+            known = _peoples_labels(images)
+            job = PoolJob(planner, classifier, describe_data(data), folder, run, stated, known)
             result = job.with_a_page(host, port) if reviewer is None else job.with_answers(reviewer)
         if copies is not None:
             copies.write(result.to_arrow())
@@ -126,3 +111,29 @@ def _model_and_classes(model: object, options: ModelOptions) -> tuple[Classifier
     classifier = Classifier(model, **options)
     own = classifier.classes or []
     return classifier, names or (own if len(own) <= _MOST_CLASSES_OF_A_TASK else [])
+
+
+def _reviewer_for(answers: Answers, images: Images, label_column: str | None) -> Reviewer:
+    if isinstance(answers, str | os.PathLike):
+        split = Split(None, keeps_unlabelled=True, label_column=label_column, only_looks_up=True)
+        unlabelled = replace(images, labels=None)
+        answers = _peoples_labels(open_images(unlabelled, labels=answers, split=split))
+    source = answers
+
+    def review(names: list[str]) -> list[str]:
+        given = source(list(names)) if callable(source) else source
+        labels = [given.get(name) for name in names] if isinstance(given, Mapping) else list(given)
+        if len(labels) != len(names):
+            raise ShakenError(
+                f"The function `answers` gave {len(labels)} labels for {len(names)} images. Return "
+                "one for each, and None for a skipped image."
+            )
+        return Labels.of(["" if label is None else str(label) for label in labels]).each()
+
+    return review
+
+
+def _peoples_labels(images: Images) -> dict[str, str]:
+    """By image. Those that another pool's model gave are left out."""
+    labels = zip(images.ids, images.labels.each(), strict=True) if images.labels else ()
+    return {name: "" if name in images.by_model else label for name, label in labels}

@@ -14,7 +14,7 @@ from unicodedata import normalize
 import pyarrow as pa
 from PIL import Image
 
-from shaken._annotate.files import LABELS
+from shaken._annotate.result import LABELS
 from shaken._data.contents import picture_id
 from shaken._data.copies import COPIES, Copies, Copy, read_copies
 from shaken._data.decode import file_of

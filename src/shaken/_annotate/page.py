@@ -1,9 +1,10 @@
-"""The report on a labelled pool."""
+"""The figures of a labelled pool, and its report."""
 
 from functools import partial
 from typing import TYPE_CHECKING
 
-from shaken._annotate.records import AnnotationSummary, ClassCount
+from msgspec import Struct
+
 from shaken._errors import listed
 from shaken._page.canvas import COLOURS, canvas, legend, literal
 from shaken._page.page import GOOD, NEUTRAL, Badge, KeyFigure, Page, Plot, Step, Table
@@ -13,6 +14,32 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_BARS = 12
+
+
+class ClassCount(Struct, frozen=True):
+    label: str
+    by_person: int
+    by_model: int
+    interval: tuple[int, int]  # for the true number of its images in the pool
+    may_be_missed: bool  # whether half of them or more may carry another label
+
+
+class AnnotationSummary(Struct, frozen=True, kw_only=True):
+    data: str
+    images: int
+    by_person: int
+    by_model: int
+    certified: bool  # false where people labelled everything
+    max_error: float
+    most_errors: int  # among the model's labels, with 95% confidence
+    skipped: int  # by a person, and left without a label
+    checks: int  # of the attempt that certified
+    wrong_checks: int
+    attempts: int
+    rounds: int
+    learner: str | None
+    classes: list[ClassCount]
+    unreadable: dict[str, str]
 
 
 def annotation_page(summary: AnnotationSummary) -> Page:

@@ -10,9 +10,8 @@ import numpy as np
 
 from shaken._data.contents import picture_id
 from shaken._data.decode import file_of
-from shaken._data.images import Encoded, Images, Picture, Pictures, Rows, Unreadable, decoded
+from shaken._data.images import Encoded, Images, Picture, Pictures, Rows, Unreadable
 from shaken._data.sketches import Sketches, read_sketches
-from shaken._data.thumbnails import thumbnail
 
 Key = tuple[str, str]  # an image's name and its content
 
@@ -80,14 +79,6 @@ class Pool:
                 found[key] = own[0] if row is None else row
                 taken.add(found[key])
         return np.array([found.get(key, -1) for key in keys], np.int64)
-
-    def jpeg(self, row: int, side: int) -> bytes | None:
-        try:
-            if picture_id(self.images, row) != self.key(row)[1]:
-                return None  # the file has changed, and a verdict would go to the earlier picture
-            return thumbnail(decoded(self.images.source(row), side), side)
-        except Unreadable:
-            return None
 
     def unreadable(self) -> dict[int, str]:
         reasons = {}

@@ -1,18 +1,37 @@
-"""A labelled pool: each image's label, and how many each class truly has."""
+"""A labelled pool: each image's label, how many each class truly has, and the files of it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
-from shaken._annotate.page import annotation_page
-from shaken._annotate.records import AnnotationSummary, ClassCount
-from shaken._annotate.state import PoolState
+from shaken._annotate.page import AnnotationSummary, ClassCount, annotation_page
+from shaken._annotate.state import PoolIdentity, PoolManifest, PoolState
 from shaken._arrays import Array
+from shaken._data.classes import Classes
+from shaken._errors import ShakenError
+from shaken._labels.ledger import NO_CLASS_FITS, SKIPPED
 from shaken._page.page import Page
 from shaken._page.result import Result
-from shaken._review.ledger import NO_CLASS_FITS, SKIPPED
+from shaken._store.contents import REPORT
+from shaken._store.manifest import MANIFEST, read_manifest, require_unchanged, write_manifest
+from shaken._store.model import WEIGHTS, ModelManifest
+from shaken._store.output import (
+    REPORT_MARK,
+    discard,
+    replacing_own,
+    require_replaceable,
+    set_aside,
+    write_report,
+)
+from shaken._store.tables import csv_line
 from shaken.stats.sequential import level_of
+
+LABELS, MODEL = "labels.csv", "model"
+
+_MARK = b"image,label,by,p_correct"
 
 
 @dataclass(repr=False)
@@ -46,7 +65,7 @@ class Annotation(Result):
         return annotation_page(self._figures)
 
 
-def annotation_of(state: PoolState, data: str) -> Annotation:
+def _annotation_of(state: PoolState, data: str) -> Annotation:
     """Of a finished pool, whose open images the model labels."""
     pool, by_model, ranking = state.pool, state.is_open, state.ranking
     rows = np.flatnonzero(pool.readable)
@@ -55,22 +74,17 @@ def annotation_of(state: PoolState, data: str) -> Annotation:
     if ranking is not None:
         chances = 1 - state.error_curve()(ranking.margins.astype(np.float64))
         p_correct[state.ranked] = np.where(by_model[state.ranked], chances, p_correct[state.ranked])
+    names = map(state.ledger.name_of, labels[rows].tolist())
     table = {
         "image": [pool.images.ids[row] for row in rows.tolist()],
-        "label": pa.array(
-            [state.ledger.name_of(label) or None for label in labels[rows].tolist()], pa.string()
-        ),
+        "label": pa.array([name or None for name in names], pa.string()),
         "by": np.where(by_model[rows], "model", "person"),
         "p_correct": pa.array(p_correct[rows].round(6), from_pandas=True),
         "picture": [pool.key(row)[1] for row in rows.tolist()],
     }
     inspection, wrong = state.inspection(), state.answers != state.reviews
-    most_errors = (
-        _most_unseen(state, wrong, level_of(state.attempt.number)) if by_model.any() else 0
-    )
-    classes = list(state.ledger.names) + [NO_CLASS_FITS] * bool(
-        np.any(labels[rows] == NO_CLASS_FITS)
-    )
+    most_errors = _most_unseen(state, wrong) if by_model.any() else 0
+    classes = list(state.ledger.names) + [NO_CLASS_FITS] * (NO_CLASS_FITS in labels[rows])
     summary = AnnotationSummary(
         data=data,
         images=len(rows),
@@ -91,8 +105,9 @@ def annotation_of(state: PoolState, data: str) -> Annotation:
     return Annotation(summary, pa.table(table))
 
 
-def _most_unseen(state: PoolState, wrong: Array, level: float) -> int:
-    """Of such errors, among the images that the model labels."""
+def _most_unseen(state: PoolState, wrong: Array, bounds: int = 1) -> int:
+    """Of such errors, among the images that the model labels. So many bounds share the level."""
+    level = level_of(state.attempt.number) / bounds
     return max(state.inspection(wrong).most_errors(level) - state.found(wrong), 0)
 
 
@@ -101,11 +116,58 @@ def _count(state: PoolState, label: int, most_errors: int) -> ClassCount:
     by_person = int(given[state.usable].sum())
     by_model, too_many, too_few = int(np.sum(answered & state.is_open)), 0, 0
     if most_errors:
-        level, skipped = level_of(state.attempt.number) / 2, state.reviews == SKIPPED
-        given = state.reviews == label
-        too_many = min(_most_unseen(state, answered & ~given, level), most_errors, by_model)
-        too_few = min(_most_unseen(state, ~answered & (given | skipped), level), most_errors)
+        given, skipped = state.reviews == label, state.reviews == SKIPPED
+        too_many = min(_most_unseen(state, answered & ~given, bounds=2), most_errors, by_model)
+        too_few = min(_most_unseen(state, ~answered & (given | skipped), bounds=2), most_errors)
     fewest, most = by_person + by_model - too_many, by_person + by_model + too_few
     most += int(np.sum(state.labels[: len(state.pool)] == SKIPPED))  # each may be of this class
     name = state.ledger.name_of(label)
     return ClassCount(name, by_person, by_model, (fewest, most), too_few >= max(fewest, 1))
+
+
+def require_own_files(folder: Path) -> None:
+    require_replaceable(folder / LABELS, _MARK)
+    require_replaceable(folder / REPORT, REPORT_MARK)
+    _require_own_model(folder / MODEL)
+
+
+def _require_own_model(folder: Path) -> None:
+    """Each round of training replaces it."""
+    manifest = read_manifest(folder, ModelManifest) if (folder / MANIFEST).exists() else None
+    is_from_train = manifest is not None and manifest.training.data  # a pool's names no data
+    if folder.is_symlink() or is_from_train or (manifest is None and (folder / WEIGHTS).exists()):
+        raise ShakenError(
+            f"{folder} is not this pool's model, and would be replaced. Move it away."
+        )
+    if manifest is not None:
+        require_unchanged(folder, manifest)
+
+
+def write_pool_files(folder: Path, state: PoolState, data: str) -> Annotation:
+    result = _annotation_of(state, data)
+    table = result.to_arrow()
+    rows = [table.column_names, *zip(*table.to_pydict().values(), strict=True)]
+    with replacing_own(folder / LABELS, _MARK) as scratch:
+        scratch.write_bytes("".join(map(csv_line, rows)).encode())
+    write_report(folder / REPORT, result.to_html())
+    _rename_the_models_classes(folder / MODEL, state)
+    write_manifest(folder, PoolManifest(identity=PoolIdentity(), finished=True))
+    return result
+
+
+def withdraw_pool_files(folder: Path) -> None:
+    """Their guarantee may no longer hold."""
+    if (folder / LABELS).exists():
+        write_manifest(folder, PoolManifest(identity=PoolIdentity()))
+        discard(folder / REPORT)
+        set_aside(folder / LABELS)
+
+
+def _rename_the_models_classes(folder: Path, state: PoolState) -> None:
+    """People may have changed them since it was trained."""
+    if state.ranking is None or not (folder / MANIFEST).exists():
+        return
+    manifest = read_manifest(folder, ModelManifest)
+    names = Classes.named(list(map(state.ledger.name_of, state.ranking.round.classes))).ids
+    if len(names) == len(manifest.classes) and names != manifest.classes:
+        write_manifest(folder, replace(manifest, classes=names))

@@ -1,43 +1,124 @@
-"""Where the labelling of a pool stands: the ledger, bound to the images that are there today."""
+"""What a pool's ledger holds, bound to the images that are there today, and its certificate."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
+import msgspec
 import numpy as np
+import safetensors.numpy
+from msgspec import Struct
 
-from shaken._annotate.forecast import ErrorCurve, Plan, cheapest_plan
 from shaken._annotate.pool import Key, Pool
-from shaken._annotate.records import IMPORTED, Asked, Attempt, PoolLedger, Ranking
+from shaken._annotate.selection import ErrorCurve, Plan, cheapest_plan
 from shaken._arrays import Array
 from shaken._data.verdicts import ALONE
-from shaken._labels.guards import copied_stretch, doubts_at_near_ties, once_a_run
-from shaken._labels.table import RANDOM
-from shaken._review.ledger import NO_VERDICT, SKIPPED, Entry
+from shaken._labels.guards import copied_labels, copied_stretch, doubts_at_near_ties, once_a_run
+from shaken._labels.ledger import NO_LABEL, SKIPPED, Entry, Ledger
+from shaken._labels.table import LabelTable
+from shaken._store.files import encoded
+from shaken._store.manifest import Manifest
 from shaken.stats.sequential import Inspection, level_of
 
 _WEIGHT_OF_THE_ROUND_BEFORE = 0.4
 _USUAL_MARGIN = 3.0  # at most, since the models of earlier rounds were less sure
 
+KNOWN = "known"  # why an image has a label that nobody asked for
+IMPORTED = "imported"  # how a label from --labels was judged
+
+POOL_TABLES = """
+CREATE TABLE IF NOT EXISTS questions (
+    id INTEGER PRIMARY KEY, image TEXT, picture TEXT, asked TEXT, chance REAL,
+    round INTEGER, attempt INTEGER, answer INTEGER, margin REAL
+);
+CREATE TABLE IF NOT EXISTS state (name TEXT PRIMARY KEY, value BLOB);
+"""
+
+
+class PoolIdentity(Struct, frozen=True):
+    """Nothing has to stay the same. Labels follow their pictures, and any limit can be tested."""
+
+
+class PoolManifest(Manifest[PoolIdentity], frozen=True, kw_only=True, tag="pool"):
+    pass
+
+
+class Asked(NamedTuple):
+    image: str
+    picture: str
+    asked: str
+    chance: float
+    round: int  # of the model that had an answer for it, or 0
+    attempt: int  # the certificate that it counts towards, or 0
+    answer: int
+    margin: float
+
+
+class Round(Struct, frozen=True):
+    number: int
+    learner: str
+    trained: int  # on so many labels
+    verdicts: int  # so many entries were in the ledger
+    classes: list[int]  # of the model's outputs
+    keys: list[Key]  # of the images that it answered for, in the order in which to ask
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """A model's answers for the images that had no label."""
+
+    round: Round
+    choices: Array  # the likeliest classes of each
+    margins: Array  # the log of the first one's probability over the second's
+
+
+class Attempt(Struct, frozen=True):
+    """At a certificate. While it is open, the model is frozen."""
+
+    number: int = 0
+    is_open: bool = False
+    seed: int = 0
+    labelled_before: list[int] = []  # places in the ranking that it doesn't speak of
+
+
+_NOT_ASKED = Asked("", "", KNOWN, 1.0, 0, 0, NO_LABEL, 0.0)
+_NO_REVIEW = Entry("", "", NO_LABEL, "", "", 1.0, "")
+
 
 class PoolState:
     """Arrays have an entry for each of the pool's rows, and then for pictures that are gone."""
 
-    def __init__(self, pool: Pool, ledger: PoolLedger, limit: float) -> None:
+    def __init__(self, pool: Pool, ledger: Ledger, limit: float) -> None:
         self.pool, self.ledger, self.limit = pool, ledger, limit
-        entries, self.questions = ledger.entries(), ledger.questions()
-        self.ranking, self.attempt = ledger.ranking(), ledger.attempt()
+        stored = partial(ledger.value, "SELECT value FROM state WHERE name = ?")
+        self.attempt = msgspec.json.decode(stored("attempt") or b"{}", type=Attempt)
+        self.ranking: Ranking | None = None
+        if made := stored("round"):
+            arrays = safetensors.numpy.load(stored("answers"))
+            self.ranking = Ranking(msgspec.json.decode(made, type=Round), **arrays)
+        self.bind()
+
+    def bind(self) -> None:
+        """Again once the pictures are read, since one may have another name or content by now."""
+        pool, ledger, entries = self.pool, self.ledger, self.ledger.history()
+        questions = [Asked(*row[1:]) for row in ledger.rows("SELECT * FROM questions ORDER BY id")]
         self._gone: dict[Key, int] = {}
-        of_entries = self._rows([entry[:2] for entry in entries])
-        self.asked_rows = self._rows([each[:2] for each in self.questions]).tolist()
+        of_entries = self._rows([entry[:2] for entry in entries]).tolist()
+        of_questions = self._rows([each[:2] for each in questions]).tolist()
+        self.questions = list(zip(of_questions, questions, strict=True))
+        self.last_question = dict(self.questions)
         self.ranked = self._rows(self.ranking.round.keys if self.ranking else [], may_repeat=False)
         size = len(pool) + len(self._gone)
-        self._labels, self._is_alone = np.full(size, NO_VERDICT), np.zeros(size, bool)
-        self._reviews = np.full(size, NO_VERDICT)  # those that people gave here, which alone test
-        self.imported = np.full(size, NO_VERDICT)  # the latest label that a file gave
-        self.last_verdict = np.full(size, -1)  # its place among all
+        self._labels = np.full(size, NO_LABEL)
+        self.imported = np.full(size, NO_LABEL)  # the latest label that a file gave
+        self._reviews = np.full(size, NO_LABEL)  # and the latest that a person gave here
+        self._last_review: dict[int, Entry] = {}
+        self.last_entry = np.full(size, -1)  # its place among all
         self.why = np.full(size, "", object)  # each image was first labelled
-        self.verdicts = 0
-        self._note(of_entries.tolist(), entries)
+        self.entries = 0
+        self._note(of_entries, entries)
 
     def _rows(self, keys: Sequence[Key], may_repeat: bool = True) -> Array:
         rows = self.pool.rows_of(keys, may_repeat)
@@ -51,26 +132,58 @@ class PoolState:
             if entry.judged == IMPORTED:
                 self.imported[row] = entry.label
             else:
-                self._reviews[row], self._is_alone[row] = entry.label, entry.judged == ALONE
-            self.last_verdict[row], self.why[row] = self.verdicts, self.why[row] or entry.asked
-            self.verdicts += 1
+                self._reviews[row], self._last_review[row] = entry.label, entry
+            self.last_entry[row], self.why[row] = self.entries, self.why[row] or entry.asked
+            self.entries += 1
 
-    def add_verdicts(self, rows: Sequence[int], entries: Sequence[Entry]) -> None:
+    def record(
+        self, rows: Sequence[int], labels: Sequence[int], judged: Sequence[str] = ()
+    ) -> None:
+        entries = []
+        for row, label, how in zip(rows, labels, judged or [ALONE] * len(rows), strict=True):
+            asked = self.last_question.get(row, _NOT_ASKED)
+            if label == SKIPPED and (given := int(self._labels[row])) > SKIPPED:
+                label = self.ledger.merged.get(given, given)  # another tab was quicker
+            batch = f"round {asked.round}" + (f", attempt {asked.attempt}" if asked.attempt else "")
+            entries.append(Entry(*self.pool.key(row), label, how, asked.asked, asked.chance, batch))
         self.ledger.add(entries)
         self._note(rows, entries)
 
-    def add_questions(self, rows: Sequence[int], questions: list[Asked]) -> None:
-        self.ledger.add_questions(questions)
-        self.questions += questions
-        self.asked_rows += rows
+    def add_questions(self, questions: dict[int, Asked]) -> None:
+        with self.ledger.writing() as database:
+            insert = "INSERT INTO questions VALUES (NULL,?,?,?,?,?,?,?,?)"
+            database.executemany(insert, questions.values())
+        self.questions += questions.items()
+        self.last_question |= questions
 
     def set_ranking(self, ranking: Ranking, rows: Array) -> None:
-        self.ledger.set_ranking(ranking)
+        arrays = {"choices": ranking.choices, "margins": ranking.margins}
+        answers = safetensors.numpy.save({n: np.ascontiguousarray(v) for n, v in arrays.items()})
+        self.close_attempt()
+        self._store(round=encoded(ranking.round), answers=answers)
         self.ranking, self.ranked = ranking, rows
 
     def set_attempt(self, attempt: Attempt) -> None:
-        self.ledger.set_attempt(attempt)
+        self._store(attempt=encoded(attempt))
         self.attempt = attempt
+
+    def close_attempt(self) -> None:
+        if self.attempt.is_open:
+            self.set_attempt(Attempt(self.attempt.number, seed=self.attempt.seed))
+
+    def add_class(self, name: str) -> None:
+        """The checks so far were judged without it, so they no longer count."""
+        self.ledger.add_class(name)
+        self.close_attempt()
+
+    def _store(self, **values: bytes) -> None:
+        with self.ledger.writing() as database:
+            database.executemany("INSERT OR REPLACE INTO state VALUES (?, ?)", values.items())
+
+    def places(self, rows: Collection[int]) -> dict[int, int]:
+        """In the ranking, for those of these rows that it has."""
+        places = np.flatnonzero(np.isin(self.ranked, list(rows)))
+        return dict(zip(self.ranked[places].tolist(), places.tolist(), strict=True))
 
     def merged(self, labels: Array) -> Array:
         labels = labels.copy()
@@ -88,9 +201,9 @@ class PoolState:
 
     @property
     def is_open(self) -> Array:
-        """Whether an image is there and has no verdict."""
+        """Whether an image is there and has no label."""
         is_there = np.append(self.pool.readable, np.zeros(len(self._gone), bool))
-        return np.asarray(is_there & (self._labels == NO_VERDICT))
+        return np.asarray(is_there & (self._labels == NO_LABEL))
 
     @property
     def usable(self) -> Array:
@@ -100,30 +213,38 @@ class PoolState:
     def error_curve(self) -> ErrorCurve:
         """From the answers that models gave before they saw the label."""
         latest = 0 if self.ranking is None else self.ranking.round.number
-        at = list({row: at for at, row in enumerate(self.asked_rows)}.values())
+        rows, rounds, answers, margins = self._suggestions()
+        weights = _WEIGHT_OF_THE_ROUND_BEFORE ** (latest - rounds)
+        return ErrorCurve.fit(margins, answers != self.reviews[rows], weights, self.limit)
+
+    def _suggestions(self) -> tuple[Array, Array, Array, Array]:
+        """The rows that a person reviewed after a model, and its round, answer and margin."""
+        rows = np.array([row for row, each in self.last_question.items() if each.round], int)
+        rows = rows[self._reviews[rows] != NO_LABEL]
         rounds, answers, margins = (
-            np.array([getattr(self.questions[each], name) for each in at])
+            np.array([getattr(self.last_question[row], name) for row in rows.tolist()])
             for name in ("round", "answer", "margin")
         )
-        labels = self.reviews[np.array(self.asked_rows, int)[at]]
-        told = (labels != NO_VERDICT) & (rounds > 0)
-        weights = _WEIGHT_OF_THE_ROUND_BEFORE ** (latest - rounds[told])
-        wrong = self.merged(answers[told]) != labels[told]
-        return ErrorCurve.fit(margins[told], wrong, weights, self.limit)
+        return rows, rounds, self.merged(answers), margins
 
-    def copied_rows(self) -> Array:
-        """A stretch of questions whose answers merely repeat what the model suggested."""
-        if self.ranking is None:
-            return np.arange(0)
-        asked = dict(zip(self.asked_rows, self.questions, strict=True))
-        rows = np.array([row for row, each in asked.items() if each.round], int)
-        rows = rows[self._is_alone[rows] & (self._reviews[rows] > SKIPPED)]
-        rows = rows[np.argsort(self.last_verdict[rows])]
-        suggested = self.merged(np.array([asked[row].answer for row in rows], int))
-        margins = np.array([asked[row].margin for row in rows])
+    def _reviews_of(self, rows: Array) -> LabelTable:
+        return self.ledger.table([self._last_review.get(row, _NO_REVIEW) for row in rows.tolist()])
+
+    def require_peoples_judgement(self) -> None:
+        """Labels that only confirm the model are taken back, so that they are asked for again."""
+        assert self.ranking is not None
+        rows, _, suggested, margins = self._suggestions()
+        table, order = self._reviews_of(rows), np.argsort(self.last_entry[rows])
+        order = order[((table.judged == ALONE) & (table.label != ""))[order]]
+        rows, suggested, margins = rows[order], suggested[order], margins[order]
         doubts = doubts_at_near_ties(margins, min(np.median(self.ranking.margins), _USUAL_MARGIN))
         agrees = self.reviews[rows] == suggested
-        return np.asarray(rows[copied_stretch(agrees, once_a_run(doubts, suggested))])
+        rows = rows[copied_stretch(agrees, once_a_run(doubts, suggested))]
+        if copied := rows[rows < len(self.pool)].tolist():
+            self.close_attempt()
+            self.record(copied, [NO_LABEL] * len(copied))
+            way_out = "They were set aside. Run this again, and judge each picture for itself."
+            raise copied_labels(len(copied), self.pool.images.ids[copied[0]], way_out)
 
     @property
     def covered(self) -> Array:
@@ -132,16 +253,18 @@ class PoolState:
 
     def in_the_attempt(self) -> tuple[Array, Array, Array]:
         """Its questions' rows, whether each is a check, and whether it is answered."""
-        own = [at for at, each in enumerate(self.questions) if each.attempt == self.attempt.number]
-        own = own if self.attempt.is_open else []
-        rows = np.array([self.asked_rows[at] for at in own], int)
-        random = np.array([self.questions[at].asked == RANDOM for at in own], bool)
-        return rows, random, (self._reviews[rows] != NO_VERDICT) & (self._is_alone[rows] | ~random)
+        number = self.attempt.number if self.attempt.is_open else None
+        own = [(row, each.asked) for row, each in self.questions if each.attempt == number]
+        rows = np.array([row for row, _ in own], int)
+        # A picture may have been labelled for another reason, before it was drawn as a check.
+        table = replace(self._reviews_of(rows), asked=np.array([why for _, why in own], object))
+        is_reviewed = self._reviews[rows] != NO_LABEL
+        return rows, table.in_sample, is_reviewed & (table.may_test | ~table.in_sample)
 
     @property
     def answers(self) -> Array:
         """The model's for each row, where it has one."""
-        answers = np.full(len(self._labels), NO_VERDICT)
+        answers = np.full(len(self._labels), NO_LABEL)
         if self.ranking is not None:
             answers[self.ranked] = self.merged(self.ranking.choices[:, 0])
         return answers
@@ -159,11 +282,11 @@ class PoolState:
 
     def found(self, wrong: Array) -> int:
         rows = self.ranked[self.covered]
-        return int(np.sum(wrong[rows] & (self._reviews[rows] != NO_VERDICT)))
+        return int(np.sum(wrong[rows] & (self._reviews[rows] != NO_LABEL)))
 
     @property
     def is_certified(self) -> bool:
-        """Of the model's labels as they are now, so after every later verdict too."""
+        """Of the model's labels as they are now, so after every later label too."""
         if not self.attempt.is_open or not (left := len(self.left_to_the_model())):
             return False
         too_many = self.found(self.answers != self.reviews) + math.floor(self.limit * left) + 1

@@ -19,17 +19,17 @@ from shaken._page.page import Page
 from shaken._page.result import Result
 from shaken._review.batches import Batch, BatchSource
 from shaken._review.monitor_page import monitor_cautions, monitor_page
-from shaken._review.reading import ReviewedDecisions, read_reviewed
-from shaken._review.records import BatchFigures, MonitorSummary
-from shaken._review.standing import (
+from shaken._review.promise import (
     BROKEN,
     HOLDS,
     UNKNOWN,
+    BatchFigures,
     Checks,
-    MissStanding,
-    miss_interval,
-    standing,
+    MonitorSummary,
+    miss_status,
+    promise_status,
 )
+from shaken._review.reading import ReviewedDecisions, read_reviewed
 from shaken._store.files import Location, as_dict
 from shaken._store.output import REPORT_MARK, require_replaceable, write_report
 from shaken.stats.sequential import Lots
@@ -115,11 +115,9 @@ class _Counter:
         ids = [each.id or str(at) for at, each in enumerate(batches)]
         draws = np.array([draw_of(each.id) for each in batches], object)
         lots = draws[batch] + "/" + table.picture + "/" + table.image
-        is_a_copy = np.array([own in ids[:at] for at, own in enumerate(ids)])[
-            batch
-        ]  # renamed, perhaps
+        is_a_copy = np.array([own in ids[:at] for at, own in enumerate(ids)])  # renamed, perhaps
         order = np.lexsort((-table.chance, ~reviewed["accepted"]))
-        rows = first_of_each(lots, order[~is_a_copy[order]])
+        rows = first_of_each(lots, order[~is_a_copy[batch[order]]])
         known = {lot: label for lot, label in zip(lots, table.label, strict=True) if label}
         self._table = table[rows]
         self._truth = np.array([known.get(lot, "") for lot in lots[rows]], object)
@@ -167,10 +165,11 @@ def judged(gate: GateManifest, reviewed: ReviewedDecisions) -> MonitorSummary:
     promise, checks, rates = gate.record.summary, counter.errors(), gate.identity.max_miss
     level = min(_HIGHEST_LEVEL, 1 - promise.confidence)
     # The error and the misses share the chance of a false alarm.
-    found = standing(checks, promise.max_error, level, level / 2 if rates else level)
+    found = promise_status(checks, promise.max_error, level, level / 2 if rates else level)
+    limits = [(gate.record.model.classes[label], rate) for label, rate in rates]
     misses = [
-        _miss_standing(counter, gate.record.model.classes[label], rate, level, len(rates))
-        for label, rate in rates
+        miss_status(name, rate, counter.missed(name), counter.caught(name), level, len(rates))
+        for name, rate in limits
     ]
     unchecked = checks.answered == 0
     # The last table is what the gate faces now, even if it accepted nothing.
@@ -193,15 +192,6 @@ def judged(gate: GateManifest, reviewed: ReviewedDecisions) -> MonitorSummary:
         batches=_figures(batches, checks, level),
         warnings=[],
     )
-
-
-def _miss_standing(
-    counter: _Counter, name: str, rate: float, level: float, classes: int
-) -> MissStanding:
-    missed, caught = counter.missed(name), counter.caught(name)
-    low, high = miss_interval(missed, caught, level, classes)
-    status = BROKEN if low > rate else HOLDS if high <= rate else UNKNOWN
-    return MissStanding(name, rate, status, int(missed.errors.sum()), (low, high))
 
 
 def _figures(batches: Sequence[Batch], checks: Checks, level: float) -> list[BatchFigures]:

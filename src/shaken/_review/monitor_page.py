@@ -20,8 +20,7 @@ from shaken._page.page import (
     Table,
 )
 from shaken._page.words import percent, series
-from shaken._review.records import BatchFigures, MonitorSummary
-from shaken._review.standing import BROKEN, HOLDS, MissStanding, Stretch
+from shaken._review.promise import BROKEN, HOLDS, BatchFigures, MissStatus, MonitorSummary, Stretch
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -132,7 +131,7 @@ def _what_would_settle_it(summary: MonitorSummary) -> str:
     return "The error is so near the limit that no number of checks is likely to settle it."
 
 
-def _about_misses(miss: MissStanding) -> str:
+def _about_misses(miss: MissStatus) -> str:
     low, high = map(percent, miss.interval)
     return (
         f"Between {low} and {high} of the class {miss.label!r} were accepted as another class, "

@@ -1,4 +1,4 @@
-"""Serves the review page. It answers only its own page, and other machines only with a token."""
+"""Serves routes. It answers only its own page, and other machines only with a token."""
 
 import asyncio
 import ipaddress
@@ -8,32 +8,25 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Protocol, TypeVar
 from urllib.parse import urlencode
 
 import msgspec
 import uvicorn
-from msgspec import Struct
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
 from starlette.middleware import Middleware
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from shaken._data.verdicts import ALONE
 from shaken._errors import ShakenError, explained
-from shaken._page.html import served_review
-from shaken._page.queue import Queue, Queued
 from shaken._store.files import encoded
 
 LOOPBACK = "127.0.0.1"
 HEALTH = "/health"  # needs no token, since load balancers send none
 
 _USUAL_PORT = 8765
-_MOST_BYTES = 2**20
 _SHORTEST_TOKEN = 16
 _SECONDS_TO_FINISH, _SECONDS_TO_LINGER = 30, 5
 # A load balancer must be the one to close an idle connection, and some keep theirs for 600 s.
@@ -55,92 +48,9 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 
-Sent = TypeVar("Sent")
-
-
-class LiveQueue(Queue, frozen=True, kw_only=True):
-    done: int
-    left: int  # about so many, or 0 if that is not known
-    situation: str
-    finished: bool
-
-
-class SentVerdict(Struct, frozen=True):
-    image: str
-    picture: str
-    label: str | None  # "" skips the picture, and None takes a verdict back
-    judged: str = ALONE
-
-
-class EarlierVerdicts(Struct, frozen=True):
-    counts: list[tuple[str, int]]  # of each label
-    images: list[Queued]  # the latest with the label that was asked for
-
-
-class _ClassChange(Struct, frozen=True):
-    name: str
-    old: str | None = None
-
-
-class Desk(Protocol):
-    """What the page works on. Any thread may call it."""
-
-    def queue(self, reviewer: str) -> LiveQueue: ...
-    def record(self, verdicts: list[SentVerdict]) -> None: ...
-    def reviewed(self, label: str, count: int) -> EarlierVerdicts: ...
-    def change_class(self, old: str | None, name: str) -> None: ...
-    def jpeg(self, row: int, picture: str, small: bool) -> bytes | None: ...
-
-
-def review_routes(desk: Desk) -> list[Route]:
-    html = served_review()
-
-    def queue(request: Request) -> Response:
-        return json_response(desk.queue(request.query_params.get("reviewer", "")))
-
-    def reviewed(request: Request) -> Response:
-        asked = request.query_params
-        count = msgspec.convert(asked.get("count", 0), int, strict=False)
-        return json_response(desk.reviewed(asked.get("label", ""), count))
-
-    def picture(request: Request) -> Response:
-        jpeg = desk.jpeg(**request.path_params, small="small" in request.query_params)
-        if jpeg is None:
-            return PlainTextResponse("There is no such picture.", 404)
-        return Response(
-            jpeg, headers={"Cache-Control": "private, max-age=3600"}, media_type="image/jpeg"
-        )
-
-    async def verdicts(request: Request) -> Response:
-        await run_in_threadpool(desk.record, await _body(request, list[SentVerdict]))
-        return json_response({})
-
-    async def classes(request: Request) -> Response:
-        change = await _body(request, _ClassChange)
-        await run_in_threadpool(desk.change_class, change.old, change.name)
-        return json_response({})
-
-    return [
-        Route("/", lambda _: HTMLResponse(html)),
-        Route("/queue", queue),
-        Route("/reviewed", reviewed),
-        Route("/pictures/{row:int}/{picture}", picture),
-        Route("/verdicts", verdicts, methods=["POST"]),
-        Route("/classes", classes, methods=["POST"]),
-    ]
-
 
 def json_response(record: object, status: int = 200) -> Response:
     return Response(encoded(record), status, media_type="application/json")
-
-
-async def _body(request: Request, form: type[Sent]) -> Sent:
-    body = b""
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > _MOST_BYTES:
-            raise ShakenError(f"A request may hold up to {_MOST_BYTES:,} bytes.")
-    return msgspec.json.decode(body, type=form)
 
 
 def _is_loopback(host: str | None) -> bool:
@@ -314,13 +224,8 @@ def serving(routes: list[Route], host: str, port: int | None) -> Iterator[str]:
     with _listener(host, port) as listener:
         # Connections inherit it. Without it, a body waits 40 ms for the ACK of its headers.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        name = (
-            socket.gethostname()
-            if host in ("0.0.0.0", "::")
-            else f"[{host}]"
-            if ":" in host
-            else host
-        )
+        name = f"[{host}]" if ":" in host else host
+        name = socket.gethostname() if host in ("0.0.0.0", "::") else name
         address = f"http://{name}:{listener.getsockname()[1]}/"
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

@@ -23,11 +23,11 @@ from prometheus_client import (
 from shaken._errors import ShakenError
 from shaken._gate.gate import Gate
 from shaken._gate.provenance import gate_id
-from shaken._review.log import open_log
+from shaken._review.log import COUNT_WAITING, open_log
 from shaken._review.monitor import judged
+from shaken._review.promise import BROKEN, HOLDS, UNKNOWN
 from shaken._review.reading import read_reviewed
-from shaken._review.standing import BROKEN, HOLDS, UNKNOWN
-from shaken._serve.records import ServedDecision
+from shaken._serve.api import ServedDecision
 
 _OUTCOMES = ("accepted", "uncertain", "foreign", "invalid", "drift")
 _STATUSES = (200, 400, 408, 413, 422, 500, 503)
@@ -75,18 +75,18 @@ class ServiceMetrics:
         name = gate_id(gate._record)
         self._gate.info({"id": name, "max_error": str(gate._summary.max_error)})
         self._drift.set(gate.drift.lapsed)
-        with self._judging, open_log(self._folder) as log:
-            self._waiting.set(log.count_waiting())
+        with self._judging, open_log(self._folder) as ledger:
+            self._waiting.set(ledger.value(COUNT_WAITING))
             # It reads the whole log, so the longer that is, the less often.
             if name != self._judged or time.monotonic() >= self._due:
                 started = time.monotonic()
-                self._promise.state(self._status(gate) if log.has_decisions(name) else UNKNOWN)
+                self._promise.state(self._status(gate))
                 spent = time.monotonic() - started
                 self._judged, self._due = name, started + spent / _SHARE_OF_TIME_FOR_THE_PROMISE
         return generate_latest(self._registry)
 
     def _status(self, gate: Gate) -> str:
-        with suppress(ShakenError):  # `monitor` says why these reviews prove nothing
+        with suppress(ShakenError):  # `monitor` says why this log proves nothing of the gate
             reviewed = read_reviewed(gate._record, [self._folder], None, None)
             return judged(gate._contents.manifest, reviewed).status
         return UNKNOWN

@@ -1,40 +1,60 @@
 """Decide uploads over HTTP, and keep all that `monitor` and `learn` need."""
 
+import asyncio
 import signal
 import sys
 import threading
+import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Unpack
 
 import numpy as np
 import pyarrow as pa
+from msgspec import Struct
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
-from shaken._errors import ShakenWarning, cause, printable, require_count
+from shaken._errors import ShakenError, ShakenWarning, cause, printable, require_count
 from shaken._gate.acceptance import ReviewOptions
 from shaken._gate.gate import Gate
 from shaken._gate.passes.open_model import open_model
 from shaken._gate.provenance import gate_id
 from shaken._gate.stored import read_gate
+from shaken._labels.ledger import LEDGER, Ledger, open_to_write
 from shaken._models.classifier import ModelOptions
 from shaken._noise.settings import Noises
 from shaken._page.page import Page, Step
 from shaken._page.result import Result
-from shaken._review.log import Log, LogIdentity, LogManifest
-from shaken._review.server import LOOPBACK, review_routes, serving
+from shaken._review.log import COUNT_WAITING, LOG_TABLES, LogIdentity, LogManifest
+from shaken._review.queue import ReviewQueue
+from shaken._review.server import HEALTH, LOOPBACK, json_response, serving
 from shaken._run.options import RunOptions
-from shaken._serve.decider import Decider, restore_drift
-from shaken._serve.desk import LogDesk
+from shaken._serve.api import DriftStatus, Health, Problem, openapi
+from shaken._serve.decider import Decider, restore_drift, served
 from shaken._serve.metrics import ServiceMetrics
-from shaken._serve.records import ServiceSummary
-from shaken._serve.routes import service_routes
+from shaken._serve.review import LogReview
+from shaken._serve.uploads import Refusal, received
 from shaken._store.files import Location, as_dict
 from shaken._store.manifest import MANIFEST, claim, earlier_work, write_manifest
 
 _SECONDS_BETWEEN_LOOKS = 1
+_LARGEST_ID = 2**62
+
+
+class ServiceSummary(Struct, frozen=True):
+    """Of one run."""
+
+    images: int
+    accepted: int
+    waiting: int  # for a reviewer
 
 
 @dataclass(repr=False)
@@ -74,7 +94,7 @@ def serve(
     When another gate comes to lie at that path, as through a link that is changed, it takes over.
 
     Args:
-        log: The folder for the decisions, the pictures that need a person, and their verdicts.
+        log: The folder for the decisions, the pictures that need a person, and their labels.
         host: Any address but this machine's own needs a token, which the printed address holds.
         spot_check: The share of all images, accepted or not, that are drawn for a check.
     """
@@ -95,19 +115,87 @@ def serve(
             write_manifest(folder, LogManifest(identity=LogIdentity(), finished=True))
         # Each answer says what a warning would.
         stack.enter_context(warnings.catch_warnings(action="ignore", category=ShakenWarning))
-        desk = LogDesk(stack.enter_context(closing(Log(folder))), folder.absolute().name, first)
-        restore_drift(first, desk.log)
-        decider = stack.enter_context(closing(Decider(first, folder, rate)))
+        ledger = stack.enter_context(open_to_write(folder / LEDGER, LOG_TABLES))
+        for_uploads = stack.enter_context(open_to_write(folder / LEDGER, LOG_TABLES))
+        review = LogReview(ledger, folder.absolute().name, first)
+        restore_drift(first, ledger)
+        decider = stack.enter_context(closing(Decider(first, for_uploads, rate)))
         del first  # or it would outlive its successor's arrival
         metrics, stopped = ServiceMetrics(folder), stack.enter_context(_until_terminated())
-        routes = service_routes(decider, desk, metrics) + review_routes(desk)
+        routes = _routes(decider, ledger, metrics) + ReviewQueue(review).routes()
         with serving(routes, host, port) as address, suppress(KeyboardInterrupt):
             _tell(f"Serving {gate_id(decider.gate._record)}. The review page is at {address}")
             while not stopped.wait(_SECONDS_BETWEEN_LOOKS):
                 if (now := _version(path)) not in (None, version):
                     version = now
-                    _hand_over(opened, decider, desk)
-        return _Served(ServiceSummary(metrics.images, metrics.accepted, desk.log.count_waiting()))
+                    _hand_over(opened, decider, review)
+        waiting = ledger.value(COUNT_WAITING)
+    return _Served(ServiceSummary(metrics.images, metrics.accepted, waiting))
+
+
+def _routes(decider: Decider, ledger: Ledger, metrics: ServiceMetrics) -> list[Route]:
+    load = Counter[str]()  # only the server's own thread counts
+
+    async def decide(many: bool, request: Request) -> Response:
+        started = time.perf_counter()
+        try:
+            async with received(request, load) as uploads:
+                if len(uploads) > 1 and not many:
+                    raise Refusal(400, "Send one file here, or several to /decide/batch.")
+                decisions = await asyncio.wrap_future(decider.submit(uploads))
+        except Refusal as refusal:
+            metrics.refused(refusal.status)
+            response = json_response(Problem(str(refusal)), refusal.status)
+            response.headers.update({"Retry-After": "1"} if refusal.status == 503 else {})
+            return response
+        metrics.decided(decisions, time.perf_counter() - started)
+        return json_response(decisions if many else decisions[0])
+
+    def decision(request: Request) -> Response:
+        number = min(request.path_params["id"], _LARGEST_ID)
+        if not (found := ledger.rows("SELECT * FROM decisions WHERE id = ?", number)):
+            return json_response(Problem("The log has no such decision."), 404)
+        label = ledger.value("SELECT label FROM queue WHERE picture = ?", found[0]["picture"])
+        name = None if label is None else ledger.name_of(label)
+        return json_response(served(dict(found[0], reviewed_as=name or None)))
+
+    def health(_: Request) -> Response:
+        # No uploads come to a service that is marked as sick, so it must find out for itself.
+        if decider.problem is not None and _can_be_written(ledger):
+            decider.problem = None
+        gate, problem = decider.gate, decider.problem
+        found = Health(
+            not problem, gate_id(gate._record), gate.certified, gate.drift.lapsed, problem
+        )
+        return json_response(found, 503 if problem else 200)
+
+    def drift(_: Request) -> Response:
+        state = decider.gate.drift
+        return json_response(DriftStatus(state.lapsed, state.images, state.message))
+
+    def figures(_: Request) -> Response:
+        return Response(metrics.text(decider.gate), media_type=CONTENT_TYPE_LATEST)
+
+    return [
+        Route("/decide", partial(decide, False), methods=["POST"]),
+        Route("/decide/batch", partial(decide, True), methods=["POST"]),
+        Route("/decisions/{id:int}", decision),
+        Route(HEALTH, health),
+        Route("/drift", drift),
+        Route("/metrics", figures),
+        Route("/openapi.json", lambda _: json_response(openapi())),
+    ]
+
+
+def _can_be_written(ledger: Ledger) -> bool:
+    """Tried with about the room that a decision and its picture take."""
+    with suppress(ShakenError), ledger.lock:
+        with ledger.writing() as database:
+            database.execute("REPLACE INTO files VALUES ('', zeroblob(1e5))")
+        with ledger.writing() as database:
+            database.execute("DELETE FROM files WHERE picture = ''")
+        return True
+    return False
 
 
 def _tell(text: str) -> None:
@@ -134,15 +222,14 @@ def _warmed(gate: Gate) -> Gate:
     return gate
 
 
-def _hand_over(opened: Callable[[], Gate], decider: Decider, desk: LogDesk) -> None:
+def _hand_over(opened: Callable[[], Gate], decider: Decider, review: LogReview) -> None:
     try:
         new = opened()
-        desk.show(new)
+        review.show(new)
     except Exception as error:  # whatever is wrong with it, the old one can go on
         _tell(f"The new gate can't be opened, so the old one goes on: {cause(error)}")
         return
-    with desk.lock:
-        restore_drift(new, desk.log)
+    restore_drift(new, review.ledger)
     decider.gate = new
     _tell(f"The gate {gate_id(new._record)} has taken over.")
 

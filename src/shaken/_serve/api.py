@@ -1,10 +1,11 @@
-"""The service's OpenAPI document, made from the records that it answers with."""
+"""What the service answers, and the OpenAPI document that is made from those records."""
 
 from importlib import metadata
+from typing import Annotated
 
 import msgspec
+from msgspec import Meta, Struct
 
-from shaken._serve.records import DriftStatus, Health, Problem, ServedDecision
 from shaken._serve.uploads import MOST_BYTES, MOST_IMAGES
 from shaken._store.files import Json
 
@@ -15,6 +16,38 @@ _REFUSALS = {
     "422": "An image can't be read. Nothing in the request was decided.",
     "503": "The service is overloaded, or can't write its log. Try again later.",
 }
+
+
+class Problem(Struct, frozen=True):
+    error: str
+
+
+class ServedDecision(Struct, frozen=True):
+    id: Annotated[int, Meta(description="Its number in the log.")]
+    image: Annotated[str, Meta(description="The upload's file name.")]
+    picture: Annotated[str, Meta(description="A hash of its content.")]
+    gate: str
+    label: str | None
+    p_correct: float | None
+    accepted: Annotated[bool, Meta(description="If false, don't use the label: a person decides.")]
+    reason: Annotated[str | None, Meta(description="uncertain, foreign, invalid or drift.")]
+    spot_check: Annotated[bool, Meta(description="It is accepted, and a person checks it too.")]
+    candidates: Annotated[list[str] | None, Meta(description="From a gate with --sets.")] = None
+    reviewed_as: Annotated[str | None, Meta(description="A reviewer's label, once given.")] = None
+
+
+class Health(Struct, frozen=True):
+    ok: Annotated[bool, Meta(description="Whether uploads can be decided and logged.")]
+    gate: str
+    certified: bool
+    drift: bool
+    problem: str | None
+
+
+class DriftStatus(Struct, frozen=True):
+    lapsed: bool
+    images: int
+    message: str | None
 
 
 def openapi() -> Json:
@@ -35,8 +68,8 @@ def openapi() -> Json:
         kinds = {"multipart/form-data": form, "application/octet-stream": _FILE}
         return {"required": True, "content": {kind: {"schema": own} for kind, own in kinds.items()}}
 
-    def operation(name: str, summary: str, responses: Json, **more: object) -> Json:
-        return {"operationId": name, "summary": summary, "responses": responses, **more}
+    def path(method: str, name: str, summary: str, responses: Json, **more: object) -> Json:
+        return {method: {"operationId": name, "summary": summary, "responses": responses, **more}}
 
     files = {"type": "array", "items": _FILE, "maxItems": MOST_IMAGES}
     number = {"name": "id", "in": "path", "required": True, "schema": {"type": "integer"}}
@@ -46,29 +79,18 @@ def openapi() -> Json:
     alive = answers(health, "It can decide.")
     alive["503"] = alive["200"] | {"description": "It can't write its log."}
     text = {"200": {"description": "In Prometheus's text format.", "content": {"text/plain": {}}}}
+    drifted = answers(drift, "The state.")
     paths = {
-        "/decide": {
-            "post": operation("decide", "Decide one image.", decided, requestBody=body(_FILE))
-        },
-        "/decide/batch": {
-            "post": operation(
-                "decideBatch", "Decide many images.", all_decided, requestBody=body(files)
-            )
-        },
-        "/decisions/{id}": {
-            "get": operation(
-                "decision", "An earlier decision, and its review.", logged, parameters=[number]
-            )
-        },
-        "/health": {"get": operation("health", "The health check.", alive, security=[])},
-        "/drift": {
-            "get": operation(
-                "drift", "Whether the images have drifted.", answers(drift, "The state.")
-            )
-        },
-        "/metrics": {
-            "get": operation("metrics", "Coverage, drift, the promise and latency.", text)
-        },
+        "/decide": path("post", "decide", "Decide one image.", decided, requestBody=body(_FILE)),
+        "/decide/batch": path(
+            "post", "decideBatch", "Decide many images.", all_decided, requestBody=body(files)
+        ),
+        "/decisions/{id}": path(
+            "get", "decision", "An earlier decision, and its review.", logged, parameters=[number]
+        ),
+        "/health": path("get", "health", "The health check.", alive, security=[]),
+        "/drift": path("get", "drift", "Whether the images have drifted.", drifted),
+        "/metrics": path("get", "metrics", "Coverage, drift, the promise and latency.", text),
     }
     return {
         "openapi": "3.1.0",

@@ -50,7 +50,7 @@ class Stretch(Struct, frozen=True):
     each_alone: bool  # whether each of them is over the limit by itself, or only all together
 
 
-class Standing(Struct, frozen=True, kw_only=True):
+class PromiseStatus(Struct, frozen=True, kw_only=True):
     status: str
     spot_checks: int
     errors: int
@@ -61,7 +61,7 @@ class Standing(Struct, frozen=True, kw_only=True):
     worst_stretch: Stretch | None  # where it is broken, or in doubt
 
 
-def standing(checks: Checks, limit: float, level: float, alarm_level: float) -> Standing:
+def promise_status(checks: Checks, limit: float, level: float, alarm_level: float) -> PromiseStatus:
     lots, drawn = checks.accepted, checks.answered + checks.unanswered
     found = alarm(checks.errors, drawn, lots.images * lots.chances, limit, alarm_level)
     low, high = checks.intervals(level)[-1].tolist()
@@ -81,7 +81,7 @@ def standing(checks: Checks, limit: float, level: float, alarm_level: float) -> 
             needed = _checks_to_hold(checks, rate, limit, level)
         else:
             needed = checks_to_break(found, rate, limit, alarm_level)
-    return Standing(
+    return PromiseStatus(
         status=status,
         spot_checks=int(checks.answered.sum()),
         errors=int(checks.errors.sum()),
@@ -122,7 +122,7 @@ def _checks_to_hold(checks: Checks, rate: float, limit: float, level: float) -> 
     return float(checks.unanswered.sum() + more.cumsum()[enough[0]]) if len(enough) else math.inf
 
 
-class MissStanding(Struct, frozen=True):
+class MissStatus(Struct, frozen=True):
     """Of one class with a `--max-miss`."""
 
     label: str
@@ -132,10 +132,10 @@ class MissStanding(Struct, frozen=True):
     interval: tuple[float, float]
 
 
-def miss_interval(
-    missed: Checks, caught: Checks, level: float, classes: int
-) -> tuple[float, float]:
-    """The share of a class that passed as another. In each, `errors` counts those of its kind.
+def miss_status(
+    label: str, rate: float, missed: Checks, caught: Checks, level: float, classes: int
+) -> MissStatus:
+    """Of the share of a class that passed as another. In each, `errors` counts those of its kind.
 
     Any of so many `classes` may raise the alarm, so their lower ends share one level.
     """
@@ -150,4 +150,30 @@ def miss_interval(
     few_missed, many_caught = least(missed, below / classes), most(caught, below / classes)
     many_missed, few_caught = most(missed, above), least(caught, above)
     low = few_missed and few_missed / (few_missed + many_caught)
-    return low, many_missed and many_missed / (many_missed + few_caught)
+    high = many_missed and many_missed / (many_missed + few_caught)
+    status = BROKEN if low > rate else HOLDS if high <= rate else UNKNOWN
+    return MissStatus(label, rate, status, int(missed.errors.sum()), (low, high))
+
+
+class BatchFigures(Struct, frozen=True):
+    batch: str
+    images: int
+    coverage: float | None
+    drift: bool | None  # None where it was not tested
+    changes: list[str]
+    spot_checks: int  # the answered ones
+    unanswered: int
+    errors: int
+    interval: tuple[float, float]  # over all batches so far
+
+
+class MonitorSummary(PromiseStatus, frozen=True, kw_only=True):
+    max_error: float
+    calibrated_coverage: float
+    unanswered: int
+    unchecked: int  # the accepted images of batches without an answered check
+    drifted_unchecked: list[str]  # such batches whose images had drifted
+    other_labels: int  # of images that were no spot checks, which don't count towards the error
+    misses: list[MissStatus]
+    batches: list[BatchFigures]
+    warnings: list[str]

@@ -1,19 +1,21 @@
-"""People's verdicts on disk. None is ever changed: a later one on the same picture outranks it."""
+"""People's labels on disk, for pools and logs. None is changed: a later one outranks it."""
 
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shaken._data.classes import Classes
 from shaken._errors import ShakenError, explained
+from shaken._labels.table import LabelTable
 from shaken._store.tables import NONE
 
 LEDGER = "ledger.sqlite"
-# A verdict's label is the id of a class, or one of these.
-NO_VERDICT, SKIPPED, NO_CLASS_FITS = -2, -1, 0
+# A stored label is the id of a class, or one of these.
+NO_LABEL, SKIPPED, NO_CLASS_FITS = -2, -1, 0
 
 _LONGEST_NAME = 200
 # A commit outlasts a power cut. The defaults depend on the build, and don't sync a pool's folder
@@ -42,6 +44,9 @@ class Entry(NamedTuple):
     batch: str
 
 
+_ENTRY = ", ".join(Entry._fields)
+
+
 @contextmanager
 def _opening(path: Path) -> Iterator[None]:
     try:
@@ -55,15 +60,19 @@ def _opening(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _open_to_write(path: Path, more_tables: str) -> sqlite3.Connection:
+@contextmanager
+def open_to_write(path: Path, more_tables: str) -> Iterator["Ledger"]:
+    """A job keeps its own tables in the same file, so that one transaction can span them all."""
     with _opening(path):
         connection = sqlite3.connect(path, check_same_thread=False)
         connection.executescript(_DURABLE + _TABLES + more_tables)
-    return connection
+        ledger = Ledger(path, connection)
+    with closing(connection):
+        yield ledger
 
 
 @contextmanager
-def open_to_read(path: Path) -> Iterator[sqlite3.Connection]:
+def open_to_read(path: Path) -> Iterator["Ledger"]:
     """For a ledger with a write-ahead log. It makes no file, so the volume may be read-only."""
     path = path.resolve()
     # SQLite keeps its locks in the -shm file, and would make one. If none is there, nobody writes.
@@ -79,47 +88,51 @@ def open_to_read(path: Path) -> Iterator[sqlite3.Connection]:
         written = path.stat().st_mtime_ns
         connection.execute(setup)
         try:
-            yield connection
+            yield Ledger(path, connection)
         finally:
             if not has_locks and path.stat().st_mtime_ns != written:
                 raise ShakenError(f"A service began to write {path} while it was read. Try again.")
 
 
 class Ledger:
-    """Its caller keeps threads apart."""
+    """Any thread may call it, and holds `lock` over several calls that belong together."""
 
-    def __init__(
-        self, path: Path, more_tables: str = "", connection: sqlite3.Connection | None = None
-    ) -> None:
-        self._path, self._connection = path, connection or _open_to_write(path, more_tables)
-        with _opening(path):
-            self._read_classes()
+    def __init__(self, path: Path, connection: sqlite3.Connection) -> None:
+        connection.row_factory = sqlite3.Row
+        self._path, self._connection, self.lock = path, connection, threading.RLock()
+        self._read_classes()
 
-    def close(self) -> None:
-        self._connection.close()
+    def rows(self, query: str, *values: object) -> list[sqlite3.Row]:
+        with self.lock:
+            return self._connection.execute(query, values).fetchall()
+
+    def value(self, query: str, *values: object) -> Any:
+        """The first that the query finds, or None."""
+        return next((row[0] for row in self.rows(query, *values)), None)
 
     @contextmanager
-    def _writing(self) -> Iterator[sqlite3.Connection]:
+    def writing(self) -> Iterator[sqlite3.Connection]:
         """All or nothing, and on disk when it ends."""
-        with explained(f"Could not write {self._path}", "Free some space."), self._connection:
+        explaining = explained(f"Could not write {self._path}", "Free some space.")
+        with self.lock, explaining, self._connection:
             yield self._connection
 
     def add(self, entries: Iterable[Entry]) -> None:
-        columns = ", ".join(Entry._fields)
-        with self._writing() as database:
-            database.executemany(
-                f"INSERT INTO verdicts ({columns}) VALUES (?,?,?,?,?,?,?)", entries
-            )
+        with self.writing() as database:
+            database.executemany(f"INSERT INTO verdicts ({_ENTRY}) VALUES (?,?,?,?,?,?,?)", entries)
 
-    def entries(self) -> list[Entry]:
+    def history(self) -> list[Entry]:
         """The oldest first."""
-        rows = self._connection.execute(
-            f"SELECT {', '.join(Entry._fields)} FROM verdicts ORDER BY id"
-        )
-        return [Entry(*row) for row in rows]
+        return [Entry(*row) for row in self.rows(f"SELECT {_ENTRY} FROM verdicts ORDER BY id")]
+
+    def table(self, entries: Sequence[Entry]) -> LabelTable:
+        """With the names that the classes have now."""
+        columns = {name: [each[at] for each in entries] for at, name in enumerate(Entry._fields)}
+        columns["label"] = [self.name_of(each.label) for each in entries]
+        return LabelTable.of(**columns)
 
     def _read_classes(self) -> None:
-        rows = self._connection.execute("SELECT * FROM classes ORDER BY id").fetchall()
+        rows = self.rows("SELECT * FROM classes ORDER BY id")
         self.names = {number: name for number, name, merged in rows if merged is None}
         self.merged = {number: merged for number, _, merged in rows if merged is not None}
         # A command or a table may still use a name that the page has changed.
@@ -139,14 +152,6 @@ class Ledger:
             return NO_CLASS_FITS
         return self._former.get(name.casefold()) if formerly else None
 
-    def label_for(self, name: str | None) -> int:
-        """Of what the page sends: "" skips a picture, and None takes its verdict back."""
-        if not name:
-            return NO_VERDICT if name is None else SKIPPED
-        if (label := self.find(name, formerly=True)) is None:
-            raise ShakenError(f"There is no class {name!r}. Add it under Classes.")
-        return label
-
     def _spelt_alike(self, name: str) -> int | None:
         """Exactly, or else but for the letter case."""
         if name.casefold() == NONE:
@@ -159,7 +164,7 @@ class Ledger:
     def add_class(self, name: str) -> int:
         if _checked(name) in self.names.values():
             raise ShakenError(f"There is a class {name!r} already.")
-        with self._writing() as database:
+        with self.writing() as database:
             added = database.execute("INSERT INTO classes (name) VALUES (?)", [_checked(name)])
         self._read_classes()
         return int(added.lastrowid or 0)
@@ -169,7 +174,7 @@ class Ledger:
         number, other = self.find(old), self._spelt_alike(_checked(name))
         if number not in self.names:
             raise ShakenError(f"There is no class {old!r} any more.")
-        with self._writing() as database:
+        with self.writing() as database:
             if other is None or other == number:
                 former = "INSERT INTO classes (name, merged_into) VALUES (?, ?)"
                 database.execute(former, [self.names[number], number])
