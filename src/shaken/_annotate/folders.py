@@ -106,11 +106,8 @@ class ClassFolders:
         names = {name.casefold() for name in self._names.values()}
         for path, file in files.items():
             if path in recorded:
-                if (
-                    not file.is_file()
-                    or file.is_symlink()
-                    or checksum_of(file) != recorded[path].sha256
-                ):
+                is_plain = file.is_file() and not file.is_symlink()
+                if not is_plain or checksum_of(file) != recorded[path].sha256:
                     raise changed_since_written(file)
             elif names & {(name := Path(path.casefold())).name, name.stem}:
                 raise ShakenError(

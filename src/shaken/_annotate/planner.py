@@ -193,7 +193,8 @@ class PoolPlanner:
             if ranking is not None and (at := places.get(row)) is not None:
                 answer, margin = int(ranking.choices[at, 0]), float(ranking.margins[at])
                 of_model = ranking.round.number, attempt, answer, margin
-            questions[row] = Asked(*self.pool.key(row), why, chance, *of_model)
+            image, picture = self.pool.key(row)
+            questions[row] = Asked(image, picture, why, chance, *of_model)
         state.add_questions(questions)
         if not attempt:
             self._waiting += questions

@@ -127,9 +127,12 @@ class Ledger:
 
     def table(self, entries: Sequence[Entry]) -> LabelTable:
         """With the names that the classes have now."""
-        columns = {name: [each[at] for each in entries] for at, name in enumerate(Entry._fields)}
-        columns["label"] = [self.name_of(each.label) for each in entries]
-        return LabelTable.of(**columns)
+        as_stored = ("picture", "judged", "asked", "chance")
+        return LabelTable.of(
+            [each.image for each in entries],
+            label=[self.name_of(each.label) for each in entries],
+            **{name: [getattr(each, name) for each in entries] for name in as_stored},
+        )
 
     def _read_classes(self) -> None:
         rows = self.rows("SELECT * FROM classes ORDER BY id")
@@ -171,16 +174,15 @@ class Ledger:
 
     def rename_class(self, old: str, name: str) -> None:
         """To the name of another class, which merges the two."""
-        number, other = self.find(old), self._spelt_alike(_checked(name))
+        name = _checked(name)
+        number, other = self.find(old), self._spelt_alike(name)
         if number not in self.names:
             raise ShakenError(f"There is no class {old!r} any more.")
         with self.writing() as database:
             if other is None or other == number:
                 former = "INSERT INTO classes (name, merged_into) VALUES (?, ?)"
                 database.execute(former, [self.names[number], number])
-                database.execute(
-                    "UPDATE classes SET name = ? WHERE id = ?", [_checked(name), number]
-                )
+                database.execute("UPDATE classes SET name = ? WHERE id = ?", [name, number])
             else:
                 merge = "UPDATE classes SET merged_into = ? WHERE ? IN (id, merged_into)"
                 database.execute(merge, [other, number])

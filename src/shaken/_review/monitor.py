@@ -1,6 +1,6 @@
 """Does a gate's promise still hold? No torch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -173,9 +173,8 @@ def judged(gate: GateManifest, reviewed: ReviewedDecisions) -> MonitorSummary:
     ]
     unchecked = checks.answered == 0
     # The last table is what the gate faces now, even if it accepted nothing.
-    counts = (checks.accepted.images > 0) | [
-        batch.source == batches[-1].source for batch in batches
-    ]
+    is_last = [batch.source == batches[-1].source for batch in batches]
+    counts = (checks.accepted.images > 0) | is_last
     counts &= [bool(batch.changes) for batch in batches]
     drifted = [batches[at].name for at in np.flatnonzero(unchecked & counts).tolist()]
     statuses = {found.status, *(miss.status for miss in misses), UNKNOWN if drifted else HOLDS}
@@ -189,26 +188,23 @@ def judged(gate: GateManifest, reviewed: ReviewedDecisions) -> MonitorSummary:
         drifted_unchecked=drifted,
         other_labels=max(reviewed.labels_given - found.spot_checks, 0),
         misses=misses,
-        batches=_figures(batches, checks, level),
+        batches=list(_figures(batches, checks, level)),
         warnings=[],
     )
 
 
-def _figures(batches: Sequence[Batch], checks: Checks, level: float) -> list[BatchFigures]:
-    intervals = checks.intervals(level).tolist()
-    return [
-        BatchFigures(
+def _figures(batches: Sequence[Batch], checks: Checks, level: float) -> Iterator[BatchFigures]:
+    for at, (low, high) in enumerate(checks.intervals(level).tolist()):
+        batch = batches[at]
+        accepted = sum(row.images for row in batch.rows if row.accepted)
+        yield BatchFigures(
             batch=batch.name,
             images=batch.images,
-            coverage=sum(row.images for row in batch.rows if row.accepted) / batch.images
-            if batch.rows
-            else None,
+            coverage=accepted / batch.images if batch.rows else None,
             drift=None if batch.changes is None else bool(batch.changes),
             changes=batch.changes or [],
             spot_checks=int(checks.answered[at]),
             unanswered=int(checks.unanswered[at]),
             errors=int(checks.errors[at]),
-            interval=(intervals[at][0], intervals[at][1]),
+            interval=(low, high),
         )
-        for at, batch in enumerate(batches)
-    ]

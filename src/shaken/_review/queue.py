@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import NamedTuple, Protocol, TypeVar
 
 import msgspec
@@ -159,7 +160,7 @@ class ReviewQueue:
             for name in ("row", "answer", "p_correct", "is_check")
         )
         grid = suit_a_grid(answers, p_correct, checks)
-        looks = self._source.looks([items[at] for at in np.flatnonzero(grid)])
+        looks = self._source.looks(list(compress(items, grid)))
         sheets = rows[grid][side_by_side(answers[grid], np.array(looks, np.float32))]
         return dict.fromkeys(rows[~grid].tolist(), False) | dict.fromkeys(sheets.tolist(), True)
 
