@@ -157,7 +157,7 @@ def test_a_list_of_corrections_alone_neither_breaks_nor_keeps_the_promise(monito
 def test_nothing_holds_while_the_last_batch_has_drifted_unchecked(fresh_gate):
     good = shaken.triage(fresh_gate, shapes(1500, 3)[0], spot_check=1)
     dark = shaken.triage(fresh_gate, shapes(40, 4)[0] // 3, spot_check=0)
-    given = [dict(enumerate(good.label)), {}]
+    given = [{at: each.label for at, each in enumerate(good) if each.accepted}, {}]
     assert shaken.monitor(fresh_gate, good, labels=given[0]).status == "holds"
     found = shaken.monitor(fresh_gate, good, dark, labels=given)
     assert found.status == "unknown" and "batch 2 had drifted" in " ".join(repr(found).split())
