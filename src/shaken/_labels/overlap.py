@@ -1,14 +1,17 @@
 """Which images a trained model has seen; and images as a table of labels, with their groups."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 from scipy.spatial.distance import cdist
 
 from shaken._arrays import Array
-from shaken._data.images import Images, Rows
+from shaken._data.decode import file_of
+from shaken._data.images import Images, Rows, Unreadable
 from shaken._data.sketches import SIGNATURE_LENGTH, Sketches
 from shaken._data.verdicts import MODEL, PERSON
 from shaken._errors import ShakenError
@@ -131,7 +134,7 @@ def label_table(
     _, first_copy, copy_of = np.unique(sketches.hashes, return_index=True, return_inverse=True)
     groups, bursts = sketches.hashes, None
     if grouping.stored == FOUND or (grouping.is_named and len(model.hashes)):
-        bursts = find_related(images, sketches, batches)
+        bursts = find_related(_named_as_files(images), sketches, batches)
         groups = joined_groups(bursts, known, sketches.hashes)
     if grouping.is_named:
         groups = grouping.named(images.ids, images.rows, known)[first_copy][copy_of]
@@ -142,6 +145,17 @@ def label_table(
     labels = "" if images.labels is None else images.labels.each()
     by = [MODEL if name in images.by_model else PERSON for name in images.ids]
     return LabelTable.of(images.ids, label=labels, by=by, group=groups, trained=seen)
+
+
+def _named_as_files(images: Images) -> Images:
+    """A list of files is numbered, but their names may be all that orders a burst's frames."""
+    names = list(images.ids)
+    for row, name in enumerate(images.ids):
+        with suppress(Unreadable):
+            if not (name.isdecimal() and isinstance(file := file_of(images.source(row)), Path)):
+                return images
+            names[row] = file.as_posix()
+    return replace(images, ids=names)
 
 
 def trained_on_them(seen: int, images: int) -> ShakenError:
