@@ -1,4 +1,4 @@
-"""Guarantees by repetition, where copies and reused images break their assumptions."""
+"""Guarantees where images are copied or reused. The other worlds are in `contract`."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -18,43 +18,29 @@ from shaken._multilabel.tuning import Goal, tune
 POPULATION = np.random.default_rng(0).normal(3, 2.2, 50_000)
 
 
-def certified_cut(log_odds, wrong, hashes, groups, seed, fits):
+def certified_cut(log_odds, wrong, hashes, seed, fits):
     search = Search(score="free-fusion" if fits else "max-softmax")
-    parts, labels = (
-        split(hashes, hashes if groups is None else groups, search, seed),
-        np.zeros(len(hashes), int),
-    )
+    parts, labels = split(hashes, hashes, search, seed), np.zeros(len(hashes), int)
     every = CalibrationSet(log_odds, wrong, labels)
     fresh = replace(every[parts.certifying], repeated=parts.repeated)
     return fresh.threshold(Promise(0.04, 0.95))
 
 
-def true_error(cut, stuck_share=0.0, stuck_score=4.0):
-    accepted = (cut <= POPULATION) * (1 - stuck_share)
-    stuck = stuck_share * (cut <= stuck_score)
-    return (np.mean(accepted * expit(-POPULATION)) + stuck) / (accepted.mean() + stuck)
+def true_error(cut):
+    return expit(-POPULATION[cut <= POPULATION]).mean()
 
 
 @pytest.mark.parametrize("fits", [True, False], ids=["split", "every label"])
-@pytest.mark.parametrize("reading", ["a stuck camera", "accidental copies", "a burst of shots"])
-def test_a_gate_keeps_its_promise_whatever_repeats_mean(reading, fits):
+def test_accidental_copies_of_right_answers_dont_flatter_a_gate(fits):
     false = certified = 0
     for seed in range(200):
         random = np.random.default_rng(seed)
         log_odds = random.normal(3, 2.2, 4000)
-        wrong, hashes, groups = random.random(4000) > expit(log_odds), np.arange(4000), None
-        if reading == "accidental copies":  # of right answers, which would flatter the model
-            rows = np.append(np.arange(4000), np.flatnonzero(~wrong)[:500].repeat(8))
-            log_odds, wrong, hashes = log_odds[rows], wrong[rows], hashes[rows]
-        else:
-            stuck = random.random(4000) < 0.015
-            log_odds[stuck], wrong[stuck] = 4.0, True
-            hashes[stuck] = -1
-        if reading == "a burst of shots":
-            hashes, groups = np.arange(4000), hashes + 1
-        cut = certified_cut(log_odds, wrong, hashes, groups, seed, fits)
+        wrong = random.random(4000) > expit(log_odds)
+        rows = np.append(np.arange(4000), np.flatnonzero(~wrong)[:500].repeat(8))
+        cut = certified_cut(log_odds[rows], wrong[rows], rows, seed, fits)
         certified += cut is not None
-        false += cut is not None and true_error(cut, 0.015 * ("copies" not in reading)) > 0.04
+        false += cut is not None and true_error(cut) > 0.04
     assert false <= 17 and certified > 150  # 10 are allowed on average
 
 

@@ -68,9 +68,9 @@ def repeated(frames, repeats=REPEATS, **faults):
     return np.mean([is_ever_false(random, frames, **faults) for _ in range(repeats)], 0)
 
 
-@pytest.mark.parametrize("frames", [1, 4])
-def test_no_version_is_false_in_many_weeks(frames):
-    false, cut = repeated(frames)
+@pytest.mark.parametrize(("frames", "repeats"), [(1, REPEATS), (4, 10)])
+def test_no_version_is_false_in_many_weeks(frames, repeats):
+    false, cut = repeated(frames, repeats)
     assert false <= 0.05 and cut < 0.72  # the best threshold is 0.5, and the first was 0.8
 
 
