@@ -38,3 +38,21 @@ def test_an_audit_of_the_training_set_says_that_it_flatters(linear, all_digits):
     with pytest.warns(shaken.ShakenWarning, match="trained on all or nearly all"):
         found = shaken.audit(linear, (all_digits[0][:410], all_digits[1][:410]), **QUICK)
     assert found.to_dict()["images"] == 410
+
+
+def exposures(parts, seed):
+    """Six of each part in a row, which differ more than the parts do."""
+    random = np.random.default_rng(seed)
+    textures = random.normal(0, 0.08, (parts, 1, 8, 8)) + random.normal(0, 0.01, (parts, 6, 8, 8))
+    images = (1 + textures) * random.uniform(40, 190, (parts, 6, 1, 1))
+    return images.reshape(-1, 8, 8).astype("u1"), np.arange(parts).repeat(6) % 2
+
+
+def test_other_exposures_of_a_trained_part_are_known_and_new_parts_are_not(tmp_path):
+    images, labels = exposures(100, 0)
+    trained = np.random.default_rng(0).random(600) < 0.4
+    model = shaken.train("linear", (images[trained], labels[trained]), out=tmp_path, epochs=1)
+    check = {"fail_if": "clean_accuracy<0.1", **QUICK}
+    assert shaken.audit(model, exposures(40, 1), **check).to_dict()["images"] == 240
+    with pytest.raises(shaken.ShakenError, match=r"trained on 3\d\d of these 383"):
+        shaken.audit(model, (images[~trained], labels[~trained]), **check)

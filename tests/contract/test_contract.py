@@ -27,13 +27,10 @@ MISSES, WORSE, EQUAL = "calibrate --max-miss", "check, worse model", "check, equ
 
 # The study reports these, and nothing is promised of them yet.
 UNTESTED = {("annotate", ERRS), ("annotate", CONFIRMS)}
-# No guard covers these. Their test fails once one does, and then they leave this list.
-KNOWN_TO_BE_FALSE = {
-    (WORSE, SKIPS), (WORSE, CONFIRMS),
-    ("threshold", SKIPS), ("threshold", TABLE), ("threshold", TRAINED),
-}  # fmt: skip
 
 MAY_BE_REFUSED = {CONFIRMS, TABLE, FOLDERS, BURSTS, GROUPS}
+REFUSE_SKIPS = {(job, SKIPS) for job in (WORSE, EQUAL, "threshold")}
+CLOSE_CALLS = {(MISSES, INDEPENDENT), ("threshold", TRAINED)}  # often true even without a guard
 _ROOMY = {INDEPENDENT, "short bursts", "small named groups", ERRS, TRAINED}
 MUST_BE_USEFUL = {job: _ROOMY | {STUCK} for job in JOBS} | {
     "monitor": _ROOMY | {STUCK, BURSTS, GROUPS},
@@ -45,7 +42,7 @@ MUST_BE_USEFUL = {job: _ROOMY | {STUCK} for job in JOBS} | {
 
 def repeats_of(job, world):
     """As many as their cost allows."""
-    return 200 if job == "certify" else 6 if (job, world) == (MISSES, INDEPENDENT) else 1
+    return 200 if job == "certify" else 6 if (job, world) in CLOSE_CALLS else 1
 
 
 def shortfall(job, world, folder, must_be_useful=False):
@@ -55,7 +52,7 @@ def shortfall(job, world, folder, must_be_useful=False):
     runs = false = useless = 0
     while runs - max(false, useless) < needed:
         outcome, runs = run(job, world, folder, seed=runs), runs + 1
-        if outcome.refused and world not in MAY_BE_REFUSED:
+        if outcome.refused and world not in MAY_BE_REFUSED and (job, world) not in REFUSE_SKIPS:
             return "refused"
         false += outcome.false
         useless += must_be_useful and not outcome.useful
@@ -73,15 +70,12 @@ def folder(tmp_path_factory):
 
 def test_every_cell_is_run_or_has_a_reason():
     assert {*CELLS, *NOT_APPLICABLE} == {(job, world) for job in JOBS for world in WORLDS}
-    assert set(CELLS) >= UNTESTED | KNOWN_TO_BE_FALSE
+    assert set(CELLS) >= UNTESTED
 
 
 @pytest.mark.parametrize(("job", "world"), [cell for cell in CELLS if cell not in UNTESTED])
 def test_the_promise_is_kept_and_useful(folder, job, world):
-    if (job, world) in KNOWN_TO_BE_FALSE:
-        assert any(run(job, world, folder, seed).false for seed in range(3))
-    else:
-        assert shortfall(job, world, folder, world in MUST_BE_USEFUL[job]) is None
+    assert shortfall(job, world, folder, world in MUST_BE_USEFUL[job]) is None
 
 
 class Saboteur:
@@ -148,12 +142,23 @@ def unanswered_checks_as_errors(remove):
     copied_stretch(remove)
 
 
+def skips_as_losses(remove):
+    is_shown_within = remove.find("is_shown_within")
+    remove.replace("is_shown_within", lambda loss, *_: is_shown_within(loss))
+    copied_stretch(remove)
+
+
+def fair_samples(remove):
+    remove.replace("require_a_fair_sample", lambda *_: None)
+
+
 def copied_stretch(remove):
     remove.replace("copied_stretch", lambda *_: np.arange(0))
 
 
 def who_gave_a_label(remove):
-    remove.replace("MODEL", "nobody", "shaken._data.")
+    for package in ("shaken._data.", "shaken._multilabel."):
+        remove.replace("MODEL", "nobody", package)
     remove.replace("sorted_by_model", lambda *_: set())
 
 
@@ -188,13 +193,16 @@ GUARDS = {
     reading_with_repeats: [("calibrate", STUCK), ("learn", STUCK)],
     skips_as_errors: [("calibrate", SKIPS), ("learn", SKIPS)],
     unanswered_checks_as_errors: [("monitor", SKIPS)],
-    copied_stretch: [(job, CONFIRMS) for job in ("calibrate", "monitor")],
+    skips_as_losses: [(WORSE, SKIPS)],
+    fair_samples: [("threshold", SKIPS)],
+    copied_stretch: [(job, CONFIRMS) for job in ("calibrate", "monitor", WORSE)],
     who_gave_a_label: [
         ("calibrate", TABLE),
         ("calibrate", FOLDERS),
         ("monitor", TABLE),
+        ("threshold", TABLE),
     ],
-    overlap_with_training: [(job, TRAINED) for job in ("calibrate", WORSE)],
+    overlap_with_training: [(job, TRAINED) for job in ("calibrate", WORSE, "threshold")],
     limit_on_misses: [(MISSES, INDEPENDENT)],
     checking_a_pool: [("annotate", TABLE)],
     later_starts: [("certify", ERRS)],

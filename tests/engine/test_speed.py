@@ -120,15 +120,16 @@ def test_threads_decode_in_order_and_leave_a_users_code_in_its_own():
 
 @pytest.fixture
 def decoded_sizes(monkeypatch):
-    sizes, whole = [], decode.from_pil
-    monkeypatch.setattr(decode, "from_pil", lambda image: sizes.append(image.size) or whole(image))
+    sizes, whole = [], decode._pixels
+    monkeypatch.setattr(decode, "_pixels", lambda image: sizes.append(image.size) or whole(image))
     return sizes
 
 
-def test_a_large_jpeg_is_decoded_small_and_once_but_whole_for_scores(decoded_sizes):
+def test_a_large_jpeg_is_decoded_small_but_whole_for_scores(decoded_sizes):
     files, model = [photograph(600, 800, seed) for seed in range(100)], colour_reader()
     shaken.audit(model, files, size=32, noise="dark:1", progress=False)
-    assert set(decoded_sizes) == {(800, 600), (200, 150)}  # the probe reads a few whole
+    # The probe reads a few whole, and the search for bursts reads each at an eighth.
+    assert set(decoded_sizes) == {(800, 600), (200, 150), (100, 75)}
     assert 100 <= decoded_sizes.count((200, 150)) <= 120  # the trials of shortcuts read a few
     decoded_sizes.clear()
     shaken.predict(model, files[:3], size=32, progress=False)

@@ -61,9 +61,8 @@ def assert_decides_alike(gate, images=None):
 
 
 def test_a_gate_with_all_its_parts_and_early_stopping(shapes_model, traced_once):
-    gate = calibrate(
-        shapes_model, shapes(1500, 1), answer="best", passes=2.5, foreign=foreign(60, 0)
-    )
+    asked = {"answer": "best", "passes": 2.5, "fit_share": 0.4, "foreign": foreign(60, 0)}
+    gate = calibrate(shapes_model, shapes(1500, 1), **asked)
     assert gate._policy.neighbours and "example_weights" in gate._policy.screen.arrays
     expected = assert_decides_alike(gate)
     assert len(set(expected.passes)) > 2 and "foreign" in expected.reason

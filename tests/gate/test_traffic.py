@@ -32,10 +32,11 @@ def test_far_images_are_turned_away_though_the_model_is_sure_of_them(fresh_gate)
     assert fresh_gate.to_dict()["turned_away"] <= 0.02
 
 
-def test_the_screen_is_part_of_what_is_certified_and_stored(shapes_gate, shapes_model, tmp_path):
-    table = shapes_gate.to_pandas()
+def test_the_screen_is_part_of_what_is_certified_and_stored(shapes_model, tmp_path):
+    gate = shaken.calibrate(shapes_model, shapes(1500, 1), max_error=0.05, passes=1, fit_share=0.4)
+    table = gate.to_pandas()
     assert table.foreign.any() and not table.accepted[table.foreign].any()
-    again = shaken.load(shapes_gate.save(tmp_path) and tmp_path, model=shapes_model)
+    again = shaken.load(gate.save(tmp_path) and tmp_path, model=shapes_model)
     certifying = (table.part == "certifying").to_numpy()
     found = again(shapes(1500, 1)[0][certifying])
     assert np.array_equal(found.accepted, table.accepted[certifying])

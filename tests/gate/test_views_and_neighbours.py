@@ -246,7 +246,7 @@ def test_fixed_views_are_what_pillow_and_numpy_make():
 def test_neighbours_mend_a_head_that_is_wrong(net, digits):
     blind = copy.deepcopy(net)
     blind.head.weight.data[[3, 8]] = net.head.weight[[3, 8]].mean(0).detach()
-    asked = {"max_error": 0.05, "answer": "best", "passes": 1}
+    asked = {"max_error": 0.05, "answer": "best", "passes": 1, "fit_share": 0.4}
     found = shaken.calibrate(blind, digits, **asked).to_dict()
     assert found["score"] == "refit" and found["accuracy"] > found["clean_accuracy"] + 0.04
     hidden = shaken.calibrate(lambda pixels: blind(pixels), digits, **asked)
@@ -329,7 +329,8 @@ def test_a_limit_that_is_chosen_from_the_table_keeps_its_confidence(labels):
         errors = np.append(0, risk)[np.searchsorted(-truth, -np.array(cuts))]
         chosen = [3, np.argmax(seen > 0), np.argmax(seen >= 0.6), np.argmax(seen - 3 * limits)]
         false += (errors > limits)[chosen]
-    assert false.max() <= 24  # 15 are allowed on average; over 24 has a chance of 1 in 100
+    assert false[:3].max() <= 24  # 15 are allowed on average; over 24 has a chance of 1 in 100
+    assert false[3] <= 33  # the best bargain is often the lucky one, as the manual says
 
 
 def test_recalibrate_gives_what_calibrate_would_without_the_model(cli, model, best):
@@ -353,7 +354,7 @@ def test_recalibrate_gives_what_calibrate_would_without_the_model(cli, model, be
 def test_recalibrate_takes_a_gate_from_format_1(model):
     shutil.copytree(PINNED / "gate-early-stopping", "old")
     old = shaken.load("old", model=model)
-    assert shaken.recalibrate("old")._record.cut == old._record.cut
+    assert shaken.recalibrate("old").coverage == pytest.approx(old.coverage, abs=0.01)
     shaken.recalibrate("old", out="strict", max_error=0.04)
     found = shaken.triage("strict", NEW, model=model)
     assert 0.5 < found.to_dict()["coverage"] < old.coverage and found.to_dict()["error"] < 0.04

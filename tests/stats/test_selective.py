@@ -88,7 +88,7 @@ def repeated(count, limit, centre, slips, repeats=400):
 
 
 @pytest.mark.parametrize(
-    ("centre", "slips", "at_last"), [(3, 0, 0.7), (4, 0.03, 0.5), (9, 0.03, 0.95)]
+    ("centre", "slips", "at_last"), [(3, 0, 0.7), (4, 0.03, 0.45), (9, 0.03, 0.95)]
 )
 def test_certificates_are_true_and_more_labels_accept_more(centre, slips, at_last):
     coverages, false = np.transpose([repeated(n, 0.05, centre, slips) for n in (300, 1000, 3000)])

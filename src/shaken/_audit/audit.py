@@ -8,9 +8,8 @@ from typing import Unpack
 import numpy as np
 from msgspec.structs import replace
 
-from shaken._arrays import Array
 from shaken._audit.counting import Counted, count_votes
-from shaken._audit.criteria import against_baseline, require_measurable
+from shaken._audit.criteria import against_baseline, needs_labels, require_measurable
 from shaken._audit.page.findings import cautions
 from shaken._audit.page.gallery import shaken_picture_name
 from shaken._audit.records import AuditManifest, AuditRecord, votes_table
@@ -20,13 +19,18 @@ from shaken._audit.run import Run
 from shaken._audit.stability import Votes
 from shaken._data.images import Images, name_unreadable, sample_rows, sampling_order
 from shaken._data.open import describe_data
-from shaken._data.sketches import read_sketches
 from shaken._data.thumbnails import thumbnail
 from shaken._engine.blocks import read_block
 from shaken._engine.engine import Cell
 from shaken._errors import Numbers, warn
 from shaken._labels.groups import FOUND, Grouping
-from shaken._labels.overlap import TrainingImages, label_table, trained_on_them
+from shaken._labels.guards import copied_labels
+from shaken._labels.overlap import (
+    TrainingImages,
+    has_training_images,
+    seen_in_training,
+    trained_on_them,
+)
 from shaken._labels.table import require_peoples_labels
 from shaken._models.classifier import Classifier, ModelOptions
 from shaken._noise.keys import SAMPLER
@@ -38,7 +42,6 @@ from shaken._run.runner import Runner, running, start_engine
 from shaken._store.contents import Contents
 from shaken._store.files import Location
 
-_TRIED = 2000  # for training images, so that a large test set isn't read twice
 _ENOUGH_UNSEEN, _ENOUGH_SHARE = 30, 0.1  # either will do
 _FOR_COMPARISONS = 150
 
@@ -135,6 +138,7 @@ def audit(
             settings=[described(engine, setting) for setting in settings],
             fast_paths=engine.fast_paths(settings),
             within=request.within,
+            skipped=given.skipped,
         )
         require_measurable(record)
         request.require_a_shared_setting(record)
@@ -146,6 +150,11 @@ def audit(
             counted = count_votes(
                 runner, exact, inputs, settings, request.draws, stopping, grouping
             )
+        if counted.copied:
+            refusal = copied_labels(counted.copied, "", "Use labels that people gave.")
+            if needs_labels(criteria):
+                raise refusal
+            warn(str(refusal))
         unreadable = name_unreadable(images, counted.unreadable)
         manifest = AuditManifest(
             identity=folder.with_pixels(identity, counted.hashes),
@@ -171,12 +180,8 @@ def _unseen_images(
     is_a_check: bool,
 ) -> Images:
     """Those that the model was not trained on. Other images fill a limited sample up again."""
-
-    def seen(some: Images) -> Array:
-        return label_table(some, read_sketches(some, False), grouping, model).trained
-
     grouping.named(images.ids, images.rows, np.array(not grouping.is_named))  # before any pass
-    if not len(model.hashes) or not seen(images.sample(_TRIED, 0)).any():
+    if not has_training_images(images, grouping, model):
         return images
     whole = images
     if len(images) == sample.limit and isinstance(data, os.PathLike | Sized):  # not a stream
@@ -186,7 +191,8 @@ def _unseen_images(
     while len(rows) < len(images) and count < len(whole):
         count = 4 * count or len(images)
         taken = sample_rows(len(whole), count, sample.seed)
-        rows = order[np.isin(order, taken[~seen(whole.take(taken))])][: len(images)]
+        unseen = taken[~seen_in_training(whole.take(taken), grouping, model)]
+        rows = order[np.isin(order, unseen)][: len(images)]
     if len(rows) >= min(_ENOUGH_UNSEEN, _ENOUGH_SHARE * len(images)):
         warn(
             "The model was trained on some of these images. They are left out, and the audit takes "

@@ -17,6 +17,7 @@ from shaken._engine.engine import Cell, Engine
 from shaken._engine.task import Reducer
 from shaken._errors import ShakenError
 from shaken._labels.groups import Grouping
+from shaken._labels.guards import count_copied
 from shaken._labels.overlap import TrainingImages, label_table
 from shaken._models.devices import on_device
 from shaken._models.outputs import Reading
@@ -51,6 +52,7 @@ def _counted(logits: torch.Tensor, classes: torch.Tensor | None, reading: Readin
 class VoteCounts:
     clean: Array  # each image's answer
     confidence: Array
+    leads: Array  # over the runner-up; NaN in work that was saved without them
     votes: list[Array]  # for each setting, (images, draws)
     certainty: list[Array]
 
@@ -79,12 +81,17 @@ class CountVotes(Reducer[VoteCounts]):
         for done, (cell, logits) in enumerate(answers, len(cells) - len(missing) + 1):
             of_these = None if cell.setting is None else classes
             waiting[cell.name] = _counted(logits, of_these, engine.probed.reading)
+            if cell.setting is None:
+                best = logits.topk(2).values
+                waiting[CLEAN] = torch.vstack([waiting[CLEAN], best[:, 0] - best[:, 1]])
             if classes is None:
                 classes = waiting[CLEAN][0].long()
             if done == len(cells) or time.monotonic() - copied >= patience:
-                found = torch.stack(list(waiting.values())).cpu().numpy()
-                for name, (votes, probabilities) in zip(waiting, found, strict=True):
-                    saved[f"{name}/probability"] = probabilities.copy()
+                found = iter(torch.cat(list(waiting.values())).cpu().numpy())
+                for name in waiting:
+                    votes, saved[f"{name}/probability"] = next(found), next(found).copy()
+                    if name == CLEAN:
+                        saved[f"{name}/lead"] = next(found).copy()
                     saved[f"{name}/vote"] = votes.astype(np.int32)
                 waiting, copied = {}, time.monotonic()
                 yield done / len(cells)
@@ -98,6 +105,7 @@ class CountVotes(Reducer[VoteCounts]):
         return VoteCounts(
             saved[f"{CLEAN}/vote"],
             saved[f"{CLEAN}/probability"],
+            saved.get(f"{CLEAN}/lead", np.full(len(saved[f"{CLEAN}/vote"]), np.nan)),
             [by_draw(setting, "vote") for setting in self.settings],
             [by_draw(each, "probability").mean(1, dtype=np.float64) for each in self.settings],
         )
@@ -117,6 +125,7 @@ class Counted:
     hashes: Array  # of those that any rerun has too
     votes: Votes
     unreadable: dict[int, str]
+    copied: int  # labels that merely repeat the model's answers
     taken: int | None = None
 
 
@@ -196,7 +205,10 @@ def _counted_votes(
         hashes,
         groups,
     )
-    return Counted(reduced.rows, reduced.hashes[answered], votes, reduced.unreadable)
+    copied = 0
+    if read.targets is not None:
+        copied = count_copied(tally.clean == read.targets, tally.leads, groups, reduced.hashes)
+    return Counted(reduced.rows, reduced.hashes[answered], votes, reduced.unreadable, copied)
 
 
 def stages(images: int, seed: int) -> Iterator[Array]:

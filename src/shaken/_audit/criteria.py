@@ -21,6 +21,7 @@ from shaken.stats.paired import (
     UNDECIDED,
     WORSE,
     Loss,
+    is_shown_within,
     outcomes,
     overall_verdict,
     sample_needed,
@@ -146,7 +147,11 @@ def require_measurable(record: AuditRecord) -> None:
         )
 
 
-def _judged(measurements: Sequence[_Measurement]) -> tuple[list[str], list[Doubt]]:
+def needs_labels(criteria: Sequence[str]) -> bool:
+    return any(_Criterion.of(text).figure not in _WITHOUT_LABELS for text in criteria)
+
+
+def _judged(measurements: Sequence[_Measurement], skipped: float) -> tuple[list[str], list[Doubt]]:
     """The lines of those that fail, and the doubts about those that neither fail nor pass."""
     losses = [each.loss for each in measurements]
     tested = iter(outcomes([loss for loss in losses if loss is not None]))
@@ -157,6 +162,8 @@ def _judged(measurements: Sequence[_Measurement]) -> tuple[list[str], list[Doubt
             failures.append(each.line(outcome))
         elif outcome == UNDECIDED and loss is not None:
             doubts.append(Doubt(each.line(outcome), *sample_needed(loss)))
+        elif loss and needs_labels([each.criterion.text]) and not is_shown_within(loss, skipped):
+            doubts.append(Doubt(each.line(UNDECIDED), for_skips=True))
     return failures, doubts
 
 
@@ -206,7 +213,7 @@ def against_baseline(baseline: Run, new: Run) -> AuditManifest:
     """The new run's manifest, with the comparison and what it fails or leaves undecided."""
     pair, record = PairedAudits(baseline, new), new.manifest.record
     summary = pair.summary()
-    failures, doubts = _judged(list(_of_a_pair(record.criteria, pair)))
+    failures, doubts = _judged(list(_of_a_pair(record.criteria, pair)), record.skipped)
     drops = tuple(f"{text}:" for text in record.criteria if _Criterion.of(text).is_a_drop)
     if summary.verdict is not None and any(line.startswith(drops) for line in failures):
         # Under a strict limit, the check finds a drop that the verdict alone would overlook.
@@ -221,12 +228,13 @@ def check_of(
     """The outcome, and a line for each criterion and setting that keeps it from being a pass."""
     if not record.criteria:
         return None, []
-    failures, doubts = _judged(list(_of_one_model(record, votes, results)))
+    failures, doubts = _judged(list(_of_one_model(record, votes, results)), record.skipped)
     if failures := record.baseline_failures + failures:
         return Check(FAILED, record.criteria), failures
     if not (doubts := record.baseline_doubts + doubts):
         return Check(PASSED, record.criteria), []
     doubts.sort(key=lambda doubt: (doubt.images is not None, -(doubt.images or 0)))
     draws = max(doubt.draws or 0 for doubt in doubts) or None
-    check = Check(UNDECIDED, record.criteria, doubts[0].images, draws)
+    skipped = record.skipped if doubts[0].for_skips else None
+    check = Check(UNDECIDED, record.criteria, doubts[0].images, draws, skipped)
     return check, [doubt.line for doubt in doubts]

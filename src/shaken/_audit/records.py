@@ -41,6 +41,7 @@ class Doubt(Struct, frozen=True):
     line: str
     images: int | None = None  # None where no number is sure to
     draws: int | None = None  # None where there are enough
+    for_skips: bool = False  # it would pass, but for the images that the labellers skipped
 
 
 class AuditRecord(Struct, frozen=True, kw_only=True):
@@ -65,6 +66,7 @@ class AuditRecord(Struct, frozen=True, kw_only=True):
     baseline: ComparisonSummary | None = None
     baseline_failures: list[str] = []
     baseline_doubts: list[Doubt] = []
+    skipped: float = 0.0  # the share of the images that the labellers left open
 
 
 class AuditManifest(Manifest[RunIdentity], frozen=True, kw_only=True, tag="audit"):
@@ -78,6 +80,7 @@ class Check(Struct, frozen=True):
     criteria: list[str]
     images_needed: int | None = None  # to decide it, if it is undecided
     draws_needed: int | None = None
+    skipped: float | None = None  # the share of images without a label, if they keep it undecided
 
 
 class AuditSummary(Struct, frozen=True, kw_only=True):

@@ -164,6 +164,7 @@ class Images:
     labels: Labels | None = None
     splits: tuple[str, ...] = ()  # those that the source offers
     by_model: Collection[str] = frozenset()  # the ids of those whose labels `annotate`'s model gave
+    skipped: float = 0.0  # the share that was left out for its empty labels
 
     @classmethod
     def numbered(

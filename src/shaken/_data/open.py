@@ -104,7 +104,10 @@ def _without_gaps(images: Images, split: Split) -> Images:
         f"{gaps.sum():,} of {len(gaps):,} images have no label, such as "
         f"{images.ids[gaps.argmax()]!r}, so {'none is used' if keeps_images else 'are left out'}."
     )
-    return replace(images, labels=None) if keeps_images else images.take(np.flatnonzero(~gaps))
+    if keeps_images:
+        return replace(images, labels=None)
+    skipped = float(np.mean(images.labels.skipped[~gaps | images.labels.skipped]))
+    return replace(images.take(np.flatnonzero(~gaps)), skipped=skipped)
 
 
 def describe_data(data: object) -> str:

@@ -59,6 +59,13 @@ class Sketches:
         return np.asarray(self.values @ _directions())
 
 
+def without_exposure(signatures: Array) -> Array:
+    """Of about unit length, and the same whatever a picture's brightness and contrast."""
+    grey = _directions().sum(0)
+    rest = signatures - np.outer(signatures @ grey, grey / (grey @ grey))
+    return np.asarray(rest / (np.linalg.norm(rest, axis=1, keepdims=True) + 1))
+
+
 @cache
 def _directions() -> Array:
     """Trained folders store signatures, so these come from a hash, which no library can change."""

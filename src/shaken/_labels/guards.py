@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.stats import hypergeom
 
-from shaken._arrays import Array
+from shaken._arrays import Array, first_of_each
 from shaken._errors import ShakenError
 
 _SHARES = (0.02, 0.05, 0.15, 0.5)  # of the least confident images
@@ -14,7 +14,7 @@ _SURE_ENOUGH, _OF_A_STATED_DOUBT = 0.9, 0.5
 _CORRECTED = 0.1  # of the mistakes, by someone who only confirms
 
 
-def require_a_fair_sample(labelled: Array, unlabelled: Array) -> None:
+def require_a_fair_sample(labelled: Array, unlabelled: Array, way_out: str) -> None:
     """By the model's confidence, which a random choice of images to label would not follow."""
     both = np.append(labelled, unlabelled)
     for bar in np.quantile(both, _SHARES):
@@ -27,8 +27,7 @@ def require_a_fair_sample(labelled: Array, unlabelled: Array) -> None:
             raise ShakenError(
                 f"The labelled images are {kind} for the model than the others, as happens when "
                 f"{cause}. A certificate from them would not hold for your images. Have a random "
-                "sample labelled whole: shaken triage GATE DATA --limit 500 --spot-check 1 "
-                "--out sample.csv --report sample.html."
+                f"sample labelled whole{way_out}."
             )
 
 
@@ -61,6 +60,17 @@ def copied_stretch(agrees: Array, doubts: Array) -> Array:
         return np.arange(0)
     end = rises.argmax()
     return np.arange(evidence[:end].argmin(), end)
+
+
+def count_copied(agrees: Array, leads: Array, groups: Array, hashes: Array) -> int:
+    """How many labels merely repeat the model's answers, where the labels have no order.
+
+    Each group counts once, through a random image of it.
+    """
+    shuffled = np.argsort(hashes)
+    firsts = shuffled[first_of_each(groups, shuffled)[shuffled]]
+    doubts = doubts_at_near_ties(leads[firsts], np.median(leads[firsts]))
+    return int(agrees[firsts][copied_stretch(agrees[firsts], doubts)].sum())
 
 
 def copied_labels(count: int, first: str, way_out: str) -> ShakenError:

@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 from shaken._arrays import Array
 from shaken._data.decode import file_of
 from shaken._data.images import Images, Rows, Unreadable
-from shaken._data.sketches import SIGNATURE_LENGTH, Sketches
+from shaken._data.sketches import SIGNATURE_LENGTH, Sketches, read_sketches, without_exposure
 from shaken._data.verdicts import MODEL, PERSON
 from shaken._errors import ShakenError
 from shaken._labels.groups import FOUND, Grouping, joined_groups
@@ -21,9 +21,11 @@ from shaken._labels.table import LabelTable
 
 _no_numbers = partial(np.zeros, 0, np.int64)
 _FEWEST_FRAMES = 3
+_BURSTS_BY_CHANCE = 30  # fewer frames than this may only look alike
 _SUSPECT, _TRAINED_ON = 0.2, 1 / 3  # shares of a burst's frames
 _MANY_BURSTS = 0.3
 _MOST_FRAMES = 200  # of a burst are compared
+_TRIED = 2000
 _DEVIATIONS = 4  # of a sign test
 
 
@@ -147,6 +149,17 @@ def label_table(
     return LabelTable.of(images.ids, label=labels, by=by, group=groups, trained=seen)
 
 
+def seen_in_training(images: Images, grouping: Grouping, model: TrainingImages) -> Array:
+    if not len(model.hashes):
+        return np.zeros(len(images), bool)
+    return label_table(images, read_sketches(images, False), grouping, model).trained
+
+
+def has_training_images(images: Images, grouping: Grouping, model: TrainingImages) -> bool:
+    """By a sample, so that a large set of new images isn't read twice."""
+    return bool(seen_in_training(images.sample(_TRIED, 0), grouping, model).any())
+
+
 def _named_as_files(images: Images) -> Images:
     """A list of files is numbered, but their names may be all that orders a burst's frames."""
     names = list(images.ids)
@@ -175,17 +188,26 @@ def _places(wanted: Array, among: Array) -> Array:
 def _interleaved(sketches: Sketches, bursts: Rows, trained: Array) -> Array:
     """A mask of the bursts whose other frames were trained on, as after a split by frames.
 
-    Most frames of a new burst are closer to their own burst than to any training image.
+    Most frames of a new burst are closer to their own burst than to any training image. That says
+    little where another burst is closer still, as among the digits of one writer.
     """
-    closer_to_training = np.full(len(bursts), np.nan)  # the share of each image's burst
-    for burst in np.flatnonzero(np.bincount(bursts) >= _FEWEST_FRAMES):
-        frames = sketches[np.flatnonzero(bursts == burst)[:_MOST_FRAMES]]
-        to_training = nearest_images(frames.signatures, trained, 1)[0][:, 0]
-        to_own = np.min([cdist(frames.signatures, each.signatures) for each in frames.turned()], 0)
-        np.fill_diagonal(to_own, np.inf)
-        closer_to_training[bursts == burst] = np.mean(to_training < to_own.min(1))
+    closer, clearly = np.zeros((2, len(bursts)))  # to training, as shares of each image's burst
+    in_bursts = np.bincount(bursts)[bursts] >= _FEWEST_FRAMES
+    if in_bursts.sum() < _BURSTS_BY_CHANCE:
+        return closer > 0
+    shapes, trained = without_exposure(sketches.signatures), without_exposure(trained)
+    to_any = nearest_images(shapes, None, 1)[0][:, 0]
+    to_training = nearest_images(shapes, trained, 1)[0][:, 0]
+    for burst in np.unique(bursts[in_bursts]):
+        rows = np.flatnonzero(bursts == burst)[:_MOST_FRAMES]
+        turned = (without_exposure(each.signatures) for each in sketches[rows].turned())
+        distances = np.min([cdist(shapes[rows], each) for each in turned], 0)
+        np.fill_diagonal(distances, np.inf)
+        to_own = distances.min(1)
+        is_closer = to_training[rows] < to_own
+        closer[bursts == burst] = is_closer.mean()
+        clearly[bursts == burst] = np.mean(is_closer & (to_own < to_any[rows] + 1e-3))
     # Where many bursts are suspect, the data was split by frames, and one such frame is enough.
-    suspect = np.sum(closer_to_training >= _SUSPECT)
-    if suspect > _MANY_BURSTS * np.isfinite(closer_to_training).sum():
-        return closer_to_training > 0
-    return closer_to_training >= _TRAINED_ON
+    if np.mean(clearly[in_bursts] >= _SUSPECT) > _MANY_BURSTS:
+        return closer > 0
+    return clearly >= _TRAINED_ON

@@ -73,10 +73,13 @@ class LabelTable:
 
 
 def require_peoples_labels(images: Images, way_out: str = "") -> None:
-    """Leaving a model's labels out would not do, since a pool asks people about its hard cases."""
     if images.labels is not None and (count := sum(map(images.by_model.__contains__, images.ids))):
-        raise ShakenError(
-            f"A model gave {count:,} of these {len(images):,} labels in shaken annotate, so they "
-            "can train a model but not test one. Have people label a random sample of the images, "
-            f"and give that{way_out}."
-        )
+        raise labelled_by_a_model(count, len(images), way_out)
+
+
+def labelled_by_a_model(count: int, labels: int, way_out: str = "") -> ShakenError:
+    """Leaving those out would not do, since a pool asks people about its hard cases."""
+    return ShakenError(
+        f"A model gave {count:,} of these {labels:,} labels in shaken annotate, so they can train "
+        f"a model but not test one. Have people label a random sample, and give that{way_out}."
+    )

@@ -12,6 +12,8 @@ from shaken._data.images import Images, name_unreadable
 from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Engine
 from shaken._errors import ShakenError, require_count
+from shaken._labels.groups import Grouping
+from shaken._labels.overlap import has_training_images, seen_in_training
 from shaken._models.classifier import Classifier, ModelOptions
 from shaken._models.outputs import Reading
 from shaken._multilabel.detections import Box, write_boxes
@@ -108,6 +110,9 @@ def predict(
         runner.announce(images, round(len(images) * look.passes), about_as_strong)
         values, located, unreadable = _look(runner, images, look, add, locates)
         note = _note(engine, look, origin, name_unreadable(images, unreadable))
+        if has_training_images(images, Grouping(), loaded.trained_on):
+            seen = seen_in_training(images, Grouping(), loaded.trained_on)
+            note = replace(note, trained=images.take(np.flatnonzero(seen)).ids)
         if boxes is not None:
             write_boxes(Path(boxes), located)
         if file is not None:

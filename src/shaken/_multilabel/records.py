@@ -83,6 +83,7 @@ class ScoresNote(Document, frozen=True, kw_only=True, tag="scores"):
     aliases: tuple[tuple[str, ...], ...]
     fast_paths: list[FastPath] = []
     boxes: str | None = None  # their file, from the table's folder
+    trained: list[str] = []  # the images that the model was trained on, or on their groups
 
 
 class ScoresSummary(Struct, frozen=True):

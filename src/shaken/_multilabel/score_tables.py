@@ -45,6 +45,7 @@ class ScoreStream:
     live: bool = False
     boxes: Callable[[], list[Box]] = list
     categories: Mapping[str, str] = field(default_factory=dict)  # a detector's, by their ids
+    trained: Sequence[str] = ()  # as in `ScoresNote`
 
     @property
     def is_mapped(self) -> bool:
@@ -127,6 +128,7 @@ def checked_stream(
         None if note is None else note.origin,
         _checked(name, header, chunks, live),
         live,
+        trained=() if note is None else note.trained,
     )
 
 

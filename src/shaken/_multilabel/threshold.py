@@ -14,7 +14,8 @@ from shaken._data.open import open_images
 from shaken._data.sketches import read_sketches
 from shaken._errors import ShakenError, require_choice, require_share, warn
 from shaken._labels.groups import Grouping
-from shaken._labels.overlap import TrainingImages, label_table
+from shaken._labels.guards import require_a_fair_sample
+from shaken._labels.overlap import TrainingImages, label_table, trained_on_them
 from shaken._multilabel.page.examples import with_examples
 from shaken._multilabel.page.thresholds import thresholds_page
 from shaken._multilabel.prevalence import Prevalence
@@ -38,6 +39,7 @@ from shaken._store.manifest import MANIFEST, earlier_work, finished_kind, read_m
 from shaken._store.tables import IMAGE_COLUMNS, image_key, open_table
 
 _BINS = np.linspace(0, 1, 51)
+_FEWEST_UNSEEN = 30
 _COARSE = 1000  # scores with no more digits than this can be equal by chance
 
 
@@ -102,12 +104,13 @@ def threshold(
         earlier_work(Path(out), ThresholdsManifest)
     given = GivenTruth(truth)
     with open_scores(scores, classes, given) as stream:
-        ids, rows, values, present, unnamed = _joined(stream, Truth(given, stream))
+        ids, rows, values, present, unnamed, others = _joined(stream, Truth(given, stream))
     names, folders = stream.classes.ids, [*([Path(images)] if images else []), *given.folders]
 
     independent = np.ones(len(ids), bool)
     if goal is not None:
         independent = independent_pictures(ids, rows, values, folders, Grouping.of(group, [truth]))
+        require_a_fair_sample(values[independent].max(1), others, ", or score only those pictures")
     if not independent.all():
         warn(
             f"Only {independent.sum():,} of the {len(ids):,} pictures count as evidence for the "
@@ -146,12 +149,17 @@ def _goal(min_recall: float | None, min_precision: float | None, confidence: flo
 
 def _joined(
     stream: ScoreStream, truth: Truth
-) -> tuple[list[str], Array, Array, Array, dict[str, int]]:
-    """The labelled pictures in the order of their names, so that no row order matters."""
+) -> tuple[list[str], Array, Array, Array, dict[str, int], Array]:
+    """The labelled pictures in the order of their names, so that no row order matters.
+
+    Last come the top scores of the other pictures.
+    """
+    others, trained = [], set(stream.trained)
     ids, places, values, present, example, start = [], [], [], [], "", 0
     for images, chunk in stream.chunks:
         rows, masks, counted = truth.join(images)
         ids += [images[row] for row in rows]
+        others.append(np.delete(chunk, rows, 0).max(1))
         values.append(chunk[rows] * counted)  # at 0 and absent, it is neither a hit nor a miss
         present.append(masks)
         places += [start + row for row in rows]
@@ -163,13 +171,20 @@ def _joined(
         raise ShakenError(f"{stream.name} has two rows for one image. Keep one.")
     if len(order) < len(ids):
         warn(f"{len(ids) - len(order)} labelled images have empty or NaN scores and are left out.")
+    if seen := sum(ids[at] in trained for at in order):
+        if len(order) - seen < _FEWEST_UNSEEN:
+            raise trained_on_them(seen, len(order))
+        warn(f"The model was trained on {seen:,} of the labelled pictures, which are left out.")
+        order = [at for at in order if ids[at] not in trained]
     for side, mask in (("present", masks[order]), ("absent", ~masks[order])):
         if mask.sum() < 2 or len(order) < 2:
             raise ShakenError(
                 f"In {truth.name}, {mask.sum()} classes are {side} in {len(order)} pictures. A cut "
                 "needs several positives and negatives: label more pictures."
             )
-    return [ids[at] for at in order], np.array(places)[order], scores[order], masks[order], unnamed
+    tops = np.concatenate(others)
+    labelled = [ids[at] for at in order], np.array(places)[order], scores[order], masks[order]
+    return *labelled, unnamed, tops[~np.isnan(tops)]
 
 
 def _record(

@@ -10,7 +10,9 @@ import numpy as np
 from shaken._arrays import Array
 from shaken._data.arrays import to_numpy
 from shaken._data.classes import SEPARATOR, Classes
+from shaken._data.verdicts import MODEL
 from shaken._errors import ShakenError, listed, warn
+from shaken._labels.table import labelled_by_a_model
 from shaken._multilabel.annotations import Annotations, read_annotations
 from shaken._multilabel.picture_names import PictureIndex
 from shaken._multilabel.score_tables import ScoreStream
@@ -134,16 +136,20 @@ def _read_table(table: DelimitedText, has_labels: bool) -> Sets:
     named: Sets = {}
     image = table.image_column()
     column = table.require(("labels", *LABEL_COLUMNS)) if has_labels else None
+    by, by_model = table.find(["by"]) if has_labels else None, 0
     for line, row in table.rows:
         where = f"{table.name}, line {line}"
         if not row[image]:
             raise ShakenError(f"{where} names no image. Fix or delete that row.")
         own = _marked(table, row, image, where) if column is None else _names(row[column])
+        by_model += by is not None and row[by].casefold() == MODEL
         if named.setdefault(image_key(row[image]), own) != own:
             raise ShakenError(
                 f"{where} repeats {row[image]!r} with other labels. Keep one row an image, with "
                 f"its names joined by {SEPARATOR}."
             )
+    if by_model:
+        raise labelled_by_a_model(by_model, len(named))
     if not named:
         raise ShakenError(f"{table.name} has a header but no rows. Add one row an image.")
     return named

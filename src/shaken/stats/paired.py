@@ -68,7 +68,7 @@ def outcomes(losses: Sequence[Loss]) -> list[str]:
         if loss.is_over:
             found.append(FAILED if is_sure else UNDECIDED)
         else:
-            found.append(PASSED if _is_shown_within(loss) else UNDECIDED)
+            found.append(PASSED if is_shown_within(loss) else UNDECIDED)
     return found
 
 
@@ -89,11 +89,14 @@ def _beyond_chance(drops: Sequence[Loss]) -> list[bool]:
     return [bool(np.minimum(p, past_the_limit).sum() <= FALSE_FAILURES) for p in p_values]
 
 
-def _is_shown_within(loss: Loss) -> bool:
-    """A pass needs this at every setting, so the settings need no correction for their number."""
+def is_shown_within(loss: Loss, skipped: float = 0.0) -> bool:
+    """A pass needs this at every setting, so the settings need no correction for their number.
+
+    A further share of the images was `skipped` by the labellers, and all of those may be lost.
+    """
     spread = loss.lost.spread(unseen=_UNSEEN)
     bound = loss.lost.value + stdtrit(spread.freedom, 1 - FALSE_PASSES) * spread.deviation
-    return bool(bound <= RULED_OUT * loss.limit) and not loss.lacks_draws
+    return bool((1 - skipped) * bound + skipped <= RULED_OUT * loss.limit) and not loss.lacks_draws
 
 
 def sample_needed(loss: Loss) -> tuple[int | None, int | None]:

@@ -31,6 +31,11 @@ def check_decision(summary: AuditSummary) -> list[str]:
     if check.outcome == FAILED:
         return [f"The check failed{more}: {_in_words(lines[0])}."]
     criterion = lines[0].partition(": ")[0]
+    if check.skipped is not None:
+        return [
+            f"The check is undecided: the labelled images keep the limit {criterion}, but "
+            f"{check.skipped:.1%} have an empty label, and those may be the hardest."
+        ]
     doubt = f"The check is undecided: this sample is too small to test the limit {criterion}."
     if check.images_needed is not None:
         return [doubt, f"About {_sample(check, summary)} would do."]
@@ -65,6 +70,8 @@ def check_steps(summary: AuditSummary) -> list[Step]:
     if check.outcome == FAILED:
         return [Step("hold this model back, and see in the report where it goes wrong")]
     runs = "the baseline's audit and this check" if has_baseline else "this check"
+    if check.skipped is not None:
+        return [Step("label those images, or take them out if no model has to get them right")]
     if check.images_needed is None:
         return [Step(f"repeat {runs} with more images or a higher limit")]
     return [Step(f"repeat {runs} with {_sample(check, summary)}, and without --within")]

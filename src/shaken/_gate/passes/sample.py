@@ -25,8 +25,7 @@ from shaken._gate.passes.reducers import Observe
 from shaken._labels.groups import Grouping
 from shaken._labels.guards import (
     copied_labels,
-    copied_stretch,
-    doubts_at_near_ties,
+    count_copied,
     require_a_fair_sample,
 )
 from shaken._labels.overlap import label_table, trained_on_them
@@ -42,6 +41,9 @@ from shaken.stats.votes import INVALID, NO_CLASS
 _MOST_LEFT_OPEN = 1 / 3  # if more images than this go unmentioned, nobody meant to label them all
 _UNLABELLED_COMPARED = 1000
 _FEWEST_UNSEEN = 30
+_DRAW_A_SAMPLE = (
+    ": shaken triage GATE DATA --limit 500 --spot-check 1 --out sample.csv --report sample.html"
+)
 _EXCEEDS_8_BITS = "exceeds_8_bits"
 
 
@@ -152,16 +154,13 @@ def read_labelled(runner: Runner, exact: Engine, inputs: Inputs, sample: Sample)
     table = sample.table[read.rows]
     if not sample.is_divided:  # else a gate has settled how to read the model
         warn_of_a_misfit(exact, usable.take(labelled), answers[labelled])
-    # Each group counts once, through a random image of it.
-    shuffled = np.argsort(read.hashes)
-    firsts = shuffled[first_of_each(table.group, shuffled)[shuffled]]
-    agrees, leads = (usable.targets == answers)[firsts], clean["margin"][firsts]
-    if len(copied := copied_stretch(agrees, doubts_at_near_ties(leads, np.median(leads)))):
-        raise copied_labels(agrees[copied].sum(), "", "Calibrate on labels that people gave.")
+    if copied := count_copied(usable.targets == answers, clean["margin"], table.group, read.hashes):
+        raise copied_labels(copied, "", "Calibrate on labels that people gave.")
     if sample.unlabelled is not None:
         others = runner.run("Reading unlabelled", sample.unlabelled, Observe(), name="others")
         if len(others):
-            require_a_fair_sample(clean["log_odds"][firsts], others.found.clean["log_odds"])
+            own = clean["log_odds"][first_of_each(table.group, np.argsort(read.hashes))]
+            require_a_fair_sample(own, others.found.clean["log_odds"], _DRAW_A_SAMPLE)
     return LabelledImages(
         usable.images,
         sample,
