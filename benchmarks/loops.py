@@ -16,8 +16,8 @@ from PIL import Image
 import shaken
 from shaken import audit as audit_job  # so that no import is timed
 from shaken import triage as triage_job
+from shaken._engine.hardware import batch_size
 from shaken._engine.network import Network, choose_shortcuts
-from shaken._engine.sizes import batch_size
 from shaken._models.onnx_runtime import import_onnx_runtime
 from shaken._models.probe import probe
 

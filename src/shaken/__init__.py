@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from shaken._audit.suspects import Suspects, suspects
     from shaken._demo.demo import Demo, demo
     from shaken._engine.allocator import tune_allocator
-    from shaken._export.export import export
-    from shaken._export.result import ExportedGate
+    from shaken._export.export import ExportedGate, export
     from shaken._gate.calibrate import calibrate
     from shaken._gate.decisions import Decision, Decisions
     from shaken._gate.gate import Gate
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
     from shaken._models.classifier import Classifier
     from shaken._models.preprocess import Window
     from shaken._multilabel.label import LabelSets, label
-    from shaken._multilabel.mosaics.mosaic import Mosaics, mosaic
+    from shaken._multilabel.mosaic import Mosaics, mosaic
     from shaken._multilabel.predict import predict
     from shaken._multilabel.scores import Scores
     from shaken._multilabel.threshold import Thresholds, threshold
@@ -56,8 +55,7 @@ _HOMES = {
     "_audit.compare": ["Comparison", "compare"],
     "_audit.result": ["Audit"],
     "_demo.demo": ["Demo", "demo"],
-    "_export.export": ["export"],
-    "_export.result": ["ExportedGate"],
+    "_export.export": ["ExportedGate", "export"],
     "_gate.calibrate": ["calibrate"],
     "_gate.decisions": ["Decision", "Decisions"],
     "_gate.gate": ["Gate"],
@@ -65,7 +63,7 @@ _HOMES = {
     "_gate.recalibrate": ["recalibrate"],
     "_gate.triage": ["triage"],
     "_multilabel.label": ["LabelSets", "label"],
-    "_multilabel.mosaics.mosaic": ["Mosaics", "mosaic"],
+    "_multilabel.mosaic": ["Mosaics", "mosaic"],
     "_multilabel.predict": ["predict"],
     "_multilabel.scores": ["Scores"],
     "_multilabel.threshold": ["Thresholds", "threshold"],

@@ -15,7 +15,7 @@ from PIL import Image
 
 import shaken
 from shaken import ShakenError
-from shaken._learn.finding import PictureFinder
+from shaken._learn.memory import PictureFinder
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")
 

@@ -25,7 +25,7 @@ from shaken._engine.blocks import read_block
 from shaken._engine.engine import Cell, Engine
 from shaken._models.cutting import Cutter
 from shaken._models.preprocess import CPU, Preprocess, Window, resample, to_pixels
-from shaken._noise import counter
+from shaken._noise import keys
 from shaken._noise.keys import weight_normal
 
 
@@ -35,14 +35,14 @@ def test_counted_values_are_those_of_whole_numbers_in_python(monkeypatch):
 
     def value(place):
         bits = offset + place
-        for (multiplier, shift), mask in zip(counter._ROUNDS, masks, strict=True):
+        for (multiplier, shift), mask in zip(keys._ROUNDS, masks, strict=True):
             bits = bits * multiplier % 2**32
             bits ^= bits >> shift ^ mask
-        top = (bits * counter._LAST_MULTIPLIER + 2**31) % 2**32 >> 8
+        top = (bits * keys._LAST_MULTIPLIER + 2**31) % 2**32 >> 8
         return stats.norm.ppf((top + 0.5) / 2**24)
 
-    monkeypatch.setattr(counter, "_AT_ONCE_ON_CPU", 300)
-    found = counter.counted_normal(key, torch.empty(1000))
+    monkeypatch.setattr(keys, "_AT_ONCE_ON_CPU", 300)
+    found = keys.counted_normal(key, torch.empty(1000))
     assert found.numpy() == pytest.approx([value(place) for place in range(1000)], abs=1e-5)
 
 

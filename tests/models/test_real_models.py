@@ -19,8 +19,8 @@ from torch import nn
 from transformers.core_model_loading import revert_weight_conversion
 
 import shaken
-from shaken._models.renaming import speller
-from shaken._run.class_order import better_order
+from shaken._models.weights import speller
+from shaken._run.model_facts import better_order
 
 IMAGES, LABELS = DATA = swatches()
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")

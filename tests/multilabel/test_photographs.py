@@ -12,9 +12,8 @@ from torch import nn
 
 import shaken
 from shaken._engine.sliding import Slide
-from shaken._multilabel.windows.boxes import rough_boxes
 from shaken._multilabel.windows.panels import find_panels
-from shaken._multilabel.windows.pooling import filled
+from shaken._multilabel.windows.pooling import filled, rough_boxes
 
 COLOURS = ["red", "green", "blue", "grey"]
 

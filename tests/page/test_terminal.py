@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from shaken._cli.commands import app
 from shaken._page.page import Page, Step, Table
-from shaken._page.terminal import to_short_text
+from shaken._page.text import to_short_text
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 

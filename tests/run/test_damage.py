@@ -18,7 +18,7 @@ import shaken
 from shaken import ShakenError, ShakenWarning
 from shaken._engine import blocks
 from shaken._store import manifest
-from shaken._store.arrays import read_arrays, write_arrays
+from shaken._store.files import read_arrays, write_arrays
 
 QUICK = {"noise": "pixels:0.2", "draws": 2, "progress": False}
 

@@ -13,8 +13,7 @@ from shaken._models.architectures import build
 from shaken._models.preprocess import Preprocess
 from shaken._train import loop as training
 from shaken._train.inputs import HeadFeatures
-from shaken._train.recipes import orthogonalised
-from shaken._train.symmetries import symmetries_of
+from shaken._train.recipes import orthogonalised, symmetries_of
 
 
 def weights_of(folder):

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from shaken._data.contents import picture_id
 from shaken._data.decode import file_of
 from shaken._data.images import Encoded, Images, Picture, Pictures, Rows, Unreadable
-from shaken._data.sketches import Sketches, read_sketches
+from shaken._data.sketches import Sketches, picture_id, read_sketches
 
 Key = tuple[str, str]  # an image's name and its content
 

@@ -10,8 +10,8 @@ import numpy as np
 from shaken._annotate.planner import PoolPlanner
 from shaken._annotate.selection import ErrorCurve
 from shaken._arrays import Array
-from shaken._data.contents import picture_id
 from shaken._data.images import Picture, Unreadable, decoded
+from shaken._data.sketches import picture_id
 from shaken._errors import ShakenError
 from shaken._labels.ledger import NO_CLASS_FITS, NO_LABEL
 from shaken._page.queue import EXAMPLES_A_CLASS

@@ -12,10 +12,10 @@ from shaken._audit.counting import Counted, count_votes
 from shaken._audit.criteria import against_baseline, needs_labels, require_measurable
 from shaken._audit.page.findings import cautions
 from shaken._audit.page.gallery import shaken_picture_name
+from shaken._audit.pairing import Run
 from shaken._audit.records import AuditManifest, AuditRecord, votes_table
 from shaken._audit.request import Request, described, plan_engine, plan_settings, sample_like
 from shaken._audit.result import Audit, Measured, open_audit, refuse_to_shrink, run_of
-from shaken._audit.run import Run
 from shaken._audit.stability import Votes
 from shaken._data.images import Images, name_unreadable, sample_rows, sampling_order
 from shaken._data.open import describe_data

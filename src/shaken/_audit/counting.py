@@ -9,9 +9,8 @@ import torch
 
 from shaken._arrays import Array
 from shaken._audit.stability import Votes
-from shaken._data.contents import source_hashes
 from shaken._data.images import Rows, sampling_order
-from shaken._data.sketches import read_sketches
+from shaken._data.sketches import read_sketches, source_hashes
 from shaken._engine.blocks import Block
 from shaken._engine.engine import Cell, Engine
 from shaken._engine.task import Reducer
@@ -24,8 +23,7 @@ from shaken._models.outputs import Reading
 from shaken._noise.settings import Setting
 from shaken._run.diagnosis import warn_of_a_misfit
 from shaken._run.inputs import Inputs
-from shaken._run.reduced import Reduced
-from shaken._run.runner import Runner
+from shaken._run.runner import Reduced, Runner
 from shaken._store.files import Arrays
 from shaken.stats.estimate import Estimate, group_numbers
 from shaken.stats.votes import INVALID, agreeing, share_of

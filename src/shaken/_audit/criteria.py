@@ -8,9 +8,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shaken._audit.page.setting_names import setting_name
-from shaken._audit.pairing import PairedAudits
+from shaken._audit.pairing import PairedAudits, Run
 from shaken._audit.records import AuditManifest, AuditRecord, Check, Doubt
-from shaken._audit.run import Run
 from shaken._audit.stability import Votes
 from shaken._audit.summary import AuditedSetting, SettingResult
 from shaken._errors import ShakenError, listed

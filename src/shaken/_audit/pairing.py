@@ -1,6 +1,7 @@
 """Two audits' votes on the images and settings that they share. No torch."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -10,10 +11,9 @@ from msgspec.structs import replace
 from shaken._ambiguity import settle
 from shaken._arrays import Array
 from shaken._audit.page.setting_names import noise_name
-from shaken._audit.records import ComparisonSummary
-from shaken._audit.run import Run
-from shaken._audit.stability import NO_ANSWER, PairedAccuracy, changes
-from shaken._audit.summary import as_figures
+from shaken._audit.records import AuditManifest, AuditRecord, ComparisonSummary
+from shaken._audit.stability import NO_ANSWER, PairedAccuracy, Votes, changes
+from shaken._audit.summary import AuditedSetting, accuracy_at, as_figures
 from shaken._errors import ShakenError, listed
 from shaken._page.words import series
 from shaken._store.identity import same_weights
@@ -32,6 +32,38 @@ _SAME_REACH = 0.05  # of the weights
 Names = tuple[Array, Array]  # of each model's classes, and last of an invalid answer
 
 _AUDIT_AGAIN = "audit the old model again on this data, and compare with that."
+
+
+@dataclass(frozen=True)
+class Run:
+    manifest: AuditManifest
+    votes: Votes
+
+    @property
+    def record(self) -> AuditRecord:
+        return self.manifest.record
+
+    @cached_property
+    def places(self) -> dict[NoiseLevel, int]:
+        return {
+            NoiseLevel(noise=setting.noise, sigma=setting.sigma, layers=setting.layers): at
+            for at, setting in enumerate(self.manifest.record.settings)
+        }
+
+    def setting(self, level: NoiseLevel) -> AuditedSetting:
+        return self.manifest.record.settings[self.places[level]]
+
+    def accuracy(self, level: NoiseLevel | None) -> Estimate:
+        if level is None:
+            return self.votes.clean_accuracy()
+        return accuracy_at(self.votes, self.places[level], self.setting(level))
+
+    def mean_accuracy(self, noises: Sequence[Sequence[NoiseLevel | None]]) -> Estimate:
+        """Each noise weighs the same, however many strengths it has."""
+        return Estimate.average([Estimate.average(list(map(self.accuracy, own))) for own in noises])
+
+    def estimates(self, level: NoiseLevel) -> dict[str, Estimate]:
+        return self.votes.estimates(self.places[level], self.setting(level).random)
 
 
 def require_none_lost(first: Run, second: Run) -> None:

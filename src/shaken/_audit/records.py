@@ -8,9 +8,15 @@ import pyarrow.compute as pc
 from msgspec import Struct
 
 from shaken._arrays import Array
-from shaken._audit.harm_summary import HarmSummary
 from shaken._audit.stability import Changes, PairedAccuracy, PerImage, Votes
-from shaken._audit.summary import AuditedSetting, BestSigma, Figures, Fragility, SettingResult
+from shaken._audit.summary import (
+    AuditedSetting,
+    BestSigma,
+    Figures,
+    Fragility,
+    HarmSummary,
+    SettingResult,
+)
 from shaken._store.identity import Preprocessing, RunIdentity
 from shaken._store.manifest import Manifest
 from shaken._store.parquet import class_numbers, named_column

@@ -9,14 +9,13 @@ import numpy as np
 
 from shaken._arrays import Array
 from shaken._audit.criteria import check_of
-from shaken._audit.harm_summary import harm_summary
 from shaken._audit.page.audit import audit_page
 from shaken._audit.page.gallery import GalleryRows, choose_shown
 from shaken._audit.page.setting_names import setting_name
+from shaken._audit.pairing import Run
 from shaken._audit.records import AuditManifest, AuditRecord, AuditSummary, table_votes
-from shaken._audit.run import Run
 from shaken._audit.stability import Votes
-from shaken._audit.summary import best_sigmas, fragility, summarise
+from shaken._audit.summary import best_sigmas, fragility, harm_summary, summarise
 from shaken._errors import ShakenError
 from shaken._page.page import Page
 from shaken._page.result import Stored

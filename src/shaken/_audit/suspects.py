@@ -13,10 +13,9 @@ from scipy.special import expit
 from shaken._arrays import Array
 from shaken._audit.page.suspects import Suspect, suspects_page, worth_a_look
 from shaken._audit.records import COLUMNS, LIKELY, BegunSuspects, Confusion, SuspectsSummary
-from shaken._data.contents import picture_id
 from shaken._data.images import Rows, name_unreadable, sample_rows
 from shaken._data.open import describe_data
-from shaken._data.sketches import read_sketches
+from shaken._data.sketches import picture_id, read_sketches
 from shaken._data.thumbnails import thumbnail
 from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Cell
@@ -39,8 +38,7 @@ from shaken._run.diagnosis import warn_of_a_misfit
 from shaken._run.inputs import Inputs, open_inputs
 from shaken._run.options import DataOptions, RunOptions
 from shaken._run.output import output_table
-from shaken._run.reduced import Reduced
-from shaken._run.runner import Runner, running, start_engine
+from shaken._run.runner import Reduced, Runner, running, start_engine
 from shaken._store.files import Location
 from shaken._store.identity import Preprocessing
 from shaken._store.output import REPORT_MARK, require_replaceable, write_report

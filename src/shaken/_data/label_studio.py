@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from shaken._ambiguity import settle
-from shaken._data.label_maps import one_value_each
+from shaken._data.lists import one_value_each
 from shaken._data.names import is_address
 from shaken._errors import ShakenError, explained, listed, warn
 from shaken._store.tables import IMAGE_COLUMNS, LABEL_COLUMNS, DelimitedText, column_key, image_key

@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from shaken._data.archive import read_zip
-from shaken._data.cifar import cifar_splits, read_cifar
+from shaken._data.binary_files import cifar_splits, idx_splits, read_cifar, read_idx
 from shaken._data.copies import sorted_by_model
 from shaken._data.download import DOWNLOADS, download
 from shaken._data.folder import Files, all_images, list_files, only_images, read_folder
-from shaken._data.idx import idx_splits, read_idx
 from shaken._data.images import SPLITS, UNLABELLED, Images, Split
 from shaken._data.lists import TABLE_SUFFIXES
 from shaken._data.masks import require_no_masks

@@ -11,8 +11,7 @@ from shaken._ambiguity import settle
 from shaken._data.classes import parse_class_names
 from shaken._data.folder import only_images, read_folder, splits_of
 from shaken._data.images import Images, Labels, Split, is_split
-from shaken._data.label_maps import one_value_each
-from shaken._data.lists import TABLE_SUFFIXES, open_list
+from shaken._data.lists import TABLE_SUFFIXES, one_value_each, open_list
 from shaken._data.names import locate, rows_named
 from shaken._data.table import (
     label_from_table,

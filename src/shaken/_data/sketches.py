@@ -1,11 +1,11 @@
-"""What tells images apart whatever their size, format and model: a hash and a sketch."""
+"""What tells images apart whatever their name, size, format and model: hashes and a sketch."""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -23,6 +23,7 @@ from shaken._data.images import (
     decoded,
     sample_rows,
 )
+from shaken._errors import explained
 from shaken._progress import progress_bar
 from shaken._store.files import hash_of
 
@@ -32,6 +33,31 @@ SIGNATURE_LENGTH = 32
 _LEAST_DECODED_SIDE = 64
 _IMAGES_AT_ONCE = 64
 _PROBED = 100
+
+
+def source_hashes(images: Images) -> Array:
+    """Of each readable image as it was given, before any preprocessing."""
+    with explained("An image could not be read again", "Leave the data as it is during a job."):
+        return np.frombuffer(b"".join(_digest(images, row) for row in range(len(images))), "<u8")
+
+
+def picture_id(images: Images, row: int) -> str:
+    """Its hash as tables hold it, or "". The letter keeps a spreadsheet from reading a number."""
+    try:
+        return "p" + _digest(images, row).hex()
+    except (Unreadable, OSError):
+        return ""
+
+
+def _digest(images: Images, row: int) -> bytes:
+    """A file's bytes will do, and spare decoding it a second time."""
+    source = images.source(row)
+    file = file_of(source)
+    if isinstance(file, Path):
+        with file.open("rb") as opened:
+            return hashlib.file_digest(opened, "sha256").digest()[:8]
+    content = decoded(source).tobytes() if file is None else file.getvalue()
+    return hashlib.sha256(content).digest()[:8]
 
 
 @dataclass(frozen=True)

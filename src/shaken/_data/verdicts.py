@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shaken._data.columns import image_names
-from shaken._data.contents import picture_id
 from shaken._data.images import Images
-from shaken._data.label_maps import one_value_each
 from shaken._data.label_studio import CONTENT_FIELD, is_export, read_annotated
-from shaken._data.lists import open_list
+from shaken._data.lists import one_value_each, open_list
 from shaken._data.names import candidates, is_address, locate
+from shaken._data.sketches import picture_id
 from shaken._errors import ShakenError, listed, warn
 from shaken._store.files import Location
 from shaken._store.tables import DelimitedText, column_key, image_key, is_picture_id, open_table

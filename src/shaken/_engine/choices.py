@@ -1,7 +1,7 @@
 """Choices that are made once, on a small sample: the σ ladder and the precision."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -15,9 +15,11 @@ from shaken._engine.hardware import has_fast_bf16
 from shaken._engine.quantised import INT8
 from shaken._errors import ShakenError, cause, listed, warn
 from shaken._models.preprocess import Window
-from shaken._noise.layers import share_shaken
-from shaken._noise.settings import Setting
-from shaken._store.run_records import Precision
+from shaken._noise.draw import share_shaken
+from shaken._noise.kinds import Noise
+from shaken._noise.settings import NOISES, Asked, Setting, aim
+from shaken._progress import say
+from shaken._store.run_records import Ladders, Precision
 
 RUNGS = 5
 MOST_ROUNDING = 0.25  # of the lightest noise's effect; the two add in squares, so 3% more
@@ -191,3 +193,27 @@ def seconds_a_pass(engine: Engine, block: Block, views: float) -> float:
     if views and engine.device.type == "cpu":
         batch.cutter(slice(None), [Window(left=0.1)] * len(batch))
     return (passed - started + views * (time.perf_counter() - passed)) / len(batch)
+
+
+def choose_settings(
+    engine: Engine,
+    images: Images,
+    asked: Asked,
+    layers: str | None,
+    stored: Ladders,
+    rungs_to_use: Callable[[Noise, Sequence[float]], Sequence[float]],
+    progress: bool,
+    stand_ins: dict[str, str] | None = None,
+) -> tuple[list[Setting], Ladders]:
+    """Ladders are found on a sample of `images`. Some noises may take those of `stand_ins`."""
+    aimed = {noise: aim(engine.probed, noise, layers) for noise in asked}
+    ladders, settings = dict(stored), []
+    for noise, sigmas in asked.items():
+        source = NOISES[stand_ins[noise.name]] if stand_ins and noise.name in stand_ins else noise
+        if sigmas is None and source.name not in ladders:
+            say(f"Finding the range of σ for {source.name} on a sample.", progress)
+            whole = aim(engine.probed, source, None if layers == "each" else layers)[0]
+            ladders[source.name] = list(rungs_to_use(source, find_ladder(engine, images, whole)))
+        for part in aimed[noise]:
+            settings += [replace(part, sigma=sigma) for sigma in sigmas or ladders[source.name]]
+    return only_felt(engine, sample_block(engine, images), settings), ladders

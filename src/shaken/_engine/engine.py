@@ -10,14 +10,13 @@ import torch
 
 from shaken._data.images import Picture
 from shaken._engine.blocks import Block
+from shaken._engine.hardware import batch_size, draws_at_once
 from shaken._engine.network import Network
-from shaken._engine.normals import Normals
 from shaken._engine.prefix import Cut, find_cut
 from shaken._engine.shortcuts import Shortcuts, trial_inputs
-from shaken._engine.sizes import batch_size, draws_at_once
 from shaken._engine.sliding import Lattice, Slide
-from shaken._engine.stacking import StackedDraws, why_not_stacked
 from shaken._engine.unshaken import Unshaken
+from shaken._engine.weight_draws import Normals, StackedDraws, why_not_stacked
 from shaken._errors import ShakenError
 from shaken._models.cutting import Cutter
 from shaken._models.devices import on_device

@@ -78,8 +78,6 @@ def _pictures(gate: Gate, shape: tuple[int, int, int], most: int) -> Array:
     height, width, channels = shape
     stored = list(gate._contents.pictures.values()) if channels == 3 else []
     chosen = np.random.default_rng(0).permutation(len(stored))[:most]
-    pictures = [
-        Image.open(io.BytesIO(stored[at]), formats=["JPEG"]).convert("RGB") for at in chosen
-    ]
-    resized = [np.asarray(each.resize((width, height))) for each in pictures]
+    pictures = [Image.open(io.BytesIO(stored[at]), formats=["JPEG"]) for at in chosen]
+    resized = [np.asarray(each.convert("RGB").resize((width, height))) for each in pictures]
     return np.stack(resized + seeded_pictures(shape, _PATTERNS))

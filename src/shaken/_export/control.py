@@ -12,8 +12,7 @@ import torch
 import shaken._export.operations  # noqa: F401  (it teaches symbols NumPy's functions)
 from shaken._engine.onnx_graphs import open_session
 from shaken._engine.tracing import OPSET
-from shaken._export.graph import described
-from shaken._export.symbol import Symbol
+from shaken._export.symbol import Symbol, described
 
 Values = Sequence[Any]  # symbols, which the policy's code takes for arrays
 

@@ -5,10 +5,12 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
+import pyarrow as pa
+from msgspec import Struct
+
 from shaken._engine.onnx_graphs import why_no_graph, write_graph
 from shaken._engine.tracing import OPSET
 from shaken._errors import ShakenError, explained
-from shaken._export.result import ExportedGate, ExportSummary
 from shaken._gate.gate import Gate
 from shaken._gate.passes.model_runner import ModelRunner
 from shaken._gate.passes.open_model import open_model
@@ -17,6 +19,9 @@ from shaken._gate.stored import read_gate
 from shaken._models.classifier import ModelOptions
 from shaken._models.onnx_runtime import why_no_onnx
 from shaken._noise.fixed_views import FIXED_VIEWS, FixedView
+from shaken._page.page import Page, Step
+from shaken._page.result import Result
+from shaken._page.words import percent
 from shaken._run.options import RunOptions
 from shaken._store.files import Location, as_dict
 from shaken._store.output import replacing_own, require_replaceable
@@ -27,6 +32,48 @@ if TYPE_CHECKING:
 _IR_VERSION = 8  # the oldest for our opset, so that older runtimes open the file
 _PRODUCER = "shaken"
 _MARK = bytes([8, _IR_VERSION, 18, len(_PRODUCER)]) + _PRODUCER.encode()  # how such a file begins
+
+
+class ExportSummary(Struct, frozen=True, kw_only=True):
+    file: str
+    bytes: int
+    input_shape: tuple[int, int, int]  # height, width and channels
+    transform: bool  # whether the user's own function prepared the pictures
+    dtype: str
+    checked: int  # pictures
+    same_decisions: float  # the share of those
+
+
+class ExportedGate(Result):
+    """The result of `shaken.export`."""
+
+    def __init__(self, summary: ExportSummary) -> None:
+        self._figures = summary
+
+    @property
+    def _summary(self) -> ExportSummary:
+        return self._figures
+
+    def to_arrow(self) -> pa.Table:
+        return pa.Table.from_pylist([self.to_dict()])
+
+    def _page(self) -> Page:
+        found = self._figures
+        height, width, channels = found.input_shape
+        how = "resize as its metadata says"
+        if found.transform:
+            how = "must prepare with your own function, as in calibration"
+        decision = [
+            f"The file decides as the gate does on {percent(found.same_decisions)} of "
+            f"{found.checked} trial pictures.",
+            f"It takes uint8 images of the shape (n, {height}, {width}, {channels}), which you "
+            f"{how}, and gives label, p_correct and accepted.",
+        ]
+        step = Step(
+            "keep spot checks going, since the file can't see drift; docs/export.md shows how"
+        )
+        size = f"{found.bytes / 1e6:.1f} MB in {found.dtype}"
+        return Page("Exported gate", size, [], decision=decision, steps=[step])
 
 
 def export(
@@ -47,8 +94,7 @@ def export(
     require_replaceable(Path(out), _MARK)
     _require_exportable(gate)
     from shaken._export.check import check  # these need the extra
-    from shaken._export.network import split_network
-    from shaken._export.program import Program
+    from shaken._export.program import Program, split_network
 
     runner, on_cpu = gate._opened, RunOptions(device="cpu")
     if runner is None or model is not None or model_options:

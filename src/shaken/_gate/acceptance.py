@@ -10,8 +10,8 @@ from scipy.special import expit
 
 from shaken._arrays import Array
 from shaken._data.classes import SEPARATOR
-from shaken._data.contents import picture_id
 from shaken._data.images import Images
+from shaken._data.sketches import picture_id
 from shaken._errors import ShakenError, require_choice
 from shaken._gate.certificate import accepted_at
 from shaken._gate.decisions import Decisions

@@ -19,20 +19,18 @@ from shaken._gate.fitting.split import Parts, split_as_given
 from shaken._gate.fitting.split import split as split_images
 from shaken._gate.gate import Gate
 from shaken._gate.passes.engine_runtime import screened_layers
-from shaken._gate.passes.foreign_examples import (
-    ForeignImages,
-    open_foreign,
-    read_foreign,
-    score_foreign,
-)
 from shaken._gate.passes.model_runner import ModelRunner
 from shaken._gate.passes.observe import (
+    ForeignImages,
     asked_noises,
     choose_sources,
     follow,
     noise_behaviour,
     noises_to_try,
     observe,
+    open_foreign,
+    read_foreign,
+    score_foreign,
 )
 from shaken._gate.passes.quantising import in_8_bits, quantisation, require_quantisable
 from shaken._gate.passes.reducers import FollowPolicy, Sources

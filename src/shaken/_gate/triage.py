@@ -17,8 +17,7 @@ from shaken._gate.gate import Gate, as_targets
 from shaken._gate.passes.model_runner import ModelRunner
 from shaken._gate.passes.open_model import open_model
 from shaken._gate.policy.predictions import Predictions
-from shaken._gate.queue import ReviewQueue
-from shaken._gate.queue_files import QueueFiles
+from shaken._gate.queue import QueueFiles, ReviewQueue
 from shaken._gate.stored import read_gate
 from shaken._gate.triage_records import BegunTriage, CheckedTriage, TriageIdentity, TriageSummary
 from shaken._models.classifier import ModelOptions

@@ -1,12 +1,16 @@
-"""The new model and the fair sample -> a gate with the old one's promise."""
+"""The new model and the fair sample -> a gate with the old one's promise, and what it gains."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow.compute as pc
 
 from shaken._arrays import Array
-from shaken._data.images import Labels
+from shaken._data.images import Images, Labels
 from shaken._gate.calibrate import GateRequest, calibrated
+from shaken._gate.certificate import accepted_at
+from shaken._gate.decisions import mean_of
 from shaken._gate.fitting.search import Search
 from shaken._gate.fitting.split import MOST_FITTING_IMAGES
 from shaken._gate.gate import Gate
@@ -18,7 +22,31 @@ from shaken._noise.fixed_views import FIXED_VIEWS
 from shaken._store.tables import NONE
 from shaken.stats.estimate import group_numbers
 
+_LEAST_GAIN = 0.005
 _SCOUTS, _MOST_SCOUTING, _FITTING_SHARE = 60, 0.1, 0.3
+
+
+class Gain(NamedTuple):
+    images: int
+    old_coverage: float
+    old_error: float | None
+    old_accuracy: float
+    is_clear: bool
+
+
+def gain_over(old: Gate, new: Gate, images: Images) -> Gain:
+    tested = new.to_arrow().filter(pc.field("part") == "certifying")
+    row_of = {name: row for row, name in enumerate(images.ids)}
+    rows = np.array([row_of[name] for name in tested["image"].to_pylist()])
+    order = np.argsort(rows)
+    predictions, _ = old._runner.predict(images.take(rows[order]))
+    answers = np.array([*old.classes, ""])[predictions.answers.clip(-1)]
+    wrong = answers != np.array(tested["label"].to_pylist())[order]
+    accepted = accepted_at(predictions.scores, old._record.cut)
+    gains = np.asarray(tested["accepted"])[order].astype(float) - accepted
+    is_clear = gains.mean() > max(_LEAST_GAIN, 2 * gains.std() / np.sqrt(len(gains)))
+    coverage, accuracy = float(accepted.mean()), float(1 - wrong.mean())
+    return Gain(len(rows), coverage, mean_of(wrong[accepted]), accuracy, bool(is_clear))
 
 
 def search_like(old: Gate) -> Search:

@@ -20,11 +20,9 @@ from shaken._gate.provenance import gate_id
 from shaken._gate.records import Learnt
 from shaken._gate.stored import read_gate
 from shaken._labels.groups import Grouping
-from shaken._learn.certifying import certified_gate, kept_for_the_score, search_like
-from shaken._learn.finding import PictureFinder
-from shaken._learn.gain import gain_over
+from shaken._learn.certifying import certified_gate, gain_over, kept_for_the_score, search_like
 from shaken._learn.material import Material, material_of
-from shaken._learn.memory import EXAMPLES, recall, remember
+from shaken._learn.memory import EXAMPLES, PictureFinder, recall, remember
 from shaken._learn.offered import new_pictures, require_usable
 from shaken._learn.refit import SCORE, Refitted, as_calibrated, refit
 from shaken._models.classifier import Classifier, ModelOptions

@@ -12,8 +12,7 @@ from shaken._data.verdicts import ALONE
 from shaken._errors import ShakenError, listed, warn
 from shaken._labels.table import RANDOM
 from shaken._learn.fairness import equally_likely, lasting_drift
-from shaken._learn.finding import Located, PictureFinder
-from shaken._learn.memory import MOST_LOST, KnownPictures
+from shaken._learn.memory import MOST_LOST, KnownPictures, Located, PictureFinder
 from shaken._review.batches import Batch
 from shaken._review.reading import ReviewedDecisions
 from shaken._store.origins import without_folder

@@ -8,8 +8,7 @@ from typing import Any, TypedDict
 
 from torch import nn
 
-from shaken._data.class_map import ClassMap, read_class_map
-from shaken._data.classes import Names, parse_class_names
+from shaken._data.classes import ClassMap, Names, parse_class_names, read_class_map
 from shaken._errors import Numbers, ShakenError, parse_numbers, require_choice
 from shaken._labels.overlap import TrainingImages
 from shaken._models.checkpoints import read_checkpoint

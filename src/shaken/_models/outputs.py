@@ -12,8 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from shaken._ambiguity import settle
-from shaken._data.class_map import Groups
-from shaken._data.classes import Classes
+from shaken._data.classes import Classes, Groups
 from shaken._errors import ShakenError, listed, warn
 from shaken._models.devices import on_device
 

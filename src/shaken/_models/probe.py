@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from shaken._data.class_map import groups_of
-from shaken._data.classes import Classes
+from shaken._data.classes import Classes, groups_of
 from shaken._data.images import Images, Picture, Unreadable
 from shaken._errors import ShakenError, cause, warn
 from shaken._models.copying import private_copy
@@ -26,13 +25,13 @@ from shaken._models.preprocess import (
     OVERSHOOT,
     RANGE_SLACK,
     Preprocess,
+    from_function,
     normalise,
     to_pixels,
 )
 from shaken._models.sources.loaded import Fact, Loaded
 from shaken._models.structure import Call, lacks_its_head, trace
 from shaken._models.taps import FEATURES, Tap, find_taps
-from shaken._models.transform import from_function
 from shaken._models.weights import fingerprint
 from shaken._store.identity import BY_ANSWERS
 

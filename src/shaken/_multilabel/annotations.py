@@ -1,5 +1,6 @@
 """Objects as people annotate them: YOLO folders, COCO JSON and Pascal VOC XML."""
 
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -11,13 +12,43 @@ import yaml
 from msgspec import Struct
 
 from shaken._ambiguity import settle
+from shaken._data.decode import IMAGE_SUFFIXES
 from shaken._data.folder import list_files, only_images
-from shaken._data.label_maps import one_value_each
+from shaken._data.lists import one_value_each
 from shaken._errors import ShakenError, explained, listed
 from shaken._store.tables import image_key
 
 _YAML_SUFFIXES = (".yaml", ".yml")
 _SPLITS = ("val", "train", "test")
+
+
+class PictureIndex:
+    def __init__(self, pictures: Iterable[str]) -> None:
+        self._by_stem: dict[str, dict[str, tuple[str, ...]]] = {}
+        for picture in pictures:
+            parts = _parts(picture)
+            self._by_stem.setdefault(parts[-1], {})[picture] = parts
+
+    def find(self, name: str) -> list[str]:
+        """The picture of this very name, or else all whose paths end as it does."""
+        own = _parts(name)
+        alike = self._by_stem.get(own[-1], {})
+        if name in alike:
+            return [name]
+        found = [picture for picture, parts in alike.items() if _end_alike(own, parts)]
+        file = PurePosixPath(name).name
+        return [picture for picture in found if PurePosixPath(picture).name == file] or found
+
+
+def _parts(image: str) -> tuple[str, ...]:
+    path = PurePosixPath(image.casefold())
+    known = path.suffix in IMAGE_SUFFIXES or path.suffix == ".xml"
+    last = path.stem if known else path.name
+    return *path.parts[:-1], str(int(last)) if last.isdecimal() else last
+
+
+def _end_alike(one: Sequence[str], other: Sequence[str]) -> bool:
+    return all(a == b for a, b in zip(reversed(one), reversed(other), strict=False))
 
 
 @dataclass(frozen=True)

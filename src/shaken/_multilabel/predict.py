@@ -27,9 +27,14 @@ from shaken._multilabel.records import (
     write_note,
 )
 from shaken._multilabel.scores import Scores
-from shaken._multilabel.windows.boxes import ScoreReducer
-from shaken._multilabel.windows.fixed import Look
-from shaken._multilabel.windows.search import MOST_WINDOWS, Sliding, WindowSearch, choose_search
+from shaken._multilabel.windows.pooling import ScoreReducer
+from shaken._multilabel.windows.search import (
+    MOST_WINDOWS,
+    Look,
+    Sliding,
+    WindowSearch,
+    choose_search,
+)
 from shaken._noise.settings import NOISES, Setting
 from shaken._run.inputs import model_identity, probe_on
 from shaken._run.options import DataOptions, RunOptions

@@ -14,8 +14,7 @@ from shaken._ambiguity import settle
 from shaken._arrays import Array
 from shaken._data.classes import Names, names_by_number
 from shaken._errors import ShakenError, listed
-from shaken._multilabel.annotations import Annotations
-from shaken._multilabel.picture_names import PictureIndex
+from shaken._multilabel.annotations import Annotations, PictureIndex
 
 _COCO_IDS = [at for at in range(1, 91) if at not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
 _DEVIATIONS = 3  # by which one reading must fit the truth better than another

@@ -13,8 +13,7 @@ from shaken._data.classes import SEPARATOR, Classes
 from shaken._data.verdicts import MODEL
 from shaken._errors import ShakenError, listed, warn
 from shaken._labels.table import labelled_by_a_model
-from shaken._multilabel.annotations import Annotations, read_annotations
-from shaken._multilabel.picture_names import PictureIndex
+from shaken._multilabel.annotations import Annotations, PictureIndex, read_annotations
 from shaken._multilabel.score_tables import ScoreStream
 from shaken._store.tables import LABEL_COLUMNS, DelimitedText, image_key, open_table
 

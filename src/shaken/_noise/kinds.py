@@ -14,9 +14,8 @@ from torch import nn
 from shaken._errors import ShakenError, listed
 from shaken._models.preprocess import Window
 from shaken._models.probe import Probed
-from shaken._noise.draw import Change, Draw, Reach, empty_pixels
+from shaken._noise.draw import Change, Draw, Reach, empty_pixels, parameters_by_part
 from shaken._noise.keys import image_normal, pixel_normal, view_uniform, weight_normal
-from shaken._noise.layers import parameters_by_part
 
 TRIAL_HASHES = np.array([1, 2], np.uint64)
 _TRIAL_SHAPES, _TRIAL_DRAWS = 8, 16

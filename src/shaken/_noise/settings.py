@@ -9,10 +9,9 @@ from shaken._errors import Numbers, ShakenError, listed, parse_numbers
 from shaken._models.probe import Probed
 from shaken._noise.draw import Reach
 from shaken._noise.dropout import Dropout
-from shaken._noise.gaussian import Pixels, RelativeWeights, Weights
 from shaken._noise.harms import CAMERA, HARMS
 from shaken._noise.kinds import Noise
-from shaken._noise.views import MirroredViews, Views
+from shaken._noise.random_noises import MirroredViews, Pixels, RelativeWeights, Views, Weights
 
 _RANDOM = Weights(), RelativeWeights(), Pixels(), Views(), MirroredViews(), Dropout()
 NOISES: dict[str, Noise] = {noise.name: noise for noise in (*_RANDOM, *HARMS)}

@@ -10,8 +10,7 @@ from shaken._engine.task import Task, Work
 from shaken._errors import explained
 from shaken._run.private_cluster import PrivatePool
 from shaken._run.ray_pool import RayPool, import_ray, packed_job
-from shaken._run.saved_blocks import Saved
-from shaken._run.workers import Report, Workers, span_from
+from shaken._run.workers import Report, Saved, Workers, span_from
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from shaken._engine.blocks import read_block
 from shaken._engine.engine import Engine
 from shaken._errors import listed, warn
 from shaken._models.sources.from_predictor import Predictor
-from shaken._run.class_order import better_order, far_better
 from shaken._run.inputs import Inputs
+from shaken._run.model_facts import better_order, far_better
 from shaken.stats.bounds import binomial_p
 
 # Above this accuracy, no passes are spent on other inputs. A predictor states nothing of its own.

@@ -16,8 +16,7 @@ from shaken._models.probe import readable_sample
 from shaken._models.sources.loaded import Loaded
 from shaken._run.options import RunOptions
 from shaken._train.initial_model import with_new_head
-from shaken._train.passes import Passes
-from shaken._train.students import Examples, NewHead, Student, TunedNetwork, Unchanged
+from shaken._train.students import Examples, NewHead, Passes, Student, TunedNetwork, Unchanged
 
 _FROZEN, _TUNED = "timm:vit_small_patch14_dinov2.lvd142m", "timm:resnet18.a1_in1k"
 _PATCH, _MULTIPLICATIONS_A_PATCH = 14, 2.4e7

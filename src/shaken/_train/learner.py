@@ -43,8 +43,14 @@ from shaken._store.model import (
 from shaken._train.initial_model import fresh_model, with_new_head
 from shaken._train.inputs import HeadFeatures, TrainingInputs, in_blocks
 from shaken._train.loop import Trainer
-from shaken._train.recipes import CCT_RECIPE, Recipe, views_recipe
-from shaken._train.symmetries import Symmetries, shrunk_pixels, symmetries_of
+from shaken._train.recipes import (
+    CCT_RECIPE,
+    Recipe,
+    Symmetries,
+    shrunk_pixels,
+    symmetries_of,
+    views_recipe,
+)
 
 _EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 10, 50, 300
 _PICTURES_FOR_SYMMETRIES = 1000

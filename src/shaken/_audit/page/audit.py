@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import partial
 
-from shaken._audit.harm_summary import HarmSummary
 from shaken._audit.page.figures import (
     MOST_BARS,
     against_sigma,
@@ -34,7 +33,7 @@ from shaken._audit.page.verdict import (
 )
 from shaken._audit.records import AuditSummary
 from shaken._audit.stability import PerImage, Votes
-from shaken._audit.summary import Figures, SettingResult
+from shaken._audit.summary import Figures, HarmSummary, SettingResult
 from shaken._page.page import Page, Panel, Part, Plot, Section, Table
 from shaken._page.words import MISSING, number, percent, skipped, with_interval
 from shaken.stats.votes import LAMBDAS

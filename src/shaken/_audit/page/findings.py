@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shaken._audit.harm_summary import HarmSummary
 from shaken._audit.page.check import check_decision, check_findings, check_steps
 from shaken._audit.page.gallery import is_sound
 from shaken._audit.page.setting_names import in_plain_words, noise_name, setting_name
 from shaken._audit.page.verdict import comparison_decision, comparison_findings, comparison_steps
 from shaken._audit.records import AuditSummary
 from shaken._audit.stability import Votes
-from shaken._audit.summary import ClassFigures, SettingResult
+from shaken._audit.summary import ClassFigures, HarmSummary, SettingResult
 from shaken._page.page import Step, Table
 from shaken._page.words import percent, percent_between, quoted, series
 

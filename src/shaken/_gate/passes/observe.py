@@ -1,11 +1,15 @@
 """The passes of a calibration: labelled images in, evidence out."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, chain
 
-from shaken._data.images import Images, Rows
+import numpy as np
+
+from shaken._arrays import Array
+from shaken._data.images import Images, Rows, name_unreadable
+from shaken._engine.choices import choose_settings
 from shaken._engine.engine import Cell, Engine
 from shaken._errors import ShakenError
 from shaken._gate.fitting.search import CHOSEN_VIEWS, Search
@@ -17,21 +21,58 @@ from shaken._gate.passes.sample import LabelledImages
 from shaken._gate.policy.evidence import LabelledEvidence
 from shaken._gate.policy.policy import Stage
 from shaken._gate.policy.scores import Pooled
+from shaken._gate.policy.screen import FEWEST_EXAMPLES
 from shaken._models.probe import Probed
 from shaken._noise.draw import Reach
 from shaken._noise.fixed_views import FIXED_VIEWS
 from shaken._noise.kinds import Noise
 from shaken._noise.settings import Asked, aim, check_layers, find_noise, parse_noises
-from shaken._run.options import require_room
+from shaken._run.options import DataOptions, require_room
 from shaken._run.runner import Runner
-from shaken._run.sigma_ladders import choose_settings
 from shaken._store.behaviour import Response
 from shaken._store.run_records import Ladders
 from shaken.stats.selective import aurc
 
+_MOST_EXAMPLES = 4000
 _MIRRORED = "views-mirrored"
 _ON_THE_INPUT = ["pixels", "views", _MIRRORED]
 _KEPT = 2
+
+
+@dataclass(frozen=True)
+class ForeignImages:
+    """`--foreign`. Half of them fit the screen, and the others test it."""
+
+    images: Images
+    descriptors: Array  # of the half that fits the screen
+    tested: Rows  # the other half
+
+
+def open_foreign(foreign: object, seed: int) -> Images:
+    return DataOptions(labels="none", limit=_MOST_EXAMPLES, seed=seed, glob="*").open(foreign)
+
+
+def read_foreign(runner: Runner, images: Images, labelled_hashes: Array) -> ForeignImages:
+    observe = Observe(layers=screened_layers(runner.engine.probed))
+    read = runner.run("Reading foreign images", images, observe, name="foreign")
+    name_unreadable(images, read.unreadable)
+    hashes, firsts = np.unique(read.hashes, return_index=True)
+    # One that is among the labelled images too would be both fitted on and tested.
+    firsts = firsts[~np.isin(hashes, labelled_hashes)]
+    if len(firsts) < 2 * FEWEST_EXAMPLES:
+        raise ShakenError(
+            f"--foreign has {len(firsts)} distinct, readable images that are not among the "
+            f"labelled ones. Give at least {2 * FEWEST_EXAMPLES}."
+        )
+    descriptors = np.hstack(read.found.descriptors)[firsts[::2]]
+    return ForeignImages(images, descriptors, np.sort(read.rows[firsts[1::2]]))
+
+
+def score_foreign(runner: Runner, foreign: ForeignImages, reducer: FollowPolicy) -> Array:
+    """The scores of those that no fit has seen, under the whole policy."""
+    name = f"foreign-{reducer.policy.key}"
+    read = runner.run("Trying foreign images", foreign.images, reducer, foreign.tested, name)
+    return reducer.policy(read.found).scores
 
 
 def choose_sources(

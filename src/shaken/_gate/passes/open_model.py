@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from msgspec import UNSET
 
-from shaken._data.class_map import groups_of
-from shaken._data.classes import Classes
+from shaken._data.classes import Classes, groups_of
 from shaken._errors import ShakenError, explained, listed, warn
 from shaken._gate.passes.model_runner import ModelRunner
 from shaken._gate.passes.quantising import require_same_answers
@@ -22,10 +21,9 @@ from shaken._models.outputs import Reading
 from shaken._models.preprocess import Preprocess, normalise
 from shaken._models.probe import Probed, runnable_copy, settle_preprocess
 from shaken._models.questions import readings_of
-from shaken._models.renaming import other_spellings, speller
 from shaken._models.sources.loaded import Loaded
 from shaken._models.trials import behaviour_of
-from shaken._models.weights import fingerprint
+from shaken._models.weights import fingerprint, other_spellings, speller
 from shaken._noise.draw import Reach
 from shaken._noise.fixed_views import FIXED_VIEWS
 from shaken._noise.keys import NEWEST_SAMPLER

@@ -7,7 +7,6 @@ import numpy as np
 
 from shaken._arrays import Array, first_of_each
 from shaken._data.classes import NO_LABEL
-from shaken._data.contents import picture_id
 from shaken._data.images import (
     UNLABELLED,
     Images,
@@ -17,7 +16,7 @@ from shaken._data.images import (
     sampling_order,
 )
 from shaken._data.selection import ALL_SPLITS
-from shaken._data.sketches import read_sketches
+from shaken._data.sketches import picture_id, read_sketches
 from shaken._engine.blocks import Block
 from shaken._engine.engine import Engine
 from shaken._errors import ShakenError

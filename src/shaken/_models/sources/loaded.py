@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from shaken._data.class_map import Members
-from shaken._data.classes import Classes
+from shaken._data.classes import Classes, Members
 from shaken._labels.overlap import TrainingImages
 from shaken._models.preprocess import Preprocess
 from shaken._store.model import Architecture, Origin

@@ -1,4 +1,4 @@
-"""The reducers of `--views auto`, which look everywhere in a few passes."""
+"""The reducers of `predict`: one look, fixed views, or a search of the whole picture."""
 
 import math
 from abc import abstractmethod
@@ -16,14 +16,18 @@ from shaken._engine.engine import Engine
 from shaken._engine.sliding import Slide, find_slide
 from shaken._models.preprocess import Size, Window, resample, to_pixels
 from shaken._models.probe import Probed
-from shaken._multilabel.windows.boxes import (
+from shaken._multilabel.windows.panels import SKETCH_SIDE, find_panels
+from shaken._multilabel.windows.pooling import (
     ScoreReducer,
+    coarse_windows,
+    dimming,
     fullness_of,
     make_room_for_boxes,
+    pool,
+    pool_lattices,
     record_boxes,
+    windows,
 )
-from shaken._multilabel.windows.panels import SKETCH_SIDE, find_panels
-from shaken._multilabel.windows.pooling import coarse_windows, dimming, pool, pool_lattices, windows
 from shaken._store.files import Arrays
 from shaken._store.run_records import FastPath
 
@@ -36,6 +40,52 @@ _MOST_ASPECT = 4  # a longer picture is squashed
 _MOST_LOGITS = 2**24
 _FINE_VIEWS = 56
 _INSETS = (0, 0.03, 0.06)  # of a panel's side
+
+
+@dataclass(frozen=True)
+class Look(ScoreReducer):
+    views: int
+    locates: bool = False
+    settings = ()
+
+    @property
+    def passes(self) -> float:
+        return self.views
+
+    @property
+    def _needs_pictures(self) -> bool:
+        return self.views > 1
+
+    def bytes_an_image(self, classes: int) -> int:
+        return 8 * self.views * classes  # twice, while it is saved
+
+    def __call__(self, engine: Engine, block: Block, state: Arrays) -> Iterator[float]:
+        if ("boxes" if self.locates else "scores") in state:
+            return
+        reading = engine.probed.reading
+        if self.views == 1:
+            state["scores"] = reading.probabilities(engine.clean(block)).cpu().numpy()
+            return
+        shapes = [picture.shape[:2] for picture in block.pictures]
+        boxes = {shape: windows(shape[0], shape[1], self.views) for shape in set(shapes)}
+        names = [f"view/{view}" for view in range(self.views)]
+        for view, name in enumerate(names):
+            if name not in state:
+                parts = [Window(*boxes[shape][view].tolist()) for shape in shapes]
+                logits = engine.look(block.pictures, parts)
+                state[name] = reading.probabilities(logits).cpu().numpy()
+                yield (view + 1) / self.views
+        by_view = [state.pop(name) for name in names]
+        state["scores"] = np.full((len(block), reading.count), np.nan, np.float32)
+        if self.locates:
+            make_room_for_boxes(state)
+        for row, picture in enumerate(block.pictures):
+            own, seen = boxes[shapes[row]], np.stack([view[row] for view in by_view])
+            if not np.isnan(seen).any():
+                fullness = fullness_of(picture, own)
+                state["scores"][row] = pool(own, seen, fullness, not reading.independent)
+                if self.locates:
+                    record_boxes(state, block, row, own, seen, fullness)
 
 
 class WindowScores(NamedTuple):

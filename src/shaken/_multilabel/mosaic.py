@@ -1,23 +1,24 @@
 """Pictures of several classes, made from pictures of one. No torch."""
 
+import hashlib
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from msgspec import UNSET
 from msgspec.structs import asdict, astuple, replace
-from PIL import Image
+from PIL import Image, ImageOps
 
-from shaken._data.classes import SEPARATOR, require_joinable
-from shaken._data.images import Images, name_unreadable
+from shaken._data.classes import SEPARATOR, require_joinable, require_known_level
+from shaken._data.images import Images, Picture, Rows, Unreadable, as_uint8, name_unreadable
 from shaken._data.open import describe_data
 from shaken._errors import ShakenError, explained, require_choice, require_count, warn
-from shaken._multilabel.mosaics.layouts import LAYOUTS, MOST_OBJECTS, arrange, paint
-from shaken._multilabel.mosaics.sources import Sources
 from shaken._multilabel.records import MosaicIdentity, MosaicManifest, MosaicObject, MosaicSummary
 from shaken._page.page import Page, Step
 from shaken._page.result import Result
@@ -27,8 +28,132 @@ from shaken._store.files import Location, staged, write_bytes
 from shaken._store.manifest import claim, earlier_work, write_manifest
 from shaken._store.tables import csv_line
 
+LAYOUTS = ("grid", "scatter")
+MOST_OBJECTS = 4
+
+_SCATTER_TILES = 3  # the picture's side, in sides of a source image
+_SCATTER_SIDES = (0.28, 0.6)  # an object's side, as a share of the picture's
 _MOST_PICTURES = 1_000_000
 _LARGEST_DEFAULT_TILE = 224
+
+
+def _pools(codes: Rows, part: str | None) -> dict[int, list[int]]:
+    """Each class's rows. A part takes every n-th image, class by class."""
+    match = re.fullmatch(r"(\d+)/(\d+)", "1/1" if part is None else str(part).replace(" ", ""))
+    if match is None or not 1 <= int(match[1]) <= int(match[2]):
+        raise ShakenError(f"--part takes K/N, as in 1/2 and 2/2, not {part!r}.")
+    pools: dict[int, list[int]] = {}
+    for row in np.argsort(codes, kind="stable")[int(match[1]) - 1 :: int(match[2])].tolist():
+        pools.setdefault(int(codes[row]), []).append(row)
+    if not pools:
+        raise ShakenError(f"Part {part} of the data is empty. Use fewer parts.")
+    return pools
+
+
+class Sources:
+    """Deals each class's images in a random order, and repeats none until all are used."""
+
+    def __init__(
+        self, images: Images, part: str | None, strict: bool, random: np.random.Generator
+    ) -> None:
+        if images.labels is None:
+            raise ShakenError("Mosaics need labels. Use one folder a class, or pass --labels FILE.")
+        require_known_level(images.labels, None)
+        self.names = images.labels.names
+        self._images, self._strict, self._random = images, strict, random
+        self._pools = _pools(images.labels.codes, part)
+        self._decks: dict[int, list[int]] = {code: [] for code in self._pools}
+        self.classes = list(self._pools)
+        self.unreadable: dict[int, str] = {}
+        self.copies: dict[str, str] = {}  # an image -> the first one dealt with the same pixels
+        self._firsts: dict[bytes, str] = {}
+        self._dealt = hashlib.sha256()
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the pixels dealt so far."""
+        return self._dealt.hexdigest()[:32]
+
+    def _note(self, image: str, picture: Picture) -> Picture:
+        digest = hashlib.sha256(picture.tobytes()).digest()
+        self._dealt.update(digest)
+        if self._firsts.setdefault(digest, image) != image:
+            self.copies[image] = self._firsts[digest]
+        return picture
+
+    def draw(self, code: int) -> tuple[int, Picture]:
+        while True:
+            if not self._decks[code]:
+                left = [row for row in self._pools[code] if row not in self.unreadable]
+                if not left:
+                    first = self._images.ids[self._pools[code][0]]
+                    raise ShakenError(f"No image of the class of {first} can be read. Fix them.")
+                self._decks[code] = self._random.permutation(left).tolist()
+            row = self._decks[code].pop()
+            try:
+                return row, self._note(self._images.ids[row], _as_bytes(self._images[row]))
+            except Unreadable as error:
+                if self._strict:
+                    raise error.stops(self._images.ids[row]) from error
+                self.unreadable[row] = str(error)
+
+
+def _as_bytes(picture: Picture) -> Picture:
+    if picture.shape[2] not in (1, 3) or not (
+        picture.dtype == np.uint8 or -0.02 <= picture.min() <= picture.max() <= 1.02
+    ):
+        raise ShakenError(
+            "Mosaics need grey or colour images, not normalised. Pass them in [0, 1]."
+        )
+    return as_uint8(picture)
+
+
+class Place(NamedTuple):
+    left: int
+    top: int
+    side: int
+
+
+def arrange(
+    layout: str, tile: int, most: int, random: np.random.Generator
+) -> tuple[int, list[Place]]:
+    """The picture's side, and places that don't overlap."""
+    if layout == "grid":
+        return 2 * tile, [Place(x * tile, y * tile, tile) for y in (0, 1) for x in (0, 1)]
+    side, count = _SCATTER_TILES * tile, random.integers(1, most + 1)
+    while True:
+        places: list[Place] = []
+        for size in (
+            np.sort(random.uniform(*_SCATTER_SIDES, count) * side)[::-1].astype(int).tolist()
+        ):
+            tries = (
+                Place(x, y, size)
+                for x, y in random.integers(side - size + 1, size=(50, 2)).tolist()
+            )
+            free = next(
+                (new for new in tries if not any(_overlap(new, old) for old in places)), None
+            )
+            if free is None:
+                break
+            places.append(free)
+        else:
+            return side, places
+
+
+def _overlap(one: Place, other: Place) -> bool:
+    return all(-one.side < one[axis] - other[axis] < other.side for axis in (0, 1))
+
+
+def paint(side: int, places: Sequence[Place], pictures: Sequence[Picture]) -> Image.Image:
+    """From uint8 pictures. Gaps get their edges' mean colour, so that digits keep their ground."""
+    edges = [
+        np.concatenate([p[0], p[-1], p[:, 0], p[:, -1]]).mean(0) * np.ones(3) for p in pictures
+    ]
+    canvas = Image.new("RGB", (side, side), tuple(np.mean(edges, 0).round().astype(int).tolist()))
+    for place, picture in zip(places, pictures, strict=True):
+        image = Image.fromarray(picture if picture.shape[2] == 3 else picture[..., 0])
+        canvas.paste(ImageOps.fit(image, (place.side, place.side)), place[:2])
+    return canvas if any(picture.shape[2] == 3 for picture in pictures) else canvas.convert("L")
 
 
 @dataclass(repr=False)

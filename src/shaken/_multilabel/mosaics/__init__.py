@@ -1,1 +1,0 @@
-"""Pictures of several classes, made from pictures of one. No torch."""
