@@ -4,10 +4,12 @@ Each `tests/stored/*/pinned/make.py` ran these under its release. Keep their res
 """
 
 import inspect
+from pathlib import Path
 
 import numpy as np
 import pytest
 import typer.main
+from PIL import Image
 from torch import nn
 
 import shaken
@@ -158,3 +160,16 @@ def interface():
         for name, command in typer.main.get_command(app).commands.items()
     }
     return {"names": shaken.__all__, "signatures": signatures, "members": members, "flags": flags}
+
+
+def in_parts(folder, parts):
+    """Writes two pictures of each part into class folders, and gives their labels by name."""
+    (images, labels), written = shapes(400, 11), {}
+    order = np.argsort(labels, kind="stable").reshape(-1, 2)
+    for part in parts:
+        for row in order[part * 7 % len(order)]:
+            path = Path(folder, labels[row], f"part-{part}_{row}.png")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(images[row]).save(path)
+            written[path.relative_to(folder).as_posix()] = str(labels[row])
+    return written

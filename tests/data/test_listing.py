@@ -149,12 +149,22 @@ def test_images_held_out_from_all_splits_are_those_that_calibrate_takes():
         ("x/**", ["x/b.jpg", "x/d.png", "x/y/c.jpg"]),
         ("!**/y/**", ["a.JPG", "x/b.jpg", "x/d.png"]),
         ("!*.jpg", ["x/d.png"]),
+        ("!y/**", ["a.JPG", "x/b.jpg", "x/d.png"]),
+        ("!y", ["a.JPG", "x/b.jpg", "x/d.png"]),
+        ("!x/", ["a.JPG"]),
+        ("!./y", ["a.JPG", "x/b.jpg", "x/d.png", "x/y/c.jpg"]),
     ],
 )
 def test_what_a_pattern_matches(glob, wanted):
     for name in ("a.JPG", "x/b.jpg", "x/y/c.jpg", "x/d.png"):
         put(name, 1)
     assert taken(glob=glob) == taken(shutil.make_archive("set", "zip", "set"), glob=glob) == wanted
+
+
+def test_a_second_pattern_does_not_replace_the_first(cli):
+    put("{colour}/{at}.png")
+    twice = "--glob", "!red/", "--glob", "!blue/"
+    assert "one pattern" in cli("train", "linear", "set", "--out", "m", *twice, status=2)
 
 
 def test_a_pattern_that_cannot_apply_is_refused():
@@ -214,6 +224,11 @@ def test_a_folder_that_cannot_be_listed_is_refused_unless_it_is_left_out(monkeyp
         ("{colour}/Imgs/{at}.png", "{colour}/Masks/{at}.png"),
         ("{colour}/{at}.jpg", "ground_truth/{colour}/{at}.png"),
         ("{colour}/{at}/image.png", "{colour}/{at}/mask.png"),
+        ("{colour}/{at}.png", "{colour}/masks/{at}.png"),
+        ("{colour}/{at}.png", "{colour}_mask/{at}.png"),
+        ("{colour}/image{at}.png", "{colour}/mask{at}.png"),
+        ("{colour}/{at}_sat.jpg", "{colour}/{at}Mask_1.png"),
+        ("{colour}/{at}.jpg", "{colour}/{at}.jpg.png"),
     ],
 )
 def test_masks_are_refused_with_a_pattern_that_leaves_them_out(picture, mask):

@@ -222,3 +222,16 @@ def test_one_array_with_channels_last_is_one_picture(channels):
     with pytest.raises(shaken.ShakenError, match="could be one image"):
         predicted({"image": array})
     assert len(predicted(np.zeros((channels + 4, 8, 6), np.uint8)).values) == channels + 4
+
+
+def test_padding_and_rare_spots_dont_spoil_the_stretch():
+    noise = np.random.default_rng(0).normal(0, 8, (200, 200, 1))
+    padded, spotted = 29_650 + 5 * noise, 100 + noise
+    padded[:20, :20], spotted[50:53, 50:53] = 0, 3100
+    padded, spotted = (levels(thumbnail(np.float32(each / 65535))) for each in (padded, spotted))
+    assert padded[30:].std() > 20 and spotted[51, 51] > 200 > 10 * spotted[100:].max()
+
+
+def test_a_stack_that_imagej_saved_as_one_page_is_refused():
+    with pytest.raises(Unreadable, match="several pages"):
+        decode(io.BytesIO(saved("TIFF", description="ImageJ=1.11a\nimages=3\nslices=3\n")))

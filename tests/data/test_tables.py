@@ -55,6 +55,9 @@ def monitored(gate, labels):
         [" cat 0.9", " sea lion 0.8"],
         [' "cat" "a"', ' "dog" "b"'],
         ["|cat|a", "|dog|b"],
+        [" cat", " cat blurry"],
+        [" cat 0.33", " dog"],
+        ["\tcat  a", "\tdog  b"],
     ],
 )
 def test_further_columns_of_a_list_are_no_part_of_its_classes(rests):
@@ -193,3 +196,18 @@ def test_a_table_inside_the_folder_may_list_a_video_too(tmp_path):
     rows = [f"{name},{colour}" for name, colour in zip(names, COLOURS, strict=True)]
     (tmp_path / "labels.csv").write_text("\n".join(["image,label", *rows, "day/3.AVI,red"]))
     assert clean_audit(colour_reader(), tmp_path)["clean_accuracy"] == 1
+
+
+@pytest.mark.parametrize("missing", ["NaN", "NA", "#N/A", "NULL"])
+def test_a_missing_value_is_no_class(missing):
+    saved("0.png", "1.png")
+    Path("labels.csv").write_text(f"image,label\n0.png,cat\n1.png,{missing}\n")
+    with pytest.raises(shaken.ShakenError, match=r"no label for .?1\.png"):
+        shaken.train("linear", "set", labels="labels.csv", out="model")
+
+
+def test_addresses_in_another_folder_label_no_namesakes():
+    saved("0.png", "1.png")
+    Path("labels.csv").write_text("image,label\ns3://b/day1/0.png,cat\ns3://b/day2/1.png,dog\n")
+    with pytest.raises(shaken.ShakenError, match="several folders"):
+        shaken.train("linear", "set", labels="labels.csv", out="model")

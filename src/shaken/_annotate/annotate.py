@@ -14,7 +14,7 @@ from shaken._annotate.pool import Pool
 from shaken._annotate.result import MODEL, Annotation, require_own_files
 from shaken._annotate.state import POOL_TABLES, PoolIdentity, PoolManifest, PoolState
 from shaken._data.classes import parse_class_names
-from shaken._data.images import UNLABELLED, Images, Labels, Split
+from shaken._data.images import MISSING, UNLABELLED, Images, Labels, Split
 from shaken._data.open import describe_data, open_images
 from shaken._data.selection import ALL_SPLITS
 from shaken._errors import ShakenError, require_count, require_share
@@ -128,7 +128,8 @@ def _reviewer_for(answers: Answers, images: Images, label_column: str | None) ->
                 f"The function `answers` gave {len(labels)} labels for {len(names)} images. Return "
                 "one for each, and None for a skipped image."
             )
-        return Labels.of(["" if label is None else str(label) for label in labels]).each()
+        texts = ["" if label is None else str(label) for label in labels]
+        return Labels.of(["" if text in MISSING else text for text in texts]).each()
 
     return review
 

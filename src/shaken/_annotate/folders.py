@@ -36,6 +36,7 @@ class ClassFolders:
     """It is made before any labelling, and refuses then whatever can be foreseen."""
 
     def __init__(self, root: Path, pool: Path, data: object, images: Images) -> None:
+        root = root.expanduser()
         self._root, self._pool, self._images = root, pool, images
         self._names = _file_names(images.ids)
         self._require_apart(data)

@@ -70,7 +70,8 @@ Split = Annotated[
     Text, _data("By default train for training, all for a pool, and else test.", "NAME|all")
 ]
 Glob = Annotated[
-    Text, _data("Take only such files: '*.jpg', or '!masks/**' for all others.", "PATTERN")
+    list[str] | None,
+    _data("Take only such files: '*.jpg', or '!masks/' for all others.", "PATTERN"),
 ]
 Limit = Annotated[int | None, _data("Take a seeded sample of this many images.", "N")]
 Strict = Annotated[bool, option("Stop at an unreadable image.", None, "Data", "--strict")]

@@ -155,6 +155,8 @@ def run(job: str, given: dict[str, Any], met: Met | None) -> None:
     given = {name: value for name, value in given.items() if value is not None}
     as_json, verbose = given.pop("as_json"), given.pop("verbose")
     keywords = dict(given)
+    if len(keywords.get("glob") or ()) == 1:  # the job refuses several, and so none is dropped
+        (keywords["glob"],) = keywords["glob"]
     positional = keywords.pop("runs", ())
     if "decisions" in keywords:
         positional = keywords.pop("gate"), *keywords.pop("decisions")

@@ -36,6 +36,7 @@ _SYSTEM_FOLDERS = (
     "$recycle.bin", "system volume information", "__macosx", "network trash folder",
     "temporary items", "lost+found", "lost.dir", "@eadir", "@tmp", "@sharebin", "#recycle",
     "#snapshot", "@recycle", "@recently-snapshot", "@__thumb", "@transcode", "~snapshot",
+    "recycler",
 )  # fmt: skip
 
 

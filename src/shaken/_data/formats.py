@@ -1,5 +1,6 @@
 """Which files are read as one picture. Every file of a user's is opened here."""
 
+import re
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import cache
@@ -22,6 +23,7 @@ FORMATS = (*USUAL_FORMATS, "AVIF", "JPEG2000", "QOI", "PPM", "PCX", "DIB", "TGA"
 
 _HEIF_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf")
 _CANON_RAW = b"CR\x02\x00"  # follows the TIFF header
+_IMAGEJ_STACK = re.compile(r"ImageJ=.*\nimages=(?!1\n)")
 _REDUCED, _MASK = 1, 4  # bits of a TIFF page's NewSubfileType
 _OLD_REDUCED = 2  # a value of its SubfileType
 _UNCOMPRESSED, _SEPARATE_PLANES = 1, 2
@@ -102,6 +104,8 @@ def _require_one_page(first: ImageFileDirectory_v2, stream: IO[bytes]) -> None:
     stream.seek(8)
     if Tag.DNGVersion in first or stream.read(4) == _CANON_RAW:
         raise Unreadable(_RAW)
+    if _IMAGEJ_STACK.match(str(first.get(Tag.ImageDescription))):  # large ones have one page
+        raise Unreadable(_SEVERAL)
     if any(map(_is_full_picture, _other_pages(first, stream))):
         raise Unreadable(_SEVERAL if _is_full_picture(first) else _RAW)
 
@@ -109,11 +113,12 @@ def _require_one_page(first: ImageFileDirectory_v2, stream: IO[bytes]) -> None:
 def _is_misread(page: ImageFileDirectory_v2, mode: str) -> bool:
     """Layouts for which Pillow gives wrong pixels, and no error."""
     in_planes = page.get(Tag.PlanarConfiguration) == _SEPARATE_PLANES
+    if in_planes and page.get(Tag.SamplesPerPixel, 1) > 1:
+        return mode not in ("RGB", "RGBA", "CMYK") or page[Tag.BitsPerSample][0] > 8
     if page.get(Tag.Compression, _UNCOMPRESSED) != _UNCOMPRESSED:
-        return (in_planes and mode == "LA") or (page.prefix == MM and mode in ("I", "F"))
-    if mode in ("1", "L"):
-        return in_planes and page.get(Tag.PhotometricInterpretation) == WHITE_IS_ZERO
-    return in_planes and mode in ("RGB", "RGBA", "CMYK") and page[Tag.BitsPerSample][0] > 8
+        return page.prefix == MM and mode in ("I", "F")
+    is_inverted = page.get(Tag.PhotometricInterpretation) == WHITE_IS_ZERO
+    return in_planes and is_inverted and mode in ("1", "L")
 
 
 def _is_full_picture(page: ImageFileDirectory_v2) -> bool:

@@ -19,6 +19,8 @@ from shaken._store.tables import DelimitedText
 Picture = NDArray[Any]
 Rows = NDArray[np.int64]
 
+# How pandas, R, spreadsheets and databases write a cell without a value.
+MISSING = {"NaN", "nan", "<NA>", "NA", "#N/A", "NULL", "null", "\\N"}
 UNLABELLED = -1  # in every format
 MAX_BYTES_IN_MEMORY = 4 * 2**30
 RARE_SPLITS = ("eval", "evaluation", "dev")

@@ -23,6 +23,7 @@ _LISTED = re.compile(
     rf'\s*"?(?P<image>.+?(?:{_SUFFIX}))"?(?:(?P<gap>[\s,;|]+)(?P<label>[^,;\t]*?))?[\s,;]*',
     re.IGNORECASE,
 )
+_FURTHER_COLUMN = re.compile(r"\S  +\S|\S \d*\.\d+$")
 _QUOTED = re.compile('"[^"]*"')
 
 
@@ -135,13 +136,16 @@ def _label_in(line: re.Match[str]) -> str:
 def _has_more_columns(lines: list[re.Match[str]]) -> bool:
     """Whether what parts a path from its label also recurs within the label.
 
-    Single spaces may lie within a class's name, as is certain where another name has none.
+    Single spaces may lie within a class's name, as is certain where another name has none, unless
+    that name only lacks the other's last words.
     """
     bare = [(line["gap"], line["label"]) for line in lines if not _QUOTED.fullmatch(line["label"])]
     spaced = [label for gap, label in bare if not gap.strip(" ")]
+    names = set(spaced) - {""}
     return (
         any("|" in gap and "|" in label for gap, label in bare)
-        or any("  " in label or '"' in label for label in spaced)
+        or any(_FURTHER_COLUMN.search(label) for _, label in bare)
+        or any('"' in label or label.rpartition(" ")[0] in names for label in names)
         or (0 < len(lines) == sum(" " in label for label in spaced))
     )
 

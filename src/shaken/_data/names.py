@@ -109,4 +109,16 @@ def locate(ids: Sequence[str], names: Sequence[str], source: Path) -> Rows:
                 f"{source} names {ids[row]!r} in two spellings, {named[row]!r} and {name!r}. "
                 "Keep one row an image."
             )
+    if len(roots := {_root_of(name, ids[row]) for row, name in named.items()} - {""}) > 1:
+        raise ShakenError(
+            f"{source} has pictures of several folders, such as {listed(sorted(roots), 2)}, and "
+            "the data is only one of them. Name the folder that holds them all."
+        )
     return np.array(list(named), np.int64)
+
+
+def _root_of(address: str, image: str) -> str:
+    """What an address has before the image's own path, or "" for any other name."""
+    found = _LOCAL_FILE.fullmatch(address) or _IN_A_BUCKET.fullmatch(address)
+    path = image_key(unquote(found[1])).casefold() if found else ""
+    return path.removesuffix(image.casefold()) if path.endswith(image.casefold()) else ""

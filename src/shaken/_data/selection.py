@@ -13,6 +13,7 @@ from shaken._data.images import Encoded, Images, Labels, Picture, Split
 from shaken._errors import ShakenError
 
 ALL_SPLITS = "all"
+_EVERYTHING = (["*"], ["**"], ["**", "*"])
 
 
 class Whole(Split):
@@ -81,17 +82,24 @@ class Glob:
 
     @cached_property
     def _parts(self) -> list[str]:
-        parts = _parts_of((self.pattern or "").removeprefix("!"))
-        return ["**", *parts] if len(parts) == 1 else [part for part in parts if part != "."]
+        parts = _parts_of((self.pattern or "").removeprefix("!").rstrip("/"))
+        at_any_depth = parts[0] != "." and (len(parts) == 1 or self._excludes)
+        return ["**"] * at_any_depth + [part for part in parts if part != "."]
+
+    def _matches(self, path: str) -> bool:
+        """The path itself, or for an exclusion one of its folders."""
+        names = _parts_of(path)
+        ends = range(1 if self._excludes else len(names), len(names) + 1)
+        return any([] in _rests(self._parts, names[:end]) for end in ends)
 
     def takes(self, path: str) -> bool:
-        return not self.narrows or ([] in _rests(self._parts, _parts_of(path))) != self._excludes
+        return not self.narrows or self._matches(path) != self._excludes
 
     def reaches(self, folder: str) -> bool:
         """Whether it could take a file below this folder."""
         rests = _rests(self._parts, _parts_of(folder))
         if self._excludes:
-            return ["**"] not in rests and ["**", "*"] not in rests
+            return not (self._matches(folder) or any(rest in _EVERYTHING for rest in rests))
         return not self.is_a_search and (not self.narrows or any(rests))
 
     def require_no_pattern(self) -> None:

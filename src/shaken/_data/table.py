@@ -19,7 +19,7 @@ from shaken._data.columns import (
     require_one_image_column,
 )
 from shaken._data.folder import Files, find_file
-from shaken._data.images import Images, Labels, Split
+from shaken._data.images import MISSING, Images, Labels, Split
 from shaken._data.label_studio import is_export, read_tasks
 from shaken._data.lists import one_value_each, open_list, read_label_map
 from shaken._data.names import candidates, is_address, locate, rows_named
@@ -204,7 +204,7 @@ def _cells(table: DelimitedText, column: int | None, split: Split | None, root: 
         if not name:
             raise ShakenError(f"{path}, line {line} names no image. Fix or delete that row.")
         part = "" if split_column is None else row[split_column].casefold()
-        value = "" if column is None else row[column]
+        value = "" if column is None or row[column] in MISSING else row[column]
         earlier = by_split.setdefault(part, {}).setdefault(name, value)
         companions.update(image_key(row[at]) for at in other_files)
         if column is not None and earlier != value:

@@ -1,6 +1,7 @@
 """Pictures as people are shown them. No model sees these."""
 
 import io
+from functools import reduce
 
 import numpy as np
 from PIL import Image
@@ -35,7 +36,11 @@ def _shown_range(picture: Picture) -> tuple[float, float]:
     values = np.nan_to_num(picture).clip(0, 1)
     if np.allclose(values, as_uint8(values) / np.float32(255), rtol=0, atol=1e-6):
         return 0, 1  # 8 bits, given as floats
-    low, high = np.quantile(values, [_CLIPPED, 1 - _CLIPPED])
+    measured = values[values > 0]  # zero is padding, or "no data"
+    low, high = np.quantile(measured, [_CLIPPED, 1 - _CLIPPED])
+    if min(values.shape[:2]) > 1:  # a spot of 2 × 2 pixels is no dead pixel, however rare it is
+        corners = values[1:, 1:], values[1:, :-1], values[:-1, 1:], values[:-1, :-1]
+        high = max(high, reduce(np.minimum, corners).max())
     if low == high:
         low, high = values.min(), values.max()
     return (float(low), float(high)) if 0 < high - low < _FAINT else (0, 1)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shaken._data.columns import image_names
-from shaken._data.images import Images
+from shaken._data.images import MISSING, Images
 from shaken._data.label_studio import CONTENT_FIELD, is_export, read_annotated
 from shaken._data.lists import one_value_each, open_list
 from shaken._data.names import candidates, is_address, locate
@@ -136,5 +136,6 @@ def _of_table(
             raise ShakenError(f"{table.name}, line {line} names no image. Fix or delete that row.")
         picture = "" if content is None or not is_picture_id(row[content]) else row[content]
         judged = ALONE if how is None else row[how].lower()
-        verdicts.append(Verdict(name, row[label], picture.lower(), judged))
+        given = "" if row[label] in MISSING else row[label]
+        verdicts.append(Verdict(name, given, picture.lower(), judged))
     return verdicts

@@ -75,7 +75,8 @@ def quantise(probed: Probed, taps: Collection[str], pixels: torch.Tensor) -> byt
                 "OpTypesToExcludeOutputQuantization": _OF_TRANSFORMERS,
             },
         )
-        return result.read_bytes()
+        Quantised(probed, graph := result.read_bytes())(pixels[:1], taps)  # some fail only now
+        return graph
 
 
 def _keep_tapped_relus_in_8_bits(file: Path) -> None:

@@ -115,8 +115,8 @@ def predict(
         runner.announce(images, round(len(images) * look.passes), about_as_strong)
         values, located, unreadable = _look(runner, images, look, add, locates)
         note = _note(engine, look, origin, name_unreadable(images, unreadable))
-        if has_training_images(images, Grouping(), loaded.trained_on):
-            seen = seen_in_training(images, Grouping(), loaded.trained_on)
+        if has_training_images(images, found := Grouping.of(None, []), loaded.trained_on):
+            seen = seen_in_training(images, found, loaded.trained_on)
             note = replace(note, trained=images.take(np.flatnonzero(seen)).ids)
         if boxes is not None:
             write_boxes(Path(boxes), located)
