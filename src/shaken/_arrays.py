@@ -24,6 +24,8 @@ def checked(name: str, values: ArrayLike, kind: type | None, *shape: int | None)
     if kind in (bool, int) and not np.array_equal(converted, array):
         what = "true or false" if kind is bool else "whole numbers"
         raise ShakenError(f"{name} must be {what}, with none missing.")
+    if converted.dtype == object and {"None", "nan", "<NA>"} & set(map(str, converted.flat)):
+        raise ShakenError(f"Some values of {name} are missing. Give one for each row.")
     if converted.dtype.kind == "f" and np.isnan(converted).any():
         raise ShakenError(f"Row {np.argwhere(np.isnan(converted))[0, 0]} of {name} holds NaN.")
     return converted

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 from worlds import GROUP, QUIET, WORLDS, Network, World, model, write_pictures, write_table
@@ -82,6 +84,58 @@ def test_a_patient_who_comes_back_stays_on_one_side_and_tests_once(group):
         patients.get(row["part"], Counter())[Path(row["image"]).name.partition("_")[0]] += 1
     assert patients["fitting"] and not patients["fitting"] & patients["certifying"]
     assert set(patients["certifying"].values()) == {1}
+
+
+def test_batches_that_reuse_file_names_keep_their_own_groups():
+    names = [f"{row}.png" for row in range(60)]
+    for seed, day in enumerate(["known", "monday", "tuesday"]):
+        pictures = drawn(seed, scenes=60)
+        write_pictures(Path(day), pictures.images, names)
+        rows = zip(names, pictures.truth, [f"{day}{row // 2}" for row in range(60)], strict=True)
+        write_table(Path(f"{day}.csv"), ["image", "label", "part"], rows)
+    gate = shaken.calibrate(model, "known", labels="known.csv", group="part", **PLAIN)
+    days = [shaken.triage(gate, day, spot_check=1, **QUIET) for day in ("monday", "tuesday")]
+    tables = ["monday.csv", "tuesday.csv"]
+    learnt = shaken.learn(gate, *days, labels=tables, out="learnt", **QUIET)
+    assert learnt.to_dict()["scenes"] == 90
+    write_table(Path("groups.csv"), ["image", "group"], zip(names, names, strict=True))
+    with pytest.raises(shaken.ShakenError, match="one table can't give their groups"):
+        shaken.learn(gate, *days, labels=tables, group="groups.csv", out="other", **QUIET)
+
+
+@pytest.mark.parametrize(
+    ("data", "group"), [("set.parquet", "Part"), ("set.parquet", GROUP), ("set", "part")]
+)
+def test_groups_are_read_from_the_data_itself(data, group):
+    pictures, parts = drawn(0, scenes=60), [f"g{row % 20}" for row in range(60)]
+    names, labels = [f"{part}_{row}.png" for row, part in enumerate(parts)], pictures.truth.tolist()
+    folder = write_pictures(Path("set"), pictures.images, names)
+    rows = zip(names, labels, parts, strict=True)
+    write_table(folder / "labels.csv", ["image", "label", "part"], rows)
+    files = [{"bytes": (folder / name).read_bytes(), "path": name} for name in names]
+    pq.write_table(pa.table({"image": files, "label": labels, "part": parts}), "set.parquet")
+    assert shaken.calibrate(model, data, group=group, **PLAIN).to_dict()["scenes"] == 20
+
+
+def test_a_check_counts_rows_that_were_deleted_as_skipped():
+    pictures, names = drawn(0, scenes=200, unsure=0), [f"{row}.png" for row in range(200)]
+    write_pictures(Path("set"), pictures.images, names)
+    rows, outcomes = list(zip(names, pictures.truth, strict=True)), []
+    for kept in (200, 150, 100):  # half of them are a sample
+        table = write_table(Path(f"{kept}.csv"), ["image", "label"], rows[:kept])
+        asked = {"noise": "dark:0.1", "fail_if": "clean_accuracy<0.9", **QUIET}
+        outcomes.append(shaken.audit(model, "set", labels=table, **asked).outcome)
+    assert outcomes == ["passed", "undecided", "passed"]
+
+
+def test_a_head_without_a_bias_learns_from_reviews(all_digits):
+    images, labels = all_digits
+    weak = shaken.train("linear", (images[:40], labels[:40]), out="weak", epochs=1, **QUIET)
+    gate = shaken.calibrate(weak, (images[40:140], labels[40:140]), **PLAIN)
+    decisions = shaken.triage(gate, images[140:600], spot_check=1, on_drift="warn", **QUIET)
+    reviews = dict(enumerate(labels[140:600]))
+    learnt = shaken.learn(gate, decisions, labels=reviews, out="learnt", **QUIET)
+    assert gate.to_dict()["accuracy"] < 0.6 and learnt.to_dict()["accuracy"] > 0.85
 
 
 def test_held_out_groups_have_the_mix_of_the_whole_and_reach_calibrate():

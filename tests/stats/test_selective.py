@@ -171,3 +171,8 @@ def test_coverage_is_ahead_of_mapies():
         valid = control.valid_predict_params
         theirs.append(np.mean(expit(odds) >= np.min(valid)) if len(valid) else 0)
     assert np.mean(ours) > np.mean(theirs) > 0.4
+
+
+def test_missing_groups_are_refused():
+    with pytest.raises(shaken.ShakenError, match="groups are missing"):
+        shaken.certify([0.9, 0.8, 0.7], [True] * 3, 0.1, groups=["a", None, None])

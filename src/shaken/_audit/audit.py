@@ -102,10 +102,8 @@ def audit(
     given, classifier = sample.open(data), Classifier(model, **model_options)
     require_peoples_labels(given, ", or pass --labels none")
     as_before = FOUND if request.like is None else request.like._record.group
-    grouping, trained_on = (
-        Grouping.of(group, [labels, data], as_before),
-        classifier._as_loaded.trained_on,
-    )
+    grouping = Grouping.of(group, [labels, data, given.pictures], as_before)
+    trained_on = classifier._as_loaded.trained_on
     images = _unseen_images(data, sample, given, grouping, trained_on, is_a_check=bool(fail_if))
     criteria = request.criteria(images)
     request.require_the_baselines_images(data, sample, given)

@@ -21,6 +21,7 @@ Rows = NDArray[np.int64]
 
 # How pandas, R, spreadsheets and databases write a cell without a value.
 MISSING = {"NaN", "nan", "<NA>", "NA", "#N/A", "NULL", "null", "\\N"}
+MOST_LEFT_OPEN = 1 / 3  # if more images than this go unmentioned, nobody meant to label them all
 UNLABELLED = -1  # in every format
 MAX_BYTES_IN_MEMORY = 4 * 2**30
 RARE_SPLITS = ("eval", "evaluation", "dev")
@@ -124,6 +125,14 @@ class Labels:
         return replace(spread, skipped=spread.skipped | skipped)
 
     @property
+    def skipped_share(self) -> float:
+        """Images that go unmentioned count too, unless nobody meant to label them all."""
+        unmentioned = (self.codes == UNLABELLED) & ~self.skipped
+        if unmentioned.mean() > MOST_LEFT_OPEN:
+            return float(self.skipped.sum() / max(np.sum(~unmentioned), 1))
+        return float(np.mean(self.codes == UNLABELLED))
+
+    @property
     def nameless(self) -> bool:
         return all(name.isdecimal() for name in self.names)
 
@@ -166,7 +175,7 @@ class Images:
     labels: Labels | None = None
     splits: tuple[str, ...] = ()  # those that the source offers
     by_model: Collection[str] = frozenset()  # the ids of those whose labels `annotate`'s model gave
-    skipped: float = 0.0  # the share that was left out for its empty labels
+    skipped: float = 0.0  # the share that was left out for lack of a label
 
     @classmethod
     def numbered(

@@ -105,7 +105,7 @@ def _without_gaps(images: Images, split: Split) -> Images:
     )
     if keeps_images:
         return replace(images, labels=None)
-    skipped = float(np.mean(images.labels.skipped[~gaps | images.labels.skipped]))
+    skipped = min(images.skipped + images.labels.skipped_share, 1.0)
     return replace(images.take(np.flatnonzero(~gaps)), skipped=skipped)
 
 

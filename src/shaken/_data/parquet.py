@@ -4,7 +4,7 @@ import io
 import json
 import re
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from shaken._data.images import (
     Encoded,
     Images,
     Labels,
+    Rows,
     Split,
     Unreadable,
     check_size,
@@ -54,11 +55,11 @@ def parquet_splits(files: Iterable[Path]) -> dict[str, list[Path]]:
     return splits
 
 
-class _RowGroups:
+class RowGroups:
     """Reads the row group that a picture lies in, and keeps the last one."""
 
     def __init__(self, files: list[Path], column: str) -> None:
-        self.column = column
+        self.files, self.column = files, column
         self.groups: list[tuple[Path, int]] = []
         self.starts = [0]
         self.kept: tuple[int, Any] = (-1, None)
@@ -86,6 +87,19 @@ class _RowGroups:
             return partial(decode, find_file(file.parent, image_key(cell)))
         return partial(decode, io.BytesIO(cell))
 
+    def cells(self, column: str) -> list[str]:
+        """Of another column, as text. There are none if the files lack it."""
+        name = _named(_open(self.files[0]).schema_arrow.names, (column_key(column),))
+        values = [] if name is None else _column(self.files, name)
+        return ["" if value is None else str(value) for value in values]
+
+    def file_names(self, ids: Sequence[str], rows: Rows) -> Sequence[str]:
+        """Embedded pictures are numbered, but may have their former paths beside them."""
+        if not pa.types.is_struct(_open(self.files[0]).schema_arrow.field(self.column).type):
+            return ids
+        cells = _column(self.files, f"{self.column}.path")
+        return [cells[row]["path"] or "" for row in rows.tolist()]
+
 
 def read_parquet_images(
     splits: dict[str, list[Path]], split: Split, glob: Glob, labelled: bool
@@ -101,7 +115,7 @@ def read_parquet_images(
             "--glob '*' to join them."
         )
     column = _image_column(files[0], schema)
-    pictures = _RowGroups(files, column)
+    pictures = RowGroups(files, column)
     texts = [field.name for field in schema if _is_text(field.type)]
     labels, cells = None, partial(_column, files)
     if label is not None:

@@ -19,7 +19,7 @@ from shaken._data.columns import (
     require_one_image_column,
 )
 from shaken._data.folder import Files, find_file
-from shaken._data.images import MISSING, Images, Labels, Split
+from shaken._data.images import MISSING, MOST_LEFT_OPEN, Images, Labels, Split
 from shaken._data.label_studio import is_export, read_tasks
 from shaken._data.lists import one_value_each, open_list, read_label_map
 from shaken._data.names import candidates, is_address, locate, rows_named
@@ -85,6 +85,8 @@ def label_from_table(
     unlisted = len(images) - len(rows) - len(apart)
     if unlisted and not column.splits and not is_one_split:
         warn(f"{unlisted} images have no row in {path} and are left out.")
+        share = unlisted / (unlisted + len(rows))
+        images = replace(images, skipped=share * (share <= MOST_LEFT_OPEN))
     return images.take(np.sort(rows))
 
 
@@ -228,7 +230,7 @@ def _labels(path: Path, column: Column, split: Split) -> Labels:
     blank = [name for name, label in column.cells.items() if not label]
     if blank and not split.keeps_unlabelled:
         raise ShakenError(
-            f"{path} has no label for {listed(blank)}. Fill them in, delete those rows, "
+            f"{path} has no label for {listed(blank)}. Fill them in, write -1 to leave them out, "
             "or pass --labels none."
         )
     return column.labels()

@@ -90,7 +90,12 @@ def cut_figures(certificate: Certificate, names: Sequence[str], groups: int) -> 
         return float(accepted_at(distinct.log_odds, sample.threshold(asked)).mean())
 
     accepted = accepted_at(distinct.log_odds, cut)
-    repeats = None
+    repeats, needed, lacking = None, None, {}
+    if cut is None:
+        needed = _groups_needed(distinct, promise, groups)
+        lacking = _lacking(distinct, promise, names, scale)
+    if needed and sum(lacking.values()) > needed - groups:  # more of every class cost less
+        lacking = {}
     if len(readings) > 1:
         repeated = len(tested.labels) - len(distinct.labels)
         repeats = Repeats(repeated, coverage(distinct, promise), coverage(readings[-1], promise))
@@ -104,14 +109,14 @@ def cut_figures(certificate: Certificate, names: Sequence[str], groups: int) -> 
         error=float(distinct.wrong[accepted].mean()) if accepted.any() else None,
         least_p_correct=None if cut is None else float(expit(cut)),
         lowest_certifiable_error=_lowest_error(tested, promise) if cut is None else None,
-        labels_needed=_groups_needed(distinct, promise, groups) if cut is None else None,
+        labels_needed=needed,
         classes=_class_misses(distinct, accepted, promise, names),
         limits=[
             Limit(limit, coverage(tested, replace(promise, max_error=limit)))
             for limit in sorted({*_LIMITS, promise.max_error})
         ],
         repeats=repeats,
-        lacking=_lacking(distinct, promise, names, scale) if cut is None else {},
+        lacking=lacking,
     )
 
 

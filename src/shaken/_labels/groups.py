@@ -2,17 +2,20 @@
 
 import os
 import re
+from collections import ChainMap, Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from shaken._arrays import Array, first_of_each
 from shaken._data.arrays import to_numpy
+from shaken._data.folder import Files
 from shaken._data.images import Images, Rows
-from shaken._data.lists import TABLE_SUFFIXES
+from shaken._data.lists import TABLE_SUFFIXES, open_list
+from shaken._data.parquet import RowGroups
 from shaken._data.table import read_column
 from shaken._errors import ShakenError, explained, listed
 from shaken._labels.related import linked
@@ -21,16 +24,18 @@ from shaken._store.files import hash_of
 FOUND, INDEPENDENT = "auto", "none"
 VALUES = "[values]"  # stands for groups that were given in Python, which name no other images
 
+_BESIDE = ("labels", "metadata", "annotations")
 _SPLITS_TRIED, _TOLERANCE = 200, 0.02  # of a class's images
 
 
 @dataclass(frozen=True)
 class Grouping:
-    """`--group`. `tables` may hold the column that it names."""
+    """`--group`. The column that it names may lie in `tables`, or with the pictures among them."""
 
     way: object = FOUND
     tables: Sequence[object] = ()
     is_carried: bool = False  # over from an earlier job
+    by_row: Sequence[str] | None = None  # the names, where they have been read already
 
     @classmethod
     def of(cls, given: object, tables: Sequence[object], earlier: str = FOUND) -> "Grouping":
@@ -49,6 +54,8 @@ class Grouping:
 
     def names(self, ids: Sequence[str], rows: Rows) -> list[str]:
         """Each image's group, or "" where it names none. `rows` are their places in the data."""
+        if self.by_row is not None:
+            return [self.by_row[row] for row in rows.tolist()]
         with suppress(*[ShakenError] * self.is_carried):  # its table may not be here
             return self._read(ids, rows) if self.is_named else [""] * len(ids)
         return [""] * len(ids)
@@ -85,21 +92,64 @@ class Grouping:
             # The same values may mean other groups in other data.
             tag = hash_of("".join(ids).encode() + values.astype(str).tobytes())
             return [name and f"{tag}/{name}" for name in values[rows].astype(str).tolist()]
-        if (way := str(self.way)) == "folder":
+        parquet = next((each for each in self.tables if isinstance(each, RowGroups)), None)
+        if (way := str(self.way)) == "folder" or way.startswith("regex:"):
+            ids = ids if parquet is None else parquet.file_names(ids, rows)
+        if way == "folder":
             return [name.rpartition("/")[0] for name in ids]
         if way.startswith("regex:"):
             with explained(f"{way} is no regular expression", "Fix it."):
                 pattern = re.compile(way.removeprefix("regex:"))
             matches = map(pattern.search, ids)
             return [(match and match[min(pattern.groups, 1)]) or "" for match in matches]
-        paths = [way] if _is_table(way) else list(filter(_is_table, self.tables))
-        if not paths:
+        return self._from_a_column(way, ids, rows, parquet)
+
+    def _from_a_column(
+        self, way: str, ids: Sequence[str], rows: Rows, parquet: RowGroups | None
+    ) -> list[str]:
+        column, places = ("group", [way]) if _is_table(way) else (way, self.tables)
+        tables = [path for place in places for path in _tables_of(place) if _has(path, column)]
+        if not tables and parquet is not None and (values := parquet.cells(column)):
+            return [values[row] for row in rows.tolist()]
+        if not tables:
             raise ShakenError(
-                f"There is no label table with a column {way!r}. --group takes such a column, "
-                "a table with the columns image and group, folder, regex:PATTERN, auto or none."
+                f"No table has a column {column!r}. --group takes a column of the labels or the "
+                "data, a table with the columns image and group, folder, regex:PATTERN, auto or "
+                "none."
             )
-        cells = read_column(Path(str(paths[0])), ["group" if _is_table(way) else way]).cells
+        cells = ChainMap(*(read_column(path, [column]).cells for path in tables))
         return [cells.get(name) or cells.get(name.rpartition("/")[2], "") for name in ids]
+
+    def in_batches(self, ids: Array, pictures: Array, batches: Rows) -> Array:
+        """As `names`, where each batch may number its files anew, and then has its own table."""
+        rows = np.arange(len(ids))
+        names = np.array(self.names(ids.tolist(), rows), object)
+        meanings = Counter(name for name, _ in set(zip(ids, pictures, strict=True)))
+        is_reused = np.array([meanings[name] > 1 for name in ids], bool) & (names != "")
+        if self.way == "folder" or self.stored.startswith("regex:"):
+            return names
+        for batch in np.unique(batches[is_reused]):
+            if _is_table(self.way) or len(self.tables) <= max(batch, 1):
+                raise ShakenError(
+                    f"Different pictures are named {listed(ids[is_reused], 3)}, so one table can't "
+                    "give their groups. Give --labels once for each batch, with the groups' column."
+                )
+            own = rows[batches == batch]
+            names[own] = replace(self, tables=[self.tables[batch]]).names(ids[own].tolist(), own)
+        return names
+
+
+def _tables_of(place: object) -> list[Path]:
+    """A table itself, or those that label a folder's pictures from its top."""
+    if isinstance(place, Files):
+        beside = (path for path in place.root.glob("*") if path.stem.lower() in _BESIDE)
+        return sorted(filter(_is_table, beside))
+    return [Path(str(place))] if _is_table(place) else []
+
+
+def _has(path: Path, column: str) -> bool:
+    with open_list(path) as table:
+        return table.find([column]) is not None
 
 
 def _is_table(given: object) -> bool:

@@ -64,7 +64,8 @@ def material_of(
     images, labels = gathered(known.places, known.table.image.tolist()), known.table.label
     classed = replace(images, labels=Labels.of(np.where(labels != "", labels, answers)))
     sketches = read_sketches(classed, progress)
-    found = _with_groups(known.table, classed, sketches, grouping, model)
+    is_regrouped = grouping.stored != gate._summary.group
+    found = _with_groups(known.table, classed, sketches, batches, grouping, is_regrouped, model)
     table = replace(known.table, group=found.group).after_training_on(found.trained)
 
     restarted, start = (
@@ -94,13 +95,25 @@ def material_of(
 
 
 def _with_groups(
-    table: LabelTable, images: Images, sketches: Sketches, grouping: Grouping, model: TrainingImages
+    table: LabelTable,
+    images: Images,
+    sketches: Sketches,
+    batches: Array,
+    grouping: Grouping,
+    is_regrouped: bool,
+    model: TrainingImages,
 ) -> LabelTable:
-    batches, _, names = zip(*(name.partition("/") for name in table.image), strict=True)
+    """Remembered pictures keep their groups, since a new table's names may mean other pictures."""
+    sources, _, names = zip(*(name.partition("/") for name in table.image), strict=True)
     # The calibration comes first, and a log puts a number after each upload's name.
-    order = np.unique([each.removeprefix("calibration") for each in batches], return_inverse=True)
-    own = [re.sub(r"#\d+$", "", name) for name in names]
-    return label_table(replace(images, ids=own), sketches, grouping, model, table.group, order[1])
+    order = np.unique([each.removeprefix("calibration") for each in sources], return_inverse=True)
+    own, is_new = np.array([re.sub(r"#\d+$", "", name) for name in names], object), batches >= 0
+    is_reused = np.isin(own.astype(str), own[is_new].astype(str))
+    groups = np.array(grouping.names(own.tolist(), images.rows), object)
+    groups[(table.group != 0) & (is_reused | (not is_regrouped))] = ""
+    groups[is_new] = grouping.in_batches(own[is_new], table.picture[is_new], batches[is_new])
+    images, grouping = replace(images, ids=own.tolist()), replace(grouping, by_row=groups.tolist())
+    return label_table(images, sketches, grouping, model, table.group, order[1])
 
 
 def _unseen_change(

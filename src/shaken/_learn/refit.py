@@ -101,7 +101,7 @@ def _train(
     codes = np.array([names.index(label) for label in labels.tolist()])
     examples = Examples(material.images, rows, codes, names)
     say(f"Learning from {reviewed.sum():,} reviews. This can take minutes.", run.progress)
-    contest = Contest(model, material.images, run, int(random.integers(2**31)))
+    contest = Contest(model, material.images, run, int(random.integers(2**31)), is_saved=True)
     # Where the model knows nearly every group, only the pictures themselves are new to it.
     is_fair = material.is_unseen
     if np.sum(is_fair & reviewed) < reviewed.sum() / 4:

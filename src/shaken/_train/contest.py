@@ -36,8 +36,14 @@ class Contest:
     """
 
     def __init__(
-        self, model: Classifier | None, images: Images, run: RunOptions, seed: int
+        self,
+        model: Classifier | None,
+        images: Images,
+        run: RunOptions,
+        seed: int,
+        is_saved: bool = False,
     ) -> None:
+        """If the winner `is_saved`, a head that can't be put into its model doesn't take part."""
         self._seed, self._decided_at = seed, 0
         device = choose_device(run.device)
         speed = _OF_A_CORE * torch.get_num_threads() * (1 + has_fast_bf16(device))
@@ -51,7 +57,8 @@ class Contest:
             given = Unchanged(frozen, images, run, seed)
             passes, cost = given.passes, given.passes.engine.probed.multiplications
             self._students.append(given)
-        self._students.append(NewHead(passes, frozen, images, run, seed))
+        if (head := NewHead(passes, frozen, images, run, seed)).can_be_saved or not is_saved:
+            self._students.append(head)
         # A step sends 32 images forwards, and at twice the cost backwards.
         steps = _SECONDS_TO_TUNE * speed / (96 * (cost or _cost_of_resnet(tuned)))
         if model is None or (steps >= _FEWEST_STEPS and can_be_tuned(tuned, images)):

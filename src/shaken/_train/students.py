@@ -188,6 +188,15 @@ class NewHead(Student):
         self._passes, self._known = passes, np.zeros(len(images), bool)
         self._features: Array | None = None
 
+    @property
+    def _head(self) -> torch.nn.Module | None:
+        probed, is_tapped = self._passes.engine.probed, has_features(self._passes.engine)
+        return probed.module.get_submodule(probed.taps[FEATURES].layer) if is_tapped else None
+
+    @property
+    def can_be_saved(self) -> bool:
+        return isinstance(self._head, torch.nn.Linear | torch.nn.Conv2d)
+
     def _features_of(self, rows: Rows) -> Array:
         if len(lacking := rows[~self._known[rows]]):
             found = self._passes(lacking).features
@@ -199,7 +208,8 @@ class NewHead(Student):
 
     def learn(self, examples: Examples) -> None:
         features = self._features_of(examples.rows)
-        weights, biases = fit_head(features, examples.codes, *self._own_head(examples.names))
+        own, has_bias = self._own_head(examples.names), getattr(self._head, "bias", 0) is not None
+        weights, biases = fit_head(features, examples.codes, *own, has_bias)
         self._examples, self._weights, self._biases = examples, weights, biases
 
     def _own_head(self, names: tuple[str, ...]) -> tuple[Array, Array]:
@@ -209,9 +219,8 @@ class NewHead(Student):
         weights, biases = np.zeros((len(names), width)), np.zeros(len(names))
         known = {} if self._model.classes is None else self._model.classes.find(names)
         rows, outputs = [names.index(name) for name in known], list(known.values())
-        if known and has_features(self._passes.engine):
-            head = probed.module.get_submodule(probed.taps[FEATURES].layer)
-            own = [each.detach().double().numpy() for each in head.parameters()]
+        if known and self._head is not None:
+            own = [each.detach().double().cpu().numpy() for each in self._head.parameters()]
             if own[0].size == probed.reading.count * width:
                 weights[rows] = own[0].reshape(-1, width)[outputs]
                 biases[rows] = own[1][outputs] if len(own) > 1 else 0
@@ -222,16 +231,15 @@ class NewHead(Student):
         return Seen(softmax(features @ self._weights.T + self._biases, 1), features)
 
     def trained(self) -> tuple[Learner, Training] | None:
-        if not has_features(self._passes.engine):
+        if not self.can_be_saved:
             return None
         learner = self._learner(self._model, self._examples, 1, head_only=True)
         head = learner.head
         if not isinstance(head, torch.nn.Linear | torch.nn.Conv2d):
             return None
         head.weight.data = torch.from_numpy(self._weights).view_as(head.weight)
-        if head.bias is None:
-            return None
-        head.bias.data = torch.from_numpy(self._biases).float()
+        if head.bias is not None:
+            head.bias.data = torch.from_numpy(self._biases).float()
         rows, codes = self._examples.rows, self._examples.codes
         loss = -np.log(self.look(rows).probabilities[np.arange(len(rows)), codes] + 1e-30).mean()
         return learner, Training("", len(rows), {}, [float(loss)])
@@ -303,12 +311,14 @@ def margins_of(probabilities: Array) -> Array:
     return np.asarray(first - second, np.float32)
 
 
-def fit_head(features: Array, codes: Array, weights: Array, biases: Array) -> tuple[Array, Array]:
+def fit_head(
+    features: Array, codes: Array, weights: Array, biases: Array, has_bias: bool = True
+) -> tuple[Array, Array]:
     """New weights and biases: the earlier ones at a fitted temperature, and a change to them."""
     features = features.astype(np.float64)
-    centre, earlier = features.mean(0), features @ weights.T + biases
+    centre, earlier = has_bias * features.mean(0), features @ weights.T + biases
     scale = _LENGTH_OF_FEATURES / max(np.sqrt(features.var(0).sum()), 1e-12)
-    inputs = np.hstack([(features - centre) * scale, np.ones((len(features), 1))])
+    inputs = np.hstack([(features - centre) * scale, np.full((len(features), 1), has_bias)])
     rows, shape = np.arange(len(codes)), (len(biases), inputs.shape[1])
 
     def loss(values: Array) -> tuple[float, Array]:

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import betainc, betaincinv, rel_entr
 
 from shaken._arrays import Array
+from shaken._errors import ShakenError, require_share
 
 
 def binomial_p(errors: Array | int, trials: Array | int, rate: float) -> Array:
@@ -28,6 +29,9 @@ def upper_bound(errors: int, trials: int, confidence: float) -> float:
     >>> round(upper_bound(0, 100, 0.95), 4)
     0.0295
     """
+    require_share("confidence", confidence)
+    if not (0 <= errors <= trials and errors % 1 == 0):
+        raise ShakenError(f"errors must be a count of at most {trials} trials, not {errors!r}.")
     return 1.0 if errors >= trials else float(betaincinv(errors + 1, trials - errors, confidence))
 
 

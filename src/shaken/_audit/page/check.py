@@ -26,7 +26,7 @@ def check_decision(summary: AuditSummary) -> list[str]:
     if check is None:
         return []
     if check.outcome == PASSED:
-        return [f"The check passed: it would have failed on {series(check.criteria)}."]
+        return [f"The check passed: nothing meets {series(check.criteria)}."]
     more = f" in {len(lines)} places" if lines[1:] else ""
     if check.outcome == FAILED:
         return [f"The check failed{more}: {_in_words(lines[0])}."]
@@ -34,7 +34,7 @@ def check_decision(summary: AuditSummary) -> list[str]:
     if check.skipped is not None:
         return [
             f"The check is undecided: the labelled images keep the limit {criterion}, but "
-            f"{check.skipped:.1%} have an empty label, and those may be the hardest."
+            f"{check.skipped:.1%} have no label, and those may be the hardest."
         ]
     doubt = f"The check is undecided: this sample is too small to test the limit {criterion}."
     if check.images_needed is not None:

@@ -88,9 +88,9 @@ def _about_the_certificate(summary: GateSummary) -> list[str]:
     return [
         f"Not certified: {why}, so review everything.",
         _way_out(summary),
-        f"The lowest error that they can certify is {percent(lowest)}{aside}."
+        f"The lowest error that these images can certify is {percent(lowest)}{aside}."
         if lowest
-        else "They can certify no error at all.",
+        else "These images can certify no error at all.",
         *_about_the_sample(summary),
     ]
 
@@ -110,10 +110,18 @@ def _obstacle(summary: GateSummary) -> str | None:
 
 
 def _way_out(summary: GateSummary) -> str:
-    unit, needed = _unit(summary), summary.labels_needed
+    unit = _unit(summary)
     if summary.lacking:
         more = [f"{count:,} more of {quoted(name)}" for name, count in summary.lacking.items()]
-        return f"Label about {series(more)}, counted in {unit}, or allow more misses."
+        advice = f"Label about {series(more)}, counted in {unit}, or allow more misses."
+        if (summary.lowest_certifiable_error or 1) <= summary.max_error:
+            return advice
+        return f"{advice} But --max-error fails too. {_for_the_error(summary)}"
+    return _for_the_error(summary)
+
+
+def _for_the_error(summary: GateSummary) -> str:
+    unit, needed = _unit(summary), summary.labels_needed
     if needed:
         were_found = _has_bursts(summary) and not summary.groups_were_named
         doubt = " If these images are in fact independent, pass --group none." * were_found

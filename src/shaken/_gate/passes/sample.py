@@ -8,6 +8,7 @@ import numpy as np
 from shaken._arrays import Array, first_of_each
 from shaken._data.classes import NO_LABEL
 from shaken._data.images import (
+    MOST_LEFT_OPEN,
     UNLABELLED,
     Images,
     Rows,
@@ -37,7 +38,6 @@ from shaken._run.runner import Runner
 from shaken._store.files import Arrays
 from shaken.stats.votes import INVALID, NO_CLASS
 
-_MOST_LEFT_OPEN = 1 / 3  # if more images than this go unmentioned, nobody meant to label them all
 _UNLABELLED_COMPARED = 1000
 _FEWEST_UNSEEN = 30
 _DRAW_A_SAMPLE = (
@@ -81,7 +81,7 @@ def choose_sample(
     asked = asked[sample_rows(len(asked), options.limit, options.seed)]
     images = images.take(asked)
     sketches = read_sketches(images, progress) if sketched is None else sketched[asked]
-    grouping = Grouping.of(group, [options.labels, data], trained.grouping)
+    grouping = Grouping.of(group, [options.labels, data, images.pictures], trained.grouping)
     table = label_table(images, sketches, grouping, trained)
     rows, seen = np.flatnonzero(table.may_test), int(table.trained.sum())
     if seen and len(rows) < _FEWEST_UNSEEN:
@@ -100,7 +100,7 @@ def _asked_about(images: Images, seed: int) -> tuple[Rows, Images | None]:
             "Calibration needs labels. Use one folder a class, or pass --labels FILE."
         )
     mentioned = (images.labels.codes != UNLABELLED) | images.labels.skipped
-    if np.mean(~mentioned) <= _MOST_LEFT_OPEN:
+    if np.mean(~mentioned) <= MOST_LEFT_OPEN:
         return np.arange(len(images)), None
     # If they all lie in a sample that `--limit` takes, that sample was the labeller's task.
     places = np.argsort(sampling_order(len(images), seed))
