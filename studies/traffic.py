@@ -12,7 +12,7 @@ import shaken
 from shaken._gate.drift import sign_names
 from shaken._gate.drift_detector import Traffic
 from shaken._gate.passes.model_runner import ModelRunner
-from shaken._gate.policy.predictions import Predictions
+from shaken._gate.policy.policy import Predictions
 from shaken._review.promise import Checks, promise_status
 from shaken.stats.sequential import Lots
 

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from shaken._gate.decisions import Decision, Decisions
     from shaken._gate.gate import Gate
     from shaken._gate.recalibrate import recalibrate
+    from shaken._gate.records import Drift
     from shaken._gate.triage import triage
-    from shaken._gate.triage_records import Drift
     from shaken._learn.learn import learn
     from shaken._load import load, report
     from shaken._models.classifier import Classifier
@@ -76,7 +76,7 @@ _HOMES = {
     "_models.preprocess": ["Window"],
     "_noise.kinds": ["PixelNoise", "ViewNoise", "WeightNoise"],
     "stats": ["certify", "knee"],
-    "_gate.triage_records": ["Drift"],
+    "_gate.records": ["Drift"],
 }
 
 if not TYPE_CHECKING:  # so that a type checker still catches a misspelt name

@@ -7,7 +7,6 @@ import pytest
 from scipy import stats
 
 from shaken._annotate.planner import PoolPlanner
-from shaken._annotate.pool import Pool
 from shaken._annotate.selection import (
     ErrorCurve,
     Plan,
@@ -15,7 +14,7 @@ from shaken._annotate.selection import (
     diverse_sample,
     question_order,
 )
-from shaken._annotate.state import POOL_TABLES, PoolState, Ranking, Round
+from shaken._annotate.state import POOL_TABLES, Pool, PoolState, Ranking, Round
 from shaken._data.open import open_images
 from shaken._labels.ledger import SKIPPED, open_to_write
 from shaken.stats.sequential import Inspection, level_of

@@ -19,9 +19,8 @@ from PIL import Image
 from pinned import shapes
 
 from shaken._annotate.planner import PoolPlanner
-from shaken._annotate.pool import Pool
 from shaken._annotate.review import PoolReview
-from shaken._annotate.state import POOL_TABLES, PoolState, Ranking, Round
+from shaken._annotate.state import POOL_TABLES, Pool, PoolState, Ranking, Round
 from shaken._data.open import open_images
 from shaken._labels.ledger import open_to_write
 from shaken._review.queue import ReviewQueue, SentLabel

@@ -20,7 +20,7 @@ import shaken
 from shaken._audit import counting
 from shaken._data import decode
 from shaken._data.open import open_images
-from shaken._engine import choices, exported, onnx_graphs, unshaken
+from shaken._engine import choices, onnx_graphs, unshaken
 from shaken._engine.blocks import read_block
 from shaken._engine.engine import Cell, Engine
 from shaken._models.cutting import Cutter
@@ -157,8 +157,8 @@ def test_votes_that_are_copied_back_once_a_block_are_the_same(net, few, monkeypa
 @pytest.fixture
 def in_onnx(monkeypatch):
     """Whatever a trial would find."""
-    monkeypatch.setattr(exported, "_RUN_TO_TRIAL", 0)
-    monkeypatch.setattr(exported, "_LEAST_GAIN", 0)
+    monkeypatch.setattr(onnx_graphs, "_RUN_TO_TRIAL", 0)
+    monkeypatch.setattr(onnx_graphs, "_LEAST_GAIN", 0)
 
 
 def runtime_of(result):
@@ -203,7 +203,7 @@ def test_jobs_say_whether_they_ran_in_onnx_runtime(net, few, monkeypatch, reques
     fast = shaken.audit(net, few, **asked)
     assert runtime_of(fast) is True and np.array_equal(fast.votes, plain.votes)
     assert runtime_of(shaken.predict(net, few, views=3)) is True
-    monkeypatch.setattr(exported, "_LEAST_GAIN", 1e9)
+    monkeypatch.setattr(onnx_graphs, "_LEAST_GAIN", 1e9)
     assert "no faster" in runtime_of(shaken.audit(net, few, **asked))
 
 

@@ -20,7 +20,12 @@ from sklearn.linear_model import LogisticRegression
 import shaken
 from shaken._gate.certificate import CalibrationSet, Promise, fit_sets
 from shaken._gate.fitting.fit import fit_policy, unfitted_policy
-from shaken._gate.fitting.gains import aurc_gain_error, beats_the_model, classes_to_keep, z_score
+from shaken._gate.fitting.score_selection import (
+    aurc_gain_error,
+    beats_the_model,
+    classes_to_keep,
+    z_score,
+)
 from shaken._gate.fitting.search import Search
 from shaken._gate.fitting.view_selection import helpful_views, order_views
 from shaken._gate.policy.evidence import (

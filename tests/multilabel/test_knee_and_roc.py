@@ -10,7 +10,7 @@ from scipy.special import expit, softmax
 from sklearn import metrics
 
 import shaken
-from shaken._multilabel.metrics import SetCounts
+from shaken._multilabel.rules import SetCounts
 from shaken._multilabel.tuning import class_cuts, shared_cuts
 from shaken.stats import certify_label_sets
 from shaken.stats.bounds import bounded_mean_p

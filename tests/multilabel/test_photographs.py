@@ -12,8 +12,8 @@ from torch import nn
 
 import shaken
 from shaken._engine.sliding import Slide
-from shaken._multilabel.windows.panels import find_panels
 from shaken._multilabel.windows.pooling import filled, rough_boxes
+from shaken._multilabel.windows.search import find_panels
 
 COLOURS = ["red", "green", "blue", "grey"]
 

@@ -10,9 +10,8 @@ from typing import Any, Unpack
 from shaken._annotate.folders import ClassFolders
 from shaken._annotate.job import PoolJob, Reviewer
 from shaken._annotate.planner import PoolPlanner
-from shaken._annotate.pool import Pool
 from shaken._annotate.result import MODEL, Annotation, require_own_files
-from shaken._annotate.state import POOL_TABLES, PoolIdentity, PoolManifest, PoolState
+from shaken._annotate.state import POOL_TABLES, Pool, PoolIdentity, PoolManifest, PoolState
 from shaken._data.classes import parse_class_names
 from shaken._data.images import MISSING, UNLABELLED, Images, Labels, Split
 from shaken._data.open import describe_data, open_images

@@ -1,9 +1,12 @@
-"""What a pool's ledger holds, bound to the images that are there today, and its certificate."""
+"""A pool's images, what its ledger holds of them today, and what that certifies."""
 
 import math
+import threading
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -11,9 +14,11 @@ import numpy as np
 import safetensors.numpy
 from msgspec import Struct
 
-from shaken._annotate.pool import Key, Pool
 from shaken._annotate.selection import ErrorCurve, Plan, cheapest_plan
 from shaken._arrays import Array
+from shaken._data.decode import file_of
+from shaken._data.images import Encoded, Images, Picture, Pictures, Rows, Unreadable
+from shaken._data.sketches import Sketches, picture_id, read_sketches
 from shaken._data.verdicts import ALONE
 from shaken._labels.guards import copied_labels, copied_stretch, doubts_at_near_ties, once_a_run
 from shaken._labels.ledger import NO_LABEL, SKIPPED, Entry, Ledger
@@ -22,6 +27,7 @@ from shaken._store.files import encoded
 from shaken._store.manifest import Manifest
 from shaken.stats.sequential import Inspection, level_of
 
+Key = tuple[str, str]  # an image's name and its content
 _WEIGHT_OF_THE_ROUND_BEFORE = 0.4
 _USUAL_MARGIN = 3.0  # at most, since the models of earlier rounds were less sure
 
@@ -35,6 +41,81 @@ CREATE TABLE IF NOT EXISTS questions (
 );
 CREATE TABLE IF NOT EXISTS state (name TEXT PRIMARY KEY, value BLOB);
 """
+
+
+class _OneReaderAtATime:
+    """A user's data set may not suit threads."""
+
+    def __init__(self, pictures: Pictures) -> None:
+        self._pictures, self._lock = pictures, threading.Lock()
+
+    def __getitem__(self, row: int) -> Picture | Encoded:
+        with self._lock:
+            return self._pictures[row]
+
+
+class Pool:
+    def __init__(self, images: Images) -> None:
+        self.images = replace(images, pictures=_OneReaderAtATime(images.pictures), labels=None)
+        self.row_named = {name: row for row, name in enumerate(images.ids)}
+        self.readable = np.ones(len(images), bool)
+        self.sketches: Sketches | None = None  # once all images are read
+        self._pictures: list[str | None] = [None] * len(images)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def key(self, row: int) -> Key:
+        picture = self._pictures[row]
+        if picture is None:
+            picture = self._pictures[row] = picture_id(self.images, row)
+        return self.images.ids[row], picture
+
+    def read(self, progress: bool) -> Sketches:
+        for row in range(len(self)):
+            self.key(row)
+        return read_sketches(self.images, progress)
+
+    def notices_changed_files(self) -> bool:
+        """Whether any has changed since it was read. Those are then read again when needed."""
+        changed = False
+        for row in np.flatnonzero(self.readable).tolist():
+            with suppress(Unreadable):
+                is_file = isinstance(file_of(self.images.source(row)), Path)
+                if is_file and picture_id(self.images, row) != self._pictures[row]:
+                    self._pictures[row], changed = None, True
+        return changed
+
+    def rows_of(self, keys: Sequence[Key], may_repeat: bool) -> Rows:
+        """−1 for a picture that is gone. Until it is read, an image is taken by its name.
+
+        With `may_repeat` the keys are a history, in which one picture may have had several names.
+        """
+        found: dict[Key, int] = {}
+        for name, picture in keys:
+            row = self.row_named.get(name)
+            if row is not None and self._pictures[row] in (None, picture):
+                found[name, picture] = row
+        taken, copies = set(found.values()), dict[str | None, list[int]]()
+        for row in range(len(self)) if len(found) < len(set(keys)) else ():
+            copies.setdefault(self._pictures[row], []).append(row)
+        for key in (key for key in reversed(keys) if key not in found and key[1]):
+            own = copies.get(key[1], [])
+            row = next((row for row in own if row not in taken), None)
+            if row is not None or (may_repeat and len(own) == 1):
+                found[key] = own[0] if row is None else row
+                taken.add(found[key])
+        return np.array([found.get(key, -1) for key in keys], np.int64)
+
+    def unreadable(self) -> dict[int, str]:
+        reasons = {}
+        for row in np.flatnonzero(~self.readable).tolist():
+            try:
+                self.images[row]
+                reasons[row] = "the model can't take it"
+            except Unreadable as error:
+                reasons[row] = str(error)
+        return reasons
 
 
 class PoolIdentity(Struct, frozen=True):

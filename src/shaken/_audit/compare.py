@@ -6,11 +6,10 @@ from functools import partial
 
 import pyarrow as pa
 
-from shaken._audit.page.audit import figure_tables
+from shaken._audit.page.audit import badge, figure_tables
 from shaken._audit.page.check import check_decision, check_steps
 from shaken._audit.page.figures import against_sigma
 from shaken._audit.page.findings import curves_of
-from shaken._audit.page.opening import badge
 from shaken._audit.page.verdict import (
     accuracy_tables,
     changed_answers,

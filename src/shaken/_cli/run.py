@@ -17,8 +17,8 @@ import typer
 import shaken
 from shaken._cli.options import OfModel
 from shaken._errors import printable
-from shaken._page.commands import Fill, with_words
 from shaken._page.text import to_short_text, to_text
+from shaken._page.words import Fill, with_words
 from shaken._store.contents import REPORT, SUMMARY
 
 Given = dict[str, Any]  # the command's arguments and options
@@ -149,7 +149,7 @@ def _function(job: str) -> Any:
 
 def run(job: str, given: dict[str, Any], met: Met | None) -> None:
     from shaken._cli.run import filler, printed, shareable
-    from shaken._page.commands import filling_in
+    from shaken._page.words import filling_in
     from shaken._store.files import to_json
 
     given = {name: value for name, value in given.items() if value is not None}

@@ -18,7 +18,6 @@ from torch.utils import data as torch_data
 
 from shaken._ambiguity import settle
 from shaken._data.arrays import Stack, from_array, to_numpy
-from shaken._data.columns import names_of_numbers
 from shaken._data.decode import decode, from_pil, require_a_header
 from shaken._data.download import class_names
 from shaken._data.images import (
@@ -32,6 +31,7 @@ from shaken._data.images import (
     decoded,
     sample_rows,
 )
+from shaken._data.lists import names_of_numbers
 from shaken._data.selection import from_splits
 from shaken._errors import ShakenError, cause, listed, warn
 from shaken._store.tables import LABEL_COLUMNS, DelimitedText

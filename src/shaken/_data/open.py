@@ -1,30 +1,102 @@
-"""Which reader takes which DATA."""
+"""Which reader takes which DATA, also inside a zip."""
 
 import os
+import shutil
+import tempfile
+import weakref
+import zipfile
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from shaken._data.archive import read_zip
-from shaken._data.binary_files import cifar_splits, idx_splits, read_cifar, read_idx
-from shaken._data.copies import sorted_by_model
+from shaken._ambiguity import settle
+from shaken._data.binary_files import cifar_splits, idx_splits, read_cifar, read_idx, read_npz
+from shaken._data.copies import COPIES, sorted_by_model
 from shaken._data.download import DOWNLOADS, download
-from shaken._data.folder import Files, all_images, list_files, only_images, read_folder
-from shaken._data.images import SPLITS, UNLABELLED, Images, Split
+from shaken._data.folder import (
+    Files,
+    all_images,
+    is_hidden,
+    list_files,
+    only_images,
+    read_folder,
+    require_no_masks,
+)
+from shaken._data.images import SPLITS, UNLABELLED, Images, Split, check_size, is_split
 from shaken._data.lists import TABLE_SUFFIXES
-from shaken._data.masks import require_no_masks
-from shaken._data.npz import read_npz
 from shaken._data.parquet import UNNAMED_SPLIT, parquet_splits, read_parquet_images
 from shaken._data.selection import Glob, from_splits
 from shaken._data.sidecar_labels import labelled_beside
 from shaken._data.table import label_from_table, read_table
-from shaken._errors import ShakenError, listed, require_count, warn
-from shaken._store.files import Location
+from shaken._errors import ShakenError, explained, listed, require_count, warn
+from shaken._store.files import Location, locked
 
+_PREFIX, _LOCK, _UNPACKED = "shaken-zip-", "lock", "unpacked"
+_UTF8_FLAG = 0x800
 _FORMS = "a folder of images, a table, IDX files, Parquet, .npz, CIFAR's binary batches or a .zip"
 _HELD_OUT, _ANY_FILE = Split(None), Glob()
+
+
+def read_zip(path: Path, read: Callable[[Path], Images]) -> Images:
+    _remove_abandoned()
+    with ExitStack() as cleanup:
+        folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        cleanup.enter_context(locked(folder, folder / _LOCK))
+        unpacked = folder / _UNPACKED / path.name
+        mend = "Copy it again, or unpack it yourself."
+        with explained(f"Could not unpack {path}", mend), zipfile.ZipFile(path) as archive:
+            check_size(path, sum(member.file_size for member in archive.infolist()))
+            _unpack(archive, unpacked)
+        images = read(_inside_wrappers(unpacked))
+        weakref.finalize(images.pictures, cleanup.pop_all().close)
+    return images
+
+
+def _remove_abandoned() -> None:
+    """What killed jobs have left. A living job took its lock before it unpacked anything."""
+    for unpacked in list(Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_UNPACKED}")):
+        if unpacked.parent.is_symlink():  # anyone may have put it there
+            continue
+        with suppress(ShakenError):
+            with locked(unpacked.parent, unpacked.parent / _LOCK):
+                shutil.rmtree(unpacked, ignore_errors=True)
+            shutil.rmtree(unpacked.parent, ignore_errors=True)
+
+
+def _unpack(archive: zipfile.ZipFile, folder: Path) -> None:
+    written: dict[int, zipfile.ZipInfo] = {}
+    for member in archive.infolist():
+        member.filename = _name_of(member)
+        if is_hidden(name := PurePosixPath(member.filename).name) and name != COPIES:
+            continue
+        # By the file itself, since the file system may take two spellings for one name.
+        earlier = written.setdefault(Path(archive.extract(member, folder)).stat().st_ino, member)
+        settle(
+            f"{archive.filename} holds two files named {member.filename!r}, so which is meant?",
+            {"the earlier one": earlier.CRC, "the later one": member.CRC},
+            "Give each file a name or a folder of its own.",
+        )
+
+
+def _name_of(member: zipfile.ZipInfo) -> str:
+    """Many programs write UTF-8 without saying so, and some on Windows write backslashes."""
+    name = member.filename.replace("\\", "/")
+    with suppress(UnicodeError):
+        return name if member.flag_bits & _UTF8_FLAG else name.encode("cp437").decode()
+    return name
+
+
+def _inside_wrappers(folder: Path) -> Path:
+    """People zip a folder as often as its contents."""
+    entries = [each for each in folder.glob("*") if not is_hidden(each.name)]
+    if len(entries) == 1 and entries[0].is_dir() and not is_split(entries[0].name):
+        return _inside_wrappers(entries[0])
+    return folder
 
 
 def open_images(

@@ -14,7 +14,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shaken._data.columns import names_of_numbers, require_one_image_column
 from shaken._data.decode import decode
 from shaken._data.folder import find_file
 from shaken._data.images import (
@@ -27,6 +26,7 @@ from shaken._data.images import (
     check_size,
     split_word,
 )
+from shaken._data.lists import names_of_numbers, require_one_image_column
 from shaken._data.selection import Glob
 from shaken._errors import ShakenError, explained, listed
 from shaken._store.tables import IMAGE_COLUMNS, DelimitedText, column_key, image_key

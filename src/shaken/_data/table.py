@@ -11,17 +11,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shaken._data.columns import (
+from shaken._data.folder import Files, find_file
+from shaken._data.images import MISSING, MOST_LEFT_OPEN, Images, Labels, Split
+from shaken._data.label_studio import is_export, read_tasks
+from shaken._data.lists import (
     Cells,
     has_image_suffix,
     image_names,
     names_of_numbers,
+    one_value_each,
+    open_list,
+    read_label_map,
     require_one_image_column,
 )
-from shaken._data.folder import Files, find_file
-from shaken._data.images import MISSING, MOST_LEFT_OPEN, Images, Labels, Split
-from shaken._data.label_studio import is_export, read_tasks
-from shaken._data.lists import one_value_each, open_list, read_label_map
 from shaken._data.names import candidates, is_address, locate, rows_named
 from shaken._data.verdicts import MODEL, labels_by_content
 from shaken._errors import ShakenError, listed, warn

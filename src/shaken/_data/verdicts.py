@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from shaken._data.columns import image_names
 from shaken._data.images import MISSING, Images
 from shaken._data.label_studio import CONTENT_FIELD, is_export, read_annotated
-from shaken._data.lists import one_value_each, open_list
+from shaken._data.lists import image_names, one_value_each, open_list
 from shaken._data.names import candidates, is_address, locate
 from shaken._data.sketches import picture_id
 from shaken._errors import ShakenError, listed, warn

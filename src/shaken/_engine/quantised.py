@@ -10,8 +10,14 @@ import torch
 from torch import nn
 
 from shaken._arrays import Array
-from shaken._engine.exported import Exported
-from shaken._engine.onnx_graphs import PIXELS, SCORES, open_session, why_no_graph, write_graph
+from shaken._engine.onnx_graphs import (
+    PIXELS,
+    SCORES,
+    Exported,
+    open_session,
+    why_no_graph,
+    write_graph,
+)
 from shaken._errors import explained
 from shaken._models.onnx_runtime import import_onnx_runtime, why_no_onnx
 from shaken._models.probe import Probed

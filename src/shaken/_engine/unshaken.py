@@ -5,8 +5,14 @@ from functools import partial
 
 import torch
 
-from shaken._engine.exported import ONNX_RUNTIME, Exported, export, is_faster, why_not_worth_a_trial
 from shaken._engine.network import Network
+from shaken._engine.onnx_graphs import (
+    ONNX_RUNTIME,
+    Exported,
+    export,
+    is_faster,
+    why_not_worth_a_trial,
+)
 from shaken._engine.quantised import Quantised
 from shaken._models.probe import Probed
 from shaken._models.taps import LOGITS, Outputs

@@ -14,10 +14,9 @@ from shaken._data.images import Images
 from shaken._data.sketches import picture_id
 from shaken._errors import ShakenError, require_choice
 from shaken._gate.certificate import accepted_at
-from shaken._gate.decisions import Decisions
+from shaken._gate.decisions import UNTESTED, Decisions, Provenance, gate_id
 from shaken._gate.drift_detector import DriftFound
-from shaken._gate.policy.predictions import Predictions
-from shaken._gate.provenance import UNTESTED, Provenance, gate_id
+from shaken._gate.policy.policy import Predictions
 from shaken._gate.records import GateRecord
 from shaken._labels.table import RANDOM
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 from shaken._arrays import Array
 from shaken._data.classes import NO_LABEL, Classes
 from shaken._errors import ShakenError, explained, require_share
-from shaken._gate.policy.predictions import Predictions
+from shaken._gate.policy.policy import Predictions
 from shaken.stats.conformal import conformal_threshold
 from shaken.stats.selective import passing_thresholds, thresholds_within_misses
 

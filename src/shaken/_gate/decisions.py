@@ -1,8 +1,9 @@
-"""What a gate decides. No torch."""
+"""What a gate decides, and the columns that say where a table of that comes from. No torch."""
 
+import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -15,11 +16,73 @@ from shaken._arrays import Array
 from shaken._data.classes import SEPARATOR
 from shaken._data.images import Images
 from shaken._gate.page.triage import TriagePictures, triage_page
-from shaken._gate.provenance import Provenance
-from shaken._gate.triage_records import TriageSummary
+from shaken._gate.records import GateRecord, TriageSummary
 from shaken._page.page import Page
 from shaken._page.result import Result
 from shaken._store.identity import Preprocessing
+
+COLUMNS = ("picture", "gate", "batch", "class_index", "asked", "chance", "drift")
+SOURCE = "source"  # where the pictures lay, as seen from the table; only a hint
+UNTESTED = "untested"  # in `drift`
+
+# A row's picture, class_index, accepted, asked, chance, and whether it has anything in `drift`.
+# Spreadsheets leave these alone.
+Sealed = tuple[str, int, bool, str, float, bool]
+
+
+def gate_id(record: GateRecord) -> str:
+    return "g" + hashlib.sha256(f"{record.key}/{record.cut}".encode()).hexdigest()[:10]
+
+
+def batch_id(gate: str, draw: str, rows: Iterable[Sealed]) -> str:
+    """It names the draw of lots, and is a checksum of the rows in any order."""
+    lines = sorted("{}/{}/{:d}/{}/{:.3g}/{:d}".format(*row) for row in rows)
+    return f"b{hashlib.sha256(' '.join([gate, draw, *lines]).encode()).hexdigest()[:10]}-{draw}"
+
+
+def draw_of(batch: str) -> str:
+    """Within one draw, a picture that comes again under its name gets the same lot."""
+    return batch.partition("-")[2]
+
+
+@dataclass(frozen=True)
+class Provenance:
+    gate: str
+    draw: str
+    pictures: Array
+    answers: Array
+    accepted: Array
+    asked: Array  # why the image goes to a person, or ""
+    chances: Array  # of being asked for that reason
+    drift: Array  # in words, or ""
+    source: str = ""
+
+    def __getitem__(self, rows: slice) -> "Provenance":
+        arrays = {name: each for name, each in vars(self).items() if isinstance(each, np.ndarray)}
+        parts: dict[str, Any] = {name: each[rows] for name, each in arrays.items()}
+        return replace(self, **parts)
+
+    @property
+    def batch(self) -> str:
+        sealed = (
+            self.pictures,
+            self.answers,
+            self.accepted,
+            self.asked,
+            self.chances,
+            self.drift != "",
+        )
+        return batch_id(self.gate, self.draw, zip(*(each.tolist() for each in sealed), strict=True))
+
+    def columns(self) -> dict[str, list[Any]]:
+        count = len(self.pictures)
+        cells = (
+            self.pictures.tolist(),
+            [self.gate] * count,
+            [self.batch] * count,
+            *(each.tolist() for each in (self.answers, self.asked, self.chances, self.drift)),
+        )
+        return dict(zip(COLUMNS, cells, strict=True)) | {SOURCE: [self.source] * count}
 
 
 class Decision(NamedTuple):

@@ -15,7 +15,6 @@ from scipy.special import ndtr
 
 from shaken._arrays import Array
 from shaken._errors import cause, warn
-from shaken._gate.calibration_table import SIGN
 from shaken._gate.drift import (
     ALARM,
     SCORE,
@@ -28,7 +27,8 @@ from shaken._gate.drift import (
 from shaken._gate.page.drift import another_mix, drift_message, in_words
 from shaken._gate.policy.evidence import tamed
 from shaken._gate.policy.runtime import LOOKS
-from shaken._gate.triage_records import Drift, DriftedStretch, DriftSign
+from shaken._gate.records import Drift, DriftedStretch, DriftSign
+from shaken._gate.summary import SIGN
 from shaken._store.parquet import class_numbers
 
 _REMEMBERED = 8  # images, for retries and cameras that take turns

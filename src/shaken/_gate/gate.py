@@ -14,18 +14,16 @@ from shaken._data.images import Images, Labels, Rows
 from shaken._data.open import describe_data
 from shaken._errors import ShakenError, listed, warn
 from shaken._gate.acceptance import ReviewOptions, decide, fresh_draw
-from shaken._gate.calibration_table import calibration_set, surest_mistakes
 from shaken._gate.certificate import Certificate, accepted_at
 from shaken._gate.decisions import Decisions, figures_of
 from shaken._gate.drift import sign_names
 from shaken._gate.drift_detector import DriftDetector, DriftFound, Traffic
 from shaken._gate.page.drift import drift_message
 from shaken._gate.page.gate import Example, GatePictures, gate_page
-from shaken._gate.policy.policy import Policy
-from shaken._gate.policy.predictions import Predictions
-from shaken._gate.records import GateManifest, GateModel, GateSummary
+from shaken._gate.policy.policy import Policy, Predictions
+from shaken._gate.records import Drift, GateManifest, GateModel, GateSummary, TriageSummary
 from shaken._gate.stored import StoredGate, certificate_of, policy_of
-from shaken._gate.triage_records import Drift, TriageSummary
+from shaken._gate.summary import calibration_set, surest_mistakes
 from shaken._page.page import Page
 from shaken._page.result import Stored
 from shaken._run.options import RunOptions

@@ -24,7 +24,7 @@ from shaken._errors import ShakenError, warn
 from shaken._gate.acceptance import lots
 from shaken._gate.decisions import Decisions
 from shaken._gate.page.triage import TriagePictures
-from shaken._gate.policy.predictions import Predictions
+from shaken._gate.policy.policy import Predictions
 from shaken._gate.stored import StoredGate
 from shaken._labels.table import RANDOM
 from shaken._page.html import data_url

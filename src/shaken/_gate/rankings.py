@@ -6,8 +6,7 @@ import numpy as np
 
 from shaken._gate.certificate import Sets
 from shaken._gate.policy.evidence import Evidence
-from shaken._gate.policy.policy import Policy
-from shaken._gate.policy.predictions import Predictions
+from shaken._gate.policy.policy import Policy, Predictions
 from shaken.stats.votes import INVALID
 
 CHOICES = 5  # the same for every image, or their number would give a spot check away

@@ -9,13 +9,13 @@ from msgspec.structs import asdict, replace
 
 from shaken._data.classes import Classes, require_joinable
 from shaken._errors import ShakenError, require_share, warn
-from shaken._gate.calibration_table import LOG_P_OF_LABEL, table_parts, with_cut
 from shaken._gate.certificate import Certificate, Misses, Promise, Sets, fit_sets, parse_misses
 from shaken._gate.cut_figures import cut_figures, foreign_examples
 from shaken._gate.gate import Gate
 from shaken._gate.page.findings import gate_cautions
 from shaken._gate.records import GateManifest, GateSummary
 from shaken._gate.stored import FOREIGN_SCORES, StoredGate, read_gate
+from shaken._gate.summary import LOG_P_OF_LABEL, table_parts, with_cut
 from shaken._store.files import Location
 
 

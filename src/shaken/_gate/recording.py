@@ -14,7 +14,6 @@ from shaken._data.classes import NO_LABEL
 from shaken._data.open import describe_data
 from shaken._engine.engine import Engine
 from shaken._errors import warn
-from shaken._gate.calibration_table import calibration_table, surest_mistakes
 from shaken._gate.certificate import Certificate, Sets, accepted_at, fit_sets
 from shaken._gate.cut_figures import cut_figures, foreign_examples
 from shaken._gate.fitting.fit import Selection
@@ -25,7 +24,7 @@ from shaken._gate.passes.quantising import graph_response, would_pay
 from shaken._gate.passes.reducers import FollowPolicy
 from shaken._gate.passes.sample import LabelledImages
 from shaken._gate.policy.evidence import LabelledEvidence
-from shaken._gate.policy.predictions import Predictions
+from shaken._gate.policy.policy import Predictions
 from shaken._gate.records import (
     GateIdentity,
     GateManifest,
@@ -38,14 +37,20 @@ from shaken._gate.records import (
     StoredStages,
 )
 from shaken._gate.stored import FOREIGN_SCORES, GRAPH, StoredGate, arrays_of
-from shaken._gate.summary import best_answer, gate_figures, log_p_of_label
+from shaken._gate.summary import (
+    best_answer,
+    calibration_table,
+    gate_figures,
+    log_p_of_label,
+    surest_mistakes,
+)
 from shaken._noise.settings import Setting
 from shaken._page.queue import EXAMPLE_SIDE, EXAMPLES_A_CLASS
 from shaken._run.inputs import Inputs
 from shaken._run.runner import Runner
 from shaken._store.contents import Contents
 from shaken._store.files import encoded
-from shaken._store.origins import whereabouts_of, without_folder
+from shaken._store.model import whereabouts_of, without_folder
 from shaken.stats.votes import NO_CLASS
 
 _QUEUE, _ORDINARY, _MOST_EXAMPLES = 12, 6, 1000

@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shaken._gate.calibration_table import FOREIGN, LOG_P_OF_LABEL, calibration_set, table_parts
 from shaken._gate.certificate import Certificate, Promise
 from shaken._gate.fitting.split import every_so_often
 from shaken._gate.policy.neighbours import Neighbours
 from shaken._gate.policy.policy import Policy
 from shaken._gate.policy.screen import Screen
 from shaken._gate.records import GateManifest
+from shaken._gate.summary import FOREIGN, LOG_P_OF_LABEL, calibration_set, table_parts
 from shaken._labels.table import LabelTable
 from shaken._store.contents import Contents, read_contents
 from shaken._store.files import Arrays

@@ -16,16 +16,16 @@ from shaken._gate.decisions import Decision, Decisions, mean_of
 from shaken._gate.gate import Gate, as_targets
 from shaken._gate.passes.model_runner import ModelRunner
 from shaken._gate.passes.open_model import open_model
-from shaken._gate.policy.predictions import Predictions
+from shaken._gate.policy.policy import Predictions
 from shaken._gate.queue import QueueFiles, ReviewQueue
+from shaken._gate.records import BegunTriage, CheckedTriage, TriageIdentity, TriageSummary
 from shaken._gate.stored import read_gate
-from shaken._gate.triage_records import BegunTriage, CheckedTriage, TriageIdentity, TriageSummary
 from shaken._models.classifier import ModelOptions
 from shaken._noise.settings import Noises
 from shaken._run.options import DataOptions, RunOptions
 from shaken._run.runner import running
 from shaken._store.files import Location
-from shaken._store.origins import relative_path, whereabouts_of
+from shaken._store.model import relative_path, whereabouts_of
 from shaken._store.output import growing_table, require_replaceable, table_mark, work_beside
 from shaken.stats.selective import aurc
 from shaken.stats.votes import NO_CLASS

@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from shaken._data.verdicts import Reviewed
 from shaken._errors import ShakenError, require_count
 from shaken._gate.calibrate import GateRequest
+from shaken._gate.decisions import gate_id
 from shaken._gate.gate import Gate
 from shaken._gate.page.findings import DRIFT, ERRORS
 from shaken._gate.passes.open_model import load_model, run_model
-from shaken._gate.provenance import gate_id
 from shaken._gate.records import Learnt
 from shaken._gate.stored import read_gate
 from shaken._labels.groups import Grouping

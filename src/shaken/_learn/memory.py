@@ -24,7 +24,7 @@ from shaken._labels.table import UNSAMPLED, LabelTable
 from shaken._models.preprocess import Preprocess
 from shaken._store.files import write_bytes, writing
 from shaken._store.manifest import MANIFEST, Document, document_bytes, read_document
-from shaken._store.origins import without_folder
+from shaken._store.model import without_folder
 from shaken._store.tables import image_key
 from shaken._train.inputs import in_blocks
 

@@ -15,7 +15,7 @@ from shaken._learn.fairness import equally_likely, lasting_drift
 from shaken._learn.memory import MOST_LOST, KnownPictures, Located, PictureFinder
 from shaken._review.batches import Batch
 from shaken._review.reading import ReviewedDecisions
-from shaken._store.origins import without_folder
+from shaken._store.model import without_folder
 from shaken._store.tables import NONE
 
 # The unlabelled images around the labelled ones show which of those belong to one burst.

@@ -35,8 +35,7 @@ from shaken._models.structure import find_head
 from shaken._models.weights import load_weights, weight_sets, with_shadows
 from shaken._store.files import Location
 from shaken._store.manifest import MANIFEST, checked_file, read_manifest
-from shaken._store.model import WEIGHTS, ModelManifest, Origin
-from shaken._store.origins import with_path
+from shaken._store.model import WEIGHTS, ModelManifest, Origin, with_path
 
 Weights = Location | Mapping[str, Any]
 

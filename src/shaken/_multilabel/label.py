@@ -13,10 +13,9 @@ from msgspec.structs import asdict, replace
 from shaken._arrays import Array
 from shaken._data.classes import SEPARATOR, Classes, Names, require_joinable
 from shaken._errors import ShakenError, listed, warn
-from shaken._multilabel.metrics import SetCounts
 from shaken._multilabel.page.thresholds import label_page
 from shaken._multilabel.records import LabelSummary, ThresholdsRecord
-from shaken._multilabel.rules import RULES, TRIVIAL_RULES, apply_rule
+from shaken._multilabel.rules import RULES, TRIVIAL_RULES, SetCounts, apply_rule
 from shaken._multilabel.score_tables import ScoreStream
 from shaken._multilabel.scores import open_scores
 from shaken._multilabel.threshold import Thresholds, open_thresholds

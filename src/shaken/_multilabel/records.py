@@ -8,8 +8,8 @@ import pyarrow as pa
 from msgspec import UNSET, Struct, UnsetType
 
 from shaken._arrays import Array
-from shaken._multilabel.metrics import MaybeSetFigures, SetFigures
 from shaken._multilabel.prevalence import Prevalence
+from shaken._multilabel.rules import MaybeSetFigures, SetFigures
 from shaken._multilabel.tuning import ThresholdSummary
 from shaken._page.page import ShownBox
 from shaken._store.files import staged, sync

@@ -17,9 +17,8 @@ from shaken._arrays import Array
 from shaken._data.arrays import to_numpy
 from shaken._data.classes import Classes, Names, parse_class_names
 from shaken._errors import ShakenError, explained, listed
-from shaken._multilabel.detections import Box, Detections, read_detections
+from shaken._multilabel.detections import Box, Detections, Vocabulary, read_detections
 from shaken._multilabel.records import ScoreOrigin, ScoresNote, note_path
-from shaken._multilabel.result_ids import Vocabulary
 from shaken._store.manifest import read_document
 from shaken._store.tables import (
     IMAGE_COLUMNS,

@@ -10,10 +10,9 @@ from numpy.typing import DTypeLike
 
 from shaken._arrays import Array
 from shaken._data.classes import Names
-from shaken._multilabel.detections import Box
+from shaken._multilabel.detections import Box, Vocabulary
 from shaken._multilabel.page.thresholds import ROUGH
 from shaken._multilabel.records import ScoresNote, ScoresSummary
-from shaken._multilabel.result_ids import Vocabulary
 from shaken._multilabel.score_tables import ScoreStream, checked_stream, open_score_table
 from shaken._multilabel.truth import GivenTruth
 from shaken._page.page import Page, Step

@@ -1,6 +1,7 @@
 """Cuts on the scores of pictures with several classes: the paper's, and tuned ones. No torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
@@ -9,28 +10,33 @@ from msgspec.structs import replace
 
 from shaken._arrays import Array
 from shaken._data.classes import Names
-from shaken._data.images import Rows
+from shaken._data.decode import decode
+from shaken._data.images import Rows, Unreadable
 from shaken._data.open import open_images
 from shaken._data.sketches import read_sketches
+from shaken._data.thumbnails import thumbnail
 from shaken._errors import ShakenError, require_choice, require_share, warn
 from shaken._labels.groups import Grouping
 from shaken._labels.guards import require_a_fair_sample
 from shaken._labels.overlap import TrainingImages, label_table, trained_on_them
-from shaken._multilabel.page.examples import with_examples
 from shaken._multilabel.page.thresholds import thresholds_page
 from shaken._multilabel.prevalence import Prevalence
 from shaken._multilabel.records import (
+    FIRST_SHOWN,
+    Mistake,
+    Mistakes,
     MosaicManifest,
     ThresholdsIdentity,
     ThresholdsManifest,
     ThresholdsRecord,
     scored_table,
 )
+from shaken._multilabel.rules import TRIVIAL_RULES
 from shaken._multilabel.score_tables import ScoreStream
 from shaken._multilabel.scores import open_scores
 from shaken._multilabel.truth import GivenTruth, Truth
 from shaken._multilabel.tuning import Goal, ThresholdSummary, summarise_thresholds, tune
-from shaken._page.page import Page
+from shaken._page.page import Page, ShownBox
 from shaken._page.result import Stored
 from shaken._store.contents import Contents, read_contents
 from shaken._store.files import Location
@@ -38,9 +44,59 @@ from shaken._store.identity import Preprocessing
 from shaken._store.manifest import MANIFEST, earlier_work, finished_kind, read_manifest
 from shaken._store.tables import IMAGE_COLUMNS, image_key, open_table
 
+_MISTAKES_A_RULE, _SIDE, _MOST_BOXES = 8, 384, 8
 _BINS = np.linspace(0, 1, 51)
 _FEWEST_UNSEEN = 30
 _COARSE = 1000  # scores with no more digits than this can be equal by chance
+
+
+def with_examples(
+    record: ThresholdsRecord,
+    stream: ScoreStream,
+    folders: Sequence[Path],
+    ids: Sequence[str],
+    scores: Array,
+    present: Array,
+) -> tuple[ThresholdsRecord, dict[str, bytes]]:
+    """The first pictures, and for each rule a sample of those that it gets wrong."""
+    names, mistakes = np.array(record.classes, object), {}
+    first = record.summary.named(record.shown_rule, scores[:FIRST_SHOWN])
+    wanted = {image: set(names[mask]) for image, mask in zip(ids, first, strict=False)}
+    for rule in record.summary.rules:
+        if rule in TRIVIAL_RULES:
+            continue
+        named = record.summary.named(rule, scores)
+        wrong = np.flatnonzero((named != present).any(1))
+        examples = [
+            Mistake(ids[row], names[present[row]].tolist(), names[named[row]].tolist())
+            for row in wrong[:: len(wrong) // _MISTAKES_A_RULE or 1][:_MISTAKES_A_RULE]
+        ]
+        mistakes[rule] = Mistakes(len(wrong), examples)
+        for each in examples:
+            wanted.setdefault(each.image, set()).update(each.named)
+    pictures, boxes = _pictures(folders, wanted, stream)
+    return replace(record, shown_boxes=boxes, mistakes=mistakes), pictures
+
+
+def _pictures(
+    folders: Sequence[Path], wanted: Mapping[str, set[str]], stream: ScoreStream
+) -> tuple[dict[str, bytes], dict[str, list[ShownBox]]]:
+    """Those that can be found, and the boxes of these classes in them."""
+    pictures, shown = {}, {}
+    boxes = sorted((box for box in stream.boxes() if box.image in wanted), key=lambda b: -b.score)
+    for image, names in wanted.items():
+        if Path(image).is_absolute() or ".." in Path(image).parts:
+            continue
+        for file in [folder / image for folder in folders if (folder / image).is_file()][:1]:
+            with suppress(Unreadable):
+                picture = decode(file)
+                pictures[image], size = thumbnail(picture, _SIDE), np.tile(picture.shape[1::-1], 2)
+                shown[image] = [
+                    ShownBox(box.category, tuple((box.bbox / size).clip(0, 1).round(4).tolist()))
+                    for box in boxes
+                    if box.image == image and box.category in names
+                ][:_MOST_BOXES]
+    return pictures, shown
 
 
 class Thresholds(Stored[ThresholdsManifest]):

@@ -9,8 +9,14 @@ from msgspec.structs import asdict
 from scipy.special import expit
 
 from shaken._arrays import Array
-from shaken._multilabel.metrics import MaybeSetFigures, SetCounts, SetFigures, micro_f1
-from shaken._multilabel.rules import TRIVIAL_RULES, apply_rule
+from shaken._multilabel.rules import (
+    TRIVIAL_RULES,
+    MaybeSetFigures,
+    SetCounts,
+    SetFigures,
+    apply_rule,
+    micro_f1,
+)
 from shaken.stats.conformal import certify_label_sets
 from shaken.stats.knee import TRUSTED_TOP_SCORE, knee
 from shaken.stats.logistic import log_odds

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from PIL import Image
 
-from shaken._page.commands import filled
 from shaken._page.glossary import terms_of, with_terms
 from shaken._page.page import Page, Plot
+from shaken._page.words import filled
 from shaken._store.files import as_dict
 
 _COARSE_SIDE = 64

@@ -12,10 +12,10 @@ import pyarrow as pa
 from msgspec import Struct
 
 from shaken._errors import explained, install_command
-from shaken._page.commands import filling_in, with_words
 from shaken._page.html import to_html
 from shaken._page.page import Page
 from shaken._page.text import to_markdown, to_text
+from shaken._page.words import filling_in, with_words
 from shaken._store.contents import Contents
 from shaken._store.files import Json, Location, as_dict
 from shaken._store.identity import Preprocessing

@@ -13,8 +13,8 @@ from rich.table import Table as Drawn
 from rich.text import Text
 
 from shaken._errors import printable
-from shaken._page.commands import Fill
 from shaken._page.page import Page, Table
+from shaken._page.words import Fill
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#!]")
 # The place in a mention, an address, an emoji's name or an issue's number where it is broken up.

@@ -1,8 +1,34 @@
-"""Numbers and settings as people read them."""
+"""Numbers, settings and the user's own paths, as a report gives them."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
+Fill = Callable[[str], str]  # puts paths in the place of a command's capitals
+
+# Only the caller of a job knows how its arguments were typed, and the job writes the report.
+_FILL: ContextVar[Fill] = ContextVar("fill", default=str)
 MISSING = "–"
+
+
+@contextmanager
+def filling_in(fill: Fill) -> Iterator[None]:
+    """For the reports that are written meanwhile, after any filling of an outer block."""
+    outer = _FILL.get()
+    token = _FILL.set(lambda command: fill(outer(command)))
+    try:
+        yield
+    finally:
+        _FILL.reset(token)
+
+
+def filled(command: str) -> str:
+    return _FILL.get()(command)
+
+
+def with_words(command: str, words: dict[str, str]) -> str:
+    return re.sub(r"\S+", lambda word: words.get(word[0], word[0]), command)
 
 
 def number(value: float | None, digits: int = 3) -> str:

@@ -13,15 +13,13 @@ from scipy.special import expit
 from shaken._data.classes import SEPARATOR
 from shaken._data.images import Labels
 from shaken._errors import ShakenError, warn
-from shaken._gate.decisions import Decisions
+from shaken._gate.decisions import COLUMNS, SOURCE, UNTESTED, Decisions, batch_id, draw_of, gate_id
 from shaken._gate.gate import as_targets
-from shaken._gate.provenance import COLUMNS, SOURCE, UNTESTED, batch_id, draw_of, gate_id
-from shaken._gate.records import GateRecord
-from shaken._gate.triage_records import DriftSign
+from shaken._gate.records import DriftSign, GateRecord
 from shaken._labels.table import RANDOM
 from shaken._store.files import Location, checksum_of
 from shaken._store.manifest import Document, read_document
-from shaken._store.origins import absolute_path
+from shaken._store.model import absolute_path
 from shaken._store.output import batch_note_of
 from shaken._store.tables import IMAGE_COLUMNS, DelimitedText, from_arrow, image_key, open_table
 

@@ -11,8 +11,8 @@ from msgspec.structs import asdict, replace
 from shaken._arrays import Array, first_of_each
 from shaken._data.verdicts import Reviewed
 from shaken._errors import warn
+from shaken._gate.decisions import draw_of
 from shaken._gate.gate import Gate
-from shaken._gate.provenance import draw_of
 from shaken._gate.records import GateManifest
 from shaken._gate.stored import read_gate
 from shaken._page.page import Page

@@ -15,8 +15,8 @@ from shaken._data.classes import Classes
 from shaken._data.images import Labels
 from shaken._data.verdicts import ALONE, IN_A_GRID, Review, Reviewed, Verdict, read_reviews
 from shaken._errors import ShakenError, listed
+from shaken._gate.decisions import gate_id
 from shaken._gate.gate import as_targets
-from shaken._gate.provenance import gate_id
 from shaken._gate.records import GateModel, GateRecord
 from shaken._labels.guards import copied_labels, copied_stretch, once_a_run, stated_doubts
 from shaken._labels.table import LabelTable

@@ -15,7 +15,7 @@ from shaken._errors import ShakenError, cause
 from shaken._gate.acceptance import ReviewOptions, fresh_draw
 from shaken._gate.decisions import Decisions
 from shaken._gate.gate import Gate
-from shaken._gate.policy.predictions import Predictions
+from shaken._gate.policy.policy import Predictions
 from shaken._labels.ledger import Ledger
 from shaken._labels.table import RANDOM
 from shaken._serve.api import ServedDecision

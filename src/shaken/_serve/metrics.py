@@ -21,8 +21,8 @@ from prometheus_client import (
 )
 
 from shaken._errors import ShakenError
+from shaken._gate.decisions import gate_id
 from shaken._gate.gate import Gate
-from shaken._gate.provenance import gate_id
 from shaken._review.log import COUNT_WAITING, open_log
 from shaken._review.monitor import judged
 from shaken._review.promise import BROKEN, HOLDS, UNKNOWN

@@ -24,9 +24,9 @@ from starlette.routing import Route
 
 from shaken._errors import ShakenError, ShakenWarning, cause, printable, require_count
 from shaken._gate.acceptance import ReviewOptions
+from shaken._gate.decisions import gate_id
 from shaken._gate.gate import Gate
 from shaken._gate.passes.open_model import open_model
-from shaken._gate.provenance import gate_id
 from shaken._gate.stored import read_gate
 from shaken._labels.ledger import LEDGER, Ledger, open_to_write
 from shaken._models.classifier import ModelOptions

@@ -18,7 +18,7 @@ from shaken._store.manifest import (
     write_manifest,
     write_result,
 )
-from shaken._store.origins import with_absolute_paths, with_relative_paths
+from shaken._store.model import with_absolute_paths, with_relative_paths
 from shaken._store.output import REPORT_MARK, replacing_own
 from shaken._store.parquet import parquet_bytes, read_parquet
 

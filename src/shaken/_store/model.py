@@ -1,6 +1,13 @@
-"""The records of a trained model's folder."""
+"""A trained model's records, and where a result's model and data lie."""
+
+import os
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TypeVar
 
 from msgspec import UNSET, Struct, UnsetType, field
+from msgspec.structs import asdict, replace
 
 from shaken._store.behaviour import Behaviour
 from shaken._store.files import Json
@@ -11,6 +18,10 @@ from shaken._store.run_records import FastPath
 WEIGHTS = "weights.safetensors"
 TRAINING_IMAGES = "training-images.safetensors"
 CHECKPOINT = "checkpoint.safetensors"  # while training is unfinished
+Record = TypeVar("Record", bound=Struct)
+
+# What stands before the path in a MODEL string. A name on a hub has no path, and doesn't match.
+_BEFORE_A_PATH = re.compile(r"hf:(?=[./]|\w:)|timm:local-dir:|(?!hf:|timm:|torchvision:)")
 
 
 class Origin(Struct, frozen=True, omit_defaults=True):
@@ -81,3 +92,64 @@ class ModelManifest(BegunModel, frozen=True, kw_only=True, tag="model"):
     classes: tuple[str, ...]
     outputs: str | None
     training: Training
+
+
+def with_path(model: str, change: Callable[[str], str]) -> str:
+    """The MODEL string with its path changed, if it has one."""
+    found = _BEFORE_A_PATH.match(model)
+    return model if found is None else found[0] + change(model[found.end() :])
+
+
+def whereabouts_of(data: object) -> Whereabouts | None:
+    if isinstance(data, str | os.PathLike) and (path := Path(data).expanduser()).exists():
+        return Whereabouts(str(path.absolute()))
+    return None
+
+
+def relative_path(path: str, folder: Path) -> str:
+    if Path(path).drive != folder.absolute().drive:  # on Windows, no way leads there
+        return f"./{Path(path).name}"
+    return f"./{Path(os.path.relpath(path, folder)).as_posix()}"
+
+
+def absolute_path(path: str, folder: Path) -> str:
+    # The folder may be named through a link, or have moved while the model stayed here.
+    places = folder / path, folder.resolve() / path, Path(path.replace("../", ""))
+    paths = [os.path.normpath(place.absolute()) for place in places]
+    return next(filter(_exists, paths), paths[0])
+
+
+def with_relative_paths(record: Record, folder: Path) -> Record:
+    return _with_paths(record, lambda path: relative_path(path, folder))
+
+
+def with_absolute_paths(record: Record, folder: Path) -> Record:
+    return _with_paths(record, lambda path: absolute_path(path, folder))
+
+
+def without_folder(names: Collection[str]) -> list[str]:
+    """Images' names, with those that are absolute paths taken from the folder that they share."""
+    folders = [path.parent for path in map(Path, names) if path.is_absolute()]
+    if not folders:
+        return list(names)
+    shared = Path(os.path.commonpath(folders))
+    return [
+        Path(name).relative_to(shared).as_posix() if Path(name).is_absolute() else name
+        for name in names
+    ]
+
+
+def _exists(path: str) -> bool:
+    """Also as FILE:KEY."""
+    return Path(path).exists() or Path(path.rpartition(":")[0]).is_file()
+
+
+def _with_paths(record: Record, change: Callable[[str], str]) -> Record:
+    """However deep they lie."""
+    if isinstance(record, Whereabouts):
+        return replace(record, path=change(record.path))
+    if isinstance(record, Origin):
+        weights = record.weights and change(record.weights)
+        return replace(record, model=with_path(record.model, change), weights=weights)
+    parts = {name: part for name, part in asdict(record).items() if isinstance(part, Struct)}
+    return replace(record, **{name: _with_paths(part, change) for name, part in parts.items()})

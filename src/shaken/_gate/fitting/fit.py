@@ -10,8 +10,15 @@ from msgspec import structs
 
 from shaken._arrays import Array
 from shaken._errors import warn
-from shaken._gate.fitting.gains import beats_the_model, classes_to_keep
-from shaken._gate.fitting.score_selection import Candidate, best_power, choose, find, rate
+from shaken._gate.fitting.score_selection import (
+    Candidate,
+    beats_the_model,
+    best_power,
+    choose,
+    classes_to_keep,
+    find,
+    rate,
+)
 from shaken._gate.fitting.search import PASSES, Search
 from shaken._gate.fitting.split import FOLDS
 from shaken._gate.policy.evidence import POWERS, Evidence, LabelledEvidence

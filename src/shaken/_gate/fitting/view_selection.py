@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from shaken._arrays import Array
-from shaken._gate.fitting.gains import ClassGains, weights_of, z_score
+from shaken._gate.fitting.score_selection import ClassGains, weights_of, z_score
 from shaken._gate.fitting.search import Search
 from shaken._gate.policy.evidence import Evidence, LabelledEvidence
 

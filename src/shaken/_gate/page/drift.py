@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from shaken._gate.drift import SCORE
-from shaken._gate.triage_records import DriftSign
+from shaken._gate.records import DriftSign
 from shaken._page.page import Gallery, Section, Tile
 from shaken._page.words import series
 

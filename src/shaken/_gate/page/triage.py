@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from shaken._gate.page.drift import changes_in_words, what_changed
-from shaken._gate.triage_records import CheckedTriage, TriageSummary
+from shaken._gate.records import CheckedTriage, TriageSummary
 from shaken._page.page import (
     BAD,
     GOOD,

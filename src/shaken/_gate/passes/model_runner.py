@@ -13,7 +13,7 @@ from shaken._engine.engine import Engine
 from shaken._engine.task import blaming_the_size
 from shaken._errors import warn
 from shaken._gate.passes.reducers import FollowPolicy
-from shaken._gate.policy.predictions import Predictions
+from shaken._gate.policy.policy import Predictions
 from shaken._gate.rankings import with_rankings
 from shaken._gate.records import GateRecord
 from shaken._models.sources.loaded import Loaded

@@ -5,7 +5,6 @@ from functools import partial
 
 import pyarrow as pa
 
-from shaken._multilabel.metrics import MaybeSetFigures, SetFigures
 from shaken._multilabel.page.figures import (
     knee_against_top,
     knee_of_best,
@@ -15,7 +14,7 @@ from shaken._multilabel.page.figures import (
     two_normals,
 )
 from shaken._multilabel.records import FIRST_SHOWN, LabelSummary, Mistake, ThresholdsRecord
-from shaken._multilabel.rules import TRIVIAL_RULES
+from shaken._multilabel.rules import TRIVIAL_RULES, MaybeSetFigures, SetFigures
 from shaken._multilabel.tuning import ThresholdSummary
 from shaken._page.page import (
     BAD,
