@@ -77,7 +77,7 @@ def test_the_example_with_an_own_noise(capsys):
     [
         path.stem
         for path in sorted(ROOT.glob("studies/*.py"))
-        if path.stem not in ("common", "replay")
+        if path.stem not in ("common", "replay", "architectures")  # tests/export covers the last
     ],
 )
 @pytest.mark.filterwarnings("ignore")

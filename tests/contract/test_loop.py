@@ -2,6 +2,7 @@
 
 import _thread
 import io
+import signal
 import socket
 import threading
 import time
@@ -196,7 +197,7 @@ def serve_and_review(gate, given, images, review):
                     web.post("/verdicts", json=verdicts).raise_for_status()
             finally:
                 if not has_ended.is_set():
-                    _thread.interrupt_main()  # as Ctrl-C does
+                    _thread.interrupt_main(signal.SIGTERM)  # a background job ignores SIGINT
 
     with ThreadPoolExecutor(1) as threads:
         visited = threads.submit(visit)

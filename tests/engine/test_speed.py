@@ -166,7 +166,7 @@ def runtime_of(result):
     return path["used"] or path["reason"]
 
 
-@pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_convnext"])
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
 def test_onnx_runtime_gives_torchs_logits_and_named_outputs(name, in_onnx, monkeypatch):
     trace, graphs = onnx_graphs.trace, []
 

@@ -108,4 +108,7 @@ def test_an_unfinished_calibration_uses_its_saved_work(released):
     seen = images_seen(model)
     gate = shaken.calibrate(model, shapes(1300, 1), max_error=0.05, passes=1, out="gate-unfinished")
     assert gate.to_dict()["aurc"] == pytest.approx(released["gate-unfinished"], rel=1e-3)
-    assert sum(seen) < 1300
+    # Another processor fits other last digits, and then only the certifying pass is repeated.
+    resumed = sum(seen)
+    shaken.calibrate(model, shapes(1300, 1), max_error=0.05, passes=1, fit_share=0.4)
+    assert sum(seen) - resumed >= resumed + 1300

@@ -251,7 +251,7 @@ def test_an_image_with_invalid_votes_goes_to_review(net, known, new):
         ("--max-error 0.1 --score luck", "no score 'luck'"),
         ("--max-error 0.1 --score entropy:pixels:x --noise pixels:0.1", "takes numbers"),
         ("--max-error 0.1 --labels none", "needs labels"),
-        ("--max-error 0.1 --group site", "no label table"),
+        ("--max-error 0.1 --group site", "No table has a column"),
     ],
 )
 def test_bad_options_get_one_message(cli, linear, digits_file, options, message):

@@ -60,7 +60,7 @@ def test_a_printed_table_and_a_librarys_warning(net, few, monkeypatch, capsys, i
     monkeypatch.setattr(sys, "stdout", stdout := io.StringIO())
     stdout.isatty = lambda: is_terminal
     given = {"model": model, "data": few[0][:5], "classes": ["good\x1b[2J", *"123456789"]}
-    monkeypatch.setattr("shaken._cli.run.printed", lambda *_: "")
+    monkeypatch.setattr("shaken._cli.printing.printed", lambda *_: "")
     run("predict", given | {"out": Path("-"), "as_json": False, "verbose": False}, None)
     assert_harmless(capsys.readouterr().err)
     assert stdout.getvalue().count("\n") == 6 and ("\x1b" in stdout.getvalue()) != is_terminal

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit
-from sklearn.cluster import KMeans
-from sklearn.exceptions import ConvergenceWarning
 
 from shaken._arrays import Array
 from shaken.stats.sequential import Inspection, growth
@@ -26,6 +24,9 @@ _SIZES_TRIED = 60
 
 def diverse_sample(sketches: Array, count: int, seed: int) -> Array:
     """The rows nearest to the centres of so many clusters, in a random order."""
+    from sklearn.cluster import KMeans
+    from sklearn.exceptions import ConvergenceWarning
+
     random = np.random.default_rng(seed)
     rows = random.permutation(len(sketches))[:_MOST_CLUSTERED]
     looks = sketches[rows].astype(np.float32)

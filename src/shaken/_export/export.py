@@ -1,24 +1,16 @@
-"""Write a gate as one ONNX file, and check that the file decides as the gate does."""
+"""Write a gate as one ONNX file."""
 
-import io
 import json
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Unpack
+from typing import TYPE_CHECKING, Unpack
 
-import numpy as np
 import pyarrow as pa
 from msgspec import Struct
-from PIL import Image
-from scipy.special import expit
 
-from shaken._arrays import Array
-from shaken._engine.blocks import Block
-from shaken._engine.onnx_graphs import open_session, why_no_graph, write_graph
+from shaken._engine.onnx_graphs import why_no_graph, write_graph
 from shaken._engine.tracing import OPSET
 from shaken._errors import ShakenError, explained
-from shaken._export.program import IMAGE
-from shaken._gate.certificate import accepted_at
 from shaken._gate.decisions import gate_id
 from shaken._gate.gate import Gate
 from shaken._gate.passes.model_runner import ModelRunner
@@ -26,7 +18,6 @@ from shaken._gate.passes.open_model import open_model
 from shaken._gate.stored import read_gate
 from shaken._models.classifier import ModelOptions
 from shaken._models.onnx_runtime import why_no_onnx
-from shaken._models.trials import seeded_pictures
 from shaken._noise.fixed_views import FIXED_VIEWS, FixedView
 from shaken._page.page import Page, Step
 from shaken._page.result import Result
@@ -34,77 +25,13 @@ from shaken._page.words import percent
 from shaken._run.options import RunOptions
 from shaken._store.files import Location, as_dict
 from shaken._store.output import replacing_own, require_replaceable
-from shaken.stats.logistic import log_odds
 
 if TYPE_CHECKING:
     import onnx
 
-_PICTURES, _PICTURES_IF_SLOW, _PATTERNS = 200, 24, 6
-_BATCH = 8
-# Rounding can move an image across an early stop or the threshold, but seldom.
-_MOST_APART, _MOST_THAT_DIFFER, _USUALLY_APART = 0.05, 0.01, 0.05
-_USUAL_EFFECT_OF_ROUNDING = 0.5  # on the log-odds
 _IR_VERSION = 8  # the oldest for our opset, so that older runtimes open the file
 _PRODUCER = "shaken"
 _MARK = bytes([8, _IR_VERSION, 18, len(_PRODUCER)]) + _PRODUCER.encode()  # how such a file begins
-
-
-class Agreement(NamedTuple):
-    images: int
-    same_decisions: float
-
-
-def check(file: bytes, gate: Gate, runner: ModelRunner, shape: tuple[int, int, int]) -> Agreement:
-    probed, session = runner.engine.probed, open_session(file)
-    pictures = _pictures(gate, shape, _PICTURES_IF_SLOW if probed.is_slow else _PICTURES)
-    batches = np.split(pictures, range(1, len(pictures), _BATCH))  # of several sizes
-    answers = [session.run(None, {IMAGE: batch}) for batch in batches]
-    labels, p_correct, accepted = map(np.concatenate, zip(*answers, strict=True))
-
-    standardised = [probed.preprocess.standardise(picture) for picture in pictures]
-    expected = runner.predict_block(Block.of_pictures(standardised, probed.preprocess))
-    if gate._record.exceeds_8_bits is None:
-        _require_little_effect_of_rounding(runner, standardised, expected.log_odds)
-    same = (labels == expected.answers) & (
-        accepted == accepted_at(expected.scores, gate._record.cut)
-    )
-    apart = np.abs(p_correct - expit(expected.log_odds))
-    differing = np.sum(~(same & (apart <= _MOST_APART)))
-    # In log-odds too, since the model may be sure of nearly all these pictures.
-    usually = np.median(
-        np.abs(log_odds(p_correct, 1e-6) - log_odds(expit(expected.log_odds), 1e-6))
-    )
-    if differing > max(1, _MOST_THAT_DIFFER * len(same)) or not usually <= _USUALLY_APART:
-        raise ShakenError(
-            "The gate can't be exported: in ONNX its model answers otherwise than in torch "
-            f"({differing} of {len(same)} trial pictures are decided otherwise). "
-            "`shaken serve` runs any gate."
-        )
-    return Agreement(len(same), float(same.mean()))
-
-
-def _require_little_effect_of_rounding(
-    runner: ModelRunner, pictures: list[Array], usual_log_odds: Array
-) -> None:
-    """A gate that doesn't know its pictures' depth is tried on values between the 256 levels."""
-    random = np.random.default_rng(0)
-    finer = [(each + random.uniform(-0.5, 0.5, each.shape)).clip(0, 255) / 255 for each in pictures]
-    found = runner.predict_block(Block.of_pictures(finer, runner.engine.probed.preprocess))
-    if np.median(np.abs(found.log_odds - usual_log_odds)) > _USUAL_EFFECT_OF_ROUNDING:
-        raise ShakenError(
-            "The gate can't be exported: it depends on detail that the file's 8 bits would lose. "
-            "If its pictures have only 8 bits, calibrate again. `shaken serve` runs any gate."
-        )
-
-
-def _pictures(gate: Gate, shape: tuple[int, int, int], most: int) -> Array:
-    """Its report's pictures, which hold the hard cases too, and patterns for the screen to stop."""
-    height, width, channels = shape
-    stored = list(gate._contents.pictures.values()) if channels == 3 else []
-    chosen = np.random.default_rng(0).permutation(len(stored))[:most]
-    pictures = [Image.open(io.BytesIO(stored[at]), formats=["JPEG"]) for at in chosen]
-    resized = [np.asarray(each.convert("RGB").resize((width, height))) for each in pictures]
-    return np.stack(resized + seeded_pictures(shape, _PATTERNS))
 
 
 class ExportSummary(Struct, frozen=True, kw_only=True):
@@ -166,7 +93,7 @@ def export(
     gate = gate if isinstance(gate, Gate) else Gate(read_gate(Path(gate)))
     require_replaceable(Path(out), _MARK)
     _require_exportable(gate)
-    from shaken._export.export import check  # these need the extra
+    from shaken._export.check import check  # these need the extra
     from shaken._export.program import Program, split_network
 
     runner, on_cpu = gate._opened, RunOptions(device="cpu")

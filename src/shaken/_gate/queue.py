@@ -50,7 +50,7 @@ _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
 @dataclass(frozen=True)
-class ReviewQueue:
+class QueuedImages:
     """A long one has several parts, so that each fits a browser and a picture stays legible."""
 
     runner: Runner
@@ -175,7 +175,7 @@ class QueueFiles:
     def paths(self) -> list[Path]:
         return [path for path in (self.report, self.tasks) if path is not None]
 
-    def write(self, queue: ReviewQueue, decisions: Decisions, first: TriagePictures) -> None:
+    def write(self, queue: QueuedImages, decisions: Decisions, first: TriagePictures) -> None:
         """The parts after the `first` are made one by one, so that memory holds only two."""
         if not self.paths:
             return

@@ -17,7 +17,7 @@ from shaken._gate.gate import Gate, as_targets
 from shaken._gate.passes.model_runner import ModelRunner
 from shaken._gate.passes.open_model import open_model
 from shaken._gate.policy.policy import Predictions
-from shaken._gate.queue import QueueFiles, ReviewQueue
+from shaken._gate.queue import QueuedImages, QueueFiles
 from shaken._gate.records import BegunTriage, CheckedTriage, TriageIdentity, TriageSummary
 from shaken._gate.stored import read_gate
 from shaken._models.classifier import ModelOptions
@@ -98,7 +98,7 @@ def triage(
         rows = decisions._rows()
         with growing_table(table, list(map(str, next(rows)))) as add:
             add(rows)
-        queue = ReviewQueue(runner, images, gate._contents, predictions, decisions)
+        queue = QueuedImages(runner, images, gate._contents, predictions, decisions)
         pictures = queue.pictures(whole=options.queued)
         summary = _checked(decisions, predictions, targets)
         decisions = replace(decisions, _figures=summary, _pictures=pictures)

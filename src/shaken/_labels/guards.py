@@ -1,7 +1,7 @@
 """Refuses labels that can't certify: those of an unfair sample, and copies of suggestions."""
 
 import numpy as np
-from scipy.stats import hypergeom
+import scipy  # whose parts load on first use
 
 from shaken._arrays import Array, first_of_each
 from shaken._errors import ShakenError
@@ -18,7 +18,7 @@ def require_a_fair_sample(labelled: Array, unlabelled: Array, way_out: str) -> N
     """By the model's confidence, which a random choice of images to label would not follow."""
     both = np.append(labelled, unlabelled)
     for bar in np.quantile(both, _SHARES):
-        by_chance = hypergeom(len(both), np.sum(both <= bar), len(labelled))
+        by_chance = scipy.stats.hypergeom(len(both), np.sum(both <= bar), len(labelled))
         found, level = np.sum(labelled <= bar), _FALSE_REFUSALS / (2 * len(_SHARES))
         lacks_hard_ones = by_chance.cdf(found) < level
         if lacks_hard_ones or by_chance.sf(found - 1) < level:

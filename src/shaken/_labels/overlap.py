@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-from scipy.spatial.distance import cdist
+import scipy  # whose parts load on first use
 
 from shaken._arrays import Array
 from shaken._data.decode import file_of
@@ -201,7 +201,7 @@ def _interleaved(sketches: Sketches, bursts: Rows, trained: Array) -> Array:
     for burst in np.unique(bursts[in_bursts]):
         rows = np.flatnonzero(bursts == burst)[:_MOST_FRAMES]
         turned = (without_exposure(each.signatures) for each in sketches[rows].turned())
-        distances = np.min([cdist(shapes[rows], each) for each in turned], 0)
+        distances = np.min([scipy.spatial.distance.cdist(shapes[rows], t) for t in turned], 0)
         np.fill_diagonal(distances, np.inf)
         to_own = distances.min(1)
         is_closer = to_training[rows] < to_own

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+import scipy  # whose parts load on first use
 
 from shaken._arrays import Array
 from shaken._data.images import Images, Rows, natural_order
@@ -61,8 +60,8 @@ def _across_batches(patterns: Array, rows: Rows, batches: Rows, step: float) -> 
 
 
 def linked(count: int, pairs: Array) -> Rows:
-    graph = coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), (count, count))
-    return np.asarray(connected_components(graph, directed=False)[1], np.int64)
+    graph = scipy.sparse.coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), (count, count))
+    return np.asarray(scipy.sparse.csgraph.connected_components(graph, directed=False)[1], np.int64)
 
 
 def near_copies(signatures: Array, among: Array | None = None) -> Array:

@@ -1,4 +1,7 @@
-"""Rating the scores by cross-validation, and what a change gains on labelled images."""
+"""Rating the scores by cross-validation, and what a change gains on labelled images.
+
+A group of related images counts as one piece of evidence.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
