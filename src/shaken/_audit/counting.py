@@ -15,7 +15,7 @@ from shaken._engine.blocks import Block
 from shaken._engine.engine import Cell, Engine
 from shaken._engine.task import Reducer
 from shaken._errors import ShakenError
-from shaken._labels.groups import Grouping
+from shaken._labels.groups import INDEPENDENT, Grouping
 from shaken._labels.guards import count_copied
 from shaken._labels.overlap import TrainingImages, label_table
 from shaken._models.devices import on_device
@@ -139,6 +139,8 @@ def count_votes(
     images, targets = inputs.images, inputs.targets
 
     def groups_of(reduced: Reduced[VoteCounts]) -> Array:
+        if grouping.stored == INDEPENDENT:
+            return reduced.hashes.view(np.int64)
         read = images.take(reduced.rows)
         sketches = read_sketches(read, runner.options.progress)
         return label_table(read, sketches, grouping, TrainingImages()).group

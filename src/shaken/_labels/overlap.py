@@ -21,11 +21,12 @@ from shaken._labels.table import LabelTable
 
 _no_numbers = partial(np.zeros, 0, np.int64)
 _FEWEST_FRAMES = 3
-_BURSTS_BY_CHANCE = 30  # fewer frames than this may only look alike
+_BURSTS_BY_CHANCE = 50  # fewer frames than this may only look alike
 _SUSPECT, _TRAINED_ON = 0.2, 1 / 3  # shares of a burst's frames
 _MANY_BURSTS = 0.3
+_CROWD = 50
 _MOST_FRAMES = 200  # of a burst are compared
-_TRIED = 2000
+_TRIED = 500
 _DEVIATIONS = 4  # of a sign test
 
 
@@ -189,7 +190,8 @@ def _interleaved(sketches: Sketches, bursts: Rows, trained: Array) -> Array:
     """A mask of the bursts whose other frames were trained on, as after a split by frames.
 
     Most frames of a new burst are closer to their own burst than to any training image. That says
-    little where another burst is closer still, as among the digits of one writer.
+    little where another burst or a crowd of training images is closer still, as for the digits of
+    one writer.
     """
     closer, clearly = np.zeros((2, len(bursts)))  # to training, as shares of each image's burst
     in_bursts = np.bincount(bursts)[bursts] >= _FEWEST_FRAMES
@@ -197,14 +199,15 @@ def _interleaved(sketches: Sketches, bursts: Rows, trained: Array) -> Array:
         return closer > 0
     shapes, trained = without_exposure(sketches.signatures), without_exposure(trained)
     to_any = nearest_images(shapes, None, 1)[0][:, 0]
-    to_training = nearest_images(shapes, trained, 1)[0][:, 0]
+    to_training = nearest_images(shapes, trained, min(_CROWD, len(trained)))[0]
+    to_any = np.minimum(to_any, to_training[:, -1])
     for burst in np.unique(bursts[in_bursts]):
         rows = np.flatnonzero(bursts == burst)[:_MOST_FRAMES]
         turned = (without_exposure(each.signatures) for each in sketches[rows].turned())
         distances = np.min([scipy.spatial.distance.cdist(shapes[rows], t) for t in turned], 0)
         np.fill_diagonal(distances, np.inf)
         to_own = distances.min(1)
-        is_closer = to_training[rows] < to_own
+        is_closer = to_training[rows, 0] < to_own
         closer[bursts == burst] = is_closer.mean()
         clearly[bursts == burst] = np.mean(is_closer & (to_own < to_any[rows] + 1e-3))
     # Where many bursts are suspect, the data was split by frames, and one such frame is enough.

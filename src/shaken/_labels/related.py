@@ -12,6 +12,7 @@ from shaken._data.sketches import Sketches, capture_times
 _COPY_DISTANCE = 10.0  # in grey levels: the most that compressing and resizing change a sketch
 _COPY_GAP = 3.0  # how many times further off than a copy all other images must be
 _MOST_COPIES = 200
+_PAIRS_AT_ONCE = 2**18
 _FALSE_ALARMS = 0.05  # the chance of finding bursts among independent images
 _FALSE_LINKS = 0.2  # their largest expected share, once there are bursts
 _REACH = 3  # so that a frame or two that are blurred don't cut a burst in two
@@ -73,7 +74,8 @@ def near_copies(signatures: Array, among: Array | None = None) -> Array:
     others = len(signatures) - 1 if among is None else len(among)
     if others < 2:
         return np.empty((0, 2), np.int64)
-    distances, nearest = nearest_images(signatures, among, min(others, _MOST_COPIES + 1))
+    count = min(others, _MOST_COPIES + 1)
+    distances, nearest = nearest_images(signatures, among, count, _COPY_DISTANCE)
     is_gap = distances[:, 1:] > _COPY_GAP * distances[:, :-1]
     is_gap &= distances[:, :-1] < _COPY_DISTANCE
     before_a_gap = np.logical_or.accumulate(is_gap[:, ::-1], 1)[:, ::-1]
@@ -81,13 +83,28 @@ def near_copies(signatures: Array, among: Array | None = None) -> Array:
     return np.stack([rows, nearest[rows, places]], 1)
 
 
-def nearest_images(signatures: Array, among: Array | None, count: int) -> tuple[Array, Array]:
-    """For each row the distances and places of the closest others, or of the closest `among`."""
-    from sklearn.neighbors import NearestNeighbors
+def nearest_images(
+    signatures: Array, among: Array | None, count: int, within: float = np.inf
+) -> tuple[Array, Array]:
+    """For each row the distances and places of the closest others, or of the closest `among`.
 
-    search = NearestNeighbors(n_neighbors=count, algorithm="brute")
-    search.fit(signatures if among is None else among)
-    distances, places = search.kneighbors(None if among is None else signatures)
+    A row with none `within` that distance gets infinite ones, which spares most of the sorting.
+    """
+    others = np.asarray(signatures if among is None else among, float)
+    lengths, step = np.sum(others**2, 1), max(_PAIRS_AT_ONCE // len(others), 16)
+    distances = np.full((len(signatures), count), np.inf)
+    places = np.zeros(distances.shape, np.int64)
+    for start in range(0, len(signatures), step):
+        own = signatures[start : start + step].astype(float)
+        squares, rest = -2 * own @ others.T, np.sum(own**2, 1)  # `rest` changes no row's order
+        squares += lengths
+        if among is None:
+            np.fill_diagonal(squares[:, start:], np.inf)
+        rows = np.flatnonzero(squares.min(1) + rest < within**2)
+        nearest = np.argpartition(squares[rows], count - 1)[:, :count]
+        found = squares[rows[:, None], nearest] + rest[rows, None]
+        places[start + rows] = np.take_along_axis(nearest, found.argsort(), 1)
+        distances[start + rows] = np.sqrt(np.sort(found).round(6).clip(0))
     return distances, places
 
 
