@@ -70,6 +70,7 @@ def screens(own, architecture, limit):
     )
     asked = {"max_error": limit, "score": "max-softmax", "fit_share": 0.4}
     gate = shaken.calibrate(model, (images[known], labels[known]), **asked)
+    gate.on_drift = "warn"  # or the drift test would stop each whole batch of foreign images
     fitting = known[gate.to_pandas().part == "fitting"]
     classes = torch.from_numpy(np.unique(labels[fitting], return_inverse=True)[1])
     rivals = [Mahalanobis(None), KNN(None, k=1 + len(fitting) // 200)]
