@@ -72,10 +72,13 @@ def test_the_example_with_an_own_noise(capsys):
     assert re.search(r"brightness +0\.5 ", capsys.readouterr().out)
 
 
+QUICK_STUDIES = ("contract", "paper_tables", "real_data", "release_check", "threshold_test")
+
+
 @pytest.mark.parametrize(
     "name",
     [
-        path.stem
+        pytest.param(path.stem, marks=() if path.stem in QUICK_STUDIES else pytest.mark.slow)
         for path in sorted(ROOT.glob("studies/*.py"))
         if path.stem not in ("common", "replay", "architectures")  # tests/export covers the last
     ],

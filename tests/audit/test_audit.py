@@ -14,7 +14,7 @@ QUICK = {"noise": ["weights-relative:0.3", "pixels:0.2,0.6"], "progress": False}
 
 def test_the_linear_model_matches_the_papers_table_2(public_data, cli):
     cli("train", "linear", public_data / "mnist", "--out", "linear")
-    asked = {"noise": ["weights", "pixels"], "sigma": [0.1, 0.5, 1, 10], "progress": False}
+    asked = {"noise": ["weights", "pixels"], "sigma": [0.1, 0.5, 1, 10], "group": "none"}
     runs = [shaken.audit("linear", public_data / "mnist", seed=s, **asked) for s in range(5)]
     pi, psi = np.mean([[(r["pi"], r["psi"]["1"]) for r in run.results] for run in runs], 0).T
     assert pi == pytest.approx([0.021, 0.31, 0.588, 0.783, 0.024, 0.614, 0.741, 0.819], abs=0.08)

@@ -211,6 +211,7 @@ def test_any_cell_survives_writing_and_reading(cell):
     assert list(table.rows) == [(2, ["x", cell])]
 
 
+@pytest.mark.slow
 def test_1000_classes_and_100000_images_stay_under_10_mb():
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, 1000))

@@ -190,7 +190,9 @@ def test_save_keeps_a_result_from_other_pixels(net, digits):
     assert shaken.load("run").to_arrow() == first.to_arrow()
 
 
-@pytest.mark.parametrize("where", [{}, {"ray": "local"}], ids=["here", "on Ray"])
+@pytest.mark.parametrize(
+    "where", [{}, pytest.param({"ray": "local"}, marks=pytest.mark.slow)], ids=["here", "on Ray"]
+)
 @threads(1)  # as in Ray's workers, since the last digit depends on it
 def test_blocks_that_large_pictures_cut_short_give_the_same_votes(where, monkeypatch):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
