@@ -40,7 +40,7 @@ def shares(job, world):
 
 for count in range(REPEATS + 1):
     # Nobody looks at the reports, whose figures would take most of the time.
-    with tempfile.TemporaryDirectory() as folder, patch("shaken._page.html._drawn", lambda _: ""):
+    with tempfile.TemporaryDirectory() as folder, patch("shaken._report.html._drawn", lambda _: ""):
         for job, world in CELLS:
             if study.wants(job):
                 repeat(job, world, folder, CHEAP_REPEATS if job == "certify" else count)

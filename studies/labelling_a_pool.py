@@ -13,7 +13,7 @@ import shaken
 from shaken._annotate.planner import PoolPlanner
 from shaken._annotate.selection import question_order
 from shaken._data.images import Labels
-from shaken._run.options import DataOptions, RunOptions
+from shaken._engine.options import DataOptions, RunOptions
 from shaken._train.contest import Contest
 from shaken._train.students import Examples, margins_of
 

@@ -9,6 +9,12 @@ import numpy as np
 
 import shaken
 from shaken._engine.engine import Cell
+from shaken._engine.inputs import open_inputs
+from shaken._engine.noise.fixed_views import FIXED_VIEWS
+from shaken._engine.noise.keys import GATE_SAMPLER
+from shaken._engine.noise.settings import Setting
+from shaken._engine.options import DataOptions, RunOptions
+from shaken._engine.runner import Runner, start_engine
 from shaken._engine.task import Reducer
 from shaken._gate.certificate import CalibrationSet, Promise, accepted_at
 from shaken._gate.fitting.fit import fit_policy, unfitted_policy
@@ -17,12 +23,6 @@ from shaken._gate.fitting.split import split
 from shaken._gate.fitting.view_selection import choose_views, trial_share
 from shaken._gate.policy.evidence import Evidence, LabelledEvidence
 from shaken._gate.policy.runtime import CleanPass
-from shaken._noise.fixed_views import FIXED_VIEWS
-from shaken._noise.keys import GATE_SAMPLER
-from shaken._noise.settings import Setting
-from shaken._run.inputs import open_inputs
-from shaken._run.options import DataOptions, RunOptions
-from shaken._run.runner import Runner, start_engine
 
 
 class AllViews(Reducer):

@@ -11,8 +11,8 @@ from pytorch_ood.detector import KNN, Mahalanobis
 
 import shaken
 from shaken._engine.engine import Cell
+from shaken._engine.runner import Runner
 from shaken._engine.task import Reducer
-from shaken._run.runner import Runner
 
 study = start(__file__, __doc__)
 TRAINING, KNOWN, FRESH, FOREIGN = study.pick(

@@ -11,9 +11,9 @@ from scipy import ndimage
 import shaken
 from shaken._gate.drift import sign_names
 from shaken._gate.drift_detector import Traffic
+from shaken._gate.monitor.promise import Checks, promise_status
 from shaken._gate.passes.model_runner import ModelRunner
 from shaken._gate.policy.policy import Predictions
-from shaken._review.promise import Checks, promise_status
 from shaken.stats.sequential import Lots
 
 study = start(__file__, __doc__)

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import shaken
 from shaken._cli.commands import app
-from shaken._page import html
+from shaken._report import html
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # for the tests that import ONNX Runtime themselves
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores

@@ -16,7 +16,7 @@ from helpers import ROOT
 
 import shaken
 from shaken._cli.commands import app
-from shaken._page.result import Result
+from shaken._report.result import Result
 
 COMMANDS = typer.main.get_command(app).commands
 ONLY_OBJECTS = {

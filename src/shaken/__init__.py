@@ -13,16 +13,18 @@ if TYPE_CHECKING:
     from shaken._audit.compare import Comparison, compare
     from shaken._audit.result import Audit
     from shaken._audit.suspects import Suspects, suspects
-    from shaken._demo.demo import Demo, demo
+    from shaken._demo import Demo, demo
     from shaken._engine.allocator import tune_allocator
-    from shaken._export.export import ExportedGate, export
+    from shaken._engine.noise.kinds import PixelNoise, ViewNoise, WeightNoise
     from shaken._gate.calibrate import calibrate
     from shaken._gate.decisions import Decision, Decisions
+    from shaken._gate.export.export import ExportedGate, export
     from shaken._gate.gate import Gate
+    from shaken._gate.learn.learn import learn
+    from shaken._gate.monitor.monitor import Monitoring, monitor
     from shaken._gate.recalibrate import recalibrate
     from shaken._gate.records import Drift
     from shaken._gate.triage import triage
-    from shaken._learn.learn import learn
     from shaken._load import load, report
     from shaken._models.classifier import Classifier
     from shaken._models.preprocess import Window
@@ -31,9 +33,7 @@ if TYPE_CHECKING:
     from shaken._multilabel.predict import predict
     from shaken._multilabel.scores import Scores
     from shaken._multilabel.threshold import Thresholds, threshold
-    from shaken._noise.kinds import PixelNoise, ViewNoise, WeightNoise
-    from shaken._review.monitor import Monitoring, monitor
-    from shaken._serve.serve import serve
+    from shaken._review.service.serve import serve
     from shaken._train.train import Trained, train
     from shaken.stats import certify, knee
 
@@ -54,12 +54,12 @@ _HOMES = {
     "_audit.audit": ["audit"],
     "_audit.compare": ["Comparison", "compare"],
     "_audit.result": ["Audit"],
-    "_demo.demo": ["Demo", "demo"],
-    "_export.export": ["ExportedGate", "export"],
+    "_demo": ["Demo", "demo"],
+    "_gate.export.export": ["ExportedGate", "export"],
     "_gate.calibrate": ["calibrate"],
     "_gate.decisions": ["Decision", "Decisions"],
     "_gate.gate": ["Gate"],
-    "_review.monitor": ["Monitoring", "monitor"],
+    "_gate.monitor.monitor": ["Monitoring", "monitor"],
     "_gate.recalibrate": ["recalibrate"],
     "_gate.triage": ["triage"],
     "_multilabel.label": ["LabelSets", "label"],
@@ -67,14 +67,14 @@ _HOMES = {
     "_multilabel.predict": ["predict"],
     "_multilabel.scores": ["Scores"],
     "_multilabel.threshold": ["Thresholds", "threshold"],
-    "_learn.learn": ["learn"],
-    "_serve.serve": ["serve"],
+    "_gate.learn.learn": ["learn"],
+    "_review.service.serve": ["serve"],
     "_load": ["load", "report"],
     "_audit.suspects": ["Suspects", "suspects"],
     "_train.train": ["Trained", "train"],
     "_models.classifier": ["Classifier"],
     "_models.preprocess": ["Window"],
-    "_noise.kinds": ["PixelNoise", "ViewNoise", "WeightNoise"],
+    "_engine.noise.kinds": ["PixelNoise", "ViewNoise", "WeightNoise"],
     "stats": ["certify", "knee"],
     "_gate.records": ["Drift"],
 }

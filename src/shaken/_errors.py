@@ -15,6 +15,21 @@ Numbers = float | str | Iterable[float]
 # Control characters, those that break or reorder a line, and bytes of a file name that aren't text.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
+# A flag's value is quoted, in capitals, a number, a path, or one of the words that options take.
+_FLAG = re.compile(
+    r"""
+    (?P<kept> `[^`]*` | (?<!\w)'[^']*' )  # a whole command, or a name of the user's
+    | (?<![^\s(]) -- (?P<negated>no-)? (?P<name>[a-z]+(?:-[a-z]+)*)
+      (?:[ ](?P<value>
+        '[^']*' | (?:[A-Z\d]|\w*[/.:]\S)(?:\S*[\w/*])?
+        | (?:all|auto|best|bf16|camera|cpu|folders?|fp32|int8|label|local|logits|none|pixels
+            |probabilities|scatter|sigmoids|tuned|views|warn)\b
+      ))?
+    """,
+    re.VERBOSE,
+)
+_NEEDS_NO_QUOTES = re.compile(r"'.*'|[A-Z]+|[\d.]+")
+
 
 def printable(text: str) -> str:
     """One line that can't steer a terminal, whatever names it quotes."""
@@ -22,18 +37,42 @@ def printable(text: str) -> str:
 
 
 class ShakenError(Exception):
-    """Bad input. The message names the cause and the mend."""
+    """Bad input. The message names the cause and the fix."""
 
     def __str__(self) -> str:
-        return printable(super().__str__())
+        return _with_keywords(as_written(self))
 
 
 class ShakenWarning(UserWarning):
     """The job went on, but its result needs a second look."""
 
+    def __str__(self) -> str:
+        return _with_keywords(as_written(self))
+
+
+def as_written(problem: BaseException) -> str:
+    """Messages are written with flags, for the command and for reports. `str` gives keywords."""
+    if isinstance(problem, ShakenError | ShakenWarning):
+        return printable(BaseException.__str__(problem))
+    return str(problem)
+
+
+def _with_keywords(message: str) -> str:
+    def keyword(found: re.Match[str]) -> str:
+        if found["kept"]:
+            return found["kept"]
+        name, value = found["name"].replace("-", "_"), found["value"]
+        if found["negated"]:
+            return f"{name}=False"
+        if value is None:
+            return f"`{name}`"
+        return f"{name}={value if _NEEDS_NO_QUOTES.fullmatch(value) else repr(value)}"
+
+    return _FLAG.sub(keyword, message)
+
 
 def warn(message: str) -> None:
-    warnings.warn(printable(message), ShakenWarning, stacklevel=3)
+    warnings.warn(message, ShakenWarning, stacklevel=3)
 
 
 def listed(items: Iterable[object], most: int = 8) -> str:
@@ -44,7 +83,7 @@ def listed(items: Iterable[object], most: int = 8) -> str:
 
 def cause(error: BaseException) -> str:
     """The first line of a library's exception, to quote in a message of ours."""
-    lines = str(error).strip().splitlines()
+    lines = as_written(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
 
 
@@ -61,14 +100,14 @@ def needs_extra(extra: str) -> str:
 
 
 @contextmanager
-def explained(problem: str, mend: str) -> Iterator[None]:
+def explained(problem: str, fix: str) -> Iterator[None]:
     """Turn whatever a library or the user's code raises into one ShakenError."""
     try:
         yield
     except ShakenError:
         raise
     except Exception as error:
-        raise ShakenError(f"{problem} ({cause(error)}). {mend}") from error
+        raise ShakenError(f"{problem} ({cause(error)}). {fix}") from error
 
 
 def require_count(option: str, value: object, least: int = 1, most: int | None = None) -> None:

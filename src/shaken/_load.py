@@ -7,23 +7,23 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from shaken._audit.compare import Comparison, compare
 from shaken._audit.result import Audit, open_audit
-from shaken._errors import ShakenError, require_choice, warn
+from shaken._engine.options import RunOptions
+from shaken._errors import ShakenError, as_written, require_choice, warn
 from shaken._gate.acceptance import ON_DRIFT
 from shaken._gate.gate import Gate
 from shaken._gate.stored import read_gate
 from shaken._multilabel.threshold import Thresholds, open_thresholds
-from shaken._page.html import to_html
-from shaken._page.page import Page
-from shaken._page.result import Stored
-from shaken._run.options import RunOptions
+from shaken._report.html import to_html
+from shaken._report.page import Page
+from shaken._report.result import Stored, page_of
 from shaken._store.contents import REPORT
 from shaken._store.files import Json, Location
 from shaken._store.manifest import finished_kind
 from shaken._store.output import REPORT_MARK, require_replaceable, write_report
 
 if TYPE_CHECKING:
+    from shaken._engine.noise.settings import Noises
     from shaken._models.classifier import ModelOptions
-    from shaken._noise.settings import Noises
 
 Reportable = Audit | Gate | Thresholds
 
@@ -115,7 +115,7 @@ def write_reports(*runs: Reportable | Location, out: Location | None = None) -> 
     require_replaceable(path, REPORT_MARK)
     results = [run if isinstance(run, Stored) else _read(Path(run)) for run in runs]
     letters = [ascii_uppercase[at] if at < 26 else f"#{at + 1}" for at in range(len(runs))]
-    pages = [result._whole_page() for result in results]
+    pages = [page_of(result) for result in results]
     if len(runs) > 1:
         pages = [
             replace(page, source=letter if isinstance(run, Stored) else f"{letter} ({Path(run)})")
@@ -139,12 +139,12 @@ def _against_the_first(audits: dict[str, Audit]) -> tuple[list[Comparison], list
             comparisons.append(compare(audits[first], audits[other]))
             page = comparisons[-1]._page([first, other])
         except ShakenError as error:
-            warn(str(error))
+            warn(as_written(error))
             page = Page(
                 "Comparison",
                 "",
                 [],
-                decision=[f"{other} can't be paired with {first}.", str(error)],
+                decision=[f"{other} can't be paired with {first}.", as_written(error)],
             )
         pages.append(replace(page, source=f"{other} against {first}"))
     return comparisons, pages

@@ -121,7 +121,7 @@ def test_within_takes_a_seeded_sample_that_grows_and_is_repeated(shapes_model, t
     plain = shaken.audit(shapes_model, data, noise=HARMS, draws=3, limit=count)
     assert np.array_equal(plain.votes, found.votes)
     assert np.array_equal(shaken.audit(shapes_model, data, baseline=tmp_path).votes, found.votes)
-    with pytest.warns(shaken.ShakenWarning, match="raise --draws"):
+    with pytest.warns(shaken.ShakenWarning, match=r"raise `draws`"):
         shaken.audit(shapes_model, data, noise="weights-relative:0.5", draws=3, within=0.03)
 
 

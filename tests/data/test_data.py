@@ -171,7 +171,7 @@ def test_ordinary_images_read_right(tmp_path):
 
 def test_mixed_sizes_need_a_size(net, few):
     pictures = [Image.fromarray(few[0][0]), Image.fromarray(few[0][0]).resize((24, 16))]
-    with pytest.raises(shaken.ShakenError, match="--size"):
+    with pytest.raises(shaken.ShakenError, match=r"size[`=]"):
         shaken.predict(net, pictures)
     assert list(shaken.predict(net, pictures, size=8).values.argmax(1)) == [few[1][0]] * 2
 
@@ -183,9 +183,9 @@ def test_folders_are_matched_by_name_and_a_missing_class_shifts_nothing(net, few
     found = seen(net, tmp_path, classes=NAMES)
     assert found[:2] == seen(net, data, classes=NAMES)[:2]
     assert np.mean(np.equal(*found[:2])) > 0.85
-    with pytest.raises(shaken.ShakenError, match=r"no class named 'ONE'.*--labels none"):
+    with pytest.raises(shaken.ShakenError, match=r"no class named 'ONE'.*labels='none'"):
         seen(net, tmp_path, classes=[name.replace("one", "uno") for name in NAMES])
-    with pytest.raises(shaken.ShakenError, match="Pass --classes"):
+    with pytest.raises(shaken.ShakenError, match=r"Pass `classes`"):
         seen(net, tmp_path)
 
 
@@ -197,7 +197,7 @@ def test_numbered_folders_do_not_sort_as_text(few, tmp_path):
 
 def test_nested_folders_that_are_no_classes(linear, few, tmp_path):
     write_folders(tmp_path, few[0][:4], ["north/cam1/monday", "south/cam2/friday"] * 2)
-    with pytest.raises(shaken.ShakenError, match="--labels none"):
+    with pytest.raises(shaken.ShakenError, match="labels='none'"):
         seen(linear, tmp_path)
     assert len(seen(linear, tmp_path, labels="none")[1]) == 4
 

@@ -10,7 +10,7 @@ from PIL import Image
 from shaken import ShakenError
 from shaken._data.classes import NO_LABEL, Classes, match_sample
 from shaken._data.images import Labels
-from shaken._run.options import DataOptions
+from shaken._engine.options import DataOptions
 from shaken.stats.votes import NO_CLASS
 
 pytestmark = pytest.mark.filterwarnings("error::shaken.ShakenWarning")
@@ -81,7 +81,7 @@ def test_gaps_among_labels_in_python(gap):
 def test_a_gates_answers_are_no_labels():
     Path("decisions.csv").write_text("image,label,p_correct,accepted,truth\na.png,cat,1,True,dog\n")
     for column in (None, "Label"):
-        with pytest.raises(ShakenError, match=r"gate's own answer.*--label-column"):
+        with pytest.raises(ShakenError, match=r"gate's own answer.*label_column[`=]"):
             kept(labels="decisions.csv", label_column=column)
     assert kept(labels="decisions.csv", label_column="truth")["a.png"] == "dog"
 

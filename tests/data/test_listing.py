@@ -15,7 +15,7 @@ from PIL import Image
 
 import shaken
 from shaken import ShakenError
-from shaken._learn.memory import PictureFinder
+from shaken._gate.learn.memory import PictureFinder
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")
 
@@ -172,7 +172,7 @@ def test_a_pattern_that_cannot_apply_is_refused():
     with pytest.raises(ShakenError, match=r"leaves no image.*'0.png'"):
         taken(glob="set/*.png")
     for data in (swatches(), split_arrays()):
-        with pytest.raises(ShakenError, match="--glob"):
+        with pytest.raises(ShakenError, match=r"glob[`=]"):
             taken(data, glob="*.png")
 
 

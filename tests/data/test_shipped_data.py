@@ -137,7 +137,7 @@ def test_splits_and_subsets_are_never_merged_in_silence():
         assert (seen(data), seen(data, split="test_ood")) == ((6, 1), (9, 1))
     as_hub("subsets/day/test-0.parquet", 6)
     as_hub("subsets/night/test-0.parquet", 9, COLOURS[::-1])
-    with pytest.raises(shaken.ShakenError, match=r"'day/test', 'night/test'.*--glob"):
+    with pytest.raises(shaken.ShakenError, match=r"'day/test', 'night/test'.*glob[`=]"):
         seen("subsets")
     assert (seen("subsets", glob="night/*"), seen("subsets", glob="*")) == ((9, 1), (15, 1))
     assert seen("hub", split="all") == (15, 1)

@@ -185,7 +185,7 @@ def test_an_address_with_two_readings_is_refused_by_name(gate):
 def test_a_csv_export_with_another_question_or_several_choices():
     saved("0.png", "1.png")
     answers = [(uploaded("0.png"), "red"), (uploaded("1.png"), '{"choices": ["red", "blue"]}')]
-    with pytest.raises(shaken.ShakenError, match="--label-column"):
+    with pytest.raises(shaken.ShakenError, match=r"label_column[`=]"):
         labels_of(labels=exported("csv", answers, "colour"))
     with pytest.warns(shaken.ShakenWarning):
         assert labels_of(labels=exported("csv", answers)) == {"0.png": "red"}

@@ -25,7 +25,7 @@ from torchvision.transforms import ToTensor
 from shaken import ShakenError, train
 from shaken._data.classes import Classes, match_labels, match_sample
 from shaken._data.decode import decode
-from shaken._run.options import DataOptions
+from shaken._engine.options import DataOptions
 from shaken._store.tables import _parse, csv_line
 
 SHADES = {"cat": 10, "dog": 20, "fox": 30}
@@ -188,20 +188,20 @@ def test_sources_of_labels_that_differ(here):
         agreeing.to_csv("set/labels.csv")
         assert rightly_labelled("set") == 6
     frame.assign(label=[*frame.label[:5], "cat"]).to_csv("set/labels.csv")
-    with pytest.raises(ShakenError, match="--labels folders, or --labels FILE"):
+    with pytest.raises(ShakenError, match="labels='folders', or labels=FILE"):
         rightly_labelled("set")
     assert rightly_labelled("set", labels="folders") == 6
     saved("flat/{at}.png")
     frame.to_csv("flat/annotations.csv")
     Path("set/labels.csv").rename("flat/labels.csv")
-    with pytest.raises(ShakenError, match=r"5\.png.*--labels FILE"):
+    with pytest.raises(ShakenError, match=r"5\.png.*labels=FILE"):
         rightly_labelled("flat")
 
 
 def test_folders_within_folders_that_could_be_the_classes(here):
     saved("set/north/{animal}/{at}.png")
     saved("set/south/{animal}/{at}.png")
-    with pytest.raises(ShakenError, match=r"'north', 'south' or 'cat'.*--labels folders"):
+    with pytest.raises(ShakenError, match=r"'north', 'south' or 'cat'.*labels='folders'"):
         train("linear", "set", out="model")
 
 
@@ -221,7 +221,7 @@ def test_the_label_column_is_named_where_two_could_be_it(here):
     frame = saved("set/{at}.png")
     both = frame[["image"]].assign(**{"class": ["in", "out"] * 3, "category": frame.animal})
     for data, options in sources(both):
-        with pytest.raises(ShakenError, match=r"'class', 'category'.*--label-column"):
+        with pytest.raises(ShakenError, match=r"'class', 'category'.*label_column[`=]"):
             rightly_labelled(data, **options)
         with pytest.raises(ShakenError, match="no column named 'kind'"):
             rightly_labelled(data, **options, label_column="kind")
@@ -236,7 +236,7 @@ def test_a_label_column_is_never_ignored(here):
     items = [{"image": png(animal), "label": 0, "animal": animal} for animal in frame.animal]
     assert rightly_labelled(items, label_column="animal") == 6
     for data in ("set", ImageFolder("set")):
-        with pytest.raises(ShakenError, match="Leave out --label-column"):
+        with pytest.raises(ShakenError, match=r"Leave out `label_column`"):
             rightly_labelled(data, label_column="animal")
 
 
@@ -251,7 +251,7 @@ def test_an_export_with_two_questions(here):
         return "export.json"
 
     assert rightly_labelled("set", labels=export("label")) == 6
-    with pytest.raises(ShakenError, match=r"'quality', 'animal'.*--label-column"):
+    with pytest.raises(ShakenError, match=r"'quality', 'animal'.*label_column[`=]"):
         rightly_labelled("set", labels=export("animal"))
     assert rightly_labelled("set", labels="export.json", label_column="animal") == 6
 
@@ -323,7 +323,7 @@ def test_a_row_for_a_deleted_image_does_not_hide_corrected_labels(here):
     assert rightly_labelled("data") == 5
     rows.loc[0, "label"] = "dog"
     rows.to_csv("data/labels.csv", index=False)
-    with pytest.raises(ShakenError, match="--labels folders"):
+    with pytest.raises(ShakenError, match="labels='folders'"):
         rightly_labelled("data")
 
 
@@ -360,7 +360,7 @@ def test_a_gap_among_labels_in_python_costs_only_its_image(gap):
 
 def test_items_with_two_keys_that_could_hold_the_labels():
     items = [{"image": plain(each), "category": "cat", "target": each} for each in ANIMALS]
-    with pytest.raises(ShakenError, match="--label-column"):
+    with pytest.raises(ShakenError, match=r"label_column[`=]"):
         rightly_labelled(items)
     assert rightly_labelled(items, label_column="target") == 3
     assert rightly_labelled([item | {"category": item["target"]} for item in items]) == 3
@@ -369,7 +369,7 @@ def test_items_with_two_keys_that_could_hold_the_labels():
 def test_two_arrays_for_one_role_in_an_archive(here):
     images = np.stack(list(map(plain, ANIMALS)))
     np.savez("set.npz", test_images=images, test_labels=[0, 0, 1], y_test=[0, 1, 2], y_train=[0])
-    with pytest.raises(ShakenError, match=r"'test_labels', 'y_test'.*--label-column"):
+    with pytest.raises(ShakenError, match=r"'test_labels', 'y_test'.*label_column[`=]"):
         DataOptions().open("set.npz")
     for key in ("y", "Y_test"):
         assert DataOptions(label_column=key).open("set.npz").labels.each() == ["0", "1", "2"]
@@ -403,7 +403,7 @@ def test_two_columns_that_name_different_files(here):
 def test_folders_that_could_be_classes_or_splits(here):
     for folder in ("set/dev", "set/eval", "usual/train", "usual/eval"):
         saved(folder + "/{at}.png", ANIMALS)
-    with pytest.raises(ShakenError, match=r"--labels folders.*--split"):
+    with pytest.raises(ShakenError, match=r"labels='folders.*'split[`=]"):
         DataOptions().open("set")
     assert DataOptions(labels="folders").open("set").labels.each() == ["dev"] * 3 + ["eval"] * 3
     assert DataOptions(split="dev").open("set").ids == [f"dev/{at}.png" for at in range(3)]

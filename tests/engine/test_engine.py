@@ -17,11 +17,11 @@ from shaken._data.open import open_images
 from shaken._engine import choices, shortcuts
 from shaken._engine.choices import sample_block
 from shaken._engine.engine import Cell
+from shaken._engine.noise.keys import SAMPLER, pixel_normal, view_uniform, weight_normal
+from shaken._engine.noise.settings import NOISES, Setting, aim
+from shaken._engine.options import RunOptions
+from shaken._engine.runner import start_engine
 from shaken._models.probe import probe, readable_sample
-from shaken._noise.keys import SAMPLER, pixel_normal, view_uniform, weight_normal
-from shaken._noise.settings import NOISES, Setting, aim
-from shaken._run.options import RunOptions
-from shaken._run.runner import start_engine
 from shaken._store.run_records import FastPath
 
 ALL_NOISES = ["weights:0.05", "weights-relative:0.3", "pixels:0.3", "views:0.4"]

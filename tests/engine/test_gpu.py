@@ -14,11 +14,11 @@ import shaken
 from shaken._audit.counting import CountVotes
 from shaken._data.open import open_images
 from shaken._engine.engine import Cell
+from shaken._engine.noise.keys import weight_normal
+from shaken._engine.noise.settings import NOISES, Setting, aim
 from shaken._engine.task import Task, Work
 from shaken._models.cutting import Cutter
 from shaken._models.preprocess import CPU, Preprocess, Window
-from shaken._noise.keys import weight_normal
-from shaken._noise.settings import NOISES, Setting, aim
 
 pytestmark = pytest.mark.gpu
 EXPECTED = json.loads((ROOT / "tests/stored/format-1/pinned/expected.json").read_text())

@@ -11,8 +11,8 @@ from scipy import ndimage, stats
 from sklearn.datasets import load_sample_image
 
 import shaken
-from shaken._noise.harms import HARMS
-from shaken._noise.settings import NOISES
+from shaken._engine.noise.harms import HARMS
+from shaken._engine.noise.settings import NOISES
 
 PHOTO = Image.fromarray(load_sample_image("flower.jpg")).resize((96, 64))
 NEW = shapes(400, 2)

@@ -23,10 +23,10 @@ from shaken._data.open import open_images
 from shaken._engine import choices, onnx_graphs, unshaken
 from shaken._engine.blocks import read_block
 from shaken._engine.engine import Cell, Engine
+from shaken._engine.noise import keys
+from shaken._engine.noise.keys import weight_normal
 from shaken._models.cutting import Cutter
 from shaken._models.preprocess import CPU, Preprocess, Window, resample, to_pixels
-from shaken._noise import keys
-from shaken._noise.keys import weight_normal
 
 
 def test_counted_values_are_those_of_whole_numbers_in_python(monkeypatch):

@@ -20,9 +20,9 @@ from torch import nn
 
 import shaken
 from shaken._engine import onnx_graphs
-from shaken._export import program
+from shaken._engine.noise.fixed_views import FIXED_VIEWS
+from shaken._gate.export import program
 from shaken._gate.policy.scores import SCORES
-from shaken._noise.fixed_views import FIXED_VIEWS
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")
 

@@ -17,9 +17,9 @@ import shaken
 from shaken._data.classes import NO_LABEL
 from shaken._data.open import open_images
 from shaken._data.sketches import read_sketches
+from shaken._engine.options import DataOptions
 from shaken._gate.certificate import CalibrationSet, Promise
 from shaken._labels.related import find_related
-from shaken._run.options import DataOptions
 
 FREE = {"score": "max-softmax", "passes": 1, "progress": False}
 

@@ -18,6 +18,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 
 import shaken
+from shaken._engine.noise.fixed_views import FIXED_VIEWS
 from shaken._gate.certificate import CalibrationSet, Promise, fit_sets
 from shaken._gate.fitting.fit import fit_policy, unfitted_policy
 from shaken._gate.fitting.score_selection import (
@@ -40,7 +41,6 @@ from shaken._gate.policy.evidence import (
 from shaken._gate.policy.neighbours import KINDS, Neighbours
 from shaken._gate.policy.runtime import CleanPass
 from shaken._gate.policy.view_pooling import fit_pooling
-from shaken._noise.fixed_views import FIXED_VIEWS
 
 PINNED = ROOT / "tests/stored/format-1/pinned"
 NEW = shapes(3000, 9)
@@ -127,7 +127,7 @@ def test_no_mirror_covers_the_search_over_noises():
     task, asked = marks(100, 0, ([(1, 1)], [(5, 2)])), {"max_error": 0.2, "mirror": False}
     found = shaken.calibrate(*task, sigma=0.05, draws=1, **asked).to_dict()["candidates"]
     assert {each["score"].partition(":")[2] for each in found} == {"", "pixels:0.05", "views:0.05"}
-    with pytest.raises(shaken.ShakenError, match="--no-mirror rules out"):
+    with pytest.raises(shaken.ShakenError, match="mirror=False rules out"):
         shaken.calibrate(*task, noise="views-mirrored", **asked)
 
 

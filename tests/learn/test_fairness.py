@@ -6,8 +6,8 @@ import pytest
 from shaken._gate.certificate import CalibrationSet, Promise, accepted_at
 from shaken._gate.fitting.search import Search
 from shaken._gate.fitting.split import split_as_given
+from shaken._gate.learn.fairness import equally_likely, lasting_drift, sample_and_training
 from shaken._labels.table import LabelTable
-from shaken._learn.fairness import equally_likely, lasting_drift, sample_and_training
 from shaken.stats.sequential import share_of_test
 
 LIMIT, WEEKS, SCENES, REPEATS = 0.1, 12, 1000, 60

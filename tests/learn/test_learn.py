@@ -228,7 +228,7 @@ def test_a_released_gate_learns_once_it_is_shown_its_calibration():
     stored = ROOT / "tests/stored/format-1/pinned"
     gate = shaken.load(stored / "gate-free", model=network(), weights=stored / "model")
     decisions, reviewed = week(gate, *shapes(600, 14), 0.2)
-    with pytest.warns(shaken.ShakenWarning, match="--data"):
+    with pytest.warns(shaken.ShakenWarning, match=r"data[`=]"):
         without, _ = learn(gate, decisions, reviewed, out="without")
     assert not certifying(without) & certifying(gate)
     shown, _ = learn(gate, decisions, reviewed, data=shapes(800, 1)[0])

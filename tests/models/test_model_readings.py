@@ -54,7 +54,7 @@ def calibrate(model, **options):
 )
 def test_the_labels_choose_between_two_outputs_and_results_keep_the_choice(answer):
     model = Wrapped(colour_reader(), answer)
-    with pytest.raises(ShakenError, match="--scores-from"):
+    with pytest.raises(ShakenError, match=r"scores_from[`=]"):
         scores(model)
     first = shaken.audit(model, NAMED, classes=COLOURS, noise="dark:0.1")
     assert first.clean_accuracy == 1
@@ -66,7 +66,7 @@ def test_the_labels_choose_between_two_outputs_and_results_keep_the_choice(answe
 
 def test_two_good_outputs_that_differ_need_the_option():
     model = Wrapped(colour_reader(), lambda logits: (logits, logits / 2))
-    with pytest.raises(ShakenError, match=r"any of '0', '1'.*--scores-from"):
+    with pytest.raises(ShakenError, match=r"any of '0', '1'.*scores_from[`=]"):
         accuracy(model)
     with pytest.raises(ShakenError, match="'0', '1', and no '2'"):
         scores(model, scores_from=2)
@@ -115,7 +115,7 @@ def test_the_labels_choose_among_sets_of_weights_and_results_keep_the_choice(sav
         lambda: shaken.Classifier(colour_reader(0), **options).module,
         lambda: shaken.train(colour_reader(0), NAMED, out="tuned", **options),
     ):
-        with pytest.raises(ShakenError, match=r"--weights last.pt:"):
+        with pytest.raises(ShakenError, match=r"weights='last.pt':"):
             job()
     assert answers(colour_reader(0), weights=f"last.pt:{key}", classes=COLOURS) == NAMES
     with pytest.warns(shaken.ShakenWarning, match=f"best fit is '{key}"):
@@ -218,7 +218,7 @@ def from_safetensors(names):
 def test_the_labels_choose_between_a_models_own_order_and_the_given_one(naming):
     other = sorted(COLOURS)
     for given in (other, [name.upper() for name in other], ["green", "red", "navy"]):
-        with pytest.raises(ShakenError, match="another order than --classes"):
+        with pytest.raises(ShakenError, match=r"another order than `classes`"):
             scores(naming(COLOURS), classes=given)
     assert answers(naming(COLOURS), classes="r,g,b") == [name[0] for name in NAMES]
     assert accuracy(naming(other), classes=COLOURS) == 1
@@ -232,7 +232,7 @@ def test_a_checkpoint_with_two_orders_of_its_classes():
     torch.save({"model": GOOD, "classes": sorted(COLOURS), "class_to_idx": by_folder}, "one.pt")
     assert shaken.Classifier(colour_reader(), weights="one.pt").classes == sorted(COLOURS)
     torch.save({"model": GOOD, "classes": COLOURS, "class_to_idx": by_folder}, "two.pt")
-    with pytest.raises(ShakenError, match=r"several orders.*--classes"):
+    with pytest.raises(ShakenError, match=r"several orders.*classes[`=]"):
         scores(colour_reader(), weights="two.pt")
     assert answers(colour_reader(), weights="two.pt", classes=COLOURS) == NAMES
     assert accuracy(colour_reader(), weights="two.pt", classes=None) == 1
@@ -291,7 +291,7 @@ def test_a_model_that_normalises_by_itself_isnt_normalised_twice():
 
 def test_a_checkpoint_with_two_sizes_needs_the_option():
     torch.save({"model": GOOD, "train": {"img_size": 4}, "test": {"img_size": 6}}, "last.pt")
-    with pytest.raises(ShakenError, match="--size"):
+    with pytest.raises(ShakenError, match=r"size[`=]"):
         scores(colour_reader(), weights="last.pt")
     assert answers(colour_reader(), weights="last.pt", size=6, classes=COLOURS) == NAMES
 

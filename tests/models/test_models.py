@@ -105,7 +105,7 @@ def test_every_form_of_output_gives_the_same_scores(net, few, after):
 
 def test_sigmoids_are_asked_about_and_one_logit_means_two_classes(net, few):
     logits = net(as_pixels(few[0])).detach()
-    with pytest.raises(shaken.ShakenError, match="--outputs"):
+    with pytest.raises(shaken.ShakenError, match=r"outputs[`=]"):
         scores(Wrapped(net, torch.sigmoid), few)
     found = scores(Wrapped(net, torch.sigmoid), few, outputs="sigmoids")
     assert found == pytest.approx(logits.sigmoid().numpy(), abs=1e-4)

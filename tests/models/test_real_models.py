@@ -19,8 +19,8 @@ from torch import nn
 from transformers.core_model_loading import revert_weight_conversion
 
 import shaken
+from shaken._engine.model_facts import better_order
 from shaken._models.weights import speller
-from shaken._run.model_facts import better_order
 
 IMAGES, LABELS = DATA = swatches()
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")
@@ -294,5 +294,5 @@ def test_no_other_order_is_seen_in_a_model_that_is_merely_bad(right):
 def test_an_odd_sized_image_is_named(odd):
     images = [np.zeros((9, 9, 3) if at == odd else (8, 8, 3), np.uint8) for at in range(257)]
     model = nn.Sequential(nn.Conv2d(3, 1, 1), nn.Flatten(), nn.Linear(64, 3))
-    with pytest.raises(shaken.ShakenError, match=f"image '{odd}'.*--size"):
+    with pytest.raises(shaken.ShakenError, match=rf"image '{odd}'.*size[`=]"):
         shaken.predict(model, images, outputs="logits")

@@ -74,7 +74,7 @@ def test_views_find_what_one_look_misses(cli):
         f1[views] = found.to_dict()["f1"]
     assert found.to_dict()["baselines"]["all_classes"]["f1"] == pytest.approx(2 / 3)
     assert f1[64] > 0.95 and f1[1] < 0.85
-    with pytest.raises(shaken.ShakenError, match="differ from these in --views"):
+    with pytest.raises(shaken.ShakenError, match=r"differ from these in `views`"):
         shaken.label("m2-1.csv", rule="tuned", thresholds=cuts)
     shaken.predict(model, sets[1], views=64, mean=0.1, std=1, out="other.csv")
     with pytest.raises(shaken.ShakenError, match="preprocessing"):

@@ -81,7 +81,7 @@ def test_thresholds_remember_how_the_ids_count():
 
 def test_ids_that_nothing_settles_are_refused_until_they_are_named():
     truth, found = yolo(val={1: 0, 2: 1}), results([(1, 1), (2, 1)])
-    with pytest.raises(shaken.ShakenError, match=r"from 1.*--classes"):
+    with pytest.raises(shaken.ShakenError, match=r"from 1.*classes[`=]"):
         rated(found, truth)
     assert rated(found, truth, classes={1: "cat", 2: "dog"}) == (0.5, 0.5, 2)
 

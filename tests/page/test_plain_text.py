@@ -11,9 +11,9 @@ from markdown_it import MarkdownIt
 import shaken
 from shaken._cli.run import run
 from shaken._errors import warn
-from shaken._page.page import Page, Step, Table
-from shaken._page.text import to_markdown, to_text
 from shaken._progress import progress_bar, say
+from shaken._report.page import Page, Step, Table
+from shaken._report.text import to_markdown, to_text
 
 STEERING = "\x1b\x07\x08\x9b\r\u202e\udcff"
 NAME = f"good{STEERING}[2J[/bold]:smile:"

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shaken
-from shaken._page import html
-from shaken._page.canvas import literal
+from shaken._report import html
+from shaken._report.canvas import literal
 from shaken._store.tables import _parse, csv_line
 
 NAMES = ["<script>alert(1)", "$x$", "$x^{$", "=1+1", "@sum", "-2", "_hid", "猫", "a,b", "'+q"]

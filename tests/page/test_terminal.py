@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from shaken._cli.commands import app
-from shaken._page.page import Page, Step, Table
-from shaken._page.text import to_short_text
+from shaken._report.page import Page, Step, Table
+from shaken._report.text import to_short_text
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from shaken._review.promise import Checks, promise_status
+from shaken._gate.monitor.promise import Checks, promise_status
 from shaken.stats.sequential import Lots
 
 

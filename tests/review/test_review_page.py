@@ -15,7 +15,7 @@ from scipy import stats
 
 import shaken
 from shaken._data.verdicts import read_reviews
-from shaken._page.queue import side_by_side
+from shaken._report.queue import side_by_side
 
 CLASSES = ["</script><script>alert(1)", "=1+1", 'a,"b"', "Ünï_猫 <img src=x onerror=alert(1)>"]
 FILES = ["<b>&amp;", "=cmd()", "-2", 'x,"y"', "__proto__", "'+q", "猫 $x$", "<!--"]

@@ -13,7 +13,7 @@ from sklearn.svm import SVC
 
 import shaken
 from shaken import ShakenError
-from shaken._noise import kinds
+from shaken._engine.noise import kinds
 
 FREE = {"max_error": 0.1, "score": "max-softmax", "progress": False}
 QUICK = {"noise": "pixels:0.2", "draws": 2, "progress": False}

@@ -13,12 +13,12 @@ from filelock import FileLock
 from helpers import Wrapped
 
 import shaken
-from shaken._run import workers as runner
+from shaken._engine import workers as runner
 
 # Kills its own process at the pass that the environment names.
 FACTORY = """
 import os, signal, torch, shaken
-from shaken._run import workers as runner
+from shaken._engine import workers as runner
 
 runner.SECONDS_BETWEEN_SAVES = 0
 passes = 0

@@ -136,7 +136,7 @@ def test_a_gate_that_moves_alone_finds_its_model_here_or_asks_for_it(linear, few
     shutil.copytree("gate", "far/away/gate")
     assert shaken.load("far/away/gate")(few[0]).label == expected
     monkeypatch.chdir("far")
-    with pytest.raises(ShakenError, match="--model"):
+    with pytest.raises(ShakenError, match=r"model[`=]"):
         shaken.load("away/gate")
     assert shaken.load("away/gate", model=linear)(few[0]).label == expected
 

@@ -117,7 +117,7 @@ def test_training_refuses_what_it_cannot_do(few, tmp_path):
 )
 def test_the_top_of_nested_folders_is_not_silently_taken_for_classes(job, few, tmp_path):
     write_folders(tmp_path / "data", few[0], few[1] % 2, ["north/camera", "south/camera"])
-    with pytest.raises(shaken.ShakenError, match=r"'north', 'south' or 'camera'.*--labels folders"):
+    with pytest.raises(shaken.ShakenError, match=r"'north', 'south' or 'camera'.*labels='folders'"):
         job(tmp_path / "data", out=tmp_path / "a")
     with warnings.catch_warnings(action="error", category=shaken.ShakenWarning):
         job(tmp_path / "data", out=tmp_path / "b", labels="folders")

@@ -16,11 +16,11 @@ from shaken._data.classes import parse_class_names
 from shaken._data.images import MISSING, UNLABELLED, Images, Labels, Split
 from shaken._data.open import describe_data, open_images
 from shaken._data.selection import ALL_SPLITS
+from shaken._engine.options import DataOptions, RunOptions
 from shaken._errors import ShakenError, require_count, require_share
 from shaken._labels.ledger import LEDGER, open_to_write
 from shaken._models.classifier import Classifier, ModelOptions
 from shaken._review.server import LOOPBACK
-from shaken._run.options import DataOptions, RunOptions
 from shaken._store.files import Location
 from shaken._store.manifest import claim, earlier_work, write_manifest
 

@@ -17,6 +17,7 @@ from shaken._annotate.review import PoolReview, progress_of
 from shaken._annotate.selection import question_order
 from shaken._annotate.state import IMPORTED, Ranking, Round
 from shaken._data.images import Unreadable, name_unreadable
+from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError, listed, warn
 from shaken._gate.rankings import CHOICES
 from shaken._labels.ledger import NO_LABEL, SKIPPED, Ledger
@@ -24,7 +25,6 @@ from shaken._models.classifier import Classifier
 from shaken._progress import say
 from shaken._review.queue import ReviewQueue
 from shaken._review.server import serving
-from shaken._run.options import RunOptions
 from shaken._train.contest import Contest
 from shaken._train.students import Examples, discard_model, margins_of
 

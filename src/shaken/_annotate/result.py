@@ -15,10 +15,10 @@ from shaken._arrays import Array
 from shaken._data.classes import Classes
 from shaken._errors import ShakenError, listed
 from shaken._labels.ledger import NO_CLASS_FITS, SKIPPED
-from shaken._page.canvas import COLOURS, canvas, legend, literal
-from shaken._page.page import GOOD, NEUTRAL, Badge, KeyFigure, Page, Plot, Step, Table
-from shaken._page.result import Result
-from shaken._page.words import percent, skipped
+from shaken._report.canvas import COLOURS, canvas, legend, literal
+from shaken._report.page import GOOD, NEUTRAL, Badge, KeyFigure, Page, Plot, Step, Table
+from shaken._report.result import Result
+from shaken._report.words import percent, skipped
 from shaken._store.contents import REPORT
 from shaken._store.manifest import MANIFEST, read_manifest, require_unchanged, write_manifest
 from shaken._store.model import WEIGHTS, ModelManifest

@@ -14,8 +14,8 @@ from shaken._data.images import Picture, Unreadable, decoded
 from shaken._data.sketches import picture_id
 from shaken._errors import ShakenError
 from shaken._labels.ledger import NO_CLASS_FITS, NO_LABEL
-from shaken._page.queue import EXAMPLES_A_CLASS
-from shaken._page.words import percent, series
+from shaken._report.queue import EXAMPLES_A_CLASS
+from shaken._report.words import percent, series
 from shaken._review.queue import FEWEST_IN_A_TAB, LiveQueue, ReviewItem, SentLabel, picture_address
 
 _A_HANDFUL, _MOST_IN_A_TAB = 12, 240

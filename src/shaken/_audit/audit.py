@@ -22,7 +22,13 @@ from shaken._data.open import describe_data
 from shaken._data.thumbnails import thumbnail
 from shaken._engine.blocks import read_block
 from shaken._engine.engine import Cell
-from shaken._errors import Numbers, warn
+from shaken._engine.inputs import open_inputs
+from shaken._engine.noise.keys import SAMPLER
+from shaken._engine.noise.settings import Noises, Setting
+from shaken._engine.options import DataOptions, RunOptions
+from shaken._engine.output import output_folder, sampler_for
+from shaken._engine.runner import Runner, running, start_engine
+from shaken._errors import Numbers, as_written, warn
 from shaken._labels.groups import FOUND, Grouping
 from shaken._labels.guards import copied_labels
 from shaken._labels.overlap import (
@@ -33,12 +39,6 @@ from shaken._labels.overlap import (
 )
 from shaken._labels.table import require_peoples_labels
 from shaken._models.classifier import Classifier, ModelOptions
-from shaken._noise.keys import SAMPLER
-from shaken._noise.settings import Noises, Setting
-from shaken._run.inputs import open_inputs
-from shaken._run.options import DataOptions, RunOptions
-from shaken._run.output import output_folder, sampler_for
-from shaken._run.runner import Runner, running, start_engine
 from shaken._store.contents import Contents
 from shaken._store.files import Location
 
@@ -152,7 +152,7 @@ def audit(
             refusal = copied_labels(counted.copied, "", "Use labels that people gave.")
             if needs_labels(criteria):
                 raise refusal
-            warn(str(refusal))
+            warn(as_written(refusal))
         unreadable = name_unreadable(images, counted.unreadable)
         manifest = AuditManifest(
             identity=folder.with_pixels(identity, counted.hashes),

@@ -24,8 +24,8 @@ from shaken._audit.pairing import PairedAudits
 from shaken._audit.records import AuditSummary, ComparisonSummary
 from shaken._audit.result import Audit, open_audit, run_of
 from shaken._errors import warn
-from shaken._page.page import Page, Plot, Section
-from shaken._page.result import Result
+from shaken._report.page import Page, Plot, Section
+from shaken._report.result import Result
 from shaken._store.files import Location
 
 _MOST_CURVES_A_RUN = 3

@@ -12,7 +12,11 @@ from shaken._audit.stability import Votes
 from shaken._data.images import Rows, sampling_order
 from shaken._data.sketches import read_sketches, source_hashes
 from shaken._engine.blocks import Block
+from shaken._engine.diagnosis import warn_of_a_misfit
 from shaken._engine.engine import Cell, Engine
+from shaken._engine.inputs import Inputs
+from shaken._engine.noise.settings import Setting
+from shaken._engine.runner import Reduced, Runner
 from shaken._engine.task import Reducer
 from shaken._errors import ShakenError
 from shaken._labels.groups import INDEPENDENT, Grouping
@@ -20,10 +24,6 @@ from shaken._labels.guards import count_copied
 from shaken._labels.overlap import TrainingImages, label_table
 from shaken._models.devices import on_device
 from shaken._models.outputs import Reading
-from shaken._noise.settings import Setting
-from shaken._run.diagnosis import warn_of_a_misfit
-from shaken._run.inputs import Inputs
-from shaken._run.runner import Reduced, Runner
 from shaken._store.files import Arrays
 from shaken.stats.estimate import Estimate, group_numbers
 from shaken.stats.votes import INVALID, agreeing, share_of

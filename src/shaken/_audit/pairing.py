@@ -15,7 +15,7 @@ from shaken._audit.records import AuditManifest, AuditRecord, ComparisonSummary
 from shaken._audit.stability import NO_ANSWER, PairedAccuracy, Votes, changes
 from shaken._audit.summary import AuditedSetting, accuracy_at, as_figures
 from shaken._errors import ShakenError, listed
-from shaken._page.words import series
+from shaken._report.words import series
 from shaken._store.identity import same_weights
 from shaken._store.run_records import NoiseLevel
 from shaken.stats.estimate import Estimate

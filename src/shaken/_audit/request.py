@@ -14,12 +14,19 @@ from shaken._data.images import Images
 from shaken._data.open import describe_data
 from shaken._engine.choices import choose_precision, choose_settings
 from shaken._engine.engine import Engine
+from shaken._engine.noise.draw import Reach, share_shaken
+from shaken._engine.noise.kinds import Noise
+from shaken._engine.noise.settings import (
+    Asked,
+    Noises,
+    Setting,
+    check_layers,
+    find_noise,
+    parse_noises,
+)
+from shaken._engine.options import DataOptions, require_room
 from shaken._errors import Numbers, ShakenError, listed, require_count, require_share, warn
 from shaken._models.probe import Probed
-from shaken._noise.draw import Reach, share_shaken
-from shaken._noise.kinds import Noise
-from shaken._noise.settings import Asked, Noises, Setting, check_layers, find_noise, parse_noises
-from shaken._run.options import DataOptions, require_room
 from shaken._store.run_records import Ladders, Precision
 from shaken.stats.votes import MOST_DRAWS
 

@@ -17,8 +17,8 @@ from shaken._audit.records import AuditManifest, AuditRecord, AuditSummary, tabl
 from shaken._audit.stability import Votes
 from shaken._audit.summary import best_sigmas, fragility, harm_summary, summarise
 from shaken._errors import ShakenError
-from shaken._page.page import Page
-from shaken._page.result import Stored
+from shaken._report.page import Page
+from shaken._report.result import Stored
 from shaken._store.contents import SUMMARY, Contents, read_contents
 from shaken._store.files import Json, Location, as_dict
 from shaken._store.identity import Preprocessing
@@ -27,7 +27,7 @@ from shaken.stats.bounds import wilson
 from shaken.stats.selective import auroc
 
 if TYPE_CHECKING:
-    from shaken._noise.kinds import Noise
+    from shaken._engine.noise.kinds import Noise
 
 
 class Measured:

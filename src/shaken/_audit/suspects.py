@@ -18,7 +18,13 @@ from shaken._data.open import describe_data
 from shaken._data.sketches import picture_id, read_sketches
 from shaken._data.thumbnails import thumbnail
 from shaken._engine.choices import choose_precision
+from shaken._engine.diagnosis import warn_of_a_misfit
 from shaken._engine.engine import Cell
+from shaken._engine.inputs import Inputs, open_inputs
+from shaken._engine.noise.keys import SAMPLER
+from shaken._engine.options import DataOptions, RunOptions
+from shaken._engine.output import output_table
+from shaken._engine.runner import Reduced, Runner, running, start_engine
 from shaken._errors import ShakenError, warn
 from shaken._gate.fitting.split import FOLDS, MANY_LABELS, MOST_FITTING_IMAGES
 from shaken._gate.fitting.view_selection import order_views, suitable_views
@@ -30,15 +36,9 @@ from shaken._gate.policy.view_pooling import ViewPooling, fit_pooling
 from shaken._labels.groups import INDEPENDENT, Grouping
 from shaken._labels.overlap import label_table
 from shaken._models.classifier import ModelOptions
-from shaken._noise.keys import SAMPLER
-from shaken._page.page import Page
-from shaken._page.queue import Queue, Queued
-from shaken._page.result import Result
-from shaken._run.diagnosis import warn_of_a_misfit
-from shaken._run.inputs import Inputs, open_inputs
-from shaken._run.options import DataOptions, RunOptions
-from shaken._run.output import output_table
-from shaken._run.runner import Reduced, Runner, running, start_engine
+from shaken._report.page import Page
+from shaken._report.queue import Queue, Queued
+from shaken._report.result import Result
 from shaken._store.files import Location
 from shaken._store.identity import Preprocessing
 from shaken._store.output import REPORT_MARK, require_replaceable, write_report

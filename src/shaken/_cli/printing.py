@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from shaken._cli.options import OfModel
-from shaken._page.text import to_short_text, to_text
-from shaken._page.words import Fill, with_words
+from shaken._report.text import to_short_text, to_text
+from shaken._report.words import Fill, with_words
 from shaken._store.contents import REPORT, SUMMARY
 
 Given = dict[str, Any]  # the command's arguments and options

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 import typer
 
 import shaken
-from shaken._errors import printable
+from shaken._errors import as_written, printable
 
 BAD_INPUT, NOT_MET, INTERRUPTED = 2, 3, 130
 
@@ -20,7 +20,8 @@ Met = Callable[[Any], bool]  # of a job's result
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print("Warning:", *map(printable, str(message).splitlines()), file=sys.stderr)
+    text = message if isinstance(message, str) else as_written(message)
+    print("Warning:", *map(printable, text.splitlines()), file=sys.stderr)
 
 
 class _TableOnTerminal(io.StringIO):
@@ -44,7 +45,7 @@ def _function(job: str) -> Any:
 
 def run(job: str, given: dict[str, Any], met: Met | None) -> None:
     from shaken._cli.printing import filler, printed, shareable
-    from shaken._page.words import filling_in
+    from shaken._report.words import filling_in
     from shaken._store.files import to_json
 
     given = {name: value for name, value in given.items() if value is not None}
@@ -70,7 +71,7 @@ def run(job: str, given: dict[str, Any], met: Met | None) -> None:
             warnings.filterwarnings("ignore", module="PIL")  # such images are named, or harmless
             result = _function(job)(*positional, **keywords)
     except shaken.ShakenError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {as_written(error)}", file=sys.stderr)
         raise typer.Exit(BAD_INPUT) from None
     except KeyboardInterrupt:
         print("Stopped. The same command goes on from the saved work.", file=sys.stderr)

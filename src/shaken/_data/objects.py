@@ -46,7 +46,9 @@ def read_object(data: Any, split: Split, labelled: bool, limit: int | None, seed
     try:
         return _read(_with_checked_files(data), split, labelled, limit, seed)
     except Unreadable as error:  # met on the way to its label, or to the next picture of a stream
-        raise ShakenError(f"Can't read one of the images: {error}. Fix or remove it.") from error
+        raise ShakenError(
+            f"Can't read one of the images: {cause(error)}. Fix or remove it."
+        ) from error
 
 
 def _with_checked_files(dataset: Any) -> Any:

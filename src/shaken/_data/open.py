@@ -5,13 +5,15 @@ import shutil
 import tempfile
 import weakref
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import Any, Protocol
 
 import numpy as np
+from PIL.Image import Image
 
 from shaken._ambiguity import settle
 from shaken._data.binary_files import cifar_splits, idx_splits, read_cifar, read_idx, read_npz
@@ -39,6 +41,16 @@ _PREFIX, _LOCK, _UNPACKED = "shaken-zip-", "lock", "unpacked"
 _UTF8_FLAG = 0x800
 _FORMS = "a folder of images, a table, IDX files, Parquet, .npz, CIFAR's binary batches or a .zip"
 _HELD_OUT, _ANY_FILE = Split(None), Glob()
+
+
+class Indexed(Protocol):
+    """Such as a torch `Dataset`."""
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+# A path or a data set's name; one picture; or many, perhaps with their labels.
+Data = Location | bytes | Image | Indexed | Iterable[Any]
 
 
 def read_zip(path: Path, read: Callable[[Path], Images]) -> Images:

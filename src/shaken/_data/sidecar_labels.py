@@ -22,7 +22,7 @@ from shaken._data.table import (
     without_other_splits,
     without_strays,
 )
-from shaken._errors import ShakenError, warn
+from shaken._errors import ShakenError, as_written, warn
 from shaken._store.manifest import MANIFEST
 from shaken._store.tables import LABEL_COLUMNS, column_key
 
@@ -193,5 +193,5 @@ def _labels_pictures(path: Path, split: Split, pictures: list[str]) -> bool:
         return bool(rows_named(pictures, read_labels(path, split).cells))
     except ShakenError as error:
         if path.stem.lower() == "labels":
-            warn(f"{path.name} is not used. {error}")
+            warn(f"{path.name} is not used. {as_written(error)}")
         return False

@@ -12,12 +12,12 @@ from shaken._data.images import Images, sample_rows
 from shaken._engine.blocks import Block, read_block
 from shaken._engine.engine import Cell, Engine
 from shaken._engine.hardware import has_fast_bf16
+from shaken._engine.noise.draw import share_shaken
+from shaken._engine.noise.kinds import Noise
+from shaken._engine.noise.settings import NOISES, Asked, Setting, aim
 from shaken._engine.quantised import INT8
 from shaken._errors import ShakenError, cause, listed, warn
 from shaken._models.preprocess import Window
-from shaken._noise.draw import share_shaken
-from shaken._noise.kinds import Noise
-from shaken._noise.settings import NOISES, Asked, Setting, aim
 from shaken._progress import say
 from shaken._store.run_records import Ladders, Precision
 

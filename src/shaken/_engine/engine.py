@@ -12,6 +12,9 @@ from shaken._data.images import Picture
 from shaken._engine.blocks import Block
 from shaken._engine.hardware import batch_size, draws_at_once
 from shaken._engine.network import Network
+from shaken._engine.noise.draw import Change, Draw, Reach
+from shaken._engine.noise.settings import Setting
+from shaken._engine.noise.trials import response_of
 from shaken._engine.prefix import Cut, find_cut
 from shaken._engine.shortcuts import Shortcuts, trial_inputs
 from shaken._engine.sliding import Lattice, Slide
@@ -23,9 +26,6 @@ from shaken._models.devices import on_device
 from shaken._models.preprocess import CPU, Window
 from shaken._models.probe import Probed
 from shaken._models.taps import Outputs
-from shaken._noise.draw import Change, Draw, Reach
-from shaken._noise.settings import Setting
-from shaken._noise.trials import response_of
 from shaken._store.behaviour import Response
 from shaken._store.run_records import FastPath
 

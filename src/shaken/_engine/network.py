@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from shaken._engine.noise.draw import Change
 from shaken._engine.shortcuts import Shortcuts, failure_of, fastest_shortcuts, nudged, trial_inputs
 from shaken._models.devices import module_on_device, on_device, whole_fp32
 from shaken._models.preprocess import normalise
 from shaken._models.probe import Probed
 from shaken._models.structure import find_head
 from shaken._models.taps import LOGITS, Outputs, tapped
-from shaken._noise.draw import Change
 
 Shake = Callable[[str, torch.Tensor], object]  # writes the named parameter, shaken, into a tensor
 

@@ -10,10 +10,10 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from shaken._engine.network import Network
+from shaken._engine.noise.draw import Reach
 from shaken._engine.shortcuts import nudged
 from shaken._models.probe import Probed
 from shaken._models.structure import Call
-from shaken._noise.draw import Reach
 
 _MOST_TRIES = 4
 

@@ -11,8 +11,8 @@ import numpy as np
 from shaken._data.images import Images, Picture
 from shaken._engine.blocks import Block, read_block
 from shaken._engine.engine import Engine
+from shaken._engine.noise.settings import Setting, need_pictures
 from shaken._errors import ShakenError, explained
-from shaken._noise.settings import Setting, need_pictures
 from shaken._store.files import Arrays
 
 _IMAGES_CHECKED = 8

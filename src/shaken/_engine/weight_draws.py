@@ -5,11 +5,11 @@ from collections.abc import Collection, Sequence
 import torch
 
 from shaken._engine.network import Network
+from shaken._engine.noise.draw import Change
+from shaken._engine.noise.keys import weight_normal
 from shaken._engine.shortcuts import failure_of, trial_inputs
 from shaken._models.outputs import scores_of
 from shaken._models.probe import Probed
-from shaken._noise.draw import Change
-from shaken._noise.keys import weight_normal
 
 _KEPT_ON_CPU = 2**29  # bytes
 _KEPT_SHARE_OF_GPU = 0.25

@@ -10,7 +10,13 @@ from shaken._data.classes import require_joinable
 from shaken._data.images import Images
 from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Engine
+from shaken._engine.inputs import open_inputs
+from shaken._engine.noise.keys import GATE_SAMPLER
+from shaken._engine.noise.settings import Noises
+from shaken._engine.options import DataOptions, RunOptions
+from shaken._engine.output import output_folder, sampler_for
 from shaken._engine.quantised import INT8
+from shaken._engine.runner import Runner, running, start_engine
 from shaken._errors import Numbers
 from shaken._gate.certificate import CalibrationSet, Certificate, Misses, Promise, parse_misses
 from shaken._gate.fitting.fit import fit_policy, select_unfitted, with_screen
@@ -44,12 +50,6 @@ from shaken._gate.passes.sample import (
 from shaken._gate.recording import Calibrated, stored_gate
 from shaken._gate.records import BegunGate, GateIdentity, GateSearch
 from shaken._models.classifier import Classifier, ModelOptions
-from shaken._noise.keys import GATE_SAMPLER
-from shaken._noise.settings import Noises
-from shaken._run.inputs import open_inputs
-from shaken._run.options import DataOptions, RunOptions
-from shaken._run.output import output_folder, sampler_for
-from shaken._run.runner import Runner, running, start_engine
 from shaken._store.files import Location
 from shaken._store.identity import RunIdentity
 

@@ -17,8 +17,8 @@ from shaken._data.classes import SEPARATOR
 from shaken._data.images import Images
 from shaken._gate.page.triage import TriagePictures, triage_page
 from shaken._gate.records import GateRecord, TriageSummary
-from shaken._page.page import Page
-from shaken._page.result import Result
+from shaken._report.page import Page
+from shaken._report.result import Result
 from shaken._store.identity import Preprocessing
 
 COLUMNS = ("picture", "gate", "batch", "class_index", "asked", "chance", "drift")

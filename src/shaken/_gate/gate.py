@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 from shaken._data.classes import Classes, match_sample
 from shaken._data.images import Images, Labels, Rows
 from shaken._data.open import describe_data
-from shaken._errors import ShakenError, listed, warn
+from shaken._engine.options import RunOptions
+from shaken._errors import ShakenError, as_written, listed, warn
 from shaken._gate.acceptance import ReviewOptions, decide, fresh_draw
 from shaken._gate.certificate import Certificate, accepted_at
 from shaken._gate.decisions import Decisions, figures_of
@@ -24,9 +25,8 @@ from shaken._gate.policy.policy import Policy, Predictions
 from shaken._gate.records import Drift, GateManifest, GateModel, GateSummary, TriageSummary
 from shaken._gate.stored import StoredGate, certificate_of, policy_of
 from shaken._gate.summary import calibration_set, surest_mistakes
-from shaken._page.page import Page
-from shaken._page.result import Stored
-from shaken._run.options import RunOptions
+from shaken._report.page import Page
+from shaken._report.result import Stored
 from shaken._store.identity import Preprocessing
 from shaken._store.tables import NONE
 
@@ -205,7 +205,7 @@ def as_targets(labels: Labels, model: GateModel) -> Rows:
     try:
         return match_sample(labels, classes, len(model.classes)).targets
     except ShakenError as error:
-        if "--classes" not in str(error):
+        if "--classes" not in as_written(error):
             raise
         raise ShakenError(
             f"The labels {listed(labels.names)} don't match the gate's classes, which are "

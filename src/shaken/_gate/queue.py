@@ -20,6 +20,7 @@ from shaken._data.label_studio import CONTENT_FIELD
 from shaken._data.sketches import shrunk
 from shaken._data.thumbnails import thumbnail, visible
 from shaken._engine.blocks import Source, source_of
+from shaken._engine.runner import Runner
 from shaken._errors import ShakenError, warn
 from shaken._gate.acceptance import lots
 from shaken._gate.decisions import Decisions
@@ -27,9 +28,8 @@ from shaken._gate.page.triage import TriagePictures
 from shaken._gate.policy.policy import Predictions
 from shaken._gate.stored import StoredGate
 from shaken._labels.table import RANDOM
-from shaken._page.html import data_url
-from shaken._page.queue import EXAMPLES_A_CLASS, Queue, Queued, side_by_side, suit_a_grid
-from shaken._run.runner import Runner
+from shaken._report.html import data_url
+from shaken._report.queue import EXAMPLES_A_CLASS, Queue, Queued, side_by_side, suit_a_grid
 from shaken._store.files import Location
 from shaken._store.output import (
     REPORT_MARK,

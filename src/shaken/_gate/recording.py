@@ -13,6 +13,9 @@ from shaken._arrays import Array
 from shaken._data.classes import NO_LABEL
 from shaken._data.open import describe_data
 from shaken._engine.engine import Engine
+from shaken._engine.inputs import Inputs
+from shaken._engine.noise.settings import Setting
+from shaken._engine.runner import Runner
 from shaken._errors import warn
 from shaken._gate.certificate import Certificate, Sets, accepted_at, fit_sets
 from shaken._gate.cut_figures import cut_figures, foreign_examples
@@ -44,10 +47,7 @@ from shaken._gate.summary import (
     log_p_of_label,
     surest_mistakes,
 )
-from shaken._noise.settings import Setting
-from shaken._page.queue import EXAMPLE_SIDE, EXAMPLES_A_CLASS
-from shaken._run.inputs import Inputs
-from shaken._run.runner import Runner
+from shaken._report.queue import EXAMPLE_SIDE, EXAMPLES_A_CLASS
 from shaken._store.contents import Contents
 from shaken._store.files import encoded
 from shaken._store.model import whereabouts_of, without_folder

@@ -10,6 +10,9 @@ from msgspec.structs import asdict
 from shaken._arrays import Array
 from shaken._data.images import Images
 from shaken._data.open import describe_data
+from shaken._engine.noise.settings import Noises
+from shaken._engine.options import DataOptions, RunOptions
+from shaken._engine.runner import running
 from shaken._errors import ShakenError, warn
 from shaken._gate.acceptance import ReviewOptions
 from shaken._gate.decisions import Decision, Decisions, mean_of
@@ -21,9 +24,6 @@ from shaken._gate.queue import QueuedImages, QueueFiles
 from shaken._gate.records import BegunTriage, CheckedTriage, TriageIdentity, TriageSummary
 from shaken._gate.stored import read_gate
 from shaken._models.classifier import ModelOptions
-from shaken._noise.settings import Noises
-from shaken._run.options import DataOptions, RunOptions
-from shaken._run.runner import running
 from shaken._store.files import Location
 from shaken._store.model import relative_path, whereabouts_of
 from shaken._store.output import growing_table, require_replaceable, table_mark, work_beside

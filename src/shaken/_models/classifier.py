@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, Protocol, TypeAlias, TypedDict
 
 from torch import nn
 
@@ -40,6 +40,20 @@ from shaken._store.model import WEIGHTS, ModelManifest, Origin, with_path
 Weights = Location | Mapping[str, Any]
 
 _HUBS = ("timm:", "hf:", "torchvision:")
+
+
+class OnnxSession(Protocol):
+    def get_inputs(self) -> Any: ...
+
+
+class Estimator(Protocol):
+    """A fitted scikit-learn classifier."""
+
+    def predict(self, rows: Any, /) -> Any: ...
+
+
+# A MODEL string or folder, a torch module or another function of a batch, or one of these.
+Model: TypeAlias = "Location | Callable[..., Any] | Classifier | OnnxSession | Estimator"
 
 
 class ModelOptions(TypedDict, total=False):

@@ -20,8 +20,8 @@ from shaken._multilabel.score_tables import ScoreStream
 from shaken._multilabel.scores import open_scores
 from shaken._multilabel.threshold import Thresholds, open_thresholds
 from shaken._multilabel.truth import GivenTruth, Truth
-from shaken._page.page import Page
-from shaken._page.result import Result
+from shaken._report.page import Page
+from shaken._report.result import Result
 from shaken._store.files import Location
 from shaken._store.identity import differences
 from shaken._store.output import growing_table

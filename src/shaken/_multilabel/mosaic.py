@@ -18,12 +18,12 @@ from PIL import Image, ImageOps
 from shaken._data.classes import SEPARATOR, require_joinable, require_known_level
 from shaken._data.images import Images, Picture, Rows, Unreadable, as_uint8, name_unreadable
 from shaken._data.open import describe_data
+from shaken._engine.options import DataOptions
 from shaken._errors import ShakenError, explained, require_choice, require_count, warn
 from shaken._multilabel.records import MosaicIdentity, MosaicManifest, MosaicObject, MosaicSummary
-from shaken._page.page import Page, Step
-from shaken._page.result import Result
 from shaken._progress import progress_bar
-from shaken._run.options import DataOptions
+from shaken._report.page import Page, Step
+from shaken._report.result import Result
 from shaken._store.files import Location, staged, write_bytes
 from shaken._store.manifest import claim, earlier_work, write_manifest
 from shaken._store.tables import csv_line

@@ -11,6 +11,11 @@ from shaken._arrays import Array
 from shaken._data.images import Images, name_unreadable
 from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Engine
+from shaken._engine.inputs import model_identity, probe_on
+from shaken._engine.noise.settings import NOISES, Setting
+from shaken._engine.options import DataOptions, RunOptions
+from shaken._engine.output import output_table
+from shaken._engine.runner import Runner, running, start_engine
 from shaken._errors import ShakenError, require_count
 from shaken._labels.groups import Grouping
 from shaken._labels.overlap import has_training_images, seen_in_training
@@ -35,11 +40,6 @@ from shaken._multilabel.windows.search import (
     WindowSearch,
     choose_search,
 )
-from shaken._noise.settings import NOISES, Setting
-from shaken._run.inputs import model_identity, probe_on
-from shaken._run.options import DataOptions, RunOptions
-from shaken._run.output import output_table
-from shaken._run.runner import Runner, running, start_engine
 from shaken._store.files import Location
 from shaken._store.output import AddRows, is_plain_file, require_replaceable
 

@@ -11,7 +11,7 @@ from shaken._arrays import Array
 from shaken._multilabel.prevalence import Prevalence
 from shaken._multilabel.rules import MaybeSetFigures, SetFigures
 from shaken._multilabel.tuning import ThresholdSummary
-from shaken._page.page import ShownBox
+from shaken._report.page import ShownBox
 from shaken._store.files import staged, sync
 from shaken._store.identity import ModelIdentity
 from shaken._store.manifest import Document, Manifest, document_bytes, read_document

@@ -15,8 +15,8 @@ from shaken._multilabel.page.thresholds import ROUGH
 from shaken._multilabel.records import ScoresNote, ScoresSummary
 from shaken._multilabel.score_tables import ScoreStream, checked_stream, open_score_table
 from shaken._multilabel.truth import GivenTruth
-from shaken._page.page import Page, Step
-from shaken._page.result import Result
+from shaken._report.page import Page, Step
+from shaken._report.result import Result
 from shaken._store.identity import Preprocessing
 
 

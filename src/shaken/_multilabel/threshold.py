@@ -36,8 +36,8 @@ from shaken._multilabel.score_tables import ScoreStream
 from shaken._multilabel.scores import open_scores
 from shaken._multilabel.truth import GivenTruth, Truth
 from shaken._multilabel.tuning import Goal, ThresholdSummary, summarise_thresholds, tune
-from shaken._page.page import Page, ShownBox
-from shaken._page.result import Stored
+from shaken._report.page import Page, ShownBox
+from shaken._report.result import Stored
 from shaken._store.contents import Contents, read_contents
 from shaken._store.files import Location
 from shaken._store.identity import Preprocessing

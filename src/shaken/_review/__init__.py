@@ -1,1 +1,1 @@
-"""What reviewers say, and whether a promise holds by it. No torch."""
+"""The review page, its server, and the service."""

@@ -22,8 +22,8 @@ from shaken._data.thumbnails import thumbnail
 from shaken._data.verdicts import ALONE, IN_A_GRID
 from shaken._errors import ShakenError
 from shaken._labels.ledger import NO_LABEL, SKIPPED, Ledger
-from shaken._page.html import served_review
-from shaken._page.queue import EXAMPLE_SIDE, Queue, Queued, side_by_side, suit_a_grid
+from shaken._report.html import served_review
+from shaken._report.queue import EXAMPLE_SIDE, Queue, Queued, side_by_side, suit_a_grid
 from shaken._review.server import json_response
 
 FEWEST_IN_A_TAB = 3  # below it, a tab gets more pictures

@@ -9,12 +9,12 @@ import torch
 from shaken._arrays import Array
 from shaken._data.images import Images, Rows
 from shaken._engine.hardware import choose_device, has_fast_bf16
+from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError, cause
 from shaken._labels.groups import held_out_groups
 from shaken._models.classifier import Classifier, load_backbone
 from shaken._models.probe import readable_sample
 from shaken._models.sources.loaded import Loaded
-from shaken._run.options import RunOptions
 from shaken._train.initial_model import with_new_head
 from shaken._train.students import Examples, NewHead, Passes, Student, TunedNetwork, Unchanged
 

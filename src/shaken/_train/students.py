@@ -21,16 +21,16 @@ from shaken._engine.blocks import Block
 from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Cell, Engine
 from shaken._engine.hardware import choose_device, has_fast_bf16
+from shaken._engine.inputs import probe_on
+from shaken._engine.noise.fixed_views import FIXED_VIEWS
+from shaken._engine.noise.keys import SAMPLER
+from shaken._engine.noise.settings import Setting
+from shaken._engine.options import RunOptions
+from shaken._engine.runner import Runner, start_engine
 from shaken._engine.task import Reducer
 from shaken._errors import ShakenError
 from shaken._models.sources.loaded import Loaded
 from shaken._models.taps import FEATURES, LOGITS
-from shaken._noise.fixed_views import FIXED_VIEWS
-from shaken._noise.keys import SAMPLER
-from shaken._noise.settings import Setting
-from shaken._run.inputs import probe_on
-from shaken._run.options import RunOptions
-from shaken._run.runner import Runner, start_engine
 from shaken._store.files import Arrays
 from shaken._store.manifest import MANIFEST
 from shaken._store.model import TRAINING_IMAGES, WEIGHTS, Training

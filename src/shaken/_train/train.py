@@ -15,13 +15,13 @@ from shaken._data.open import describe_data
 from shaken._data.selection import ALL_SPLITS
 from shaken._data.sketches import Sketches, read_sketches
 from shaken._engine.hardware import choose_device
+from shaken._engine.options import DataOptions
 from shaken._errors import ShakenError, require_choice, require_count, require_share
 from shaken._labels.groups import Grouping, held_out_groups
 from shaken._labels.overlap import TrainingImages, label_table
 from shaken._models.classifier import Classifier, ModelOptions
-from shaken._page.page import Page, Step
 from shaken._progress import say
-from shaken._run.options import DataOptions
+from shaken._report.page import Page, Step
 from shaken._store.files import Json, Location, as_dict
 from shaken._store.manifest import claim, earlier_work, read_manifest, write_manifest
 from shaken._store.model import CHECKPOINT, BegunModel, ModelManifest

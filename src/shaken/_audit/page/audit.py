@@ -37,7 +37,7 @@ from shaken._audit.page.verdict import (
 from shaken._audit.records import AuditSummary
 from shaken._audit.stability import PerImage, Votes
 from shaken._audit.summary import Figures, HarmSummary, SettingResult
-from shaken._page.page import (
+from shaken._report.page import (
     BAD,
     DOUBTFUL,
     GOOD,
@@ -51,7 +51,7 @@ from shaken._page.page import (
     Section,
     Table,
 )
-from shaken._page.words import MISSING, number, percent, quoted, skipped, with_interval
+from shaken._report.words import MISSING, number, percent, quoted, skipped, with_interval
 from shaken.stats.paired import FAILED, PASSED
 from shaken.stats.votes import LAMBDAS
 

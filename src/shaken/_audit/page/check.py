@@ -3,8 +3,8 @@
 import re
 
 from shaken._audit.records import AuditSummary, Check
-from shaken._page.page import Step
-from shaken._page.words import series
+from shaken._report.page import Step
+from shaken._report.words import series
 from shaken.stats.paired import FAILED, PASSED
 
 _FAILURE = re.compile(

@@ -9,7 +9,7 @@ import numpy as np
 from shaken._arrays import Array
 from shaken._audit.stability import PerImage
 from shaken._audit.summary import ClassFigures, Fragility, SettingResult
-from shaken._page.canvas import (
+from shaken._report.canvas import (
     COLOURS,
     MARKERS,
     canvas,

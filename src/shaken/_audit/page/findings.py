@@ -10,8 +10,8 @@ from shaken._audit.page.verdict import comparison_decision, comparison_findings,
 from shaken._audit.records import AuditSummary
 from shaken._audit.stability import Votes
 from shaken._audit.summary import ClassFigures, HarmSummary, SettingResult
-from shaken._page.page import Step, Table
-from shaken._page.words import percent, percent_between, quoted, series
+from shaken._report.page import Step, Table
+from shaken._report.words import percent, percent_between, quoted, series
 
 _FEW_COPIES = 0.05
 _FEWEST_OF_A_CLASS = 5

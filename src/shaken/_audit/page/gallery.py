@@ -10,7 +10,7 @@ from shaken._arrays import Array
 from shaken._audit.page.setting_names import noise_name, setting_name
 from shaken._audit.stability import NO_ANSWER, PerImage, Votes
 from shaken._audit.summary import SettingResult
-from shaken._page.page import Gallery, Tile
+from shaken._report.page import Gallery, Tile
 
 _MOST_SETTINGS, _MOST_PICTURES = 24, 30  # the pictures of each setting
 _LEAST_STABLE, _MOST_STABLE = 4, 2  # of a class

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shaken._audit.records import LIKELY, SuspectsSummary
-from shaken._page.page import (
+from shaken._report.page import (
     DOUBTFUL,
     GOOD,
     NEUTRAL,
@@ -18,8 +18,8 @@ from shaken._page.page import (
     Table,
     Tile,
 )
-from shaken._page.queue import Queue
-from shaken._page.words import number, percent, quoted, skipped
+from shaken._report.queue import Queue
+from shaken._report.words import number, percent, quoted, skipped
 
 MOST_SHOWN = 200
 

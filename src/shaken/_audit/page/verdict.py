@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from shaken._audit.records import Check, ComparisonSummary
 from shaken._audit.stability import Changes, PairedAccuracy
-from shaken._page.page import (
+from shaken._report.page import (
     BAD,
     DOUBTFUL,
     GOOD,
@@ -17,7 +17,7 @@ from shaken._page.page import (
     Table,
     Tile,
 )
-from shaken._page.words import MISSING, percent, quoted, series
+from shaken._report.words import MISSING, percent, quoted, series
 from shaken.stats.paired import BETTER, MIXED, PASSED, SAME, UNCLEAR, WORSE
 
 _MOST_CLASS_ROWS = 200

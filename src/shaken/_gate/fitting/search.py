@@ -16,7 +16,7 @@ from shaken._gate.policy.scores import SCORES, Score
 from shaken.stats.votes import MOST_DRAWS
 
 if TYPE_CHECKING:
-    from shaken._noise.settings import Noises
+    from shaken._engine.noise.settings import Noises
 
 PASSES = 3.0
 CHOSEN_VIEWS = "chosen-views"

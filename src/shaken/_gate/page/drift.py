@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from shaken._gate.drift import SCORE
 from shaken._gate.records import DriftSign
-from shaken._page.page import Gallery, Section, Tile
-from shaken._page.words import series
+from shaken._report.page import Gallery, Section, Tile
+from shaken._report.words import series
 
 CHANGES_SHOWN = 4
 

@@ -3,8 +3,8 @@
 from shaken._errors import listed
 from shaken._gate.cut_figures import ClassMisses
 from shaken._gate.records import GateSummary
-from shaken._page.page import Step
-from shaken._page.words import number, percent, quoted, series
+from shaken._report.page import Step
+from shaken._report.words import number, percent, quoted, series
 
 _MOSTLY_SCENES = 0.98  # a stray copy or two deserve no sentence
 _FEWEST_OF_A_CLASS = 20

@@ -10,8 +10,8 @@ from shaken._gate.cut_figures import ClassMisses, Limit
 from shaken._gate.page.findings import decision, findings, gate_cautions, steps
 from shaken._gate.records import GateSummary
 from shaken._gate.summary import EntropyMap, GateFigures, RatedScore
-from shaken._page.canvas import COLOURS, GREY, canvas, in_percent, legend, literal, named_ticks
-from shaken._page.page import (
+from shaken._report.canvas import COLOURS, GREY, canvas, in_percent, legend, literal, named_ticks
+from shaken._report.page import (
     BAD,
     DOUBTFUL,
     GOOD,
@@ -25,7 +25,7 @@ from shaken._page.page import (
     Table,
     Tile,
 )
-from shaken._page.words import number, percent, skipped
+from shaken._report.words import number, percent, skipped
 from shaken.stats.selective import Reliability, tally
 
 if TYPE_CHECKING:

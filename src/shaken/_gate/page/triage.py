@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from shaken._gate.page.drift import changes_in_words, what_changed
 from shaken._gate.records import CheckedTriage, TriageSummary
-from shaken._page.page import (
+from shaken._report.page import (
     BAD,
     GOOD,
     NEUTRAL,
@@ -16,8 +16,8 @@ from shaken._page.page import (
     Step,
     Tile,
 )
-from shaken._page.queue import Queue
-from shaken._page.words import number, percent, skipped
+from shaken._report.queue import Queue
+from shaken._report.words import number, percent, skipped
 
 _NEARLY_ALL = 0.8
 _LEARN = "shaken learn GATE DECISIONS.csv --labels REVIEWED.csv --out new-gate"

@@ -11,13 +11,13 @@ import torch
 from shaken._arrays import Array
 from shaken._engine.blocks import Block
 from shaken._engine.engine import Cell, Engine
+from shaken._engine.noise.fixed_views import FIXED_VIEWS
+from shaken._engine.noise.settings import Setting
 from shaken._gate.policy.neighbours import MOST_FEATURES
 from shaken._gate.policy.runtime import CleanPass
 from shaken._models.devices import on_device
 from shaken._models.probe import Probed
 from shaken._models.taps import BLOCK, FEATURES, LOGITS
-from shaken._noise.fixed_views import FIXED_VIEWS
-from shaken._noise.settings import Setting
 
 _MOST_VALUES_A_LAYER = 512
 _FAINT = 1 / 255

@@ -10,6 +10,8 @@ from shaken._data.images import Images, name_unreadable
 from shaken._data.open import open_images
 from shaken._engine.blocks import Block, read_block
 from shaken._engine.engine import Engine
+from shaken._engine.options import RunOptions
+from shaken._engine.runner import Runner, start_engine
 from shaken._engine.task import blaming_the_size
 from shaken._errors import warn
 from shaken._gate.passes.reducers import FollowPolicy
@@ -17,8 +19,6 @@ from shaken._gate.policy.policy import Predictions
 from shaken._gate.rankings import with_rankings
 from shaken._gate.records import GateRecord
 from shaken._models.sources.loaded import Loaded
-from shaken._run.options import RunOptions
-from shaken._run.runner import Runner, start_engine
 from shaken._store.run_records import FastPath
 
 _FEW_IMAGES, _PASSES_OF_A_SERVICE = 8, 20_000

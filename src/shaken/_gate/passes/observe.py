@@ -11,6 +11,12 @@ from shaken._arrays import Array
 from shaken._data.images import Images, Rows, name_unreadable
 from shaken._engine.choices import choose_settings
 from shaken._engine.engine import Cell, Engine
+from shaken._engine.noise.draw import Reach
+from shaken._engine.noise.fixed_views import FIXED_VIEWS
+from shaken._engine.noise.kinds import Noise
+from shaken._engine.noise.settings import Asked, aim, check_layers, find_noise, parse_noises
+from shaken._engine.options import DataOptions, require_room
+from shaken._engine.runner import Runner
 from shaken._errors import ShakenError
 from shaken._gate.fitting.search import CHOSEN_VIEWS, Search
 from shaken._gate.fitting.split import Parts
@@ -23,12 +29,6 @@ from shaken._gate.policy.policy import Stage
 from shaken._gate.policy.scores import Pooled
 from shaken._gate.policy.screen import FEWEST_EXAMPLES
 from shaken._models.probe import Probed
-from shaken._noise.draw import Reach
-from shaken._noise.fixed_views import FIXED_VIEWS
-from shaken._noise.kinds import Noise
-from shaken._noise.settings import Asked, aim, check_layers, find_noise, parse_noises
-from shaken._run.options import DataOptions, require_room
-from shaken._run.runner import Runner
 from shaken._store.behaviour import Response
 from shaken._store.run_records import Ladders
 from shaken.stats.selective import aurc

@@ -9,6 +9,13 @@ import torch
 from msgspec import UNSET
 
 from shaken._data.classes import Classes, groups_of
+from shaken._engine.noise.draw import Reach
+from shaken._engine.noise.fixed_views import FIXED_VIEWS
+from shaken._engine.noise.keys import NEWEST_SAMPLER
+from shaken._engine.noise.settings import Noises, Setting, find_noise
+from shaken._engine.noise.trials import response_of
+from shaken._engine.options import RunOptions
+from shaken._engine.runner import start_engine
 from shaken._errors import ShakenError, explained, listed, warn
 from shaken._gate.passes.model_runner import ModelRunner
 from shaken._gate.passes.quantising import require_same_answers
@@ -24,13 +31,6 @@ from shaken._models.questions import readings_of
 from shaken._models.sources.loaded import Loaded
 from shaken._models.trials import behaviour_of
 from shaken._models.weights import fingerprint, other_spellings, speller
-from shaken._noise.draw import Reach
-from shaken._noise.fixed_views import FIXED_VIEWS
-from shaken._noise.keys import NEWEST_SAMPLER
-from shaken._noise.settings import Noises, Setting, find_noise
-from shaken._noise.trials import response_of
-from shaken._run.options import RunOptions
-from shaken._run.runner import start_engine
 from shaken._store.identity import Preprocessing, same_weights
 
 

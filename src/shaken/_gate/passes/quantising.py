@@ -11,7 +11,10 @@ from shaken._data.images import Images
 from shaken._engine.blocks import Block
 from shaken._engine.choices import sample_block, seconds_a_pass
 from shaken._engine.engine import Engine
+from shaken._engine.noise.draw import Reach
+from shaken._engine.noise.settings import Asked, aim
 from shaken._engine.quantised import INT8, is_convolutional, quantise, why_not_quantised
+from shaken._engine.runner import Runner
 from shaken._errors import ShakenError
 from shaken._gate.fitting.search import Search
 from shaken._gate.passes.engine_runtime import screened_layers
@@ -19,9 +22,6 @@ from shaken._gate.passes.sample import LabelledImages
 from shaken._gate.records import Quantisation
 from shaken._models.probe import Probed
 from shaken._models.trials import seeded_pictures
-from shaken._noise.draw import Reach
-from shaken._noise.settings import Asked, aim
-from shaken._run.runner import Runner
 from shaken._store.behaviour import Response
 
 _IMAGES_FOR_RANGES = 64

@@ -8,6 +8,7 @@ import numpy as np
 from shaken._arrays import Array
 from shaken._engine.blocks import Block
 from shaken._engine.engine import Cell, Engine
+from shaken._engine.noise.settings import Setting
 from shaken._engine.task import Reducer
 from shaken._gate.passes.engine_runtime import EngineRuntime
 from shaken._gate.policy.evidence import (
@@ -21,7 +22,6 @@ from shaken._gate.policy.evidence import (
 from shaken._gate.policy.policy import Policy
 from shaken._gate.policy.screen import Screening
 from shaken._models.taps import FEATURES
-from shaken._noise.settings import Setting
 from shaken._store.files import Arrays
 
 Sources = Mapping[str, Sequence[Cell]]  # the ways of shaking, each with its draws in order

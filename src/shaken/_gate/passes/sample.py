@@ -19,7 +19,11 @@ from shaken._data.images import (
 from shaken._data.selection import ALL_SPLITS
 from shaken._data.sketches import picture_id, read_sketches
 from shaken._engine.blocks import Block
+from shaken._engine.diagnosis import warn_of_a_misfit
 from shaken._engine.engine import Engine
+from shaken._engine.inputs import Inputs
+from shaken._engine.options import DataOptions
+from shaken._engine.runner import Runner
 from shaken._errors import ShakenError
 from shaken._gate.passes.reducers import Observe
 from shaken._labels.groups import Grouping
@@ -31,10 +35,6 @@ from shaken._labels.guards import (
 from shaken._labels.overlap import label_table, trained_on_them
 from shaken._labels.table import LabelTable, require_peoples_labels
 from shaken._models.sources.loaded import Loaded
-from shaken._run.diagnosis import warn_of_a_misfit
-from shaken._run.inputs import Inputs
-from shaken._run.options import DataOptions
-from shaken._run.runner import Runner
 from shaken._store.files import Arrays
 from shaken.stats.votes import INVALID, NO_CLASS
 

@@ -7,7 +7,7 @@ from scipy.special import ndtr
 
 from shaken._multilabel.rules import TRIVIAL_RULES
 from shaken._multilabel.tuning import ThresholdSummary
-from shaken._page.canvas import COLOURS, GREY, canvas, in_percent, legend, style
+from shaken._report.canvas import COLOURS, GREY, canvas, in_percent, legend, style
 from shaken.stats.knee import TRUSTED_TOP_SCORE
 from shaken.stats.roc import BestCurve, Curve
 

@@ -16,7 +16,7 @@ from shaken._multilabel.page.figures import (
 from shaken._multilabel.records import FIRST_SHOWN, LabelSummary, Mistake, ThresholdsRecord
 from shaken._multilabel.rules import TRIVIAL_RULES, MaybeSetFigures, SetFigures
 from shaken._multilabel.tuning import ThresholdSummary
-from shaken._page.page import (
+from shaken._report.page import (
     BAD,
     GOOD,
     Badge,
@@ -30,7 +30,7 @@ from shaken._page.page import (
     Table,
     Tile,
 )
-from shaken._page.words import number, percent, series
+from shaken._report.words import number, percent, series
 
 ROUGH = "Boxes are rough: each marks where its class was seen best, and is no outline."
 

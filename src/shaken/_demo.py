@@ -1,0 +1,276 @@
+"""A gate, a release check and label sets on scikit-learn's digits, offline."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+from PIL import Image
+
+from shaken._arrays import Array
+from shaken._audit.audit import audit
+from shaken._audit.result import Audit
+from shaken._data.thumbnails import thumbnail
+from shaken._errors import ShakenWarning
+from shaken._gate.calibrate import calibrate
+from shaken._gate.decisions import Decisions
+from shaken._gate.triage import triage
+from shaken._multilabel.label import LabelSets, label
+from shaken._multilabel.mosaic import mosaic
+from shaken._multilabel.predict import predict
+from shaken._multilabel.scores import Scores
+from shaken._multilabel.threshold import Thresholds, threshold
+from shaken._progress import say
+from shaken._report.html import to_html
+from shaken._report.page import (
+    DOUBTFUL,
+    GOOD,
+    Badge,
+    Gallery,
+    KeyFigure,
+    Page,
+    Section,
+    Step,
+    Table,
+    Tile,
+)
+from shaken._report.result import Result, page_of
+from shaken._report.text import to_short_text
+from shaken._report.words import percent
+from shaken._store.contents import REPORT
+from shaken._store.files import Json, Location, replacing
+from shaken._store.manifest import Manifest, claim, write_manifest
+from shaken._store.output import REPORT_MARK, require_replaceable, write_report
+from shaken._train.train import train
+from shaken.stats.paired import FAILED, PASSED
+
+_SHOWN = 6
+_TRAINING, _CALIBRATING, _MAX_ERROR = 250, 1200, 0.02
+
+Digits = tuple[Array, Array]
+
+
+class Specimen(NamedTuple):
+    """A picture before the gate."""
+
+    jpeg: bytes
+    answer: str | None
+    p_correct: float | None
+    reason: str | None  # why it was not accepted
+    label: str | None  # a photograph has none
+
+
+class Story(NamedTuple):
+    trained_on: int
+    max_error: float
+    digits: Sequence[Specimen]
+    photographs: Sequence[Specimen]
+    accuracies: tuple[float, float]  # of the model, and of the hasty one
+    outcome: str | None  # of the release check
+
+
+def story_page(story: Story) -> Page:
+    digits, photographs = story.digits, story.photographs
+    accepted = [each for each in digits if each.reason is None]
+    reviewed = [each for each in digits if each.reason is not None]
+    refused = sum(each.reason is not None for each in photographs)
+    kept = "within" if _error(accepted) <= story.max_error else "this time above"
+    good, hasty = map(percent, story.accuracies)
+    checked = {FAILED: "caught", PASSED: "passed"}.get(story.outcome or "", "was undecided on")
+    decision = [
+        f"Its gate accepted {percent(len(accepted) / len(digits))} of {len(digits)} new digits, "
+        f"and {percent(_error(accepted))} of those answers were wrong: {kept} its promise of "
+        f"{percent(story.max_error)}.",
+        f"It turned away {refused} of {len(photographs)} photographs.",
+        f"A release check {checked} a hastily trained model, which "
+        f"is right on {hasty} of the digits instead of {good}.",
+    ]
+    groups = {"all": digits, "accepted": accepted, "sent to review": reviewed}
+    rows = [[name, str(len(group)), percent(_error(group))] for name, group in groups.items()]
+    strips = {"Accepted": accepted, "Sent to review": reviewed, "Not digits": photographs}
+    gallery = Gallery(
+        "The first of each kind. The digits and photographs are scikit-learn's samples.",
+        [(title, list(map(_tile, group[:_SHOWN]))) for title, group in strips.items() if group],
+    )
+    few = [*accepted[:2], *reviewed[:1], *photographs[:1]]
+    command = "shaken calibrate MODEL LABELLED_IMAGES --max-error 0.05 --answer best --out gate"
+    return Page(
+        "Demo",
+        f"a small transformer, trained on {story.trained_on} handwritten digits",
+        [],
+        decision=decision,
+        key=Table("", ["the gate's answers", "count", "wrong"], rows),
+        steps=[Step("make a gate for your own model", command)],
+        badge=Badge("Promise kept", GOOD)
+        if kept == "within"
+        else Badge("Above the limit", DOUBTFUL),
+        figures=[
+            KeyFigure(percent(len(accepted) / len(digits)), "of the new digits are accepted"),
+            KeyFigure(percent(_error(accepted)), "of those answers are wrong"),
+            KeyFigure(percent(_error(reviewed)), "of the others are wrong"),
+        ],
+        sections=[Section("More pictures", [gallery])],
+        lead=[
+            Gallery(
+                "Two answers that are accepted, and two that are not.",
+                [("", list(map(_tile, few)))],
+            )
+        ],
+    )
+
+
+def _error(group: Sequence[Specimen]) -> float:
+    return sum(each.answer != each.label for each in group) / max(len(group), 1)
+
+
+def _tile(each: Specimen) -> Tile:
+    if each.reason == "foreign":
+        return Tile(each.jpeg, "", [f"The model says “{each.answer}”.", "Turned away as foreign."])
+    verdict = "Right." if each.answer == each.label else f"Wrong: it is {each.label or 'none'}."
+    return Tile(each.jpeg, "", [f"“{each.answer}”, {percent(each.p_correct)} sure.", verdict])
+
+
+class _NoOptions(Struct, frozen=True):
+    pass
+
+
+class _DemoManifest(Manifest[_NoOptions], frozen=True, kw_only=True, tag="demo"):
+    steps_in: str = "again"  # the folder for the steps, apart from other results that are there
+
+
+@dataclass(repr=False)
+class Demo:
+    """The result of `shaken.demo`."""
+
+    report: Path
+    results: dict[str, Result]
+    _story: Page | None = None
+
+    def to_dict(self) -> Json:
+        return {name: result.to_dict() for name, result in self.results.items()} | {
+            "report": str(self.report)
+        }
+
+    def _page(self) -> Page:
+        pages = [result._page() for result in self.results.values()]
+        findings = [f"{page.title}: {' '.join(page.decision)}" for page in pages]
+        return replace(self._story or Page("Demo", "", []), findings=findings)
+
+    def __repr__(self) -> str:
+        return to_short_text(self._page(), [str(self.report)])
+
+
+def demo(*, out: Location = "shaken-demo", progress: bool = True) -> Demo:
+    """Train a small model, gate it, catch a worse one and label mosaics, all into `out`."""
+    root = Path(out)
+    with (
+        claim(root, _DemoManifest, _NoOptions()) as earlier,
+        warnings.catch_warnings(action="ignore", category=ShakenWarning),
+    ):
+        require_replaceable(root / REPORT, REPORT_MARK)
+        steps_in = "." if earlier is None else earlier.steps_in
+        write_manifest(root, _DemoManifest(identity=_NoOptions(), steps_in=steps_in))
+        folder = root / steps_in
+        folder.mkdir(exist_ok=True)
+        data = folder / "digits.npz"
+        training, new = _digits(data)
+
+        say(f"Training a small transformer on {_TRAINING} digits.", progress)
+        model = _trained(training, folder / "cct-2", epochs=8)
+        say(f"Calibrating a gate on {_CALIBRATING:,} others, and trying it.", progress)
+        gate = calibrate(
+            model, data, out=folder / "gate", max_error=_MAX_ERROR, answer="best", progress=False
+        )
+        photographs, shrunk = _photographs()
+        on_digits = triage(gate, new, explain=True, progress=False)
+        on_photographs = triage(gate, shrunk, explain=True, progress=False)
+        say("Checking a hastily trained model against the first.", progress)
+        audited, checked = _release_check(model, training, data, folder)
+        say("Naming the digits in mosaics.", progress)
+        cuts, sets = _label_mosaics(model, data, folder)
+
+        story = Story(
+            _TRAINING,
+            _MAX_ERROR,
+            _judged(on_digits, list(new[0][..., None]), list(map(str, new[1]))),
+            _judged(on_photographs, photographs, [None] * len(photographs)),
+            (audited.clean_accuracy or 0, checked.clean_accuracy or 0),
+            checked.outcome,
+        )
+        page = story_page(story)
+        write_report(root / REPORT, to_html([page, *(page_of(r) for r in (gate, checked, cuts))]))
+        write_manifest(root, _DemoManifest(identity=_NoOptions(), steps_in=steps_in, finished=True))
+    results: dict[str, Result] = {
+        "gate": gate,
+        "triage": on_digits,
+        "audit": audited,
+        "check": checked,
+        "thresholds": cuts,
+        "label": sets,
+    }
+    return Demo(root / REPORT, results, page)
+
+
+def _digits(calibrating: Path) -> tuple[Digits, Digits]:
+    """Those to train on, and those to try the gate on. The others go into a file."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    order = np.random.default_rng(0).permutation(len(digits.target))
+    images, labels = (digits.images / 16).astype(np.float32), digits.target
+    training, others, new = np.split(order, [_TRAINING, _TRAINING + _CALIBRATING])
+    if not calibrating.exists():
+        with replacing(calibrating) as scratch, scratch.open("wb") as file:
+            np.savez(file, images=images[others], labels=labels[others])
+    return (images[training], labels[training]), (images[new], labels[new])
+
+
+def _photographs() -> tuple[list[Array], Array]:
+    """As they are, and as small and grey as the digits."""
+    from sklearn.datasets import load_sample_images
+
+    photographs = load_sample_images().images
+    shrunk = [Image.fromarray(each).convert("L").resize((8, 8)) for each in photographs]
+    return photographs, np.stack([np.asarray(each) for each in shrunk])
+
+
+def _trained(training: Digits, folder: Path, epochs: int) -> object:
+    return train("cct-2", training, out=folder, epochs=epochs, batch_size=64, progress=False)
+
+
+def _release_check(
+    model: object, training: Digits, data: Path, folder: Path
+) -> tuple[Audit, Audit]:
+    noises = ["weights-relative:0.1,0.3", "pixels:0.3"]
+    audited = audit(
+        model, data, out=folder / "audit", noise=noises, limit=300, dtype="fp32", progress=False
+    )
+    hasty = _trained(training, folder / "hasty", epochs=2)
+    failing = "accuracy_drop>0.02"
+    return audited, audit(hasty, data, baseline=audited, fail_if=failing, progress=False)
+
+
+def _judged(
+    decisions: Decisions, pictures: list[Array], labels: Sequence[str | None]
+) -> list[Specimen]:
+    return [
+        Specimen(thumbnail(picture), decision.label, decision.p_correct, decision.reason, true)
+        for decision, picture, true in zip(decisions, pictures, labels, strict=True)
+    ]
+
+
+def _label_mosaics(model: object, data: Path, folder: Path) -> tuple[Thresholds, LabelSets]:
+    def scored(part: int) -> tuple[Scores, Path]:
+        where = folder / f"mosaics-{part}"
+        mosaic(data, out=where, count=60, part=f"{part}/2", seed=part, progress=False)
+        table = f"{where}.csv"
+        return predict(model, where, out=table, views=64, dtype="fp32", progress=False), where
+
+    cuts = threshold(*scored(1), out=folder / "thresholds")
+    scores, truth = scored(2)
+    return cuts, label(
+        scores, rule="tuned", thresholds=cuts, truth=truth, out=folder / "labels.csv"
+    )

@@ -1,0 +1,140 @@
+"""Remembered and new pictures together, each with its part in the next version."""
+
+import re
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from shaken._arrays import Array, first_of_each
+from shaken._data.images import Images, Labels, Rows
+from shaken._data.selection import gathered
+from shaken._data.sketches import Sketches, read_sketches
+from shaken._gate.gate import Gate
+from shaken._gate.learn.fairness import errors_begin, growth_begins, sample_and_training
+from shaken._gate.learn.memory import KnownPictures
+from shaken._gate.learn.offered import NewPictures
+from shaken._gate.page.findings import CLASSES, DRIFT, ERRORS
+from shaken._labels.groups import Grouping
+from shaken._labels.overlap import TrainingImages, label_table
+from shaken._labels.table import LabelTable
+from shaken._store.tables import NONE
+
+_MOST_CERTIFYING, _MOST_TRAINING = 5000, 20_000  # the newest stay
+
+
+@dataclass(frozen=True)
+class Material:
+    known: KnownPictures  # its sample is the one that certifies the new version
+    images: Images  # without labels
+    sketches: Sketches
+    answers: Array  # that the old gate accepted, or ""
+    is_new: Array
+    is_in_the_model: Array  # whether the old gate's model was trained on that very picture
+    is_unseen: Array  # by that model, with its whole group, and of today's source
+    may_train: Array
+    restarted: str | None
+
+    @property
+    def table(self) -> LabelTable:
+        return self.known.table
+
+    @property
+    def trains(self) -> Array:
+        return np.asarray(self.may_train & (self.table.label != ""))
+
+    def to_remember(self, random: np.random.Generator) -> KnownPictures:
+        kept = self.table.in_sample | (~self.may_train & (self.table.label != ""))
+        return self.known[kept | _newest(self.trains, self.known.versions, _MOST_TRAINING, random)]
+
+
+def material_of(
+    gate: Gate,
+    model: TrainingImages,
+    remembered: KnownPictures,
+    new: NewPictures,
+    grouping: Grouping,
+    random: np.random.Generator,
+    progress: bool,
+) -> Material:
+    known, earlier = remembered + new.pictures, len(remembered.table)
+    answers, batches = (
+        np.append([""] * earlier, new.answers),
+        np.append([-1] * earlier, new.batches),
+    )
+    images, labels = gathered(known.places, known.table.image.tolist()), known.table.label
+    classed = replace(images, labels=Labels.of(np.where(labels != "", labels, answers)))
+    sketches = read_sketches(classed, progress)
+    is_regrouped = grouping.stored != gate._summary.group
+    found = _with_groups(known.table, classed, sketches, batches, grouping, is_regrouped, model)
+    table = replace(known.table, group=found.group).after_training_on(found.trained)
+
+    restarted, start = (
+        (DRIFT, 0) if new.has_drifted else _unseen_change(gate, table, answers, batches)
+    )
+    is_earlier = batches < start
+    outdated = known.outdated | (is_earlier & (restarted in (DRIFT, ERRORS)))
+    recent = _newest(table.in_sample & ~is_earlier, known.versions, _MOST_CERTIFYING, random)
+    known = replace(known, table=table, outdated=outdated).outside_the_sample(~recent)
+
+    is_labelled = labels != ""
+    sample, may_train = sample_and_training(
+        known.table, batches >= 0, is_labelled & ~outdated, random
+    )
+    known = known.outside_the_sample(~sample)
+    return Material(
+        replace(known, table=known.table.after_training_on(may_train)),
+        images,
+        sketches,
+        answers if restarted in (None, DRIFT) else np.full(len(answers), ""),
+        batches >= 0,
+        np.isin(sketches.hashes, model.hashes),
+        ~found.trained & ~outdated,
+        may_train,
+        restarted,
+    )
+
+
+def _with_groups(
+    table: LabelTable,
+    images: Images,
+    sketches: Sketches,
+    batches: Array,
+    grouping: Grouping,
+    is_regrouped: bool,
+    model: TrainingImages,
+) -> LabelTable:
+    """Remembered pictures keep their groups, since a new table's names may mean other pictures."""
+    sources, _, names = zip(*(name.partition("/") for name in table.image), strict=True)
+    # The calibration comes first, and a log puts a number after each upload's name.
+    order = np.unique([each.removeprefix("calibration") for each in sources], return_inverse=True)
+    own, is_new = np.array([re.sub(r"#\d+$", "", name) for name in names], object), batches >= 0
+    is_reused = np.isin(own.astype(str), own[is_new].astype(str))
+    groups = np.array(grouping.names(own.tolist(), images.rows), object)
+    groups[(table.group != 0) & (is_reused | (not is_regrouped))] = ""
+    groups[is_new] = grouping.in_batches(own[is_new], table.picture[is_new], batches[is_new])
+    images, grouping = replace(images, ids=own.tolist()), replace(grouping, by_row=groups.tolist())
+    return label_table(images, sketches, grouping, model, table.group, order[1])
+
+
+def _unseen_change(
+    gate: Gate, table: LabelTable, answers: Array, batches: Array
+) -> tuple[str | None, int]:
+    """A source can change in ways that only labels show. How, and from which batch on."""
+
+    def one_of_each_group(mask: Array) -> Rows:
+        rows = np.flatnonzero(mask & table.in_sample & (table.label != ""))
+        return np.flatnonzero(first_of_each(table.group, rows))
+
+    checks = one_of_each_group(answers != "")
+    wrong, limit = table.label[checks] != answers[checks], gate._summary.max_error
+    if (start := errors_begin(wrong, batches[checks], limit)) is not None:
+        return ERRORS, start
+    sample = np.append(one_of_each_group(batches < 0), one_of_each_group(batches >= 0))
+    start = growth_begins(~np.isin(table.label[sample], [*gate.classes, NONE]), batches[sample])
+    return (None, -1) if start is None else (CLASSES, start)
+
+
+def _newest(mask: Array, versions: Array, most: int, random: np.random.Generator) -> Array:
+    """At random among those of one age."""
+    rows = random.permutation(np.flatnonzero(mask))
+    return np.isin(np.arange(len(mask)), rows[np.argsort(-versions[rows], kind="stable")[:most]])

@@ -1,0 +1,1 @@
+"""Reviewed decisions, and whether a gate's promise still holds on them."""

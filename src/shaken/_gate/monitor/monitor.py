@@ -1,0 +1,210 @@
+"""Does a gate's promise still hold? No torch."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from msgspec.structs import asdict, replace
+
+from shaken._arrays import Array, first_of_each
+from shaken._data.verdicts import Reviewed
+from shaken._errors import warn
+from shaken._gate.decisions import draw_of
+from shaken._gate.gate import Gate
+from shaken._gate.monitor.batches import Batch, BatchSource
+from shaken._gate.monitor.monitor_page import monitor_cautions, monitor_page
+from shaken._gate.monitor.promise import (
+    BROKEN,
+    HOLDS,
+    UNKNOWN,
+    BatchFigures,
+    Checks,
+    MonitorSummary,
+    miss_status,
+    promise_status,
+)
+from shaken._gate.monitor.reading import ReviewedDecisions, read_reviewed
+from shaken._gate.records import GateManifest
+from shaken._gate.stored import read_gate
+from shaken._report.page import Page
+from shaken._report.result import Result
+from shaken._store.files import Location, as_dict
+from shaken._store.output import REPORT_MARK, require_replaceable, write_report
+from shaken.stats.sequential import Lots
+
+_HIGHEST_LEVEL = 0.05
+
+
+@dataclass(repr=False)
+class Monitoring(Result):
+    """The result of `shaken.monitor`. Its table has a row for each batch."""
+
+    _figures: MonitorSummary
+
+    @property
+    def _summary(self) -> MonitorSummary:
+        return self._figures
+
+    @property
+    def status(self) -> str:
+        """One of "holds", "broken" and "unknown"."""
+        return self._figures.status
+
+    @property
+    def spot_checks(self) -> int:
+        """How many were answered."""
+        return self._figures.spot_checks
+
+    @property
+    def error(self) -> float | None:
+        return self._figures.error
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """For the error among accepted images. It is valid however often one looks."""
+        return self._figures.interval
+
+    def to_arrow(self) -> pa.Table:
+        return pa.Table.from_pylist(list(map(as_dict, self._figures.batches)))
+
+    def _page(self) -> Page:
+        return monitor_page(self._figures)
+
+
+def monitor(
+    gate: Gate | Location,
+    *decisions: BatchSource | Sequence[BatchSource],
+    labels: Reviewed | Sequence[Reviewed] | None = None,
+    label_column: str | None = None,
+    report: Location | None = None,
+) -> Monitoring:
+    """Judge a gate by the spot checks in its `decisions`: batches, from the oldest to the newest.
+
+    The folder of a service holds both its decisions and their labels.
+
+    Args:
+        labels: What the reviewers said: exports of the review page or of Label Studio, tables
+            `image,label`, or mappings. Where batches use the same names for other pictures, give
+            plain tables and mappings once for each batch.
+        label_column: The column or the question that holds the labels, where several could.
+        report: An HTML file with coverage, drift and error over the batches.
+    """
+    if report is not None:
+        require_replaceable(Path(report), REPORT_MARK)
+    manifest = (gate._contents if isinstance(gate, Gate) else read_gate(Path(gate))).manifest
+    summary = judged(manifest, read_reviewed(manifest.record, decisions, labels, label_column))
+    result = Monitoring(replace(summary, warnings=monitor_cautions(summary)))
+    for caution in result._summary.warnings:
+        warn(caution)
+    if report is not None:
+        write_report(Path(report), result.to_html())
+    return result
+
+
+class _Counter:
+    """Counts the checks of each batch.
+
+    An image that was triaged again has the same lot, so it counts once: where it was accepted, with
+    the highest chance of a check.
+    """
+
+    def __init__(self, reviewed: ReviewedDecisions) -> None:
+        table, batches, batch = reviewed.table, reviewed.batches, reviewed.batch
+        ids = [each.id or str(at) for at, each in enumerate(batches)]
+        draws = np.array([draw_of(each.id) for each in batches], object)
+        lots = draws[batch] + "/" + table.picture + "/" + table.image
+        is_a_copy = np.array([own in ids[:at] for at, own in enumerate(ids)])  # renamed, perhaps
+        order = np.lexsort((-table.chance, ~reviewed["accepted"]))
+        rows = first_of_each(lots, order[~is_a_copy[batch[order]]])
+        known = {lot: label for lot, label in zip(lots, table.label, strict=True) if label}
+        self._table = table[rows]
+        self._truth = np.array([known.get(lot, "") for lot in lots[rows]], object)
+        self._batches, self._batch = len(batches), batch[rows]
+        self._accepted, self._answer, self._images = (
+            reviewed[field][rows] for field in ("accepted", "suggested", "images")
+        )
+
+    def errors(self) -> Checks:
+        return self._checks(self._accepted, self._answer != self._truth)
+
+    def missed(self, label: str) -> Checks:
+        return self._checks(self._accepted & (self._answer != label), self._truth == label)
+
+    def caught(self, label: str) -> Checks:
+        """Accepted as that class, or refused. The refused are one more batch, asked about whole."""
+        own = self._checks(self._accepted & (self._answer == label), self._truth == label)
+        truth, refused = self._truth[~self._accepted], self._images[~self._accepted]
+        return Checks(
+            Lots(np.append(own.accepted.images, refused.sum()), np.append(own.accepted.chances, 1)),
+            np.append(own.answered, refused[truth != ""].sum()),
+            np.append(own.errors, refused[truth == label].sum()),
+            np.append(own.unanswered, refused[truth == ""].sum()),
+        )
+
+    def _checks(self, among: Array, of_the_kind: Array) -> Checks:
+        def count(mask: Array) -> Array:
+            rows = among & mask
+            return np.bincount(self._batch[rows], self._images[rows], self._batches).astype(int)
+
+        chances, known = np.zeros(self._batches), self._truth != ""
+        chances[self._batch[among]] = self._table.chance[among]
+        asked = self._table.asked != ""
+        answered = asked & known
+        return Checks(
+            Lots(count(among), chances),
+            count(answered),
+            count(answered & of_the_kind),
+            count(asked & ~known),
+        )
+
+
+def judged(gate: GateManifest, reviewed: ReviewedDecisions) -> MonitorSummary:
+    batches, counter = reviewed.batches, _Counter(reviewed)
+    promise, checks, rates = gate.record.summary, counter.errors(), gate.identity.max_miss
+    level = min(_HIGHEST_LEVEL, 1 - promise.confidence)
+    # The error and the misses share the chance of a false alarm.
+    found = promise_status(checks, promise.max_error, level, level / 2 if rates else level)
+    limits = [(gate.record.model.classes[label], rate) for label, rate in rates]
+    misses = [
+        miss_status(name, rate, counter.missed(name), counter.caught(name), level, len(rates))
+        for name, rate in limits
+    ]
+    unchecked = checks.answered == 0
+    # The last table is what the gate faces now, even if it accepted nothing.
+    is_last = [batch.source == batches[-1].source for batch in batches]
+    counts = (checks.accepted.images > 0) | is_last
+    counts &= [bool(batch.changes) for batch in batches]
+    drifted = [batches[at].name for at in np.flatnonzero(unchecked & counts).tolist()]
+    statuses = {found.status, *(miss.status for miss in misses), UNKNOWN if drifted else HOLDS}
+    status = min(statuses, key=[BROKEN, UNKNOWN, HOLDS].index)
+    return MonitorSummary(
+        **asdict(replace(found, status=status)),
+        max_error=promise.max_error,
+        calibrated_coverage=promise.coverage,
+        unanswered=int(checks.unanswered.sum()),
+        unchecked=int(checks.accepted.images[unchecked].sum()),
+        drifted_unchecked=drifted,
+        other_labels=max(reviewed.labels_given - found.spot_checks, 0),
+        misses=misses,
+        batches=list(_figures(batches, checks, level)),
+        warnings=[],
+    )
+
+
+def _figures(batches: Sequence[Batch], checks: Checks, level: float) -> Iterator[BatchFigures]:
+    for at, (low, high) in enumerate(checks.intervals(level).tolist()):
+        batch = batches[at]
+        accepted = sum(row.images for row in batch.rows if row.accepted)
+        yield BatchFigures(
+            batch=batch.name,
+            images=batch.images,
+            coverage=accepted / batch.images if batch.rows else None,
+            drift=None if batch.changes is None else bool(batch.changes),
+            changes=batch.changes or [],
+            spot_checks=int(checks.answered[at]),
+            unanswered=int(checks.unanswered[at]),
+            errors=int(checks.errors[at]),
+            interval=(low, high),
+        )

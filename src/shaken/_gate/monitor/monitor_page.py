@@ -1,0 +1,226 @@
+"""The page that says whether a gate's promise still holds."""
+
+from functools import partial
+from pathlib import PurePath
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from shaken._gate.monitor.promise import (
+    BROKEN,
+    HOLDS,
+    BatchFigures,
+    MissStatus,
+    MonitorSummary,
+    Stretch,
+)
+from shaken._report.canvas import COLOURS, GREY, canvas, legend, named_ticks
+from shaken._report.page import (
+    BAD,
+    DOUBTFUL,
+    GOOD,
+    Badge,
+    KeyFigure,
+    Page,
+    Plot,
+    Section,
+    Step,
+    Table,
+)
+from shaken._report.words import percent, series
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_BATCHES_IN_A_TERMINAL = 8
+_GO_ON = Step("have the spot checks of more images reviewed, and run this again")
+_AFTER_DRIFT = Step("fix the cause of the drift, and check the next batch")
+_BADGES = {HOLDS: Badge("Holds", GOOD), BROKEN: Badge("Broken", BAD)}
+_STEPS = {
+    HOLDS: Step("go on with the spot checks, and run this again after each batch"),
+    BROKEN: Step(
+        "review everything, and fix the cause or learn from the reviews",
+        "shaken learn GATE DECISIONS.csv --labels REVIEWED.csv --out new-gate",
+    ),
+}
+
+
+def monitor_page(summary: MonitorSummary) -> Page:
+    batches = summary.batches
+    parts = [
+        Plot(
+            "error",
+            "The error among each batch's spot checks, and the interval over all batches so far, "
+            "which holds however often you look.",
+            partial(_error_figure, summary),
+        ),
+        Plot(
+            "coverage",
+            "The share of each batch that was accepted, and where its images had drifted.",
+            partial(_coverage_figure, summary),
+        ),
+    ]
+    return Page(
+        "Monitor",
+        f"{sum(batch.images for batch in batches):,} images in "
+        + ("one batch" if len(batches) == 1 else f"{len(batches):,} batches"),
+        _about_drift(batches),
+        [_table(batches[-_BATCHES_IN_A_TERMINAL:])],
+        [Section("Over the batches", [*parts[1:], _table(batches)])],
+        summary.warnings,
+        decision=_verdict(summary),
+        badge=_BADGES.get(summary.status, Badge("Unknown", DOUBTFUL)),
+        figures=[
+            KeyFigure(percent(summary.error), "of the accepted answers are wrong"),
+            KeyFigure(
+                percent(summary.interval[1]),
+                f"at most, with {100 * summary.confidence:g}% confidence",
+            ),
+            KeyFigure(percent(summary.max_error), "is the limit"),
+            KeyFigure(f"{summary.spot_checks:,}", "spot checks were answered"),
+        ],
+        lead=parts[:1],
+        key=_table(_key_batches(summary)),
+        steps=[_STEPS.get(summary.status, _AFTER_DRIFT if summary.drifted_unchecked else _GO_ON)],
+    )
+
+
+def _key_batches(summary: MonitorSummary) -> list[BatchFigures]:
+    """Those of which the verdict speaks."""
+    stretch = summary.worst_stretch
+    return [summary.batches[at] for at in stretch.batches] if stretch else summary.batches[-3:]
+
+
+def _verdict(summary: MonitorSummary) -> list[str]:
+    limit, (low, high) = percent(summary.max_error), summary.interval
+    figures = (
+        f"Over all batches, {summary.errors:,} of {summary.spot_checks:,} spot checks were wrong. "
+        f"That puts the error at {percent(summary.error)}, and with "
+        f"{100 * summary.confidence:g}% confidence between {percent(low)} and {percent(high)}."
+    )
+    if not summary.spot_checks:
+        figures = "No spot check has been answered."
+    misses = [_about_misses(miss) for miss in summary.misses]
+    if summary.status == HOLDS:
+        holds = f"The promise holds: at most {limit} of the accepted answers were wrong."
+        return [holds, figures, *misses]
+    stretch = summary.worst_stretch and _about_stretch(summary.worst_stretch, summary.batches)
+    if summary.status == BROKEN:
+        broken = [_about_misses(miss) for miss in summary.misses if miss.status == BROKEN]
+        if broken:
+            return ["The promise about missed classes is broken.", *broken, figures]
+        return [f"The promise of at most {limit} errors is broken: {stretch}.", figures, *misses]
+    doubt = f" It is in doubt: {stretch}." if stretch else ""
+    unknown = f"It is unknown whether the promise of at most {limit} holds.{doubt}"
+    return [unknown, figures, *misses, _what_would_settle_it(summary)]
+
+
+def _what_would_settle_it(summary: MonitorSummary) -> str:
+    if summary.drifted_unchecked:
+        return (
+            f"The images of {summary.drifted_unchecked[-1]} had drifted, and it has no answered "
+            "spot check."
+        )
+    if summary.unanswered:
+        return f"{summary.unanswered:,} spot checks are unanswered, and could all be errors."
+    if not any(batch.coverage for batch in summary.batches):
+        return "The gate has accepted nothing."
+    if summary.interval[1] <= summary.max_error and not summary.worst_stretch:
+        return "The error is within its limit, but the misses need more checks."
+    accepted = sum(batch.images * (batch.coverage or 0) for batch in summary.batches)
+    if summary.unchecked > summary.max_error * accepted:
+        return (
+            f"{summary.unchecked:,} accepted images are of batches without an answered spot check. "
+            "Have some of them checked, or leave those batches out."
+        )
+    if summary.checks_needed is not None:
+        return f"About {summary.checks_needed:,} more checks like these would settle it."
+    return "The error is so near the limit that no number of checks is likely to settle it."
+
+
+def _about_misses(miss: MissStatus) -> str:
+    low, high = map(percent, miss.interval)
+    return (
+        f"Between {low} and {high} of the class {miss.label!r} were accepted as another class, "
+        f"where the limit is {percent(miss.max_miss)}."
+    )
+
+
+def _about_stretch(stretch: Stretch, batches: list[BatchFigures]) -> str:
+    names = [batches[at].batch for at in stretch.batches]
+    where = f"from {names[0]} to {names[-1]} taken together"
+    if stretch.each_alone or len(names) == 1:
+        where = "in " + series(names if len(names) < 4 else [*names[:2], f"{len(names) - 2} more"])
+    return f"{where}, {stretch.errors:,} of {stretch.checks:,} checks were wrong"
+
+
+def _about_drift(batches: list[BatchFigures]) -> list[str]:
+    drifted = [batch for batch in batches if batch.drift]
+    if not drifted:
+        return []
+    return [
+        f"The images had drifted in {len(drifted):,} of the batches, last in {drifted[-1].batch}: "
+        f"{series(drifted[-1].changes[:3])}."
+    ]
+
+
+def monitor_cautions(summary: MonitorSummary) -> list[str]:
+    drawn = summary.spot_checks + summary.unanswered
+    if not drawn and summary.unchecked:
+        return [
+            "These decisions hold no spot checks, and images that people chose to label are no "
+            "fair sample. Run triage with --report, or let a service decide more images."
+            " Neither may have --spot-check 0."
+        ]
+    if not summary.unanswered:
+        return []
+    at_worst = (summary.errors + summary.unanswered) / drawn
+    return [
+        f"{summary.unanswered:,} of {drawn:,} spot checks are unanswered. If all of those are "
+        f"wrong, {percent(at_worst)} of the checks are."
+    ]
+
+
+def _table(batches: list[BatchFigures]) -> Table:
+    return Table(
+        "Only spot checks count towards the error.",
+        ["batch", "images", "accepted", "checked", "wrong", "unanswered", "drift"],
+        [
+            [
+                batch.batch,
+                f"{batch.images:,}",
+                percent(batch.coverage),
+                *map(str, (batch.spot_checks, batch.errors, batch.unanswered)),
+                "not tested" if batch.drift is None else ", ".join(batch.changes[:2]),
+            ]
+            for batch in batches
+        ],
+    )
+
+
+def _error_figure(summary: MonitorSummary) -> "Figure":
+    figure, (plot,) = canvas(("", "error among accepted images"))
+    places = np.arange(len(summary.batches))
+    errors = [b.errors / b.spot_checks if b.spot_checks else np.nan for b in summary.batches]
+    low, high = np.transpose([batch.interval for batch in summary.batches])
+    plot.bar(places, high - low, 1, low, color=COLOURS[5], alpha=0.3, label="all checks so far")
+    plot.plot(places, errors, "o", color=COLOURS[0], label="this batch", clip_on=False)
+    plot.axhline(summary.max_error, color="black", lw=1, label="the limit")
+    named_ticks(plot, [PurePath(batch.batch).name for batch in summary.batches])
+    plot.set_ylim(0, min(1.1 * np.nanmax([*errors, 3 * summary.max_error]), 1))
+    legend(figure, plot)
+    return figure
+
+
+def _coverage_figure(summary: MonitorSummary) -> "Figure":
+    figure, (plot,) = canvas(("", "share accepted"))
+    places = np.arange(len(summary.batches))
+    coverage = np.array([batch.coverage for batch in summary.batches], float)
+    drifted = np.array([bool(batch.drift) for batch in summary.batches])
+    plot.plot(places, coverage, "o-", color=COLOURS[0], label="this batch")
+    plot.plot(places[drifted], coverage[drifted], "X", color=COLOURS[1], ms=11, label="drift")
+    plot.axhline(summary.calibrated_coverage, color=GREY, ls="--", label="in calibration")
+    named_ticks(plot, [PurePath(batch.batch).name for batch in summary.batches])
+    plot.set_ylim(-0.03, 1.03)
+    legend(figure, plot)
+    return figure

@@ -1,0 +1,240 @@
+"""The arguments that `monitor` and `learn` share -> decisions, with a table of their labels."""
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from msgspec import structs
+
+from shaken._arrays import Array, first_of_each
+from shaken._data.classes import Classes
+from shaken._data.images import Labels
+from shaken._data.verdicts import ALONE, IN_A_GRID, Review, Reviewed, Verdict, read_reviews
+from shaken._errors import ShakenError, listed
+from shaken._gate.decisions import gate_id
+from shaken._gate.gate import as_targets
+from shaken._gate.monitor.batches import Batch, BatchSource, Decided, read_batches
+from shaken._gate.monitor.log import read_log
+from shaken._gate.records import GateModel, GateRecord
+from shaken._labels.guards import copied_labels, copied_stretch, once_a_run, stated_doubts
+from shaken._labels.table import LabelTable
+from shaken._store.tables import NONE
+from shaken.stats.votes import NO_CLASS
+
+Place = tuple[int, int]  # a batch, and a row of it
+
+_FEWEST_STRANGE_LABELS = 5
+GivenBatches = Sequence[BatchSource | Sequence[BatchSource]]
+GivenLabels = Reviewed | Sequence[Reviewed] | None
+
+
+@dataclass(frozen=True)
+class ReviewedDecisions:
+    """The table and each array have a row for each decision, batch after batch."""
+
+    batches: Sequence[Batch]
+    table: LabelTable  # a random check has a label only if that may test
+    labels_given: int
+
+    def __getitem__(self, field: str) -> Array:
+        """One of `Decided`."""
+        values = [getattr(row, field) for batch in self.batches for row in batch.rows]
+        return np.array(values, Decided.__annotations__[field])
+
+    @cached_property
+    def batch(self) -> Array:
+        return np.repeat(np.arange(len(self.batches)), [len(each.rows) for each in self.batches])
+
+
+def read_reviewed(
+    gate: GateRecord,
+    decisions: GivenBatches,
+    labels: GivenLabels,
+    label_column: str | None,
+    to_learn: bool = False,
+) -> ReviewedDecisions:
+    sources: list[BatchSource] = []
+    for part in decisions:
+        sources += part if isinstance(part, Sequence) and not isinstance(part, str) else [part]
+    batches, of_logs = list[Batch](), list[Review]()
+    for at, source in enumerate(sources, 1):
+        if isinstance(source, str | os.PathLike) and Path(source).is_dir():
+            own, review = read_log(Path(source), at, gate_id(gate), to_learn)
+            batches, of_logs = batches + own, [*of_logs, review]
+        else:
+            batches += read_batches(source, at, gate, gate.ancestors if to_learn else ())
+    if not batches:
+        raise ShakenError("There are no decisions. Name the tables that triage wrote, or a log.")
+    if labels is None and len(of_logs) < len(sources):
+        raise ShakenError("Tables of decisions hold no reviews. Pass those with --labels.")
+    decided = {row.image for batch in batches for row in batch.rows}
+    given = [] if labels is None else read_reviews(labels, label_column, decided)
+    reviews, model = [*of_logs, *given], gate.model
+    # Labels that name none of the classes are their numbers, or belong to another task.
+    uses_names = to_learn and Classes(model.classes, model.aliases).find(_labels_in(given))
+    model = _with_named_classes(model, reviews if uses_names else of_logs)
+    verdicts = _matched_labels(batches, reviews, model)
+    count = sum(bool(verdict.label) for review in reviews for verdict in review.verdicts)
+    reviewed = ReviewedDecisions(batches, _label_table(batches, verdicts), count)
+    _require_no_copied_answers(reviewed)
+    return reviewed
+
+
+def _label_table(batches: Sequence[Batch], verdicts: Mapping[Place, Verdict]) -> LabelTable:
+    rows = [row for batch in batches for row in batch.rows]
+    places = ((at, row) for at, batch in enumerate(batches) for row in range(len(batch.rows)))
+    given = [verdicts.get(place) or Verdict("", "") for place in places]
+    table = LabelTable.of(
+        [row.image for row in rows],
+        **{name: [getattr(row, name) for row in rows] for name in ("picture", "asked", "chance")},
+        **{name: [getattr(each, name) for each in given] for name in ("label", "judged")},
+    )
+    is_open = table.in_sample & ~table.may_test  # as if it had been skipped
+    labels, judged = np.where(is_open, "", table.label), np.where(is_open, ALONE, table.judged)
+    return replace(table, label=labels, judged=judged)
+
+
+def _require_no_copied_answers(reviewed: ReviewedDecisions) -> None:
+    """A sheet may have begun as a copy of the decisions, or a reviewer may only have confirmed."""
+    table = reviewed.table
+    rows = np.flatnonzero((table.asked != "") & (table.label != "") & (table.judged == ALONE))
+    rows = np.flatnonzero(first_of_each(table.picture, rows))
+    suggested = reviewed["suggested"][rows]
+    agrees = table.label[rows] == suggested
+    doubts = once_a_run(stated_doubts(reviewed["p_correct"][rows]), suggested)
+    if len(copied := copied_stretch(agrees, doubts)):
+        way_out = "Have a person look at those pictures, or leave their labels out."
+        raise copied_labels(agrees[copied].sum(), table.image[rows[copied[0]]], way_out)
+
+
+def _labels_in(reviews: Sequence[Review]) -> list[str]:
+    labels = (each.label for review in reviews for each in review.verdicts)
+    return list(dict.fromkeys(filter(None, labels)))
+
+
+def _with_named_classes(model: GateModel, reviews: Sequence[Review]) -> GateModel:
+    names = _labels_in(reviews)
+    known = Classes(model.classes, model.aliases).find(names)
+    added: dict[str, str] = {}
+    for name in names:
+        if name not in known and name.casefold() != NONE:
+            added.setdefault(name.casefold(), name)
+    if not added:
+        return model
+    aliases = model.aliases and (*model.aliases, *[()] * len(added))
+    classes = (*model.classes, *added.values())
+    return structs.replace(model, classes=classes, aliases=aliases, named=True)
+
+
+class _Index:
+    def __init__(self, batches: Sequence[Batch]) -> None:
+        self.batches = batches
+        self._by_name: dict[tuple[str, int | None], list[Place]] = defaultdict(list)
+        self._by_picture: dict[tuple[str, str | None], list[Place]] = defaultdict(list)
+        for at, batch in enumerate(batches):
+            for number, row in enumerate(batch.rows):
+                place, name = (at, number), row.image.casefold()
+                self._by_name[name, at].append(place)
+                self._by_name[name, None].append(place)
+                self._by_picture[row.picture, name].append(place)
+                self._by_picture[row.picture, None].append(place)
+
+    def places(self, verdict: Verdict, batch: int | None = None) -> list[Place]:
+        name, picture = verdict.image, verdict.picture
+        if picture:  # Copies may have labels of their own. Otherwise a name may have changed.
+            return self._by_picture[picture, name.casefold()] or self._by_picture[picture, None]
+        found = self._by_name[name.casefold(), batch]  # unless the letter case tells images apart
+        return [(at, row) for at, row in found if self.batches[at].rows[row].image == name] or found
+
+    def is_ambiguous(self, verdict: Verdict) -> bool:
+        places = [] if verdict.picture else self.places(verdict)
+        return len({self.batches[at].rows[row].picture for at, row in places}) > 1
+
+
+def _matched_labels(
+    batches: Sequence[Batch], reviews: Sequence[Review], model: GateModel
+) -> dict[Place, Verdict]:
+    """What reviewers said of each row, with the label as the model spells it, or "none"."""
+    index = _Index(batches)
+    every = [each for review in reviews for each in review.verdicts]
+    shared = sorted({each.image for each in set(every) if index.is_ambiguous(each)})
+    if shared and len(reviews) != len(batches):
+        raise ShakenError(
+            f"Different pictures are named {listed(shared, 3)}, so their labels could mean any. "
+            "Give --labels once for each batch, in the same order, or give the review page's "
+            "exports, which name each picture by its content."
+        )
+    matches = [
+        [
+            (place, each)
+            for each in review.verdicts
+            if each.label
+            for place in index.places(each, at if shared else None)
+        ]
+        for at, review in enumerate(reviews)
+    ]
+    labelled = [each for each in every if each.label]
+    if labelled and not any(matches):
+        if labelled[0].picture and not all(batch.id for batch in batches):
+            raise ShakenError(
+                "The labels name their pictures by content, and the decisions have lost their "
+                "column 'picture'. Give the tables as triage wrote them."
+            )
+        raise ShakenError(
+            f"None of the labelled images, such as {labelled[0].image!r}, is among the decisions"
+            + (", though other pictures may have those names." if labelled[0].picture else ".")
+            + " Give the labels of these very batches, named as the decisions name them."
+        )
+    labels = [verdict.label for own in matches for _, verdict in own]
+    outputs = as_targets(Labels.of(labels), model).tolist() if labels else []
+    targets = dict(zip(labels, outputs, strict=True))
+    of_checks = {v.label for own in matches for (at, n), v in own if batches[at].rows[n].is_check}
+    unknown = [name for name in of_checks if targets[name] == NO_CLASS and name.casefold() != NONE]
+    if unknown:
+        raise ShakenError(
+            f"Spot checks are labelled {listed(sorted(unknown))}, which the gate has no class for. "
+            f"Label images that no class fits as {NONE!r}, and leave undecided ones empty."
+        )
+    found: dict[Place, Verdict] = {}
+    for review, own in zip(reviews, matches, strict=True):
+        by_name = {place: targets[each.label] for place, each in own if not each.picture}
+        _require_of_these_batches(batches, review, by_name)
+        for (at, number), given in own:
+            target = targets[given.label]
+            verdict = given._replace(label=NONE if target == NO_CLASS else model.classes[target])
+            earlier = found.setdefault((at, number), verdict)
+            if verdict.judged == IN_A_GRID and earlier.judged != IN_A_GRID:
+                continue  # a look of its own counts for more
+            is_disputed = earlier.judged != IN_A_GRID and earlier.label != verdict.label
+            if is_disputed and batches[at].rows[number].is_check:
+                raise ShakenError(
+                    f"{review.name} labels {given.image!r} as {given.label!r}, and an earlier "
+                    "row or file as something else. Keep one."
+                )
+            found[at, number] = verdict
+    return found
+
+
+def _require_of_these_batches(
+    batches: Sequence[Batch], review: Review, targets: dict[Place, int]
+) -> None:
+    """Another batch's review misses many checks, and contradicts answers that nobody asked for."""
+    by_batch: dict[int, dict[int, int]] = defaultdict(dict)
+    for (at, number), target in targets.items():
+        by_batch[at][number] = target
+    for at, own in by_batch.items():
+        rows = batches[at].rows
+        checks = [number in own for number, row in enumerate(rows) if row.is_check]
+        unasked = [rows[n].answer != target for n, target in own.items() if not rows[n].asked]
+        is_strange = sum(unasked) >= max(_FEWEST_STRANGE_LABELS, len(unasked) / 5)
+        if is_strange and len(unasked) > len(own) / 4 and sum(checks) < 0.8 * len(checks):
+            raise ShakenError(
+                f"{review.name} seems to be about other pictures with the same names: it labels "
+                f"{len(unasked):,} images of {batches[at].name} that were not in its queue, and "
+                f"only {sum(checks):,} of its {len(checks):,} spot checks. Give that batch's own "
+                "review."
+            )

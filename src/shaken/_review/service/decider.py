@@ -1,0 +1,150 @@
+"""One thread decides all the uploads that wait, and logs them before anybody gets an answer."""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from shaken._data.open import open_images
+from shaken._errors import ShakenError, cause
+from shaken._gate.acceptance import ReviewOptions, fresh_draw
+from shaken._gate.decisions import Decisions
+from shaken._gate.gate import Gate
+from shaken._gate.policy.policy import Predictions
+from shaken._labels.ledger import Ledger
+from shaken._labels.table import RANDOM
+from shaken._review.service.api import ServedDecision
+from shaken._review.service.uploads import Refusal, Upload
+
+_IMAGES_AT_ONCE = 128
+_LOG_A_DECISION = """INSERT INTO decisions (
+    image, picture, gate, label, class_index, p_correct, accepted, reason, asked, chance,
+    spot_check, drift
+) VALUES (
+    :image, :picture, :gate, :label, :class_index, :p_correct, :accepted, :reason, :asked, :chance,
+    :rate, :drift
+)"""
+_ASK_A_PERSON = """INSERT INTO queue (picture, image, choices, p_correct, drawn) VALUES (?,?,?,?,?)
+ON CONFLICT (picture) DO UPDATE SET drawn = max(drawn, excluded.drawn)"""
+
+
+@dataclass
+class _Waiting:
+    uploads: Sequence[Upload]
+    answer: Future[list[ServedDecision]] = field(default_factory=Future)
+
+
+class Decider:
+    """It needs a connection of its own, so that reviewers and uploads don't wait for each other."""
+
+    def __init__(self, gate: Gate, ledger: Ledger, spot_check: float) -> None:
+        self.gate = gate  # may be replaced at any time
+        self.problem: str | None = None  # why the log can't be written
+        self._ledger, self._spot_check = ledger, spot_check
+        self._requests = SimpleQueue[_Waiting | None]()
+        self._in_use: Gate | None = None
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    def submit(self, uploads: Sequence[Upload]) -> Future[list[ServedDecision]]:
+        request = _Waiting(uploads)
+        self._requests.put(request)
+        return request.answer
+
+    def close(self) -> None:
+        self._requests.put(None)
+        self._thread.join()
+
+    def _work(self) -> None:
+        while (first := self._requests.get()) is not None:
+            requests, count = [first], len(first.uploads)
+            while count < _IMAGES_AT_ONCE and not self._requests.empty():
+                if (request := self._requests.get()) is None:
+                    self._requests.put(None)
+                    break
+                requests.append(request)
+                count += len(request.uploads)
+            if wanted := [each for each in requests if each.answer.set_running_or_notify_cancel()]:
+                self._answer(wanted)
+
+    def _answer(self, requests: Sequence[_Waiting]) -> None:
+        try:
+            if (gate := self.gate) is not self._in_use:
+                restore_drift(gate, self._ledger)
+                self._in_use = gate
+            self._decide(gate, requests)
+        except Exception as error:  # the model's own code may fail in any way
+            for request in (each for each in requests if not each.answer.done()):
+                if isinstance(error, Refusal):
+                    request.answer.set_exception(error)
+                elif len(requests) > 1:  # so that it reaches only the caller of that image
+                    self._answer([request])
+                else:
+                    status = 422 if isinstance(error, ShakenError) else 500
+                    request.answer.set_exception(Refusal(status, cause(error)))
+
+    def _decide(self, gate: Gate, requests: Sequence[_Waiting]) -> None:
+        runner, uploads = gate._runner, [each for request in requests for each in request.uploads]
+        images = open_images([each.content for each in uploads], labels="none")
+        predictions, unreadable = runner.predict(images)
+        readable, rows, start = list[_Waiting](), list[int](), 0
+        for request in requests:
+            own = range(start, start := start + len(request.uploads))
+            if (bad := next((row for row in own if str(row) in unreadable), None)) is None:
+                readable.append(request)
+                rows += own
+            else:
+                request.answer.set_exception(uploads[bad].unreadable(unreadable[str(bad)]))
+        if not rows:
+            return
+        chosen, uploads = np.array(rows), [uploads[row] for row in rows]
+        options = ReviewOptions(gate.on_drift, self._spot_check, fresh_draw())
+        predictions = predictions[chosen]
+        decisions = gate._decide(runner, images.take(chosen), "", predictions, {}, options)
+        try:
+            answers = iter(self._logged(gate, uploads, predictions, decisions))
+        except ShakenError as error:
+            self.problem = f"The log can't be written ({cause(error.__cause__ or error)})."
+            raise Refusal(503, f"{self.problem} So nothing is decided.") from error
+        self.problem = None
+        for request in readable:
+            request.answer.set_result([next(answers) for _ in request.uploads])
+
+    def _logged(
+        self, gate: Gate, uploads: Sequence[Upload], predictions: Predictions, decisions: Decisions
+    ) -> list[ServedDecision]:
+        """All in one transaction, with the pictures that need a person and the drift's state."""
+        origins, classes, answers = decisions._provenance.columns(), gate.classes, []
+        drift = gate._record.key, gate._detector.saved()
+        with self._ledger.writing() as database:
+            for at, (upload, decision) in enumerate(zip(uploads, decisions, strict=True)):
+                row = decision._asdict() | {name: cells[at] for name, cells in origins.items()}
+                row |= {"image": upload.name, "rate": self._spot_check}
+                row["id"] = database.execute(_LOG_A_DECISION, row).lastrowid
+                answers.append(served(row))
+                if row["asked"]:
+                    names = [classes[each] for each in predictions.choices[at] or ()]
+                    picture, choices = row["picture"], msgspec.json.encode(names).decode()
+                    sureness = 0.0 if predictions.foreign[at] else decision.p_correct or 0.0
+                    question = picture, upload.name, choices, sureness, row["asked"] == RANDOM
+                    database.execute(_ASK_A_PERSON, question)
+                    file = picture, upload.content
+                    database.execute("INSERT OR IGNORE INTO files VALUES (?, ?)", file)
+            database.execute("INSERT OR REPLACE INTO drift VALUES (?, ?)", drift)
+        return answers
+
+
+def restore_drift(gate: Gate, ledger: Ledger) -> None:
+    if saved := ledger.value("SELECT state FROM drift WHERE gate = ?", gate._record.key):
+        gate._detector.restore(saved)
+
+
+def served(row: dict[str, Any]) -> ServedDecision:
+    """Of a row of the table `decisions`, in which `spot_check` is a rate and a truth is 0 or 1."""
+    is_check = row["accepted"] and row["asked"] == RANDOM
+    return msgspec.convert(row | {"spot_check": is_check}, ServedDecision, strict=False)

@@ -1,1 +1,0 @@
-"""What every job does around the engine: inputs, output, resuming, progress and Ray."""
