@@ -14,8 +14,7 @@ from shaken._annotate.planner import PoolPlanner
 from shaken._annotate.selection import question_order
 from shaken._data.images import Labels
 from shaken._engine.options import DataOptions, RunOptions
-from shaken._train.contest import Contest
-from shaken._train.students import Examples, margins_of
+from shaken._train.learners import Examples, ModelSelection, margins_of
 
 study = start(__file__, __doc__)
 POOLS = {"blood": (None, 0.02), "signs": ("train", 0.02), "mnist": ("test", 0.01)}
@@ -68,16 +67,16 @@ def annotated(name, seed):
     }
 
 
-def taught(contest, images, truth, rows):
+def taught(selection, images, truth, rows):
     names, codes = np.unique(truth[rows], return_inverse=True)
     examples = Examples(images, rows, codes, tuple(names.tolist()))
-    return contest.learn(examples, np.ones(len(rows), bool))[0]
+    return selection.fit(examples, np.ones(len(rows), bool))[0]
 
 
-def on_the_rest(student, truth, rows):
+def on_the_rest(learner, truth, rows):
     """The other rows, whether it is wrong on each, and what it saw there."""
     rest = np.setdiff1d(np.arange(len(truth)), rows)
-    seen = student.look(rest)
+    seen = learner.predict(rest)
     return rest, np.unique(truth[rows])[seen.probabilities.argmax(1)] != truth[rest], seen
 
 
@@ -98,13 +97,13 @@ def on_random_samples(name, seed):
     """The same learner through rounds of the same sizes, so that it trains as long."""
     (images, truth), costs = opened(name), {}
     order = np.random.default_rng(seed).permutation(len(truth))
-    contest = Contest(MODEL, images, RunOptions(), seed)
+    selection = ModelSelection(MODEL, images, RunOptions(), seed)
     size = study.pick(30, *[max(160, 5 * len(set(truth)))] * 2)
     while size < min(costs.values(), default=len(truth)):
         rows = np.sort(order[:size])
-        student = taught(contest, images, truth, rows)
+        learner = taught(selection, images, truth, rows)
         if size >= study.pick(0, 600, 0):
-            _, wrong, seen = on_the_rest(student, truth, rows)
+            _, wrong, seen = on_the_rest(learner, truth, rows)
             costs[size] = size + thresholded(wrong, margins_of(seen.probabilities), POOLS[name][1])
             if costs[size] > min(costs.values()):
                 break
@@ -178,11 +177,11 @@ def compare_on(name):
 def ways_of_asking(seed):
     """One round on blood. A model from 400 random cells asks for 400 more, and learns them."""
     (images, truth), size, found = opened("blood"), study.pick(15, 400, 400), {}
-    random, first = np.random.default_rng(seed), Contest(MODEL, images, RunOptions(), seed)
+    random, first = np.random.default_rng(seed), ModelSelection(MODEL, images, RunOptions(), seed)
     known = np.sort(random.permutation(len(truth))[:size])
-    student = taught(first, images, truth, known)
-    rest, wrong, seen = on_the_rest(student, truth, known)
-    model = student.trained()[0].loaded if student.trained() else MODEL
+    learner = taught(first, images, truth, known)
+    rest, wrong, seen = on_the_rest(learner, truth, known)
+    model = learner.trained()[0].loaded if learner.trained() else MODEL
     votes = shaken.audit(
         model, images.take(rest), noise="views", sigma=0.2, draws=study.pick(2, 10, 10)
     )
@@ -195,7 +194,7 @@ def ways_of_asking(seed):
         ),
     }
     for way, order in orders.items():
-        first.winner = copy.copy(student)  # each way goes on from the same model
+        first.best = copy.copy(learner)  # each way goes on from the same model
         rows = np.union1d(known, rest[order[:size]])
         _, still_wrong, after = on_the_rest(taught(first, images, truth, rows), truth, rows)
         cost = len(rows) + thresholded(still_wrong, margins_of(after.probabilities), 0.02)

@@ -11,7 +11,7 @@ from PIL import Image
 from pinned import network, shapes
 
 import shaken
-from shaken._train import contest
+from shaken._train import learners
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")
 
@@ -21,7 +21,7 @@ TRUTH = {f"{at:03}.png": str(label) for at, label in enumerate(LABELS)}
 
 @pytest.fixture(autouse=True)
 def short_rounds(monkeypatch):
-    monkeypatch.setattr(contest, "_USUAL_STEPS", 15)
+    monkeypatch.setattr(learners, "_USUAL_STEPS", 15)
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def test_an_interrupted_run_asks_nothing_twice_and_a_stricter_limit_goes_on(anno
 
 
 def test_a_useless_model_is_tuned_and_its_folder_knows_its_images(annotate, monkeypatch):
-    monkeypatch.setattr(contest, "_USUAL_STEPS", 120)
+    monkeypatch.setattr(learners, "_USUAL_STEPS", 120)
     found = annotate(model=network(), max_error=0.15)
     assert found.to_dict()["learner"] == "the tuned network" and found.by_model > 300
     trained = shaken.load("pool/model", model=network())

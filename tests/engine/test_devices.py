@@ -154,7 +154,7 @@ JOBS = {
 
 @pytest.mark.parametrize("job", JOBS)
 def test_every_job_runs(job, module, gpu, monkeypatch):
-    monkeypatch.setattr("shaken._train.contest._OF_A_GPU", 1e7)
+    monkeypatch.setattr("shaken._train.learners._OF_A_GPU", 1e7)
     places = []
     hook = nn.modules.module.register_module_forward_pre_hook(
         lambda _, inputs: places.append(is_on_gpu(inputs[0]))

@@ -12,7 +12,7 @@ from pinned import CLASSES, network, shapes
 from sklearn.linear_model import LogisticRegression
 
 import shaken
-from shaken._train.students import fit_head
+from shaken._train.learners import fit_head
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")
 

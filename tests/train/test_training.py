@@ -11,9 +11,8 @@ from safetensors.torch import load_file
 import shaken
 from shaken._models.architectures import build
 from shaken._models.preprocess import Preprocess
-from shaken._train import loop as training
 from shaken._train.inputs import HeadFeatures
-from shaken._train.recipes import orthogonalised, symmetries_of
+from shaken._train.recipes import Trainer, orthogonalised, symmetries_of
 
 
 def weights_of(folder):
@@ -38,7 +37,7 @@ def test_an_interrupted_run_ends_with_the_same_weights(digits, few, tmp_path, mo
     whole = shaken.train("cct-2", digits, out=tmp_path / "a", keep_checkpoints=True, **options)
     assert shaken.audit(whole, few, noise="pixels:0").clean_accuracy > 0.8
     assert len(shaken.load(tmp_path / "a/epoch-2").to_dict()["losses"]) == 2
-    epoch, begun = training.Trainer._epoch, []
+    epoch, begun = Trainer._epoch, []
 
     def interrupted(self, number, advance):
         begun.append(number)
@@ -46,7 +45,7 @@ def test_an_interrupted_run_ends_with_the_same_weights(digits, few, tmp_path, mo
             raise KeyboardInterrupt
         return epoch(self, number, advance)
 
-    monkeypatch.setattr(training.Trainer, "_epoch", interrupted)
+    monkeypatch.setattr(Trainer, "_epoch", interrupted)
     with pytest.raises(KeyboardInterrupt):
         shaken.train("cct-2", digits, out=tmp_path / "b", **options)
     with pytest.raises(shaken.ShakenError, match="unfinished"):

@@ -25,8 +25,7 @@ from shaken._models.classifier import Classifier
 from shaken._progress import say
 from shaken._review.queue import ReviewQueue
 from shaken._review.server import serving
-from shaken._train.contest import Contest
-from shaken._train.students import Examples, discard_model, margins_of
+from shaken._train.learners import Examples, ModelSelection, discard_model, margins_of
 
 Reviewer = Callable[[list[str]], list[str]]  # images' names -> their labels, or "" for a skip
 
@@ -130,8 +129,8 @@ class PoolJob:
         return is_due
 
     @cached_property
-    def _learners(self) -> Contest:
-        return Contest(self.model, self.planner.pool.images, self.run, self.planner.seed)
+    def _learners(self) -> ModelSelection:
+        return ModelSelection(self.model, self.planner.pool.images, self.run, self.planner.seed)
 
     def _train(self) -> None:
         """The model is saved first, so that the ranking is never ahead of it."""
@@ -147,9 +146,9 @@ class PoolJob:
         margins = np.full(len(rows), np.log(len(known)))
         if len(classes) > 1:
             examples = Examples(pool.images, known, codes, names)
-            learner, learnt = self._learners.learn(examples, is_fair)
+            learner, learnt = self._learners.fit(examples, is_fair)
             if len(rows):
-                seen = learner.look(rows)
+                seen = learner.predict(rows)
                 margins = margins_of(seen.probabilities)
                 order = question_order(margins, seen.features, planner.round_size(len(known)))
                 rows, margins = rows[order], margins[order]

@@ -2,16 +2,17 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Unpack
+from typing import Literal, Unpack, get_args
 
 import numpy as np
 from msgspec.structs import replace
 
 from shaken._arrays import Array
 from shaken._data.images import SPLITS, Images, Split
-from shaken._data.open import describe_data
+from shaken._data.open import Data, describe_data
 from shaken._data.selection import ALL_SPLITS
 from shaken._data.sketches import Sketches, read_sketches
 from shaken._engine.hardware import choose_device
@@ -19,15 +20,18 @@ from shaken._engine.options import DataOptions
 from shaken._errors import ShakenError, require_choice, require_count, require_share
 from shaken._labels.groups import Grouping, held_out_groups
 from shaken._labels.overlap import TrainingImages, label_table
-from shaken._models.classifier import Classifier, ModelOptions
+from shaken._models.classifier import Classifier, Model, ModelOptions
+from shaken._options import documented
 from shaken._progress import say
 from shaken._report.page import Page, Step
 from shaken._store.files import Json, Location, as_dict
 from shaken._store.manifest import claim, earlier_work, read_manifest, write_manifest
 from shaken._store.model import CHECKPOINT, BegunModel, ModelManifest
 from shaken._train.inputs import compact_pixels, stored_inputs
-from shaken._train.learner import Learner, TrainingOptions, is_ours
-from shaken._train.recipes import RECIPES
+from shaken._train.training import ModelInTraining, TrainingOptions, is_ours
+
+RecipeName = Literal["views", "paper"]
+TrainingDtype = Literal["fp32", "bf16", "auto"]
 
 
 class Trained(Classifier):
@@ -39,6 +43,7 @@ class Trained(Classifier):
         self.folder = folder
 
     def to_dict(self) -> Json:
+        """Its classes, losses and accuracies."""
         manifest = read_manifest(self.folder, ModelManifest)
         return {"classes": list(manifest.classes), **as_dict(manifest.training)}
 
@@ -51,7 +56,7 @@ class Trained(Classifier):
         if training.held_out:
             command = "shaken calibrate MODEL DATA --max-error 0.02 --out gate"
             step = Step("make a gate from the images that were held out", command)
-        return Page(f"Trained {self.folder}", self._described(), [], steps=[step])
+        return Page(f"Trained {self.folder}", self._described(), steps=[step])
 
     def __repr__(self) -> str:
         return f"{self.folder}: {self._described()}"
@@ -73,12 +78,13 @@ class Trained(Classifier):
         return f"{text}, test accuracy {training.test_accuracy:.1%}"
 
 
+@documented
 def train(
-    arch: object,
-    data: object,
+    arch: Model,
+    data: Data,
     *,
     out: Location,
-    recipe: str | None = None,
+    recipe: RecipeName | None = None,
     epochs: int | None = None,
     head_only: bool = False,
     learning_rate: float | None = None,
@@ -86,7 +92,7 @@ def train(
     mirror: bool | None = None,
     keep_checkpoints: bool = False,
     hold_out: float | None = None,
-    group: object = None,
+    group: Location | Sequence[object] | None = None,
     labels: Location | None = None,
     label_column: str | None = None,
     split: str | None = None,
@@ -94,22 +100,29 @@ def train(
     limit: int | None = None,
     seed: int = 0,
     device: str | None = None,
-    dtype: str = "auto",
+    dtype: TrainingDtype = "auto",
     strict: bool = False,
     progress: bool = True,
     **model_options: Unpack[ModelOptions],
 ) -> Trained:
-    """Train `arch` ("linear", "cct-2", "cct-7" or any model) on `data`, into the folder `out`.
+    """Train a model on labelled images. An interrupted run goes on from its last whole epoch.
 
-    A pretrained model is tuned under the views that suit its pictures, for 10 epochs or 300 steps.
-    `recipe="paper"` trains it as the first paper does. A trained model keeps its classes.
+    A pretrained model is tuned under the views that suit its pictures, and keeps its classes.
 
-    `head_only` freezes the backbone, computes its features once and fits a new head.
-    `keep_checkpoints` leaves the model of each epoch in `out/epoch-N`. An interrupted run goes on
-    from its last whole epoch.
-
-    `hold_out` keeps this share of each class aside, in whole groups, and `calibrate` then finds
-    those images in the same data. `group` is as for `calibrate`, which carries on with it.
+    Args:
+        arch: "linear", "cct-2", "cct-7", or any model to start from.
+        data: The labelled images.
+        out: A new or empty folder, or one with this job's saved work.
+        recipe: "paper" trains as the first paper does. A pretrained model gets "views" by default.
+        epochs: By default 10, or more if a pretrained model would get under 300 steps.
+        head_only: Freeze the backbone, compute its features once, and fit a new head.
+        learning_rate: By default the recipe's.
+        batch_size: By default the recipe's.
+        mirror: Whether to train on mirrored pictures too. By default the pictures decide.
+        keep_checkpoints: Leave the model of each epoch in `out/epoch-N`.
+        hold_out: Keep this share of each class aside, in whole groups. `calibrate` then finds those
+            images in the same data, and carries on with `group`.
+        dtype: auto tunes a pretrained model in bf16 where that is fast.
     """
     options = TrainingOptions(
         epochs, head_only, learning_rate, batch_size, mirror, dtype, seed, recipe
@@ -133,47 +146,45 @@ def train(
     sketches = read_sketches(whole, progress)
     groups, aside = _hold_out(whole, sketches, grouping, hold_out, seed)
     images = whole.take(np.flatnonzero(~aside))
-    learner = Learner(arch, images, options, model_options, choose_device(device))
-    ancestors = learner.loaded.trained_on
+    model = ModelInTraining(arch, images, options, model_options, choose_device(device))
+    ancestors = model.loaded.trained_on
     rows = np.flatnonzero(aside)
     if len(rows) and ancestors.exists:
         rows = rows[~label_table(whole.take(rows), sketches[rows], grouping, ancestors).trained]
     held_out = whole.take(rows)
-    learner.trained_on = dataclasses.replace(
+    model.trained_on = dataclasses.replace(
         ancestors.extended(sketches[~aside]),
         held_out=sketches.hashes[rows],
         held_out_groups=groups[rows],
         groups=np.union1d(ancestors.groups, groups[~aside & grouping.is_named]),
         grouping=ancestors.grouping if group is None else grouping.stored,
     )
-    start = learner.loaded
-    say(str(learner.identity.preprocessing), progress)
+    start = model.loaded
+    say(str(model.identity.preprocessing), progress)
 
     with ExitStack() as closing:
-        earlier = closing.enter_context(claim(folder, BegunModel, learner.identity))
+        earlier = closing.enter_context(claim(folder, BegunModel, model.identity))
         finished = earlier is not None and earlier.finished
         # A finished folder only needs its pixels checked, not its features computed again.
-        keep = learner.head_features if head_only and not finished else compact_pixels
+        keep = model.head_features if head_only and not finished else compact_pixels
         inputs = closing.enter_context(
             stored_inputs(images, start.preprocess, keep, strict, progress)
         )
-        learner.identity = replace(learner.identity, pixels=inputs.checksum)
-        earlier_work(folder, BegunModel, learner.identity)
+        model.identity = replace(model.identity, pixels=inputs.checksum)
+        earlier_work(folder, BegunModel, model.identity)
         if not finished:
-            write_manifest(folder, BegunModel(identity=learner.identity))
-            training = learner.learn(
-                inputs, describe_data(data), folder, keep_checkpoints, progress
-            )
+            write_manifest(folder, BegunModel(identity=model.identity))
+            training = model.fit(inputs, describe_data(data), folder, keep_checkpoints, progress)
             if split is None and _has_test_split(images):
-                training = replace(training, test_accuracy=learner.accuracy(sample.open(data)))
+                training = replace(training, test_accuracy=model.accuracy(sample.open(data)))
             if len(held_out):
                 training = replace(
                     training,
                     held_out=len(held_out),
-                    held_out_accuracy=learner.accuracy(held_out),
+                    held_out_accuracy=model.accuracy(held_out),
                     held_out_split=_training_split(whole, split),
                 )
-            learner.save(folder, training)
+            model.save(folder, training)
             (folder / CHECKPOINT).unlink()
     return Trained(start if start.architecture is None else folder, folder, weights=folder)
 
@@ -197,8 +208,8 @@ def _hold_out(
 
 
 def _check(arch: object, options: TrainingOptions) -> None:
-    require_choice("--recipe", options.recipe, RECIPES)
-    require_choice("--dtype", options.dtype, ("fp32", "bf16", "auto"))
+    require_choice("--recipe", options.recipe, get_args(RecipeName))
+    require_choice("--dtype", options.dtype, get_args(TrainingDtype))
     if options.recipe == "views" and (options.head_only or is_ours(arch)):
         raise ShakenError("--recipe views tunes the whole of a pretrained model. Leave it out.")
     require_count("--epochs", options.epochs)

@@ -17,8 +17,7 @@ from shaken._models.probe import Probed
 from shaken._models.sources.loaded import Loaded
 from shaken._progress import say
 from shaken._store.tables import NONE
-from shaken._train.contest import Contest, can_be_tuned
-from shaken._train.students import Examples, TunedNetwork
+from shaken._train.learners import Examples, ModelSelection, TunedNetwork, can_be_tuned
 
 SCORE, HEAD, NETWORK = "score", "head", "network"
 
@@ -101,18 +100,20 @@ def _train(
     codes = np.array([names.index(label) for label in labels.tolist()])
     examples = Examples(material.images, rows, codes, names)
     say(f"Learning from {reviewed.sum():,} reviews. This can take minutes.", run.progress)
-    contest = Contest(model, material.images, run, int(random.integers(2**31)), is_saved=True)
+    selection = ModelSelection(
+        model, material.images, run, int(random.integers(2**31)), is_saved=True
+    )
     # Where the model knows nearly every group, only the pictures themselves are new to it.
     is_fair = material.is_unseen
     if np.sum(is_fair & reviewed) < reviewed.sum() / 4:
         is_fair = ~material.is_in_the_model & ~material.known.outdated
-    student, _ = contest.learn(examples, is_fair[rows], material.table.group[rows])
-    if student.trained() is None:
+    learner, _ = selection.fit(examples, is_fair[rows], material.table.group[rows])
+    if learner.trained() is None:
         return SCORE
-    if isinstance(student, TunedNetwork):
-        student.learn(examples)  # now with the images that it was chosen on
-    student.save(folder, rows, material.sketches)
-    return NETWORK if isinstance(student, TunedNetwork) else HEAD
+    if isinstance(learner, TunedNetwork):
+        learner.fit(examples)  # now with the images that it was chosen on
+    learner.save(folder, rows, material.sketches)
+    return NETWORK if isinstance(learner, TunedNetwork) else HEAD
 
 
 def _rehearsed(material: Material, reviews: int, random: np.random.Generator) -> Rows:
