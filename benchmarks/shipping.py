@@ -13,6 +13,7 @@ from PIL import Image
 import shaken
 from shaken import triage as triage_job  # so that no import is timed
 from shaken._engine.blocks import Block
+from shaken._gate.gate import live_gate
 from shaken._models.onnx_runtime import import_onnx_runtime
 
 TRAINED = {"resnet-18": "resnet18.a1_in1k", "resnet-50": "resnet50.a1_in1k"}
@@ -59,7 +60,7 @@ def file_against_gate(folder, data, repeats):
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = runtime.InferenceSession(folder.with_suffix(".onnx"), options)
-    runner = gate._runner
+    runner = live_gate(gate).runner
 
     def seconds(run):
         started = time.perf_counter()

@@ -6,6 +6,7 @@ from common import start
 import shaken
 from shaken._engine.blocks import read_block
 from shaken._engine.onnx_graphs import open_session
+from shaken._gate.gate import live_gate
 
 study = start(__file__, __doc__)
 
@@ -13,7 +14,7 @@ study = start(__file__, __doc__)
 def same_in_the_file(name, gate, images, decisions):
     if not gate.certified:
         return None
-    file, runner = study.work(f"{name}.onnx"), gate._runner
+    file, runner = study.work(f"{name}.onnx"), live_gate(gate).runner
     shaken.export(gate, out=file)
     session, same = open_session(file), []
     for rows in np.array_split(np.arange(len(images)), len(images) // 32):

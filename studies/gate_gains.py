@@ -9,7 +9,7 @@ import shaken
 from shaken._gate.certificate import Promise, fit_sets
 from shaken._gate.fitting.search import Search
 from shaken._gate.policy.evidence import LabelledEvidence
-from shaken._gate.summary import log_p_of_label
+from shaken._gate.recording import log_p_of_label
 from shaken.stats.selective import aurc
 
 study = start(__file__, __doc__)

@@ -18,11 +18,9 @@ from shaken._engine.runner import Runner, start_engine
 from shaken._engine.task import Reducer
 from shaken._gate.certificate import CalibrationSet, Promise, accepted_at
 from shaken._gate.fitting.fit import fit_policy, unfitted_policy
-from shaken._gate.fitting.search import CHOSEN_VIEWS
-from shaken._gate.fitting.split import split
+from shaken._gate.fitting.search import CHOSEN_VIEWS, split
 from shaken._gate.fitting.view_selection import choose_views, trial_share
-from shaken._gate.policy.evidence import Evidence, LabelledEvidence
-from shaken._gate.policy.runtime import CleanPass
+from shaken._gate.policy.evidence import CleanPass, Evidence, LabelledEvidence
 
 
 class AllViews(Reducer):
@@ -118,7 +116,8 @@ class Replayed:
         return self.policy(self.passes.evidence(rows, self.views))
 
     def scored(self, rows):
-        return CalibrationSet.of(self.predict(rows), self.passes.labels[rows])
+        found, labels = self.predict(rows), self.passes.labels[rows]
+        return CalibrationSet(found.scores, found.answers != labels, labels)
 
     def accepts(self, tested, new, limit):
         """Which of the `new` scored images a cut that `tested` certifies accepts."""

@@ -13,6 +13,7 @@ import shaken
 from shaken._engine.engine import Cell
 from shaken._engine.runner import Runner
 from shaken._engine.task import Reducer
+from shaken._gate.gate import live_gate
 
 study = start(__file__, __doc__)
 TRAINING, KNOWN, FRESH, FOREIGN = study.pick(
@@ -54,7 +55,11 @@ class Features(Reducer):
 
 
 def features(gate, images):
-    return Runner(gate._runner.engine).run("", gate._runner.open(images), Features()).found
+    return (
+        Runner(live_gate(gate).runner.engine)
+        .run("", live_gate(gate).runner.open(images), Features())
+        .found
+    )
 
 
 def screens(own, architecture, limit):

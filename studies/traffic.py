@@ -9,8 +9,10 @@ from common import RESNET18, cell, start
 from scipy import ndimage
 
 import shaken
-from shaken._gate.drift import sign_names
+from shaken._gate.certificate import accepted_at
+from shaken._gate.drift import drift_feature_names
 from shaken._gate.drift_detector import Traffic
+from shaken._gate.gate import LiveGate, live_gate
 from shaken._gate.monitor.promise import Checks, promise_status
 from shaken._gate.passes.model_runner import ModelRunner
 from shaken._gate.policy.policy import Predictions
@@ -27,12 +29,12 @@ def time_of_the_screen():
     ):
         images, labels = study.pictures(source, count)
         ours = shaken.calibrate(model, (images, labels), max_error=0.2, score="max-softmax")
-        stored, runner = ours._contents, ours._runner
+        stored, runner = live_gate(ours).stored, live_gate(ours).runner
         names = [name for name in stored.table.column_names if not name.startswith("sign/")]
-        reducer = replace(runner.reducer, policy=replace(ours._policy, screen=None))
+        reducer = replace(runner.reducer, policy=replace(stored.policy, ood_detector=None))
+        without = replace(stored, table=stored.table.select(names))
         plain = shaken.Gate(
-            replace(stored, table=stored.table.select(names)),
-            ModelRunner(runner.engine, reducer, runner.record),
+            LiveGate.of(without, ModelRunner(runner.engine, reducer, runner.record))
         )
         seconds = np.zeros((study.pick(1, 7, 7), 2))
         for trial in seconds:
@@ -62,19 +64,25 @@ def drift(title, gate, images, labels, burst=1):
     random, count = np.random.default_rng(0), len(images)
 
     def predicted(some):
-        return gate._runner.predict(gate._runner.open(some))[0]
+        return live_gate(gate).runner.predict(live_gate(gate).runner.open(some))[0]
 
     def accepted(seen, at_once):
         """In calls of so many images, or with None as if there were no test."""
-        sure = seen.scores >= (np.inf if gate._record.cut is None else gate._record.cut)
+        sure = accepted_at(seen.scores, live_gate(gate).stored.threshold)
         gate.reset_drift()
         for start in range(0, len(seen), at_once) if at_once else ():
             rows = slice(start, start + at_once)
             call = seen[rows]
-            signs = dict(zip(sign_names(call.signs.shape[1]), call.signs.T, strict=True))
+            drift_features = dict(
+                zip(
+                    drift_feature_names(call.drift_features.shape[1]),
+                    call.drift_features.T,
+                    strict=True,
+                )
+            )
             columns = call.log_odds, call.answers, call.foreign, sure[rows]
-            traffic = Traffic([""] * len(call), call.hashes, signs, *columns)
-            sure[rows] &= ~gate._detector.follow(traffic, lambda names: []).drifted
+            traffic = Traffic([""] * len(call), call.hashes, drift_features, *columns)
+            sure[rows] &= ~live_gate(gate).detector.follow(traffic, lambda names: {}).drifted
         return sure
 
     def error(seen, truth):
@@ -108,7 +116,7 @@ def drift(title, gate, images, labels, burst=1):
                     classes = np.unique(labels[-changed:][after], return_inverse=True)[1]
                     after = after[np.argsort(random.permutation(changed)[classes], kind="stable")]
                 start = burst * random.integers((count - changed - before) // burst + 1)
-                stream = Predictions.unread(before + changed, ordinary.signs.shape[1])
+                stream = Predictions.unread(before + changed, ordinary.drift_features.shape[1])
                 stream[:before], stream[before:] = ordinary[start : start + before], spoilt[after]
                 counts.append([accepted(stream, n)[before:].sum() for n in (None, len(stream), 1)])
             cells = [f"{np.median(each):g} ({each.max()})" for each in np.transpose(counts)]
@@ -143,7 +151,7 @@ def drift_of_blood():
 
 def drift_of_signs():
     """The tracks that the model has not seen calibrate and are the traffic, in turns."""
-    model, images, labels = study.signs()
+    model, images, labels = study.drift_features()
     known = np.arange(len(labels)) // 30 % 2 == 0
     gate = shaken.calibrate(model, (images[known], labels[known]), max_error=0.2, passes=1)
     drift("Signs, cct-2", gate, images[~known], numbered(labels[~known], gate), burst=30)
@@ -182,7 +190,7 @@ def actions_in_the_grid():
     found = shaken.triage(
         gate, images[known:count], report=report, spot_check=study.pick(0, None, None)
     )
-    queue = found._pictures.queue.images
+    queue = found._page().queue.images
     grid = [(each.choices, labels[known + int(each.image)]) for each in queue if each.grid]
     odd = sum(2 + (label not in choices) for choices, label in grid if label != choices[0])
     sheets = sum(-(-same // 24) for same in Counter(choices[0] for choices, _ in grid).values())

@@ -9,8 +9,7 @@ from scipy.special import expit
 
 import shaken
 from shaken._gate.certificate import CalibrationSet, Promise
-from shaken._gate.fitting.search import Search
-from shaken._gate.fitting.split import split
+from shaken._gate.fitting.search import Search, split
 from shaken._labels.groups import Grouping
 from shaken._multilabel.threshold import independent_pictures
 from shaken._multilabel.tuning import Goal, tune

@@ -1,4 +1,4 @@
-"""Know when to trust an image classifier: shake it and count the votes."""
+"""Know when to trust an image classifier, with a guarantee on its errors."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -18,12 +18,11 @@ if TYPE_CHECKING:
     from shaken._engine.noise.kinds import PixelNoise, ViewNoise, WeightNoise
     from shaken._gate.calibrate import calibrate
     from shaken._gate.decisions import Decision, Decisions
+    from shaken._gate.drift import Drift
     from shaken._gate.export.export import ExportedGate, export
-    from shaken._gate.gate import Gate
+    from shaken._gate.gate import Gate, recalibrate
     from shaken._gate.learn.learn import learn
     from shaken._gate.monitor.monitor import Monitoring, monitor
-    from shaken._gate.recalibrate import recalibrate
-    from shaken._gate.records import Drift
     from shaken._gate.triage import triage
     from shaken._load import load, report
     from shaken._models.classifier import Classifier
@@ -58,9 +57,8 @@ _HOMES = {
     "_gate.export.export": ["ExportedGate", "export"],
     "_gate.calibrate": ["calibrate"],
     "_gate.decisions": ["Decision", "Decisions"],
-    "_gate.gate": ["Gate"],
+    "_gate.gate": ["Gate", "recalibrate"],
     "_gate.monitor.monitor": ["Monitoring", "monitor"],
-    "_gate.recalibrate": ["recalibrate"],
     "_gate.triage": ["triage"],
     "_multilabel.label": ["LabelSets", "label"],
     "_multilabel.mosaic": ["Mosaics", "mosaic"],
@@ -76,7 +74,7 @@ _HOMES = {
     "_models.preprocess": ["Window"],
     "_engine.noise.kinds": ["PixelNoise", "ViewNoise", "WeightNoise"],
     "stats": ["certify", "knee"],
-    "_gate.records": ["Drift"],
+    "_gate.drift": ["Drift"],
 }
 
 if not TYPE_CHECKING:  # so that a type checker still catches a misspelt name

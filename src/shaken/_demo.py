@@ -44,7 +44,7 @@ from shaken._store.contents import REPORT
 from shaken._store.files import Json, Location, replacing
 from shaken._store.manifest import Manifest, claim, write_manifest
 from shaken._store.output import REPORT_MARK, require_replaceable, write_report
-from shaken._train.train import train
+from shaken._train.train import Trained, train
 from shaken.stats.paired import FAILED, PASSED
 
 _SHOWN = 6
@@ -237,7 +237,7 @@ def _photographs() -> tuple[list[Array], Array]:
     return photographs, np.stack([np.asarray(each) for each in shrunk])
 
 
-def _trained(training: Digits, folder: Path, epochs: int) -> object:
+def _trained(training: Digits, folder: Path, epochs: int) -> Trained:
     return train("cct-2", training, out=folder, epochs=epochs, batch_size=64, progress=False)
 
 

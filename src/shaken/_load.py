@@ -3,16 +3,16 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 from string import ascii_uppercase
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, get_args
 
 from shaken._audit.compare import Comparison, compare
 from shaken._audit.result import Audit, open_audit
 from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError, as_written, require_choice, warn
-from shaken._gate.acceptance import ON_DRIFT
-from shaken._gate.gate import Gate
+from shaken._gate.gate import Gate, LiveGate
 from shaken._gate.stored import read_gate
 from shaken._multilabel.threshold import Thresholds, open_thresholds
+from shaken._options import OnDrift
 from shaken._report.html import to_html
 from shaken._report.page import Page
 from shaken._report.result import Stored, page_of
@@ -35,7 +35,7 @@ def load(
     noise: "Noises | None" = None,
     device: str | None = None,
     batch_size: int | None = None,
-    on_drift: str = "review",
+    on_drift: OnDrift = "review",
     **model_options: "Unpack[ModelOptions]",
 ) -> Any:
     """The Audit, Gate, Thresholds or trained model in `folder`. No code in it is ever run.
@@ -44,7 +44,7 @@ def load(
     `noise` if the gate uses one of your own. It accepts nothing while its images have drifted,
     unless `on_drift` is "warn".
     """
-    require_choice("on_drift", on_drift, ON_DRIFT)
+    require_choice("on_drift", on_drift, get_args(OnDrift))
     path = Path(folder)
     kind = finished_kind(path)
     if kind == "model":
@@ -54,10 +54,8 @@ def load(
             model_options.setdefault("weights", path)
         return Trained(path if model is None else model, path, **model_options)
     if kind == "gate":
-        from shaken._gate.passes.open_model import open_model
-
-        stored, run = read_gate(path), RunOptions(batch_size, device)
-        return Gate(stored, open_model(stored, model, noise, model_options, run), on_drift)
+        gate = LiveGate.of(read_gate(path), on_drift=on_drift)
+        return Gate(gate.with_model(model, noise, model_options, RunOptions(batch_size, device)))
     return _read(path)
 
 
@@ -66,7 +64,7 @@ def _read(folder: Path) -> Reportable:
     if kind == "audit":
         return open_audit(folder)
     if kind == "gate":
-        return Gate(read_gate(folder))
+        return Gate(LiveGate.of(read_gate(folder)))
     if kind == "thresholds":
         return open_thresholds(folder)
     raise ShakenError(f"{folder} is of kind {kind!r}. Name an audit, a gate or thresholds.")

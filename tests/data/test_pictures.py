@@ -21,6 +21,7 @@ from shaken._data.decode import decode
 from shaken._data.images import Unreadable
 from shaken._data.open import open_images
 from shaken._data.thumbnails import thumbnail
+from shaken._gate.gate import live_gate
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")
 
@@ -199,8 +200,8 @@ def test_thermal_pictures_are_stretched_for_people_only():
     shaken.triage(gate, [ramp], tasks="queue.json", progress=False)
     (task,) = json.loads(Path("queue.json").read_text())
     queued = base64.b64decode(task["data"]["picture"].partition(",")[2])
-    assert gate._contents.pictures
-    for jpeg in (queued, *gate._contents.pictures.values()):
+    assert live_gate(gate).stored.pictures
+    for jpeg in (queued, *live_gate(gate).stored.pictures.values()):
         assert levels(jpeg)[4].mean() < 60 and levels(jpeg)[-4].mean() > 200
     assert open_images(saved("PNG", [Image.fromarray(ramp)]))[0][..., 0] == pytest.approx(
         ramp / 65535

@@ -25,6 +25,7 @@ from shaken._engine.blocks import read_block
 from shaken._engine.engine import Cell, Engine
 from shaken._engine.noise import keys
 from shaken._engine.noise.keys import weight_normal
+from shaken._gate.gate import live_gate
 from shaken._models.cutting import Cutter
 from shaken._models.preprocess import CPU, Preprocess, Window, resample, to_pixels
 
@@ -256,7 +257,9 @@ def test_a_service_decides_in_onnx_runtime_as_in_torch(staged_gate, in_onnx, mon
 def watched(gate, before):
     """`before` is called with each batch."""
     gate = shaken.recalibrate(gate)
-    gate._runner.engine.network.module.register_forward_pre_hook(lambda _, inputs: before(*inputs))
+    live_gate(gate).runner.engine.network.module.register_forward_pre_hook(
+        lambda _, inputs: before(*inputs)
+    )
     return gate
 
 
@@ -266,7 +269,11 @@ def test_an_uncertain_images_views_share_a_batch(staged_gate):
     hardest = images[gate(images).passes.argmax()]
     batches.clear()
     passes = gate(hardest)[0].passes
-    stages = [1 + stage.draws for stage in gate._record.procedure.stages if stage.draws < passes]
+    stages = [
+        1 + stage.draws
+        for stage in live_gate(gate).stored.record.procedure.stages
+        if stage.draws < passes
+    ]
     assert passes > 4 and np.cumsum(batches).tolist() == stages
 
 
@@ -278,7 +285,7 @@ def test_concurrent_callers_share_passes_but_not_their_errors(staged_gate):
         if (batch.amax((1, 2, 3)) == 0).any():
             raise ZeroDivisionError
         batches.append(len(batch))
-        while len(batches) == 1 and len(gate._runner._batcher._waiting) < len(images) - 1:
+        while len(batches) == 1 and len(live_gate(gate).runner._batcher._waiting) < len(images) - 1:
             time.sleep(0.01)
 
     gate = watched(staged_gate, slowly)

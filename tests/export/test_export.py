@@ -13,7 +13,6 @@ import onnxruntime
 import pytest
 import torch
 from helpers import ROOT, Wrapped
-from msgspec.structs import replace
 from PIL import Image
 from pinned import CLASSES, foreign, shapes
 from torch import nn
@@ -22,6 +21,7 @@ import shaken
 from shaken._engine import onnx_graphs
 from shaken._engine.noise.fixed_views import FIXED_VIEWS
 from shaken._gate.export import program
+from shaken._gate.gate import live_gate
 from shaken._gate.policy.scores import SCORES
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")
@@ -63,7 +63,10 @@ def assert_decides_alike(gate, images=None):
 def test_a_gate_with_all_its_parts_and_early_stopping(shapes_model, traced_once):
     asked = {"answer": "best", "passes": 2.5, "fit_share": 0.4, "foreign": foreign(60, 0)}
     gate = calibrate(shapes_model, shapes(1500, 1), **asked)
-    assert gate._policy.neighbours and "example_weights" in gate._policy.screen.arrays
+    assert (
+        live_gate(gate).stored.policy.neighbours
+        and "example_weights" in live_gate(gate).stored.policy.ood_detector.arrays
+    )
     expected = assert_decides_alike(gate)
     assert len(set(expected.passes)) > 2 and "foreign" in expected.reason
     onnx.checker.check_model("gate.onnx")
@@ -208,7 +211,7 @@ def test_a_gate_that_never_recorded_its_depth_is_tried(shapes_model):
     images[:, 1] = 0, 65535  # such gates kept their pictures without stretching them
     labels = (images[:, 0, 0] + random.normal(0, 10, 400) < images[:, 0, 1]).astype(int)
     gate = calibrate(model, (images.astype(np.uint16), labels), passes=1, group="none")
-    gate._record = replace(gate._record, exceeds_8_bits=None)
+    live_gate(gate).stored = live_gate(gate).stored.with_record(exceeds_8_bits=None)
     with pytest.raises(shaken.ShakenError, match="8 bits would lose"):
         shaken.export(gate, out="gate.onnx")
 

@@ -13,6 +13,7 @@ from test_export import assert_decides_alike, calibrate
 
 import shaken
 from shaken._engine import onnx_graphs, quantised
+from shaken._gate.gate import live_gate
 from shaken._gate.passes import quantising
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")
@@ -42,7 +43,7 @@ def test_it_is_certified_on_the_graph_that_it_stores(gate, shapes_model):
 
 
 def test_no_sum_can_overflow_without_vnni(gate):
-    graph = gate._runner.engine.blueprint.quantised
+    graph = live_gate(gate).runner.engine.blueprint.quantised
     constants = map(onnx.numpy_helper.to_array, onnx.load_from_string(graph).graph.initializer)
     weights = [
         abs(each.astype(int)).max() for each in constants if each.dtype == np.int8 and each.ndim > 1
@@ -82,7 +83,7 @@ def test_a_transformer_is_quantised_in_its_products():
     network = timm.create_model("test_vit", img_size=32, num_classes=4)
     model = shaken.Classifier(network, classes=CLASSES, size=32)
     gate = calibrate(model, shapes(150, 1), dtype="int8", passes=1)
-    nodes = onnx.load_from_string(gate._runner.engine.blueprint.quantised).graph.node
+    nodes = onnx.load_from_string(live_gate(gate).runner.engine.blueprint.quantised).graph.node
     assert any(node.op_type == "QuantizeLinear" for node in nodes)
     assert 0 <= gate.to_dict()["quantisation"]["changed_answers"] < 0.3
 
@@ -100,6 +101,6 @@ def test_a_tapped_stem_stays_in_8_bits():
     network = timm.create_model("test_resnet", num_classes=4)
     model = shaken.Classifier(network, classes=CLASSES, size=32, mean=0.4, std=0.3)
     gate = calibrate(model, shapes(100, 1), dtype="int8", passes=1)
-    nodes = onnx.load_from_string(gate._runner.engine.blueprint.quantised).graph.node
+    nodes = onnx.load_from_string(live_gate(gate).runner.engine.blueprint.quantised).graph.node
     kinds = [node.op_type for node in nodes]
     assert "LeakyRelu" in kinds and "Relu" not in kinds

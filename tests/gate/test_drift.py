@@ -11,7 +11,7 @@ from pinned import shapes
 from scipy import ndimage, stats
 
 import shaken
-from shaken._gate.drift import Reference, sign_names
+from shaken._gate.drift import Reference, drift_feature_names
 from shaken._gate.drift_detector import DriftDetector, Traffic
 
 IMAGES, LABELS = shapes(600, 2)
@@ -57,7 +57,7 @@ def test_only_the_drifted_stretch_of_a_batch_goes_to_review(fresh_gate):
     assert f"from {stretch['first']} to {stretch['last']}" in " ".join(repr(found).split())
     assert len(calls) == 1 and not fresh_gate.drift.lapsed
     changed = found.to_html().partition("What has changed")[2]
-    assert "in calibration" in changed and changed.count("data:image/jpeg") >= 10
+    assert "images of the calibration" in changed and changed.count("data:image/jpeg") >= 10
 
 
 def test_a_drifted_folder_is_found_though_the_list_takes_turns(fresh_gate, tmp_path):
@@ -139,7 +139,7 @@ def test_a_score_with_many_ties_raises_no_alarm_in_sorted_traffic():
     detector = DriftDetector(pa.table(known | {"accepted": scores[0] > 0}), list("0123"), 0.05)
     for harder, drifted in ((0, False), (3, True)):
         columns = scores[1] - harder, answers[1], np.zeros(1000, bool), scores[1] > 0
-        found = detector.follow(Traffic([""] * 1000, np.arange(1000), {}, *columns), lambda _: [])
+        found = detector.follow(Traffic([""] * 1000, np.arange(1000), {}, *columns), lambda _: {})
         assert found.tested and (found.drifted.mean() > 0.5 if drifted else not found.changes)
 
 
@@ -161,7 +161,7 @@ class World:
             "log_odds": known.log_odds,
             "accepted": known.accepted,
         }
-        table |= {f"sign/{name}": values for name, values in known.signs.items()}
+        table |= {f"sign/{name}": values for name, values in known.features.items()}
         self.detector = DriftDetector(pa.table(table), list(map(str, range(classes))), 0.05)
 
     def labels(self, count):
@@ -170,12 +170,12 @@ class World:
     def traffic(self, labels, shots=1, harder=0):
         scenes = self.means[labels] + self.random.normal(size=(len(labels), 9))
         values = scenes.repeat(shots, 0) + self.random.normal(0, 0.2, (len(labels) * shots, 9))
-        signs = dict(zip(sign_names(8), values.T, strict=False))
+        drift_features = dict(zip(drift_feature_names(8), values.T, strict=False))
         names, accepted = [""] * len(values), np.ones(len(values), bool)
         return Traffic(
             names,
             values[:, 0],
-            signs,
+            drift_features,
             values[:, 8] - harder,
             labels.repeat(shots),
             ~accepted,
@@ -183,7 +183,7 @@ class World:
         )
 
     def drifted(self, *arguments, **options):
-        return self.detector.follow(self.traffic(*arguments, **options), lambda names: []).drifted
+        return self.detector.follow(self.traffic(*arguments, **options), lambda names: {}).drifted
 
 
 @pytest.mark.parametrize(
@@ -209,6 +209,6 @@ def test_another_mix_of_classes_counts_only_if_it_breaks_the_limit():
     for errors in (0.0, 0.3):
         world = World(0, classes=5, errors=errors)
         assert not world.drifted(world.labels(1000)).any()
-        found = world.detector.follow(world.traffic(np.full(500, 4)), lambda names: [])
+        found = world.detector.follow(world.traffic(np.full(500, 4)), lambda names: {})
         assert found.drifted.mean() == (errors > 0)
     assert found.changes[-1].what == "another mix of classes (more 4)"

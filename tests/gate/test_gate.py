@@ -11,8 +11,8 @@ from PIL import Image
 from torch import nn
 
 import shaken
-from shaken._gate.fitting.search import Search
-from shaken._gate.fitting.split import split
+from shaken._gate.fitting.search import Search, split
+from shaken._gate.gate import live_gate
 from shaken._gate.policy.evidence import (
     ANSWER_FIELDS,
     CLEAN_FIELDS,
@@ -190,7 +190,7 @@ def test_groups_come_from_folders_names_or_a_column(net, few, tmp_path, how):
 def test_certifying_images_play_no_part_in_the_score(net, known, gate):
     fresh = (gate.to_pandas().part == "certifying").to_numpy()
     spoilt = shaken.calibrate(net, (known[0], (known[1] + fresh) % 10), **SHAKING)
-    assert spoilt._record.procedure == gate._record.procedure
+    assert live_gate(spoilt).stored.record.procedure == live_gate(gate).stored.record.procedure
     assert not spoilt.certified
 
 
@@ -257,3 +257,12 @@ def test_an_image_with_invalid_votes_goes_to_review(net, known, new):
 def test_bad_options_get_one_message(cli, linear, digits_file, options, message):
     words = "calibrate", linear, digits_file, "--out", "gate", *options.split()
     assert message in cli(*words, status=2)
+
+
+def test_a_class_is_judged_by_its_accepted_images_too(shapes_gate):
+    table = shapes_gate.to_pandas().query("part == 'certifying' and accepted")
+    wrong = (table.label != table.prediction).groupby(table.label)
+    found = {row["class"]: row for row in shapes_gate.to_dict()["classes"]}
+    assert {name: row["error"] for name, row in found.items()} == wrong.mean().to_dict()
+    worst = found[wrong.mean().idxmax()]
+    assert f"<b>{worst['misses']} of {worst['accepted']}</b>" in shapes_gate.to_html()

@@ -15,8 +15,7 @@ import shaken
 from shaken._gate.fitting.fit import fit_policy
 from shaken._gate.fitting.search import Search
 from shaken._gate.passes.reducers import add_evidence, read_evidence
-from shaken._gate.policy.evidence import Evidence, LabelledEvidence
-from shaken._gate.policy.runtime import CleanPass
+from shaken._gate.policy.evidence import CleanPass, Evidence, LabelledEvidence
 
 DRAWS = 7
 
@@ -97,8 +96,9 @@ def test_a_pass_that_never_ran_is_not_read(policy):
 def test_a_stored_gate_is_certified_again_without_torch():
     code = f"""
 import sys, shaken
+from shaken._gate.gate import live_gate
 gate = shaken.recalibrate({str(ROOT / "tests/stored/format-2/gate-fitted")!r}, max_error=0.2)
-assert gate._policy.neighbours and gate._certificate.cut is not None
+assert live_gate(gate).stored.policy.neighbours and gate.certified
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -92,8 +92,8 @@ def test_independent_images_are_seldom_joined_even_from_a_fixed_camera():
 
 
 def test_tracks_of_traffic_signs_are_found_and_blood_cells_are_not_joined(public_data):
-    signs = DataOptions(split="train").open(public_data / "signs").take(np.arange(1800))
-    assert 45 <= len(set(found_in(signs)[1])) <= 66  # there are 60
+    drift_features = DataOptions(split="train").open(public_data / "signs").take(np.arange(1800))
+    assert 45 <= len(set(found_in(drift_features)[1])) <= 66  # there are 60
     cells = open_images(public_data / "blood", limit=600)
     assert len(set(found_in(cells)[1])) >= 597
 

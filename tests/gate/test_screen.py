@@ -8,7 +8,8 @@ from scipy import stats
 from sklearn.covariance import EmpiricalCovariance
 
 import shaken
-from shaken._gate.policy.screen import ScreenSample, fit_screen
+from shaken._gate.gate import live_gate
+from shaken._gate.policy.ood import OodSample, fit_ood_detector
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 
@@ -20,8 +21,8 @@ def with_looks(layer):
 def fitted(layer, units=None):
     everything = np.ones(len(layer), bool)
     units = np.arange(len(layer)) if units is None else units
-    sample = ScreenSample(with_looks(layer), [4, layer.shape[1]], units, everything, ~everything)
-    return fit_screen(["layer"], sample)[0]
+    sample = OodSample(with_looks(layer), [4, layer.shape[1]], units, everything, ~everything)
+    return fit_ood_detector(["layer"], sample)[0]
 
 
 def test_strangeness_ranks_as_the_mahalanobis_distance_to_the_nearest_class_does():
@@ -29,7 +30,7 @@ def test_strangeness_ranks_as_the_mahalanobis_distance_to_the_nearest_class_does
     means, mixing = 4 * random.normal(size=(4, 30)), np.eye(30) + random.normal(0, 0.1, (30, 30))
     within = random.normal(size=(3000, 30)) @ mixing
     new = means[np.arange(300) % 4] + 1.5 * random.normal(size=(300, 30))
-    ours = fitted(means[np.arange(3000) % 4] + within)(with_looks(new)).signs[:, -1]
+    ours = fitted(means[np.arange(3000) % 4] + within)(with_looks(new)).drift_features[:, -1]
     covariance = EmpiricalCovariance(assume_centered=True).fit(within)
     theirs = np.min([covariance.mahalanobis(new - mean) for mean in means], 0)
     assert stats.spearmanr(ours, theirs)[0] > 0.9
@@ -95,7 +96,9 @@ def test_a_screen_of_format_2_gives_the_signs_that_it_stored(shapes_model):
     gate = shaken.load(ROOT / "tests/stored/format-2/gate-fitted", model=shapes_model.module)
     table = gate.to_pandas()
     certifying = (table.part == "certifying").to_numpy()
-    found, _ = gate._runner.predict(gate._runner.open(shapes(1300, 1)[0][certifying]))
-    stored = gate._contents.table.to_pandas()[certifying]
-    assert found.signs == pytest.approx(stored.filter(like="sign/").to_numpy(), abs=1e-3)
+    found, _ = live_gate(gate).runner.predict(
+        live_gate(gate).runner.open(shapes(1300, 1)[0][certifying])
+    )
+    stored = live_gate(gate).stored.table.to_pandas()[certifying]
+    assert found.drift_features == pytest.approx(stored.filter(like="sign/").to_numpy(), abs=1e-3)
     assert np.array_equal(found.foreign, stored.foreign) and found.foreign.any()

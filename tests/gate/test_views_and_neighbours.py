@@ -29,7 +29,9 @@ from shaken._gate.fitting.score_selection import (
 )
 from shaken._gate.fitting.search import Search
 from shaken._gate.fitting.view_selection import helpful_views, order_views
+from shaken._gate.gate import live_gate
 from shaken._gate.policy.evidence import (
+    CleanPass,
     Evidence,
     LabelledEvidence,
     Shortlists,
@@ -39,8 +41,7 @@ from shaken._gate.policy.evidence import (
     shortlist_statistics,
 )
 from shaken._gate.policy.neighbours import KINDS, Neighbours
-from shaken._gate.policy.runtime import CleanPass
-from shaken._gate.policy.view_pooling import fit_pooling
+from shaken._gate.policy.scores import fit_pooling
 
 PINNED = ROOT / "tests/stored/format-1/pinned"
 NEW = shapes(3000, 9)
@@ -82,7 +83,7 @@ def test_the_default_keeps_the_models_answer_and_says_what_best_would_gain(model
     own = shaken.predict(model, NEW[0])
     assert gate(NEW[0]).label == [own.classes[at] for at in own.values.argmax(1)]
     assert summary["best_would_give"]["accuracy"] > summary["accuracy"] == summary["clean_accuracy"]
-    assert "With --answer best" in " ".join(repr(gate).split())
+    assert "with --answer best" in " ".join(repr(gate).split())
 
 
 def test_a_stored_gate_keeps_its_views_neighbours_and_sets(model, best):
@@ -204,7 +205,7 @@ def test_related_shots_count_once():
     labels = np.arange(300) % 2
     mended = observed(labels, np.eye(2)[np.where(np.arange(300) < 30, 1 - labels, labels)])
     assert beats_the_model(mended, labels)
-    assert not beats_the_model(replace(mended, groups=np.arange(300) // 30), labels)
+    assert not beats_the_model(replace(mended, related=np.arange(300) // 30), labels)
 
 
 def test_the_model_is_not_overruled_for_a_class_that_suffers_or_was_hardly_seen():
@@ -255,7 +256,7 @@ def test_neighbours_mend_a_head_that_is_wrong(net, digits):
     found = shaken.calibrate(blind, digits, **asked).to_dict()
     assert found["score"] == "refit" and found["accuracy"] > found["clean_accuracy"] + 0.04
     hidden = shaken.calibrate(lambda pixels: blind(pixels), digits, **asked)
-    assert not hidden._contents.arrays_of("neighbours") and hidden.certified
+    assert not live_gate(hidden).stored.arrays_of("neighbours") and hidden.certified
 
 
 def test_nearness_matches_a_plain_search_and_scikit_learn():

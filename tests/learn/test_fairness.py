@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from shaken._gate.certificate import CalibrationSet, Promise, accepted_at
-from shaken._gate.fitting.search import Search
-from shaken._gate.fitting.split import split_as_given
+from shaken._gate.fitting.search import Search, split_as_given
 from shaken._gate.learn.fairness import equally_likely, lasting_drift, sample_and_training
 from shaken._labels.table import LabelTable
 from shaken.stats.sequential import share_of_test
@@ -52,7 +51,7 @@ def is_ever_false(random, frames, by_scene=True, shares=True):
         table = table.after_training_on(trained)[drawn]
         wrong = random.random(scene.max() + 1)[scene] < 0.4 * (1 - sureness)
         wrong &= ~np.isin(scene, scene[trained])
-        repeated = split_as_given(table, units[drawn], Search(), 0).repeated
+        repeated = split_as_given(table, Search(), 0).repeated
         sample = CalibrationSet(
             sureness[drawn], wrong[drawn], 0 * scene[drawn], repeated, table.trained
         )

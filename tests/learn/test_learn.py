@@ -12,6 +12,7 @@ from pinned import CLASSES, network, shapes
 from sklearn.linear_model import LogisticRegression
 
 import shaken
+from shaken._gate.gate import live_gate
 from shaken._train.learners import fit_head
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")
@@ -76,7 +77,7 @@ def test_weeks_of_reviews_raise_the_coverage_and_keep_the_promise(gate, weak):
     assert learnt["old_coverage"] == pytest.approx(before, abs=0.07)
     third, learnt = learn(second, *week(second, *shapes(1000, 3)), out="third")
     assert (learnt["version"], learnt["tests"], learnt["restarted"]) == (2, 2, None)
-    assert third._certificate.promise.level == pytest.approx(0.05 / 6)
+    assert live_gate(third).stored.promise.level == pytest.approx(0.05 / 6)
     assert shaken.recalibrate("third").coverage == third.coverage
 
     # It remembers, and nothing that has trained ever certifies.

@@ -107,7 +107,7 @@ def test_real_batches_with_the_same_names_take_one_table_each(cli, fresh_gate):
         assert batch["coverage"] == decided.accepted.mean()
     assert result.to_pandas().drift.tolist() == [False, True]
     page = Path("monitor.html").read_text("utf-8")
-    assert "darker" in page and page.count("data:image/png") == 2
+    assert "darker" in page and page.count("data:image/png") == 1
     assert shaken.monitor(fresh_gate, found, labels=labels).interval == result.interval
     with pytest.raises(shaken.ShakenError, match="once for each batch"):
         shaken.monitor(fresh_gate, "0.csv", "1.csv", labels=labels[0])
@@ -177,3 +177,23 @@ def test_missed_classes_are_judged_too(shapes_gate):
     missed = (batch.accepted & (np.array(batch.label) != "ring"))[truth == "ring"].mean()
     low, high = found["misses"][0]["interval"]
     assert found["status"] == "broken" and found["error"] < 0.2 < low < missed <= high
+
+
+def test_an_unreviewed_batch_is_named_and_its_whole_interval_is_drawn(cli, fresh_gate):
+    fresh_gate.save("gate")
+    shaken.triage(fresh_gate, shapes(200, 10)[0], out="monday.csv", spot_check=0.2)
+    told = cli("monitor", "gate", "monday.csv", "--report", "monitor.html")
+    assert "spot checks of monday.csv are unanswered" in " ".join(told.split())
+    found = shaken.monitor("gate", "monday.csv")
+    assert found.status == "unknown" and Path("monitor.html").exists()
+    assert found.figures()["error"].axes[0].get_ylim()[1] >= found.interval[1] > 0.9
+
+
+def test_one_flag_takes_several_tables_of_labels(monitor, cli):
+    for name in "ab":
+        Path(f"of-{name}.csv").write_text("image,label\n" + write_batch(name, 40, 1))
+    for words in (
+        ("a.csv", "b.csv", "--labels", "of-a.csv", "of-b.csv"),
+        ("--labels", "of-a.csv", "of-b.csv", "a.csv", "b.csv"),
+    ):
+        assert cli("monitor", "gate", *words, "--json")["spot_checks"] == 80

@@ -11,6 +11,7 @@ from PIL import Image
 from pinned import shapes
 
 import shaken
+from shaken._gate.gate import live_gate
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")
 
@@ -137,7 +138,10 @@ def test_other_jobs_follow_the_pictures_too(fresh_gate):
     assert shaken.triage(fresh_gate, "mon", labels="reviewed.csv").to_dict()["accuracy"] == 1
     with pytest.raises(shaken.ShakenError, match="about other pictures"):
         shaken.calibrate(
-            fresh_gate._runner.engine.probed.module, "tue", labels="reviewed.csv", max_error=0.1
+            live_gate(fresh_gate).runner.engine.probed.module,
+            "tue",
+            labels="reviewed.csv",
+            max_error=0.1,
         )
 
 

@@ -85,7 +85,7 @@ def test_no_pass_is_repeated_after_a_crash_in_the_report(shapes_model, monkeypat
     model = shaken.Classifier(module, classes=shapes_model.classes)
     gate = shaken.calibrate(model, shapes(300, 1), max_error=0.1, passes=1)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(shaken.Decisions, "to_html", lambda self: 1 / 0)
+        patch.setattr("shaken._gate.queue.to_html", lambda pages: 1 / 0)
         shaken.triage(gate, IMAGES[:300], out=out, report="queue.html")
     first, seen[:] = sum(seen), []
     shaken.triage(gate, IMAGES[:300], out=out, report="queue.html")

@@ -19,7 +19,7 @@ from shaken._annotate.state import IMPORTED, Ranking, Round
 from shaken._data.images import Unreadable, name_unreadable
 from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError, listed, warn
-from shaken._gate.rankings import CHOICES
+from shaken._gate.policy.policy import CHOICES
 from shaken._labels.ledger import NO_LABEL, SKIPPED, Ledger
 from shaken._models.classifier import Classifier
 from shaken._progress import say

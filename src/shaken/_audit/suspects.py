@@ -26,13 +26,12 @@ from shaken._engine.options import DataOptions, RunOptions
 from shaken._engine.output import output_table
 from shaken._engine.runner import Reduced, Runner, running, start_engine
 from shaken._errors import ShakenError, warn
-from shaken._gate.fitting.split import FOLDS, MANY_LABELS, MOST_FITTING_IMAGES
+from shaken._gate.fitting.search import FOLDS, MANY_LABELS, MOST_FITTING_IMAGES
 from shaken._gate.fitting.view_selection import order_views, suitable_views
-from shaken._gate.passes.engine_runtime import shows_features, views_for
-from shaken._gate.passes.reducers import Observe
+from shaken._gate.passes.reducers import Observe, shows_features, views_for
 from shaken._gate.policy.evidence import Evidence, LabelledEvidence, Shortlists, tamed
 from shaken._gate.policy.neighbours import Neighbours, held_out_nearness
-from shaken._gate.policy.view_pooling import ViewPooling, fit_pooling
+from shaken._gate.policy.scores import ViewPooling, fit_pooling
 from shaken._labels.groups import INDEPENDENT, Grouping
 from shaken._labels.overlap import label_table
 from shaken._models.classifier import ModelOptions

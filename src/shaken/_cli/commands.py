@@ -1,19 +1,32 @@
 """The commands. Each option is a keyword of the function of the same name."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from copy import copy
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
 import typer
+from typer.core import TyperCommand
 
 from shaken._cli import options as o
 from shaken._cli.options import option
-from shaken._cli.run import Met, run
+from shaken._cli.run import Met, WithSeveralLabels, run
+
+_JOBS = {
+    "Start here": ["demo"],
+    "Gate: which answers may I accept unseen?": [
+        "calibrate", "recalibrate", "triage", "monitor", "learn", "export", "serve",
+    ],
+    "Annotate: label a folder with the least work": ["annotate"],
+    "Audit: where is my model fragile?": ["audit", "suspects"],
+    "Label: which classes are in a picture?": ["predict", "threshold", "label", "mosaic"],
+    "Models and reports": ["train", "report"],
+}  # fmt: skip
 
 app = typer.Typer(
-    help="Know when to trust an image classifier: shake it and count the votes.",
+    help="Know when to trust an image classifier, with a guarantee on its errors.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -36,10 +49,12 @@ def _before_any_command(
     pass
 
 
-def command(*shared: type, met: Met | None = None) -> Callable[[Callable[..., None]], None]:
+def command(
+    *shared: type, met: Met | None = None, rare: Collection[str] = ()
+) -> Callable[[Callable[..., None]], None]:
     """Make a command of a function's name, help and options, and the `shared` groups' options.
 
-    It exits with 3 unless its result has `met` what was asked.
+    It exits with 3 unless its result has `met` what was asked. Its `rare` options stand apart.
     """
 
     def register(declared: Callable[..., None]) -> None:
@@ -48,12 +63,21 @@ def command(*shared: type, met: Met | None = None) -> Callable[[Callable[..., No
             for name, parameter in inspect.signature(group).parameters.items():
                 parameters.setdefault(name, parameter)
 
+        for name in rare:
+            kind, described = get_args(parameters[name].annotation)
+            described = copy(described)
+            described.rich_help_panel = "Seldom needed"
+            parameters[name] = parameters[name].replace(annotation=Annotated[kind, described])
+
         def call(**given: object) -> None:
             run(declared.__name__, given, met)
 
         vars(call)["__signature__"] = inspect.Signature(list(parameters.values()))
         call.__annotations__ = {name: each.annotation for name, each in parameters.items()}
-        app.command(declared.__name__, help=declared.__doc__)(call)
+        name = declared.__name__
+        job = next(job for job, names in _JOBS.items() if name in names)
+        kind = WithSeveralLabels if "decisions" in parameters else TyperCommand
+        app.command(name, cls=kind, help=declared.__doc__, rich_help_panel=job)(call)
 
     return register
 
@@ -66,76 +90,13 @@ def demo(
     """See a gate and a release check at work on bundled digits, offline."""
 
 
-@command(o.OfModel, o.OfData)
-def train(
-    arch: Annotated[str, typer.Argument(help="linear, cct-2, cct-7, or a MODEL.", metavar="ARCH")],
-    data: o.Data,
-    out: o.Folder,
-    recipe: Annotated[
-        str | None, option("By default views for a MODEL, or else the paper's.", "views|paper")
-    ] = None,
-    epochs: Annotated[
-        int | None, option("Passes over the data. By default 10, or more of few images.", "N")
-    ] = None,
-    head_only: Annotated[
-        bool, option("Freeze the backbone and fit a new head.", None, None, "--head-only")
-    ] = False,
-    learning_rate: Annotated[float | None, option("By default the recipe's.", "RATE")] = None,
-    batch_size: Annotated[int | None, option("By default the recipe's.", "N")] = None,
-    mirror: Annotated[
-        bool | None, option("Train on mirrored images too. By default where that suits them.")
-    ] = None,
-    keep_checkpoints: Annotated[
-        bool, option("Keep each epoch in DIR/epoch-N.", None, None, "--keep-checkpoints")
-    ] = False,
-    hold_out: Annotated[
-        float | None, option("Keep this share aside for calibrate, in whole groups.", "SHARE")
-    ] = None,
-    group: o.Group = None,
-    device: o.Device = None,
-    dtype: o.Dtype = "auto",
-    progress: o.Progress = True,
-) -> None:
-    """Train one of the papers' models, fine-tune another, or give it a new head."""
-
-
-@command(o.OfModel, o.OfData, o.OfRun, met=lambda result: not result.failures)
-def audit(
-    model: o.Model,
-    data: o.Data,
-    out: o.Folder,
-    noise: o.Noise = None,
-    sigma: o.Sigma = None,
-    draws: o.Draws = None,
-    layers: o.Layers = None,
-    like: Annotated[Path | None, option("Repeat that audit's settings and draws.", "RUN")] = None,
-    baseline: Annotated[Path | None, option("As --like, and compare with it.", "RUN")] = None,
-    fail_if: Annotated[
-        list[str] | None,
-        option("Exit 3 if, say, 'accuracy_drop>0.02', or undecided. May repeat.", "TEST"),
-    ] = None,
-    within: Annotated[
-        float | None, option("Stop once every accuracy is known this well, as 0.02.", "SHARE")
-    ] = None,
-    group: o.Group = None,
-    seed: o.Seed = None,  # so that --like can fill it in
-) -> None:
-    """Measure how stable a model is, and where it is fragile."""
-
-
-@command(o.OfModel, o.OfData, o.OfRun)
-def suspects(
-    model: o.Model,
-    data: o.Data,
-    out: o.CsvFile,
-    report: Annotated[
-        Path | None, option("Also write a page with their pictures.", "FILE.html")
-    ] = None,
-) -> None:
-    """Rank the images by the evidence against their labels."""
-
-
-@command(o.OfModel, o.OfData, o.OfRun, met=lambda gate: gate.certified)
+@command(
+    o.OfModel,
+    o.OfData,
+    o.OfRun,
+    met=lambda gate: gate.certified,
+    rare=["confidence", "score", "passes", "fit_share", "noise", "sigma", "draws", "layers"],
+)
 def calibrate(
     model: o.Model,
     data: o.Data,
@@ -257,7 +218,7 @@ def export(
 @command(o.OfModel)
 def serve(
     gate: o.Gate,
-    log: Annotated[Path, option("The folder for decisions, queue and verdicts.", "DIR")],
+    log: Annotated[Path, option("The folder for decisions, queue and reviews.", "DIR")],
     host: o.Host = "127.0.0.1",
     port: o.Port = None,
     spot_check: Annotated[
@@ -302,22 +263,46 @@ def annotate(
     """Label a whole folder at a guaranteed error rate, with the least human work."""
 
 
-@command(o.OfData)
-def mosaic(
+@command(
+    o.OfModel,
+    o.OfData,
+    o.OfRun,
+    met=lambda result: not result.failures,
+    rare=["sigma", "draws", "layers", "like", "within"],
+)
+def audit(
+    model: o.Model,
     data: o.Data,
     out: o.Folder,
-    count: Annotated[int, option("Pictures to make.", "N")] = 500,
-    layout: Annotated[
-        str, option("Four in a square, or one to four anywhere.", "grid|scatter")
-    ] = "grid",
-    skew: Annotated[float, option("Draw the k-th class in proportion to k^-S.", "S")] = 0.0,
-    part: Annotated[str | None, option("1/2 and 2/2 use disjoint source images.", "K/N")] = None,
-    tile: Annotated[
-        int | None, option("A source's side. By default its own, up to 224.", "PIXELS")
+    noise: o.Noise = None,
+    sigma: o.Sigma = None,
+    draws: o.Draws = None,
+    layers: o.Layers = None,
+    like: Annotated[Path | None, option("Repeat that audit's settings and draws.", "RUN")] = None,
+    baseline: Annotated[Path | None, option("As --like, and compare with it.", "RUN")] = None,
+    fail_if: Annotated[
+        list[str] | None,
+        option("Exit 3 if, say, 'accuracy_drop>0.02', or undecided. May repeat.", "TEST"),
     ] = None,
-    progress: o.Progress = True,
+    within: Annotated[
+        float | None, option("Stop once every accuracy is known this well, as 0.02.", "SHARE")
+    ] = None,
+    group: o.Group = None,
+    seed: o.Seed = None,  # so that --like can fill it in
 ) -> None:
-    """Make pictures of several classes from pictures of one."""
+    """Measure how stable a model is, and where it is fragile."""
+
+
+@command(o.OfModel, o.OfData, o.OfRun)
+def suspects(
+    model: o.Model,
+    data: o.Data,
+    out: o.CsvFile,
+    report: Annotated[
+        Path | None, option("Also write a page with their pictures.", "FILE.html")
+    ] = None,
+) -> None:
+    """Rank the images by the evidence against their labels."""
 
 
 @command(o.OfModel, o.OfData, o.OfRun)
@@ -335,7 +320,7 @@ def predict(
     """Write a model's score for each image and class."""
 
 
-@command(met=lambda cuts: cuts.certified)
+@command(met=lambda found: found.certified)
 def threshold(
     scores: o.ScoreTable,
     truth: Annotated[
@@ -380,6 +365,57 @@ def label(
     classes: o.Classes = None,
 ) -> None:
     """Name the classes in each picture."""
+
+
+@command(o.OfData)
+def mosaic(
+    data: o.Data,
+    out: o.Folder,
+    count: Annotated[int, option("Pictures to make.", "N")] = 500,
+    layout: Annotated[
+        str, option("Four in a square, or one to four anywhere.", "grid|scatter")
+    ] = "grid",
+    skew: Annotated[float, option("Draw the k-th class in proportion to k^-S.", "S")] = 0.0,
+    part: Annotated[str | None, option("1/2 and 2/2 use disjoint source images.", "K/N")] = None,
+    tile: Annotated[
+        int | None, option("A source's side. By default its own, up to 224.", "PIXELS")
+    ] = None,
+    progress: o.Progress = True,
+) -> None:
+    """Make pictures of several classes from pictures of one."""
+
+
+@command(o.OfModel, o.OfData, rare=["recipe", "learning_rate", "batch_size", "keep_checkpoints"])
+def train(
+    arch: Annotated[str, typer.Argument(help="linear, cct-2, cct-7, or a MODEL.", metavar="ARCH")],
+    data: o.Data,
+    out: o.Folder,
+    recipe: Annotated[
+        str | None, option("By default views for a MODEL, or else the paper's.", "views|paper")
+    ] = None,
+    epochs: Annotated[
+        int | None, option("Passes over the data. By default 10, or more of few images.", "N")
+    ] = None,
+    head_only: Annotated[
+        bool, option("Freeze the backbone and fit a new head.", None, None, "--head-only")
+    ] = False,
+    learning_rate: Annotated[float | None, option("By default the recipe's.", "RATE")] = None,
+    batch_size: Annotated[int | None, option("By default the recipe's.", "N")] = None,
+    mirror: Annotated[
+        bool | None, option("Train on mirrored images too. By default where that suits them.")
+    ] = None,
+    keep_checkpoints: Annotated[
+        bool, option("Keep each epoch in DIR/epoch-N.", None, None, "--keep-checkpoints")
+    ] = False,
+    hold_out: Annotated[
+        float | None, option("Keep this share aside for calibrate, in whole groups.", "SHARE")
+    ] = None,
+    group: o.Group = None,
+    device: o.Device = None,
+    dtype: o.Dtype = "auto",
+    progress: o.Progress = True,
+) -> None:
+    """Train one of the papers' models, fine-tune another, or give it a new head."""
 
 
 @command()

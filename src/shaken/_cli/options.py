@@ -7,6 +7,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from shaken._options import MEANINGS
+
 
 def option(text: str, metavar: str | None = None, panel: str | None = None, *names: str) -> Any:
     return Option(*names, help=text, metavar=metavar, rich_help_panel=panel)
@@ -64,24 +66,22 @@ Interpolation = Annotated[Text, _model("How to resize: bilinear, bicubic, neares
 ScoresFrom = Annotated[Text, _model("Which of the model's several arrays is the scores.", "NAME")]
 ClassMap = Annotated[Text, _model("Your own classes: a table class,outputs.", "FILE")]
 
-Labels = Annotated[Text, _data("Where the labels come from.", "folders|none|FILE")]
-LabelColumn = Annotated[Text, _data("The column with the labels, where several could be.", "NAME")]
-Split = Annotated[
-    Text, _data("By default train for training, all for a pool, and else test.", "NAME|all")
-]
+Labels = Annotated[Text, _data(MEANINGS["labels"], "folders|none|FILE")]
+LabelColumn = Annotated[Text, _data(MEANINGS["label_column"], "NAME")]
+Split = Annotated[Text, _data(MEANINGS["split"], "NAME|all")]
 Glob = Annotated[
     list[str] | None,
-    _data("Take only such files: '*.jpg', or '!masks/' for all others.", "PATTERN"),
+    _data(MEANINGS["glob"], "PATTERN"),
 ]
-Limit = Annotated[int | None, _data("Take a seeded sample of this many images.", "N")]
-Strict = Annotated[bool, option("Stop at an unreadable image.", None, "Data", "--strict")]
+Limit = Annotated[int | None, _data(MEANINGS["limit"], "N")]
+Strict = Annotated[bool, option(MEANINGS["strict"], None, "Data", "--strict")]
 
 Noise = Annotated[
     list[str] | None,
     option(
-        "weights, weights-relative, pixels, views, views-mirrored or dropout; the harms blur, "
-        "motion, jpeg, dark, bright, contrast, low-resolution or rotate; or camera for all of "
-        "those. May repeat.",
+        "weights, weights-relative, pixels, views, views-mirrored or dropout; the corruptions "
+        "blur, motion, jpeg, dark, bright, contrast, low-resolution or rotate; or camera for "
+        "all of those. May repeat.",
         "NAME[:0.1,0.5]",
     ),
 ]
@@ -96,18 +96,11 @@ MaxMiss = Annotated[
     list[str] | None,
     option("The most of a class that may pass as another. May repeat.", "CLASS=RATE"),
 ]
-Group = Annotated[
-    Text,
-    option(
-        "Related images: folder, regex:PATTERN, a column of the label table, a table image,group, "
-        "none, or auto to find bursts. By default as in the step before, or else auto.",
-        "HOW",
-    ),
-]
+Group = Annotated[Text, option(MEANINGS["group"], "HOW")]
 Sets = Annotated[
     float | None, option("List candidate classes that hold the true one this often.", "SHARE")
 ]
-Confidence = Annotated[float, option("The chance that the guarantee holds.", "SHARE")]
+Confidence = Annotated[float, option(MEANINGS["confidence"], "SHARE")]
 
 GateModel = Annotated[
     Text, option("The gate's model, if it is your own code or has moved.", "MODEL", None, "--model")
@@ -124,25 +117,19 @@ Reviews = Annotated[
     option("An export of the queue, or a table image,label. May repeat.", "REVIEWED.csv"),
 ]
 Foreign = Annotated[
-    Text, option("Images that must be refused, to fit the screen and test it.", "DATA")
+    Text, option("Images that must be refused, to fit the OOD detector and test it.", "DATA")
 ]
 Host = Annotated[str, option("Any other address needs a token.", "ADDRESS")]
 Port = Annotated[int | None, option("By default 8765, or else a free one.", "N")]
 
-Seed = Annotated[int | None, _running("Decides samples and draws.", "N")]
-BatchSize = Annotated[int | None, _running("By default as many images as fit the cache.", "N")]
-Device = Annotated[Text, _running("By default cuda or mps if present, else cpu.", "NAME")]
-Dtype = Annotated[
-    str,
-    _running(
-        "auto takes bf16 where it is fast and harmless. int8 is for calibrate.",
-        "fp32|bf16|int8|auto",
-    ),
-]
-Ray = Annotated[Text, _running("Run on this Ray cluster, or on a private one.", "ADDRESS|local")]
-Progress = Annotated[bool, _running("Show progress on standard error.")]
+Seed = Annotated[int | None, _running(MEANINGS["seed"], "N")]
+BatchSize = Annotated[int | None, _running(MEANINGS["batch_size"], "N")]
+Device = Annotated[Text, _running(MEANINGS["device"], "NAME")]
+Dtype = Annotated[str, _running(MEANINGS["dtype"], "fp32|bf16|int8|auto")]
+Ray = Annotated[Text, _running(MEANINGS["ray"], "ADDRESS|local")]
+Progress = Annotated[bool, _running(MEANINGS["progress"])]
 AsJson = Annotated[bool, _running("Print one JSON document.", None, "--json")]
-Verbose = Annotated[bool, _running("Print all findings and tables.", None, "--verbose", "-v")]
+Verbose = Annotated[bool, _running("Print the report's tables too.", None, "--verbose", "-v")]
 
 
 @dataclass

@@ -6,10 +6,12 @@ import re
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
 from typing import Any, TextIO
 
 import typer
+from typer.core import TyperCommand
 
 import shaken
 from shaken._errors import as_written, printable
@@ -33,6 +35,28 @@ class _TableOnTerminal(io.StringIO):
 
     def write(self, text: str) -> int:
         return self._terminal.write("\n".join(map(printable, re.split(r"\r?\n", text))))
+
+
+class WithSeveralLabels(TyperCommand):
+    """`--labels a.csv b.csv`, as a shell's pattern gives it, names two tables of labels."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words: list[str] = []
+        for word in args:
+            if words[-2:-1] == ["--labels"] and _holds_no_decisions(Path(word)):
+                words.append("--labels")
+            words.append(word)
+        return super().parse_args(ctx, words)
+
+
+def _holds_no_decisions(path: Path) -> bool:
+    from shaken._store.tables import open_table
+
+    if not path.is_file():
+        return False
+    with suppress(shaken.ShakenError), open_table(path) as table:
+        return table.find(["accepted"]) is None
+    return True
 
 
 def _function(job: str) -> Any:

@@ -1,9 +1,12 @@
-"""Predictions and a cut -> which images are accepted, and which are checked all the same."""
+"""Predictions and a threshold -> which images are accepted, and which are checked all the same."""
 
 import hashlib
+import math
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, get_args
 
 import numpy as np
 from scipy.special import expit
@@ -13,30 +16,39 @@ from shaken._data.classes import SEPARATOR
 from shaken._data.images import Images
 from shaken._data.sketches import picture_id
 from shaken._errors import ShakenError, require_choice
-from shaken._gate.certificate import accepted_at
-from shaken._gate.decisions import UNTESTED, Decisions, Provenance, gate_id
+from shaken._gate.certificate import Promise, accepted_at
 from shaken._gate.drift_detector import DriftFound
 from shaken._gate.policy.policy import Predictions
-from shaken._gate.records import GateRecord
+from shaken._gate.stored import StoredGate
 from shaken._labels.table import RANDOM
+from shaken._options import OnDrift
+from shaken._store.files import Json
+from shaken._store.identity import Preprocessing
 
-ON_DRIFT = ("review", "warn")
+# The columns that say where a table of decisions comes from.
+COLUMNS = ("picture", "gate", "batch", "class_index", "asked", "chance", "drift")
+SOURCE = "source"  # where the pictures lay, as seen from the table; only a hint
+UNTESTED = "untested"  # in `drift`
 
 # So many spot checks expose a grossly false certificate. A small batch gives at most this share of
 # its accepted images, or else the fewest that can tell anything.
 _CHECKS, _MOST_CHECKED, _FEWEST_CHECKS = 100, 0.25, 30
 
+# A row's picture, class_index, accepted, asked, chance, and whether it has anything in `drift`.
+# Spreadsheets leave these alone.
+Sealed = tuple[str, int, bool, str, float, bool]
+
 
 @dataclass(frozen=True)
 class ReviewOptions:
-    on_drift: str = "review"
+    on_drift: OnDrift = "review"
     spot_check: float | None = None
     draw: str = "0"  # decides the lots
     explain: bool = False
     queued: bool = False  # whether a queue is written, which has spot checks by default
 
     def __post_init__(self) -> None:
-        require_choice("--on-drift", self.on_drift, ON_DRIFT)
+        require_choice("--on-drift", self.on_drift, get_args(OnDrift))
         if self.spot_check is not None and not 0 <= self.spot_check <= 1:
             raise ShakenError(
                 f"--spot-check must lie between 0 and 1 (0.02 means 2%), not {self.spot_check!r}."
@@ -62,57 +74,6 @@ def _two_digits(share: float) -> float:
     return round(float(f"{share:.2g}"), 6)
 
 
-def decide(
-    record: GateRecord,
-    images: Images,
-    predictions: Predictions,
-    options: ReviewOptions,
-    drift: DriftFound,
-) -> Decisions:
-    causes = {
-        "unreadable": predictions.passes == 0,
-        "invalid": predictions.log_odds == -np.inf,
-        "foreign": predictions.foreign,
-        "uncertain": ~accepted_at(predictions.log_odds, record.cut),
-        "drift": drift.drifted & (options.on_drift == "review"),
-    }
-    reasons, names = np.select(list(causes.values()), list(causes), ""), record.model.classes
-    accepted, candidates = reasons == "", None
-    share = options.share_checked(int(accepted.sum()))
-    shares = np.full(len(images), share or 0.0)
-    if options.spot_check is None:
-        # Drawn images are judged one by one, which must not fill a queue that holds nearly all.
-        shares[~accepted] = min(share or 0.0, _two_digits(2 * _CHECKS / len(images)))
-    drawn = lots(images.ids, predictions.hashes, f"spot check {options.draw}") < shares
-    drawn &= predictions.passes > 0
-    if record.summary.sets is not None:
-        candidates = [[names[at] for at in own or ()] for own in predictions.candidates]
-    changes = SEPARATOR.join(change.what for change in drift.changes)
-    provenance = Provenance(
-        gate=gate_id(record),
-        draw=options.draw,
-        pictures=np.array([picture_id(images, row) for row in range(len(images))]),
-        answers=predictions.answers,
-        accepted=accepted,
-        asked=np.where(drawn, RANDOM, reasons),
-        chances=np.where(drawn | accepted, shares, 1.0),
-        drift=np.where(drift.drifted, changes, "" if drift.tested else UNTESTED),
-    )
-    return Decisions(
-        image=list(images.ids),
-        label=[names[at] if at >= 0 else None for at in predictions.answers.tolist()],
-        p_correct=expit(predictions.log_odds),
-        accepted=accepted,
-        entropy=predictions.entropy,
-        passes=predictions.passes,
-        reason=[reason or None for reason in reasons.tolist()],
-        spot_check=None if share is None else accepted & drawn,
-        candidates=candidates,
-        _provenance=provenance,
-        _explained=options.explain,
-    )
-
-
 def lots(images: Sequence[str], hashes: Array, purpose: str) -> Array:
     """A uniform number for each image, from its name and pixels, and so blind to its score."""
     digests = [
@@ -120,3 +81,168 @@ def lots(images: Sequence[str], hashes: Array, purpose: str) -> Array:
         for name, pixels in zip(images, hashes.tolist(), strict=True)
     ]
     return np.asarray(np.frombuffer(b"".join(digests), "<u4") / 2**32)
+
+
+def batch_id(gate: str, draw: str, rows: Iterable[Sealed]) -> str:
+    """It names the draw of lots, and is a checksum of the rows in any order."""
+    lines = sorted("{}/{}/{:d}/{}/{:.3g}/{:d}".format(*row) for row in rows)
+    return f"b{hashlib.sha256(' '.join([gate, draw, *lines]).encode()).hexdigest()[:10]}-{draw}"
+
+
+def draw_of(batch: str) -> str:
+    """Within one draw, a picture that comes again under its name gets the same lot."""
+    return batch.partition("-")[2]
+
+
+@dataclass(frozen=True)
+class BatchFacts:
+    """What holds for all of a batch's decisions."""
+
+    gate: str  # its id
+    classes: tuple[str, ...]
+    promise: Promise
+    certified: bool
+    has_sets: bool
+    preprocessing: Preprocessing
+    options: ReviewOptions
+    checked_share: float | None  # each accepted image's chance to be drawn, if any are
+    drift: DriftFound
+    unreadable: dict[str, str]
+    remarks: Json  # for the summary: `data`, `seen_in_calibration`, `warnings`, `fast_paths`
+
+
+@dataclass(frozen=True, eq=False)
+class DecisionTable:
+    """A gate's decisions on one batch, with a row for each image."""
+
+    facts: BatchFacts
+    images: list[str]
+    pictures: Array
+    predictions: Predictions
+    reasons: Array  # why it goes to review, or ""
+    drawn: Array  # at random, for a person to judge
+    chances: Array  # of being asked for that reason
+    drifted: Array
+    targets: Array | None = None  # the images' labels, as the gate's classes
+    source: str = ""
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, rows: slice) -> "DecisionTable":
+        names = "images", "pictures", "predictions", "reasons", "drawn", "chances", "drifted"
+        parts: dict[str, Any] = {name: getattr(self, name)[rows] for name in names}
+        return replace(self, **parts, targets=None if self.targets is None else self.targets[rows])
+
+    @cached_property
+    def accepted(self) -> Array:
+        return np.asarray(self.reasons == "")
+
+    @cached_property
+    def asked(self) -> Array:
+        """Why the image goes to a person, or ""."""
+        return np.where(self.drawn, RANDOM, self.reasons)
+
+    @cached_property
+    def id(self) -> str:
+        has_drift = self.drifted | (not self.facts.drift.tested)
+        answers = self.predictions.answers
+        sealed = self.pictures, answers, self.accepted, self.asked, self.chances, has_drift
+        rows = zip(*(each.tolist() for each in sealed), strict=True)
+        return batch_id(self.facts.gate, self.facts.options.draw, rows)
+
+    @cached_property
+    def main_columns(self) -> dict[str, Any]:
+        """The fields of `Decision`. One that these decisions don't have is None."""
+        names, found, candidates = self.facts.classes, self.predictions, None
+        if self.facts.has_sets:
+            candidates = [[names[at] for at in own or ()] for own in found.candidates]
+        return {
+            "image": self.images,
+            "label": [names[at] if at >= 0 else None for at in found.answers.tolist()],
+            "p_correct": expit(found.log_odds),
+            "accepted": self.accepted,
+            "entropy": found.entropy,
+            "passes": found.passes,
+            "reason": [reason or None for reason in self.reasons.tolist()],
+            "spot_check": None if self.facts.checked_share is None else self.accepted & self.drawn,
+            "candidates": candidates,
+        }
+
+    def provenance(self) -> dict[str, list[Any]]:
+        count, drift = len(self), self.facts.drift
+        changes = SEPARATOR.join(change.what for change in drift.changes)
+        in_words = np.where(self.drifted, changes, "" if drift.tested else UNTESTED)
+        arrays = self.predictions.answers, self.asked, self.chances, in_words
+        cells = [self.pictures.tolist(), [self.facts.gate] * count, [self.id] * count]
+        cells += [each.tolist() for each in arrays]
+        return dict(zip(COLUMNS, cells, strict=True)) | {SOURCE: [self.source] * count}
+
+    def columns(self) -> dict[str, Any]:
+        present = {name: cells for name, cells in self.main_columns.items() if cells is not None}
+        if not self.facts.options.explain:
+            del present["reason"]
+        return present | self.provenance()
+
+    def rows(self) -> Iterator[Sequence[object]]:
+        """As a file holds them, after its header."""
+        columns = self.columns()
+        yield list(columns)
+        yield from zip(*map(_as_cells, columns.values()), strict=True)
+
+
+def _as_cells(column: Any) -> Sequence[object]:
+    cells = column.tolist() if isinstance(column, np.ndarray) else column
+    if isinstance(cells[0], bool):
+        return ["true" if cell else "false" for cell in cells]
+    if isinstance(cells[0], list):
+        return list(map(SEPARATOR.join, cells))
+    if isinstance(cells[0], float):
+        return [None if math.isnan(cell) else round(cell, 6) for cell in cells]
+    return list(cells)
+
+
+def decide(
+    gate: StoredGate,
+    images: Images,
+    predictions: Predictions,
+    options: ReviewOptions,
+    drift: DriftFound,
+    unreadable: dict[str, str],
+    remarks: Json,
+) -> DecisionTable:
+    causes = {
+        "unreadable": predictions.passes == 0,
+        "invalid": predictions.log_odds == -np.inf,
+        "foreign": predictions.foreign,
+        "uncertain": ~accepted_at(predictions.log_odds, gate.threshold),
+        "drift": drift.drifted & (options.on_drift == "review"),
+    }
+    reasons = np.select(list(causes.values()), list(causes), "")
+    accepted = reasons == ""
+    share = options.share_checked(int(accepted.sum()))
+    shares = np.full(len(images), share or 0.0)
+    if options.spot_check is None:
+        # Drawn images are judged one by one, which must not fill a queue that holds nearly all.
+        shares[~accepted] = min(share or 0.0, _two_digits(2 * _CHECKS / len(images)))
+    drawn = predictions.passes > 0 if share else np.zeros(len(images), bool)
+    if share:
+        drawn &= lots(images.ids, predictions.hashes, f"spot check {options.draw}") < shares
+    facts = BatchFacts(
+        gate.id,
+        gate.classes,
+        gate.promise,
+        gate.threshold is not None,
+        gate.facts.sets is not None,
+        gate.identity.preprocessing,
+        options,
+        share,
+        drift,
+        unreadable,
+        remarks,
+    )
+    pictures = np.array([picture_id(images, row) for row in range(len(images))])
+    chances = np.where(drawn | accepted, shares, 1.0)
+    return DecisionTable(
+        facts, list(images.ids), pictures, predictions, reasons, drawn, chances, drift.drifted
+    )

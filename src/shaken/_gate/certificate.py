@@ -10,7 +10,7 @@ from msgspec import Struct
 from shaken._arrays import Array
 from shaken._data.classes import NO_LABEL, Classes
 from shaken._errors import ShakenError, explained, require_share
-from shaken._gate.policy.policy import Predictions
+from shaken._report.words import percent, quoted, series
 from shaken.stats.conformal import conformal_threshold
 from shaken.stats.selective import passing_thresholds, thresholds_within_misses
 
@@ -35,6 +35,17 @@ class Promise:
         for option, share in (("--max-error", max_error), ("--confidence", confidence)):
             require_share(option, math.nan if share is None else share)
         return cls(float(max_error), float(confidence))
+
+    def as_json(self, classes: Sequence[str]) -> dict[str, object]:
+        misses = {classes[label]: rate for label, rate in self.max_miss.items()}
+        return {"max_error": self.max_error, "confidence": self.confidence, "max_miss": misses}
+
+    def in_words(self, classes: Sequence[str]) -> str:
+        misses = [
+            f"at most {percent(rate)} of {quoted(classes[label])} is missed"
+            for label, rate in self.max_miss.items()
+        ]
+        return series([f"at most {percent(self.max_error)} of accepted answers are wrong", *misses])
 
     def with_misses(self, rates: Mapping[str, float], classes: Classes) -> "Promise":
         outputs = classes.require(list(rates), "--max-miss")
@@ -66,10 +77,6 @@ class CalibrationSet:
     repeated: Array | None = None  # a mask of all but one image of each group that tests
     trained: Array | None = None  # a mask of those repeats whose group has trained something
 
-    @classmethod
-    def of(cls, predictions: Predictions, labels: Array, *masks: Array) -> "CalibrationSet":
-        return cls(predictions.scores, predictions.answers != labels, labels, *masks)
-
     def __getitem__(self, rows: Array) -> "CalibrationSet":
         return CalibrationSet(self.log_odds[rows], self.wrong[rows], self.labels[rows])
 
@@ -98,19 +105,8 @@ class CalibrationSet:
         return float(thresholds[passed][-1]) if passed.any() else None
 
 
-@dataclass(frozen=True)
-class Certificate:
-    promise: Promise
-    cut: float | None  # None where no threshold keeps the promise
-    sample: CalibrationSet  # that tested it
-
-    @classmethod
-    def tested(cls, promise: Promise, sample: CalibrationSet) -> "Certificate":
-        return cls(promise, sample.threshold(promise), sample)
-
-
-def accepted_at(log_odds: Array, cut: float | None) -> Array:
-    return log_odds >= (math.inf if cut is None else cut)
+def accepted_at(log_odds: Array, threshold: float | None) -> Array:
+    return log_odds >= (math.inf if threshold is None else threshold)
 
 
 def candidate_thresholds(log_odds: Array) -> Array:

@@ -1,88 +1,31 @@
-"""What a gate decides, and the columns that say where a table of that comes from. No torch."""
+"""What a gate has decided, as users get it: the result, its figures and its page. No torch."""
 
-import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from operator import itemgetter
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import pyarrow as pa
-from msgspec import structs
 
 from shaken._arrays import Array
-from shaken._data.classes import SEPARATOR
 from shaken._data.images import Images
-from shaken._gate.page.triage import TriagePictures, triage_page
-from shaken._gate.records import GateRecord, TriageSummary
-from shaken._report.page import Page
+from shaken._gate.acceptance import DecisionTable
+from shaken._gate.drift import CHANGES_SHOWN, changes_in_words
+from shaken._gate.drift_detector import DriftFound
+from shaken._gate.figures import mean_of
+from shaken._report import page
+from shaken._report.page import Badge, Gallery, KeyFigure, Page, Section, Step, Table, Tile
+from shaken._report.queue import Queue
 from shaken._report.result import Result
-from shaken._store.identity import Preprocessing
+from shaken._report.words import number, percent, skipped
+from shaken._store.files import Json, as_dict
+from shaken.stats.selective import aurc
+from shaken.stats.votes import NO_CLASS
 
-COLUMNS = ("picture", "gate", "batch", "class_index", "asked", "chance", "drift")
-SOURCE = "source"  # where the pictures lay, as seen from the table; only a hint
-UNTESTED = "untested"  # in `drift`
-
-# A row's picture, class_index, accepted, asked, chance, and whether it has anything in `drift`.
-# Spreadsheets leave these alone.
-Sealed = tuple[str, int, bool, str, float, bool]
-
-
-def gate_id(record: GateRecord) -> str:
-    return "g" + hashlib.sha256(f"{record.key}/{record.cut}".encode()).hexdigest()[:10]
-
-
-def batch_id(gate: str, draw: str, rows: Iterable[Sealed]) -> str:
-    """It names the draw of lots, and is a checksum of the rows in any order."""
-    lines = sorted("{}/{}/{:d}/{}/{:.3g}/{:d}".format(*row) for row in rows)
-    return f"b{hashlib.sha256(' '.join([gate, draw, *lines]).encode()).hexdigest()[:10]}-{draw}"
-
-
-def draw_of(batch: str) -> str:
-    """Within one draw, a picture that comes again under its name gets the same lot."""
-    return batch.partition("-")[2]
-
-
-@dataclass(frozen=True)
-class Provenance:
-    gate: str
-    draw: str
-    pictures: Array
-    answers: Array
-    accepted: Array
-    asked: Array  # why the image goes to a person, or ""
-    chances: Array  # of being asked for that reason
-    drift: Array  # in words, or ""
-    source: str = ""
-
-    def __getitem__(self, rows: slice) -> "Provenance":
-        arrays = {name: each for name, each in vars(self).items() if isinstance(each, np.ndarray)}
-        parts: dict[str, Any] = {name: each[rows] for name, each in arrays.items()}
-        return replace(self, **parts)
-
-    @property
-    def batch(self) -> str:
-        sealed = (
-            self.pictures,
-            self.answers,
-            self.accepted,
-            self.asked,
-            self.chances,
-            self.drift != "",
-        )
-        return batch_id(self.gate, self.draw, zip(*(each.tolist() for each in sealed), strict=True))
-
-    def columns(self) -> dict[str, list[Any]]:
-        count = len(self.pictures)
-        cells = (
-            self.pictures.tolist(),
-            [self.gate] * count,
-            [self.batch] * count,
-            *(each.tolist() for each in (self.answers, self.asked, self.chances, self.drift)),
-        )
-        return dict(zip(COLUMNS, cells, strict=True)) | {SOURCE: [self.source] * count}
+_NEARLY_ALL = 0.8
+_LEARN = "shaken learn GATE DECISIONS.csv --labels REVIEWED.csv --out new-gate"
 
 
 class Decision(NamedTuple):
@@ -99,7 +42,13 @@ class Decision(NamedTuple):
     candidates: list[str] | None = None  # from a gate made with `sets`
 
 
-@dataclass(repr=False, eq=False)
+@dataclass(frozen=True)
+class TriagePictures:
+    queue: Queue | None = None
+    drifted: dict[str, bytes] = field(default_factory=dict)
+    ordinary: dict[str, bytes] = field(default_factory=dict)  # from the calibration
+
+
 class Decisions(Result):
     """A list of `Decision`, and a column for each of their fields, with NaN where one is empty."""
 
@@ -112,14 +61,15 @@ class Decisions(Result):
     reason: list[str | None]
     spot_check: Array | None  # where a share was asked for, or a queue written
     candidates: list[list[str]] | None  # from a gate made with `sets`
-    _provenance: Provenance
-    _figures: TriageSummary | None = None  # None until the gate has summed them up
-    _pictures: TriagePictures = field(default_factory=TriagePictures)
-    _explained: bool = False
-    _images: Images | None = None  # of a triage, for `learn`
 
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_images": None}
+    def __init__(
+        self, table: DecisionTable, shown: TriagePictures | None = None, data: Images | None = None
+    ) -> None:
+        self._table, self._shown, self._data = table, shown or TriagePictures(), data
+        vars(self).update(table.main_columns)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Decisions, (self._table, self._shown)
 
     def __len__(self) -> int:
         return len(self.image)
@@ -127,12 +77,21 @@ class Decisions(Result):
     def __iter__(self) -> Iterator[Decision]:
         return (self[at] for at in range(len(self)))
 
-    def __getitem__(self, key: int | slice | str) -> Any:
-        """An image's `Decision` by its position, some `Decisions`, or a whole field by its name."""
+    @overload
+    def __getitem__(self, key: int) -> Decision: ...
+    @overload
+    def __getitem__(self, key: slice) -> "Decisions": ...
+    @overload
+    def __getitem__(self, key: str) -> Sequence[Any] | Array: ...
+    def __getitem__(self, key: int | slice | str) -> "Decisions | Sequence[Any] | Array":
+        """An image's `Decision` by its position, some `Decisions`, or a column by its name.
+
+        The shares of a slice are its own. Its drift and warnings remain those of the whole.
+        """
         if isinstance(key, slice):
-            return self._part(key)
+            return Decisions(self._table[key], data=self._data)
         if isinstance(key, str):
-            return self.reason if key == "reason" else self._columns[key]
+            return self.reason if key == "reason" else self._table.columns()[key]
         return Decision(
             self.image[key],
             self.label[key],
@@ -145,91 +104,185 @@ class Decisions(Result):
             None if self.candidates is None else self.candidates[key],
         )
 
-    def _part(self, rows: slice) -> "Decisions":
-        """Its shares are its own. Drift and warnings remain those of the whole."""
-        fields: dict[str, Any] = {"_provenance": self._provenance[rows]}
-        for name in Decision._fields:
-            fields[name] = None if getattr(self, name) is None else getattr(self, name)[rows]
-        part, whole = replace(self, **fields, _pictures=TriagePictures()), self._summary
-        unreadable = {name: why for name, why in whole.unreadable.items() if name in part.image}
-        summary = structs.replace(
-            TriageSummary(**{n: getattr(whole, n) for n in TriageSummary.__struct_fields__}),
-            **figures_of(part),
-            unreadable=unreadable,
-        )
-        return replace(part, _figures=summary)
-
-    @property
-    def _columns(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in Decision._fields}
-        if not self._explained:
-            del own["reason"]
-        present = {name: cells for name, cells in own.items() if cells is not None}
-        return present | self._provenance.columns()
-
-    def _rows(self) -> Iterator[list[object]]:
-        """As a file holds them, after its header."""
-        columns = self._columns
-        yield list(columns)
-        cells = (
-            each.tolist() if isinstance(each, np.ndarray) else each for each in columns.values()
-        )
-        for row in zip(*cells, strict=True):
-            yield list(map(_cell, row))
-
-    @property
-    def _summary(self) -> TriageSummary:
-        assert self._figures is not None
-        return self._figures
-
     def to_arrow(self) -> pa.Table:
-        return pa.table(
-            {name: pa.array(cells, from_pandas=True) for name, cells in self._columns.items()}
-        )
-
-    def _queue(self, most: int) -> list[int]:
-        """The positions of the least trusted among the images that go to review."""
-        reviewed = np.flatnonzero(~self.accepted)
-        order = np.argsort(np.nan_to_num(self.p_correct[reviewed], nan=-1), kind="stable")
-        return list(reviewed[order[:most]].tolist())
+        columns = self._table.columns().items()
+        return pa.table({name: pa.array(cells, from_pandas=True) for name, cells in columns})
 
     @property
-    def _preprocessing(self) -> Preprocessing | None:
-        return self._summary.preprocessing
+    def _summary(self) -> Json:
+        return _summary(self._table)
 
     def _page(self) -> Page:
-        return triage_page(self._summary, self._pictures)
+        return triage_page(self._table, self._shown)
 
 
-def _cell(value: object) -> object:
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, list):
-        return SEPARATOR.join(value)
-    return _or_none(round(value, 6)) if isinstance(value, float) else value
-
-
-def figures_of(decisions: Decisions) -> dict[str, Any]:
-    """The fields of a `TriageSummary` that follow from the rows alone."""
-    read, sets = decisions.passes > 0, decisions.candidates
-    answer, count = max(Counter(decisions.label).items(), key=itemgetter(1), default=(None, 0))
-    return {
-        "commonest_answer": answer,
-        "commonest_share": count / max(len(decisions), 1),
-        "images": len(decisions),
-        "coverage": mean_of(decisions.accepted),
-        "passes_per_image": mean_of(decisions.passes[read]) or 0.0,
-        "estimated_accuracy": mean_of(decisions.p_correct[read]),
-        "estimated_error": mean_of(1 - decisions.p_correct[decisions.accepted]),
-        "sets_size": None if sets is None else mean_of(np.array(list(map(len, sets)))[read]),
-        "foreign": decisions.reason.count("foreign"),
-        "spot_checks": 0 if decisions.spot_check is None else int(decisions.spot_check.sum()),
-    }
+def images_of(decisions: Decisions) -> Images | None:
+    """Those of a triage, for `learn`."""
+    return decisions._data  # noqa: SLF001
 
 
 def _or_none(value: float) -> float | None:
     return None if math.isnan(value) else float(value)
 
 
-def mean_of(values: Array) -> float | None:
-    return float(values.mean()) if len(values) else None
+def _summary(table: DecisionTable) -> Json:
+    facts, columns, drift = table.facts, table.main_columns, table.facts.drift
+    read, accepted, sets = table.predictions.passes > 0, table.accepted, columns["candidates"]
+    answer, count = (Counter(columns["label"]).most_common(1) or [(None, 0)])[0]
+    held = int(table.drifted.sum()) if facts.options.on_drift == "review" else 0
+    own = set(table.images) if facts.unreadable else ()
+    summary = facts.remarks | {
+        "images": len(table),
+        "coverage": mean_of(accepted),
+        "passes_per_image": mean_of(table.predictions.passes[read]) or 0.0,
+        "estimated_accuracy": mean_of(columns["p_correct"][read]),
+        "estimated_error": mean_of(1 - columns["p_correct"][accepted]),
+        "certified": facts.certified,
+        "max_error": facts.promise.max_error,
+        "drift": bool(drift.changes) if drift.tested else None,
+        "changes": drift.changes,
+        "stretches": drift.stretches,
+        "held_for_drift": held,
+        "all_reviewed": bool(held and not accepted.any()),
+        "unreadable": {name: why for name, why in facts.unreadable.items() if name in own},
+        "sets_size": None if sets is None else mean_of(np.array(list(map(len, sets)))[read]),
+        "foreign": int(np.sum(table.reasons == "foreign")),
+        "spot_checks": int(np.sum(accepted & table.drawn)),
+        "spot_check_share": facts.checked_share or 0.0,
+        "commonest_answer": answer,
+        "commonest_share": count / max(len(table), 1),
+        "preprocessing": facts.preprocessing,
+    }
+    if table.targets is not None and read.any():
+        summary |= _by_the_labels(table, table.targets, read)
+    return as_dict(summary)
+
+
+def _by_the_labels(table: DecisionTable, targets: Array, read: Array) -> Json:
+    found, in_sets = table.predictions, None
+    right, model_is_right = found.answers == targets, found.model_answers == targets
+    if table.facts.has_sets:
+        pairs = zip(targets, found.candidates, strict=True)
+        listed = np.array([label in (own or ()) for label, own in pairs])
+        in_sets = mean_of(listed[read & (targets != NO_CLASS)])
+    return {
+        "accuracy": float(right[read].mean()),
+        "error": mean_of(~right[table.accepted]),
+        "aurc": aurc(found.log_odds[read], right[read]),
+        "baseline_aurc": aurc(found.model_log_odds[read], model_is_right[read]),
+        "sets_coverage": in_sets,
+    }
+
+
+def triage_page(table: DecisionTable, shown: TriagePictures) -> Page:
+    summary, drift, queue = _summary(table), table.facts.drift, shown.queue
+    badge = Badge("No drift", page.GOOD) if drift.tested else Badge("Decided", page.NEUTRAL)
+    if drift.changes or not table.facts.certified:
+        badge = Badge("Drift" if drift.changes else "Not certified", page.BAD)
+    strips = _what_changed(drift, shown)
+    # Without their answers, so that no spot check stands out.
+    first = [Tile(each.jpeg, each.image, []) for each in (queue.images[:4] if queue else ())]
+    lead = [Gallery("The first images of the queue.", [("", first)])] if first else []
+    sections = [Section("Figures", [_figures(summary)])]
+    if strips:
+        note = "The images that show the drift most."
+        lead = [Gallery(note, [(strips[0][0], strips[0][1][:4])])]
+        sections.insert(0, Section("What has changed", [Gallery(note, strips)]))
+    return Page(
+        "Triage",
+        f"{len(table):,} images of {summary['data']}",
+        badge=badge,
+        decision=_decision(table, summary),
+        figures=[
+            KeyFigure(percent(summary["coverage"]), "of the answers are accepted"),
+            KeyFigure(f"{np.sum(~table.accepted):,}", "go to review"),
+            KeyFigure(f"{summary['spot_checks']:,}", "spot checks"),
+            KeyFigure(f"{summary['foreign']:,}", "foreign images"),
+        ],
+        lead=lead,
+        steps=[_step(summary)],
+        cautions=summary["warnings"] + skipped(summary["unreadable"]),
+        sections=sections,
+        preprocessing=str(table.facts.preprocessing),
+        queue=queue if queue is not None and queue.images else None,
+    )
+
+
+def _what_changed(drift: DriftFound, shown: TriagePictures) -> list[tuple[str, list[Tile]]]:
+    strips = [
+        (change.what, [Tile(shown.drifted.get(name), name, []) for name in change.examples])
+        for change in drift.changes[:CHANGES_SHOWN]
+    ]
+    if strips and shown.ordinary:
+        ordinary = [Tile(jpeg, name, []) for name, jpeg in shown.ordinary.items()]
+        strips.append(("ordinary images of the calibration", ordinary))
+    return strips
+
+
+def _decision(table: DecisionTable, summary: Json) -> list[str]:
+    accepted, foreign = int(table.accepted.sum()), summary["foreign"]
+    found = [
+        f"{accepted:,} answers ({percent(summary['coverage'])}) are accepted, and "
+        f"{len(table) - accepted:,} go to review"
+        + (f", {foreign:,} of them as foreign images." if foreign else ".")
+    ]
+    if summary["drift"]:
+        found.append(_about_drift(table))
+    elif not table.facts.certified:
+        found.append("The gate is not certified, and so accepts nothing.")
+    else:
+        drift = "No drift was seen."
+        if summary["drift"] is None:
+            drift = "There are too few distinct images to test for drift."
+        limit = percent(summary["max_error"])
+        found.append(f"{drift} The gate promises at most {limit} errors among accepted answers.")
+    # Another mix of classes is no drift, but a batch of one answer is worth a look.
+    if summary["commonest_answer"] is not None and summary["commonest_share"] >= _NEARLY_ALL:
+        share = percent(summary["commonest_share"])
+        found.append(f"The answer is {summary['commonest_answer']!r} for {share} of the images.")
+    if (error := summary.get("error")) is not None:
+        found.append(f"By the labels, {percent(error)} of the accepted answers are wrong.")
+    return found
+
+
+def _about_drift(table: DecisionTable) -> str:
+    drift, is_held = table.facts.drift, table.facts.options.on_drift == "review"
+    drifted = sum(stretch.images for stretch in drift.stretches)
+    changed = f"have changed ({changes_in_words(drift.changes)})"
+    outcome = "they go to review" if is_held else "don't rely on the promise"
+    if drifted >= np.count_nonzero(table.predictions.passes):
+        return f"The images {changed}, so {outcome}."
+    longest, *others = sorted(drift.stretches, key=lambda stretch: -stretch.images)
+    which = f"The longest of {1 + len(others):,} stretches" if others else "The stretch"
+    return (
+        f"{drifted:,} images {changed}, so {outcome}. "
+        f"{which} runs from {longest.first} to {longest.last}."
+    )
+
+
+def _step(summary: Json) -> Step:
+    if summary["drift"]:
+        return Step("fix the cause, or review the queue and learn from it", _LEARN)
+    if checks := summary["spot_checks"]:
+        return Step(
+            f"review the queue with its {checks:,} spot checks, and test the promise",
+            "shaken monitor GATE DECISIONS.csv --labels REVIEWED.csv",
+        )
+    if not summary["certified"]:
+        return Step("have the images reviewed (--report), and learn a gate from that", _LEARN)
+    return Step("run this with --report, for a queue in which reviewers also test the promise")
+
+
+def _figures(summary: Json) -> Table:
+    doubt = ", unreliable under drift" if summary["drift"] else ""
+    rows = [
+        [f"estimated accuracy of all answers{doubt}", percent(summary["estimated_accuracy"])],
+        ["passes an image", number(summary["passes_per_image"], 2)],
+    ]
+    if summary["sets_size"] is not None:
+        rows.append(["candidate classes an image", number(summary["sets_size"], 2)])
+    if "accuracy" in summary:
+        rows.append(["accuracy by the labels", percent(summary["accuracy"])])
+        rows.append(["AURC", number(summary["aurc"], 4)])
+        rows.append(["AURC of max softmax", number(summary["baseline_aurc"], 4)])
+    return Table("", ["figure", "value"], rows)

@@ -1,33 +1,46 @@
-"""How new images rank among the calibration's, and which stretches of them have drifted."""
+"""How new images rank among the calibration's, and how a change is put in words."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+from msgspec import Struct
 from scipy.special import ndtri
 
 from shaken._arrays import Array
-from shaken._gate.policy.runtime import LOOKS
+from shaken._gate.policy.ood import IMAGE_STATISTICS
+from shaken._report.words import series
 
 SCORE = "score"
-TROUBLE = "trouble"  # how much stranger an image is to the layers, and how much harder
+TROUBLE = "trouble"  # how much higher the layers' OOD scores are, and how much harder
 
 # In nats. Independent images would need half of it, but ordinary traffic has its runs, such as the
 # digits of one writer.
 ALARM = 30.0
 _CEILING = ALARM + 10  # so that a long drift is forgotten as soon as a short one
 
-# The shifts that are looked for, in deviations. Ordinary runs move the looks far, and the score
-# least, which in turn falls under nearly every harmful change.
-_GROSS_SHIFT, _GROSS_SHIFT_OF_A_LOOK = 4.0, 5.0
+# The shifts that are looked for, in deviations. Ordinary runs move the image statistics far, and
+# the score least, which in turn falls under nearly every harmful change.
+_GROSS_SHIFT, _GROSS_SHIFT_OF_A_STATISTIC = 4.0, 5.0
 _SLIGHT_FALL_OF_THE_SCORE, _WEIGHT_OF_THE_SCORE, _SLIGHT_TROUBLE = 0.9, 1.6, 1.5
 _MOST_IF_SLIGHT = 2.25  # an odder image speaks no more for a slight change
 _MOST_OF_ONE_IMAGE = 4.0  # nats, so that a few odd images raise no alarm
 _LEAST_SPREAD = 1e-3
 _IMAGES_OF_THE_PRIOR = 10  # an answer's own spread needs so many to outweigh that of all answers
 
+CHANGES_SHOWN = 4
 
-def sign_names(count: int) -> list[str]:
-    return [*LOOKS, *(f"layer {at}" for at in range(1, count))][:count]
+_LESS_AND_MORE = {
+    "brightness": ("darker", "brighter"),
+    "contrast": ("lower in contrast", "higher in contrast"),
+    "sharpness": ("blurrier", "grainier or sharper"),
+    "colour": ("less colourful", "more colourful"),
+    SCORE: ("harder for the model", "easier for the model"),
+}
+_OF_A_LAYER = ("plainer in shape or texture", "stranger in shape or texture")
+
+
+def drift_feature_names(count: int) -> list[str]:
+    return [*IMAGE_STATISTICS, *(f"layer {at}" for at in range(1, count))][:count]
 
 
 class Reference:
@@ -36,20 +49,22 @@ class Reference:
     An answer with few images borrows from the others, as far as the answers are alike.
     """
 
-    def __init__(self, signs: Mapping[str, Array], answers: Array, classes: int) -> None:
-        self._given = list(signs)
-        self._layers = [at for at, name in enumerate(signs) if name not in (*LOOKS, SCORE)]
-        self.names = [*signs, TROUBLE]
-        values = self._as_matrix(signs)
+    def __init__(self, features: Mapping[str, Array], answers: Array, classes: int) -> None:
+        self._given = list(features)
+        self._layers = [
+            at for at, name in enumerate(features) if name not in (*IMAGE_STATISTICS, SCORE)
+        ]
+        self.names = [*features, TROUBLE]
+        values = self._as_matrix(features)
         self._centre, self._spread = values.mean(0), values.std(0).clip(_LEAST_SPREAD)
-        scaled = self.scaled(signs)
+        scaled = self.scaled(features)
 
         counts = np.bincount(answers + 1, minlength=classes + 1)[:, None]
-        sums, squares = np.zeros((2, classes + 1, len(signs)))
+        sums, squares = np.zeros((2, classes + 1, len(features)))
         np.add.at(sums, answers + 1, scaled)
         np.add.at(squares, answers + 1, (scaled - (sums / counts.clip(1))[answers + 1]) ** 2)
         freedom = (counts - 1).clip(0)
-        # The share of each sign's variance that lies within the answers. With few images, 0.6.
+        # The share of each feature's variance that lies within the answers. With few images, 0.6.
         within = ((squares.sum(0) + 3) / (freedom.sum() + 5)).clip(0.05, 0.95)
         weights = counts + within / (1 - within)
         self._means, of_the_mean = sums / weights, within / weights
@@ -65,18 +80,18 @@ class Reference:
         np.add.at(offsets, answers + 1, self._among_all(scaled, answers))
         self._offsets = offsets / (counts + _IMAGES_OF_THE_PRIOR)
 
-    def _as_matrix(self, signs: Mapping[str, Array]) -> Array:
+    def _as_matrix(self, features: Mapping[str, Array]) -> Array:
         """Rounded, so that float noise breaks no tie."""
-        return np.column_stack([signs[name] for name in self._given]).astype(np.float64).round(4)
+        return np.column_stack([features[name] for name in self._given]).astype(np.float64).round(4)
 
-    def scaled(self, signs: Mapping[str, Array]) -> Array:
-        """(images, signs), in the deviations of all calibration images."""
-        return np.asarray((self._as_matrix(signs) - self._centre) / self._spread)
+    def scaled(self, features: Mapping[str, Array]) -> Array:
+        """(images, features), in the deviations of all calibration images."""
+        return np.asarray((self._as_matrix(features) - self._centre) / self._spread)
 
     def _residuals(self, centred: Array, answers: Array) -> Array:
         residuals = centred / self._deviations[answers + 1]
-        strangeness = residuals[:, self._layers].sum(1) / max(len(self._layers), 1)
-        trouble = strangeness - residuals[:, self._given.index(SCORE)]
+        ood_scores = residuals[:, self._layers].sum(1) / max(len(self._layers), 1)
+        trouble = ood_scores - residuals[:, self._given.index(SCORE)]
         return np.column_stack([residuals, trouble]).round(1)
 
     def normal_scores(self, scaled: Array, answers: Array) -> Array:
@@ -96,10 +111,13 @@ class Reference:
     def log_ratios(self, scores: Array, slack: Array) -> Array:
         """(rows, kinds of drift): how much likelier each row's normal scores are under each.
 
-        A gross change may touch only half the images, and move any sign either way. A slight one
+        A gross change may touch only half the images, and move any feature either way. A slight one
         counts only if it makes the images harder. The `slack` of each row is forgiven.
         """
-        gross = [_GROSS_SHIFT_OF_A_LOOK if name in LOOKS else _GROSS_SHIFT for name in self.names]
+        gross = [
+            _GROSS_SHIFT_OF_A_STATISTIC if name in IMAGE_STATISTICS else _GROSS_SHIFT
+            for name in self.names
+        ]
         rises, falls = scores - slack[:, None], -scores - slack[:, None]
         harder, trouble = falls[:, self.names.index(SCORE)], rises[:, self.names.index(TROUBLE)]
         ratios = [
@@ -149,3 +167,44 @@ def harmful_mix(
     gains = shares - counts / len(labels)
     worst = np.argmax(gains * (excess + limit))
     return int(classes[worst]), float(gains[worst])
+
+
+class DriftChange(Struct, frozen=True):
+    """One way in which new images differ from the calibration's."""
+
+    what: str  # in words, such as "darker"
+    size: float  # the shift of their mean rank, up to 0.5, or the growth of a class's share
+    examples: list[str]
+
+
+class DriftedStretch(Struct, frozen=True):
+    first: str
+    last: str
+    images: int
+
+
+class Drift(Struct, frozen=True):
+    """How a running gate's traffic stands. All but `images` are of the present lapse."""
+
+    images: int = 0
+    lapsed: bool = False  # until the images are ordinary again
+    lapsed_after: int | None = None  # so many images
+    changes: list[DriftChange] = []
+    message: str | None = None
+    pictures: list[bytes] = []  # small JPEG files of images that show it
+
+
+def in_words(feature: str, has_risen: bool) -> str:
+    less, more = _LESS_AND_MORE.get(feature, _OF_A_LAYER)
+    return more if has_risen else less
+
+
+def changes_in_words(changes: Sequence[DriftChange]) -> str:
+    return series([change.what for change in changes[:CHANGES_SHOWN]])
+
+
+def drift_message(changes: Sequence[DriftChange]) -> str:
+    return (
+        f"The images differ from the calibration's: {changes_in_words(changes)}. So the guarantee "
+        "lapses. Fix the cause, or review these images and run shaken learn."
+    )

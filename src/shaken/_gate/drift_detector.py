@@ -19,16 +19,19 @@ from shaken._gate.drift import (
     ALARM,
     SCORE,
     TROUBLE,
+    Drift,
+    DriftChange,
+    DriftedStretch,
     Reference,
     cusum,
+    drift_message,
     harmful_mix,
+    in_words,
     stretch_evidence,
 )
-from shaken._gate.page.drift import another_mix, drift_message, in_words
 from shaken._gate.policy.evidence import tamed
-from shaken._gate.policy.runtime import LOOKS
-from shaken._gate.records import Drift, DriftedStretch, DriftSign
-from shaken._gate.summary import SIGN
+from shaken._gate.policy.ood import IMAGE_STATISTICS
+from shaken._gate.stored import DRIFT_FEATURE
 from shaken._store.parquet import class_numbers
 
 _REMEMBERED = 8  # images, for retries and cameras that take turns
@@ -47,14 +50,16 @@ _FEW_FOREIGN = 10  # in a row, which count for at most one nat an image
 _SLACK = 1.5  # standard errors
 _SUREST = 50  # log-odds
 
-Pictures = Callable[[Sequence[str]], list[bytes]]  # of some of a call's images, by their names
+Pictures = Callable[
+    [Sequence[str]], Mapping[str, bytes]
+]  # of some of a call's images, by their names
 
 
 @dataclass(frozen=True)
 class Burst:
     """An image that stands alone is a burst of one shot."""
 
-    first: Array  # that shot's signs
+    first: Array  # that shot's features
     answer: int
     foreign_in_a_row: int  # bursts, up to this one
     total: Array  # of the shots' normal scores
@@ -70,16 +75,16 @@ class Burst:
 class BurstFinder:
     """It measures distances against those between unrelated images with the same answer."""
 
-    def __init__(self, signs: Array, answers: Array) -> None:
+    def __init__(self, features: Array, answers: Array) -> None:
         shuffled = np.random.default_rng(0).permutation(len(answers))
-        by_answer = signs[shuffled[np.argsort(answers[shuffled], kind="stable")]]
+        by_answer = features[shuffled[np.argsort(answers[shuffled], kind="stable")]]
         unrelated = [
             np.linalg.norm(by_answer - np.roll(by_answer, offset, 0), axis=1)
             for offset in range(1, _PAIRS_OF_AN_IMAGE + 1)
         ]
         # Unrelated images come so near by chance this often.
         limits = np.quantile(unrelated, [0.005, 0.03, 0.25, 0.75])
-        if signs.shape[1] == 1:  # one number tells only copies
+        if features.shape[1] == 1:  # one number tells only copies
             limits[:] = 0
         self._echo, self._first_steps, self._later_steps, self._reach = limits.tolist()
 
@@ -87,54 +92,58 @@ class BurstFinder:
         self,
         last: Burst | None,
         earlier: Array,
-        signs: Array,
+        features: Array,
         answers: Array,
         foreign: Array,
         scores: Array,
     ) -> tuple[list[Burst], Array]:
         """The bursts from the `last` one on, and each new image's place among them.
 
-        `earlier` holds the signs of the images before. A copy or a near copy of a recent image adds
-        nothing, and stands with the burst that it interrupts.
+        `earlier` holds the features of the images before. A copy or a near copy of a recent image
+        adds nothing, and stands with the burst that it interrupts.
         """
-        gaps = _gaps(earlier, signs)
+        gaps = _gaps(earlier, features)
         # A fault such as darkness makes all images alike. Far out, only a true copy is no new one.
         gaps[(gaps > 0) & (abs(scores).max(1) > _FAR_OUT)] = np.inf
-        bursts, places = [] if last is None else [last], np.empty(len(signs), np.int64)
+        bursts, places = [] if last is None else [last], np.empty(len(features), np.int64)
         for at, (step, nearest) in enumerate(zip(gaps[0], gaps.min(0), strict=True)):
-            if nearest > 0 and bursts and self._goes_on(bursts[-1], signs[at], step):
+            if nearest > 0 and bursts and self._goes_on(bursts[-1], features[at], step):
                 burst = bursts[-1]
                 bursts[-1] = replace(burst, total=burst.total + scores[at], shots=burst.shots + 1)
             elif nearest > self._echo:
                 before = bursts[-1] if bursts else None
-                bursts.append(_begun(before, signs[at], int(answers[at]), foreign[at], scores[at]))
+                bursts.append(
+                    _begun(before, features[at], int(answers[at]), foreign[at], scores[at])
+                )
             places[at] = len(bursts) - 1
         return bursts, places
 
-    def _goes_on(self, burst: Burst, signs: Array, step: float) -> bool:
+    def _goes_on(self, burst: Burst, features: Array, step: float) -> bool:
         """Its length and its reach are limited, so that no video passes for one endless burst."""
         established = max(burst.shots, burst.usual_shots) >= _ESTABLISHED
         longest = self._later_steps if established else self._first_steps
         if step >= longest or burst.shots >= _MOST_SHOTS:
             return False
-        return bool(np.linalg.norm(signs - burst.first) < self._reach)
+        return bool(np.linalg.norm(features - burst.first) < self._reach)
 
 
-def _begun(before: Burst | None, signs: Array, answer: int, foreign: bool, scores: Array) -> Burst:
+def _begun(
+    before: Burst | None, features: Array, answer: int, foreign: bool, scores: Array
+) -> Burst:
     usual_shots, foreign_before = 1.0, 0
     if before is not None:
         usual_shots = 0.8 * before.usual_shots + 0.2 * before.shots
         foreign_before = before.foreign_in_a_row
     in_a_row = foreign_before + 1 if foreign else 0
-    return Burst(signs.copy(), answer, in_a_row, scores.copy(), usual_shots)
+    return Burst(features.copy(), answer, in_a_row, scores.copy(), usual_shots)
 
 
-def _gaps(earlier: Array, signs: Array) -> Array:
+def _gaps(earlier: Array, features: Array) -> Array:
     """(`_REMEMBERED`, images): each image's distance to the one before it, and so on."""
-    stream = np.vstack([np.full((_REMEMBERED, signs.shape[1]), np.inf), earlier, signs])
-    start = len(stream) - len(signs)
+    stream = np.vstack([np.full((_REMEMBERED, features.shape[1]), np.inf), earlier, features])
+    start = len(stream) - len(features)
     before = (stream[start - back : -back] for back in range(1, _REMEMBERED + 1))
-    return np.array([np.linalg.norm(signs - each, axis=1) for each in before])
+    return np.array([np.linalg.norm(features - each, axis=1) for each in before])
 
 
 @dataclass(frozen=True)
@@ -143,7 +152,7 @@ class Traffic:
 
     images: Sequence[str]
     hashes: Array
-    signs: Mapping[str, Array]  # the screen's
+    features: Mapping[str, Array]  # the OOD detector's
     log_odds: Array
     answers: Array
     foreign: Array
@@ -154,18 +163,17 @@ class Traffic:
 class DriftFound:
     drifted: Array  # for each image
     tested: bool
-    changes: list[DriftSign] = field(default_factory=list)
+    changes: list[DriftChange] = field(default_factory=list)
     stretches: list[DriftedStretch] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class _History:
+class _History(msgspec.Struct, frozen=True):
     """What one call leaves to the next. The last burst may go on, so the rest is without it."""
 
-    signs: Array  # of the recent images
+    features: Array = msgspec.field(name="signs")  # of the recent images
     scores: Array
     last: Burst | None = None
-    evidence: Array = field(default_factory=lambda: np.zeros(1))
+    evidence: Array = msgspec.field(default_factory=lambda: np.zeros(1))
     answers: tuple[int, ...] = ()  # of the recent bursts
     weight: float = 0.0
 
@@ -176,16 +184,18 @@ class DriftDetector:
     def __init__(self, calibration: pa.Table, classes: Sequence[str], max_error: float) -> None:
         self._hashes = np.sort(calibration["hash"])
         rows = calibration.filter(pc.field("part") == "certifying")
-        columns = [name for name in rows.column_names if name.startswith(SIGN)]
-        signs = {name.removeprefix(SIGN): np.asarray(rows[name]) for name in columns}
-        signs = _with_score(signs, np.asarray(rows["log_odds"]))
+        columns = [name for name in rows.column_names if name.startswith(DRIFT_FEATURE)]
+        features = {name.removeprefix(DRIFT_FEATURE): np.asarray(rows[name]) for name in columns}
+        features = _with_score(features, np.asarray(rows["log_odds"]))
         answers, labels = (class_numbers(rows[name], classes) for name in ("prediction", "label"))
-        self._reference = Reference(signs, answers, len(classes))
-        self._bursts = BurstFinder(self._reference.scaled(signs), answers)
+        self._reference = Reference(features, answers, len(classes))
+        self._bursts = BurstFinder(self._reference.scaled(features), answers)
         accepted = np.asarray(rows["accepted"], bool)
         self._labels, self._wrong = labels[accepted], (answers != labels)[accepted]
         self._classes, self._max_error = classes, max_error
-        self._blank = _History(np.zeros((0, len(signs))), np.zeros((0, len(self._reference.names))))
+        self._blank = _History(
+            np.zeros((0, len(features))), np.zeros((0, len(self._reference.names)))
+        )
         self._lock = threading.Lock()
         self.callbacks: list[Callable[[Drift], object]] = []
         self.reset()
@@ -220,13 +230,15 @@ class DriftDetector:
             return DriftFound(np.zeros(0, bool), tested=False)
         order = _by_folder(traffic.images)
         images, answers = [traffic.images[at] for at in order], traffic.answers[order]
-        signs = self._reference.scaled(_with_score(traffic.signs, traffic.log_odds))[order]
-        scores = self._reference.normal_scores(signs, answers)
-        if not traffic.signs:  # different images may well have equal scores
-            signs = traffic.hashes[order, None].astype(np.float64)
+        features = self._reference.scaled(_with_score(traffic.features, traffic.log_odds))[order]
+        scores = self._reference.normal_scores(features, answers)
+        if not traffic.features:  # different images may well have equal scores
+            features = traffic.hashes[order, None].astype(np.float64)
         with self._lock:
             before, past = self.state, self._history
-            drifted, evidence, weight = self._scan(signs, answers, traffic.foreign[order], scores)
+            drifted, evidence, weight = self._scan(
+                features, answers, traffic.foreign[order], scores
+            )
             changes = self._changes(images, np.vstack([past.scores, scores]), drifted)
             mix = self._mix(traffic, order[~drifted], weight)
             if mix is not None:
@@ -245,11 +257,13 @@ class DriftDetector:
         return DriftFound(drifted[np.argsort(order)], tested, changes, stretches)
 
     def _scan(
-        self, signs: Array, answers: Array, foreign: Array, scores: Array
+        self, features: Array, answers: Array, foreign: Array, scores: Array
     ) -> tuple[Array, Array, float]:
         """Which images have drifted, the evidence after each burst, and the bursts' weight."""
         past = self._history
-        bursts, places = self._bursts.extend(past.last, past.signs, signs, answers, foreign, scores)
+        bursts, places = self._bursts.extend(
+            past.last, past.features, features, answers, foreign, scores
+        )
         weights = np.array([burst.weight for burst in bursts])
         means = np.array([burst.total / burst.shots for burst in bursts])
         of_bursts = [burst.answer for burst in bursts]
@@ -257,7 +271,7 @@ class DriftDetector:
         slack = _SLACK * self._reference.uncertainty[np.add(of_bursts, 1)]
         slack *= np.sqrt(_recent_shares(past.answers, of_bursts))
         ratios = weights[:, None] * self._reference.log_ratios(means, slack)
-        # The screen stops a foreign image anyway, so a few must not hold back their neighbours.
+        # A foreign image is stopped anyway, so a few must not hold back their neighbours.
         most = [
             burst.shots if 0 < burst.foreign_in_a_row <= _FEW_FOREIGN else np.inf
             for burst in bursts
@@ -266,7 +280,7 @@ class DriftDetector:
         # A batch that is plainly ordinary owes nothing to the one before it.
         sums = cusum(ratios, np.where(ratios.sum(0) < -ALARM, 0, past.evidence))
         self._history = _History(
-            np.vstack([past.signs, signs[-_RECENT_IMAGES:]])[-_RECENT_IMAGES:],
+            np.vstack([past.features, features[-_RECENT_IMAGES:]])[-_RECENT_IMAGES:],
             np.vstack([past.scores, scores[-_RECENT_IMAGES:]])[-_RECENT_IMAGES:],
             bursts[-1],
             sums[-2].copy(),
@@ -277,24 +291,26 @@ class DriftDetector:
         drifted = stretch_evidence(ratios, sums)[places] >= enough
         return drifted, sums[1:].max(1), float(weights.sum())
 
-    def _changes(self, images: Sequence[str], scores: Array, drifted: Array) -> list[DriftSign]:
+    def _changes(self, images: Sequence[str], scores: Array, drifted: Array) -> list[DriftChange]:
         """How the stretches differ, the longest first. `scores` begin with some earlier images'."""
         names, earlier = self._reference.names, len(scores) - len(images)
-        changes: dict[str, DriftSign] = {}
+        changes: dict[str, DriftChange] = {}
         for start, stop in sorted(_runs(drifted), key=lambda run: run[0] - run[1]):
             first = max(min(earlier + start, earlier + stop - _RECENT_IMAGES), 0)
             shifts = ndtr(scores[first : earlier + stop]).mean(0) - 0.5
             shifts[[name == TROUBLE for name in names]] = 0  # its two parts speak for it
             marked = np.flatnonzero(abs(shifts) >= abs(shifts).max() / 2).tolist()
             # What people can see comes first.
-            for at in sorted(marked, key=lambda at: (names[at] not in LOOKS, -abs(shifts[at]))):
+            for at in sorted(
+                marked, key=lambda at: (names[at] not in IMAGE_STATISTICS, -abs(shifts[at]))
+            ):
                 leads = scores[earlier + start : earlier + stop, at] * np.sign(shifts[at])
                 examples = [images[start + row] for row in np.argsort(-leads)[:EXAMPLES]]
                 what = in_words(names[at], shifts[at] > 0)
-                changes.setdefault(what, DriftSign(what, abs(float(shifts[at])), examples))
+                changes.setdefault(what, DriftChange(what, abs(float(shifts[at])), examples))
         return list(changes.values())
 
-    def _mix(self, traffic: Traffic, rows: Array, weight: float) -> DriftSign | None:
+    def _mix(self, traffic: Traffic, rows: Array, weight: float) -> DriftChange | None:
         """Of a whole batch's `rows` only, since any stretch of sorted traffic has another mix."""
         rows = rows[traffic.accepted[rows]]
         if weight < _FEWEST_FOR_A_MIX or not len(rows):
@@ -305,7 +321,7 @@ class DriftDetector:
             return None
         answer, gain = found
         examples = [traffic.images[row] for row in rows[answers == answer][:EXAMPLES]]
-        return DriftSign(another_mix(self._classes[answer]), gain, examples)
+        return DriftChange(f"another mix of classes (more {self._classes[answer]})", gain, examples)
 
     def _call_back(self, state: Drift) -> None:
         for callback in self.callbacks:
@@ -323,8 +339,8 @@ def _unpacked(_: type, packed: tuple[list[int], list[float]]) -> Array:
     return np.array(packed[1], np.float64).reshape(packed[0])
 
 
-def _with_score(signs: Mapping[str, Array], log_odds: Array) -> dict[str, Array]:
-    return {**signs, SCORE: tamed(log_odds.clip(-_SUREST, _SUREST))}
+def _with_score(features: Mapping[str, Array], log_odds: Array) -> dict[str, Array]:
+    return {**features, SCORE: tamed(log_odds.clip(-_SUREST, _SUREST))}
 
 
 def _by_folder(images: Sequence[str]) -> Array:
@@ -348,7 +364,7 @@ def _runs(mask: Array) -> list[tuple[int, int]]:
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
-def _lapsed(state: Drift, changes: list[DriftSign], pictures: Pictures) -> Drift:
+def _lapsed(state: Drift, changes: list[DriftChange], pictures: Pictures) -> Drift:
     """A lapse's words follow its latest images, which have seen more of the change."""
     wanted = changes[0].examples[: EXAMPLES - len(state.pictures)]
     return structs.replace(
@@ -357,5 +373,5 @@ def _lapsed(state: Drift, changes: list[DriftSign], pictures: Pictures) -> Drift
         lapsed_after=state.lapsed_after or state.images,
         changes=changes,
         message=drift_message(changes),
-        pictures=state.pictures + pictures(wanted),
+        pictures=[*state.pictures, *pictures(wanted).values()],
     )

@@ -1,214 +1,256 @@
-"""A policy with its certificate. Reading a gate needs no torch; calling it on images does."""
+"""A stored gate at work. Reading one needs no torch; calling it on images does."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Self, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from shaken._data.classes import Classes, match_sample
-from shaken._data.images import Images, Labels, Rows
-from shaken._data.open import describe_data
+from shaken._data.classes import Classes, require_joinable
+from shaken._data.images import Images
+from shaken._data.open import Data, describe_data
 from shaken._engine.options import RunOptions
-from shaken._errors import ShakenError, as_written, listed, warn
-from shaken._gate.acceptance import ReviewOptions, decide, fresh_draw
-from shaken._gate.certificate import Certificate, accepted_at
-from shaken._gate.decisions import Decisions, figures_of
-from shaken._gate.drift import sign_names
+from shaken._errors import ShakenError, require_share, warn
+from shaken._gate.acceptance import DecisionTable, ReviewOptions, decide, fresh_draw
+from shaken._gate.certificate import Misses, Promise, Sets, accepted_at, fit_sets, parse_misses
+from shaken._gate.decisions import Decisions
+from shaken._gate.drift import Drift, drift_feature_names, drift_message
 from shaken._gate.drift_detector import DriftDetector, DriftFound, Traffic
-from shaken._gate.page.drift import drift_message
-from shaken._gate.page.gate import Example, GatePictures, gate_page
-from shaken._gate.policy.policy import Policy, Predictions
-from shaken._gate.records import Drift, GateManifest, GateModel, GateSummary, TriageSummary
-from shaken._gate.stored import StoredGate, certificate_of, policy_of
-from shaken._gate.summary import calibration_set, surest_mistakes
+from shaken._gate.figures import GateFigures, certified, figures_of, summary_of
+from shaken._gate.policy.policy import Predictions
+from shaken._gate.records import GateManifest
+from shaken._gate.report import gate_page, publish
+from shaken._gate.stored import LOG_P_OF_LABEL, StoredGate, read_gate
+from shaken._options import OnDrift, documented
 from shaken._report.page import Page
 from shaken._report.result import Stored
-from shaken._store.identity import Preprocessing
-from shaken._store.tables import NONE
+from shaken._store.files import Json, Location
 
 if TYPE_CHECKING:
+    from shaken._engine.noise.settings import Noises
     from shaken._gate.passes.model_runner import ModelRunner
+    from shaken._models.classifier import ModelOptions
 
 Callback = TypeVar("Callback", bound=Callable[[Drift], object])
+
+
+@dataclass(eq=False)
+class LiveGate:
+    """A stored gate with its model, and with the drift that it has seen."""
+
+    stored: StoredGate
+    detector: DriftDetector
+    opened: "ModelRunner | None"
+    on_drift: OnDrift
+    labelled: Images | None  # for `learn`, where they lie in no file
+
+    @classmethod
+    def of(
+        cls,
+        stored: StoredGate,
+        opened: "ModelRunner | None" = None,
+        on_drift: OnDrift = "review",
+        labelled: Images | None = None,
+    ) -> "LiveGate":
+        detector = DriftDetector(stored.table, stored.classes, stored.identity.max_error)
+        return cls(stored, detector, opened, on_drift, labelled)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Each process follows its own traffic."""
+        return LiveGate.of, (self.stored, self.opened, self.on_drift)
+
+    @property
+    def runner(self) -> "ModelRunner":
+        """A gate that was only read finds its model when that is first needed."""
+        if self.opened is None:
+            self.opened = self.with_model(None, None, {}, RunOptions()).runner
+        return self.opened
+
+    def with_model(
+        self, model: object, noise: "Noises | None", options: "ModelOptions", run: RunOptions
+    ) -> "LiveGate":
+        """The same gate, with the model that was passed or else its own, running as asked."""
+        if self.opened is not None and model is None and not options:
+            return replace(self, opened=self.opened.moved(run))
+        from shaken._gate.passes.open_model import open_model
+
+        return replace(self, opened=open_model(self.stored, model, noise, options, run))
+
+    def decide(
+        self,
+        images: Images,
+        data: str,
+        predictions: Predictions,
+        unreadable: dict[str, str],
+        options: ReviewOptions,
+    ) -> DecisionTable:
+        """Warns of what the guarantee doesn't cover."""
+        drift = self._follow_drift(images, predictions)
+        cautions = [drift_message(drift.changes)] if drift.changes else []
+        if seen := self.detector.seen(predictions.hashes[predictions.passes > 0]):
+            cautions.append(
+                f"{seen} of these images were used in calibration, so they are no fresh test of "
+                "the gate."
+            )
+        for caution in cautions:
+            warn(caution)
+        remarks = {
+            "data": data,
+            "seen_in_calibration": seen,
+            "warnings": cautions,
+            "fast_paths": self.runner.fast_paths,
+        }
+        return decide(self.stored, images, predictions, options, drift, unreadable, remarks)
+
+    def _follow_drift(self, images: Images, predictions: Predictions) -> DriftFound:
+        rows = np.flatnonzero(predictions.passes)
+        read, images = predictions[rows], images.take(rows)
+        names = drift_feature_names(read.drift_features.shape[1])
+        features = dict(zip(names, read.drift_features.T, strict=True))
+        accepted = accepted_at(read.scores, self.stored.threshold)
+        traffic = Traffic(
+            images.ids, read.hashes, features, read.log_odds, read.answers, read.foreign, accepted
+        )
+        found = self.detector.follow(traffic, lambda names: self.runner.thumbnails(images, names))
+        drifted = np.zeros(len(predictions), bool)
+        drifted[rows] = found.drifted
+        return replace(found, drifted=drifted)
 
 
 class Gate(Stored[GateManifest]):
     """The result of `shaken.calibrate`. Call it on images, from any number of threads.
 
     Its table has a row for each calibration image, with each candidate's cross-validated score.
-    It accepts nothing while its images have drifted, unless `on_drift` is set to "warn".
     """
 
-    def __init__(
-        self,
-        stored: StoredGate,
-        runner: "ModelRunner | None" = None,
-        on_drift: str = "review",
-        earlier: Self | None = None,  # of the same calibration, from whose traffic it goes on
-    ) -> None:
-        super().__init__(stored)
-        self.on_drift = on_drift
-        self._record = stored.manifest.record
-        self._opened = runner
-        # For `learn`, where they lie in no file.
-        self._labelled: Images | None = None if earlier is None else earlier._labelled
-        self._detector = DriftDetector(stored.table, self.classes, self._summary.max_error)
-        if earlier is not None:
-            self._detector.go_on_from(earlier._detector)
+    def __init__(self, live: LiveGate) -> None:
+        super().__init__(live.stored)
+        self._live = live
 
-    def __reduce__(self) -> tuple[object, ...]:
-        """Each process follows its own traffic."""
-        return Gate, (self._contents, self._opened, self.on_drift)
+    def __call__(self, images: Data, *, spot_check: float | None = None) -> Decisions:
+        """Decide on one image or many.
 
-    @cached_property
-    def _policy(self) -> Policy:
-        return policy_of(self._contents)
-
-    @cached_property
-    def _certificate(self) -> Certificate:
-        return certificate_of(self._contents)
+        Args:
+            images: PIL images, paths, bytes, arrays, or any other data.
+            spot_check: The share of the accepted images that are drawn for a person to check.
+        """
+        options = ReviewOptions(self.on_drift, spot_check, fresh_draw() if spot_check else "0")
+        opened = self._live.runner.open(images)
+        predictions, unreadable = self._live.runner.predict(opened)
+        name = describe_data(images)
+        return Decisions(self._live.decide(opened, name, predictions, unreadable, options))
 
     @property
-    def _runner(self) -> "ModelRunner":
-        """A gate that was only read finds its model when that is first needed."""
-        if self._opened is None:
-            from shaken._gate.passes.open_model import open_model
+    def on_drift(self) -> OnDrift:
+        """It accepts nothing while its images have drifted, unless this is set to "warn"."""
+        return self._live.on_drift
 
-            self._opened = open_model(self._contents, None, None, {}, RunOptions())
-        return self._opened
-
-    def __call__(self, images: object, *, spot_check: float | None = None) -> Decisions:
-        """Decide on one image or many: PIL images, paths, bytes, arrays, or any other data."""
-        draw = fresh_draw() if spot_check else "0"
-        options, runner = ReviewOptions(self.on_drift, spot_check, draw), self._runner
-        opened = runner.open(images)
-        predictions, unreadable = runner.predict(opened)
-        return self._decide(runner, opened, describe_data(images), predictions, unreadable, options)
-
-    def _decide(
-        self,
-        runner: "ModelRunner",
-        images: Images,
-        data: str,
-        predictions: Predictions,
-        unreadable: dict[str, str],
-        options: ReviewOptions,
-    ) -> Decisions:
-        """Warns of what the guarantee doesn't cover."""
-        found = self._follow_drift(runner, images, predictions)
-        held = found.drifted & (options.on_drift == "review")
-        decisions = decide(self._record, images, predictions, options, found)
-        cautions = [drift_message(found.changes)] if found.changes else []
-        if known := self._detector.seen(predictions.hashes[predictions.passes > 0]):
-            cautions.append(
-                f"{known} of these images were used in calibration, so they are no fresh test of "
-                "the gate."
-            )
-        for caution in cautions:
-            warn(caution)
-        summary = TriageSummary(
-            **figures_of(decisions),
-            data=data,
-            certified=self.certified,
-            max_error=self._summary.max_error,
-            drift=bool(found.changes) if found.tested else None,
-            seen_in_calibration=known,
-            unreadable=unreadable,
-            warnings=cautions,
-            fast_paths=runner.fast_paths,
-            changes=found.changes,
-            all_reviewed=bool(held.any() and not decisions.accepted.any()),
-            preprocessing=self._preprocessing,
-            stretches=found.stretches,
-            held_for_drift=int(held.sum()),
-            spot_check_share=options.share_checked(int(decisions.accepted.sum())) or 0.0,
-        )
-        return replace(decisions, _figures=summary)
-
-    def _follow_drift(
-        self, runner: "ModelRunner", images: Images, predictions: Predictions
-    ) -> DriftFound:
-        rows = np.flatnonzero(predictions.passes)
-        read, images = predictions[rows], images.take(rows)
-        signs = dict(zip(sign_names(read.signs.shape[1]), read.signs.T, strict=True))
-        accepted = accepted_at(read.scores, self._record.cut)
-        traffic = Traffic(
-            images.ids, read.hashes, signs, read.log_odds, read.answers, read.foreign, accepted
-        )
-        found = self._detector.follow(traffic, lambda names: runner.thumbnails(images, names))
-        drifted = np.zeros(len(predictions), bool)
-        drifted[rows] = found.drifted
-        return replace(found, drifted=drifted)
+    @on_drift.setter
+    def on_drift(self, on_drift: OnDrift) -> None:
+        self._live.on_drift = on_drift
 
     @property
     def drift(self) -> Drift:
         """Whether the latest images differ from the calibration's, and how."""
-        return self._detector.state
+        return self._live.detector.state
 
     def when_drifted(self, callback: Callback) -> Callback:
-        """Call this with `drift` whenever the guarantee lapses, in the thread that noticed."""
-        self._detector.callbacks.append(callback)
+        """Give `callback` the `drift` whenever the guarantee lapses, in the thread that noticed."""
+        self._live.detector.callbacks.append(callback)
         return callback
 
     def reset_drift(self) -> None:
         """Forget the images so far, and so end a lapse at once."""
-        self._detector.reset()
-
-    @property
-    def _summary(self) -> GateSummary:
-        return self._record.summary
+        self._live.detector.reset()
 
     @property
     def certified(self) -> bool:
         """If not, the gate sends every image to review."""
-        return self._record.cut is not None
+        return self._live.stored.threshold is not None
 
     @property
     def coverage(self) -> float:
         """The share of the certifying images that it accepts."""
-        return self._summary.coverage
+        return self._figures.coverage
 
     @property
     def score(self) -> str:
-        return self._summary.score
+        return self._live.stored.facts.score
 
     @property
     def classes(self) -> list[str]:
-        return list(self._record.model.classes)
+        return list(self._live.stored.classes)
+
+    @cached_property
+    def _figures(self) -> GateFigures:
+        return figures_of(self._live.stored)
 
     @property
-    def _preprocessing(self) -> Preprocessing | None:
-        return self._contents.manifest.identity.preprocessing
+    def _summary(self) -> Json:
+        return summary_of(self._live.stored, self._figures)
 
     def _page(self) -> Page:
-        table = self._contents.table
-        tested = table.filter(pc.field("part") == "certifying")
-        sample = calibration_set(tested, self.classes)
-        surest = surest_mistakes(sample, among=np.asarray(tested["accepted"]))
-        queue = table.take(pc.index_in(pa.array(self._record.queue, pa.string()), table["image"]))
-        mistakes, waiting = (
-            [Example(**row) for row in rows.select(Example._fields).to_pylist()]
-            for rows in (tested.take(surest), queue)
-        )
-        pictures = GatePictures(mistakes, waiting, self._contents.pictures)
-        return gate_page(self._summary, sample, pictures)
+        return gate_page(self._live.stored, self._figures)
 
 
-def as_targets(labels: Labels, model: GateModel) -> Rows:
-    """The gate knows the classes as calibration did: by their names, or else by number."""
-    by_name = model.named or labels.numbers is None
-    classes = Classes(model.classes, model.aliases) if by_name else None
-    try:
-        return match_sample(labels, classes, len(model.classes)).targets
-    except ShakenError as error:
-        if "--classes" not in as_written(error):
-            raise
+def live_gate(gate: Gate | Location) -> LiveGate:
+    """What a job works on, be it given a gate or the folder of one."""
+    if isinstance(gate, Gate):
+        return gate._live  # noqa: SLF001
+    return LiveGate.of(read_gate(Path(gate)))
+
+
+@documented
+def recalibrate(
+    gate: Gate | Location,
+    *,
+    out: Location | None = None,
+    max_error: float | None = None,
+    max_miss: Misses | None = None,
+    confidence: float | None = None,
+    sets: float | None = None,
+) -> Gate:
+    """The same gate with another promise. It needs no model and no images.
+
+    What is not given stays as it was. The new gate goes on from the drift that the old one has
+    seen, with its callbacks.
+
+    Args:
+        gate: A gate, or the folder of one.
+        out: A new or empty folder.
+        max_error: The largest share of wrong answers among the accepted ones.
+        max_miss: As for `calibrate`. Classes that it doesn't name keep their limits.
+        sets: Also give each image candidate classes, which hold its true one this often.
+    """
+    require_share("--sets", sets)
+    old = live_gate(gate)
+    before, model = old.stored.promise, old.stored.record.model
+    promise = Promise.checked(
+        before.max_error if max_error is None else max_error,
+        before.confidence if confidence is None else confidence,
+    )
+    promise = replace(promise, max_miss=before.max_miss, share=before.share)
+    promise = promise.with_misses(parse_misses(max_miss), Classes(model.classes, model.aliases))
+    # What the best answer would cover was estimated for the old promise.
+    stored = old.stored.with_facts(best_would_give=None)
+    if sets is not None:
+        stored = stored.with_facts(sets=_sets(sets, stored))
+    stored = certified(stored, promise)
+    publish(stored, None)
+    runner = old.opened and old.opened.with_record(stored.record)
+    new = LiveGate.of(stored, runner, old.on_drift, old.labelled)
+    new.detector.go_on_from(old.detector)
+    return Gate(new) if out is None else Gate(new).save(out)
+
+
+def _sets(level: float, gate: StoredGate) -> Sets:
+    if not (shortlist := gate.record.procedure.shortlist):
         raise ShakenError(
-            f"The labels {listed(labels.names)} don't match the gate's classes, which are "
-            f"{listed(model.classes)}. Use those names in the labels, and label images that no "
-            f"class fits as {NONE!r}."
-        ) from error
+            "This gate kept no probabilities of other classes. For --sets, calibrate again."
+        )
+    require_joinable(gate.classes)
+    assert gate.sample.repeated is not None
+    of_label = np.asarray(gate.rows("certifying", "repeat")[LOG_P_OF_LABEL])
+    return fit_sets(level, of_label, gate.sample.repeated, shortlist == len(gate.classes))

@@ -20,15 +20,14 @@ from shaken._data.label_studio import CONTENT_FIELD
 from shaken._data.sketches import shrunk
 from shaken._data.thumbnails import thumbnail, visible
 from shaken._engine.blocks import Source, source_of
-from shaken._engine.runner import Runner
 from shaken._errors import ShakenError, warn
-from shaken._gate.acceptance import lots
-from shaken._gate.decisions import Decisions
-from shaken._gate.page.triage import TriagePictures
-from shaken._gate.policy.policy import Predictions
+from shaken._gate.acceptance import DecisionTable, lots
+from shaken._gate.decisions import TriagePictures, triage_page
+from shaken._gate.gate import LiveGate
+from shaken._gate.report import shown_rows
 from shaken._gate.stored import StoredGate
 from shaken._labels.table import RANDOM
-from shaken._report.html import data_url
+from shaken._report.html import data_url, to_html
 from shaken._report.queue import EXAMPLES_A_CLASS, Queue, Queued, side_by_side, suit_a_grid
 from shaken._store.files import Location
 from shaken._store.output import (
@@ -53,18 +52,17 @@ _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 class QueuedImages:
     """A long one has several parts, so that each fits a browser and a picture stays legible."""
 
-    runner: Runner
+    gate: LiveGate
     images: Images
-    gate: StoredGate
-    predictions: Predictions
-    decisions: Decisions
+    table: DecisionTable
 
     @cached_property
     def _waiting(self) -> Array:
         """The spot checks, and then the others from the least trusted on."""
-        drawn = self.decisions.spot_check
-        checks = np.flatnonzero([] if drawn is None else drawn)
-        return np.append(checks, np.array(self.decisions._queue(len(self.decisions)), int))
+        table, reviewed = self.table, np.flatnonzero(~self.table.accepted)
+        p_correct = np.nan_to_num(table.main_columns["p_correct"][reviewed], nan=-1)
+        least_first = reviewed[np.argsort(p_correct, kind="stable")]
+        return np.append(np.flatnonzero(table.accepted & table.drawn), least_first)
 
     @property
     def parts(self) -> int:
@@ -80,48 +78,54 @@ class QueuedImages:
             queue = self.part(0)
         else:
             queue = self._shown(self._shuffled(self._waiting[:_PREVIEW]), _PREVIEW_SIDE)
-        changes = self.decisions._summary.changes
-        examples = {self.images.ids.index(name) for change in changes for name in change.examples}
-        known, stored = self.gate.manifest.record.ordinary, self.gate.pictures
-        ordinary = {name: stored[name] for name in known if name in stored}
-        return TriagePictures(queue, self.runner.thumbnails(self.images, examples), ordinary)
+        stored, changes = self.gate.stored, self.table.facts.drift.changes
+        if not changes:
+            return TriagePictures(queue)
+        examples = {name for change in changes for name in change.examples}
+        usual = stored.table["image"].take(shown_rows(stored)[2]).to_pylist()
+        ordinary = {name: stored.pictures[name] for name in usual if name in stored.pictures}
+        return TriagePictures(queue, self.gate.runner.thumbnails(self.images, examples), ordinary)
 
     def _shuffled(self, rows: Array) -> Array:
         """So that a spot check stands out by nothing."""
         names = [self.images.ids[row] for row in rows]
-        return np.asarray(rows[np.argsort(lots(names, self.predictions.hashes[rows], "queue"))])
+        return np.asarray(
+            rows[np.argsort(lots(names, self.table.predictions.hashes[rows], "queue"))]
+        )
 
     def _shown(self, rows: Array, largest_side: int, which_part: str = "") -> Queue:
-        classes, origin = self.gate.manifest.record.model.classes, self.decisions._provenance
+        table, predictions, classes = self.table, self.table.predictions, self.table.facts.classes
         side = int(min(math.sqrt(_ALL_PIXELS / max(len(rows), 1)), largest_side))
-        answers, asked = origin.answers[rows], origin.asked[rows]
-        p_correct = np.where(self.predictions.foreign, 0, self.decisions.p_correct)[rows]
+        answers, asked = predictions.answers[rows], table.asked[rows]
+        p_correct = np.where(predictions.foreign, 0, table.main_columns["p_correct"])[rows]
         grid = suit_a_grid(answers, p_correct, checks=asked == RANDOM)
-        queued, looks = [], []
+        queued, statistics = [], []
         for row, in_grid, picture in zip(
             rows.tolist(), grid.tolist(), self._pictures(rows), strict=True
         ):
             if in_grid:
-                looks.append(shrunk(np.zeros((1, 1, 1), np.uint8) if picture is None else picture))
+                statistics.append(
+                    shrunk(np.zeros((1, 1, 1), np.uint8) if picture is None else picture)
+                )
             queued.append(
                 Queued(
                     self.images.ids[row],
-                    str(origin.pictures[row]),
-                    [classes[at] for at in self.predictions.choices[row] or ()],
+                    str(table.pictures[row]),
+                    [classes[at] for at in predictions.choices[row] or ()],
                     in_grid,
-                    str(origin.asked[row]),
-                    float(origin.chances[row]),
+                    str(table.asked[row]),
+                    float(table.chances[row]),
                     None if picture is None else thumbnail(picture, side),
                 )
             )
-        sheets = np.flatnonzero(grid)[side_by_side(answers[grid], np.array(looks, np.float32))]
+        sheets = np.flatnonzero(grid)[side_by_side(answers[grid], np.array(statistics, np.float32))]
         return Queue(
-            title=f"{self.decisions._summary.data}, {origin.batch}{which_part}",
+            title=f"{table.facts.remarks['data']}, {table.id}{which_part}",
             classes=classes,
-            examples=class_examples(self.gate),
+            examples=class_examples(self.gate.stored),
             images=[queued[at] for at in (*np.flatnonzero(~grid), *sheets)],
-            gate=origin.gate,
-            batch=origin.batch,
+            gate=table.facts.gate,
+            batch=table.id,
             left_out=len(self._waiting) - len(rows),
         )
 
@@ -140,7 +144,7 @@ class QueuedImages:
         except Unreadable:
             return None
         if picture.dtype != np.uint8:
-            picture = self.runner.engine.probed.preprocess.standardise(np.nan_to_num(picture))
+            picture = self.gate.runner.standardised(picture)
         return visible(picture)
 
 
@@ -175,7 +179,7 @@ class QueueFiles:
     def paths(self) -> list[Path]:
         return [path for path in (self.report, self.tasks) if path is not None]
 
-    def write(self, queue: QueuedImages, decisions: Decisions, first: TriagePictures) -> None:
+    def write(self, queue: QueuedImages, first: TriagePictures) -> None:
         """The parts after the `first` are made one by one, so that memory holds only two."""
         if not self.paths:
             return
@@ -183,12 +187,12 @@ class QueueFiles:
             part = queue.part(at) if at else first.queue
             assert part is not None
             if self.report is not None:
-                page = replace(decisions, _pictures=replace(first, queue=part))
-                write_report(_of_part(self.report, at), page.to_html(), keep=True)
+                page = triage_page(queue.table, replace(first, queue=part))
+                write_report(_of_part(self.report, at), to_html([page]), keep=True)
             if self.tasks is not None:
                 write_tasks(_of_part(self.tasks, at), part)
         if self.tasks is not None:
-            write_setup(self.tasks, queue.gate.manifest.record.model.classes)
+            write_setup(self.tasks, queue.table.facts.classes)
         for path in self.paths:
             if queue.parts > 1:
                 last = _of_part(path, queue.parts - 1)

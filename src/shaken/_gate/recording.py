@@ -1,245 +1,222 @@
-"""A finished calibration -> the gate's folder."""
+"""A fitted policy and its evidence -> the gate's record and table. No torch."""
 
-import dataclasses
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
-from msgspec.structs import asdict, replace
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import structs
 from scipy.special import expit
 
-from shaken._arrays import Array
+from shaken._arrays import Array, first_of_each
 from shaken._data.classes import NO_LABEL
 from shaken._data.open import describe_data
-from shaken._engine.engine import Engine
-from shaken._engine.inputs import Inputs
-from shaken._engine.noise.settings import Setting
-from shaken._engine.runner import Runner
-from shaken._errors import warn
-from shaken._gate.certificate import Certificate, Sets, accepted_at, fit_sets
-from shaken._gate.cut_figures import cut_figures, foreign_examples
+from shaken._gate.certificate import CalibrationSet, Promise, Sets, accepted_at, fit_sets
+from shaken._gate.drift import drift_feature_names
 from shaken._gate.fitting.fit import Selection
-from shaken._gate.fitting.search import Search
-from shaken._gate.fitting.split import Parts
-from shaken._gate.page.findings import gate_cautions
-from shaken._gate.passes.quantising import graph_response, would_pay
-from shaken._gate.passes.reducers import FollowPolicy
-from shaken._gate.passes.sample import LabelledImages
+from shaken._gate.fitting.search import Parts
 from shaken._gate.policy.evidence import LabelledEvidence
-from shaken._gate.policy.policy import Predictions
+from shaken._gate.policy.policy import Policy, Predictions
+from shaken._gate.policy.scores import VoteEntropy
 from shaken._gate.records import (
+    BestAnswer,
+    EntropyMap,
+    GateFacts,
     GateIdentity,
     GateManifest,
     GateModel,
     GateRecord,
-    GateSearch,
     GateSetting,
-    GateSummary,
-    Quantisation,
+    RatedScore,
     StoredStages,
 )
-from shaken._gate.stored import FOREIGN_SCORES, GRAPH, StoredGate, arrays_of
-from shaken._gate.summary import (
-    best_answer,
-    calibration_table,
-    gate_figures,
-    log_p_of_label,
-    surest_mistakes,
-)
-from shaken._report.queue import EXAMPLE_SIDE, EXAMPLES_A_CLASS
-from shaken._store.contents import Contents
+from shaken._gate.sample import LabelledImages
+from shaken._gate.stored import DRIFT_FEATURE, FOREIGN, LOG_P_OF_LABEL, StoredGate, arrays_of
+from shaken._report.queue import EXAMPLES_A_CLASS
 from shaken._store.files import encoded
 from shaken._store.model import whereabouts_of, without_folder
-from shaken.stats.votes import NO_CLASS
+from shaken._store.parquet import named_column
+from shaken._store.run_records import entropy_windows
+from shaken.stats.selective import augrc, aurc, auroc, risk_coverage
+from shaken.stats.votes import NO_CLASS, entropy
 
-_QUEUE, _ORDINARY, _MOST_EXAMPLES = 12, 6, 1000
-
-
-@dataclass(frozen=True)
-class Calibrated:
-    """All that a calibration found."""
-
-    labelled: LabelledImages
-    parts: Parts
-    selection: Selection
-    reducer: FollowPolicy
-    fitting: LabelledEvidence
-    certifying: LabelledEvidence
-    predictions: Predictions  # for the certifying images
-    certificate: Certificate
-    foreign_scores: Array | None
-    quantisation: Quantisation | None = None
+_MOST_EXAMPLES = 1000
 
 
-def stored_gate(
-    runner: Runner,
-    inputs: Inputs,
-    data: object,
-    search: Search,
+def recorded(
+    labelled: LabelledImages,
+    parts: Parts,
+    selection: Selection,
+    certifying: LabelledEvidence,
     identity: GateIdentity,
-    begun: GateSearch,
-    found: Calibrated,
+    promise: Promise,
+    model: GateModel,
+    settings: list[GateSetting],
 ) -> StoredGate:
-    policy, certificate, images = found.selection.policy, found.certificate, found.labelled.images
-    images = dataclasses.replace(images, ids=without_folder(images.ids))
-    summary = _summary(runner.engine, inputs, describe_data(data), search, identity, found)
-    arrays = arrays_of(policy)
-    graph = runner.engine.blueprint.quantised
-    if graph is not None:
-        arrays[GRAPH] = np.frombuffer(graph, np.uint8)
-    if found.foreign_scores is not None:
-        arrays[FOREIGN_SCORES] = found.foreign_scores
-        summary = replace(summary, foreign=foreign_examples(found.foreign_scores, certificate))
-    for caution in gate_cautions(summary):
-        warn(caution)
-    queue, ordinary, mistakes = _rows_to_show(found)
-    settings = [_described(runner.engine, setting) for setting in found.reducer.settings]
-    record = GateRecord(
-        summary=summary,
-        cut=certificate.cut,
-        procedure=StoredStages(policy.power, policy.stages, policy.shortlist),
-        settings=settings,
-        **asdict(begun),
-        model=_model_of(inputs),
-        queue=[images.ids[row] for row in queue],
-        ordinary=[images.ids[row] for row in ordinary],
-        key=hashlib.sha256(encoded([identity, policy.key, settings])).hexdigest(),
-        data=whereabouts_of(data),
-        graph_response=None if graph is None else graph_response(runner.engine),
-        exceeds_8_bits=found.labelled.exceed_8_bits,
-    )
-    labels = _label_names(found.labelled, inputs.classes.ids)
-    table = calibration_table(
-        dataclasses.replace(found.labelled.table, image=np.array(images.ids, object), label=labels),
-        found.labelled.hashes,
-        found.parts,
-        found.selection,
-        (found.fitting, found.certifying),
-        certificate.cut,
-        inputs.classes.ids,
-    )
-    pictures = runner.thumbnails(images, _examples(found), EXAMPLE_SIDE)
-    pictures |= runner.thumbnails(images, queue + ordinary + mistakes)
-    return Contents(GateManifest(identity=identity, record=record), table, pictures, arrays)
-
-
-def _summary(
-    engine: Engine,
-    inputs: Inputs,
-    data: str,
-    search: Search,
-    identity: GateIdentity,
-    found: Calibrated,
-) -> GateSummary:
-    policy, parts, labelled = found.selection.policy, found.parts, found.labelled
-    fresh = found.certifying[~parts.repeated]
-    groups, sample = len(np.unique(labelled.units)), labelled.sample
-    at_the_cut = cut_figures(found.certificate, inputs.classes.ids, groups)
-    best = None if search.best else best_answer(policy, fresh, found.certificate.promise)
-    return GateSummary(
-        **asdict(gate_figures(at_the_cut, found.selection, len(parts.fitting), fresh, best)),
-        model=inputs.probed.name,
-        data=data,
-        images=len(labelled.images),
-        duplicates=parts.duplicates,
-        grouped=sample.groups is not None,
-        unreadable=dict(
-            zip(without_folder(labelled.unreadable), labelled.unreadable.values(), strict=True)
-        ),
-        draws=int(search.draws),
-        seed=identity.seed,
-        dtype=identity.precision,
-        fast_paths=engine.fast_paths(found.reducer.settings),
-        answer=search.answer,
+    """A gate that is yet to be `certified`, and so accepts nothing."""
+    policy, sample, once = selection.policy, labelled.sample, ~parts.repeated
+    predictions = policy(certifying.evidence)
+    fresh, predicted = certifying[once], predictions[once]
+    model_is_right = predicted.model_answers == fresh.labels
+    of_label = log_p_of_label(policy, certifying, predictions)
+    of_label[labelled.targets[parts.certifying] == NO_LABEL] = -np.inf
+    sets, best = None, None
+    if identity.sets is not None:
+        sets = fit_sets(identity.sets, of_label, ~once, policy.shortlist == certifying.classes)
+        sets = _with_size(sets, policy, fresh, predicted)
+    if identity.answer != "best" and policy.shortlist:
+        best = _best_answer(policy, fresh, predicted, promise)
+    unreadable = labelled.unreadable
+    facts = GateFacts(
+        model=labelled.model,
+        data=describe_data(sample.data),
+        score=selection.chosen.name,
+        passes_per_image=float(predicted.passes.mean()),
+        clean_accuracy=float(model_is_right.mean()),
+        baseline_aurc=aurc(fresh.evidence.clean["log_odds"], model_is_right),
+        candidates=[
+            RatedScore(
+                candidate.name,
+                not candidate.score.shakes,
+                candidate.aurc,
+                augrc(candidate.held_out, candidate.right),
+                auroc(candidate.held_out, candidate.right),
+                risk_coverage(candidate.held_out, candidate.right),
+            )
+            for candidate in selection.candidates
+        ],
+        entropy_map=_entropy_map(selection),
+        best_would_give=best,
         fitted=parts.fits_a_score,
-        views=[setting.noise.name for setting in found.reducer.settings]
-        if search.chooses_views
-        else [],
-        sets=None if search.sets is None else _sets(search.sets, found),
-        screened_layers=None if policy.screen is None else list(policy.screen.layers),
-        turned_away=_turned_away(fresh),
-        scenes=None if sample.groups is None else groups,
+        sets=sets,
+        ood_layers=None if policy.ood_detector is None else list(policy.ood_detector.layers),
+        unreadable=dict(zip(without_folder(unreadable), unreadable.values(), strict=True)),
+        groups=None if sample.groups is None else len(np.unique(labelled.group_numbers)),
         group=sample.grouping.stored,
         groups_were_named=sample.grouping.is_named,
         seen_in_training=sample.seen_in_training,
-        skipped=int(np.sum(labelled.targets == NO_LABEL)),
-        unknown_classes=inputs.unknown_classes,
-        quantisation=found.quantisation,
-        int8_would_pay=would_pay(engine) and not search.names_noises,
+        unknown_classes=labelled.unknown_classes,
     )
+    record = GateRecord(
+        facts=facts,
+        threshold=None,
+        procedure=StoredStages(policy.power, policy.stages, policy.shortlist),
+        settings=settings,
+        model=model,
+        key=hashlib.sha256(encoded([identity, policy.key, settings])).hexdigest(),
+        data=whereabouts_of(sample.data),
+    )
+    fitting = selection.held_out[np.arange(len(parts.fitting))]
+    table = _table(labelled, parts, selection, (fitting, certifying), model.classes)
+    return StoredGate(GateManifest(identity=identity, record=record), table, {}, arrays_of(policy))
 
 
-def _label_names(labelled: LabelledImages, classes: Sequence[str]) -> Array:
-    """As the model spells them, or as the data does where the model has no such class."""
-    spelt = np.array(classes, object)[labelled.targets.clip(0)]
-    return np.where(labelled.targets >= 0, spelt, labelled.table.label)
+def log_p_of_label(policy: Policy, labelled: LabelledEvidence, predictions: Predictions) -> Array:
+    """−inf for a label outside the shortlist, and NaN where no class fits."""
+    missing = np.where(labelled.labels == NO_CLASS, np.nan, -np.inf)
+    if labelled.evidence.shortlists is None:
+        return missing
+    places = labelled.evidence.shortlists.place_of(labelled.labels)
+    log_p = policy.posterior(labelled.evidence, predictions).log_p
+    return np.where(places < 0, missing, log_p[np.arange(len(places)), places])
 
 
-def _turned_away(fresh: LabelledEvidence) -> float | None:
-    if fresh.evidence.screening is None:
+def _with_size(sets: Sets, policy: Policy, fresh: LabelledEvidence, found: Predictions) -> Sets:
+    assert fresh.evidence.shortlists is not None
+    log_p = policy.posterior(fresh.evidence, found).log_p
+    members = sets.members(fresh.evidence.shortlists.classes, log_p, found.answers)
+    return structs.replace(sets, size=float(members.sum(1).mean()))
+
+
+def _best_answer(
+    policy: Policy, fresh: LabelledEvidence, predictions: Predictions, promise: Promise
+) -> BestAnswer:
+    assert fresh.evidence.shortlists is not None
+    posterior = policy.posterior(fresh.evidence, predictions)
+    right = fresh.evidence.shortlists.place_of(fresh.labels) == posterior.choice
+    log_odds = np.where(np.isfinite(predictions.scores), posterior.log_odds, -np.inf)
+    threshold = CalibrationSet(log_odds, ~right, fresh.labels).threshold(promise)
+    coverage = float(accepted_at(log_odds, threshold).mean())
+    return BestAnswer(float(right.mean()), aurc(log_odds, right), coverage)
+
+
+def _entropy_map(selection: Selection) -> EntropyMap | None:
+    """For the best entropy score, if any was tried."""
+    entropies = [each for each in selection.candidates if isinstance(each.score, VoteEntropy)]
+    best = min(entropies, key=lambda candidate: candidate.aurc, default=None)
+    if best is None:
         return None
-    own = fresh.evidence.screening.foreign[fresh.labels != NO_CLASS]
-    return float(own.sum() / max(len(own), 1))
+    from sklearn.isotonic import IsotonicRegression
+
+    votes, labels = selection.observed.under(best.source).votes, selection.observed.labels
+    entropy_of_each, accuracy = entropy(votes).terms, (votes == labels[:, None]).mean(1)
+    falling = IsotonicRegression(increasing=False).fit(entropy_of_each, accuracy)
+    steps = np.stack([falling.X_thresholds_, falling.y_thresholds_], 1).tolist()
+    return EntropyMap(best.name, *entropy_windows(entropy_of_each, accuracy), steps)
 
 
-def _sets(level: float, found: Calibrated) -> Sets:
-    policy, tested, parts = found.selection.policy, found.certifying, found.parts
-    predictions, shortlists = found.predictions, tested.evidence.shortlists
-    assert shortlists is not None
-    of_label = log_p_of_label(policy, tested, predictions)
-    of_label[found.certificate.sample.labels == NO_LABEL] = -np.inf
-    sets = fit_sets(level, of_label, parts.repeated, policy.shortlist == tested.classes)
-    log_p = policy.posterior(tested.evidence, predictions).log_p
-    members = sets.members(shortlists.classes, log_p, predictions.answers)
-    return replace(sets, size=float(members[~parts.repeated].sum(1).mean()))
+def _table(
+    labelled: LabelledImages,
+    parts: Parts,
+    selection: Selection,
+    used: Sequence[LabelledEvidence],
+    names: Sequence[str],
+) -> pa.Table:
+    """`used` holds the fitting and the certifying images. Other copies are `unused`."""
+
+    def column(values: Array | pa.Array) -> pa.Array:
+        """From the values of the fitting images, and then perhaps those of the certifying ones."""
+        place = np.full(len(labels), -1)
+        place[parts.used[: len(values)]] = np.arange(len(values))
+        return pa.array(values).take(pa.array(place, mask=place < 0))
+
+    # As the model spells them, or as the data does where the model has no such class.
+    spelt = np.array(names, object)[labelled.targets.clip(0)]
+    labels = np.where(labelled.targets >= 0, spelt, labelled.table.label)
+    policy, predicted = (
+        selection.policy,
+        Predictions.unread(len(parts.used), selection.policy.drift_features),
+    )
+    of_label = np.zeros(len(predicted))
+    for rows, each in zip(np.split(np.arange(len(predicted)), [len(used[0])]), used, strict=True):
+        predicted[rows] = found = policy(each.evidence)
+        of_label[rows] = log_p_of_label(policy, each, found)
+    of_label[labels[parts.used] == ""] = -np.inf
+    tests = np.where(parts.repeated, "repeat", "certifying")
+    part = np.append(np.full(len(parts.fitting), "fitting"), tests)
+    features = zip(
+        drift_feature_names(policy.drift_features), predicted.drift_features.T, strict=True
+    )
+    columns = {
+        "image": pa.array(without_folder(labelled.images.ids), pa.string()),
+        "hash": labelled.hashes,
+        "part": column(part).fill_null("unused"),
+        "label": pa.array(labels, pa.string(), mask=labels == ""),
+        "prediction": column(named_column(predicted.answers, names)),
+        "log_odds": column(predicted.log_odds),
+        "p_correct": column(expit(predicted.log_odds)),
+        "accepted": column(np.zeros(len(predicted), bool)),
+        FOREIGN: column(predicted.foreign),
+        LOG_P_OF_LABEL: column(of_label),
+        **{candidate.name: column(candidate.held_out) for candidate in selection.candidates},
+        **{DRIFT_FEATURE + name: column(values) for name, values in features},
+    }
+    return pa.table(
+        columns | {n: v for n, v in labelled.table.columns().items() if n not in columns}
+    )
 
 
-def _rows_to_show(found: Calibrated) -> tuple[list[int], list[int], list[int]]:
-    """The least trusted of those that go to review, some ordinary ones, and the surest mistakes."""
-    predictions, sample = found.predictions, found.certificate.sample
-    lowest = np.argsort(predictions.log_odds, kind="stable")[:_QUEUE]
-    queue = lowest[~accepted_at(predictions.log_odds[lowest], found.certificate.cut)]
-    usual = np.flatnonzero(~predictions.foreign & ~sample.wrong)
-    ordinary = usual[:: len(usual) // _ORDINARY + 1]
-    # Whatever the cut, since these are the first that any other accepts.
-    mistakes = surest_mistakes(sample, among=~found.parts.repeated)
-    rows = found.parts.certifying
-    return rows[queue].tolist(), rows[ordinary].tolist(), rows[mistakes].tolist()
-
-
-def _examples(found: Calibrated) -> list[int]:
-    """Images of each class for reviewers to compare with, the clearest first."""
-    labelled, predictions, rows = found.labelled, found.predictions, found.parts.certifying
-    clearness = np.zeros(len(labelled.targets))
-    clearness[rows] = np.sign((predictions.answers == labelled.targets[rows]) - 0.5)
-    clearness[rows] *= expit(predictions.log_odds)
+def example_rows(gate: StoredGate) -> list[int]:
+    """Of its table: images of each class for reviewers to compare with, the clearest first."""
+    table, found = gate.table, dict[str, list[int]]()
+    labels = np.asarray(table["label"].fill_null(""))
+    is_right = np.asarray(pc.equal(table["prediction"], table["label"]).fill_null(False))
+    clearness = np.where(is_right, 1, -1) * np.asarray(table["p_correct"].fill_null(0))
+    clearness[~np.isin(table["part"], ["certifying", "repeat"])] = 0
     order = np.argsort(-clearness, kind="stable")
-    order = order[np.sort(np.unique(labelled.units[order], return_index=True)[1])]
-    classes = np.unique(labelled.targets[labelled.targets >= 0])
-    each = np.clip(_MOST_EXAMPLES // max(len(classes), 1), 1, EXAMPLES_A_CLASS)
-    return [row for at in classes for row in order[labelled.targets[order] == at][:each].tolist()]
-
-
-def _described(engine: Engine, setting: Setting) -> GateSetting:
-    return GateSetting(
-        noise=setting.noise.name,
-        sigma=setting.sigma,
-        key=setting.key,
-        response=engine.response(setting),
-        **setting.reach._asdict(),
-    )
-
-
-def _model_of(inputs: Inputs) -> GateModel:
-    probed = inputs.probed
-    return GateModel(
-        inputs.loaded.origin,
-        inputs.classes.ids,
-        inputs.classes.aliases,
-        probed.reading.classes is not None,
-        tuple(probed.example.shape[1:]),
-        probed.writes_into_input,
-        () if probed.reading.own is None else probed.reading.own.names.ids,
-        probed.reading.part,
-    )
+    order = order[first_of_each(np.asarray(table["group"]), order)[order]]
+    for row in order[np.isin(labels[order].astype(str), gate.classes)].tolist():
+        found.setdefault(labels[row], []).append(row)
+    each = np.clip(_MOST_EXAMPLES // max(len(found), 1), 1, EXAMPLES_A_CLASS)
+    return [row for rows in found.values() for row in rows[:each]]

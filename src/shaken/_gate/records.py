@@ -1,88 +1,17 @@
-"""The records of a gate, of a triage and of the drift that a gate sees."""
+"""What a gate's manifest holds. All that its table and threshold imply is derived from those."""
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType, field
 
 from shaken._gate.certificate import Sets
-from shaken._gate.cut_figures import ForeignExamples
 from shaken._gate.policy.policy import Stage
-from shaken._gate.summary import GateFigures
 from shaken._store.behaviour import Response
-from shaken._store.identity import Preprocessing, RunIdentity
+from shaken._store.identity import RunIdentity
 from shaken._store.manifest import Manifest
 from shaken._store.model import Origin, Whereabouts
-from shaken._store.run_records import FastPath, Ladders, NoiseLevel
-from shaken.stats.sequential import share_of_test
+from shaken._store.run_records import EntropyWindow, FastPath, Line, NoiseLevel
 
-
-class TriageIdentity(Struct, frozen=True):
-    gate: str
-    data: str
-
-
-class BegunTriage(Manifest[TriageIdentity], frozen=True, kw_only=True, tag="triage"):
-    pass
-
-
-class DriftSign(Struct, frozen=True):
-    """One way in which new images differ from the calibration's."""
-
-    what: str  # in words, such as "darker"
-    size: float  # the shift of their mean rank, up to 0.5, or the growth of a class's share
-    examples: list[str]
-
-
-class DriftedStretch(Struct, frozen=True):
-    first: str
-    last: str
-    images: int
-
-
-class Drift(Struct, frozen=True):
-    """How a running gate's traffic stands. All but `images` are of the present lapse."""
-
-    images: int = 0
-    lapsed: bool = False  # until the images are ordinary again
-    lapsed_after: int | None = None  # so many images
-    changes: list[DriftSign] = []
-    message: str | None = None
-    pictures: list[bytes] = []  # small JPEG files of images that show it
-
-
-class TriageSummary(Struct, frozen=True, kw_only=True):
-    data: str
-    images: int
-    coverage: float | None
-    passes_per_image: float
-    estimated_accuracy: float | None
-    estimated_error: float | None
-    certified: bool
-    max_error: float
-    drift: bool | None  # None after too few images for a test
-    seen_in_calibration: int
-    unreadable: dict[str, str]
-    warnings: list[str]
-    fast_paths: list[FastPath]
-    sets_size: float | None = None
-    changes: list[DriftSign] = []
-    foreign: int = 0
-    spot_checks: int = 0
-    all_reviewed: bool = False  # for drift
-    preprocessing: Preprocessing | None = None
-    stretches: list[DriftedStretch] = []
-    held_for_drift: int = 0  # the images of those stretches, unless drift only warns
-    spot_check_share: float = 0.0  # each accepted image's chance to be drawn
-    commonest_answer: str | None = None
-    commonest_share: float = 0.0
-
-
-class CheckedTriage(TriageSummary, frozen=True, kw_only=True):
-    """With what the images' labels add."""
-
-    accuracy: float
-    error: float | None
-    aurc: float
-    baseline_aurc: float  # of the plain model's own answers
-    sets_coverage: float | None = None
+# Why earlier images no longer certify a learnt gate.
+DRIFT, ERRORS, CLASSES = "drift", "errors", "classes"
 
 
 class GateIdentity(RunIdentity, frozen=True, kw_only=True):
@@ -103,6 +32,45 @@ class GateIdentity(RunIdentity, frozen=True, kw_only=True):
     noise_behaviour: Response | UnsetType = UNSET
 
 
+class RatedScore(Struct, frozen=True):
+    score: str
+    free: bool
+    aurc: float
+    augrc: float
+    auroc: float | None
+    risk_coverage: list[list[float]]
+
+
+class EntropyMap(Struct, frozen=True):
+    """The paper's map from an image's entropy to its accuracy."""
+
+    score: str
+    windows: list[EntropyWindow]
+    regression: Line | None
+    monotone: list[list[float]]
+
+
+class BestAnswer(Struct, frozen=True):
+    """What the likeliest class would give from the same passes. An estimate, and not certified."""
+
+    accuracy: float
+    aurc: float
+    coverage: float
+
+
+class Limit(Struct, frozen=True):
+    max_error: float
+    coverage: float
+
+
+class Repeats(Struct, frozen=True):
+    """What each reading of repeated images would accept by itself, of the distinct ones."""
+
+    images: int
+    coverage_if_accidental: float
+    coverage_if_traffic: float
+
+
 class Learnt(Struct, frozen=True, kw_only=True):
     """What `learn` did, and what the gate before it does on the same certifying images."""
 
@@ -111,17 +79,13 @@ class Learnt(Struct, frozen=True, kw_only=True):
     refitted: str  # "score", "head" or "network"
     new_labels: int
     trained_on: int  # people's labels, with those that earlier versions had
-    certified_on: int  # independent scenes
-    restarted: str | None  # why earlier images no longer certify: "drift", "errors" or "classes"
+    certified_on: int  # groups
+    restarted: str | None
     added_classes: list[str]
     old_coverage: float  # by its threshold alone, whatever has drifted
     old_error: float | None
     old_accuracy: float
     keep_old: bool
-
-    @property
-    def share(self) -> float:
-        return share_of_test(self.tests)
 
 
 class Quantisation(Struct, frozen=True, kw_only=True):
@@ -132,37 +96,41 @@ class Quantisation(Struct, frozen=True, kw_only=True):
     fp32_accuracy: float
 
 
-class GateSummary(GateFigures, frozen=True, kw_only=True):
+class GateFacts(Struct, frozen=True, kw_only=True):
+    """What a calibration found, and its table can't tell."""
+
     model: str
     data: str
-    images: int
-    duplicates: int
-    grouped: bool
-    unreadable: dict[str, str]
-    draws: int
-    seed: int
-    dtype: str
-    fast_paths: list[FastPath] = []
-    answer: str = "model"
+    score: str
+    passes_per_image: float
+    clean_accuracy: float  # of the model's own answers, as `baseline_aurc` is
+    baseline_aurc: float
+    candidates: list[RatedScore]
+    entropy_map: EntropyMap | None
+    best_would_give: BestAnswer | None = None
     fitted: bool = True  # whether the fitting images shaped the score, or only chose its views
     views: list[str] = []
     sets: Sets | None = None
-    screened_layers: list[str] | None = None  # None where it has no screen
-    turned_away: float | None = None  # by the screen, of the certifying images that have a class
-    foreign: ForeignExamples | None = None
-    scenes: int | None = None  # the groups of related shots, if there are any
+    ood_layers: list[str] | None = field(default=None, name="screened_layers")  # None without one
+    fast_paths: list[FastPath] = []
+    quantisation: Quantisation | None = None
+    int8_would_pay: bool = False
+    learnt: Learnt | None = None
+
+    # The sample
+    unreadable: dict[str, str] = {}
+    groups: int | None = field(default=None, name="scenes")  # None if only copies are related
     group: str = "auto"  # the option, which `learn` carries on with
     groups_were_named: bool = False  # by the user, and not only found
     seen_in_training: int = 0  # images that were left out
-    skipped: int = 0  # images without a label, which count as errors
     unknown_classes: dict[str, int] = {}  # that the model lacks, with their numbers of images
-    learnt: Learnt | None = None
-    quantisation: Quantisation | None = None
-    int8_would_pay: bool = False
 
-    @property
-    def groups(self) -> int:
-        return self.scenes or self.images - self.duplicates
+    # What the test of the threshold said of other promises and samples
+    limits: list[Limit] = []
+    repeats: Repeats | None = None
+    lowest_certifiable_error: float | None = None
+    labels_needed: int | None = None
+    lacking: dict[str, int] = {}  # about so many more of each class that has too few for its limit
 
 
 class GateSetting(NoiseLevel, frozen=True, kw_only=True):
@@ -194,18 +162,16 @@ class StoredStages(Struct, frozen=True):
 
 
 class GateSearch(Struct, frozen=True, kw_only=True):
-    ladders: Ladders
-    fits_gradually: bool = True  # work from format 3 or earlier was split with a step
+    sigma_grids: dict[str, list[float]] = field(default_factory=dict, name="ladders")
+    fits_gradually: bool = True  # if not, saved work was split with a step at 1,200 labels
 
 
 class GateRecord(GateSearch, frozen=True, kw_only=True):
-    summary: GateSummary
-    cut: float | None
+    facts: GateFacts = field(name="summary")
+    threshold: float | None = field(name="cut")
     procedure: StoredStages
     settings: list[GateSetting]  # one noise, or fixed views in their order
     model: GateModel
-    queue: list[str]  # the images that the report shows
-    ordinary: list[str] = []  # and some to show beside images that have drifted
     key: str  # covers all that decides its passes, and names a triage's saved work
     data: Whereabouts | None = None  # of its labelled pictures, which `learn` reads again
     ancestors: list[str] = []  # the ids of the gates that it was learnt from

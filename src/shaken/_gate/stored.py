@@ -1,36 +1,121 @@
-"""A gate's folder, in any format <-> its policy and its certificate."""
+"""A gate as it is stored: a policy, a certificate and a table of its images. No torch."""
 
+import hashlib
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec import structs
 
-from shaken._gate.certificate import Certificate, Promise
-from shaken._gate.fitting.split import every_so_often
+from shaken._data.classes import NO_LABEL, Classes, match_sample
+from shaken._data.images import Labels, Rows
+from shaken._errors import ShakenError, as_written, listed
+from shaken._gate.certificate import CalibrationSet, Promise
+from shaken._gate.fitting.search import every_so_often
 from shaken._gate.policy.neighbours import Neighbours
-from shaken._gate.policy.policy import Policy
-from shaken._gate.policy.screen import Screen
-from shaken._gate.records import GateManifest
-from shaken._gate.summary import FOREIGN, LOG_P_OF_LABEL, calibration_set, table_parts
+from shaken._gate.policy.ood import OodDetector
+from shaken._gate.policy.policy import Policy, unless_foreign
+from shaken._gate.records import GateFacts, GateIdentity, GateManifest, GateModel, GateRecord
 from shaken._labels.table import LabelTable
 from shaken._store.contents import Contents, read_contents
 from shaken._store.files import Arrays
+from shaken._store.parquet import class_numbers
+from shaken._store.tables import NONE
+from shaken.stats.sequential import share_of_test
 
-StoredGate = Contents[GateManifest]
+# Among its arrays. The graph is the bytes of an ONNX file.
+FOREIGN_SCORES, GRAPH = "examples/log_odds", "int8/graph"
+_NEIGHBOURS, _OOD_DETECTOR = "neighbours", "screen"
+# Among its table's columns.
+LOG_P_OF_LABEL, FOREIGN, DRIFT_FEATURE = "log_p_of_label", "foreign", "sign/"
 
-_NEIGHBOURS, _SCREEN = "neighbours", "screen"
-FOREIGN_SCORES = "examples/log_odds"  # among its arrays
-GRAPH = "int8/graph"  # so are the bytes of this ONNX file
 
+@dataclass(frozen=True)
+class StoredGate(Contents[GateManifest]):
+    @property
+    def identity(self) -> GateIdentity:
+        return self.manifest.identity
 
-def read_gate(folder: Path) -> StoredGate:
-    stored = read_contents(folder, GateManifest)
-    return Contents(stored.manifest, todays_table(stored.table), stored.pictures, stored.arrays)
+    @property
+    def record(self) -> GateRecord:
+        return self.manifest.record
+
+    @property
+    def facts(self) -> GateFacts:
+        return self.record.facts
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.record.model.classes
+
+    @property
+    def threshold(self) -> float | None:
+        """On the log-odds. None where no threshold keeps the promise."""
+        return self.record.threshold
+
+    @cached_property
+    def id(self) -> str:
+        return "g" + hashlib.sha256(f"{self.record.key}/{self.threshold}".encode()).hexdigest()[:10]
+
+    @cached_property
+    def policy(self) -> Policy:
+        procedure, layers = self.record.procedure, self.facts.ood_layers
+        neighbours = self.arrays_of(_NEIGHBOURS)
+        return Policy(
+            procedure.stages,
+            procedure.power,
+            procedure.shortlist,
+            Neighbours(neighbours) if neighbours else None,
+            None if layers is None else OodDetector(layers, self.arrays_of(_OOD_DETECTOR)),
+        )
+
+    @property
+    def promise(self) -> Promise:
+        asked, learnt = self.identity, self.facts.learnt
+        share = 1.0 if learnt is None else share_of_test(learnt.tests)
+        return Promise(asked.max_error, asked.confidence, dict(asked.max_miss), share)
+
+    def rows(self, *parts: str) -> pa.Table:
+        """Of these parts: "fitting", "certifying", or the "repeat"s of either."""
+        return self.table.filter(pc.field("part").isin(parts))
+
+    @cached_property
+    def sample(self) -> CalibrationSet:
+        """What tests its threshold."""
+        rows = self.rows("certifying", "repeat")
+        skipped = np.asarray(rows["label"].is_null())
+        labels = np.where(skipped, NO_LABEL, class_numbers(rows["label"], self.classes))
+        return CalibrationSet(
+            unless_foreign(np.asarray(rows["log_odds"]), np.asarray(rows[FOREIGN], bool)),
+            class_numbers(rows["prediction"], self.classes) != labels,
+            labels,
+            np.asarray(pc.equal(rows["part"], "repeat")),
+            np.asarray(rows["trained"]),
+        )
+
+    @cached_property
+    def tested(self) -> CalibrationSet:
+        """The sample with one image of each group, of which its figures speak."""
+        return self.sample.readings()[0]
+
+    @cached_property
+    def groups(self) -> int:
+        return self.facts.groups or len(self.table["hash"].unique())
+
+    def with_record(self, **changes: Any) -> "StoredGate":
+        record = structs.replace(self.record, **changes)
+        return replace(self, manifest=GateManifest(identity=self.identity, record=record))
+
+    def with_facts(self, **changes: Any) -> "StoredGate":
+        return self.with_record(facts=structs.replace(self.facts, **changes))
 
 
 def arrays_of(policy: Policy) -> Arrays:
-    parts = {_NEIGHBOURS: policy.neighbours, _SCREEN: policy.screen}
+    parts = {_NEIGHBOURS: policy.neighbours, _OOD_DETECTOR: policy.ood_detector}
     return {
         f"{part}/{name}": values
         for part, fitted in parts.items()
@@ -39,31 +124,28 @@ def arrays_of(policy: Policy) -> Arrays:
     }
 
 
-def policy_of(stored: StoredGate) -> Policy:
-    record = stored.manifest.record
-    neighbours, layers = stored.arrays_of(_NEIGHBOURS), record.summary.screened_layers
-    return Policy(
-        record.procedure.stages,
-        record.procedure.power,
-        record.procedure.shortlist,
-        Neighbours(neighbours) if neighbours else None,
-        None if layers is None else Screen(layers, todays_screen(stored.arrays_of(_SCREEN))),
-    )
+def as_targets(labels: Labels, model: GateModel) -> Rows:
+    """The gate knows the classes as calibration did: by their names, or else by number."""
+    by_name = model.named or labels.numbers is None
+    classes = Classes(model.classes, model.aliases) if by_name else None
+    try:
+        return match_sample(labels, classes, len(model.classes)).targets
+    except ShakenError as error:
+        if "--classes" not in as_written(error):
+            raise
+        raise ShakenError(
+            f"The labels {listed(labels.names)} don't match the gate's classes, which are "
+            f"{listed(model.classes)}. Use those names in the labels, and label images that no "
+            f"class fits as {NONE!r}."
+        ) from error
 
 
-def certificate_of(stored: StoredGate) -> Certificate:
-    asked, record = stored.manifest.identity, stored.manifest.record
-    share = 1.0 if record.summary.learnt is None else record.summary.learnt.share
-    return Certificate(
-        Promise(asked.max_error, asked.confidence, dict(asked.max_miss), share),
-        record.cut,
-        calibration_set(table_parts(stored.table)[1], record.model.classes),
-    )
-
-
-def todays_table(table: pa.Table) -> pa.Table:
+def read_gate(folder: Path) -> StoredGate:
+    read = read_contents(folder, GateManifest)
+    table, arrays = read.table, _migrated_arrays(read.arrays)
     table = table if LOG_P_OF_LABEL in table.column_names else _from_format_1(table)
-    return table if "group" in table.column_names else _from_format_3(table)
+    table = table if "group" in table.column_names else _from_format_3(table)
+    return StoredGate(read.manifest, table, read.pictures, arrays)
 
 
 def _from_format_3(table: pa.Table) -> pa.Table:
@@ -76,7 +158,7 @@ def _from_format_3(table: pa.Table) -> pa.Table:
 
 
 def _from_format_1(table: pa.Table) -> pa.Table:
-    """It had no screen and no shortlists, and left all copies unused."""
+    """It had no OOD detector and no shortlists, and left all copies unused."""
     part = np.array(table["part"], object)
     used, copies = np.flatnonzero(part != "unused"), np.flatnonzero(part == "unused")
     used = used[np.argsort(part[used] != "fitting", kind="stable")]
@@ -94,8 +176,10 @@ def _from_format_1(table: pa.Table) -> pa.Table:
     return pa.table(columns)
 
 
-def todays_screen(arrays: Arrays) -> Arrays:
-    """Format 2 had one Gaussian around the mean for each part, and weighed all parts alike."""
-    parts = len(arrays["widths"])
-    means = {f"{at}/centroids": np.zeros_like(arrays[f"{at}/along"]) for at in range(parts)}
-    return {"weights": np.ones(parts)} | means | arrays
+def _migrated_arrays(arrays: Arrays) -> Arrays:
+    """Format 2's detector had one Gaussian around the mean for each part, and no weights."""
+    parts = len(arrays.get(f"{_OOD_DETECTOR}/widths", ()))
+    defaults = {f"{_OOD_DETECTOR}/weights": np.ones(parts)} if parts else {}
+    for part in (f"{_OOD_DETECTOR}/{at}" for at in range(parts)):
+        defaults[f"{part}/centroids"] = np.zeros_like(arrays[f"{part}/along"])
+    return defaults | arrays

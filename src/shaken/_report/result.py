@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 class Result(ABC):
     @property
     @abstractmethod
-    def _summary(self) -> Struct: ...
+    def _summary(self) -> Struct | Json: ...
 
     @abstractmethod
     def to_arrow(self) -> pa.Table:

@@ -120,7 +120,7 @@ def hash_of(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
 
 
-def as_dict(record: msgspec.Struct) -> Json:
+def as_dict(record: msgspec.Struct | Json) -> Json:
     """A fresh copy, as its JSON would be read."""
     plain: Json = msgspec.json.decode(encoded(record))
     return plain

@@ -45,7 +45,6 @@ def _from_format_2(document: Json) -> Json:
     record = dict(document["record"])
     if "behaviour" not in document["identity"]:
         record["model"] = record["model"] | {"any_size": True}
-        record["summary"] = record["summary"] | {"accuracy": record["summary"]["clean_accuracy"]}
     return document | {"record": record}
 
 

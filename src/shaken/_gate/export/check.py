@@ -13,8 +13,8 @@ from shaken._engine.onnx_graphs import open_session
 from shaken._errors import ShakenError
 from shaken._gate.certificate import accepted_at
 from shaken._gate.export.program import IMAGE
-from shaken._gate.gate import Gate
 from shaken._gate.passes.model_runner import ModelRunner
+from shaken._gate.stored import StoredGate
 from shaken._models.trials import seeded_pictures
 from shaken.stats.logistic import log_odds
 
@@ -30,7 +30,9 @@ class Agreement(NamedTuple):
     same_decisions: float
 
 
-def check(file: bytes, gate: Gate, runner: ModelRunner, shape: tuple[int, int, int]) -> Agreement:
+def check(
+    file: bytes, gate: StoredGate, runner: ModelRunner, shape: tuple[int, int, int]
+) -> Agreement:
     probed, session = runner.engine.probed, open_session(file)
     pictures = _pictures(gate, shape, _PICTURES_IF_SLOW if probed.is_slow else _PICTURES)
     batches = np.split(pictures, range(1, len(pictures), _BATCH))  # of several sizes
@@ -39,10 +41,10 @@ def check(file: bytes, gate: Gate, runner: ModelRunner, shape: tuple[int, int, i
 
     standardised = [probed.preprocess.standardise(picture) for picture in pictures]
     expected = runner.predict_block(Block.of_pictures(standardised, probed.preprocess))
-    if gate._record.exceeds_8_bits is None:
+    if gate.record.exceeds_8_bits is None:
         _require_little_effect_of_rounding(runner, standardised, expected.log_odds)
     same = (labels == expected.answers) & (
-        accepted == accepted_at(expected.scores, gate._record.cut)
+        accepted == accepted_at(expected.scores, gate.record.threshold)
     )
     apart = np.abs(p_correct - expit(expected.log_odds))
     differing = np.sum(~(same & (apart <= _MOST_APART)))
@@ -73,10 +75,10 @@ def _require_little_effect_of_rounding(
         )
 
 
-def _pictures(gate: Gate, shape: tuple[int, int, int], most: int) -> Array:
-    """Its report's pictures, which hold the hard cases too, and patterns for the screen to stop."""
+def _pictures(gate: StoredGate, shape: tuple[int, int, int], most: int) -> Array:
+    """Its report's pictures, which hold the hard cases too, and patterns that are foreign."""
     height, width, channels = shape
-    stored = list(gate._contents.pictures.values()) if channels == 3 else []
+    stored = list(gate.pictures.values()) if channels == 3 else []
     chosen = np.random.default_rng(0).permutation(len(stored))[:most]
     pictures = [Image.open(io.BytesIO(stored[at]), formats=["JPEG"]) for at in chosen]
     resized = [np.asarray(each.convert("RGB").resize((width, height))) for each in pictures]

@@ -13,13 +13,12 @@ from shaken._engine.onnx_graphs import why_no_graph, write_graph
 from shaken._engine.options import RunOptions
 from shaken._engine.tracing import OPSET
 from shaken._errors import ShakenError, explained
-from shaken._gate.decisions import gate_id
-from shaken._gate.gate import Gate
+from shaken._gate.gate import Gate, live_gate
 from shaken._gate.passes.model_runner import ModelRunner
-from shaken._gate.passes.open_model import open_model
-from shaken._gate.stored import read_gate
-from shaken._models.classifier import ModelOptions
+from shaken._gate.stored import StoredGate
+from shaken._models.classifier import Model, ModelOptions
 from shaken._models.onnx_runtime import why_no_onnx
+from shaken._options import documented
 from shaken._report.page import Page, Step
 from shaken._report.result import Result
 from shaken._report.words import percent
@@ -73,34 +72,34 @@ class ExportedGate(Result):
             "keep spot checks going, since the file can't see drift; docs/export.md shows how"
         )
         size = f"{found.bytes / 1e6:.1f} MB in {found.dtype}"
-        return Page("Exported gate", size, [], decision=decision, steps=[step])
+        return Page("Exported gate", size, decision=decision, steps=[step])
 
 
+@documented
 def export(
     gate: Gate | Location,
     *,
     out: Location,
-    model: object = None,
+    model: "Model | None" = None,
     **model_options: Unpack[ModelOptions],
 ) -> ExportedGate:
-    """One file with the gate's model, views, screen, score and threshold, for ONNX Runtime.
+    """One file with the gate's model, views, OOD detector, score and threshold, for ONNX Runtime.
 
     It is written only if it decides as the gate does. It can't see drift, and draws no spot checks.
 
     Args:
+        gate: A gate, or the folder of one.
+        out: The file to write.
         model: The gate's model, if it came from your own code or has moved.
     """
-    gate = gate if isinstance(gate, Gate) else Gate(read_gate(Path(gate)))
+    live = live_gate(gate)
+    stored = live.stored
     require_replaceable(Path(out), _MARK)
-    _require_exportable(gate)
+    _require_exportable(stored)
     from shaken._gate.export.check import check  # these need the extra
     from shaken._gate.export.program import Program, split_network
 
-    runner, on_cpu = gate._opened, RunOptions(device="cpu")
-    if runner is None or model is not None or model_options:
-        runner = open_model(gate._contents, model, None, model_options, on_cpu)
-    elif runner.engine.device.type != "cpu":
-        runner = runner.moved(on_cpu)
+    runner = live.with_model(model, None, model_options, RunOptions(device="cpu")).runner
     probed, reducer = runner.engine.probed, runner.reducer
     if reason := why_no_graph(probed):
         raise _refused(reason)
@@ -113,10 +112,10 @@ def export(
             reducer.policy,
             fixed,
             reducer.renamed,
-            gate._record.cut,
+            stored.threshold,
         )
-        file = _with_metadata(program.graph(), gate).SerializeToString()
-        agreement = check(file, gate, runner, program.input_shape)
+        file = _with_metadata(program.graph(), stored).SerializeToString()
+        agreement = check(file, stored, runner, program.input_shape)
     with replacing_own(Path(out), _MARK, keep=True) as scratch:
         scratch.write_bytes(file)
     summary = ExportSummary(
@@ -124,29 +123,29 @@ def export(
         bytes=len(file),
         input_shape=program.input_shape,
         transform=probed.preprocess.transform is not None,
-        dtype=gate._summary.dtype,
+        dtype=stored.identity.precision,
         checked=agreement.images,
         same_decisions=agreement.same_decisions,
     )
     return ExportedGate(summary)
 
 
-def _refused(reason: str, mend: str = "`shaken serve` runs any gate.") -> ShakenError:
-    return ShakenError(f"The gate can't be exported: {reason}. {mend}")
+def _refused(reason: str, fix: str = "`shaken serve` runs any gate.") -> ShakenError:
+    return ShakenError(f"The gate can't be exported: {reason}. {fix}")
 
 
-def _require_exportable(gate: Gate) -> None:
+def _require_exportable(gate: StoredGate) -> None:
     if reason := why_no_onnx(to_trace=True):
         raise ShakenError(f"The gate can't be exported: {reason}")
-    if not gate.certified:
+    if gate.threshold is None:
         raise _refused("it is not certified, and would accept nothing", "See its report.")
-    if gate._summary.dtype == "bf16":
+    if gate.identity.precision == "bf16":
         raise _refused("it was certified in bf16", "Calibrate in fp32, or with --dtype int8.")
-    if gate._record.exceeds_8_bits:
+    if gate.record.exceeds_8_bits:
         raise _refused("its pictures have more than 8 bits, and the file takes only 8")
-    if drawn := [each.noise for each in gate._record.settings if each.noise not in FIXED_VIEWS]:
-        mend = "Calibrate without --noise and --score, so that it takes fixed views."
-        raise _refused(f"it draws the random noise {drawn[0]}", mend)
+    if drawn := [each.noise for each in gate.record.settings if each.noise not in FIXED_VIEWS]:
+        fix = "Calibrate without --noise and --score, so that it takes fixed views."
+        raise _refused(f"it draws the random noise {drawn[0]}", fix)
 
 
 def _network(runner: ModelRunner) -> "onnx.ModelProto":
@@ -159,17 +158,17 @@ def _network(runner: ModelRunner) -> "onnx.ModelProto":
         return onnx.load(Path(scratch, "model.onnx"))
 
 
-def _with_metadata(graph: "onnx.GraphProto", gate: Gate) -> "onnx.ModelProto":
+def _with_metadata(graph: "onnx.GraphProto", gate: StoredGate) -> "onnx.ModelProto":
     from onnx import helper
 
-    summary, steps = gate._summary, gate._contents.manifest.identity.preprocessing
+    steps = gate.identity.preprocessing
     model = helper.make_model(
         graph,
         ir_version=_IR_VERSION,
         opset_imports=[helper.make_opsetid("", OPSET)],
         producer_name=_PRODUCER,
     )
-    promise = {key: getattr(summary, key) for key in ("max_error", "confidence", "max_miss")}
+    promise = gate.promise.as_json(gate.classes)
     # The file normalises by itself, so a caller is told only how to resize.
     resizing = [] if steps.transform else ["resize", "before_crop", "interpolation"]
     preprocessing = {
@@ -177,5 +176,5 @@ def _with_metadata(graph: "onnx.GraphProto", gate: Gate) -> "onnx.ModelProto":
     }
     facts = {"classes": gate.classes, "promise": promise, "preprocessing": preprocessing}
     texts = {name: json.dumps(value) for name, value in facts.items()}
-    helper.set_model_props(model, texts | {"gate": gate_id(gate._record)})
+    helper.set_model_props(model, texts | {"gate": gate.id})
     return model

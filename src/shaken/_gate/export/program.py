@@ -21,7 +21,7 @@ from shaken._engine.onnx_graphs import PIXELS, SCORES, open_session
 from shaken._engine.tracing import OPSET
 from shaken._gate.certificate import accepted_at
 from shaken._gate.export.symbol import GraphBuilder, Symbol, described
-from shaken._gate.passes.engine_runtime import descriptors_of
+from shaken._gate.passes.reducers import descriptors_of
 from shaken._gate.policy.evidence import (
     Columns,
     Evidence,
@@ -207,8 +207,8 @@ class Program:
     network: SplitNetwork
     policy: Policy
     views: Sequence[FixedView]  # one for each draw
-    renamed: Mapping[str, str]  # the screen's layers, as the network spells them
-    cut: float | None
+    renamed: Mapping[str, str]  # the OOD detector's layers, as the network spells them
+    threshold: float | None
 
     @property
     def input_shape(self) -> tuple[int, int, int]:
@@ -221,7 +221,7 @@ class Program:
             image = Symbol(builder, IMAGE, np.zeros((_EXAMPLES, *self.input_shape), np.uint8))
             step = partial(self._step, self._in_its_channels(image))
             last = _State(*loop(1 + self.policy.draws, self._at_first(image), step))
-            accepted = accepted_at(last.log_odds, self.cut) & ~last.foreign
+            accepted = accepted_at(last.log_odds, self.threshold) & ~last.foreign
             results = last.answers, 1 / (1 + np.exp(-last.log_odds)), accepted
             for (name, dtype), values in zip(OUTPUTS.items(), results, strict=True):
                 builder.node("Identity", [image.operand(values, dtype)], [name])
@@ -270,17 +270,17 @@ class Program:
         return state.unclear.any(0), state
 
     def _after_the_clean_pass(self, state: _State, pixels: Any, layers: Values) -> _State:
-        screen, neighbours = self.policy.screen, self.policy.neighbours
+        ood_detector, neighbours = self.policy.ood_detector, self.policy.neighbours
         names = [output.name for output in self.network.taps.graph.output]
         taps = dict(zip(names, in_onnx(self.network.taps, *layers) if names else (), strict=True))
-        if screen is not None:
-            screened = [taps[self.renamed.get(name, name)] for name in screen.layers]
+        if ood_detector is not None:
+            layers = [taps[self.renamed.get(name, name)] for name in ood_detector.layers]
             parts = in_torch(
                 lambda seen, *rest: descriptors_of(seen.permute(0, 3, 1, 2), *rest),
                 pixels,
-                *screened,
+                *layers,
             )
-            state = state._replace(foreign=screen(np.hstack(parts)).foreign)
+            state = state._replace(foreign=ood_detector(np.hstack(parts)).foreign)
         if neighbours is not None and self.policy.shortlist:
             classes = shortlist_of(state.logits[:, 0], self.policy.shortlist)
             nearness = neighbours.nearness_at_once(taps[FEATURES], classes, np.matmul)

@@ -19,13 +19,12 @@ from shaken._gate.fitting.score_selection import (
     find,
     rate,
 )
-from shaken._gate.fitting.search import PASSES, Search
-from shaken._gate.fitting.split import FOLDS
+from shaken._gate.fitting.search import FOLDS, PASSES, Parts, Search
 from shaken._gate.policy.evidence import POWERS, Evidence, LabelledEvidence
 from shaken._gate.policy.neighbours import Neighbours, held_out_nearness
+from shaken._gate.policy.ood import FEWEST_IMAGES, OodSample, fit_ood_detector
 from shaken._gate.policy.policy import Policy, Stage
 from shaken._gate.policy.scores import FreeFusion, Fusion, MaxSoftmax, Pooled, Score
-from shaken._gate.policy.screen import FEWEST_IMAGES, ScreenSample, fit_screen
 from shaken.stats.selective import aurc
 from shaken.stats.votes import NO_CLASS
 
@@ -116,13 +115,20 @@ class Selection:
     policy: Policy
     chosen: Candidate
     candidates: Sequence[Candidate]
-    # As given, but its nearness and screening come from folds that left each image out.
+    # As given, but its nearness and OOD findings come from folds that left each image out.
     observed: LabelledEvidence
 
     @property
     def held_out(self) -> LabelledEvidence:
         """The observed images, under the policy's own draws."""
         return replace(self.observed, evidence=self.observed.under(self.chosen.source), sources={})
+
+
+def select(observed: LabelledEvidence, parts: Parts, search: Search, views_suit: bool) -> Selection:
+    """With a fit, all that shapes the policy sees the fitting images only."""
+    if parts.fits_a_score:
+        return fit_policy(observed, parts.folds, search, views_suit)
+    return select_unfitted(observed, search, views_suit, len(parts.fitting))
 
 
 def fit_policy(
@@ -136,7 +142,7 @@ def fit_policy(
         if search.score is not None:
             return candidates, find(candidates, search.score)
         allowed = [each for each in candidates if views_suit or not each.score.shakes]
-        return candidates, choose(allowed, observed.units)
+        return candidates, choose(allowed, observed.groups)
 
     candidates, chosen = rated_and_chosen(search.best)
     best = search.best and beats_the_model(observed, chosen.answers)
@@ -156,60 +162,60 @@ def fit_policy(
     return Selection(policy, chosen, candidates, observed)
 
 
-def unfitted_policy(observed: LabelledEvidence, scouts: int, best: bool) -> Policy:
+def unfitted_policy(observed: LabelledEvidence, trial_images: int, best: bool) -> Policy:
     """The plain mean of the views, or max softmax without any.
 
-    The first images are the `scouts`, which chose the views and say where the model is overruled.
+    The first `trial_images` chose the views, and say where the model is overruled.
     The other labels only turn the score into a probability, so they can still certify.
     """
-    evidence, scouted = observed.evidence, observed[np.arange(scouts)]
+    evidence, tried = observed.evidence, observed[np.arange(trial_images)]
     score, kept = Pooled() if evidence.draws else MaxSoftmax(), tuple[int, ...]()
-    if best := best and score.pools and scouts > 0:
-        answers, _ = Stage.unfitted(score, evidence.draws, best)(scouted.evidence, POWERS[0])
-        # The scouts have spoken for these views already, and are too few for a second proof.
-        best, kept = beats_the_model(scouted, answers, by=0), classes_to_keep(scouted, answers)
+    if best := best and score.pools and trial_images > 0:
+        answers, _ = Stage.unfitted(score, evidence.draws, best)(tried.evidence, POWERS[0])
+        # These have spoken for the views already, and are too few for a second proof.
+        best, kept = beats_the_model(tried, answers, by=0), classes_to_keep(tried, answers)
     stage = Stage.fit(score, evidence, observed.labels, 0, POWERS[0], best, kept if best else ())
     return Policy((stage,), POWERS[0], evidence.shortlist)
 
 
 def select_unfitted(
-    observed: LabelledEvidence, search: Search, views_suit: bool, scouts: int
+    observed: LabelledEvidence, search: Search, views_suit: bool, trial_images: int
 ) -> Selection:
     """With the other scores rated as well, but only for the report."""
-    candidates = rate(observed, observed.units % FOLDS, best=False)
+    candidates = rate(observed, observed.groups % FOLDS, best=False)
     # The votes may have collapsed, which leaves no pooled score.
     views_suit &= any(isinstance(candidate.score, Pooled) for candidate in candidates)
     name = search.score or (Pooled if views_suit else MaxSoftmax).name
     # Pooled over the clean pass alone, the score is max softmax.
     chosen = find(candidates, name if search.draws_for_all else MaxSoftmax.name)
     evidence = observed.under(chosen.source).first(search.draws_for_all)
-    policy = unfitted_policy(replace(observed, evidence=evidence), scouts, search.best)
+    policy = unfitted_policy(replace(observed, evidence=evidence), trial_images, search.best)
     return Selection(policy, chosen, candidates, observed)
 
 
-def with_screen(
+def with_ood_detector(
     selection: Selection, layers: Sequence[str], foreign: Array | None, few: bool
 ) -> Selection:
-    """With a screen from the same images, and the descriptors of `foreign` ones.
+    """With an OOD detector from the same images, and the descriptors of `foreign` ones.
 
     With `few` labels these very images certify, so their labels must teach it nothing.
     """
-    observed, units = selection.observed, selection.observed.units
+    observed, groups = selection.observed, selection.observed.groups
     ordinary = observed.labels != NO_CLASS
-    if len(np.unique(units[ordinary])) < FEWEST_IMAGES:
-        warn(f"With fewer than {FEWEST_IMAGES} images to fit it, the gate gets no screen.")
+    if len(np.unique(groups[ordinary])) < FEWEST_IMAGES:
+        warn(f"With under {FEWEST_IMAGES} images to fit one, the gate gets no OOD detector.")
         return selection
     descriptors, examples = np.hstack(observed.evidence.descriptors), ~ordinary & (not few)
     if foreign is not None:
         descriptors = np.vstack([descriptors, foreign])
-        units = np.append(units, -1 - np.arange(len(foreign)))
+        groups = np.append(groups, -1 - np.arange(len(foreign)))
         ordinary = np.append(ordinary, [False] * len(foreign))
         examples = np.append(examples, [True] * len(foreign))
     widths = [values.shape[1] for values in observed.evidence.descriptors]
-    sample = ScreenSample(descriptors, widths, units, ordinary, examples)
-    screen, screening = fit_screen(layers, sample)
-    evidence = observed.evidence.with_screening(screening[: len(observed)])
-    policy = replace(selection.policy, screen=screen)
+    sample = OodSample(descriptors, widths, groups, ordinary, examples)
+    ood_detector, ood = fit_ood_detector(layers, sample)
+    evidence = observed.evidence.with_ood(ood[: len(observed)])
+    policy = replace(selection.policy, ood_detector=ood_detector)
     return replace(selection, policy=policy, observed=replace(observed, evidence=evidence))
 
 

@@ -23,29 +23,29 @@ _BEARABLE_LOSS = 0.05  # of a class's recall
 _LEAST_GAIN = 0.02  # of the simpler score's AURC
 
 
-def weights_of(units: Array) -> Array:
-    """Each image's, such that a unit weighs 1."""
-    return np.asarray(1 / np.bincount(units)[units])
+def weights_of(groups: Array) -> Array:
+    """Each image's, such that a group weighs 1."""
+    return np.asarray(1 / np.bincount(groups)[groups])
 
 
-def z_score(gains: Array, units: Array) -> float:
+def z_score(gains: Array, groups: Array) -> float:
     """The mean gain in standard errors. For gains of 1, 0 and −1 this is the sign test."""
-    of_units = np.bincount(units, gains * weights_of(units))
-    return float(of_units.sum() / max(np.linalg.norm(of_units), 1e-12))
+    of_groups = np.bincount(groups, gains * weights_of(groups))
+    return float(of_groups.sum() / max(np.linalg.norm(of_groups), 1e-12))
 
 
 @dataclass(frozen=True)
 class ClassGains:
-    """A value for each class. A unit weighs 1 in each class that it has images of."""
+    """A value for each class. A group weighs 1 in each class that it has images of."""
 
-    units: Array
+    groups: Array
     summed: Array
     error: Array  # the sum's standard error
 
     @classmethod
-    def of(cls, gains: Array, units: Array, labels: Array, classes: int) -> "ClassGains":
+    def of(cls, gains: Array, groups: Array, labels: Array, classes: int) -> "ClassGains":
         known = labels >= 0
-        pairs, pair_of = np.unique((units * classes + labels)[known], return_inverse=True)
+        pairs, pair_of = np.unique((groups * classes + labels)[known], return_inverse=True)
         means, owners = np.bincount(pair_of, gains[known] * weights_of(pair_of)), pairs % classes
         return cls(
             np.bincount(owners, minlength=classes),
@@ -55,29 +55,29 @@ class ClassGains:
 
 
 def aurc_gain_error(
-    scores: Array, right: Array, baseline: Array, baseline_right: Array, units: Array
+    scores: Array, right: Array, baseline: Array, baseline_right: Array, groups: Array
 ) -> float:
-    """The standard error of the difference between two AURCs, by a paired bootstrap of units."""
-    random, count, gains = np.random.default_rng(0), int(units.max()) + 1, []
+    """The standard error of the difference between two AURCs, by a paired bootstrap of groups."""
+    random, count, gains = np.random.default_rng(0), int(groups.max()) + 1, []
     for _ in range(_RESAMPLES):
         times = np.bincount(random.integers(count, size=count), minlength=count)
-        rows = np.arange(len(units)).repeat(times[units])
+        rows = np.arange(len(groups)).repeat(times[groups])
         gains.append(aurc(baseline[rows], baseline_right[rows]) - aurc(scores[rows], right[rows]))
     return float(np.std(gains))
 
 
 def beats_the_model(observed: LabelledEvidence, answers: Array, by: float = _SURE) -> bool:
     """By so many standard errors."""
-    return z_score(_gains(observed, answers), observed.units) > by
+    return z_score(_gains(observed, answers), observed.groups) > by
 
 
 def classes_to_keep(observed: LabelledEvidence, answers: Array) -> tuple[int, ...]:
     """Those that were hardly seen, or that suffer. A class loses only where it is overruled."""
-    gains, units, classes = _gains(observed, answers), observed.units, observed.classes
-    recall = ClassGains.of(gains, units, observed.labels, classes)
-    overruled = ClassGains.of(gains, units, observed.evidence.answers, classes)
-    kept = recall.units < _FEWEST_OF_A_CLASS
-    kept |= recall.summed + _SURE * recall.error < -_BEARABLE_LOSS * recall.units
+    gains, groups, classes = _gains(observed, answers), observed.groups, observed.classes
+    recall = ClassGains.of(gains, groups, observed.labels, classes)
+    overruled = ClassGains.of(gains, groups, observed.evidence.answers, classes)
+    kept = recall.groups < _FEWEST_OF_A_CLASS
+    kept |= recall.summed + _SURE * recall.error < -_BEARABLE_LOSS * recall.groups
     kept |= overruled.summed + _SURE * overruled.error < 0
     return tuple(np.flatnonzero(kept).tolist())
 
@@ -161,25 +161,25 @@ def _rated(
     return Candidate(score, source, scores, answers, answers == labels)
 
 
-def choose(candidates: Sequence[Candidate], units: Array) -> Candidate:
+def choose(candidates: Sequence[Candidate], groups: Array) -> Candidate:
     """Max softmax, unless another free score beats it; shaking only if it beats that."""
     free = [candidate for candidate in candidates if not candidate.score.shakes]
     shaken = [candidate for candidate in candidates if candidate.score.shakes]
-    chosen = _better(free[0], free[1:], units)
+    chosen = _better(free[0], free[1:], groups)
     # The score that holds the others is taken unless one clearly beats it, and not by luck.
     widest = [candidate for candidate in shaken if isinstance(candidate.score, PooledRefit)]
     if not widest:
         return chosen
-    rival = _better(min(widest, key=lambda each: each.aurc), shaken, units)
-    return _better(chosen, [rival], units)
+    rival = _better(min(widest, key=lambda each: each.aurc), shaken, groups)
+    return _better(chosen, [rival], groups)
 
 
-def _better(holder: Candidate, rivals: Sequence[Candidate], units: Array) -> Candidate:
+def _better(holder: Candidate, rivals: Sequence[Candidate], groups: Array) -> Candidate:
     rival = min(rivals, key=lambda each: each.aurc, default=holder)
     gain = holder.aurc - rival.aurc
     if gain <= _LEAST_GAIN * holder.aurc:
         return holder
-    error = aurc_gain_error(rival.held_out, rival.right, holder.held_out, holder.right, units)
+    error = aurc_gain_error(rival.held_out, rival.right, holder.held_out, holder.right, groups)
     return rival if gain > _SURE * error else holder
 
 

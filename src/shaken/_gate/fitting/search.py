@@ -1,9 +1,12 @@
-"""Among which policies a user asks a calibration to choose."""
+"""Among which policies a calibration chooses, and which images fit and which certify."""
 
 import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from shaken._arrays import Array, first_of_each
 from shaken._errors import (
     Numbers,
     ShakenError,
@@ -13,6 +16,7 @@ from shaken._errors import (
     require_share,
 )
 from shaken._gate.policy.scores import SCORES, Score
+from shaken._labels.table import LabelTable
 from shaken.stats.votes import MOST_DRAWS
 
 if TYPE_CHECKING:
@@ -21,7 +25,7 @@ if TYPE_CHECKING:
 PASSES = 3.0
 CHOSEN_VIEWS = "chosen-views"
 
-_FEWEST_SCENES_FOR_VIEWS = 100
+_FEWEST_GROUPS_FOR_VIEWS = 100
 _SHORTLIST, _SHORTLIST_FOR_SETS = 20, 200
 
 
@@ -55,10 +59,10 @@ class Search:
                 "may add a noise and a σ, as in probability:views:0.2."
             )
 
-    def for_sample(self, scenes: int) -> "Search":
-        """So few scenes are all needed as tests, unless the user has asked for more than a pass."""
+    def for_sample(self, groups: int) -> "Search":
+        """So few groups are all needed as tests, unless the user has asked for more than a pass."""
         left_open = self.score is None and self.passes is None and self.needs_a_fit is None
-        if scenes < _FEWEST_SCENES_FOR_VIEWS and left_open and not self.best:
+        if groups < _FEWEST_GROUPS_FOR_VIEWS and left_open and not self.best:
             return replace(self, passes=1)
         return self
 
@@ -106,3 +110,113 @@ class Search:
         if self.forced is None:
             return None
         return self.forced.needs_fitting or (self.forced.shakes and not self.forced.pools)
+
+
+FOLDS = 5
+FIT_SHARE = 0.4
+MOST_FITTING_IMAGES = 4000
+MANY_LABELS = 1200  # with fewer, they are worth more as tests than as a fit
+FEWEST_TO_FIT = 200
+
+_OF_FURTHER_LABELS = 0.6  # go to the fit, so that more labels never leave fewer tests
+_TRIAL_SHARE, _FEWEST_IN_A_TRIAL, _MOST_IN_A_TRIAL = 0.1, 12, 60
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Positions among the readable images."""
+
+    fitting: Array
+    folds: Array  # of the fitting images
+    certifying: Array
+    repeated: Array  # a mask of those that are copies, or a group's other shots
+    fits_a_score: bool  # if not, the few fitting images only say which views suit the data
+
+    @property
+    def used(self) -> Array:
+        return np.append(self.fitting, self.certifying)
+
+    @property
+    def observed(self) -> Array:
+        """Those that get every draw. Without a fit that is all, since none stops early."""
+        return self.fitting if self.fits_a_score else self.used
+
+
+def every_so_often(count: int, share: float) -> Array:
+    """A mask of this share, evenly spread."""
+    return np.diff(np.round(np.arange(count + 1) * share)) > 0
+
+
+def split(hashes: Array, groups: Array, search: Search, seed: int, gradually: bool = True) -> Parts:
+    """By the images' pixels, so that neither their names nor their order matter.
+
+    Whether a score is fitted follows from their number alone. A choice that looked at the labels
+    would be a second try at the certificate.
+    """
+    _, first_copy, copy_of = np.unique(hashes, return_index=True, return_inverse=True)
+    generator = np.random.default_rng(seed)
+    distinct = generator.permutation(first_copy)
+    # A group stands in the draw through its first image, which is a random one.
+    _, firsts, group_of = np.unique(groups[distinct], return_index=True, return_inverse=True)
+    if len(firsts) < 4:
+        what = "distinct images" if len(firsts) == len(distinct) else "groups of related images"
+        advice = (
+            ""
+            if len(firsts) == len(distinct)
+            else " If the images are independent, pass --group none."
+        )
+        raise ShakenError(f"The data has {len(firsts)} {what}. Calibration needs hundreds.{advice}")
+    # Shuffled again, since large groups tend to come first. Finding one more group moves no other.
+    rank = np.argsort(np.argsort(generator.permutation(len(distinct))[firsts]))
+    fitting_groups, fits = _fitting_groups(len(firsts), len(distinct), search, gradually)
+    # A repeat certifies as often as any image does, wherever the first of its kind went.
+    # Otherwise one frame that fills the traffic could hide on the fitting side.
+    group = np.empty(len(hashes), np.int64)
+    group[distinct] = group_of
+    group = group[first_copy][copy_of]
+    repeats = np.setdiff1d(np.arange(len(hashes)), distinct[firsts])
+    repeats = repeats[np.lexsort((hashes[repeats], rank[group[repeats]]))]
+    passed_on = every_so_often(len(repeats), 1 - fitting_groups / len(firsts))
+    tested = distinct[firsts[rank >= fitting_groups]]
+    certifying = np.union1d(tested, repeats[passed_on])
+    fitting = np.setdiff1d(distinct[rank[group_of] < fitting_groups], certifying)
+    return Parts(
+        fitting,
+        rank[group[fitting]] % FOLDS,
+        certifying,
+        ~np.isin(certifying, tested),
+        fits,
+    )
+
+
+def split_as_given(table: LabelTable, search: Search, seed: int) -> Parts:
+    """For images that were not drawn alike. Those of the sample certify, and the others fit."""
+    fitting, certifying = np.flatnonzero(~table.in_sample), np.flatnonzero(table.in_sample)
+    shuffled = np.random.default_rng(seed).permutation(np.flatnonzero(table.may_test))
+    groups, numbers = np.unique(table.group[fitting], return_inverse=True)
+    fits = len(groups) >= FEWEST_TO_FIT if search.needs_a_fit is None else search.needs_a_fit
+    if fits and len(groups) < 2 * FOLDS:
+        raise ShakenError("There are too few new reviews to fit this gate's score. Review more.")
+    repeated = ~first_of_each(table.group, shuffled)[certifying]
+    if repeated.all():
+        raise ShakenError(
+            "Every group of the random sample has trained the model, so none can test it. Review "
+            "images of new groups, or pass --group none if the images are independent."
+        )
+    return Parts(fitting, numbers % FOLDS, certifying, repeated, fits)
+
+
+def _fitting_groups(groups: int, images: int, search: Search, gradually: bool) -> tuple[int, bool]:
+    """How many, and whether they fit a score or only choose its views."""
+    share = search.fit_share or min(FIT_SHARE, MOST_FITTING_IMAGES / images)
+    most = int(np.clip(round(share * groups), 2, groups - 1))
+    trial_images = min(
+        int(np.clip(_TRIAL_SHARE * groups, _FEWEST_IN_A_TRIAL, _MOST_IN_A_TRIAL)), groups // 3
+    )
+    trial_images *= search.chooses_views or search.quantises
+    if search.needs_a_fit is not None:
+        return (most, True) if search.needs_a_fit else (trial_images, False)
+    if groups < MANY_LABELS:
+        return trial_images, False
+    count = min(most, trial_images + round(_OF_FURTHER_LABELS * (groups - MANY_LABELS)))
+    return (count, count >= min(most, FEWEST_TO_FIT)) if gradually else (most, True)

@@ -47,12 +47,12 @@ def _harmless(tried: LabelledEvidence, names: Iterable[str]) -> dict[str, Array]
 
     A mirror may help on average, and yet turn two rare classes into each other.
     """
-    clean, units = _of_labels(tried, _probabilities(tried.evidence, 0)), tried.units
+    clean, groups = _of_labels(tried, _probabilities(tried.evidence, 0)), tried.groups
     views, harmful = {name: _probabilities(tried.under(name), 1) for name in tried.sources}, set()
     for name, view in views.items():
-        each = ClassGains.of(_of_labels(tried, view) - clean, units, tried.labels, tried.classes)
+        each = ClassGains.of(_of_labels(tried, view) - clean, groups, tried.labels, tried.classes)
         # The root bounds what chance does, even in a class of two images.
-        if np.any(-each.summed > _BEARABLE_FOR_A_CLASS * each.units + np.sqrt(each.units)):
+        if np.any(-each.summed > _BEARABLE_FOR_A_CLASS * each.groups + np.sqrt(each.groups)):
             harmful.add(name)
     # A view such as mirror+zoom-in also goes with either of its parts.
     return {name: views[name] for name in names if harmful.isdisjoint([name, *name.split("+")])}
@@ -79,7 +79,7 @@ def suitable_views(tried: LabelledEvidence, most: int) -> list[str]:
     are too few to rank views by, but they veto one that overturns sure, right answers, as a
     mirror does where two classes are each other's image.
     """
-    clean, weights = _probabilities(tried.evidence, 0), weights_of(tried.units)
+    clean, weights = _probabilities(tried.evidence, 0), weights_of(tried.groups)
     right = tried.evidence.answers == tried.labels
     bearable = _DISAGREEMENT + _DISAGREEMENT_AN_ERROR * np.average(~right, weights=weights)
     sure = weights * (right & (clean[:, 0] >= np.median(clean[:, 0])))
@@ -100,12 +100,12 @@ def helpful_views(tried: LabelledEvidence, most: int) -> list[str]:
     Pooling gains on few images, which so few labels show badly. They show well when a view by
     itself is worse than the clean pass, so the two pieces of evidence are added.
     """
-    clean, units = _probabilities(tried.evidence, 0), tried.units
-    weights, found = weights_of(units), []
+    clean, groups = _probabilities(tried.evidence, 0), tried.groups
+    weights, found = weights_of(groups), []
     alone = _log_likelihoods(tried, clean, weights)
     for name, view in _harmless(tried, suitable_views(tried, len(tried.sources))).items():
         pooled = _log_likelihoods(tried, clean + view, weights) - alone
-        if z_score(pooled, units) + z_score(_of_labels(tried, view - clean), units) > 0:
+        if z_score(pooled, groups) + z_score(_of_labels(tried, view - clean), groups) > 0:
             found.append(name)
     return found[:most]
 
@@ -113,7 +113,7 @@ def helpful_views(tried: LabelledEvidence, most: int) -> list[str]:
 def order_views(tried: LabelledEvidence, most: int) -> list[str]:
     """Greedily: next comes the view whose pooling makes the labels likeliest, while one helps."""
     changing = [name for name in tried.sources if _changes_anything(tried.under(name))]
-    left, weights = _harmless(tried, changing), weights_of(tried.units)
+    left, weights = _harmless(tried, changing), weights_of(tried.groups)
     order, summed = list[str](), _probabilities(tried.evidence, 0)
     while left and len(order) < most:
         before = _log_likelihoods(tried, summed, weights)

@@ -19,7 +19,7 @@ from shaken._data.open import open_images
 from shaken._data.selection import Glob, Whole
 from shaken._data.sketches import picture_id
 from shaken._errors import ShakenError, warn
-from shaken._gate.gate import Gate
+from shaken._gate.gate import LiveGate
 from shaken._labels.table import UNSAMPLED, LabelTable
 from shaken._models.preprocess import Preprocess
 from shaken._store.files import write_bytes, writing
@@ -163,13 +163,13 @@ class _Found:
             raise Unreadable("its file is gone or damaged") from error
 
 
-def recall(gate: Gate, finder: PictureFinder, preprocess: Preprocess) -> KnownPictures:
+def recall(gate: LiveGate, finder: PictureFinder, preprocess: Preprocess) -> KnownPictures:
     """What the gate has learnt from, or else the images of its calibration."""
-    if gate._summary.learnt is None or gate._record.data is None:
+    if gate.stored.facts.learnt is None or gate.stored.record.data is None:
         found, expected = _of_the_calibration(gate, finder, preprocess)
         hint = "Name the calibration's data with --data, to use them."
     else:
-        found, expected = _of_the_folder(Path(gate._record.data.path), len(gate.to_arrow()))
+        found, expected = _of_the_folder(Path(gate.stored.record.data.path), len(gate.stored.table))
         hint = f"Restore the gate's folder {EXAMPLES!r}, to use them."
     if lost := expected - len(found.table):
         warn(f"Could not find {lost:,} of the gate's labelled images. {hint}")
@@ -191,10 +191,10 @@ def _of_the_folder(folder: Path, at_least: int) -> tuple[KnownPictures, int]:
 
 
 def _of_the_calibration(
-    gate: Gate, finder: PictureFinder, preprocess: Preprocess
+    gate: LiveGate, finder: PictureFinder, preprocess: Preprocess
 ) -> tuple[KnownPictures, int]:
     """Its pictures are known by the model's input, so they may have been saved again since."""
-    stored = gate.to_arrow().to_pydict()
+    stored = gate.stored.table.to_pydict()
     stored["label"] = [label or "" for label in stored["label"]]
     table, hashes, part = (
         LabelTable.of(**stored),
@@ -206,8 +206,8 @@ def _of_the_calibration(
         hashes, hashes[np.isin(part, ["fitting", "certifying"])]
     )
     wanted &= (table.label != "") | (part != "unused")
-    data, places = gate._record.data, dict[int, Located]()
-    hints = [each for each in (gate._labelled, data and Path(data.path)) if each is not None]
+    data, places = gate.stored.record.data, dict[int, Located]()
+    hints = [each for each in (gate.labelled, data and Path(data.path)) if each is not None]
     for images in finder.namesakes(table.image[wanted].tolist(), hints):
         for block in in_blocks(images, preprocess, strict=False):
             for own, row in zip(block.hashes.view(np.int64).tolist(), block.rows, strict=True):

@@ -11,7 +11,7 @@ from shaken._arrays import Array
 from shaken._data.images import Rows
 from shaken._engine.options import RunOptions
 from shaken._errors import listed, warn
-from shaken._gate.learn.material import Material
+from shaken._gate.learn.learning_set import LearningSet
 from shaken._models.classifier import Classifier
 from shaken._models.probe import Probed
 from shaken._models.sources.loaded import Loaded
@@ -57,26 +57,26 @@ def as_calibrated(loaded: Loaded, probed: Probed) -> Classifier:
 def refit(
     model: Classifier,
     classes: Sequence[str],
-    material: Material,
+    data_set: LearningSet,
     allowed: Array,
     folder: Path,
     run: RunOptions,
     random: np.random.Generator,
 ) -> Refitted:
     """Trains on the `allowed` reviews. Unless it leaves all to the score, it saves to `folder`."""
-    counts = Counter(material.table.label[allowed].tolist())
+    counts = Counter(data_set.table.label[allowed].tolist())
     novel = [name for name in counts if name not in (*classes, NONE)]
     added = [name for name in novel if counts[name] >= _FEWEST_OF_A_NEW_CLASS]
     names = (*classes, *added)
-    reviewed = allowed & np.isin(material.table.label, names)
+    reviewed = allowed & np.isin(data_set.table.label, names)
     # After a change, earlier images only keep the model from forgetting them.
-    earlier = random.permutation(np.flatnonzero(reviewed & material.known.outdated))
-    reviewed[earlier[round(_OUTDATED * np.sum(reviewed & ~material.known.outdated)) :]] = False
+    earlier = random.permutation(np.flatnonzero(reviewed & data_set.known.outdated))
+    reviewed[earlier[round(_OUTDATED * np.sum(reviewed & ~data_set.known.outdated)) :]] = False
     what = SCORE
     if np.sum(
-        reviewed & ~material.is_in_the_model & ~material.known.outdated
-    ) >= _FEWEST_TO_CHOOSE_ON and can_be_tuned(model._as_loaded, material.images):
-        what = _train(model, names, material, reviewed, folder, run, random)
+        reviewed & ~data_set.is_in_the_model & ~data_set.known.outdated
+    ) >= _FEWEST_TO_CHOOSE_ON and can_be_tuned(model._as_loaded, data_set.images):
+        what = _train(model, names, data_set, reviewed, folder, run, random)
     added = [] if what == SCORE else added
     if left_out := [name for name in novel if name not in added]:
         warn(
@@ -89,34 +89,34 @@ def refit(
 def _train(
     model: Classifier,
     names: tuple[str, ...],
-    material: Material,
+    data_set: LearningSet,
     reviewed: Array,
     folder: Path,
     run: RunOptions,
     random: np.random.Generator,
 ) -> str:
-    rows = np.union1d(np.flatnonzero(reviewed), _rehearsed(material, int(reviewed.sum()), random))
-    labels = np.where(material.table.label != "", material.table.label, material.answers)[rows]
+    rows = np.union1d(np.flatnonzero(reviewed), _rehearsed(data_set, int(reviewed.sum()), random))
+    labels = np.where(data_set.table.label != "", data_set.table.label, data_set.answers)[rows]
     codes = np.array([names.index(label) for label in labels.tolist()])
-    examples = Examples(material.images, rows, codes, names)
+    examples = Examples(data_set.images, rows, codes, names)
     say(f"Learning from {reviewed.sum():,} reviews. This can take minutes.", run.progress)
     selection = ModelSelection(
-        model, material.images, run, int(random.integers(2**31)), is_saved=True
+        model, data_set.images, run, int(random.integers(2**31)), is_saved=True
     )
     # Where the model knows nearly every group, only the pictures themselves are new to it.
-    is_fair = material.is_unseen
+    is_fair = data_set.is_unseen
     if np.sum(is_fair & reviewed) < reviewed.sum() / 4:
-        is_fair = ~material.is_in_the_model & ~material.known.outdated
-    learner, _ = selection.fit(examples, is_fair[rows], material.table.group[rows])
+        is_fair = ~data_set.is_in_the_model & ~data_set.known.outdated
+    learner, _ = selection.fit(examples, is_fair[rows], data_set.table.group[rows])
     if learner.trained() is None:
         return SCORE
     if isinstance(learner, TunedNetwork):
         learner.fit(examples)  # now with the images that it was chosen on
-    learner.save(folder, rows, material.sketches)
+    learner.save(folder, rows, data_set.sketches)
     return NETWORK if isinstance(learner, TunedNetwork) else HEAD
 
 
-def _rehearsed(material: Material, reviews: int, random: np.random.Generator) -> Rows:
+def _rehearsed(data_set: LearningSet, reviews: int, random: np.random.Generator) -> Rows:
     """Reviews are of hard images. Accepted ones, under the gate's answers, keep the easy cases."""
-    accepted = material.may_train & (material.table.label == "") & (material.answers != "")
+    accepted = data_set.may_train & (data_set.table.label == "") & (data_set.answers != "")
     return random.permutation(np.flatnonzero(accepted))[: round(_REHEARSED * reviews)]

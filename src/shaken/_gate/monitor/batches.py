@@ -8,14 +8,16 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+from msgspec import field
 from scipy.special import expit
 
 from shaken._data.classes import SEPARATOR
 from shaken._data.images import Labels
 from shaken._errors import ShakenError, warn
-from shaken._gate.decisions import COLUMNS, SOURCE, UNTESTED, Decisions, batch_id, draw_of, gate_id
-from shaken._gate.gate import as_targets
-from shaken._gate.records import DriftSign, GateRecord
+from shaken._gate.acceptance import COLUMNS, SOURCE, UNTESTED, batch_id, draw_of
+from shaken._gate.decisions import Decisions, images_of
+from shaken._gate.drift import DriftChange
+from shaken._gate.stored import StoredGate, as_targets
 from shaken._labels.table import RANDOM
 from shaken._store.files import Location, checksum_of
 from shaken._store.manifest import Document, read_document
@@ -68,18 +70,18 @@ class BatchNote(Document, frozen=True, kw_only=True, tag="batch"):
 
     table: str  # its checksum
     gate: str
-    cut: float | None
-    changes: list[DriftSign]
+    threshold: float | None = field(name="cut")
+    changes: list[DriftChange]
 
 
 def read_batches(
-    source: BatchSource, at: int, gate: GateRecord, others: Collection[str]
+    source: BatchSource, at: int, gate: StoredGate, others: Collection[str]
 ) -> list[Batch]:
     """Of the table in place `at`. `others` are the ids of further gates that may have made it."""
     if isinstance(source, Decisions | pa.Table):
         rows = source.to_arrow() if isinstance(source, Decisions) else source
         found = _sealed(from_arrow(f"batch {at}", rows), at, gate, others, Path())
-        images = source._images if isinstance(source, Decisions) else None
+        images = images_of(source) if isinstance(source, Decisions) else None
         return [each if images is None else replace(each, data=(images,)) for each in found]
     with open_table(Path(source)) as table:
         if table.find(["accepted"]) is None:
@@ -90,15 +92,15 @@ def read_batches(
 
 
 def _sealed(
-    table: DelimitedText, source: int, gate: GateRecord, others: Collection[str], folder: Path
+    table: DelimitedText, source: int, gate: StoredGate, others: Collection[str], folder: Path
 ) -> Iterator[Batch]:
     """Its column `label` is not read, since people correct it. One file may join many batches."""
     if lacking := [name for name in COLUMNS if table.find([name]) is None]:
         raise ShakenError(f"{table.name} has lost its column {lacking[0]!r}. Give the whole table.")
     columns = [table.require(IMAGE_COLUMNS), *(table.require([n]) for n in ("accepted", *COLUMNS))]
-    rows, drifts, own = dict[str, list[Decided]](), dict[str, dict[str, None]](), gate_id(gate)
+    rows, drifts, own = dict[str, list[Decided]](), dict[str, dict[str, None]](), gate.id
     makers, hints, hint = dict[str, str](), dict[str, str](), table.find([SOURCE])
-    score, names = table.find(["p_correct"]), dict(enumerate(gate.model.classes))
+    score, names = table.find(["p_correct"]), dict(enumerate(gate.classes))
     for line, cells in table.rows:
         where = f"{table.name}, line {line}"
         image, accepted, picture, made_by, batch, answer, asked, chance, drift = (
@@ -137,7 +139,7 @@ def _sealed(
         yield Batch(name, batch, source, own_rows, changes, makers[batch] == own, data)
 
 
-def _unsealed(table: DelimitedText, source: int, gate: GateRecord) -> Batch:
+def _unsealed(table: DelimitedText, source: int, gate: StoredGate) -> Batch:
     """A table of format 1 or 2. Only its answer and its score tell one picture from another."""
     columns = [table.require(names) for names in (IMAGE_COLUMNS, ["label"], ["accepted"])]
     score, checked = table.find(["p_correct"]), table.find(["spot_check"])
@@ -161,23 +163,23 @@ def _unsealed(table: DelimitedText, source: int, gate: GateRecord) -> Batch:
             "it. If its rows or labels were changed, the result is wrong."
         )
     share = sum(drawn) / max(sum(accepted), 1)
-    answers = as_targets(Labels.of(labels), gate.model).tolist() if labels else []
+    answers = as_targets(Labels.of(labels), gate.record.model).tolist() if labels else []
     asked = np.select([drawn, accepted], [RANDOM, ""], "uncertain").tolist() if labels else []
     own = table.name if len(set(scores)) < len(scores) / 2 else ""  # such scores tell nothing
     pictures = [f"{own}/{answer}/{score}" for answer, score in zip(answers, scores, strict=True)]
     chances = [share if is_accepted else 1.0 for is_accepted in accepted]
     rows = list(map(Decided, images, pictures, answers, accepted, asked, chances))
-    names = dict(enumerate(gate.model.classes))
+    names = dict(enumerate(gate.classes))
     rows = [row._replace(suggested=names.get(row.answer, "")) for row in rows]
     return Batch(table.name, "", source, rows, changes)
 
 
-def _noted_changes(path: Path, gate: GateRecord) -> list[str] | None:
+def _noted_changes(path: Path, gate: StoredGate) -> list[str] | None:
     beside = batch_note_of(path)
     if not beside.is_file():
         return None
     note = read_document(beside, BatchNote)
-    if (note.gate, note.cut) != (gate.key, gate.cut):
+    if (note.gate, note.threshold) != (gate.record.key, gate.threshold):
         raise _of_another_gate(str(path))
     if note.table != checksum_of(path):
         raise ShakenError(
@@ -187,10 +189,12 @@ def _noted_changes(path: Path, gate: GateRecord) -> list[str] | None:
     return [change.what for change in note.changes]
 
 
-def _has_another_threshold(scores: np.ndarray, accepted: np.ndarray, gate: GateRecord) -> bool:
+def _has_another_threshold(scores: np.ndarray, accepted: np.ndarray, gate: StoredGate) -> bool:
     if not accepted.any():
         return False
-    low, high = sorted([scores[accepted].min(), 1 if gate.cut is None else expit(gate.cut)])
+    low, high = sorted(
+        [scores[accepted].min(), 1 if gate.threshold is None else expit(gate.threshold)]
+    )
     return len(np.unique(scores[(low < scores) & (scores < high)])) >= _SCORES_THAT_TELL
 
 

@@ -15,7 +15,7 @@ from shaken._data.decode import decode
 from shaken._data.images import Encoded, Images, Unreadable
 from shaken._data.verdicts import IN_A_GRID, Review, Verdict
 from shaken._errors import ShakenError
-from shaken._gate.decisions import UNTESTED
+from shaken._gate.acceptance import UNTESTED
 from shaken._gate.monitor.batches import Batch, Decided
 from shaken._labels.ledger import LEDGER, NO_LABEL, SKIPPED, Ledger, open_to_read
 from shaken._labels.table import RANDOM

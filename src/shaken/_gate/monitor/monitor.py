@@ -11,10 +11,10 @@ from msgspec.structs import asdict, replace
 from shaken._arrays import Array, first_of_each
 from shaken._data.verdicts import Reviewed
 from shaken._errors import warn
-from shaken._gate.decisions import draw_of
-from shaken._gate.gate import Gate
+from shaken._gate.acceptance import draw_of
+from shaken._gate.certificate import accepted_at
+from shaken._gate.gate import Gate, live_gate
 from shaken._gate.monitor.batches import Batch, BatchSource
-from shaken._gate.monitor.monitor_page import monitor_cautions, monitor_page
 from shaken._gate.monitor.promise import (
     BROKEN,
     HOLDS,
@@ -22,12 +22,14 @@ from shaken._gate.monitor.promise import (
     BatchFigures,
     Checks,
     MonitorSummary,
+    Status,
     miss_status,
     promise_status,
 )
 from shaken._gate.monitor.reading import ReviewedDecisions, read_reviewed
-from shaken._gate.records import GateManifest
-from shaken._gate.stored import read_gate
+from shaken._gate.monitor.report import monitor_cautions, monitor_page
+from shaken._gate.stored import StoredGate
+from shaken._options import documented
 from shaken._report.page import Page
 from shaken._report.result import Result
 from shaken._store.files import Location, as_dict
@@ -48,8 +50,7 @@ class Monitoring(Result):
         return self._figures
 
     @property
-    def status(self) -> str:
-        """One of "holds", "broken" and "unknown"."""
+    def status(self) -> Status:
         return self._figures.status
 
     @property
@@ -73,6 +74,7 @@ class Monitoring(Result):
         return monitor_page(self._figures)
 
 
+@documented
 def monitor(
     gate: Gate | Location,
     *decisions: BatchSource | Sequence[BatchSource],
@@ -80,11 +82,12 @@ def monitor(
     label_column: str | None = None,
     report: Location | None = None,
 ) -> Monitoring:
-    """Judge a gate by the spot checks in its `decisions`: batches, from the oldest to the newest.
-
-    The folder of a service holds both its decisions and their labels.
+    """Judge a gate by the spot checks in its decisions.
 
     Args:
+        gate: A gate, or the folder of one.
+        decisions: Batches from the oldest to the newest, or a service's log, which holds their
+            labels too.
         labels: What the reviewers said: exports of the review page or of Label Studio, tables
             `image,label`, or mappings. Where batches use the same names for other pictures, give
             plain tables and mappings once for each batch.
@@ -93,10 +96,10 @@ def monitor(
     """
     if report is not None:
         require_replaceable(Path(report), REPORT_MARK)
-    manifest = (gate._contents if isinstance(gate, Gate) else read_gate(Path(gate))).manifest
-    summary = judged(manifest, read_reviewed(manifest.record, decisions, labels, label_column))
-    result = Monitoring(replace(summary, warnings=monitor_cautions(summary)))
-    for caution in result._summary.warnings:
+    stored = live_gate(gate).stored
+    summary = judged(stored, read_reviewed(stored, decisions, labels, label_column))
+    result = Monitoring(summary)
+    for caution in summary.warnings:
         warn(caution)
     if report is not None:
         write_report(Path(report), result.to_html())
@@ -160,13 +163,13 @@ class _Counter:
         )
 
 
-def judged(gate: GateManifest, reviewed: ReviewedDecisions) -> MonitorSummary:
+def judged(gate: StoredGate, reviewed: ReviewedDecisions) -> MonitorSummary:
     batches, counter = reviewed.batches, _Counter(reviewed)
-    promise, checks, rates = gate.record.summary, counter.errors(), gate.identity.max_miss
+    promise, checks, rates = gate.promise, counter.errors(), gate.identity.max_miss
     level = min(_HIGHEST_LEVEL, 1 - promise.confidence)
     # The error and the misses share the chance of a false alarm.
     found = promise_status(checks, promise.max_error, level, level / 2 if rates else level)
-    limits = [(gate.record.model.classes[label], rate) for label, rate in rates]
+    limits = [(gate.classes[label], rate) for label, rate in rates]
     misses = [
         miss_status(name, rate, counter.missed(name), counter.caught(name), level, len(rates))
         for name, rate in limits
@@ -177,20 +180,24 @@ def judged(gate: GateManifest, reviewed: ReviewedDecisions) -> MonitorSummary:
     counts = (checks.accepted.images > 0) | is_last
     counts &= [bool(batch.changes) for batch in batches]
     drifted = [batches[at].name for at in np.flatnonzero(unchecked & counts).tolist()]
-    statuses = {found.status, *(miss.status for miss in misses), UNKNOWN if drifted else HOLDS}
+    statuses: set[Status] = {
+        found.status,
+        *(miss.status for miss in misses),
+        UNKNOWN if drifted else HOLDS,
+    }
     status = min(statuses, key=[BROKEN, UNKNOWN, HOLDS].index)
-    return MonitorSummary(
+    summary = MonitorSummary(
         **asdict(replace(found, status=status)),
         max_error=promise.max_error,
-        calibrated_coverage=promise.coverage,
+        calibrated_coverage=float(accepted_at(gate.tested.log_odds, gate.threshold).mean()),
         unanswered=int(checks.unanswered.sum()),
         unchecked=int(checks.accepted.images[unchecked].sum()),
         drifted_unchecked=drifted,
         other_labels=max(reviewed.labels_given - found.spot_checks, 0),
         misses=misses,
         batches=list(_figures(batches, checks, level)),
-        warnings=[],
     )
+    return replace(summary, warnings=monitor_cautions(summary))
 
 
 def _figures(batches: Sequence[Batch], checks: Checks, level: float) -> Iterator[BatchFigures]:

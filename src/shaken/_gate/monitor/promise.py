@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Final, Literal
 
 import numpy as np
 from msgspec import Struct
@@ -10,7 +11,10 @@ from shaken._arrays import Array
 from shaken.stats.bounds import binomial_p
 from shaken.stats.sequential import ABOVE, BELOW, Alarm, Lots, alarm, checks_to_break
 
-HOLDS, BROKEN, UNKNOWN = "holds", "broken", "unknown"
+Status = Literal["holds", "broken", "unknown"]
+HOLDS: Final = "holds"
+BROKEN: Final = "broken"
+UNKNOWN: Final = "unknown"
 
 _MOST_CHECKS = 1_000_000
 _LEVEL_OF_BLAME = 0.01
@@ -51,7 +55,7 @@ class Stretch(Struct, frozen=True):
 
 
 class PromiseStatus(Struct, frozen=True, kw_only=True):
-    status: str
+    status: Status
     spot_checks: int
     errors: int
     error: float | None
@@ -66,7 +70,8 @@ def promise_status(checks: Checks, limit: float, level: float, alarm_level: floa
     found = alarm(checks.errors, drawn, lots.images * lots.chances, limit, alarm_level)
     low, high = checks.intervals(level)[-1].tolist()
     stretch = _stretch(checks, found, limit) if found.rang or found.suspect else None
-    status, needed = UNKNOWN, math.inf
+    status: Status = UNKNOWN
+    needed = math.inf
     if found.rang:
         status = BROKEN
     elif stretch is not None:
@@ -127,7 +132,7 @@ class MissStatus(Struct, frozen=True):
 
     label: str
     max_miss: float
-    status: str
+    status: Status
     missed: int  # spot checks of this class that were accepted as another
     interval: tuple[float, float]
 
@@ -151,7 +156,7 @@ def miss_status(
     many_missed, few_caught = most(missed, above), least(caught, above)
     low = few_missed and few_missed / (few_missed + many_caught)
     high = many_missed and many_missed / (many_missed + few_caught)
-    status = BROKEN if low > rate else HOLDS if high <= rate else UNKNOWN
+    status: Status = BROKEN if low > rate else HOLDS if high <= rate else UNKNOWN
     return MissStatus(label, rate, status, int(missed.errors.sum()), (low, high))
 
 
@@ -176,4 +181,4 @@ class MonitorSummary(PromiseStatus, frozen=True, kw_only=True):
     other_labels: int  # of images that were no spot checks, which don't count towards the error
     misses: list[MissStatus]
     batches: list[BatchFigures]
-    warnings: list[str]
+    warnings: list[str] = []

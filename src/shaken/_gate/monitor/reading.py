@@ -15,11 +15,10 @@ from shaken._data.classes import Classes
 from shaken._data.images import Labels
 from shaken._data.verdicts import ALONE, IN_A_GRID, Review, Reviewed, Verdict, read_reviews
 from shaken._errors import ShakenError, listed
-from shaken._gate.decisions import gate_id
-from shaken._gate.gate import as_targets
 from shaken._gate.monitor.batches import Batch, BatchSource, Decided, read_batches
 from shaken._gate.monitor.log import read_log
-from shaken._gate.records import GateModel, GateRecord
+from shaken._gate.records import GateModel
+from shaken._gate.stored import StoredGate, as_targets
 from shaken._labels.guards import copied_labels, copied_stretch, once_a_run, stated_doubts
 from shaken._labels.table import LabelTable
 from shaken._store.tables import NONE
@@ -51,7 +50,7 @@ class ReviewedDecisions:
 
 
 def read_reviewed(
-    gate: GateRecord,
+    gate: StoredGate,
     decisions: GivenBatches,
     labels: GivenLabels,
     label_column: str | None,
@@ -63,17 +62,17 @@ def read_reviewed(
     batches, of_logs = list[Batch](), list[Review]()
     for at, source in enumerate(sources, 1):
         if isinstance(source, str | os.PathLike) and Path(source).is_dir():
-            own, review = read_log(Path(source), at, gate_id(gate), to_learn)
+            own, review = read_log(Path(source), at, gate.id, to_learn)
             batches, of_logs = batches + own, [*of_logs, review]
         else:
-            batches += read_batches(source, at, gate, gate.ancestors if to_learn else ())
+            batches += read_batches(source, at, gate, gate.record.ancestors if to_learn else ())
     if not batches:
         raise ShakenError("There are no decisions. Name the tables that triage wrote, or a log.")
-    if labels is None and len(of_logs) < len(sources):
+    if to_learn and labels is None and len(of_logs) < len(sources):
         raise ShakenError("Tables of decisions hold no reviews. Pass those with --labels.")
     decided = {row.image for batch in batches for row in batch.rows}
     given = [] if labels is None else read_reviews(labels, label_column, decided)
-    reviews, model = [*of_logs, *given], gate.model
+    reviews, model = [*of_logs, *given], gate.record.model
     # Labels that name none of the classes are their numbers, or belong to another task.
     uses_names = to_learn and Classes(model.classes, model.aliases).find(_labels_in(given))
     model = _with_named_classes(model, reviews if uses_names else of_logs)

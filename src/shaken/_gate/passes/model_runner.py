@@ -1,22 +1,22 @@
 """Runs a gate's policy on its model, for a triage or for any number of threads."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
-from shaken._data.images import Images, name_unreadable
+from shaken._data.images import Images, Picture, name_unreadable
 from shaken._data.open import open_images
 from shaken._engine.blocks import Block, read_block
 from shaken._engine.engine import Engine
 from shaken._engine.options import RunOptions
-from shaken._engine.runner import Runner, start_engine
+from shaken._engine.runner import Runner, running, start_engine
 from shaken._engine.task import blaming_the_size
 from shaken._errors import warn
 from shaken._gate.passes.reducers import FollowPolicy
-from shaken._gate.policy.policy import Predictions
-from shaken._gate.rankings import with_rankings
+from shaken._gate.policy.policy import Predictions, with_rankings
 from shaken._gate.records import GateRecord
 from shaken._models.sources.loaded import Loaded
 from shaken._store.run_records import FastPath
@@ -52,6 +52,8 @@ class ModelRunner:
         return ModelRunner(engine, self.reducer, record, self.loaded)
 
     def moved(self, run: RunOptions) -> "ModelRunner":
+        if run.batch_size is None and run.device in (None, self.engine.device.type):
+            return self
         plan = self.engine.blueprint
         engine = start_engine(plan.probed, plan.seed, run, plan.dtype, plan.quantised)
         return ModelRunner(engine, self.reducer, self.record, self.loaded)
@@ -70,10 +72,10 @@ class ModelRunner:
     def predict(self, images: Images) -> tuple[Predictions, dict[str, str]]:
         """With the unreadable images and their reasons. A few share passes with other callers'."""
         if len(images) > self.engine.batch_size:
-            return self.predict_all(Runner(self.engine, one_size=self.one_size), images)
+            return self._in_blocks(Runner(self.engine, one_size=self.one_size), images)
         self._prepare(images, alone=len(images) < _FEW_IMAGES)
         probed, rows, unreadable = self.engine.probed, range(len(images)), dict[int, str]()
-        predictions = Predictions.unread(len(images), self.reducer.policy.signs)
+        predictions = Predictions.unread(len(images), self.reducer.policy.drift_features)
         while rows:
             block = read_block(
                 images,
@@ -90,16 +92,20 @@ class ModelRunner:
             rows, unreadable = rows[block.rows_read :], unreadable | block.unreadable
         return predictions, name_unreadable(images, unreadable)
 
-    def predict_all(
-        self,
-        runner: Runner,
-        images: Images,
-        for_review: bool = False,
+    def predict_for_review(
+        self, images: Images, run: RunOptions, blocks: Path | None
     ) -> tuple[Predictions, dict[str, str]]:
-        """As `predict`, block by block. `for_review` adds a reviewer's choices."""
+        """As a job that saves its `blocks`, and with a reviewer's choices."""
+        with running(self.engine, run, blocks, self.one_size) as runner:
+            runner.say(str(self.engine.probed.preprocess.to_record()))
+            return self._in_blocks(runner, images, for_review=True)
+
+    def _in_blocks(
+        self, runner: Runner, images: Images, for_review: bool = False
+    ) -> tuple[Predictions, dict[str, str]]:
         self._prepare(images, alone=False)
-        policy, sets, unreadable = self.reducer.policy, self.record.summary.sets, dict[int, str]()
-        predictions = Predictions.unread(len(images), policy.signs)
+        policy, sets, unreadable = self.reducer.policy, self.record.facts.sets, dict[int, str]()
+        predictions = Predictions.unread(len(images), policy.drift_features)
         with self._lock:
             for block in runner.stream("Deciding", images, self.reducer):
                 if len(block):
@@ -110,11 +116,15 @@ class ModelRunner:
                 unreadable |= block.unreadable
         return predictions, name_unreadable(images, unreadable)
 
-    def thumbnails(self, images: Images, names: Sequence[str]) -> list[bytes]:
-        return list(Runner(self.engine).thumbnails(images, map(images.ids.index, names)).values())
+    def thumbnails(self, images: Images, names: Iterable[str]) -> dict[str, bytes]:
+        return Runner(self.engine).thumbnails(images, map(images.ids.index, names))
+
+    def standardised(self, picture: Picture) -> Picture:
+        """With values from 0 to 1, however the model's images are stored."""
+        return self.engine.probed.preprocess.standardise(np.nan_to_num(picture))
 
     def predict_block(self, block: Block) -> Predictions:
-        policy, sets = self.reducer.policy, self.record.summary.sets
+        policy, sets = self.reducer.policy, self.record.facts.sets
         with self._lock:
             runtime = self.reducer.runtime(self.engine, block)
             evidence = policy.begin(runtime)
@@ -130,7 +140,7 @@ class ModelRunner:
             self._check_size(images)
         if alone and self._serves:
             return
-        expected = len(images) * self.record.summary.passes_per_image
+        expected = len(images) * self.record.facts.passes_per_image
         with self._lock:
             self.engine.expect(
                 _PASSES_OF_A_SERVICE if alone else expected, self.reducer.taps, alone

@@ -1,6 +1,6 @@
 """The passes of a calibration: labelled images in, evidence out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, chain
@@ -8,9 +8,13 @@ from itertools import accumulate, chain
 import numpy as np
 
 from shaken._arrays import Array
+from shaken._data.classes import NO_LABEL
 from shaken._data.images import Images, Rows, name_unreadable
+from shaken._engine.blocks import Block
 from shaken._engine.choices import choose_settings
+from shaken._engine.diagnosis import warn_of_a_misfit
 from shaken._engine.engine import Cell, Engine
+from shaken._engine.inputs import Inputs
 from shaken._engine.noise.draw import Reach
 from shaken._engine.noise.fixed_views import FIXED_VIEWS
 from shaken._engine.noise.kinds import Noise
@@ -18,33 +22,83 @@ from shaken._engine.noise.settings import Asked, aim, check_layers, find_noise, 
 from shaken._engine.options import DataOptions, require_room
 from shaken._engine.runner import Runner
 from shaken._errors import ShakenError
-from shaken._gate.fitting.search import CHOSEN_VIEWS, Search
-from shaken._gate.fitting.split import Parts
+from shaken._gate.fitting.search import CHOSEN_VIEWS, Parts, Search
 from shaken._gate.fitting.view_selection import MOST_VIEWS, choose_views, trial_share
-from shaken._gate.passes.engine_runtime import screened_layers, shows_features, views_for
-from shaken._gate.passes.reducers import FollowPolicy, Observe, Sources, in_turn, settings_of
-from shaken._gate.passes.sample import LabelledImages
+from shaken._gate.passes.reducers import (
+    FollowPolicy,
+    Observe,
+    Sources,
+    in_turn,
+    ood_layers,
+    settings_of,
+    shows_features,
+    views_for,
+)
 from shaken._gate.policy.evidence import LabelledEvidence
+from shaken._gate.policy.ood import FEWEST_EXAMPLES
 from shaken._gate.policy.policy import Stage
 from shaken._gate.policy.scores import Pooled
-from shaken._gate.policy.screen import FEWEST_EXAMPLES
+from shaken._gate.sample import LabelledImages, Sample, require_independent_labels
+from shaken._labels.overlap import trained_on_them
 from shaken._models.probe import Probed
 from shaken._store.behaviour import Response
-from shaken._store.run_records import Ladders
+from shaken._store.files import Arrays
 from shaken.stats.selective import aurc
+from shaken.stats.votes import INVALID
+
+SigmaGrids = dict[str, list[float]]
 
 _MOST_EXAMPLES = 4000
 _MIRRORED = "views-mirrored"
 _ON_THE_INPUT = ["pixels", "views", _MIRRORED]
 _KEPT = 2
+_EXCEEDS_8_BITS = "exceeds_8_bits"
+
+
+class _ObserveWithBitDepth(Observe):
+    def __call__(self, engine: Engine, block: Block, saved: Arrays) -> Iterator[float]:
+        saved[_EXCEEDS_8_BITS] = np.full(len(block), block.exceeds_8_bits)
+        return super().__call__(engine, block, saved)
+
+
+def read_labelled(runner: Runner, exact: Engine, inputs: Inputs, sample: Sample) -> LabelledImages:
+    read = runner.run("Reading", inputs.images, _ObserveWithBitDepth(), name="reading")
+    read = read.without_invalid(read.found.answers == INVALID)
+    if inputs.loaded.trained_on.includes_whole(read.hashes):
+        raise trained_on_them(len(read), len(read))
+    usable, answers = inputs.take(read.rows), read.found.answers
+    assert usable.targets is not None
+    labelled = np.flatnonzero(usable.targets != NO_LABEL)
+    table = sample.table[read.rows]
+    if not sample.is_divided:  # else a gate has settled how to read the model
+        warn_of_a_misfit(exact, usable.take(labelled), answers[labelled])
+    of_others = np.zeros(0)
+    if sample.unlabelled is not None:
+        others = runner.run("Reading unlabelled", sample.unlabelled, Observe(), name="others")
+        of_others = others.found.clean["log_odds"] if len(others) else of_others
+    require_independent_labels(usable.targets, read.found, table, of_others)
+    return LabelledImages(
+        inputs.probed.name,
+        usable.images,
+        sample,
+        usable.targets,
+        answers,
+        len(inputs.classes),
+        read.hashes,
+        read.hashes if sample.groups is None else sample.groups[read.rows],
+        table,
+        name_unreadable(inputs.images, read.unreadable),
+        inputs.unknown_classes,
+        bool(read.saved[_EXCEEDS_8_BITS].any()),
+    )
 
 
 @dataclass(frozen=True)
 class ForeignImages:
-    """`--foreign`. Half of them fit the screen, and the others test it."""
+    """`--foreign`. Half of them fit the OOD detector, and the others test it."""
 
     images: Images
-    descriptors: Array  # of the half that fits the screen
+    descriptors: Array  # of the half that fits the detector
     tested: Rows  # the other half
 
 
@@ -53,7 +107,7 @@ def open_foreign(foreign: object, seed: int) -> Images:
 
 
 def read_foreign(runner: Runner, images: Images, labelled_hashes: Array) -> ForeignImages:
-    observe = Observe(layers=screened_layers(runner.engine.probed))
+    observe = Observe(layers=ood_layers(runner.engine.probed))
     read = runner.run("Reading foreign images", images, observe, name="foreign")
     name_unreadable(images, read.unreadable)
     hashes, firsts = np.unique(read.hashes, return_index=True)
@@ -102,7 +156,7 @@ def observe(
     """All that a fit may look at, under every source."""
     probed, fits = runner.engine.probed, parts.fits_a_score
     features = fits and shows_features(probed) and not probed.features_are_pixels
-    reducer = Observe(_all_cells(sources), search.shortlist, features, screened_layers(probed))
+    reducer = Observe(_all_cells(sources), search.shortlist, features, ood_layers(probed))
     return _observed(runner, labelled, parts.observed, sources, reducer, "Shaking")
 
 
@@ -128,8 +182,8 @@ def _observed(
     draws = {
         name: range(end - len(sources[name]), end) for name, end in zip(sources, ends, strict=True)
     }
-    labels, units = labelled.labels[rows], labelled.units[rows]
-    return LabelledEvidence(evidence, labels, labelled.classes, draws, units)
+    labels, groups = labelled.labels[rows], labelled.group_numbers[rows]
+    return LabelledEvidence(evidence, labels, labelled.classes, draws, groups)
 
 
 def _announce(
@@ -175,15 +229,15 @@ def noise_behaviour(engine: Engine, asked: Asked, layers: str | None) -> Respons
 
 
 def noises_to_try(
-    exact: Engine, images: Images, search: Search, asked: Asked, stored: Ladders, progress: bool
-) -> tuple[Sources, Ladders]:
-    # A mirror flips votes at any σ, so those views take the plain views' ladder.
+    exact: Engine, images: Images, search: Search, asked: Asked, stored: SigmaGrids, progress: bool
+) -> tuple[Sources, SigmaGrids]:
+    # A mirror flips votes at any σ, so those views take the plain views' grid of σ.
     stand_ins = {_MIRRORED: "views"}
-    settings, ladders = choose_settings(
+    settings, sigma_grids = choose_settings(
         exact, images, asked, search.layers, stored, _light_middle, progress, stand_ins
     )
     require_room(len(images), len(settings), search.draws)
-    return {each.name: in_turn([each], each.passes(search.draws)) for each in settings}, ladders
+    return {each.name: in_turn([each], each.passes(search.draws)) for each in settings}, sigma_grids
 
 
 def best_noises(pool: Sources, search: Search, trial: Callable[[], LabelledEvidence]) -> Sources:
@@ -201,6 +255,6 @@ def best_noises(pool: Sources, search: Search, trial: Callable[[], LabelledEvide
     return {name: cells for name, cells in pool.items() if name in best}
 
 
-def _light_middle(noise: Noise, ladder: Sequence[float]) -> Sequence[float]:
+def _light_middle(noise: Noise, grid: Sequence[float]) -> Sequence[float]:
     """Where a tenth or so of the votes flip."""
-    return ladder[1:4] if noise._needs_pictures else ladder[1:3]
+    return grid[1:4] if noise._needs_pictures else grid[1:3]

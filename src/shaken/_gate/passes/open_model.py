@@ -21,7 +21,7 @@ from shaken._gate.passes.model_runner import ModelRunner
 from shaken._gate.passes.quantising import require_same_answers
 from shaken._gate.passes.reducers import FollowPolicy, in_turn
 from shaken._gate.records import GateIdentity, GateManifest, GateSetting
-from shaken._gate.stored import GRAPH, StoredGate, policy_of
+from shaken._gate.stored import GRAPH, StoredGate
 from shaken._models.classifier import Classifier, ModelOptions, runs_code
 from shaken._models.onnx_runtime import why_no_onnx
 from shaken._models.outputs import Reading
@@ -55,7 +55,7 @@ def run_model(
     _require_same_model(identity, probed)
     probed = probed.with_sampler(identity.sampler)
     settings = [_setting(each, noise, probed) for each in record.settings]
-    policy, layers = policy_of(stored), record.summary.screened_layers or []
+    policy, layers = stored.policy, record.facts.ood_layers or []
     if record.graph_response is not None:  # the graph knows its layers by their stored names
         if reason := why_no_onnx():
             raise ShakenError(f"The gate runs in int8, so {reason}")

@@ -17,9 +17,10 @@ from shaken._engine.quantised import INT8, is_convolutional, quantise, why_not_q
 from shaken._engine.runner import Runner
 from shaken._errors import ShakenError
 from shaken._gate.fitting.search import Search
-from shaken._gate.passes.engine_runtime import screened_layers
-from shaken._gate.passes.sample import LabelledImages
+from shaken._gate.passes.reducers import ood_layers
 from shaken._gate.records import Quantisation
+from shaken._gate.sample import LabelledImages
+from shaken._gate.stored import GRAPH, StoredGate
 from shaken._models.probe import Probed
 from shaken._models.trials import seeded_pictures
 from shaken._store.behaviour import Response
@@ -55,7 +56,7 @@ def in_8_bits(runner: Runner, fitting: Images) -> Runner:
     exact = runner.engine
     runner.say("Quantising the model.")
     pixels = sample_block(exact, fitting, _IMAGES_FOR_RANGES).pixels
-    graph = quantise(exact.probed, screened_layers(exact.probed), pixels)
+    graph = quantise(exact.probed, ood_layers(exact.probed), pixels)
     engine = Engine(
         replace(exact.blueprint, dtype=INT8, exported=None, quantised=graph), exact.device
     )
@@ -64,10 +65,15 @@ def in_8_bits(runner: Runner, fitting: Images) -> Runner:
     return replace(runner, engine=engine, blocks=blocks)
 
 
-def quantisation(
-    exact: Engine, engine: Engine, labelled: LabelledImages, rows: Array, answers: Array
-) -> Quantisation:
-    """`answers` are those in 8 bits for these rows."""
+def with_graph(
+    gate: StoredGate,
+    exact: Engine,
+    engine: Engine,
+    labelled: LabelledImages,
+    rows: Array,
+    answers: Array,
+) -> StoredGate:
+    """With the engine's graph, and what that gains and costs. It gave these rows the `answers`."""
     block = sample_block(engine, labelled.images)
     # In turns, and the best of each, since other work on the machine only ever slows a pass.
     seconds = [
@@ -75,11 +81,16 @@ def quantisation(
     ]
     in_fp32, in_int8 = np.min(seconds, 0).tolist()
     exact_answers = labelled.answers[rows]
-    return Quantisation(
+    cost = Quantisation(
         speed_up=in_fp32 / in_int8,
         changed_answers=float(np.mean(answers != exact_answers)),
         fp32_accuracy=float(np.mean(exact_answers == labelled.targets[rows])),
     )
+    assert engine.blueprint.quantised is not None
+    gate = replace(
+        gate, arrays=gate.arrays | {GRAPH: np.frombuffer(engine.blueprint.quantised, np.uint8)}
+    )
+    return gate.with_facts(quantisation=cost).with_record(graph_response=graph_response(engine))
 
 
 def graph_response(engine: Engine) -> Response:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
 
 from shaken._arrays import Array, log_softmax, log_sum_exp, picked, replaced
-from shaken._gate.policy.runtime import CleanPass, Runtime
-from shaken._gate.policy.screen import Screening
+from shaken._gate.policy.ood import OodFindings
 from shaken.stats.votes import INVALID
 
 POWERS = (1, 2, 3, 4, 5, 6, 7, 8)
@@ -100,6 +100,33 @@ def unobserved(images: int, passes: int, fields: np.dtype[np.void]) -> Array:
 
 
 @dataclass(frozen=True)
+class CleanPass:
+    hashes: Array  # of each image's pixels
+    logits: Array
+    features: Array | None  # what the model's head received
+    descriptors: tuple[
+        Array, ...
+    ]  # the `IMAGE_STATISTICS`, some values of each layer, and the edges
+
+
+class Runtime(Protocol):
+    """What a policy needs of a model: some images, and the views or noises to show them in."""
+
+    @property
+    def independent(self) -> bool:
+        """Whether each class has a sigmoid of its own, in place of one softmax."""
+
+    def clean(self, features: bool, layers: Sequence[str] | None) -> CleanPass:
+        """Without `layers` it gives no descriptors."""
+
+    def shaken(self, draws: Sequence[int], rows: Array) -> Iterator[tuple[int, Array]]:
+        """Each of these draws, in any order, with its logits for the images in `rows`."""
+
+    def matmul(self, one: Array, other: Array, /) -> Array:
+        """In the runtime's own threads, so that no others compete with them."""
+
+
+@dataclass(frozen=True)
 class Shortlists:
     """The classes that each image might belong to."""
 
@@ -135,8 +162,8 @@ class Evidence:
     shaken: Array  # (images, draws) of ANSWER_FIELDS
     shortlists: Shortlists | None = None
     features: Array | None = None  # what the model's head received, until there is nearness
-    descriptors: tuple[Array, ...] = ()  # for a screen, until there is its screening
-    screening: Screening | None = None
+    descriptors: tuple[Array, ...] = ()  # for an OOD detector, until there is `ood`
+    ood: OodFindings | None = None
     posterior: Posterior | None = None  # a stage adds it, for its score
 
     @classmethod
@@ -189,7 +216,7 @@ class Evidence:
             None if self.shortlists is None else self.shortlists[rows],
             None if self.features is None else self.features[rows],
             tuple(values[rows] for values in self.descriptors),
-            None if self.screening is None else self.screening[rows],
+            None if self.ood is None else self.ood[rows],
         )
 
     def of_draws(self, draws: Sequence[int]) -> "Evidence":
@@ -210,8 +237,8 @@ class Evidence:
         assert self.shortlists is not None
         return replace(self, shortlists=replace(self.shortlists, nearness=nearness), features=None)
 
-    def with_screening(self, screening: Screening) -> "Evidence":
-        return replace(self, screening=screening, descriptors=())
+    def with_ood(self, ood: OodFindings) -> "Evidence":
+        return replace(self, ood=ood, descriptors=())
 
     @property
     def draws(self) -> int:
@@ -248,21 +275,22 @@ class LabelledEvidence:
     classes: int
     # Where several ways of shaking are to be compared: the draws of each, by its name.
     sources: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    groups: Array | None = None  # equal for copies and related shots
+    related: Array | None = None  # equal for the images of a group
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: Array) -> "LabelledEvidence":
-        groups = None if self.groups is None else self.groups[rows]
-        return replace(self, evidence=self.evidence[rows], labels=self.labels[rows], groups=groups)
+        related = None if self.related is None else self.related[rows]
+        evidence, labels = self.evidence[rows], self.labels[rows]
+        return replace(self, evidence=evidence, labels=labels, related=related)
 
     @property
-    def units(self) -> Array:
+    def groups(self) -> Array:
         """Numbers from 0 for the independent pieces of evidence: groups, or else images."""
-        if self.groups is None:
+        if self.related is None:
             return np.arange(len(self))
-        return np.unique(self.groups, return_inverse=True)[1]
+        return np.unique(self.related, return_inverse=True)[1]
 
     def under(self, source: str | None) -> Evidence:
         """With None, the clean pass alone."""

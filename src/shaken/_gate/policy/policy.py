@@ -1,4 +1,4 @@
-"""How a gate scores an image: a screen, and stages of more passes from which clear cases leave."""
+"""How a gate scores an image: an OOD detector, and stages of passes that clear cases leave."""
 
 import hashlib
 from collections.abc import Iterator
@@ -8,12 +8,11 @@ import numpy as np
 from msgspec import Struct, structs
 
 from shaken._arrays import Array, Product, picked
-from shaken._gate.policy.evidence import Evidence, Posterior
+from shaken._gate.certificate import Sets
+from shaken._gate.policy.evidence import Evidence, Posterior, Runtime
 from shaken._gate.policy.neighbours import Neighbours
-from shaken._gate.policy.runtime import LOOKS, Runtime
-from shaken._gate.policy.scores import SCORES, Score, as_columns
-from shaken._gate.policy.screen import Screen
-from shaken._gate.policy.view_pooling import ViewPooling, fit_pooling
+from shaken._gate.policy.ood import IMAGE_STATISTICS, OodDetector
+from shaken._gate.policy.scores import SCORES, Score, ViewPooling, as_columns, fit_pooling
 from shaken._store.files import encoded
 from shaken.stats.logistic import Logistic, fit_logistic
 from shaken.stats.votes import INVALID, entropies
@@ -29,13 +28,13 @@ class Predictions:
     passes: Array  # 0 for an unreadable image
     entropy: Array  # of the votes; NaN for an image that wasn't shaken
     foreign: Array
-    signs: Array  # (images, signs), by which drift is told
+    drift_features: Array  # (images, features)
     # Lists of classes, the likeliest first. They are None until `with_rankings` adds them.
     candidates: Array
     choices: Array  # for a reviewer
 
     @classmethod
-    def unread(cls, count: int, signs: int) -> "Predictions":
+    def unread(cls, count: int, drift_features: int) -> "Predictions":
         return cls(
             hashes=np.zeros(count, np.int64),
             answers=np.full(count, INVALID),
@@ -45,7 +44,7 @@ class Predictions:
             passes=np.zeros(count, np.int64),
             entropy=np.full(count, np.nan),
             foreign=np.zeros(count, bool),
-            signs=np.zeros((count, signs), np.float32),
+            drift_features=np.zeros((count, drift_features), np.float32),
             candidates=np.full(count, None),
             choices=np.full(count, None),
         )
@@ -62,14 +61,14 @@ class Predictions:
 
     @property
     def scores(self) -> Array:
-        """What a cut is tested on and applied to: the log-odds of images that pass the screen."""
-        return past_the_screen(self.log_odds, self.foreign)
+        """What a threshold is tested on and applied to: the log-odds, or −inf if foreign."""
+        return unless_foreign(self.log_odds, self.foreign)
 
 
 _COLUMNS = [column.name for column in fields(Predictions)]
 
 
-def past_the_screen(log_odds: Array, foreign: Array) -> Array:
+def unless_foreign(log_odds: Array, foreign: Array) -> Array:
     return np.where(foreign, -np.inf, log_odds)
 
 
@@ -137,7 +136,7 @@ class Policy:
     power: int  # the p of MaxLogit-pNorm
     shortlist: int  # how many classes it weighs; with 0, the model's answer alone
     neighbours: Neighbours | None = None
-    screen: Screen | None = None
+    ood_detector: OodDetector | None = None
 
     @property
     def draws(self) -> int:
@@ -145,21 +144,25 @@ class Policy:
         return self.stages[-1].draws
 
     @property
-    def signs(self) -> int:
-        return 0 if self.screen is None else len(LOOKS) + len(self.screen.arrays["widths"]) - 1
+    def drift_features(self) -> int:
+        return (
+            0
+            if self.ood_detector is None
+            else len(IMAGE_STATISTICS) + len(self.ood_detector.arrays["widths"]) - 1
+        )
 
     @property
     def key(self) -> str:
         """A hash of all that decides which passes an image gets. Saved work is named by it."""
         stages = {"power": self.power, "stages": self.stages, "shortlist": self.shortlist}
         digest = hashlib.sha256(encoded(stages))
-        for values in self.screen.arrays.values() if self.screen else ():
+        for values in self.ood_detector.arrays.values() if self.ood_detector else ():
             digest.update(values.tobytes())
         return digest.hexdigest()[:12]
 
     def begin(self, runtime: Runtime) -> Evidence:
         """The evidence of the clean pass."""
-        layers = None if self.screen is None else self.screen.layers
+        layers = None if self.ood_detector is None else self.ood_detector.layers
         clean = runtime.clean(self.neighbours is not None, layers)
         evidence = Evidence.begun(clean, runtime.independent, self.draws, self.shortlist)
         return self._digested(evidence, runtime.matmul)
@@ -205,21 +208,43 @@ class Policy:
         return Posterior(log_p, choice, log_odds)
 
     def _digested(self, evidence: Evidence, matmul: Product) -> Evidence:
-        """With what the neighbours and the screen say, in place of the wide columns they read."""
+        """With what the neighbours and the OOD detector say, in place of the columns they read."""
         shortlists = evidence.shortlists
         if self.neighbours and evidence.features is not None and shortlists is not None:
             nearness = self.neighbours.nearness(evidence.features, shortlists.classes, matmul)
             evidence = evidence.with_nearness(nearness)
-        if self.screen and evidence.descriptors:
-            evidence = evidence.with_screening(self.screen(np.hstack(evidence.descriptors), matmul))
+        if self.ood_detector and evidence.descriptors:
+            evidence = evidence.with_ood(self.ood_detector(np.hstack(evidence.descriptors), matmul))
         return evidence
 
     def _of_the_clean_pass(self, evidence: Evidence) -> Predictions:
-        predictions = Predictions.unread(len(evidence), self.signs)
+        predictions = Predictions.unread(len(evidence), self.drift_features)
         predictions.hashes[:], predictions.model_answers[:] = evidence.hashes, evidence.answers
         predictions.model_log_odds[:], predictions.passes[:] = evidence.clean["log_odds"], 1
-        if self.screen is not None:
-            assert evidence.screening is not None
-            predictions.foreign[:] = evidence.screening.foreign
-            predictions.signs[:] = evidence.screening.signs
+        if self.ood_detector is not None:
+            assert evidence.ood is not None
+            predictions.foreign[:] = evidence.ood.foreign
+            predictions.drift_features[:] = evidence.ood.drift_features
         return predictions
+
+
+CHOICES = 5  # the same for every image, or their number would give a spot check away
+
+
+def with_rankings(
+    predictions: Predictions, policy: Policy, evidence: Evidence, sets: Sets | None
+) -> Predictions:
+    answers = predictions.answers
+    candidates, choices = np.full(len(answers), None), np.full(len(answers), None)
+    classes, log_p = answers[:, None], np.zeros((len(answers), 1))
+    if evidence.shortlists is not None:
+        classes, log_p = evidence.shortlists.classes, policy.posterior(evidence, predictions).log_p
+    members = np.zeros(log_p.shape, bool) if sets is None else sets.members(classes, log_p, answers)
+    for at in np.flatnonzero(answers != INVALID):
+        order = np.argsort(-log_p[at])
+        likeliest = classes[at, order]
+        candidates[at] = likeliest[members[at, order]].tolist()
+        choices[at] = list(dict.fromkeys([int(answers[at]), *likeliest[:CHOICES].tolist()]))[
+            :CHOICES
+        ]
+    return replace(predictions, candidates=candidates, choices=choices)

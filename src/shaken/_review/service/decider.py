@@ -12,10 +12,9 @@ import numpy as np
 
 from shaken._data.open import open_images
 from shaken._errors import ShakenError, cause
-from shaken._gate.acceptance import ReviewOptions, fresh_draw
+from shaken._gate.acceptance import DecisionTable, ReviewOptions, fresh_draw
 from shaken._gate.decisions import Decisions
-from shaken._gate.gate import Gate
-from shaken._gate.policy.policy import Predictions
+from shaken._gate.gate import LiveGate
 from shaken._labels.ledger import Ledger
 from shaken._labels.table import RANDOM
 from shaken._review.service.api import ServedDecision
@@ -42,12 +41,12 @@ class _Waiting:
 class Decider:
     """It needs a connection of its own, so that reviewers and uploads don't wait for each other."""
 
-    def __init__(self, gate: Gate, ledger: Ledger, spot_check: float) -> None:
+    def __init__(self, gate: LiveGate, ledger: Ledger, spot_check: float) -> None:
         self.gate = gate  # may be replaced at any time
         self.problem: str | None = None  # why the log can't be written
         self._ledger, self._spot_check = ledger, spot_check
         self._requests = SimpleQueue[_Waiting | None]()
-        self._in_use: Gate | None = None
+        self._in_use: LiveGate | None = None
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
@@ -88,8 +87,8 @@ class Decider:
                     status = 422 if isinstance(error, ShakenError) else 500
                     request.answer.set_exception(Refusal(status, cause(error)))
 
-    def _decide(self, gate: Gate, requests: Sequence[_Waiting]) -> None:
-        runner, uploads = gate._runner, [each for request in requests for each in request.uploads]
+    def _decide(self, gate: LiveGate, requests: Sequence[_Waiting]) -> None:
+        runner, uploads = gate.runner, [each for request in requests for each in request.uploads]
         images = open_images([each.content for each in uploads], labels="none")
         predictions, unreadable = runner.predict(images)
         readable, rows, start = list[_Waiting](), list[int](), 0
@@ -105,9 +104,9 @@ class Decider:
         chosen, uploads = np.array(rows), [uploads[row] for row in rows]
         options = ReviewOptions(gate.on_drift, self._spot_check, fresh_draw())
         predictions = predictions[chosen]
-        decisions = gate._decide(runner, images.take(chosen), "", predictions, {}, options)
+        decisions = gate.decide(images.take(chosen), "", predictions, {}, options)
         try:
-            answers = iter(self._logged(gate, uploads, predictions, decisions))
+            answers = iter(self._logged(gate, uploads, decisions))
         except ShakenError as error:
             self.problem = f"The log can't be written ({cause(error.__cause__ or error)})."
             raise Refusal(503, f"{self.problem} So nothing is decided.") from error
@@ -116,11 +115,12 @@ class Decider:
             request.answer.set_result([next(answers) for _ in request.uploads])
 
     def _logged(
-        self, gate: Gate, uploads: Sequence[Upload], predictions: Predictions, decisions: Decisions
+        self, gate: LiveGate, uploads: Sequence[Upload], table: DecisionTable
     ) -> list[ServedDecision]:
         """All in one transaction, with the pictures that need a person and the drift's state."""
-        origins, classes, answers = decisions._provenance.columns(), gate.classes, []
-        drift = gate._record.key, gate._detector.saved()
+        origins, classes, answers = table.provenance(), gate.stored.classes, []
+        predictions, decisions = table.predictions, Decisions(table)
+        drift = gate.stored.record.key, gate.detector.saved()
         with self._ledger.writing() as database:
             for at, (upload, decision) in enumerate(zip(uploads, decisions, strict=True)):
                 row = decision._asdict() | {name: cells[at] for name, cells in origins.items()}
@@ -139,9 +139,9 @@ class Decider:
         return answers
 
 
-def restore_drift(gate: Gate, ledger: Ledger) -> None:
-    if saved := ledger.value("SELECT state FROM drift WHERE gate = ?", gate._record.key):
-        gate._detector.restore(saved)
+def restore_drift(gate: LiveGate, ledger: Ledger) -> None:
+    if saved := ledger.value("SELECT state FROM drift WHERE gate = ?", gate.stored.record.key):
+        gate.detector.restore(saved)
 
 
 def served(row: dict[str, Any]) -> ServedDecision:

@@ -21,8 +21,7 @@ from prometheus_client import (
 )
 
 from shaken._errors import ShakenError
-from shaken._gate.decisions import gate_id
-from shaken._gate.gate import Gate
+from shaken._gate.gate import LiveGate
 from shaken._gate.monitor.log import COUNT_WAITING, open_log
 from shaken._gate.monitor.monitor import judged
 from shaken._gate.monitor.promise import BROKEN, HOLDS, UNKNOWN
@@ -71,10 +70,10 @@ class ServiceMetrics:
             self.images, self.accepted = self.images + 1, self.accepted + decision.accepted
         self._coverage.set(sum(self._recent) / len(self._recent))
 
-    def text(self, gate: Gate) -> bytes:
-        name = gate_id(gate._record)
-        self._gate.info({"id": name, "max_error": str(gate._summary.max_error)})
-        self._drift.set(gate.drift.lapsed)
+    def text(self, gate: LiveGate) -> bytes:
+        name = gate.stored.id
+        self._gate.info({"id": name, "max_error": str(gate.stored.identity.max_error)})
+        self._drift.set(gate.detector.state.lapsed)
         with self._judging, open_log(self._folder) as ledger:
             self._waiting.set(ledger.value(COUNT_WAITING))
             # It reads the whole log, so the longer that is, the less often.
@@ -85,8 +84,8 @@ class ServiceMetrics:
                 self._judged, self._due = name, started + spent / _SHARE_OF_TIME_FOR_THE_PROMISE
         return generate_latest(self._registry)
 
-    def _status(self, gate: Gate) -> str:
+    def _status(self, gate: LiveGate) -> str:
         with suppress(ShakenError):  # `monitor` says why this log proves nothing of the gate
-            reviewed = read_reviewed(gate._record, [self._folder], None, None)
-            return judged(gate._contents.manifest, reviewed).status
+            reviewed = read_reviewed(gate.stored, [self._folder], None, None)
+            return judged(gate.stored, reviewed).status
         return UNKNOWN

@@ -13,7 +13,7 @@ from shaken._data.decode import decode
 from shaken._data.images import Picture, Unreadable
 from shaken._data.sketches import shrunk
 from shaken._errors import ShakenError
-from shaken._gate.gate import Gate
+from shaken._gate.gate import LiveGate
 from shaken._gate.monitor.log import COUNT_WAITING, PICTURE_FILE, WAITS
 from shaken._gate.queue import class_examples
 from shaken._labels.ledger import NO_LABEL, Entry, Ledger
@@ -25,17 +25,17 @@ _CHECKS_IN_A_TAB, _OTHERS_IN_A_TAB = 30, 120
 
 
 class LogReview:
-    def __init__(self, ledger: Ledger, title: str, gate: Gate) -> None:
+    def __init__(self, ledger: Ledger, title: str, gate: LiveGate) -> None:
         self.ledger, self._title = ledger, title
         self.show(gate)
 
-    def show(self, gate: Gate) -> None:
+    def show(self, gate: LiveGate) -> None:
         """This gate's classes and examples."""
         with self.ledger.lock:
-            for name in gate.classes:
+            for name in gate.stored.classes:
                 if name not in self.ledger.names.values():
                     self.ledger.add_class(name)
-            self._gate, self._examples = gate, class_examples(gate._contents)
+            self._gate, self._examples = gate, class_examples(gate.stored)
 
     def overview(self) -> LiveQueue:
         return LiveQueue(
@@ -45,7 +45,7 @@ class LogReview:
             images=[],
             done=sum(count for _, count in self.counts()),
             left=self.ledger.value(COUNT_WAITING),
-            situation=self._gate.drift.message or "",
+            situation=self._gate.detector.state.message or "",
         )
 
     def _items(self, which: str, *values: object) -> list[ReviewItem]:
@@ -94,7 +94,7 @@ class LogReview:
         self.ledger.add(entries)
 
     def change_class(self, old: str | None, name: str) -> None:
-        if old in self._gate.classes:
+        if old in self._gate.stored.classes:
             raise ShakenError(f"{old!r} is one of the gate's classes, which keep their names.")
         if old is None:
             self.ledger.add_class(name)

@@ -26,13 +26,13 @@ from shaken._engine.noise.settings import Noises
 from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError, ShakenWarning, cause, printable, require_count
 from shaken._gate.acceptance import ReviewOptions
-from shaken._gate.decisions import gate_id
-from shaken._gate.gate import Gate
+from shaken._gate.gate import LiveGate
 from shaken._gate.monitor.log import COUNT_WAITING, LOG_TABLES, LogIdentity, LogManifest
 from shaken._gate.passes.open_model import open_model
 from shaken._gate.stored import read_gate
 from shaken._labels.ledger import LEDGER, Ledger, open_to_write
 from shaken._models.classifier import ModelOptions
+from shaken._options import OnDrift
 from shaken._report.page import Page, Step
 from shaken._report.result import Result
 from shaken._review.queue import ReviewQueue
@@ -82,7 +82,7 @@ def serve(
     host: str = LOOPBACK,
     port: int | None = None,
     spot_check: float = 0.05,
-    on_drift: str = "review",
+    on_drift: OnDrift = "review",
     model: object = None,
     noise: Noises | None = None,
     batch_size: int | None = None,
@@ -103,10 +103,10 @@ def serve(
     path, folder, run = Path(gate), Path(log), RunOptions(batch_size, device)
     earlier_work(folder, LogManifest)
 
-    def opened() -> Gate:
+    def opened() -> LiveGate:
         stored = read_gate(path.resolve() if path.is_symlink() else path)
         runner = open_model(stored, model, noise, model_options, run)
-        return _warmed(Gate(stored, runner, on_drift))
+        return _warmed(LiveGate.of(stored, runner, on_drift))
 
     version, first = _version(path), opened()
     with ExitStack() as stack:
@@ -124,7 +124,7 @@ def serve(
         metrics, stopped = ServiceMetrics(folder), stack.enter_context(_until_terminated())
         routes = _routes(decider, ledger, metrics) + ReviewQueue(review).routes()
         with serving(routes, host, port) as address, suppress(KeyboardInterrupt):
-            _tell(f"Serving {gate_id(decider.gate._record)}. The review page is at {address}")
+            _tell(f"Serving {decider.gate.stored.id}. The review page is at {address}")
             while not stopped.wait(_SECONDS_BETWEEN_LOOKS):
                 if (now := _version(path)) not in (None, version):
                     version = now
@@ -165,12 +165,16 @@ def _routes(decider: Decider, ledger: Ledger, metrics: ServiceMetrics) -> list[R
             decider.problem = None
         gate, problem = decider.gate, decider.problem
         found = Health(
-            not problem, gate_id(gate._record), gate.certified, gate.drift.lapsed, problem
+            not problem,
+            gate.stored.id,
+            gate.stored.threshold is not None,
+            gate.detector.state.lapsed,
+            problem,
         )
         return json_response(found, 503 if problem else 200)
 
     def drift(_: Request) -> Response:
-        state = decider.gate.drift
+        state = decider.gate.detector.state
         return json_response(DriftStatus(state.lapsed, state.images, state.message))
 
     def figures(_: Request) -> Response:
@@ -211,18 +215,18 @@ def _version(folder: Path) -> tuple[tuple[str, int], ...] | None:
     return None
 
 
-def _warmed(gate: Gate) -> Gate:
+def _warmed(gate: LiveGate) -> LiveGate:
     """The first pass may take seconds, to choose a runtime. No caller should wait for that."""
-    runner = gate._runner
+    runner = gate.runner
     runner.for_review = True
     runner.predict(runner.open([np.zeros(runner.engine.probed.input_shape, np.uint8)]))
-    gate.when_drifted(lambda drift: _tell(drift.message or ""))
-    if not gate.certified:
+    gate.detector.callbacks.append(lambda drift: _tell(drift.message or ""))
+    if gate.stored.threshold is None:
         _tell("The gate is not certified, so every image goes to review.")
     return gate
 
 
-def _hand_over(opened: Callable[[], Gate], decider: Decider, review: LogReview) -> None:
+def _hand_over(opened: Callable[[], LiveGate], decider: Decider, review: LogReview) -> None:
     try:
         new = opened()
         review.show(new)
@@ -231,7 +235,7 @@ def _hand_over(opened: Callable[[], Gate], decider: Decider, review: LogReview) 
         return
     restore_drift(new, review.ledger)
     decider.gate = new
-    _tell(f"The gate {gate_id(new._record)} has taken over.")
+    _tell(f"The gate {new.stored.id} has taken over.")
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from shaken._gate.monitor.promise import (
     MonitorSummary,
     Stretch,
 )
-from shaken._report.canvas import COLOURS, GREY, canvas, legend, named_ticks
+from shaken._report.canvas import COLOURS, canvas, legend, named_ticks
 from shaken._report.page import (
     BAD,
     DOUBTFUL,
@@ -32,7 +32,6 @@ from shaken._report.words import percent, series
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_BATCHES_IN_A_TERMINAL = 8
 _GO_ON = Step("have the spot checks of more images reviewed, and run this again")
 _AFTER_DRIFT = Step("fix the cause of the drift, and check the next batch")
 _BADGES = {HOLDS: Badge("Holds", GOOD), BROKEN: Badge("Broken", BAD)}
@@ -47,27 +46,17 @@ _STEPS = {
 
 def monitor_page(summary: MonitorSummary) -> Page:
     batches = summary.batches
-    parts = [
-        Plot(
-            "error",
-            "The error among each batch's spot checks, and the interval over all batches so far, "
-            "which holds however often you look.",
-            partial(_error_figure, summary),
-        ),
-        Plot(
-            "coverage",
-            "The share of each batch that was accepted, and where its images had drifted.",
-            partial(_coverage_figure, summary),
-        ),
-    ]
+    note = (
+        "The error among each batch's spot checks, and the interval over all batches so far, "
+        "which holds however often you look."
+    )
+    key = _key_batches(summary)
     return Page(
         "Monitor",
         f"{sum(batch.images for batch in batches):,} images in "
         + ("one batch" if len(batches) == 1 else f"{len(batches):,} batches"),
-        _about_drift(batches),
-        [_table(batches[-_BATCHES_IN_A_TERMINAL:])],
-        [Section("Over the batches", [*parts[1:], _table(batches)])],
-        summary.warnings,
+        sections=[Section("All batches", [_table(batches)])] if key != batches else [],
+        cautions=summary.warnings,
         decision=_verdict(summary),
         badge=_BADGES.get(summary.status, Badge("Unknown", DOUBTFUL)),
         figures=[
@@ -79,8 +68,8 @@ def monitor_page(summary: MonitorSummary) -> Page:
             KeyFigure(percent(summary.max_error), "is the limit"),
             KeyFigure(f"{summary.spot_checks:,}", "spot checks were answered"),
         ],
-        lead=parts[:1],
-        key=_table(_key_batches(summary)),
+        lead=[Plot("error", note, partial(_error_figure, summary))],
+        key=_table(key),
         steps=[_STEPS.get(summary.status, _AFTER_DRIFT if summary.drifted_unchecked else _GO_ON)],
     )
 
@@ -122,19 +111,22 @@ def _what_would_settle_it(summary: MonitorSummary) -> str:
             "spot check."
         )
     if summary.unanswered:
-        return f"{summary.unanswered:,} spot checks are unanswered, and could all be errors."
+        names = _named([batch.batch for batch in summary.batches if batch.unanswered])
+        return f"{summary.unanswered:,} spot checks of {names} are unanswered, and could be errors."
     if not any(batch.coverage for batch in summary.batches):
         return "The gate has accepted nothing."
     if summary.interval[1] <= summary.max_error and not summary.worst_stretch:
         return "The error is within its limit, but the misses need more checks."
     accepted = sum(batch.images * (batch.coverage or 0) for batch in summary.batches)
     if summary.unchecked > summary.max_error * accepted:
+        names = _named([b.batch for b in summary.batches if b.coverage and not b.spot_checks])
         return (
-            f"{summary.unchecked:,} accepted images are of batches without an answered spot check. "
+            f"{summary.unchecked:,} accepted images of {names} have no answered spot check. "
             "Have some of them checked, or leave those batches out."
         )
     if summary.checks_needed is not None:
-        return f"About {summary.checks_needed:,} more checks like these would settle it."
+        roughly = int(float(f"{summary.checks_needed:.2g}"))
+        return f"About {roughly:,} more checks like these would settle it."
     return "The error is so near the limit that no number of checks is likely to settle it."
 
 
@@ -150,18 +142,12 @@ def _about_stretch(stretch: Stretch, batches: list[BatchFigures]) -> str:
     names = [batches[at].batch for at in stretch.batches]
     where = f"from {names[0]} to {names[-1]} taken together"
     if stretch.each_alone or len(names) == 1:
-        where = "in " + series(names if len(names) < 4 else [*names[:2], f"{len(names) - 2} more"])
+        where = f"in {_named(names)}"
     return f"{where}, {stretch.errors:,} of {stretch.checks:,} checks were wrong"
 
 
-def _about_drift(batches: list[BatchFigures]) -> list[str]:
-    drifted = [batch for batch in batches if batch.drift]
-    if not drifted:
-        return []
-    return [
-        f"The images had drifted in {len(drifted):,} of the batches, last in {drifted[-1].batch}: "
-        f"{series(drifted[-1].changes[:3])}."
-    ]
+def _named(batches: list[str]) -> str:
+    return series(batches if len(batches) < 4 else [*batches[:2], f"{len(batches) - 2} more"])
 
 
 def monitor_cautions(summary: MonitorSummary) -> list[str]:
@@ -207,20 +193,6 @@ def _error_figure(summary: MonitorSummary) -> "Figure":
     plot.plot(places, errors, "o", color=COLOURS[0], label="this batch", clip_on=False)
     plot.axhline(summary.max_error, color="black", lw=1, label="the limit")
     named_ticks(plot, [PurePath(batch.batch).name for batch in summary.batches])
-    plot.set_ylim(0, min(1.1 * np.nanmax([*errors, 3 * summary.max_error]), 1))
-    legend(figure, plot)
-    return figure
-
-
-def _coverage_figure(summary: MonitorSummary) -> "Figure":
-    figure, (plot,) = canvas(("", "share accepted"))
-    places = np.arange(len(summary.batches))
-    coverage = np.array([batch.coverage for batch in summary.batches], float)
-    drifted = np.array([bool(batch.drift) for batch in summary.batches])
-    plot.plot(places, coverage, "o-", color=COLOURS[0], label="this batch")
-    plot.plot(places[drifted], coverage[drifted], "X", color=COLOURS[1], ms=11, label="drift")
-    plot.axhline(summary.calibrated_coverage, color=GREY, ls="--", label="in calibration")
-    named_ticks(plot, [PurePath(batch.batch).name for batch in summary.batches])
-    plot.set_ylim(-0.03, 1.03)
+    plot.set_ylim(0, min(1.05 * np.nanmax([*errors, *high, 2 * summary.max_error]), 1.02))
     legend(figure, plot)
     return figure

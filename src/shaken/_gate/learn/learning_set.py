@@ -9,11 +9,11 @@ from shaken._arrays import Array, first_of_each
 from shaken._data.images import Images, Labels, Rows
 from shaken._data.selection import gathered
 from shaken._data.sketches import Sketches, read_sketches
-from shaken._gate.gate import Gate
 from shaken._gate.learn.fairness import errors_begin, growth_begins, sample_and_training
 from shaken._gate.learn.memory import KnownPictures
-from shaken._gate.learn.offered import NewPictures
-from shaken._gate.page.findings import CLASSES, DRIFT, ERRORS
+from shaken._gate.learn.new_pictures import NewPictures
+from shaken._gate.records import CLASSES, DRIFT, ERRORS
+from shaken._gate.stored import StoredGate
 from shaken._labels.groups import Grouping
 from shaken._labels.overlap import TrainingImages, label_table
 from shaken._labels.table import LabelTable
@@ -23,7 +23,7 @@ _MOST_CERTIFYING, _MOST_TRAINING = 5000, 20_000  # the newest stay
 
 
 @dataclass(frozen=True)
-class Material:
+class LearningSet:
     known: KnownPictures  # its sample is the one that certifies the new version
     images: Images  # without labels
     sketches: Sketches
@@ -47,15 +47,15 @@ class Material:
         return self.known[kept | _newest(self.trains, self.known.versions, _MOST_TRAINING, random)]
 
 
-def material_of(
-    gate: Gate,
+def learning_set(
+    gate: StoredGate,
     model: TrainingImages,
     remembered: KnownPictures,
     new: NewPictures,
     grouping: Grouping,
     random: np.random.Generator,
     progress: bool,
-) -> Material:
+) -> LearningSet:
     known, earlier = remembered + new.pictures, len(remembered.table)
     answers, batches = (
         np.append([""] * earlier, new.answers),
@@ -64,7 +64,7 @@ def material_of(
     images, labels = gathered(known.places, known.table.image.tolist()), known.table.label
     classed = replace(images, labels=Labels.of(np.where(labels != "", labels, answers)))
     sketches = read_sketches(classed, progress)
-    is_regrouped = grouping.stored != gate._summary.group
+    is_regrouped = grouping.stored != gate.facts.group
     found = _with_groups(known.table, classed, sketches, batches, grouping, is_regrouped, model)
     table = replace(known.table, group=found.group).after_training_on(found.trained)
 
@@ -81,7 +81,7 @@ def material_of(
         known.table, batches >= 0, is_labelled & ~outdated, random
     )
     known = known.outside_the_sample(~sample)
-    return Material(
+    return LearningSet(
         replace(known, table=known.table.after_training_on(may_train)),
         images,
         sketches,
@@ -117,7 +117,7 @@ def _with_groups(
 
 
 def _unseen_change(
-    gate: Gate, table: LabelTable, answers: Array, batches: Array
+    gate: StoredGate, table: LabelTable, answers: Array, batches: Array
 ) -> tuple[str | None, int]:
     """A source can change in ways that only labels show. How, and from which batch on."""
 
@@ -126,7 +126,7 @@ def _unseen_change(
         return np.flatnonzero(first_of_each(table.group, rows))
 
     checks = one_of_each_group(answers != "")
-    wrong, limit = table.label[checks] != answers[checks], gate._summary.max_error
+    wrong, limit = table.label[checks] != answers[checks], gate.identity.max_error
     if (start := errors_begin(wrong, batches[checks], limit)) is not None:
         return ERRORS, start
     sample = np.append(one_of_each_group(batches < 0), one_of_each_group(batches >= 0))

@@ -1,7 +1,7 @@
-"""A calibration's sample: which of the given images it takes, and their one clean pass."""
+"""A calibration's sample: which of the given images it takes, and what they prove. No torch."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,20 +12,16 @@ from shaken._data.images import (
     UNLABELLED,
     Images,
     Rows,
-    name_unreadable,
     sample_rows,
     sampling_order,
 )
 from shaken._data.selection import ALL_SPLITS
 from shaken._data.sketches import picture_id, read_sketches
-from shaken._engine.blocks import Block
-from shaken._engine.diagnosis import warn_of_a_misfit
-from shaken._engine.engine import Engine
-from shaken._engine.inputs import Inputs
-from shaken._engine.options import DataOptions
-from shaken._engine.runner import Runner
+from shaken._engine.options import DataOptions, RunOptions
 from shaken._errors import ShakenError
-from shaken._gate.passes.reducers import Observe
+from shaken._gate.certificate import Promise
+from shaken._gate.fitting.search import Parts, Search, split, split_as_given
+from shaken._gate.policy.evidence import Evidence
 from shaken._labels.groups import Grouping
 from shaken._labels.guards import (
     copied_labels,
@@ -34,20 +30,31 @@ from shaken._labels.guards import (
 )
 from shaken._labels.overlap import label_table, trained_on_them
 from shaken._labels.table import LabelTable, require_peoples_labels
-from shaken._models.sources.loaded import Loaded
-from shaken._store.files import Arrays
-from shaken.stats.votes import INVALID, NO_CLASS
+from shaken.stats.votes import NO_CLASS
+
+if TYPE_CHECKING:
+    from shaken._models.sources.loaded import Loaded
 
 _UNLABELLED_COMPARED = 1000
 _FEWEST_UNSEEN = 30
 _DRAW_A_SAMPLE = (
-    ": shaken triage GATE DATA --limit 500 --spot-check 1 --out sample.csv --report sample.html"
+    ": `shaken triage GATE DATA --limit 500 --spot-check 1 --out sample.csv --report sample.html`"
 )
-_EXCEEDS_8_BITS = "exceeds_8_bits"
+
+
+@dataclass(frozen=True)
+class GateRequest:
+    promise: Promise
+    misses: dict[str, float]  # by name, besides those of the promise
+    search: Search
+    foreign: object
+    seed: int
+    run: RunOptions
 
 
 @dataclass(frozen=True)
 class Sample:
+    data: object  # as the user gave it
     images: Images  # those without a label were skipped, and may be the hardest
     table: LabelTable
     grouping: Grouping
@@ -64,7 +71,12 @@ def open_data(data: object, options: DataOptions) -> Images:
 
 
 def choose_sample(
-    data: object, images: Images, options: DataOptions, group: object, model: Loaded, progress: bool
+    data: object,
+    images: Images,
+    options: DataOptions,
+    group: object,
+    model: "Loaded",
+    progress: bool,
 ) -> Sample:
     trained, sketched = model.trained_on, None
     if (
@@ -90,7 +102,9 @@ def choose_sample(
     pictures = np.array([picture_id(images, row) for row in range(len(images))], object)
     related = len(np.unique(table.group)) < len(np.unique(sketches.hashes[rows]))
     groups = grouping.numbered(images, table.group) if related else None
-    return Sample(images, replace(table, picture=pictures), grouping, groups, seen, unlabelled)
+    return Sample(
+        data, images, replace(table, picture=pictures), grouping, groups, seen, unlabelled
+    )
 
 
 def _asked_about(images: Images, seed: int) -> tuple[Rows, Images | None]:
@@ -115,60 +129,41 @@ def _asked_about(images: Images, seed: int) -> tuple[Rows, Images | None]:
 class LabelledImages:
     """Those that the model has an answer for. `Parts` count among these."""
 
+    model: str  # its name
     images: Images
     sample: Sample  # of which they are the readable part
     targets: Array  # an output of the model, `NO_CLASS`, or `NO_LABEL` if the image was skipped
     answers: Array  # the model's own, before any quantising
     classes: int
     hashes: Array
-    groups: Array | None
+    group_numbers: Array
     table: LabelTable
     unreadable: dict[str, str]  # the others, with the reasons
-    exceed_8_bits: bool
+    unknown_classes: dict[str, int]
+    exceed_8_bits: bool = False
 
     @property
     def labels(self) -> Array:
         """For a fit, to which no answer is right for a skipped image."""
         return np.where(self.targets == NO_LABEL, NO_CLASS, self.targets)
 
-    @property
-    def units(self) -> Array:
-        return self.hashes if self.groups is None else self.groups
+    def divided(self, search: Search, seed: int, gradually: bool) -> "tuple[LabelledImages, Parts]":
+        """Into the images that fit and those that certify, as its table then says too."""
+        if self.sample.is_divided:
+            parts = split_as_given(self.table, search, seed)
+        else:
+            parts = split(self.hashes, self.group_numbers, search, seed, gradually)
+        is_fitting = np.isin(np.arange(len(self.table)), parts.fitting)
+        return replace(self, table=self.table.after_training_on(is_fitting)), parts
 
 
-class _ObserveWithBitDepth(Observe):
-    def __call__(self, engine: Engine, block: Block, saved: Arrays) -> Iterator[float]:
-        saved[_EXCEEDS_8_BITS] = np.full(len(block), block.exceeds_8_bits)
-        return super().__call__(engine, block, saved)
-
-
-def read_labelled(runner: Runner, exact: Engine, inputs: Inputs, sample: Sample) -> LabelledImages:
-    read = runner.run("Reading", inputs.images, _ObserveWithBitDepth(), name="reading")
-    read = read.without_invalid(read.found.answers == INVALID)
-    if inputs.loaded.trained_on.includes_whole(read.hashes):
-        raise trained_on_them(len(read), len(read))
-    usable, answers, clean = inputs.take(read.rows), read.found.answers, read.found.clean
-    assert usable.targets is not None
-    labelled = np.flatnonzero(usable.targets != NO_LABEL)
-    table = sample.table[read.rows]
-    if not sample.is_divided:  # else a gate has settled how to read the model
-        warn_of_a_misfit(exact, usable.take(labelled), answers[labelled])
-    if copied := count_copied(usable.targets == answers, clean["margin"], table.group, read.hashes):
+def require_independent_labels(
+    targets: Array, clean: Evidence, table: LabelTable, of_unlabelled: Array
+) -> None:
+    """They must neither repeat the model nor be picked by its confidence, given as log-odds."""
+    agrees = targets == clean.answers
+    if copied := count_copied(agrees, clean.clean["margin"], table.group, clean.hashes):
         raise copied_labels(copied, "", "Calibrate on labels that people gave.")
-    if sample.unlabelled is not None:
-        others = runner.run("Reading unlabelled", sample.unlabelled, Observe(), name="others")
-        if len(others):
-            own = clean["log_odds"][first_of_each(table.group, np.argsort(read.hashes))]
-            require_a_fair_sample(own, others.found.clean["log_odds"], _DRAW_A_SAMPLE)
-    return LabelledImages(
-        usable.images,
-        sample,
-        usable.targets,
-        answers,
-        len(inputs.classes),
-        read.hashes,
-        None if sample.groups is None else sample.groups[read.rows],
-        table,
-        name_unreadable(inputs.images, read.unreadable),
-        bool(read.saved[_EXCEEDS_8_BITS].any()),
-    )
+    if len(of_unlabelled):
+        own = clean.clean["log_odds"][first_of_each(table.group, np.argsort(clean.hashes))]
+        require_a_fair_sample(own, of_unlabelled, _DRAW_A_SAMPLE)

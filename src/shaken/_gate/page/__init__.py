@@ -1,1 +1,0 @@
-"""The pages of gates and triages. No torch."""

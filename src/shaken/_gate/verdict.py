@@ -1,0 +1,152 @@
+"""What a gate's report and its command say first: the verdict, its cautions and the next step."""
+
+from shaken._errors import listed
+from shaken._gate.figures import GateFigures
+from shaken._gate.records import CLASSES, DRIFT, ERRORS, Learnt
+from shaken._gate.stored import StoredGate
+from shaken._report.page import BAD, DOUBTFUL, GOOD, Badge, Step
+from shaken._report.words import percent, quoted, series
+
+_MOSTLY_ALONE = 0.98  # a stray copy or two deserve no sentence
+_TRIAGE = "shaken triage GATE NEW_IMAGES --out decisions.csv --report queue.html"
+_RESTARTS = {
+    DRIFT: "The images have drifted, so the old certificate no longer holds.",
+    ERRORS: "The spot checks show that the old gate errs too often, so its certificate is void.",
+    CLASSES: "A class has become common that earlier images lacked, so those no longer certify.",
+}
+
+
+def badge(gate: StoredGate) -> Badge:
+    if gate.facts.learnt and gate.facts.learnt.keep_old:
+        return Badge("Keep the old gate", DOUBTFUL)
+    return Badge("Not certified", BAD) if gate.threshold is None else Badge("Certified", GOOD)
+
+
+def step(gate: StoredGate) -> Step:
+    learnt = gate.facts.learnt
+    if learnt and learnt.keep_old:
+        return Step("go on with the old gate, and learn again from these and later reviews")
+    if gate.threshold is not None:
+        return Step("decide on new images", _TRIAGE)
+    if learnt:
+        return Step("have the next images reviewed, and learn again from this gate", _TRIAGE)
+    working = [limit.max_error for limit in gate.facts.limits if limit.coverage]
+    if not working:
+        return Step("label more images or improve the model, and calibrate again")
+    command = f"shaken recalibrate GATE --max-error {working[0]:g} --out looser-gate"
+    return Step("label more images, or allow more errors", command)
+
+
+def decision(gate: StoredGate, figures: GateFigures) -> list[str]:
+    facts, promise = gate.facts, gate.promise
+    found = [] if facts.learnt is None else _about_learning(facts.learnt, figures.coverage)
+    if figures.certified:
+        found += [
+            f"Accept {percent(figures.coverage)} of the answers unseen, and review the rest.",
+            f"Certified: with {100 * promise.confidence:g}% confidence, "
+            f"{promise.in_words(gate.classes)}, on images like these.",
+            f"Here {percent(figures.error)} of them were wrong, against "
+            f"{percent(1 - figures.accuracy)} of all answers.",
+        ]
+    else:
+        found += _why_not_certified(gate)
+    if int8 := facts.quantisation:
+        found.append(
+            f"In int8 a pass runs at {int8.speed_up:.1f} times the speed of fp32 here. That "
+            f"changes {percent(int8.changed_answers)} of the model's answers, and its accuracy "
+            f"from {percent(int8.fp32_accuracy)} to {percent(facts.clean_accuracy)}."
+            + " That is no gain, so calibrate again without --dtype."
+            * (int8.speed_up < 1.1)
+        )
+    return found + _about_the_sample(gate, figures)
+
+
+def _about_learning(learnt: Learnt, coverage: float) -> list[str]:
+    found = ["Keep the old gate: this one gains nothing that is clear."] * learnt.keep_old
+    if learnt.restarted not in (DRIFT, ERRORS):
+        new, old = percent(coverage), percent(learnt.old_coverage)
+        found.append(f"On the same images this gate accepts {new}, and the old one {old}.")
+    if learnt.added_classes:
+        found.append(f"It adds the classes {listed(learnt.added_classes)}.")
+    return found + ([_RESTARTS[learnt.restarted]] if learnt.restarted else [])
+
+
+def _has_groups(gate: StoredGate) -> bool:
+    return gate.facts.groups is not None and gate.groups < _MOSTLY_ALONE * len(gate.table)
+
+
+def _why_not_certified(gate: StoredGate) -> list[str]:
+    facts, promise, lowest = gate.facts, gate.promise, gate.facts.lowest_certifiable_error
+    unit = "groups" if _has_groups(gate) else "labelled images"
+    why = f"these images can't show that {promise.in_words(gate.classes)}"
+    way_out = "More labels like these would not help: even the surest answers are wrong too often."
+    if facts.labels_needed:
+        way_out = f"About {facts.labels_needed:,} {unit} would do, if they behave like these."
+        if _has_groups(gate):
+            why = f"the {len(gate.table):,} images form only {gate.groups:,} groups"
+            if not facts.groups_were_named:
+                way_out += " If these images are in fact independent, pass --group none."
+    elif facts.learnt:
+        way_out = "The model needs more training first."
+    if facts.lacking:
+        why = (
+            f"there are too few {unit} of {series(list(map(quoted, facts.lacking)))} for --max-miss"
+        )
+        more = [f"{count:,} more of {quoted(name)}" for name, count in facts.lacking.items()]
+        too = f" But --max-error fails too. {way_out}" * ((lowest or 1) > promise.max_error)
+        way_out = f"Label about {series(more)}, counted in {unit}, or allow more misses.{too}"
+    aside = ", leaving the misses aside" if promise.max_miss else ""
+    at_best = f"The lowest error that these images can certify is {percent(lowest)}{aside}."
+    return [
+        f"Not certified: {why}, so review everything.",
+        way_out,
+        at_best if lowest else "These images can certify no error at all.",
+    ]
+
+
+def _about_the_sample(gate: StoredGate, figures: GateFigures) -> list[str]:
+    facts, found = gate.facts, []
+    if facts.seen_in_training:
+        found.append(
+            f"{facts.seen_in_training:,} images were left out, because the model was trained on "
+            "them or on other images of their groups."
+        )
+    if _has_groups(gate):
+        at_most = "" if facts.groups_were_named else "at most "
+        found.append(
+            f"The {figures.images:,} images form {at_most}{gate.groups:,} groups, and each group "
+            "counts as one test."
+        )
+    if figures.skipped:
+        found.append(
+            f"{figures.skipped:,} images have no label. They count as errors, since they may be "
+            "the hard ones. Label them, or remove them if they were left out at random."
+        )
+    if facts.unknown_classes:
+        counts = [f"{quoted(name)} ({count:,})" for name, count in facts.unknown_classes.items()]
+        found.append(f"Images of classes that the model lacks count as errors: {series(counts)}.")
+    return found
+
+
+def cautions(gate: StoredGate, figures: GateFigures) -> list[str]:
+    found, repeats, limit = [], gate.facts.repeats, gate.identity.max_error
+    if repeats is not None and not (gate.facts.groups_were_named or _has_groups(gate)):
+        if_accidental, if_traffic = repeats.coverage_if_accidental, repeats.coverage_if_traffic
+        if abs(if_accidental - if_traffic) >= 0.01:
+            found.append(
+                f"{repeats.images:,} certifying images are copies or near copies. If they are "
+                f"accidental, {percent(if_accidental)} could be accepted; if traffic repeats like "
+                f"this, {percent(if_traffic)}. The gate keeps its promise either way. Remove "
+                "accidental ones, or look at why a picture repeats."
+            )
+    hidden = [
+        f"{quoted(row.name)} ({row.misses} of {row.images})"
+        for row in figures.classes
+        if row.max_miss is None and row.misses >= 2 and (row.miss_rate or 0) > 3 * limit
+    ]
+    if hidden:
+        found.append(
+            f"The total hides many misses of {series(hidden[:5])}. Limit them with --max-miss "
+            "CLASS=RATE."
+        )
+    return found
