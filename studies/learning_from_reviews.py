@@ -31,7 +31,7 @@ def follow(name, model, known, batches, learns_after, spot_check=None, **asked):
         found = shaken.triage(gate, (images, labels), spot_check=spot_check, report=queue)
         decided.append(found)
         reviews.append({at: labels[at] for at, why in enumerate(found["asked"]) if why})
-        # A softmax threshold knows nothing of drift, and has no screen.
+        # A softmax threshold knows nothing of drift, and has no detector.
         softmax = shaken.triage(plain, (images, labels), on_drift="warn")
         passes = softmax.p_correct >= (plain.to_dict()["least_p_correct"] or np.inf)
         wrong = np.array(softmax.label) != np.array(plain.classes)[targets(plain, labels)]

@@ -21,7 +21,7 @@ from shaken.stats.sequential import Lots
 study = start(__file__, __doc__)
 
 
-def time_of_the_screen():
+def time_of_the_ood_detector():
     rows = []
     for title, model, source, count in (
         ("cct-2", study.cct(), "cifar10", study.pick(60, 2000, 2000)),
@@ -43,7 +43,9 @@ def time_of_the_screen():
                 gate(images)
                 trial[at] = time.perf_counter() - started
         rows.append([title, *np.median(seconds, 0), np.median(seconds[:, 1] / seconds[:, 0])])
-    study.table("A one-pass gate's time", ["model", "no screen, s", "screen, s", "ratio"], rows)
+    study.table(
+        "A one-pass gate's time", ["model", "without, s", "with the OOD detector, s", "ratio"], rows
+    )
 
 
 def slipped(images, share):
@@ -199,7 +201,7 @@ def actions_in_the_grid():
 
 
 PARTS = {
-    "time": time_of_the_screen,
+    "time": time_of_the_ood_detector,
     "drift-digits": drift_of_digits,
     "drift-blood": drift_of_blood,
     "drift-signs": drift_of_signs,

@@ -1,4 +1,4 @@
-"""The screen against foreign images that share size, colour and background with a gate's own."""
+"""The OOD detector against foreign images that share size, colour and background with a gate's own."""
 
 import io
 
@@ -62,14 +62,14 @@ def features(gate, images):
     )
 
 
-def screens(own, architecture, limit):
+def detectors(own, architecture, limit):
     """Each rival is fitted on the gate's fitting images, and turns away as many ordinary ones."""
     images, labels = grey(own, TRAINING + KNOWN + FRESH)
     training, known, fresh = np.split(np.arange(len(labels)), [TRAINING, TRAINING + KNOWN])
     model = shaken.train(
         architecture,
         (images[training], labels[training]),
-        out=study.work(f"screen-{own.replace(' ', '-')}-{architecture}"),
+        out=study.work(f"foreign-{own.replace(' ', '-')}-{architecture}"),
         epochs=study.pick(1, 20 if architecture == "linear" else 2, 20),
         mirror=False,
     )
@@ -96,7 +96,7 @@ def screens(own, architecture, limit):
         rows.append([kind, *map(np.mean, (sure, decided.accepted, *through))])
     study.table(
         f"{architecture} on {own}, at a limit of {limit:.0%}: the share accepted",
-        ["images", "no screen", "shaken", "Mahalanobis", "KNN"],
+        ["images", "no detector", "shaken", "Mahalanobis", "KNN"],
         rows,
     )
 
@@ -109,4 +109,4 @@ GATES = {
 }
 for part, gate in GATES.items():
     if study.wants(part):
-        screens(*gate)
+        detectors(*gate)
