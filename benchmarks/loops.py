@@ -18,6 +18,7 @@ from shaken import audit as audit_job  # so that no import is timed
 from shaken import triage as triage_job
 from shaken._engine.hardware import batch_size
 from shaken._engine.network import Network, choose_shortcuts
+from shaken._models.classifier import loaded_of
 from shaken._models.onnx_runtime import import_onnx_runtime
 from shaken._models.probe import probe
 
@@ -175,7 +176,7 @@ def bare(model, data, runtime, dtype, device, seconds=4, **without):
     """Passes over one decoded batch. "eager" is torch with our shortcuts, but for those named."""
     shaken.tune_allocator()
     pictures = {str(path): np.asarray(Image.open(path)) for path in photos(data, 2)}
-    probed, device = probe(classifier(model)._as_loaded, pictures), torch.device(device)
+    probed, device = probe(loaded_of(classifier(model)), pictures), torch.device(device)
     size = batch_size(probed, device, DTYPES[dtype])
     batch = decoded(photos(data, size))
     if runtime == "ONNX Runtime":

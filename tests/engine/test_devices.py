@@ -126,7 +126,9 @@ def annotate(model):
 
 JOBS = {
     "audit": audit,
-    "harms and dropout": lambda model: audit(model, noise=["camera", "dropout:0.2", "views:0.2"]),
+    "corruptions and dropout": lambda model: audit(
+        model, noise=["camera", "dropout:0.2", "views:0.2"]
+    ),
     "head": lambda model: audit(model, layers="head", sigma=0.1),
     "stacked": lambda _: audit(nn.Sequential(nn.Flatten(), nn.Linear(432, 4)), noise="weights:0.1"),
     "auto precision": lambda _: audit(

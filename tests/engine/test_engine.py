@@ -21,6 +21,7 @@ from shaken._engine.noise.keys import SAMPLER, pixel_normal, view_uniform, weigh
 from shaken._engine.noise.settings import NOISES, Setting, aim
 from shaken._engine.options import RunOptions
 from shaken._engine.runner import start_engine
+from shaken._models.classifier import loaded_of
 from shaken._models.probe import probe, readable_sample
 from shaken._store.run_records import FastPath
 
@@ -29,7 +30,7 @@ ALL_NOISES = ["weights:0.05", "weights-relative:0.3", "pixels:0.3", "views:0.4"]
 
 def engine_for(model, data, dtype="fp32", device="cpu", **options):
     images = open_images(data)
-    probed = probe(shaken.Classifier(model, **options)._as_loaded, readable_sample(images))
+    probed = probe(loaded_of(model, options), readable_sample(images))
     engine = start_engine(probed.with_sampler(SAMPLER), 0, RunOptions(device=device), dtype)
     return engine, sample_block(engine, images, 64)
 

@@ -1,4 +1,4 @@
-"""Where a model can be read in two ways, its files or the labels decide, or it is refused."""
+"""Where a model can be read in two ways, what its files state decides, or it is refused."""
 
 import argparse
 import json
@@ -45,51 +45,56 @@ def calibrate(model, **options):
 
 
 @pytest.mark.parametrize(
-    "answer",
+    ("answer", "part"),
     [
-        lambda logits: (-logits, logits),
-        lambda logits: (logits, logits.roll(1, 1)),
-        lambda logits: {"output": -logits, "predictions": logits},
+        (lambda logits: (-logits, logits), 1),
+        (lambda logits: (logits, logits.roll(1, 1)), 0),
+        (lambda logits: (logits / 2, logits), 1),
+        (lambda logits: {"output": -logits, "predictions": logits}, "predictions"),
     ],
 )
-def test_the_labels_choose_between_two_outputs_and_results_keep_the_choice(answer):
+def test_two_outputs_of_one_width_need_the_option_and_a_gate_keeps_it(answer, part):
     model = Wrapped(colour_reader(), answer)
-    with pytest.raises(ShakenError, match=r"scores_from[`=]"):
-        scores(model)
-    first = shaken.audit(model, NAMED, classes=COLOURS, noise="dark:0.1")
-    assert first.clean_accuracy == 1
-    again = shaken.audit(model, IMAGES, classes=COLOURS, like=first)
-    assert again.to_arrow()["prediction"].to_pylist() == NAMES
-    calibrate(model, classes=COLOURS)
+    with pytest.raises(ShakenError, match=r"any of '.*', '.*'.*scores_from[`=]"):
+        accuracy(model)
+    with pytest.raises(ShakenError, match="and no '2'"):
+        scores(model, scores_from=2)
+    assert scores(model, scores_from=part) == pytest.approx(scores(colour_reader()))
+    calibrate(model, classes=COLOURS, scores_from=part)
     assert shaken.load("gate", model=model)(IMAGES).label == NAMES
 
 
-def test_two_good_outputs_that_differ_need_the_option():
-    model = Wrapped(colour_reader(), lambda logits: (logits, logits / 2))
-    with pytest.raises(ShakenError, match=r"any of '0', '1'.*scores_from[`=]"):
-        accuracy(model)
-    with pytest.raises(ShakenError, match="'0', '1', and no '2'"):
-        scores(model, scores_from=2)
-    halved = (colour_reader()(PIXELS) / 2).softmax(1).detach()
-    assert scores(model, scores_from=1) == pytest.approx(halved.numpy(), abs=1e-6)
+class TwoTasks(nn.Module):
+    """Its 8 scores feed the layer that gives its 3, as features would."""
+
+    def __init__(self):
+        super().__init__()
+        self.fine, self.coarse = nn.Linear(192, 8), nn.Linear(8, 3)
+
+    def forward(self, pixels):
+        fine = self.fine(pixels.flatten(1))
+        return fine, self.coarse(fine)
 
 
-def test_data_with_fewer_classes_doesnt_choose_a_narrower_output():
-    model = Wrapped(colour_reader(), lambda logits: (-logits[:, :2], logits))
-    images, labels = swatches(30)
-    assert accuracy(model, (images[labels < 2], labels[labels < 2]), classes=None) == 1
+def test_outputs_of_two_widths_are_told_apart_by_class_names_and_not_by_layers_or_labels():
+    model = TwoTasks()
+    for job in (lambda: scores(model), lambda: accuracy(model, (IMAGES, LABELS), classes=None)):
+        with pytest.raises(ShakenError, match=r"'0' has 8, '1' has 3.*scores_from[`=]"):
+            job()
+    for classes, logits in zip((list("abcdefgh"), COLOURS), model(PIXELS), strict=True):
+        expected = logits.softmax(1).detach().numpy()
+        assert scores(model, classes=classes) == pytest.approx(expected, abs=1e-6)
 
 
-@pytest.mark.parametrize("outputs", [1, 3])
-def test_features_are_known_by_the_layer_that_takes_them(outputs):
-    head = nn.Linear(192, outputs)
-
-    class WithFeatures(nn.Sequential):
-        def forward(self, pixels):
-            return pixels.flatten(1), self[0](pixels.flatten(1))
-
-    expected = scores(nn.Sequential(nn.Flatten(), head), outputs="logits")
-    assert scores(WithFeatures(head), outputs="logits") == pytest.approx(expected)
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda logits: {"embedding": -logits, "Logits": logits},
+        lambda logits: (logits.argmax(1), logits, logits.softmax(1), logits.sum()),
+    ],
+)
+def test_the_name_logits_decides_and_equal_scores_need_no_decision(answer):
+    assert scores(Wrapped(colour_reader(), answer)) == pytest.approx(scores(colour_reader()))
 
 
 def prefixed(prefix, state):
@@ -103,26 +108,24 @@ def prefixed(prefix, state):
         ({"state_dict": BAD, "model_ema": prefixed("module.", GOOD)}, "model_ema"),
         ({"state_dict": GOOD | prefixed("ema.", BAD)}, "state_dict"),
         (BAD | prefixed("ema.", GOOD), "ema"),
+        (GOOD | prefixed("ema.", BAD), ""),
         ({"student": BAD, "teacher": GOOD}, "teacher"),
         ({"model": BAD, "ema": {"shadow_params": [*GOOD.values()]}}, "ema.shadow_params"),
     ],
 )
-def test_the_labels_choose_among_sets_of_weights_and_results_keep_the_choice(saved, key):
+def test_several_sets_of_weights_need_the_option_and_a_gate_finds_its_own(saved, key):
     torch.save(saved, "last.pt")
     options = {"weights": "last.pt", "classes": COLOURS}
     for job in (
         lambda: scores(colour_reader(0), **options),
-        lambda: shaken.Classifier(colour_reader(0), **options).module,
+        lambda: accuracy(colour_reader(0), **options),
+        lambda: shaken.Classifier(colour_reader(0), **options),
         lambda: shaken.train(colour_reader(0), NAMED, out="tuned", **options),
     ):
-        with pytest.raises(ShakenError, match=r"weights='last.pt':"):
+        with pytest.raises(ShakenError, match=r"weights='last.pt:\w*'"):
             job()
     assert answers(colour_reader(0), weights=f"last.pt:{key}", classes=COLOURS) == NAMES
-    with pytest.warns(shaken.ShakenWarning, match=f"best fit is '{key}"):
-        first = shaken.audit(colour_reader(0), NAMED, noise="dark:0.1", **options)
-    again = shaken.audit(colour_reader(0), IMAGES, like=first, **options)
-    assert again.to_arrow()["prediction"].to_pylist() == NAMES
-    calibrate(colour_reader(0), **options)
+    calibrate(colour_reader(0), weights=f"last.pt:{key}", classes=COLOURS)
     assert shaken.load("gate", model=colour_reader(0), weights="last.pt")(IMAGES).label == NAMES
 
 
@@ -147,32 +150,28 @@ def test_averaged_parameters_get_the_buffers_of_the_plain_weights(by_name):
     assert scores(build(), weights="last.pt:model") == pytest.approx(scores(plain))
 
 
-def test_sets_of_weights_that_the_labels_dont_separate_are_refused_unless_equal():
+def test_two_good_sets_of_weights_are_refused_unless_equal():
     torch.save({"model": GOOD, "ema": colour_reader(5).state_dict()}, "last.pt")
-    with pytest.raises(ShakenError, match="any of 'model', 'ema'"):
+    with pytest.raises(ShakenError, match="several models: 'model', 'ema'"):
         accuracy(colour_reader(0), weights="last.pt")
     torch.save({"model": GOOD, "ema": GOOD}, "same.pt")
     assert answers(colour_reader(0), weights="same.pt", classes=COLOURS) == NAMES
 
 
-def test_equally_good_readings_are_hardly_ever_told_apart():
-    """Two heads that are each right on a random 70% of the images."""
-    chosen = 0
-    for seed in range(40):
-        random = np.random.default_rng(seed)
-        images, labels = swatches(96)
-        images[:, 0, 0, :2] = random.random((96, 2)) < 0.3
-
-        def two_heads(pixels):
-            logits = 6 * pixels.mean((2, 3)) - 2
-            return [logits * (1 - 510 * pixels[:, at, 0, :1]) * (at + 1) for at in range(2)]
-
-        try:
-            accuracy(two_heads, (images, labels))
-            chosen += 1
-        except ShakenError as error:
-            assert "--scores-from" in str(error)
-    assert chosen <= 1
+def test_a_gate_opens_whatever_its_checkpoint_leaves_in_doubt():
+    """Earlier releases let the labels choose, and stored the file's path without a key."""
+    shaken.train("linear", NAMED, out="model", epochs=30, learning_rate=0.03, progress=False)
+    good = shaken.Classifier("model").module.state_dict()
+    torch.save(good, "last.pt")
+    calibrate("model", weights="last.pt")
+    expected = shaken.load("gate")(IMAGES)
+    doubts = {"classes": COLOURS, "class_names": sorted(COLOURS), "imgsz": 4, "img_size": 6}
+    bad = {name: -value for name, value in good.items()}
+    torch.save({"model": bad, "ema": good, **doubts}, "last.pt")
+    assert list(shaken.load("gate")(IMAGES)) == list(expected) and expected.label == NAMES
+    torch.save({"model": bad, "ema": {name: 2 * value for name, value in good.items()}}, "last.pt")
+    with pytest.raises(ShakenError, match="other weights"):
+        shaken.load("gate")
 
 
 def export(metadata, side=8):
@@ -215,16 +214,17 @@ def from_safetensors(names):
 @pytest.mark.parametrize(
     "naming", [from_checkpoint, from_safetensors, lambda names: export({"names": str(names)})]
 )
-def test_the_labels_choose_between_a_models_own_order_and_the_given_one(naming):
+def test_a_models_own_names_in_another_order_are_refused(naming):
     other = sorted(COLOURS)
     for given in (other, [name.upper() for name in other], ["green", "red", "navy"]):
         with pytest.raises(ShakenError, match=r"another order than `classes`"):
             scores(naming(COLOURS), classes=given)
     assert answers(naming(COLOURS), classes="r,g,b") == [name[0] for name in NAMES]
-    assert accuracy(naming(other), classes=COLOURS) == 1
+    with pytest.raises(ShakenError, match="its output 0 is 'blue', and not 'red'"):
+        accuracy(naming(other), classes=COLOURS)
     assert answers(naming(other), class_map={"red": 0, "green": 1, "blue": 2}) == NAMES
-    calibrate(naming(COLOURS), classes=other)
-    assert shaken.load("gate", model=naming(COLOURS), classes=other)(IMAGES).label == NAMES
+    calibrate(naming(COLOURS))
+    assert shaken.load("gate", model=naming(other))(IMAGES).label == NAMES
 
 
 def test_a_checkpoint_with_two_orders_of_its_classes():
@@ -233,9 +233,10 @@ def test_a_checkpoint_with_two_orders_of_its_classes():
     assert shaken.Classifier(colour_reader(), weights="one.pt").classes == sorted(COLOURS)
     torch.save({"model": GOOD, "classes": COLOURS, "class_to_idx": by_folder}, "two.pt")
     with pytest.raises(ShakenError, match=r"several orders.*classes[`=]"):
-        scores(colour_reader(), weights="two.pt")
+        accuracy(colour_reader(), weights="two.pt", classes=None)
     assert answers(colour_reader(), weights="two.pt", classes=COLOURS) == NAMES
-    assert accuracy(colour_reader(), weights="two.pt", classes=None) == 1
+    tuned = shaken.train(colour_reader(), NAMED, weights="two.pt", out="tuned", epochs=1)
+    assert tuned.classes == sorted(COLOURS)
 
 
 MEAN, STD = [0.5, 0.25, 0.125], [0.25, 0.5, 0.75]
@@ -283,13 +284,15 @@ def test_a_model_that_normalises_by_itself_isnt_normalised_twice():
     reader[2].bias.data = 6 * (mean / std).flatten()
     model = Wrapped(reader, before=lambda pixels: (pixels - mean) / std)
     torch.save({"model": model.state_dict(), "mean": mean, "std": std}, "last.pt")
-    images, labels = swatches(30)
-    assert accuracy(model, (images, labels), weights="last.pt") == 1
+    assert scores(model, weights="last.pt", mean=0, std=1) == pytest.approx(scores(model))
     model.register_buffer("centre", mean, persistent=False)
     assert scores(model, weights="last.pt") == pytest.approx(scores(model))
 
 
-def test_a_checkpoint_with_two_sizes_needs_the_option():
+def test_a_checkpoint_with_two_means_or_two_sizes_needs_the_option():
+    torch.save({"model": GOOD, "args": {"mean": STD, "std": STD}, **STATED}, "last.pt")
+    with pytest.raises(ShakenError, match=r"'mean', 'args.mean'.*mean[`=]"):
+        accuracy(colour_reader(), weights="last.pt")
     torch.save({"model": GOOD, "train": {"img_size": 4}, "test": {"img_size": 6}}, "last.pt")
     with pytest.raises(ShakenError, match=r"size[`=]"):
         scores(colour_reader(), weights="last.pt")

@@ -3,7 +3,6 @@
 import argparse
 import collections
 import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +13,12 @@ import transformers
 from helpers import COLOURS, ROOT, Wrapped, clean_audit, colour_reader, swatches
 from PIL import Image
 from safetensors.torch import save_file
-from sklearn.linear_model import LogisticRegression
 from torch import nn
 from transformers.core_model_loading import revert_weight_conversion
 
 import shaken
-from shaken._engine.model_facts import better_order
+from shaken._models.classifier import loaded_of
+from shaken._models.hubs import load_torchvision
 from shaken._models.weights import speller
 
 IMAGES, LABELS = DATA = swatches()
@@ -50,9 +49,8 @@ Named = collections.namedtuple("Named", "embedding logits")
         lambda logits: Named(-logits, logits),
     ],
 )
-def test_the_scores_are_found_among_other_outputs(answer):
+def test_the_scores_are_found_among_other_outputs_by_the_class_count_or_their_name(answer):
     assert accuracy(Wrapped(colour_reader(), answer)) == 1
-    assert accuracy(Wrapped(colour_reader(), answer), classes=None) == 1
 
 
 def tiny_hf(kind="ViT", **more):
@@ -70,6 +68,8 @@ def test_a_backbone_is_no_classifier():
     for backbone in (resnet, nn.Sequential(resnet), tiny_hf().vit):
         with pytest.raises(shaken.ShakenError, match="without a head"):
             shaken.predict(backbone, IMAGES)
+    names = list(map(str, range(resnet.num_features)))
+    assert shaken.predict(resnet, IMAGES, classes=names, outputs="logits").classes == names
     with_head = nn.Sequential(resnet, nn.Linear(resnet.num_features, 3))
     assert shaken.predict(with_head, IMAGES).values.shape == (12, 3)
 
@@ -171,8 +171,6 @@ def test_fp32_weights_are_not_rounded_by_a_half_precision_config():
 def test_torchvisions_weights_bring_their_constructor_arguments(monkeypatch):
     from torchvision import models
 
-    from shaken._models.sources.from_torchvision import load_torchvision
-
     with torch.device("meta"):
         swag = load_torchvision("vit_b_16.IMAGENET1K_SWAG_E2E_V1", False)
         googlenet = load_torchvision("googlenet", False).module
@@ -195,7 +193,7 @@ def test_an_onnx_file_is_a_model_in_any_layout_and_type(cli, example, before):
     torch.onnx.export(model, (example,), "net.onnx", dynamo=False)
     found = shaken.predict("net.onnx", IMAGES, classes=COLOURS).values
     assert found == pytest.approx(shaken.predict(colour_reader(), IMAGES).values, abs=1e-3)
-    shaken.calibrate("net.onnx", swatches(60), max_error=0.2, passes=1, out="gate")
+    shaken.calibrate("net.onnx", swatches(60), classes="0,1,2", max_error=0.2, passes=1, out="gate")
     assert shaken.load("gate")(IMAGES).label == list(map(str, LABELS))
 
 
@@ -236,58 +234,34 @@ def test_a_crop_share_above_one_pads_as_timm_does():
     save_file(model.state_dict(), "net/model.safetensors")
     about = {"architecture": "test_resnet", "num_classes": 1000, "pretrained_cfg": steps}
     Path("net/config.json").write_text(json.dumps(about))
-    ours = shaken.Classifier("timm:local-dir:net")._as_loaded.preprocess
+    ours = loaded_of("timm:local-dir:net").preprocess
     theirs = timm.data.create_transform(**steps, normalize=False)
     for size in ((40, 40), (45, 41), (30, 90)):
         picture = Image.fromarray(IMAGES[0]).resize(size)
         assert np.array_equal(ours.fit(np.asarray(picture)), theirs(picture).permute(1, 2, 0))
 
 
-def test_pixels_on_another_scale_are_noticed_and_the_mend_works():
+def test_pixels_on_another_scale_are_noticed():
     with said("divide by 255 twice"):
         shaken.predict(colour_reader(), IMAGES, preprocess=lambda pixels: pixels / 255)
     with said("nearly black"):
         shaken.predict(colour_reader(), IMAGES / 255 / 255)
     biased = Wrapped(colour_reader(), lambda x: x + torch.tensor([1, 0, 0]), lambda x: x / 255)
-    with said("0 to 255.*--mean 0 --std 0.00392157"):
+    with said("33.3%, is at chance.*preprocessing"):
         assert accuracy(biased) == pytest.approx(1 / 3)
     assert accuracy(biased, mean=0, std=0.00392157) == 1
 
 
-def test_another_order_of_colours_is_noticed():
-    images, labels = swatches(90)
-    fitted = LogisticRegression().fit(images.reshape(90, -1) / 255, labels)
-    with said("channels last") as caught:
-        accuracy(fitted, (images, labels), classes=None)
-    mend = re.search("lambda x: .*", str(caught[0].message))[0]
-    assert accuracy(eval(mend, {"model": fitted})) == 1
-    opponent = Wrapped(colour_reader(), before=lambda x: x.flip(1))
-    with said("BGR"):
-        accuracy(opponent, swatches(6))
-
-
-def test_outputs_in_another_order_are_named_with_a_mend_that_works():
-    levels = torch.tensor(sorted(range(0, 240, 20), key=lambda level: str(level // 20))) / 255
-    data = np.arange(0, 240, 20, np.uint8).repeat(16).reshape(12, 4, 4), np.arange(12)
-
-    def model(pixels):
-        return -1 - (pixels.mean((1, 2, 3))[:, None] - levels).abs()
-
-    with said(r"would be 100.0% .*sorted as text") as caught:
-        accuracy(model, data, classes=None)
-    assert accuracy(model, data, classes=str(caught[0].message).split()[-1]) == 1
-    with said("--classes green,red,blue"):
-        accuracy(Wrapped(colour_reader(), lambda x: x[:, [1, 0, 2]]), swatches(30))
-
-
-@pytest.mark.parametrize("right", [0.1, 0.5, 0.8])
-def test_no_other_order_is_seen_in_a_model_that_is_merely_bad(right):
-    random, alarms = np.random.default_rng(0), 0
-    for _ in range(200):
-        labels = random.integers(12, size=150)
-        answers = np.where(random.random(150) < right, labels, random.integers(12, size=150))
-        alarms += better_order(labels, answers, list(map(str, range(12)))) is not None
-    assert alarms == 0
+def test_only_accuracy_near_chance_gets_a_hint_and_no_other_order_is_advised(recwarn):
+    swapped = Wrapped(colour_reader(), lambda logits: logits[:, [1, 0, 2]])
+    images, labels = swatches(30)
+    with said(r"0\.0%, is at chance or below") as caught:
+        accuracy(swapped, (images[labels < 2], labels[labels < 2]))
+    assert not any("green" in str(each.message) for each in caught)
+    recwarn.clear()
+    labels[:9] = (labels[:9] + 1) % 3
+    assert accuracy(colour_reader(), (images, labels)) == pytest.approx(0.7)
+    assert not any("chance" in str(each.message) for each in recwarn)
 
 
 @pytest.mark.parametrize("odd", [0, 100, 256])

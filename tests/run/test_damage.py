@@ -238,8 +238,8 @@ def test_input_past_a_limit_is_refused(net, digits):
     any_size = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten())
     for job, message in [
         (lambda: shaken.audit(net, digits, noise="pixels:1,2", draws=100_000), "votes"),
-        (lambda: shaken.predict(wide, digits, views=1000), "--views must be at most 838"),
-        (lambda: shaken.predict(any_size, [Image.new("L", (5000, 4000))]), "Pass --size"),
+        (lambda: shaken.predict(wide, digits, views=1000), "`views` must be at most 838"),
+        (lambda: shaken.predict(any_size, [Image.new("L", (5000, 4000))]), "Pass `size`"),
     ]:
         with pytest.raises(ShakenError, match=message):
             job()

@@ -13,7 +13,7 @@ from sklearn.svm import SVC
 
 import shaken
 from shaken import ShakenError
-from shaken._engine.noise import kinds
+from shaken._engine.noise import draw
 
 FREE = {"max_error": 0.1, "score": "max-softmax", "progress": False}
 QUICK = {"noise": "pixels:0.2", "draws": 2, "progress": False}
@@ -125,7 +125,7 @@ def test_noises_that_differ_share_no_work_and_no_gate(net, digits, few, kind):
 def test_a_gate_notices_other_random_values(net, digits, monkeypatch):
     shaken.calibrate(net, digits, out="gate", **FREE | {"score": "probability:views:0.2"})
     assert json.loads(Path("gate/shaken.json").read_text())["identity"]["sampler"] == 3
-    monkeypatch.setattr(kinds, "view_uniform", lambda seed, draw: (0.5,) * 8)
+    monkeypatch.setattr(draw, "view_uniform", lambda seed, number: (0.5,) * 8)
     with pytest.raises(ShakenError, match="another views"):
         shaken.load("gate", model=net)
 

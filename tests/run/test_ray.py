@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shaken
-from shaken._engine.private_cluster import PrivatePool
+from shaken._engine.cluster import PrivatePool
 
 ASKED = {"noise": ["weights-relative:0.3", "pixels:0.3", "views:0.3"], "draws": 3}
 

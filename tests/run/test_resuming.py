@@ -13,14 +13,14 @@ from filelock import FileLock
 from helpers import Wrapped
 
 import shaken
-from shaken._engine import workers as runner
+from shaken._engine import task
 
 # Kills its own process at the pass that the environment names.
 FACTORY = """
 import os, signal, torch, shaken
-from shaken._engine import workers as runner
+from shaken._engine import task
 
-runner.SECONDS_BETWEEN_SAVES = 0
+task.SECONDS_BETWEEN_SAVES = 0
 passes = 0
 
 class Mortal(torch.nn.Module):
@@ -52,7 +52,7 @@ def counted(net):
 
 @pytest.mark.parametrize("death", [signal.SIGKILL, signal.SIGINT])
 def test_a_killed_command_goes_on_to_the_same_result(cli, linear, digits_file, death, monkeypatch):
-    monkeypatch.setattr(runner, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(task, "SECONDS_BETWEEN_SAVES", 0)
     Path("mortal.py").write_text(FACTORY.format(model=str(linear)))
     words = ["audit", "mortal.py:Mortal", str(digits_file), "--noise", "pixels:0.3", "--json"]
     fate = os.environ | {"DIES_AT": "8", "OF": str(int(death))}

@@ -9,10 +9,11 @@ _tuned = False
 
 
 def tune_allocator() -> None:
-    """Have glibc keep up to 512 MiB of freed memory, which each pass otherwise faults in afresh.
+    """Speed up passes on a CPU. Call it once, before any job.
 
-    It holds for the whole process and can't be undone, so the library never does it unasked. The
-    command does. Without glibc it does nothing.
+    It has glibc keep up to 512 MiB of freed memory, which each pass otherwise faults in afresh.
+    That holds for the whole process and can't be undone, so the library never does it unasked.
+    The command does. Without glibc it does nothing.
     """
     global _tuned
     _tuned = True

@@ -1,4 +1,4 @@
-"""Choices that are made once, on a small sample: the σ ladder and the precision."""
+"""Choices that are made once, on a small sample: the grid of σ and the precision."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -21,10 +21,10 @@ from shaken._models.preprocess import Window
 from shaken._progress import say
 from shaken._store.run_records import Ladders, Precision
 
-RUNGS = 5
-MOST_ROUNDING = 0.25  # of the lightest noise's effect; the two add in squares, so 3% more
+_GRID_POINTS = 5
+_MOST_ROUNDING = 0.25  # of the lightest noise's effect; the two add in squares, so 3% more
 
-_BARELY_FELT, _NEAR_COLLAPSE = 0.04, 0.9  # shares of the votes that the heaviest σ flips
+_FIRST_FLIPS, _NEAR_COLLAPSE = 0.04, 0.9  # shares of the votes that the heaviest σ flips
 _MOST_HALVINGS = 24
 _LEAST_MULTIPLICATIONS_FOR_BF16 = 1e7
 
@@ -39,13 +39,11 @@ def sample_block(engine: Engine, images: Images, count: int = 8, views: bool = T
         count *= 4
 
 
-def find_ladder(engine: Engine, images: Images, aimed: Setting) -> tuple[float, ...]:
-    """σ from barely felt to near collapse, found by halving from the heaviest."""
+def _find_grid(engine: Engine, images: Images, aimed: Setting) -> tuple[float, ...]:
+    """σ from the first flipped votes to near collapse, found by halving from the heaviest."""
     large = engine.probed.is_slow
-    block, draws = (
-        sample_block(engine, images, 24 if large else 128, aimed.noise._needs_pictures),
-        range(aimed.passes(2 if large else 4)),
-    )
+    block = sample_block(engine, images, 24 if large else 128, aimed.needs_pictures)
+    draws = range(aimed.passes(2 if large else 4))
     clean = engine.clean(block).argmax(1)
 
     def flips(sigma: float) -> float:
@@ -55,7 +53,7 @@ def find_ladder(engine: Engine, images: Images, aimed: Setting) -> tuple[float, 
 
     curve = {aimed.noise.heaviest: flips(aimed.noise.heaviest)}
     while len(curve) < 3 or (
-        curve[min(curve)] > _BARELY_FELT * max(curve.values()) and len(curve) < _MOST_HALVINGS
+        curve[min(curve)] > _FIRST_FLIPS * max(curve.values()) and len(curve) < _MOST_HALVINGS
     ):
         # Longer strides while the model is still far past collapse.
         saturated = curve[min(curve)] >= max(0.97 * max(curve.values()), 0.5) and min(curve) > 2
@@ -64,12 +62,12 @@ def find_ladder(engine: Engine, images: Images, aimed: Setting) -> tuple[float, 
     sigmas = np.log(sorted(curve))
     rising = np.maximum.accumulate([curve[sigma] for sigma in sorted(curve)])
     shares = rising / max(rising[-1], 1e-9) + 1e-9 * np.arange(len(rising))
-    low, high = np.interp([_BARELY_FELT, _NEAR_COLLAPSE], shares, sigmas)
-    rungs = np.exp(np.linspace(min(low, high - np.log(4)), high, RUNGS))
-    return tuple(float(f"{sigma:.2g}") for sigma in rungs)
+    low, high = np.interp([_FIRST_FLIPS, _NEAR_COLLAPSE], shares, sigmas)
+    grid = np.exp(np.linspace(min(low, high - np.log(4)), high, _GRID_POINTS))
+    return tuple(float(f"{sigma:.2g}") for sigma in grid)
 
 
-def only_felt(engine: Engine, block: Block, settings: Sequence[Setting]) -> list[Setting]:
+def _with_an_effect(engine: Engine, block: Block, settings: Sequence[Setting]) -> list[Setting]:
     """Weight noise that changes no output must not pass for stability."""
     on_weights = [setting for setting in settings if setting.reach.parameters and setting.sigma]
     heaviest = {_place(s): s for s in sorted(on_weights, key=lambda setting: setting.sigma)}
@@ -79,21 +77,19 @@ def only_felt(engine: Engine, block: Block, settings: Sequence[Setting]) -> list
     answers = engine.run(two, [Cell(), *map(Cell, heaviest.values())])
     clean = next(answers)[1]
     # Stacked draws round otherwise than the clean pass does.
-    unfelt = {
+    idle = {
         _place(cell.setting)
         for cell, logits in answers
         if cell.setting and (logits - clean).abs().max() <= 1e-6 * clean.abs().max()
     }
-    for name in sorted({name for name, _ in unfelt}):
-        if all(key in unfelt for key in heaviest if key[0] == name):
+    for name in sorted({name for name, _ in idle}):
+        if all(key in idle for key in heaviest if key[0] == name):
             raise ShakenError(
                 f"The noise {name} changes no output: σ is too small, or those weights are unused, "
                 "quantised or frozen. Raise σ, choose other --layers, or use --noise pixels."
             )
-    if unfelt:
-        warn(
-            f"Left out {listed(sorted({str(part) for _, part in unfelt}))}: they change no output."
-        )
+    if idle:
+        warn(f"Left out {listed(sorted({str(part) for _, part in idle}))}: they change no output.")
     for setting in heaviest.values():
         share = share_shaken(engine.probed, setting.reach.parameters)
         if setting.reach.layers == "all" and share < 0.5:
@@ -101,7 +97,7 @@ def only_felt(engine: Engine, block: Block, settings: Sequence[Setting]) -> list
                 f"{setting.noise.name} reaches only {share:.1%} of the model's weights, so the "
                 "model looks more stable than it is. Are the others quantised or frozen?"
             )
-    return [s for s in settings if _place(s) not in unfelt]
+    return [s for s in settings if _place(s) not in idle]
 
 
 def _place(setting: Setting) -> tuple[str, str | None]:
@@ -165,7 +161,7 @@ def _precision(
     clean = next(answers)[1]
     effect = min((_distance(logits, clean) for _, logits in answers), default=np.inf)
     rounding = min(_distance(coarse, clean) / max(effect, 1e-30), 1e9) if lightest else 0.0
-    if rounding > MOST_ROUNDING:
+    if rounding > _MOST_ROUNDING:
         if asked == "auto":
             return stay("bf16 rounding is not small against the lightest noise", rounding)
         warn(
@@ -201,19 +197,19 @@ def choose_settings(
     asked: Asked,
     layers: str | None,
     stored: Ladders,
-    rungs_to_use: Callable[[Noise, Sequence[float]], Sequence[float]],
+    sigmas_to_use: Callable[[Noise, Sequence[float]], Sequence[float]],
     progress: bool,
     stand_ins: dict[str, str] | None = None,
 ) -> tuple[list[Setting], Ladders]:
-    """Ladders are found on a sample of `images`. Some noises may take those of `stand_ins`."""
+    """Grids of σ are found on a sample of `images`. Some noises may take those of `stand_ins`."""
     aimed = {noise: aim(engine.probed, noise, layers) for noise in asked}
-    ladders, settings = dict(stored), []
+    grids, settings = dict(stored), []
     for noise, sigmas in asked.items():
         source = NOISES[stand_ins[noise.name]] if stand_ins and noise.name in stand_ins else noise
-        if sigmas is None and source.name not in ladders:
+        if sigmas is None and source.name not in grids:
             say(f"Finding the range of σ for {source.name} on a sample.", progress)
             whole = aim(engine.probed, source, None if layers == "each" else layers)[0]
-            ladders[source.name] = list(rungs_to_use(source, find_ladder(engine, images, whole)))
+            grids[source.name] = list(sigmas_to_use(source, _find_grid(engine, images, whole)))
         for part in aimed[noise]:
-            settings += [replace(part, sigma=sigma) for sigma in sigmas or ladders[source.name]]
-    return only_felt(engine, sample_block(engine, images), settings), ladders
+            settings += [replace(part, sigma=sigma) for sigma in sigmas or grids[source.name]]
+    return _with_an_effect(engine, sample_block(engine, images), settings), grids

@@ -14,12 +14,10 @@ from shaken._engine.hardware import batch_size, draws_at_once
 from shaken._engine.network import Network
 from shaken._engine.noise.draw import Change, Draw, Reach
 from shaken._engine.noise.settings import Setting
-from shaken._engine.noise.trials import response_of
-from shaken._engine.prefix import Cut, find_cut
 from shaken._engine.shortcuts import Shortcuts, trial_inputs
 from shaken._engine.sliding import Lattice, Slide
 from shaken._engine.unshaken import Unshaken
-from shaken._engine.weight_draws import Normals, StackedDraws, why_not_stacked
+from shaken._engine.weight_draws import Cut, Normals, StackedDraws, find_cut, why_not_stacked
 from shaken._errors import ShakenError
 from shaken._models.cutting import Cutter
 from shaken._models.devices import on_device
@@ -117,7 +115,7 @@ class Engine:
     def response(self, setting: Setting) -> Response:
         """What this noise does to fixed values, by which stored work knows it."""
         if setting not in self._responses:
-            self._responses[setting] = response_of(self.probed, setting)
+            self._responses[setting] = setting.response(self.probed)
         return self._responses[setting]
 
     def clean(self, block: Block) -> torch.Tensor:
@@ -199,7 +197,7 @@ class Engine:
                 if cell.setting is None or cell.is_clean:
                     yield cell, Change()
                 else:
-                    yield cell, cell.setting.noise._change_for(draw, cell.setting.sigma)
+                    yield cell, draw.change(cell.setting.noise, cell.setting.sigma)
 
     def _forward(self, cell: Cell, change: Change, from_clean: Callable[[], _Forward]) -> _Forward:
         """Set the network up for this change."""

@@ -1,20 +1,17 @@
 """A job's model and images, opened and fitted to each other."""
 
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import numpy as np
 from msgspec.structs import asdict
 
 from shaken._data.classes import Classes, match_labels, match_sample
 from shaken._data.images import Images, Rows
-from shaken._engine.model_facts import FitsLabels, read_as_in
 from shaken._errors import ShakenError, warn
-from shaken._models.classifier import Classifier, ModelOptions
+from shaken._models.classifier import ModelOptions, loaded_of
 from shaken._models.imagenet import by_wordnet_ids
 from shaken._models.probe import Probed, probe, readable_sample
-from shaken._models.questions import settled
-from shaken._models.sources.loaded import Fact, Loaded
+from shaken._models.sources.loaded import Loaded
 from shaken._models.trials import behaviour_of, choose_trials
 from shaken._progress import say
 from shaken._store.identity import ModelIdentity, RunIdentity
@@ -64,12 +61,9 @@ def open_inputs(
     allows_gaps: bool = False,
     like: RunIdentity | None = None,
 ) -> Inputs:
-    """With `allows_gaps`, some images may lack a label or be of a class that the model lacks.
-
-    `like` is an earlier job, whose reading of the same model is kept.
-    """
-    loaded = Classifier(model, **options)._as_loaded
-    probed = probe_on(loaded, images, sampler, progress, like)
+    """With `allows_gaps`, some images may lack a label or be of a class that the model lacks."""
+    loaded = loaded_of(model, options)
+    probed = probe_on(loaded, images, sampler, progress)
     reading = probed.reading
     if images.labels is None:
         return Inputs(images, loaded, probed, reading.names, None)
@@ -81,15 +75,8 @@ def open_inputs(
     return Inputs(images, loaded, probed, classes, targets)
 
 
-def probe_on(
-    loaded: Loaded, images: Images, sampler: int, progress: bool, like: RunIdentity | None = None
-) -> Probed:
-    facts: list[Fact] = [] if like is None else [partial(read_as_in, like)]
-    count, sample = None, readable_sample(images)
-    if images.labels is not None:
-        facts.append(FitsLabels(images))
-        count = len(images.labels.names)
-    probed = probe(settled(loaded, facts), sample, count, facts).with_sampler(sampler)
+def probe_on(loaded: Loaded, images: Images, sampler: int, progress: bool) -> Probed:
+    probed = probe(loaded, readable_sample(images)).with_sampler(sampler)
     say(str(probed.preprocess.to_record()), progress)
     return probed
 

@@ -1,11 +1,13 @@
 """The options that jobs share. No torch."""
 
 from dataclasses import dataclass
+from typing import get_args
 
 from shaken._data.images import Images, Split
 from shaken._data.open import open_images
 from shaken._data.selection import ALL_SPLITS, Glob, Whole
 from shaken._errors import ShakenError, require_choice, require_count
+from shaken._options import Dtype
 from shaken._store.files import Location
 
 MOST_VOTES = 2**28  # a job keeps some tens of bytes for each
@@ -54,7 +56,7 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         require_count("--batch-size", self.batch_size)
-        require_choice("--dtype", self.dtype, ("fp32", "bf16", "int8", "auto"))
+        require_choice("--dtype", self.dtype, get_args(Dtype))
 
 
 def require_room(images: int, settings: int, draws: int) -> None:

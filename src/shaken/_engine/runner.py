@@ -21,8 +21,7 @@ from shaken._engine.network import choose_shortcuts
 from shaken._engine.noise.settings import Setting
 from shaken._engine.options import RunOptions
 from shaken._engine.shortcuts import Shortcuts, trial_inputs
-from shaken._engine.task import Found, Reducer, Task, Work
-from shaken._engine.workers import Saved, Workers, run_blocks, run_here
+from shaken._engine.task import Found, Reducer, Saved, Task, Work, Workers, run_blocks, run_here
 from shaken._models.probe import Probed
 from shaken._progress import duration, say
 from shaken._store.files import Arrays
@@ -134,7 +133,7 @@ class Runner:
         if not self.options.progress:
             return
         engine = self.engine
-        views = sum(setting.noise._needs_pictures for setting in settings) / max(len(settings), 1)
+        views = sum(setting.needs_pictures for setting in settings) / max(len(settings), 1)
         expected = duration(passes * seconds_a_pass(engine, sample_block(engine, images), views))
         in_part = any(setting.reach.layers not in (None, "all") for setting in settings)
         resumed = self.blocks is not None and self.blocks.exists()

@@ -16,7 +16,7 @@ from shaken._store.run_records import FastPath
 
 Folds = tuple[tuple[str, str], ...]  # convolutions, each with the batch norm that follows it
 
-_LAYOUT, _ONEDNN, _FOLDS = "channels last", "oneDNN products", "folded batch norm"
+_ALL = _LAYOUT, _ONEDNN, _FOLDS = "channels last", "oneDNN products", "folded batch norm"
 _LEAST_WEIGHTS_FOR_ONEDNN = 2**13
 
 
@@ -68,17 +68,16 @@ def fastest_shortcuts(probed: Probed, fails: Callable[[Shortcuts], str | None]) 
     folds, reasons = _foldable(probed), _ruled_out(probed)
     if not folds:
         reasons.setdefault(_FOLDS, "no batch norm follows a convolution")
-    rungs = [(), (_FOLDS,), (_LAYOUT,), (_ONEDNN,), (_LAYOUT, _ONEDNN, _FOLDS)]
     failure, tried = None, set()
-    for left_out in rungs:
+    for left_out in [(), (_FOLDS,), (_LAYOUT,), (_ONEDNN,), _ALL]:
         why_not = dict.fromkeys(left_out, failure) | reasons
         shortcuts = Shortcuts(
             _LAYOUT not in why_not,
             _ONEDNN not in why_not,
             () if _FOLDS in why_not else folds,
-            tuple(FastPath(name, name not in why_not, why_not.get(name)) for name in rungs[-1]),
+            tuple(FastPath(name, name not in why_not, why_not.get(name)) for name in _ALL),
         )
-        if len(why_not) == len(rungs[-1]):
+        if len(why_not) == len(_ALL):
             break
         if frozenset(why_not) not in tried:
             tried.add(frozenset(why_not))
@@ -90,13 +89,12 @@ def fastest_shortcuts(probed: Probed, fails: Callable[[Shortcuts], str | None]) 
 
 def _ruled_out(probed: Probed) -> dict[str, str]:
     """The shortcuts that need no trial, with the reasons."""
-    everything = (_LAYOUT, _ONEDNN, _FOLDS)
     if probed.dtype != torch.float32:
-        return dict.fromkeys(everything, "the model doesn't run in fp32")
+        return dict.fromkeys(_ALL, "the model doesn't run in fp32")
     if not probed.calls:
-        return dict.fromkeys(everything, "the model hides its layers")
+        return dict.fromkeys(_ALL, "the model hides its layers")
     if probed.is_tiny:
-        return dict.fromkeys(everything, "the model is too small to gain")
+        return dict.fromkeys(_ALL, "the model is too small to gain")
     if not has_avx512():
         return {_ONEDNN: "the processor has no AVX-512"}
     if not any(map(_is_large_linear, probed.module.modules())):

@@ -1,1 +1,1 @@
-"""Anything -> Classifier: a module, its preprocessing and its class names. Training."""
+"""Anything -> Classifier: a module, its preprocessing and its class names."""

@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 
 from shaken._errors import ShakenError, explained
-from shaken._models.stated import Stated, parsed
+from shaken._models.metadata import parsed
 from shaken._store.files import UNFINISHED_SUFFIX
 
 State = dict[str, torch.Tensor]
@@ -29,7 +29,7 @@ _SHADOWS = "shadow_params"
 class Checkpoint:
     name: str
     tensors: State  # wherever they lie in it, by their keys joined with dots
-    stated: Stated
+    settings: dict[str, object]  # its plain values, likewise
     key: str | None = None  # of the set of weights that the user named
     # Averaged parameters as torch-ema saves them, without names or buffers.
     shadows: dict[str, list[torch.Tensor]] = field(default_factory=dict)
@@ -59,8 +59,7 @@ def read_checkpoint(source: Path | Mapping[str, Any]) -> Checkpoint:
     if not tensors:
         under = "" if key is None else f" under {key!r}"
         raise ShakenError(f"{name} holds no state dict{under}. Save model.state_dict().")
-    stated = Stated.among(dict(_entries(_settings(saved), "")))
-    return Checkpoint(name, tensors, stated, key, shadows)
+    return Checkpoint(name, tensors, dict(_entries(_settings(saved), "")), key, shadows)
 
 
 class _Inert:
@@ -87,9 +86,9 @@ def _read(path: Path) -> Any:
     if not path.is_file():
         raise ShakenError(f"{path} does not exist. Check the path of --weights.")
     problem = f"{path} is cut short, or holds more than tensors"
-    mend = "Copy it again, or save model.state_dict() alone."
+    hint = "Copy it again, or save model.state_dict() alone."
     named = []
-    with explained(problem, mend):
+    with explained(problem, hint):
         if path.name.lower().removesuffix(UNFINISHED_SUFFIX).endswith(".safetensors"):
             with safetensors.safe_open(path, "pt") as file:
                 metadata = parsed(file.metadata() or {})
@@ -109,7 +108,7 @@ def _read(path: Path) -> Any:
             return torch.load(path, map_location="cpu", weights_only=True)
     if any(name.startswith("torch.nn.modules.") for name in named):
         raise _whole_model(str(path))
-    raise ShakenError(f"{problem}. {mend}")
+    raise ShakenError(f"{problem}. {hint}")
 
 
 def _is_a_module(value: object) -> bool:

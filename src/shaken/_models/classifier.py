@@ -2,34 +2,27 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, TypedDict
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, get_args
 
 from torch import nn
 
-from shaken._data.classes import ClassMap, Names, parse_class_names, read_class_map
-from shaken._errors import Numbers, ShakenError, parse_numbers, require_choice
+from shaken._ambiguity import settle
+from shaken._data.classes import Classes, ClassMap, Names, parse_class_names, read_class_map
+from shaken._errors import Numbers, ShakenError, listed, parse_numbers, require_choice
 from shaken._labels.overlap import TrainingImages
 from shaken._models.checkpoints import read_checkpoint
 from shaken._models.copying import private_copy
+from shaken._models.hubs import load_hf, load_timm, load_torchvision, outputs_of
 from shaken._models.imagenet import recognise
-from shaken._models.outputs import OUTPUTS, SIGMOID_LOGITS
-from shaken._models.preprocess import INTERPOLATIONS, LONGEST_SIDE, Preprocess, Size
-from shaken._models.questions import (
-    answered,
-    settled,
-    with_given_classes,
-    with_stated,
-    with_weight_sets,
-)
+from shaken._models.local import call_factory, load_folder, training_images_of, with_folder
+from shaken._models.metadata import Normalisation, Stated, first_moved, stated_in
+from shaken._models.outputs import SIGMOID_LOGITS
+from shaken._models.predictors import load_onnx, load_predictor
+from shaken._models.preprocess import LONGEST_SIDE, Preprocess, Size
 from shaken._models.randomness import seeded_torch
-from shaken._models.sources.from_factory import call_factory
-from shaken._models.sources.from_folder import load_folder, training_images_of, with_folder
-from shaken._models.sources.from_hf import load_hf, outputs_of
-from shaken._models.sources.from_predictor import load_onnx, load_predictor
-from shaken._models.sources.from_timm import load_timm
-from shaken._models.sources.from_torchvision import load_torchvision
 from shaken._models.sources.loaded import Loaded
 from shaken._models.structure import find_head
 from shaken._models.weights import load_weights, weight_sets, with_shadows
@@ -38,8 +31,15 @@ from shaken._store.manifest import MANIFEST, checked_file, read_manifest
 from shaken._store.model import WEIGHTS, ModelManifest, Origin, with_path
 
 Weights = Location | Mapping[str, Any]
+Resize = Literal["crop", "squash"]
+Interpolation = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
+OutputKind = Literal["logits", "probabilities", "sigmoids"]
 
-_HUBS = ("timm:", "hf:", "torchvision:")
+_HUBS: dict[str, Callable[[str, bool], Loaded]] = {
+    "timm": load_timm,
+    "hf": load_hf,
+    "torchvision": load_torchvision,
+}
 
 
 class OnnxSession(Protocol):
@@ -65,15 +65,18 @@ class ModelOptions(TypedDict, total=False):
     size: int | str | Sequence[int] | None
     mean: Numbers | None
     std: Numbers | None
-    resize: str | None
-    outputs: str | None
+    resize: Resize | None
+    outputs: OutputKind | None
     class_map: ClassMap | None
-    interpolation: str | None
+    interpolation: Interpolation | None
     scores_from: str | int | None
 
 
 class Classifier:
     """A model with its preprocessing and class names.
+
+    What you pass overrides what the model's files state. Where they state two things, such as two
+    sets of weights, the error names the keyword that decides.
 
     Args:
         model: A MODEL string, a `torch.nn.Module`, an ONNX session, a fitted scikit-learn
@@ -84,7 +87,8 @@ class Classifier:
             dictionary between names and positions.
         preprocess: Your own transform from one image to one tensor.
         size: The input's side, or its height and width.
-        mean: With `std`, the normalisation of pixels in [0, 1].
+        mean: Subtracted from pixels in [0, 1]: one value, or one for each channel.
+        std: What the pixels are then divided by. It goes together with `mean`.
         resize: "crop" keeps an image's proportions, "squash" keeps all of it.
         outputs: "logits", "probabilities" or "sigmoids", where the values don't tell.
         class_map: Your own classes, each made of some of the model's: a table `class,outputs`, or
@@ -95,7 +99,7 @@ class Classifier:
 
     def __init__(
         self,
-        model: Any,
+        model: "Model | Any",
         *,
         weights: Weights | None = None,
         classes: Names | None = None,
@@ -103,16 +107,16 @@ class Classifier:
         size: int | str | Sequence[int] | None = None,
         mean: Numbers | None = None,
         std: Numbers | None = None,
-        resize: str | None = None,
-        outputs: str | None = None,
+        resize: Resize | None = None,
+        outputs: OutputKind | None = None,
         class_map: ClassMap | None = None,
-        interpolation: str | None = None,
+        interpolation: Interpolation | None = None,
         scores_from: str | int | None = None,
     ) -> None:
-        require_choice("--resize", resize, ("crop", "squash"))
-        interpolation = interpolation and interpolation.lower()
-        require_choice("--interpolation", interpolation, INTERPOLATIONS)
-        require_choice("--outputs", outputs, OUTPUTS)
+        require_choice("--resize", resize, get_args(Resize))
+        kernel = interpolation and interpolation.lower()
+        require_choice("--interpolation", kernel, get_args(Interpolation))
+        require_choice("--outputs", outputs, get_args(OutputKind))
         if (mean is None) != (std is None):
             raise ShakenError("--mean and --std go together. Give both.")
         resizes = size is not None or resize is not None or interpolation is not None
@@ -124,73 +128,146 @@ class Classifier:
         names = None if classes is None else recognise(parse_class_names(classes))
         normalisation = None if mean is None or std is None else _normalisation(mean, std)
         members = None if class_map is None else read_class_map(class_map)
-        loaded = _load(model, weights)
-        if names is not None:
-            loaded = with_given_classes(loaded, names)
-        if sides is not None or preprocess is not None:
-            loaded = answered(loaded, "size")
-        if normalisation is not None or preprocess is not None:
-            loaded = answered(loaded, "mean")
+
+        loaded = _load_one(model, weights)
+        kind: str | None = outputs or loaded.outputs
         if outputs == "sigmoids" and loaded.outputs in ("logits", SIGMOID_LOGITS):
-            outputs = SIGMOID_LOGITS  # it returns logits, also where they could pass for sigmoids
+            kind = SIGMOID_LOGITS  # it returns logits, also where they could pass for sigmoids
+        if preprocess is None:
+            sides = sides or _stated_size(loaded)
+            normalisation = normalisation or _stated_normalisation(loaded.stated)
         steps = _resized(loaded.preprocess, sides, resize)
-        steps = replace(steps, interpolation=interpolation or steps.interpolation)
+        steps = replace(steps, interpolation=kernel or steps.interpolation)
         if normalisation is not None:
             steps = replace(steps, mean=normalisation[0], std=normalisation[1])
-        self.name: str = model.name if isinstance(model, Classifier) else _name(model)
+        self.name: str = loaded.name
         self._loaded: Loaded = replace(
             loaded,
             preprocess=steps,
-            outputs=outputs or loaded.outputs,
-            function=preprocess or (None if resizes else loaded.function),
-            origin=_origin(model, loaded, weights) if preprocess is None else None,
+            classes=_classes(loaded, names),
+            outputs=kind,
+            function=preprocess or (None if resizes or sides else loaded.function),
+            origin=loaded.origin if preprocess is None else None,
             states_normalisation=mean is not None or loaded.states_normalisation,
             states_resize=resize is not None or loaded.states_resize,
             class_map=members or loaded.class_map,
             scores_from=loaded.scores_from if scores_from is None else str(scores_from),
+            stated=Stated(),
         )
 
     @property
     def _as_loaded(self) -> Loaded:
-        """For shaken's own jobs."""
-        return replace(self._loaded, name=self.name)
+        return loaded_of(self)
 
     @property
     def module(self) -> nn.Module:
-        return settled(self._loaded, only="weights").module
+        """The torch module. Jobs work on a copy of it."""
+        return self._loaded.module
 
     @property
     def classes(self) -> list[str] | None:
-        classes = settled(self._loaded, only="classes").classes
-        return None if classes is None else list(classes.ids)
+        """The name of each output, if they are known."""
+        return None if self._loaded.classes is None else list(self._loaded.classes.ids)
 
     def __repr__(self) -> str:
         return f"Classifier({self.name!r})"
 
 
+def loaded_of(model: Any, options: ModelOptions | None = None) -> Loaded:
+    """What jobs work on, for a `Model` or a `Loaded` with these options."""
+    if options or not isinstance(model, Classifier):
+        model = Classifier(model, **options or {})
+    loaded: Loaded = model._loaded  # noqa: SLF001
+    return replace(loaded, name=model.name)
+
+
 def load_backbone(model: object, options: ModelOptions) -> Loaded:
-    """As `Classifier`, for a model whose head is about to be replaced and so may be missing."""
+    """For a model whose head is about to be replaced, and so may be missing."""
     if options.get("class_map") is not None:
         raise ShakenError("Training takes its classes from the data. Leave out --class-map.")
     if isinstance(model, str) and model.startswith("hf:") and options.get("weights") is None:
         model = load_hf(model.removeprefix("hf:"), True, new_head=True)
-    return settled(answered(Classifier(model, **options)._as_loaded, "classes"))
+    loaded = _without_disputed_classes(_load_one(model, options.get("weights")))
+    return loaded_of(loaded, options | {"weights": None})
 
 
-def _load(model: object, weights: Weights | None) -> Loaded:
+def load_weight_sets(model: object, options: ModelOptions) -> list[Loaded]:
+    """With each set of weights in its checkpoint, for a gate, which knows its own.
+
+    It also knows its classes and its preprocessing, so no doubt about those stops it.
+    """
+    found = []
+    for loaded in map(_without_disputed_classes, _load(model, options.get("weights")).values()):
+        stated = replace(loaded.stated, normalisations={}, sizes={})
+        found.append(loaded_of(replace(loaded, stated=stated), options | {"weights": None}))
+    return found
+
+
+def _without_disputed_classes(loaded: Loaded) -> Loaded:
+    if len(loaded.stated.classes) < 2:
+        return loaded
+    return replace(loaded, classes=None, stated=replace(loaded.stated, classes={}))
+
+
+def _classes(loaded: Loaded, given: Classes | None) -> Classes | None:
+    """Other names replace the model's own, but the same names in another order contradict them."""
+    own: Mapping[str, Classes | None] = loaded.stated.classes or {"": loaded.classes}
+    if given is None:
+        problem = f"{loaded.stated.file} lists its classes in several orders."
+        return settle(problem, own, "Pass --classes.")
+    for order in own.values():
+        if order is None or (at := first_moved(order, given)) is None:
+            return given
+        example = f"its output {at} is {order.ids[at]!r}, and not {given.ids[at]!r}"
+    raise ShakenError(
+        f"The model names its classes in another order than --classes: {example}. Leave out "
+        "--classes. If the model's own names are wrong, put them right with --class-map."
+    )
+
+
+def _stated_size(loaded: Loaded) -> Size | None:
+    """None unless it differs from the architecture's, whose own resizing otherwise stays."""
+    stated = loaded.stated
+    if set(stated.sizes.values()) <= {loaded.preprocess.size}:
+        return None
+    return settle(f"{stated.file} states several input sizes.", stated.sizes, "Pass --size.")
+
+
+def _stated_normalisation(stated: Stated) -> Normalisation | None:
+    if not stated.normalisations:
+        return None
+    problem = f"{stated.file} states several normalisations."
+    return settle(problem, stated.normalisations, "Pass --mean and --std.")
+
+
+def _load_one(model: object, weights: Weights | None) -> Loaded:
+    sets = _load(model, weights)
+    (key, first), *others = sets.items()
+    if others:
+        file = first.stated.file
+        how = "" if isinstance(weights, Mapping) else f", as in --weights '{file}:{key}'"
+        raise ShakenError(f"{file} holds several models: {listed(sets)}. Pass one of them{how}.")
+    return first
+
+
+def _load(model: object, weights: Weights | None) -> dict[str, Loaded]:
+    """One for each set of weights, by its key in the checkpoint."""
     is_spec = isinstance(model, str | os.PathLike)
-    if not is_spec and weights is None:
-        return _from_object(model)
-    with seeded_torch(0):
+    with seeded_torch(0) if is_spec or weights is not None else nullcontext():
         built = _from_spec(str(model), weights) if is_spec else None
         loaded = built or _from_object(call_factory(model) if isinstance(model, str) else model)
-        return loaded if weights is None else _with_weights(loaded, weights, borrowed=built is None)
+        loaded = replace(loaded, name=_name(model), origin=_origin(model, loaded, weights))
+        if weights is None:
+            return {"": loaded}
+        if built is None:  # the module is the user's own
+            loaded = replace(loaded, module=private_copy(loaded.module))
+        return _with_weights(loaded, weights)
 
 
 def _name(model: object) -> str:
-    if not isinstance(model, str | os.PathLike):
-        return type(model).__name__
-    return with_path(str(model), lambda path: Path(path).absolute().name)
+    if isinstance(model, str | os.PathLike):
+        return with_path(str(model), lambda path: Path(path).absolute().name)
+    return model.name if isinstance(model, Classifier | Loaded) else type(model).__name__
 
 
 def _origin(model: object, loaded: Loaded, weights: Weights | None) -> Origin | None:
@@ -207,7 +284,8 @@ def _origin(model: object, loaded: Loaded, weights: Weights | None) -> Origin | 
 
 
 def runs_code(spec: str) -> bool:
-    return not spec.startswith(_HUBS) and not Path(spec).is_dir() and not _is_onnx(spec)
+    is_published = spec.startswith(tuple(f"{hub}:" for hub in _HUBS))
+    return not is_published and not Path(spec).is_dir() and not _is_onnx(spec)
 
 
 def _is_onnx(spec: str) -> bool:
@@ -217,13 +295,8 @@ def _is_onnx(spec: str) -> bool:
 def _from_spec(spec: str, weights: object) -> Loaded | None:
     """None for a factory, which may return any kind of model."""
     scheme, _, name = spec.partition(":")
-    hubs: dict[str, Callable[[str, bool], Loaded]] = {
-        "timm": load_timm,
-        "hf": load_hf,
-        "torchvision": load_torchvision,
-    }
-    if name and scheme in hubs:
-        return hubs[scheme](name, weights is None)
+    if name and scheme in _HUBS:
+        return _HUBS[scheme](name, weights is None)
     if _is_onnx(spec):
         if weights is not None:
             raise ShakenError("An ONNX file holds its own weights. Leave out --weights.")
@@ -247,7 +320,7 @@ def _from_spec(spec: str, weights: object) -> Loaded | None:
 
 def _from_object(model: object) -> Loaded:
     if isinstance(model, Classifier):
-        return model._as_loaded
+        return loaded_of(model)
     if isinstance(model, Loaded):
         return model
     if isinstance(model, nn.Module):
@@ -255,30 +328,32 @@ def _from_object(model: object) -> Loaded:
     return load_predictor(model)
 
 
-def _with_weights(loaded: Loaded, weights: Weights, borrowed: bool) -> Loaded:
-    if borrowed:
-        loaded = replace(loaded, module=private_copy(loaded.module))
-    loaded = replace(loaded, questions={})  # they were about the weights that it had
+def _with_weights(loaded: Loaded, weights: Weights) -> dict[str, Loaded]:
     source = weights if isinstance(weights, Mapping) else Path(weights)
     if isinstance(source, Path) and source.is_dir():
-        return with_folder(loaded, source)
+        return {"": with_folder(loaded, source)}
     trained_on = TrainingImages()
     if isinstance(source, Path) and source.name == WEIGHTS and source.with_name(MANIFEST).exists():
         checked_file(source.parent, read_manifest(source.parent, ModelManifest), WEIGHTS)
         trained_on = training_images_of(source.parent)
     checkpoint = with_shadows(read_checkpoint(source), loaded.module)
-    first, *others = weight_sets(checkpoint, loaded.module)
-    modules = {first: loaded.module} | {prefix: private_copy(loaded.module) for prefix in others}
-    resized = [load_weights(module, checkpoint, prefix) for prefix, module in modules.items()]
-    loaded = replace(loaded, classes=None if resized[0] else loaded.classes)
-    loaded = with_weight_sets(loaded, checkpoint.name, modules)
-    head = find_head(loaded.module, [])
-    counts = [] if head is None else [len(next(loaded.module.get_submodule(head).parameters()))]
-    loaded = with_stated(loaded, checkpoint.name, checkpoint.stated, counts)
-    return replace(loaded, trained_on=trained_on)
+    prefixes, sets = weight_sets(checkpoint, loaded.module), {}
+    for prefix in prefixes:
+        module = private_copy(loaded.module) if len(prefixes) > 1 else loaded.module
+        has_new_head = load_weights(module, checkpoint, prefix)
+        head = find_head(module, [])
+        widths = [] if head is None else [len(next(module.get_submodule(head).parameters()))]
+        sets[prefix.removesuffix(".")] = replace(
+            loaded,
+            module=module,
+            classes=None if has_new_head else loaded.classes,
+            trained_on=trained_on,
+            stated=stated_in(checkpoint.name, checkpoint.settings, module, widths),
+        )
+    return sets
 
 
-def _resized(steps: Preprocess, size: Size | None, resize: str | None) -> Preprocess:
+def _resized(steps: Preprocess, size: Size | None, resize: Resize | None) -> Preprocess:
     if size is not None:
         steps = steps.resized(size)
     if resize is not None:
@@ -298,7 +373,7 @@ def _size(given: Numbers) -> Size:
     return int(sides[0]), int(sides[-1])
 
 
-def _normalisation(mean: Numbers, std: Numbers) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def _normalisation(mean: Numbers, std: Numbers) -> Normalisation:
     means, stds = parse_numbers("--mean", mean), parse_numbers("--std", std)
     if min(stds) <= 0:
         raise ShakenError(f"--std must be above 0, not {std!r}.")

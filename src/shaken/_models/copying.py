@@ -18,8 +18,8 @@ def private_copy(module: nn.Module) -> nn.Module:
         for value in vars(part).values()
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
-    mend = "shaken works on a copy: remove what copy.deepcopy can't take from the model."
-    with explained("The model can't be copied", mend), torch.no_grad():
+    hint = "shaken works on a copy: remove what copy.deepcopy can't take from the model."
+    with explained("The model can't be copied", hint), torch.no_grad():
         copied = copy.deepcopy(module, memo)
     for parent in list(copied.modules()):
         for name, child in list(parent.named_children()):

@@ -1,8 +1,7 @@
 """Whatever a model returns -> its scores -> logits."""
 
 import math
-import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,7 +15,6 @@ from shaken._data.classes import Classes, Groups
 from shaken._errors import ShakenError, listed, warn
 from shaken._models.devices import on_device
 
-OUTPUTS = ("logits", "probabilities", "sigmoids")
 SIGMOID_LOGITS = "sigmoid-logits"  # one for each class, of a model that is known to return logits
 
 _LARGEST_LOGIT = 1e4  # past this, fp32 keeps less than three decimals
@@ -27,7 +25,7 @@ _TINY = 1e-37  # keeps log(0) finite, since only a broken draw may count as inva
 class Reading:
     """How a model's answers are read. Decided once, on clean images."""
 
-    kind: str  # one of OUTPUTS, "class" for a bare answer, or SIGMOID_LOGITS
+    kind: str  # a value of --outputs, "class" for a bare answer, or SIGMOID_LOGITS
     count: int  # of classes
     classes: Classes | None
     part: str | None = None  # of an answer that has several
@@ -141,11 +139,10 @@ def decide_reading(scores: torch.Tensor, stated: str | None, classes: Classes | 
 
 
 _KEYS = ("logits", "logit", "scores", "probabilities", "probs", "output", "out", "predictions")
-_NO_SCORES = re.compile("aux|embed|feat|hidden|pool|loss", re.IGNORECASE)
 
 
 def scores_of(answer: Any, classes: Classes | None = None, part: str | None = None) -> torch.Tensor:
-    """With one row an image."""
+    """With one row an image. Without a `part`, as in training, the likeliest is taken."""
     if not isinstance(answer, torch.Tensor):
         parts = _parts(answer)
         answer = parts[part] if part in parts else parts[_likeliest_first(parts)[0]]
@@ -194,25 +191,8 @@ def _likeliest_first(parts: Mapping[str, Any]) -> list[str]:
     return sorted((name for name in parts if _width(parts[name])), key=rank) or [next(iter(parts))]
 
 
-def possible_scores(answer: Any) -> dict[str, torch.Tensor]:
-    """The parts of an answer that could be its scores, by their names."""
-    parts = _parts(answer)
-    return {name: scores_of(part).double() for name, part in parts.items() if _width(part)}
-
-
-def choose_part(
-    answer: Any,
-    asked: str | None,
-    named: int | None,
-    labelled: int | None,
-    layers: Callable[[], Collection[tuple[int, int]]],
-    facts: Sequence[Callable[[str], bool]],
-) -> str | None:
-    """None where the answer has no parts.
-
-    The model names so many classes, and the data has so many. `layers` gives the widths that each
-    linear layer takes and gives, and `facts` say whether a part suits what else is known.
-    """
+def choose_part(answer: Any, asked: str | None, classes: Classes | None) -> str | None:
+    """Which of an answer's arrays holds the scores. None where the answer has no parts."""
     parts = _parts(answer)
     if asked is not None and asked not in parts:
         offered = listed(parts) if "" not in parts else "a single array"
@@ -220,25 +200,13 @@ def choose_part(
     if parts and all("hidden_state" in name or "pooler" in name for name in parts):
         raise no_head()
     widths = {name: _width(parts[name]) for name in ([asked] if asked else _likeliest_first(parts))}
-
-    def feeds_no_other(name: str) -> bool:
-        """Features go into a layer that gives the scores."""
-        others = set(widths.values()) - {widths[name]}
-        return not any((widths[name], width) in layers() for width in others)
-
     shapes = ", ".join(f"{name!r} has {width}" for name, width in list(widths.items())[:8])
     chosen = settle(
         f"The model returns several arrays that could be its scores ({shapes} values an image).",
         {name: name for name in widths},
         "Name the right one with --scores-from.",
-        lambda name: max(widths[name], 2) == named,
+        lambda name: classes is not None and max(widths[name], 2) == len(classes),
         lambda name: name.casefold() == "logits",
-        feeds_no_other,
-        *facts,
-        lambda name: max(widths[name], 2) == labelled,
-        lambda name: not _NO_SCORES.search(name),
-        lambda name: widths[name] > 1,
-        lambda name: name.casefold() in _KEYS,
         same=lambda one, other: _say_the_same(parts[one], parts[other]),
     )
     return chosen or None
@@ -259,8 +227,8 @@ def _say_the_same(one: Any, other: Any) -> bool:
     )
 
 
-def no_head() -> ShakenError:
+def no_head(otherwise: str = "") -> ShakenError:
     return ShakenError(
         "The model is a backbone without a head, so it gives features and no classes. Give it one "
-        "with: shaken train MODEL DATA --head-only"
+        f"with `shaken train MODEL DATA --head-only`. {otherwise}".strip()
     )

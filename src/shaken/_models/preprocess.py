@@ -20,7 +20,6 @@ from shaken._store.identity import Preprocessing
 
 Size = tuple[int, int]  # height, width
 
-INTERPOLATIONS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
 LONGEST_SIDE = 4096  # of a model's input
 RANGE_SLACK = 0.02  # rounding and resampling may leave floats a little outside [0, 1]
 OVERSHOOT = 0.25  # the most that bicubic resampling adds; anything beyond is normalised

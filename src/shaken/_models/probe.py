@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -17,7 +17,6 @@ from shaken._models.outputs import (
     choose_part,
     decide_reading,
     no_head,
-    possible_scores,
     scores_of,
 )
 from shaken._models.preprocess import (
@@ -29,7 +28,7 @@ from shaken._models.preprocess import (
     normalise,
     to_pixels,
 )
-from shaken._models.sources.loaded import Fact, Loaded
+from shaken._models.sources.loaded import Loaded
 from shaken._models.structure import Call, lacks_its_head, trace
 from shaken._models.taps import FEATURES, Tap, find_taps
 from shaken._models.weights import fingerprint
@@ -173,10 +172,10 @@ def settle_preprocess(loaded: Loaded, pictures: Sequence[Picture]) -> Preprocess
         raise ShakenError(
             f"--mean and --std need one value, or one for each of {channels} channels."
         )
-    return replace(steps, channels=channels, input_is_normalised=is_normalised(loaded, pictures))
+    return replace(steps, channels=channels, input_is_normalised=_is_normalised(loaded, pictures))
 
 
-def is_normalised(loaded: Loaded, pictures: Sequence[Picture]) -> bool:
+def _is_normalised(loaded: Loaded, pictures: Sequence[Picture]) -> bool:
     floats = [picture for picture in pictures if picture.dtype != np.uint8]
     excess = max((float(max(-p.min(), p.max() - 1)) for p in floats), default=0.0)
     if not loaded.states_normalisation or not excess > RANGE_SLACK:
@@ -196,13 +195,7 @@ def _channels(module: nn.Module, steps: Preprocess, pictures: Sequence[Picture])
     return max(len(steps.mean or ()), *(int(picture.shape[2]) for picture in pictures))
 
 
-def probe(
-    loaded: Loaded,
-    sample: Mapping[str, Picture],
-    labelled: int | None = None,
-    facts: Sequence[Fact] = (),
-) -> Probed:
-    """`labelled` is the number of classes in the data, which may tell scores from features."""
+def probe(loaded: Loaded, sample: Mapping[str, Picture]) -> Probed:
     preprocess = settle_preprocess(loaded, list(sample.values()))
     pixels = _fitted(preprocess, sample)
     if 0 < pixels.max() < _NEARLY_BLACK:
@@ -223,24 +216,17 @@ def probe(
     def fresh(rows: torch.Tensor) -> torch.Tensor:
         return normalise(rows, preprocess).to(dtype).contiguous().clone()
 
-    def linear_layers() -> set[tuple[int, int]]:
-        layers = (part for part in module.modules() if isinstance(part, nn.Linear))
-        return {(layer.in_features, layer.out_features) for layer in layers}
-
-    named = None if loaded.classes is None else len(loaded.classes)
     inputs = fresh(example)
     with torch.inference_mode():
         whole = module(inputs)
-        as_scores = {name: replace(loaded, scores_from=name) for name in possible_scores(whole)}
-    suits = [partial(fact, as_scores) for fact in facts]
-    part = choose_part(whole, loaded.scores_from, named, labelled, linear_layers, suits)
+    part = choose_part(whole, loaded.scores_from, loaded.classes)
     scores = scores_of(whole, loaded.classes, part).clone()
     finite = scores.isfinite().all(1).tolist()
     if len(finite) <= len(sample) and any(finite) and not all(finite):
         # Jobs count such images, whether or not they happen to be in this sample.
         failed = {name for name, is_finite in zip(sample, finite, strict=False) if not is_finite}
         others = {name: picture for name, picture in sample.items() if name not in failed}
-        return probe(loaded, others, labelled, facts)
+        return probe(loaded, others)
     _check(scores, answer(fresh(example)), answer(fresh(example[:1])), len(example), dtype)
     writes_into_input = not torch.equal(inputs, fresh(example))
     if writes_into_input:
@@ -248,10 +234,10 @@ def probe(
     may_be_shares = bool(((scores >= 0) & (scores <= 1 + 1e-3)).all())
     if loaded.outputs in (None, "sigmoids") and may_be_shares and len(pixels) > len(example):
         scores = answer(fresh(pixels))
-    if scores.shape[1] != (named or labelled) and lacks_its_head(
-        trace(module, fresh(example[:1])), scores.shape[1]
-    ):
-        raise no_head()
+    width = scores.shape[1]
+    is_named = loaded.classes is not None and len(loaded.classes) == width
+    if not is_named and lacks_its_head(trace(module, fresh(example[:1])), width):
+        raise no_head("If these are its scores after all, name them with --classes.")
     reading = replace(decide_reading(scores, loaded.outputs, loaded.classes), part=part)
     _require_apart(scores, reading)
     if (members := loaded.class_map) is not None:

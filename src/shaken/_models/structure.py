@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -69,14 +70,12 @@ def trace(module: nn.Module, inputs: torch.Tensor) -> list[Call]:
         if isinstance(output, torch.Tensor) and not only_passes_on:
             last = output, call.name
 
-    hooks = [part.register_forward_pre_hook(before) for part in names]
-    hooks += [part.register_forward_hook(after) for part in names]
-    try:
-        with torch.no_grad():  # what a model caches in inference mode, it can't train with
-            module(inputs.clone())
-    finally:
-        for hook in hooks:
-            hook.remove()
+    # Not in inference mode: what a model caches there, it can't train with.
+    with ExitStack() as hooks, torch.no_grad():
+        for part in names:
+            hooks.enter_context(part.register_forward_pre_hook(before))
+            hooks.enter_context(part.register_forward_hook(after))
+        module(inputs.clone())
     return calls
 
 

@@ -9,11 +9,8 @@ import torch.nn.functional as F
 from PIL import Image
 
 from shaken._arrays import Array
-from shaken._engine.noise.draw import Change, Draw, Reach, empty_pixels
-from shaken._engine.noise.keys import pixel_normal
-from shaken._engine.noise.kinds import TRIAL_HASHES, Noise
+from shaken._engine.noise.kinds import Noise
 from shaken._models.devices import on_device
-from shaken._models.probe import Probed
 
 _SMALLEST_SIDE = 8  # below it, a move of one pixel shows another picture
 
@@ -63,13 +60,6 @@ class FixedView(Noise):
             pixels = pixels.flip(flipped)
             pixels = pixels.transpose(2, 3) if self.quarter_turns % 2 else pixels
         return pixels.flip(3) if self.mirrored else pixels
-
-    def _change_for(self, draw: Draw, sigma: float) -> Change:
-        return Change(pixels=lambda rows: self.show(draw.pixels[rows]))
-
-    def _trial_changes(self, probed: Probed, reach: Reach, sigma: float) -> list[torch.Tensor]:
-        clean = pixel_normal(0, 0, TRIAL_HASHES, empty_pixels(probed.example[:2])).sigmoid()
-        return list(self.show(clean) - clean)
 
 
 def _share(side: int, parts: int) -> int:

@@ -5,25 +5,33 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from shaken._engine.noise.draw import Reach
-from shaken._engine.noise.dropout import Dropout
-from shaken._engine.noise.harms import CAMERA, HARMS
-from shaken._engine.noise.kinds import Noise
-from shaken._engine.noise.random_noises import (
-    MirroredViews,
-    Pixels,
-    RelativeWeights,
-    Views,
-    Weights,
-)
+import numpy as np
+import torch
+
+from shaken._engine.noise import kinds
+from shaken._engine.noise.corruptions import CAMERA, CORRUPTIONS, Corruption
+from shaken._engine.noise.draw import Reach, reaches_of, trial_changes
+from shaken._engine.noise.kinds import Noise, ViewNoise, WeightNoise
 from shaken._errors import Numbers, ShakenError, listed, parse_numbers
 from shaken._models.probe import Probed
+from shaken._store.behaviour import Response
 
-_RANDOM = Weights(), RelativeWeights(), Pixels(), Views(), MirroredViews(), Dropout()
-NOISES: dict[str, Noise] = {noise.name: noise for noise in (*_RANDOM, *HARMS)}
+NOISES: dict[str, Noise] = {
+    noise.name: noise
+    for noise in (
+        kinds.Weights(),
+        kinds.RelativeWeights(),
+        kinds.Pixels(),
+        kinds.Views(),
+        kinds.MirroredViews(),
+        kinds.Dropout(),
+        *CORRUPTIONS,
+    )
+}
+_TOLERANCE = 1e-3  # within which two responses are the same
 
 Noises = str | Noise | Sequence[str | Noise]
-Asked = dict[Noise, tuple[float, ...] | None]  # None leaves σ to the ladder
+Asked = dict[Noise, tuple[float, ...] | None]  # None leaves σ to the search for a grid
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,9 +56,29 @@ class Setting:
         attributes = sorted(item for item in vars(self.noise).items() if " at 0x" not in repr(item))
         return hashlib.sha256(repr((level, attributes)).encode()).hexdigest()[:12]
 
+    @property
+    def meaning(self) -> str | None:
+        """What σ measures, for a corruption."""
+        return self.noise.meaning if isinstance(self.noise, Corruption) else None
 
-def need_pictures(settings: Sequence[Setting]) -> bool:
-    return any(setting.noise._needs_pictures for setting in settings)
+    @property
+    def needs_pictures(self) -> bool:
+        """Whether it looks past the model's clean view of a picture."""
+        return isinstance(self.noise, ViewNoise)
+
+    @torch.inference_mode()
+    def response(self, probed: Probed) -> Response:
+        """What it changes in a few trials, with the random values that the engine makes.
+
+        A noise that draws its own random numbers never does the same twice, and gets no rows.
+        """
+
+        def respond() -> Response:
+            changes = trial_changes(self.noise, self.sigma, self.reach, probed)
+            return Response.of([np.asarray(change.double()) for change in changes], _TOLERANCE)
+
+        first, is_ours = respond(), type(self.noise).__module__.startswith("shaken.")
+        return first if is_ours or first.matches(respond()) else Response([], _TOLERANCE)
 
 
 def find_noise(
@@ -80,11 +108,13 @@ def _without_camera(noises: Noises, probed: Probed | None) -> list[object]:
         if not isinstance(given, str) or given.partition(":")[0] != CAMERA:
             found.append(given)
         elif given != CAMERA:
-            raise ShakenError(f"{CAMERA} has its own strengths. Give σ to one harm, as in blur:2.")
+            raise ShakenError(
+                f"{CAMERA} has its own strengths. Give σ to one corruption, as in blur:2."
+            )
         else:
-            for harm in HARMS:
-                strengths = harm.camera_strengths(probed) if probed else harm.strengths
-                found.append(f"{harm.name}:{','.join(map(str, strengths))}")
+            for each in CORRUPTIONS:
+                strengths = each.camera_strengths(probed) if probed else each.strengths
+                found.append(f"{each.name}:{','.join(map(str, strengths))}")
     return found
 
 
@@ -119,10 +149,10 @@ def check_layers(layers: str | None, asked: Collection[Noise]) -> None:
         return
     if layers not in ("all", "head", "backbone", "each") and not str(layers).startswith("glob:"):
         raise ShakenError(f"--layers takes head, backbone, each or glob:PATTERN, not {layers!r}.")
-    if not any(noise._takes_layers for noise in asked):
+    if not any(isinstance(noise, WeightNoise) for noise in asked):
         raise ShakenError("--layers applies to noise on weights. Add such a --noise, or drop it.")
 
 
 def aim(probed: Probed, noise: Noise, layers: str | None) -> list[Setting]:
     """A setting, still at σ = 0, for each part of the model that is shaken alone."""
-    return [Setting(noise, 0.0, reach) for reach in noise._parts_reached(probed, layers)]
+    return [Setting(noise, 0.0, reach) for reach in reaches_of(noise, probed, layers)]

@@ -13,7 +13,6 @@ from shaken._engine.noise.draw import Reach
 from shaken._engine.noise.fixed_views import FIXED_VIEWS
 from shaken._engine.noise.keys import NEWEST_SAMPLER
 from shaken._engine.noise.settings import Noises, Setting, find_noise
-from shaken._engine.noise.trials import response_of
 from shaken._engine.options import RunOptions
 from shaken._engine.runner import start_engine
 from shaken._errors import ShakenError, explained, listed, warn
@@ -22,12 +21,11 @@ from shaken._gate.passes.quantising import require_same_answers
 from shaken._gate.passes.reducers import FollowPolicy, in_turn
 from shaken._gate.records import GateIdentity, GateManifest, GateSetting
 from shaken._gate.stored import GRAPH, StoredGate
-from shaken._models.classifier import Classifier, ModelOptions, runs_code
+from shaken._models.classifier import ModelOptions, load_weight_sets, runs_code
 from shaken._models.onnx_runtime import why_no_onnx
 from shaken._models.outputs import Reading
 from shaken._models.preprocess import Preprocess, normalise
 from shaken._models.probe import Probed, runnable_copy, settle_preprocess
-from shaken._models.questions import readings_of
 from shaken._models.sources.loaded import Loaded
 from shaken._models.trials import behaviour_of
 from shaken._models.weights import fingerprint, other_spellings, speller
@@ -49,6 +47,11 @@ def run_model(
 ) -> ModelRunner:
     identity, record = stored.manifest.identity, stored.manifest.record
     probed = _as_calibrated(stored.manifest, loaded, options)
+    if probed is None:
+        raise ShakenError(
+            "The gate was calibrated for other weights, and its guarantee doesn't carry over. "
+            "Pass that model, or calibrate again."
+        )
     shaken = [name for setting in record.settings for name in setting.parameters]
     today = _today(shaken, probed, probed.module.state_dict())
     probed = replace(probed, stored_names=dict(zip(today, shaken, strict=True)))
@@ -96,24 +99,22 @@ def load_model(manifest: GateManifest, model: object, options: ModelOptions) -> 
             raise ShakenError(f"The gate's model is no longer at {origin.model}. Pass --model.")
         model = origin.model if ":" in origin.model else Path(origin.model)
         options = options | {"weights": options.get("weights") or origin.weights}
-    return Classifier(model, **options)._as_loaded
+    first, *others = load_weight_sets(model, options)
+    # Of a checkpoint's sets of weights, the gate knows its own by their fingerprint.
+    return next((each for each in others if _as_calibrated(manifest, each, options)), first)
 
 
-def _as_calibrated(manifest: GateManifest, loaded: Loaded, options: ModelOptions) -> Probed:
-    """Of a checkpoint's sets of weights, in their precision or in fp32, those that the gate has."""
+def _as_calibrated(manifest: GateManifest, loaded: Loaded, options: ModelOptions) -> Probed | None:
+    """In its own precision or in fp32, whichever has the gate's weights."""
     stored = manifest.identity.weights
-    for reading in readings_of(loaded, "weights").values():
-        for keeps_float64 in (True, False):
-            probed = _probed(manifest, reading, options, keeps_float64)
-            renamed = map(fingerprint, other_spellings(probed.module))
-            if same_weights(probed.weights_fingerprint, stored) or stored in renamed:
-                return probed
-            if probed.dtype != torch.float64:
-                break
-    raise ShakenError(
-        "The gate was calibrated for other weights, and its guarantee doesn't carry over. "
-        "Pass that model, or calibrate again."
-    )
+    for keeps_float64 in (True, False):
+        probed = _probed(manifest, loaded, options, keeps_float64)
+        renamed = map(fingerprint, other_spellings(probed.module))
+        if same_weights(probed.weights_fingerprint, stored) or stored in renamed:
+            return probed
+        if probed.dtype != torch.float64:
+            break
+    return None
 
 
 def _probed(
@@ -123,8 +124,8 @@ def _probed(
     preprocess = _preprocess(identity.preprocessing, loaded, options)
     classes = Classes(described.classes, described.aliases)
     own = Classes(described.outputs) if identity.class_map else classes
-    given = [each.classes for each in readings_of(loaded, "classes").values() if each.classes]
-    if options.get("classes") is not None and all(each.ids != own.ids for each in given):
+    given = loaded.classes or own
+    if options.get("classes") is not None and given.ids != own.ids:
         raise ShakenError("The gate was calibrated with other classes. Leave out --classes.")
     shape = (2, *described.input_shape)
     example = torch.from_numpy(np.random.default_rng(0).random(shape, np.float32))
@@ -132,9 +133,7 @@ def _probed(
     reading = Reading(identity.outputs, len(own), own, described.part)
     if identity.class_map:
         reading = reading.mapped(classes, identity.class_map)
-    if loaded.class_map and all(
-        groups_of(loaded.class_map, names) != reading.groups for names in given or [own]
-    ):
+    if loaded.class_map and groups_of(loaded.class_map, given) != reading.groups:
         raise ShakenError("The gate knows its own classes. Leave out --class-map.")
     return Probed(
         loaded.name, module, dtype, preprocess, reading, example, described.writes_into_input
@@ -168,8 +167,8 @@ def _preprocess(stored: Preprocessing, loaded: Loaded, options: ModelOptions) ->
     # A hub's own function gave way to --size, if the gate has none.
     function = None if not stored.transform and loaded.origin is not None else loaded.function
     if stored.transform != (function is not None):
-        mend = "Pass its preprocess function again" if stored.transform else "Drop preprocess"
-        raise ShakenError(f"The gate was calibrated with other preprocessing. {mend}.")
+        hint = "Pass its preprocess function again" if stored.transform else "Drop preprocess"
+        raise ShakenError(f"The gate was calibrated with other preprocessing. {hint}.")
     choices = ("size", "mean", "std", "resize", "interpolation")
     stated = [name for name in choices if options.get(name) is not None]
     if stored.transform:
@@ -194,7 +193,7 @@ def _setting(stored: GateSetting, own: Noises | None, probed: Probed) -> Setting
     setting = Setting(noise, stored.sigma, reach)
     same = setting.key == stored.key
     if stored.response is not None and stored.response.rows:
-        same = stored.response.matches(response_of(probed, setting))
+        same = stored.response.matches(setting.response(probed))
     if not same:
         raise ShakenError(f"The gate was calibrated with another {noise.name}. Pass that one.")
     return setting

@@ -1,1 +1,1 @@
-"""One file for each kind of MODEL string. Each gives a `Loaded`."""
+"""What every source of models gives."""

@@ -1,4 +1,4 @@
-"""What every source of models gives."""
+"""A model as its source gives it, before it has seen an image."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -8,10 +8,9 @@ from torch import nn
 
 from shaken._data.classes import Classes, Members
 from shaken._labels.overlap import TrainingImages
+from shaken._models.metadata import Stated
 from shaken._models.preprocess import Preprocess
 from shaken._store.model import Architecture, Origin
-
-OFFLINE_MEND = "Check the name and the network, or pass --weights with a local file."
 
 
 @dataclass(frozen=True)
@@ -20,9 +19,7 @@ class Loaded:
     preprocess: Preprocess = field(default_factory=Preprocess)
     classes: Classes | None = None
     outputs: str | None = None
-    architecture: Architecture | None = (
-        None  # enough to build the module again without the user's code
-    )
+    architecture: Architecture | None = None  # enough to build it again without the user's code
     function: Callable[[Any], Any] | None = None  # preprocessing that only code can describe
     name: str = ""
     trained_on: TrainingImages = field(default_factory=TrainingImages)  # known if `train` made it
@@ -33,18 +30,5 @@ class Loaded:
     states_resize: bool = False
     class_map: Members | None = None
     scores_from: str | None = None
-    questions: Mapping[str, "Question"] = field(default_factory=dict)  # by the option that answers
-
-
-@dataclass(frozen=True)
-class Question:
-    """Something about a model that can be read in several ways."""
-
-    text: str
-    advice: str
-    readings: Mapping[str, Callable[[Loaded], Loaded]]
-    presumed: tuple[str, ...] = ()  # those that hold unless a fact speaks against them
-
-
-# Whether, of these readings, the named one agrees with what a job knows.
-Fact = Callable[[Mapping[str, Loaded], str], bool]
+    stated: Stated = field(default_factory=Stated)  # until `Classifier` has applied it
+    questions: Mapping[str, object] = field(default_factory=dict)  # never read

@@ -3,14 +3,18 @@
 import ast
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import product
 
 import numpy as np
+import torch
+from torch import nn
 
-from shaken._data.classes import parse_class_names
+from shaken._data.classes import Classes, parse_class_names
 from shaken._errors import ShakenError
+from shaken._models.imagenet import recognise
 from shaken._models.preprocess import LONGEST_SIDE, Size
 
 Normalisation = tuple[tuple[float, ...], tuple[float, ...]]  # mean and std
@@ -33,18 +37,43 @@ _SHORTEST_SIDE = 4
 
 @dataclass(frozen=True)
 class Stated:
-    """Each by the key under which it was found."""
+    """Each value stands under the key at which the file has it."""
 
-    class_names: dict[str, list[str]] = field(default_factory=dict)
+    file: str = ""
+    classes: dict[str, Classes] = field(default_factory=dict)  # one list for each order
     normalisations: dict[str, Normalisation] = field(default_factory=dict)
     sizes: dict[str, Size] = field(default_factory=dict)
 
-    @classmethod
-    def among(cls, entries: Mapping[str, object]) -> "Stated":
-        """`entries` are plain values, by their keys joined with dots."""
-        entries = {path.lower(): value for path, value in entries.items()}
-        normalisations = _normalisations(entries)
-        return cls(_class_names(entries), normalisations, _sizes(entries, normalisations))
+
+def stated_in(
+    file: str, entries: Mapping[str, object], module: nn.Module, widths: Sequence[int | None]
+) -> Stated:
+    """`entries` are the file's plain values, by their keys joined with dots.
+
+    `widths` are those of the model's outputs, where None fits any number of names.
+    """
+    entries = {path.lower(): value for path, value in entries.items()}
+    normalisations = _normalisations(entries)
+    first = next((part for part in module.modules() if list(part.parameters(False))), None)
+    # Before a linear layer, "input_size" counts all pixels.
+    flat = (first.in_features,) * 2 if isinstance(first, nn.Linear) else None
+    return Stated(
+        file,
+        _class_orders(entries, widths),
+        {key: each for key, each in normalisations.items() if not _subtracts(module, each[0])},
+        {key: size for key, size in _sizes(entries, normalisations).items() if size != flat},
+    )
+
+
+def first_moved(own: Classes, other: Classes) -> int | None:
+    """The first output that they name differently, if `other` has its names in another order."""
+    if len(own) != len(other) or own.ids == Classes.numbered(len(own)).ids:
+        return None
+    ours, theirs = ([name.casefold() for name in each.ids] for each in (own, other))
+    differing = [at for at in range(len(own)) if ours[at] != theirs[at]]
+    moved = {ours[at] for at in differing} & {theirs[at] for at in differing}
+    # Among many new names, a few may be those of other classes by chance.
+    return differing[0] if moved and 2 * len(moved) >= len(differing) else None
 
 
 def parsed(metadata: Mapping[str, str]) -> dict[str, object]:
@@ -59,16 +88,27 @@ def parsed(metadata: Mapping[str, str]) -> dict[str, object]:
     return {key: value_of(text.strip()) for key, text in metadata.items()}
 
 
-def _class_names(entries: Mapping[str, object]) -> dict[str, list[str]]:
-    found = {}
-    for key in _CLASS_KEYS:
-        for path, value in entries.items():
-            if path.rpartition(".")[2] == key and isinstance(value, list | tuple | dict):
-                cells = [*value, *value.values()] if isinstance(value, dict) else value
-                if any(isinstance(cell, str) for cell in cells):
-                    with suppress(ShakenError):
-                        found[path] = parse_class_names(value)
+def _class_orders(
+    entries: Mapping[str, object], widths: Sequence[int | None]
+) -> dict[str, Classes]:
+    found: dict[str, Classes] = {}
+    for key, (path, value) in product(_CLASS_KEYS, entries.items()):
+        names = _names(value) if path.rpartition(".")[2] == key else []
+        if names and any(width is None or max(width, 2) == len(names) for width in widths):
+            classes = recognise(names)
+            if all(first_moved(earlier, classes) is not None for earlier in found.values()):
+                found[path] = classes
     return found
+
+
+def _names(value: object) -> list[str]:
+    """Empty for anything but a list or dictionary of class names."""
+    if isinstance(value, list | tuple | dict):
+        cells = [*value, *value.values()] if isinstance(value, dict) else value
+        if any(isinstance(cell, str) for cell in cells):
+            with suppress(ShakenError):
+                return parse_class_names(value)
+    return []
 
 
 def _numbers(value: object) -> list[float]:
@@ -97,6 +137,17 @@ def _normalisations(entries: Mapping[str, object]) -> dict[str, Normalisation]:
         if len(mean) == 3 or (is_a_setting and min(std) / scale >= _LEAST_STD):
             found[path] = tuple(each / scale for each in mean), tuple(each / scale for each in std)
     return found
+
+
+def _subtracts(module: nn.Module, mean: Sequence[float]) -> bool:
+    """Whether the model has this mean among its own values, and so normalises by itself."""
+    attributes = (vars(part).get("mean") for part in module.modules())
+    for value in (*module.buffers(), *attributes) if any(mean) else ():
+        if isinstance(value, torch.Tensor | list | tuple | float):
+            own = torch.as_tensor(value).flatten()
+            if len(own) == len(mean) and torch.tensor(mean).allclose(own.cpu().float()):
+                return True
+    return False
 
 
 def _sizes(entries: Mapping[str, object], normalisations: Mapping[str, object]) -> dict[str, Size]:

@@ -1,4 +1,4 @@
-"""Each harm against an independent implementation, and audits under them."""
+"""Each corruption against an independent implementation, and audits under them."""
 
 import io
 
@@ -11,16 +11,16 @@ from scipy import ndimage, stats
 from sklearn.datasets import load_sample_image
 
 import shaken
-from shaken._engine.noise.harms import HARMS
+from shaken._engine.noise.corruptions import CORRUPTIONS
 from shaken._engine.noise.settings import NOISES
 
 PHOTO = Image.fromarray(load_sample_image("flower.jpg")).resize((96, 64))
 NEW = shapes(400, 2)
 
 
-def harmed(name, image, sigma, angle=1.0):
+def corrupted(name, image, sigma, angle=1.0):
     pixels = torch.tensor(np.atleast_3d(image) / 255).float().permute(2, 0, 1)[None]
-    found = NOISES[name].harm(pixels, sigma, torch.tensor([angle]))
+    found = NOISES[name].apply(pixels, sigma, torch.tensor([angle]))
     return 255 * found[0].permute(1, 2, 0).numpy()
 
 
@@ -62,16 +62,16 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
-@pytest.mark.parametrize("harm", HARMS, ids=lambda harm: harm.name)
-def test_a_harm_does_what_pillow_or_scipy_do(harm, mode):
+@pytest.mark.parametrize("corruption", CORRUPTIONS, ids=lambda corruption: corruption.name)
+def test_a_corruption_does_what_pillow_or_scipy_do(corruption, mode):
     image = PHOTO.convert(mode)
-    for sigma in harm.strengths[::2]:
-        found = harmed(harm.name, image, sigma)
-        assert np.abs(found - floats(OTHERS[harm.name](image, sigma))).max() < 2
+    for sigma in corruption.strengths[::2]:
+        found = corrupted(corruption.name, image, sigma)
+        assert np.abs(found - floats(OTHERS[corruption.name](image, sigma))).max() < 2
         assert np.abs(found - floats(image)).max() > 10
 
 
-def test_the_camera_costs_one_pass_for_a_harm_without_randomness(shapes_model):
+def test_the_camera_costs_one_pass_for_a_corruption_without_randomness(shapes_model):
     seen = []
 
     def model(pixels):
@@ -89,7 +89,7 @@ def test_the_camera_costs_one_pass_for_a_harm_without_randomness(shapes_model):
     assert len(found.results) == 24 and found.to_pandas().entropy.isna().sum() == 21 * 200
 
 
-def test_accuracy_under_harm_is_that_on_images_harmed_beforehand(shapes_model, tmp_path):
+def test_accuracy_under_corruption_is_that_on_images_corrupted_beforehand(shapes_model, tmp_path):
     asked = {"noise": ["dark:0,1,2", "blur:1"], "draws": 1, "out": tmp_path / "run"}
     found = shaken.audit(shapes_model, NEW, **asked)
     pictures = NEW[0] / 255
@@ -116,10 +116,10 @@ def test_accuracy_under_harm_is_that_on_images_harmed_beforehand(shapes_model, t
     assert "stops less exposure" in (tmp_path / "run/report.html").read_text("utf-8")
 
 
-@pytest.mark.parametrize("harm", HARMS, ids=lambda harm: harm.name)
-def test_a_harm_has_a_ladder_and_ignores_the_batch(shapes_model, harm):
-    found = shaken.audit(shapes_model, NEW, noise=harm.name, limit=100, draws=2)
+@pytest.mark.parametrize("corruption", CORRUPTIONS, ids=lambda corruption: corruption.name)
+def test_a_corruption_has_a_grid_of_sigma_and_ignores_the_batch(shapes_model, corruption):
+    found = shaken.audit(shapes_model, NEW, noise=corruption.name, limit=100, draws=2)
     flips = [result["flips"] for result in found.results]
-    assert flips[0] < flips[-1] and found.results[-1]["sigma"] <= harm.limit
+    assert flips[0] < flips[-1] and found.results[-1]["sigma"] <= corruption.limit
     alone = shaken.audit(shapes_model, NEW, like=found, batch_size=7)
     assert np.mean(alone.votes == found.votes) > 0.995

@@ -15,13 +15,12 @@ from shaken._data.arrays import to_numpy
 from shaken._data.classes import Classes
 from shaken._errors import ShakenError, explained, listed, needs_extra
 from shaken._models.devices import best_device
+from shaken._models.metadata import parsed, stated_in
 from shaken._models.onnx_runtime import import_onnx_runtime
 from shaken._models.preprocess import Preprocess
-from shaken._models.questions import with_stated
 from shaken._models.sources.loaded import Loaded
-from shaken._models.stated import Stated, parsed
 
-NUMPY = "numpy"
+_NUMPY = "numpy"
 
 
 class Predictor(nn.Module):
@@ -30,7 +29,7 @@ class Predictor(nn.Module):
     def __init__(self, function: Callable[[Any], Any], takes: str | None) -> None:
         super().__init__()
         self.function = function
-        self.takes = takes  # `NUMPY`, or the device of its tensors
+        self.takes = takes  # `_NUMPY`, or the device of its tensors
 
     def __deepcopy__(self, memo: object) -> "Predictor":
         return Predictor(self.function, self.takes)  # nothing in it is ever shaken
@@ -43,17 +42,17 @@ class Predictor(nn.Module):
             with suppress(Exception):
                 answer, self.takes = self._answer(pixels, form), form
                 return answer
-        self.takes = NUMPY
-        return self._answer(pixels, NUMPY)
+        self.takes = _NUMPY
+        return self._answer(pixels, _NUMPY)
 
     def _answer(self, pixels: torch.Tensor, form: str) -> Any:
         pixels = pixels.contiguous()
-        return self.function(to_numpy(pixels.cpu()) if form == NUMPY else pixels.to(form))
+        return self.function(to_numpy(pixels.cpu()) if form == _NUMPY else pixels.to(form))
 
 
 def load_predictor(predictor: Any) -> Loaded:
     if hasattr(predictor, "get_inputs") and hasattr(predictor, "run"):
-        return load_session(predictor)
+        return _load_session(predictor)
     if hasattr(predictor, "classes_"):
         return _scikit_learn(predictor)
     function = getattr(predictor, "predict", predictor)
@@ -73,14 +72,14 @@ def _scikit_learn(estimator: Any) -> Loaded:
         return (estimator.predict(rows)[:, None] == estimator.classes_).astype(np.float32)
 
     classes = Classes.named([str(name) for name in estimator.classes_])
-    return Loaded(Predictor(run, NUMPY), classes=classes, outputs="probabilities")
+    return Loaded(Predictor(run, _NUMPY), classes=classes, outputs="probabilities")
 
 
 _TYPES = {"tensor(float16)": np.float16, "tensor(double)": np.float64, "tensor(uint8)": np.uint8}
 
 
 def load_onnx(path: Path) -> Loaded:
-    return load_session(_open(path), path.absolute())
+    return _load_session(_open(path), path.absolute())
 
 
 def _open(path: Path) -> Any:
@@ -92,20 +91,21 @@ def _open(path: Path) -> Any:
         return onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
 
 
-def load_session(session: Any, path: Path | None = None) -> Loaded:
+def _load_session(session: Any, path: Path | None = None) -> Loaded:
     run = _OnnxCall(session, path)
     *_, channels, height, width = None, None, *run.shape
     if run.channels_last:
         height, width, channels = channels, height, width
-    stated, steps = Stated.among(parsed(session.get_modelmeta().custom_metadata_map)), Preprocess()
+    module, steps = Predictor(run, _NUMPY), Preprocess()
     if len(run.shape) >= 3:
         size = (height, width) if height and width else None
         steps = Preprocess(size=size, channels=channels if len(run.shape) == 4 else 1)
+    file = "the ONNX model's metadata" if path is None else f"the metadata of {path.name}"
+    metadata = parsed(session.get_modelmeta().custom_metadata_map)
+    stated = stated_in(file, metadata, module, list(map(_count_of, session.get_outputs())))
     if steps.size is not None or len(run.shape) < 3:  # the graph takes no other size
         stated = replace(stated, sizes={})
-    counts = [_count_of(output) for output in session.get_outputs()]
-    file = "the ONNX model's metadata" if path is None else f"the metadata of {path.name}"
-    return with_stated(Loaded(Predictor(run, NUMPY), steps), file, stated, counts)
+    return Loaded(module, steps, stated=stated)
 
 
 def _count_of(output: Any) -> int | None:

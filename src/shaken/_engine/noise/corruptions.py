@@ -2,7 +2,7 @@
 
 import io
 import math
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 
 import numpy as np
 import torch
@@ -10,24 +10,22 @@ import torch.nn.functional as F
 from PIL import Image
 from torchvision.transforms import functional as vision
 
-from shaken._engine.noise.draw import Change, Draw, Reach, empty_pixels
-from shaken._engine.noise.keys import pixel_normal
-from shaken._engine.noise.kinds import TRIAL_HASHES, Noise
-from shaken._errors import ShakenError
+from shaken._engine.noise.kinds import Noise
 from shaken._models.probe import Probed
 
 _USUAL_SIDE = 224
 
 
-class Harm(Noise):
+class Corruption(Noise, ABC):
     """Unless it `is_random`, it does the same to an image in every draw."""
 
     is_random = False
+    meaning: str  # of σ
     strengths: tuple[float, float, float]  # light to heavy, for `--noise camera`
     in_pixels = False  # whether its σ must shrink with the input
 
     @abstractmethod
-    def harm(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
+    def apply(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
         """`angles` holds a uniform direction for each image."""
 
     def camera_strengths(self, probed: Probed) -> tuple[float, ...]:
@@ -35,41 +33,25 @@ class Harm(Noise):
         scale = math.sqrt(min(probed.input_shape[:2]) / _USUAL_SIDE) if self.in_pixels else 1
         return tuple(float(f"{scale * sigma:.2g}") for sigma in self.strengths)
 
-    def _parts_reached(self, probed: Probed, layers: str | None) -> list[Reach]:
-        if probed.input_shape[2] not in (1, 3) or min(probed.input_shape[:2]) < 2:
-            raise ShakenError(f"{self.name} needs grey or colour pictures. Use --noise pixels.")
-        return [Reach()]
 
-    def _change_for(self, draw: Draw, sigma: float) -> Change:
-        def harmed(rows: slice) -> torch.Tensor:
-            angles = torch.atan2(*draw.normal(self.name, rows, 2).T)
-            return self.harm(draw.pixels[rows], sigma, angles)
-
-        return Change(pixels=harmed)
-
-    def _trial_changes(self, probed: Probed, reach: Reach, sigma: float) -> list[torch.Tensor]:
-        clean = pixel_normal(0, 0, TRIAL_HASHES, empty_pixels(probed.example[:2])).sigmoid()
-        return list(self.harm(clean, sigma, torch.tensor([1.0, -2.0])) - clean)
-
-
-class Blur(Harm):
-    name, _meaning = "blur", "a Gaussian's deviation, in pixels of the model's input"
+class Blur(Corruption):
+    name, meaning = "blur", "a Gaussian's deviation, in pixels of the model's input"
     heaviest, limit, strengths, in_pixels = 16, 100, (1, 2, 4), True
 
-    def harm(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
+    def apply(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
         tall, wide = (2 * min(math.ceil(4 * sigma), side - 1) + 1 for side in pixels.shape[2:])
         for kernel in ([wide, 1], [1, tall]):
             pixels = vision.gaussian_blur(pixels, kernel, sigma)
         return pixels
 
 
-class Motion(Harm):
+class Motion(Corruption):
     name = "motion"
-    _meaning = "the length of a streak in a random direction, in pixels of the model's input"
+    meaning = "the length of a streak in a random direction, in pixels of the model's input"
     heaviest, limit, strengths, in_pixels = 48, 100, (5, 10, 20), True
     is_random = True
 
-    def harm(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
+    def apply(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
         count, _, height, width = pixels.shape
         reach = min(math.ceil(sigma / 2), height - 1, width - 1)
         points = math.ceil(4 * sigma) + 1
@@ -86,11 +68,11 @@ class Motion(Harm):
         return F.conv2d(padded, kernels[:, None], groups=count).transpose(0, 1).clamp_(0, 1)
 
 
-class Jpeg(Harm):
-    name, _meaning = "jpeg", "compression at the quality 100 · (1 − σ)"
+class Jpeg(Corruption):
+    name, meaning = "jpeg", "compression at the quality 100 · (1 − σ)"
     heaviest, limit, strengths = 0.99, 1, (0.5, 0.75, 0.9)
 
-    def harm(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
+    def apply(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
         pictures = (255 * pixels.clamp(0, 1)).round().byte().permute(0, 2, 3, 1).cpu().numpy()
         for picture in pictures:
             file = io.BytesIO()
@@ -100,46 +82,46 @@ class Jpeg(Harm):
         return torch.from_numpy(pictures).permute(0, 3, 1, 2).to(pixels) / 255
 
 
-class Dark(Harm):
-    name, _meaning = "dark", "stops less exposure: each halves the pixels' values"
+class Dark(Corruption):
+    name, meaning = "dark", "stops less exposure: each halves the pixels' values"
     heaviest, limit, strengths = 8, 30, (1, 2, 3)
 
-    def harm(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
+    def apply(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
         return torch.as_tensor(vision.adjust_brightness(pixels, 2**-sigma))
 
 
-class Bright(Harm):
-    name, _meaning = "bright", "stops more exposure: each doubles the pixels' values, up to white"
+class Bright(Corruption):
+    name, meaning = "bright", "stops more exposure: each doubles the pixels' values, up to white"
     heaviest, limit, strengths = 6, 30, (0.5, 1, 2)
 
-    def harm(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
+    def apply(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
         return torch.as_tensor(vision.adjust_brightness(pixels, 2**sigma))
 
 
-class Contrast(Harm):
-    name, _meaning = "contrast", "the share of the contrast that is lost"
+class Contrast(Corruption):
+    name, meaning = "contrast", "the share of the contrast that is lost"
     heaviest, limit, strengths = 0.99, 1, (0.4, 0.6, 0.8)
 
-    def harm(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
+    def apply(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
         return torch.as_tensor(vision.adjust_contrast(pixels, 1 - sigma))
 
 
-class LowResolution(Harm):
-    name, _meaning = "low-resolution", "shrunk to 1 / (1 + σ) of its side, and enlarged again"
+class LowResolution(Corruption):
+    name, meaning = "low-resolution", "shrunk to 1 / (1 + σ) of its side, and enlarged again"
     heaviest, limit, strengths, in_pixels = 24, 1000, (1, 3, 5), True
 
-    def harm(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
+    def apply(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
         size = list(pixels.shape[2:])
         small = vision.resize(pixels, [max(round(side / (1 + sigma)), 1) for side in size])
         return torch.as_tensor(vision.resize(small, size))
 
 
-class Rotate(Harm):
-    name, _meaning = "rotate", "degrees, to the left for half of the images and else to the right"
+class Rotate(Corruption):
+    name, meaning = "rotate", "degrees, to the left for half of the images and else to the right"
     heaviest, limit, strengths = 90, 180, (5, 15, 30)
 
-    def harm(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
-        """The corners are filled by reflection, since black ones would be a harm of their own."""
+    def apply(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
+        """The corners are filled by reflection, since black ones would do damage of their own."""
         height, width = pixels.shape[2:]
         turn = torch.where(angles < 0, -math.radians(sigma), math.radians(sigma))
         cos, sin, zero = turn.cos(), turn.sin(), torch.zeros_like(turn)
@@ -149,4 +131,4 @@ class Rotate(Harm):
 
 
 CAMERA = "camera"
-HARMS = (Blur(), Motion(), Jpeg(), Dark(), Bright(), Contrast(), LowResolution(), Rotate())
+CORRUPTIONS = (Blur(), Motion(), Jpeg(), Dark(), Bright(), Contrast(), LowResolution(), Rotate())

@@ -1,21 +1,112 @@
-"""`hf:REPO_OR_FOLDER`."""
+"""Published models: `timm:NAME`, `torchvision:NAME[.WEIGHTS]` and `hf:REPO_OR_FOLDER`."""
 
+import json
+import math
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 from torch import nn
 
+from shaken._data.classes import Classes
 from shaken._errors import ShakenError, explained, listed, needs_extra
-from shaken._models.imagenet import recognise
+from shaken._models.imagenet import imagenet_classes, recognise
 from shaken._models.outputs import SIGMOID_LOGITS
 from shaken._models.preprocess import Preprocess, normalise, to_pixels
-from shaken._models.sources.loaded import OFFLINE_MEND, Loaded
+from shaken._models.sources.loaded import Loaded
 from shaken._store.files import Json
-from shaken._store.model import HfArchitecture
+from shaken._store.model import HfArchitecture, TimmArchitecture, TorchvisionArchitecture
+
+_LOCAL = "local-dir:"
+# Their published weights switch on a step inside the model that an empty one lacks.
+_RESCALE_INPUT = ("googlenet", "inception_v3")
+_OFFLINE_HINT = "Check the name and the network, or pass --weights with a local file."
+
+
+def load_timm(name: str, pretrained: bool) -> Loaded:
+    import timm
+    import timm.data
+
+    with explained(f"Could not load timm:{name}", _OFFLINE_HINT):
+        # DINOv2 states 518 pixels, and was trained to work at other sizes too.
+        any_size: dict[str, Any] = {"dynamic_img_size": True} if "_dinov2" in name else {}
+        module = timm.create_model(name, pretrained=pretrained, **any_size)
+    config = timm.data.resolve_model_data_config(module)
+    channels, height, width = config["input_size"]
+    preprocess = Preprocess(
+        size=(height, width),
+        resize="squash" if config["crop_mode"] == "squash" else "crop",
+        before_crop=(
+            math.floor(height / config["crop_pct"]),
+            math.floor(width / config["crop_pct"]),
+        ),
+        interpolation=config["interpolation"],
+        channels=channels,
+        mean=tuple(config["mean"]),
+        std=tuple(config["std"]),
+    )
+    # Padding to a square, which a few models use, is beyond what Preprocess describes.
+    function = timm.data.create_transform(**config) if config["crop_mode"] == "border" else None
+    names = module.pretrained_cfg.get("label_names")
+    subset = timm.data.infer_imagenet_subset(module)
+    classes = Classes.named(names) if names else imagenet_classes(subset) if subset else None
+    return Loaded(module, preprocess, classes, "logits", _timm_architecture(name, module), function)
+
+
+def _timm_architecture(name: str, module: Any) -> TimmArchitecture | None:
+    """A folder's path is never stored. Its model goes by timm's name, if that builds the same."""
+    import timm.models
+
+    if not name.startswith(_LOCAL):
+        return TimmArchitecture(name)
+    config = json.loads(Path(name.removeprefix(_LOCAL), "config.json").read_bytes())
+    usual = timm.models.get_pretrained_cfg(config["architecture"])
+    same_input = usual is not None and (
+        not usual.fixed_input_size
+        or tuple(usual.input_size) == tuple(module.pretrained_cfg["input_size"])
+    )
+    is_plain = same_input and not config.get("model_args")
+    return TimmArchitecture(config["architecture"]) if is_plain else None
+
+
+def load_torchvision(name: str, pretrained: bool) -> Loaded:
+    from torchvision import models
+
+    family, _, tag = name.partition(".")
+    with (
+        explained(f"Could not load torchvision:{name}", _OFFLINE_HINT),
+        redirect_stdout(sys.stderr),
+    ):
+        weights = models.get_model_weights(family)[tag.upper() or "DEFAULT"]
+        extras: dict[str, object] = {}
+        if family in _RESCALE_INPUT and not pretrained:
+            extras = {
+                "transform_input": True,
+                "init_weights": False,
+                "aux_logits": family != "googlenet",
+            }
+        if not pretrained:  # what the weights would have set
+            extras["num_classes"] = len(weights.meta["categories"])
+            if family.startswith("vit_"):
+                extras["image_size"] = weights.meta["min_size"][0]
+        module = models.get_model(family, weights=weights if pretrained else None, **extras)
+        steps = weights.transforms()
+        preprocess = Preprocess(
+            size=(steps.crop_size[0], steps.crop_size[-1]),
+            resize="crop",
+            before_crop=(steps.resize_size[0], steps.resize_size[-1]),
+            interpolation=steps.interpolation.value,
+            channels=3,
+            mean=tuple(steps.mean),
+            std=tuple(steps.std),
+        )
+    classes = recognise(weights.meta["categories"])
+    return Loaded(module, preprocess, classes, "logits", TorchvisionArchitecture(name))
 
 
 def _transformers() -> Any:
@@ -40,7 +131,7 @@ def _without_loading_bar(logging: Any) -> Iterator[None]:
 def load_hf(name: str, pretrained: bool, new_head: bool = False) -> Loaded:
     transformers = _transformers()
     with (
-        explained(f"Could not load hf:{name}", OFFLINE_MEND),
+        explained(f"Could not load hf:{name}", _OFFLINE_HINT),
         _without_loading_bar(transformers.logging),
     ):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)

@@ -1,5 +1,9 @@
-"""The folder that `train` writes."""
+"""Models in the user's own files: `file.py:factory`, and the folder that `train` writes."""
 
+import importlib
+import importlib.util
+import sys
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -7,14 +11,12 @@ from typing import Any
 import numpy as np
 
 from shaken._data.classes import Classes
-from shaken._errors import ShakenError
+from shaken._errors import ShakenError, explained
 from shaken._labels.overlap import TrainingImages
 from shaken._models.architectures import build
 from shaken._models.checkpoints import read_checkpoint
+from shaken._models.hubs import build_hf, load_timm, load_torchvision
 from shaken._models.preprocess import Preprocess
-from shaken._models.sources.from_hf import build_hf
-from shaken._models.sources.from_timm import load_timm
-from shaken._models.sources.from_torchvision import load_torchvision
 from shaken._models.sources.loaded import Loaded
 from shaken._models.weights import load_weights, weight_sets
 from shaken._store.manifest import checked_file, read_manifest
@@ -26,6 +28,38 @@ from shaken._store.model import (
     OwnArchitecture,
     TimmArchitecture,
 )
+
+MODULE_PREFIX = "shaken_factory_"
+
+
+def call_factory(spec: str) -> Any:
+    where, _, name = spec.rpartition(":")
+    is_file = where.endswith(".py")
+    if is_file and not Path(where).is_file():
+        raise ShakenError(f"{where} does not exist. Check the path in {spec}.")
+    # As when Python runs a script, its neighbours can be imported.
+    folder = str(Path(where).resolve().parent if is_file else Path.cwd())
+    sys.path.insert(0, folder)
+    try:
+        with (
+            explained(
+                f"Could not build a model from {spec}",
+                "Name a function that takes no arguments and returns one.",
+            ),
+            redirect_stdout(sys.stderr),
+        ):
+            module = _import_file(Path(where)) if is_file else importlib.import_module(where)
+            return getattr(module, name)()
+    finally:
+        sys.path.remove(folder)
+
+
+def _import_file(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(MODULE_PREFIX + path.stem, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def load_folder(folder: Path) -> Loaded:
