@@ -7,6 +7,7 @@ from shaken._errors import cause, explained, warn
 from shaken._models.copying import private_copy
 from shaken._models.devices import best_device, module_on_device
 from shaken._models.probe import Probed
+from shaken._models.structure import count_weights
 
 _CACHE_BYTES = 2**25  # for one batch's largest activation on a CPU
 _GPU_BYTES = 2**29
@@ -44,7 +45,7 @@ def draws_at_once(probed: Probed, images: int) -> int:
     # What only reshapes the input is the same in every draw, and is not stacked.
     layers = [call for call in probed.calls if next(call.module.parameters(), None) is not None]
     widest = max(call.outputs_per_image for call in layers)
-    weights = sum(weight.numel() for weight in probed.module.parameters())
+    weights = count_weights(probed.module)
     return max(_CACHE_BYTES // (4 * (widest * images + weights)), 1)
 
 

@@ -17,6 +17,7 @@ from shaken._models.onnx_runtime import import_onnx_runtime, why_no_onnx
 from shaken._models.outputs import scores_of
 from shaken._models.preprocess import normalise, to_pixels
 from shaken._models.probe import Probed
+from shaken._models.structure import count_weights
 from shaken._models.taps import LOGITS, Outputs, tapped
 from shaken._models.trials import seeded_pictures
 
@@ -34,7 +35,7 @@ Pass = Callable[[torch.Tensor], Outputs]  # of pixels in [0, 1]
 
 
 def why_no_graph(probed: Probed) -> str | None:
-    weights = sum(weight.numel() for weight in probed.module.parameters())
+    weights = count_weights(probed.module)
     if not probed.calls or not weights:
         return "the model is no torch module, or hides its layers"
     if weights > _MOST_WEIGHTS:
@@ -113,7 +114,7 @@ def why_not_worth_a_trial(probed: Probed, passes: float, batch: int) -> str | No
     """From the model alone, so that the same job always decides alike."""
     if reason := why_no_graph(probed):
         return reason
-    weights = sum(weight.numel() for weight in probed.module.parameters())
+    weights = count_weights(probed.module)
     a_pass = probed.multiplications / 3.5e10 / torch.get_num_threads()
     a_pass += 2e-5 * len(probed.calls) / batch
     trace = 2 + 0.02 * len(probed.calls) + 7e-8 * weights

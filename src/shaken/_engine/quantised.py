@@ -2,14 +2,14 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from torch import nn
 
-from shaken._arrays import Array
 from shaken._engine.onnx_graphs import (
     PIXELS,
     SCORES,
@@ -34,12 +34,8 @@ _IMAGES_AT_ONCE = 4
 
 
 def is_convolutional(probed: Probed) -> bool:
-    convolving = sum(
-        call.outputs_per_image * call.module.weight[0].numel()
-        for call in probed.calls
-        if isinstance(call.module, nn.Conv2d)
-    )
-    return 2 * convolving > probed.multiplications
+    convolutions = [call for call in probed.calls if isinstance(call.module, nn.Conv2d)]
+    return 2 * sum(call.multiplications for call in convolutions) > probed.multiplications
 
 
 def why_not_quantised(probed: Probed) -> str | None:
@@ -59,6 +55,8 @@ def quantise(probed: Probed, taps: Collection[str], pixels: torch.Tensor) -> byt
     from onnxruntime import quantization
 
     convolves = is_convolutional(probed)
+    batches = pixels.cpu().permute(0, 2, 3, 1).contiguous().split(_IMAGES_AT_ONCE)
+    feeds = ({PIXELS: each.numpy()} for each in batches)
     with (
         tempfile.TemporaryDirectory() as scratch,
         explained("The model can't be quantised", "Leave out --dtype."),
@@ -70,7 +68,7 @@ def quantise(probed: Probed, taps: Collection[str], pixels: torch.Tensor) -> byt
         quantization.quantize_static(
             fused,
             result,
-            _Feeds(pixels),
+            SimpleNamespace(get_next=lambda: next(feeds, None)),
             op_types_to_quantize=_OF_CONVOLUTIONS if convolves else _OF_TRANSFORMERS,
             per_channel=True,
             reduce_range=True,  # without VNNI, sums of products with 8-bit weights would overflow
@@ -99,17 +97,6 @@ def _keep_tapped_relus_in_8_bits(file: Path) -> None:
             node.op_type = "LeakyRelu"
             node.attribute.append(onnx.helper.make_attribute("alpha", 0.0))
     onnx.save(model, file)
-
-
-class _Feeds:
-    """The images as ONNX Runtime's calibration asks for them."""
-
-    def __init__(self, pixels: torch.Tensor) -> None:
-        batches = pixels.cpu().permute(0, 2, 3, 1).contiguous().split(_IMAGES_AT_ONCE)
-        self._feeds: Iterator[dict[str, Array]] = ({PIXELS: each.numpy()} for each in batches)
-
-    def get_next(self) -> dict[str, Array] | None:
-        return next(self._feeds, None)
 
 
 class Quantised:

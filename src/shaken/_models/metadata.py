@@ -16,6 +16,7 @@ from shaken._data.classes import Classes, parse_class_names
 from shaken._errors import ShakenError
 from shaken._models.imagenet import recognise
 from shaken._models.preprocess import LONGEST_SIDE, Size
+from shaken._models.structure import first_layer
 
 Normalisation = tuple[tuple[float, ...], tuple[float, ...]]  # mean and std
 
@@ -54,7 +55,7 @@ def stated_in(
     """
     entries = {path.lower(): value for path, value in entries.items()}
     normalisations = _normalisations(entries)
-    first = next((part for part in module.modules() if list(part.parameters(False))), None)
+    first = first_layer(module)
     # Before a linear layer, "input_size" counts all pixels.
     flat = (first.in_features,) * 2 if isinstance(first, nn.Linear) else None
     return Stated(

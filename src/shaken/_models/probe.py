@@ -29,7 +29,7 @@ from shaken._models.preprocess import (
     to_pixels,
 )
 from shaken._models.sources.loaded import Loaded
-from shaken._models.structure import Call, lacks_its_head, trace
+from shaken._models.structure import Call, count_weights, first_layer, lacks_its_head, trace
 from shaken._models.taps import FEATURES, Tap, find_taps
 from shaken._models.weights import fingerprint
 from shaken._store.identity import BY_ANSWERS
@@ -85,12 +85,8 @@ class Probed:
     @cached_property
     def multiplications(self) -> int:
         """About how many one image costs."""
-        counted = sum(
-            call.outputs_per_image * call.module.weight[0].numel()
-            for call in self.calls
-            if isinstance(call.module, nn.Linear | nn.Conv2d)
-        )
-        weights = sum(weight.numel() for weight in self.module.parameters())
+        counted = sum(call.multiplications for call in self.calls)
+        weights = count_weights(self.module)
         return max(counted, weights if self.calls else 100 * weights)
 
     @cached_property
@@ -189,7 +185,7 @@ def _is_normalised(loaded: Loaded, pictures: Sequence[Picture]) -> bool:
 
 
 def _channels(module: nn.Module, steps: Preprocess, pictures: Sequence[Picture]) -> int:
-    first = next((part for part in module.modules() if list(part.parameters(False))), None)
+    first = first_layer(module)
     if isinstance(first, nn.Conv2d) and first.in_channels in (1, 3):
         return first.in_channels
     return max(len(steps.mean or ()), *(int(picture.shape[2]) for picture in pictures))
@@ -203,7 +199,7 @@ def probe(loaded: Loaded, sample: Mapping[str, Picture]) -> Probed:
             "The images are nearly black: no pixel is above 1/255 of white. Perhaps they were "
             "divided by 255 twice, or hold 8-bit values in 16 bits."
         )
-    is_large = sum(each.numel() for each in loaded.module.parameters()) > _WEIGHTS_OF_A_LARGE_MODEL
+    is_large = count_weights(loaded.module) > _WEIGHTS_OF_A_LARGE_MODEL
     example = pixels[: _PICTURES_RUN_IF_LARGE if is_large else _PICTURES_RUN]
     if len(example) == 1:  # dependence on the batch shows only beside another image
         example = torch.cat([example, 1 - example])

@@ -28,6 +28,13 @@ class Call:
     def outputs_per_image(self) -> int:
         return math.prod(self.output_shape)
 
+    @property
+    def multiplications(self) -> int:
+        """Counted only for a linear layer or a convolution."""
+        if not isinstance(self.module, nn.Linear | nn.Conv2d):
+            return 0
+        return self.outputs_per_image * self.module.weight[0].numel()
+
 
 def first_tensor(values: object) -> torch.Tensor | None:
     """A layer may take and give several values. The first is the one that flows on."""
@@ -79,6 +86,11 @@ def trace(module: nn.Module, inputs: torch.Tensor) -> list[Call]:
     return calls
 
 
+def first_layer(module: nn.Module) -> nn.Module | None:
+    """The first that has parameters of its own."""
+    return next((part for part in module.modules() if list(part.parameters(False))), None)
+
+
 def find_head(module: nn.Module, calls: list[Call]) -> str | None:
     """The name of the last layer to run that has a matrix of weights."""
     named = [(call.name, call.module) for call in sorted(calls, key=lambda call: call.end)]
@@ -101,14 +113,16 @@ def lacks_its_head(calls: list[Call], outputs: int) -> bool:
 
 def find_blocks(module: nn.Module) -> dict[str, list[str]]:
     """The network cut into its repeated blocks and the parts between, with their parameters."""
-    total = _size(module)
+    total = count_weights(module)
     unclaimed = dict(module.named_parameters())
     blocks: dict[str, list[str]] = {}
 
     def visit(part: nn.Module, name: str) -> None:
         prefix = f"{name}." if name else ""
-        children = [(prefix + key, child) for key, child in part.named_children() if _size(child)]
-        if children and (not name or _holds_a_stack(part) or _size(part) > total / 2):
+        children = [
+            (prefix + key, child) for key, child in part.named_children() if count_weights(child)
+        ]
+        if children and (not name or _holds_a_stack(part) or count_weights(part) > total / 2):
             for key, _ in part.named_parameters(recurse=False):
                 if unclaimed.pop(prefix + key, None) is not None:
                     blocks[prefix + key] = [prefix + key]
@@ -123,14 +137,16 @@ def find_blocks(module: nn.Module) -> dict[str, list[str]]:
     return blocks
 
 
-def _size(module: nn.Module) -> int:
+def count_weights(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
 def _holds_a_stack(module: nn.Module) -> bool:
     for part in module.modules():
         if isinstance(part, _CONTAINERS):
-            kinds = Counter(type(c) for c in part.children() if _size(c) and list(c.children()))
+            kinds = Counter(
+                type(c) for c in part.children() if count_weights(c) and list(c.children())
+            )
             if max(kinds.values(), default=0) > 1:
                 return True
     return False
