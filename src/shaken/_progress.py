@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
@@ -46,8 +46,5 @@ def progress_bar(title: str, total: int, shown: bool) -> Iterator[Callable[[floa
             logged = now
             say(f"{title}: {bar.tasks[0].percentage:.0f}% after {duration(now - started)}", shown)
 
-    if live:
-        with bar:
-            yield advance
-    else:
+    with bar if live else nullcontext():
         yield advance

@@ -236,7 +236,7 @@ def test_masks_are_refused_with_a_pattern_that_leaves_them_out(picture, mask):
     for job in (pooled, lambda: shaken.train("linear", "set", out="m", labels="folders")):
         with pytest.raises(ShakenError, match="mask or copy") as refusal:
             job()
-    glob = re.search(r"--glob '(.*?)'", str(refusal.value))[1]
+    glob = re.search(r"glob='(.*?)'", str(refusal.value))[1]
     assert taken(glob=glob) == sorted(pictures) and seen(glob=glob) == (6, 1)
     as_table(pictures).to_csv("labels.csv", index=False)
     assert seen(labels="labels.csv") == (6, 1)

@@ -403,7 +403,7 @@ def test_two_columns_that_name_different_files(here):
 def test_folders_that_could_be_classes_or_splits(here):
     for folder in ("set/dev", "set/eval", "usual/train", "usual/eval"):
         saved(folder + "/{at}.png", ANIMALS)
-    with pytest.raises(ShakenError, match=r"labels='folders.*'split[`=]"):
+    with pytest.raises(ShakenError, match=r"labels='folders'.*`split`"):
         DataOptions().open("set")
     assert DataOptions(labels="folders").open("set").labels.each() == ["dev"] * 3 + ["eval"] * 3
     assert DataOptions(split="dev").open("set").ids == [f"dev/{at}.png" for at in range(3)]

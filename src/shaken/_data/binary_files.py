@@ -1,26 +1,31 @@
-"""Data sets in a few binary files: IDX as for MNIST, CIFAR's batches, and NumPy archives."""
+"""Data sets in a few binary files: IDX, CIFAR's batches, NumPy archives, and torchvision's."""
 
 import gzip
 import math
 import re
 import struct
+import sys
 import zipfile
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shaken._ambiguity import settle
-from shaken._data.arrays import Stack
-from shaken._data.images import Images, Labels, Split, check_size, split_word
+from shaken._arrays import Array
+from shaken._data.arrays import Stack, to_numpy
+from shaken._data.images import Images, Labels, check_size, split_word
 from shaken._data.lists import paired
-from shaken._data.selection import from_splits
+from shaken._data.selection import DataRequest, Splits
 from shaken._errors import ShakenError, explained, listed
 
+DOWNLOADS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10"}
+
+_SAVE_AGAIN = "Save it again with numpy.savez(file, images=..., labels=...), without object arrays."
 _IMAGE_WORDS, _LABEL_WORDS = ("images", "imgs", "x"), ("labels", "targets", "y")
 _ZIP_HEADER = struct.Struct("<26xHH")
 _BATCH = re.compile(r"data_batch_\d+\.bin|test_batch\.bin|train\.bin|test\.bin")
@@ -30,36 +35,46 @@ _LABEL_FILE = re.compile(r"(.*?)[-_.]?labels[-_.]idx1[-_.]ubyte(\.gz)?", re.IGNO
 _UNSIGNED_BYTES = b"\0\0\x08"
 
 
-def read_npz(path: Path, split: Split, labelled: bool) -> Images:
-    mend = "Save it again with numpy.savez(file, images=..., labels=...), without object arrays."
-    with explained(f"{path} is cut short or unreadable", mend), zipfile.ZipFile(path) as archive:
-        members = {Path(info.filename).stem.casefold(): info for info in archive.infolist()}
-        images, labels = _by_split(members, _IMAGE_WORDS), _by_split(members, _LABEL_WORDS)
-        if not images:
-            raise ShakenError(f"{path} holds {listed(members)}, but no 'images'. {mend}")
-        if not split and "" not in images:
-            return from_splits(images, split, lambda one: read_npz(path, one, labelled))
-        name = "" if "" in images else split.choose(images)
+def npz_splits(path: Path, request: DataRequest) -> Splits:
+    with _opened(path) as members:
+        images = _by_split(members, _IMAGE_WORDS)
+    if not images:
+        raise ShakenError(f"{path} holds {listed(members)}, but no 'images'. {_SAVE_AGAIN}")
+    names = [""] if "" in images else images
+    return {name: partial(_read_npz, path, name, request) for name in names}
 
-        def load(key: str) -> NDArray[Any]:
-            return _load_member(path, archive, members[key])
 
+@contextmanager
+def _opened(path: Path) -> Iterator[dict[str, Callable[[], Array]]]:
+    """A function that loads each member."""
+    with (
+        explained(f"{path} is cut short or unreadable", _SAVE_AGAIN),
+        zipfile.ZipFile(path) as zipped,
+    ):
+        yield {
+            Path(member.filename).stem.casefold(): partial(_load_member, path, zipped, member)
+            for member in zipped.infolist()
+        }
+
+
+def _read_npz(path: Path, split: str, request: DataRequest) -> Images:
+    with _opened(path) as members:
         pictures = settle(
             f"Which array of {path} holds the images?",
-            {key: load(key) for key in images[name]},
+            {key: members[key]() for key in _by_split(members, _IMAGE_WORDS)[split]},
             "Save it again with only that one.",
             lambda array: array.ndim >= 3,
             same=lambda one, other: len(one) == len(other) and all(map(np.array_equal, one, other)),
         )
-        count, usual = len(pictures), labels.get(name, [])
-        keys = _asked_for(path, members, split.label_column, name) if split.label_column else usual
-        found = None
-        if labelled and keys:
+        usual, asked = _by_split(members, _LABEL_WORDS).get(split, []), request.label_column
+        keys = _asked_for(path, members, asked, split) if asked else usual
+        labels = None
+        if request.takes_own_labels and keys:
             # `classes` belongs to the usual labels, if there are any.
             has_names = "classes" in members and (not usual or keys[0] in usual)
-            names = load("classes").astype(str).tolist() if has_names else None
-            found = _labels(path, {key: load(key) for key in keys}, names, count)
-    return Images.numbered(Stack(pictures), count, found, images if name else ())
+            names = members["classes"]().astype(str).tolist() if has_names else None
+            labels = _labels(path, {key: members[key]() for key in keys}, names, len(pictures))
+    return Images.numbered(Stack(pictures), len(pictures), labels)
 
 
 def _asked_for(path: Path, members: Collection[str], column: str, split: str) -> list[str]:
@@ -74,9 +89,7 @@ def _asked_for(path: Path, members: Collection[str], column: str, split: str) ->
     )
 
 
-def _labels(
-    path: Path, arrays: dict[str, NDArray[Any]], names: list[str] | None, count: int
-) -> Labels:
+def _labels(path: Path, arrays: dict[str, Array], names: list[str] | None, count: int) -> Labels:
     readings = {}
     for key, array in arrays.items():
         with suppress(ShakenError):  # `y` may hold positions or masks
@@ -84,12 +97,8 @@ def _labels(
     fitting = {key: each for key, each in readings.items() if len(each.codes) == count}
     if not fitting:
         return Labels.of(next(iter(arrays.values())), names)
-    labels = settle(
-        f"Which array of {path} holds the labels?",
-        fitting,
-        "Name it with --label-column.",
-        same=_agree,
-    )
+    question = f"Which array of {path} holds the labels?"
+    labels = settle(question, fitting, "Name it with --label-column.", same=_agree)
     meanings = (paired(labels.each(), other.each()) for other in fitting.values())
     return replace(labels, meanings=max(meanings, key=len))
 
@@ -112,7 +121,7 @@ def _by_split(members: Iterable[str], roles: Sequence[str]) -> dict[str, list[st
     return found
 
 
-def _load_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
+def _load_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
     if member.compress_type != zipfile.ZIP_STORED:
         check_size(path, member.file_size)
         with archive.open(member) as packed:
@@ -129,16 +138,15 @@ def _load_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) 
         return np.asarray(np.memmap(path, dtype, "r", file.tell(), shape, order))
 
 
-def cifar_splits(files: Iterable[Path]) -> dict[str, list[Path]]:
+def cifar_splits(files: Iterable[Path]) -> Splits:
     splits: dict[str, list[Path]] = {}
     for file in files:
         if _BATCH.fullmatch(file.name):
             splits.setdefault("test" if "test" in file.name else "train", []).append(file)
-    return splits
+    return {name: partial(_read_cifar, batches) for name, batches in splits.items()}
 
 
-def read_cifar(splits: dict[str, list[Path]], split: Split) -> Images:
-    files = splits[split.choose(splits)]
+def _read_cifar(files: list[Path]) -> Images:
     # CIFAR-100 puts a coarse label before the fine one.
     label_bytes, names_file = (
         (1, "batches.meta.txt") if "batch" in files[0].name else (2, "fine_label_names.txt")
@@ -152,24 +160,26 @@ def read_cifar(splits: dict[str, list[Path]], split: Split) -> Images:
     meta = files[0].with_name(names_file)
     names = meta.read_text("utf-8-sig").split() if meta.exists() else None
     pictures = Stack(records[:, label_bytes:].reshape(-1, 3, 32, 32))
-    labels = Labels.of(records[:, label_bytes - 1], names)
-    return Images.numbered(pictures, len(records), labels, splits)
+    return Images.numbered(pictures, len(records), Labels.of(records[:, label_bytes - 1], names))
 
 
-def idx_splits(files: Iterable[Path], pattern: re.Pattern[str] = _IMAGE_FILE) -> dict[str, Path]:
-    matches = ((pattern.fullmatch(file.name), file) for file in files)
-    return {match[1].replace("t10k", "test"): file for match, file in matches if match}
+def idx_splits(files: Iterable[Path], request: DataRequest) -> Splits:
+    def by_split(paths: Iterable[Path], pattern: re.Pattern[str]) -> dict[str, Path]:
+        matches = ((pattern.fullmatch(path.name), path) for path in paths)
+        return {match[1].replace("t10k", "test"): path for match, path in matches if match}
+
+    def read(split: str, file: Path) -> Images:
+        images, labels = (
+            _load(file),
+            by_split(sorted(file.parent.iterdir()), _LABEL_FILE).get(split),
+        )
+        found = Labels.of(_load(labels)) if labels and request.takes_own_labels else None
+        return Images.numbered(Stack(images), len(images), found)
+
+    return {name: partial(read, name, file) for name, file in by_split(files, _IMAGE_FILE).items()}
 
 
-def read_idx(splits: dict[str, Path], split: Split, labelled: bool) -> Images:
-    name = split.choose(splits)
-    images = _load(splits[name])
-    label_file = idx_splits(sorted(splits[name].parent.iterdir()), _LABEL_FILE).get(name)
-    labels = Labels.of(_load(label_file)) if label_file and labelled else None
-    return Images.numbered(Stack(images), len(images), labels, splits)
-
-
-def _load(path: Path) -> NDArray[Any]:
+def _load(path: Path) -> Array:
     packed = path.suffix.lower() == ".gz"
     with (
         explained(f"{path} is cut short or damaged", "Download or copy it again."),
@@ -184,3 +194,29 @@ def _load(path: Path) -> NDArray[Any]:
         check_size(path, math.prod(shape))
         # The extra byte makes gzip reach its checksum.
         return np.frombuffer(file.read(math.prod(shape) + 1), np.uint8).reshape(shape)
+
+
+def download(name: str, train: bool) -> Images:
+    import torch
+    import torchvision
+
+    root = Path(torch.hub.get_dir()).parent / "datasets"
+    with (
+        explained(f"Could not download {name}", "Check the network, or name a local copy."),
+        redirect_stdout(sys.stderr),
+    ):
+        dataset = getattr(torchvision.datasets, DOWNLOADS[name])(root, train=train, download=True)
+    labels = Labels.of(to_numpy(dataset.targets), class_names(dataset))
+    return Images.numbered(Stack(to_numpy(dataset.data)), len(dataset), labels)
+
+
+def class_names(dataset: object) -> list[str] | None:
+    """A torchvision data set's classes. Its MNIST calls them "0 - zero", which no model does."""
+    names = getattr(dataset, "classes", None)
+    if names is None or names[0] == "0 - zero":
+        return None
+    # The items' numbers come from this, and a folder's `find_classes` may give them in any order.
+    numbers = getattr(dataset, "class_to_idx", {})
+    if sorted(numbers.values()) == list(range(len(names))) and numbers.keys() == set(names):
+        return sorted(names, key=numbers.__getitem__)
+    return list(names)

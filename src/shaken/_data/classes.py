@@ -24,8 +24,7 @@ Names = Location | Sequence[str | int] | Mapping[Any, Any]
 
 NO_LABEL = -3  # the target of an unlabelled image: no output, `NO_CLASS` or vote has this value
 
-_MOST_UNKNOWN = 0.1  # of the labelled images
-_OTHER_MENDS = (
+_OTHER_FIXES = (
     f"Label images that no class fits as {NONE!r}. If these folders aren't classes, pass "
     "--labels none."
 )
@@ -114,6 +113,10 @@ def _index(spell: Callable[[str], str], groups: Iterable[Iterable[str]]) -> dict
     return index
 
 
+class ClassMismatch(ShakenError):
+    """The labels don't fit the model's classes. A job without --classes gives other advice."""
+
+
 class MatchedSample(NamedTuple):
     targets: Rows  # an output of the model, `NO_CLASS` or `NO_LABEL`
     classes: Classes
@@ -122,9 +125,10 @@ class MatchedSample(NamedTuple):
 
 def require_known_level(labels: Labels, classes: Classes | None) -> None:
     """Top folders that hold others are the classes only if a model's classes show it."""
-    if not labels.rivals:
+    if not labels.inner_folders:
         return
-    at_top, below = (bool(classes and classes.find(own)) for own in (labels.names, labels.rivals))
+    levels = labels.names, labels.inner_folders
+    at_top, below = (bool(classes and classes.find(names)) for names in levels)
     if below and not at_top:
         raise ShakenError(
             f"The model's classes lie a level down, within {listed(labels.names)}. Name one of "
@@ -133,30 +137,41 @@ def require_known_level(labels: Labels, classes: Classes | None) -> None:
     if below or not at_top:
         raise ShakenError(
             f"Which folders are the classes, {listed(labels.names, 3)} or "
-            f"{listed(labels.rivals, 3)} within them? Pass --labels folders for the top ones, "
-            "--labels FILE for others, or --labels none."
+            f"{listed(labels.inner_folders, 3)} within them? Pass --labels folders for the top "
+            "ones, --labels FILE for others, or --labels none."
         )
 
 
-def match_sample(labels: Labels, classes: Classes | None, outputs: int) -> MatchedSample:
-    """As `match_labels`, where some images are unlabelled or of a class that the model lacks."""
+def match_labels(labels: Labels, classes: Classes | None, outputs: int) -> tuple[Rows, Classes]:
+    """As `match_sample`, where the model must have every class."""
+    return match_sample(labels, classes, outputs, most_unknown=0)[:2]
+
+
+def match_sample(
+    labels: Labels, classes: Classes | None, outputs: int, most_unknown: float = 0.1
+) -> MatchedSample:
+    """`most_unknown` is the share of the labelled images whose class the model may lack."""
     require_known_level(labels, classes)
     labels = _named_if_reordered(labels, classes)
     labelled = labels.codes != UNLABELLED
     counts = Counter(labels.names[code] for code in labels.codes[labelled].tolist())
-    unknown = {name: counts[name] for name in _unknown(labels, list(counts), classes, outputs)}
-    if sum(unknown.values()) > _MOST_UNKNOWN * labelled.sum():
+    lacking = _unknown(labels, list(counts), classes, outputs) if most_unknown else []
+    unknown = {name: counts[name] for name in lacking}
+    if sum(unknown.values()) > most_unknown * labelled.sum():
         unknown = {}
-    codes = [code for code, name in enumerate(labels.names) if name in unknown]
-    rows = np.flatnonzero(labelled & ~np.isin(labels.codes, codes))
+    none = [name for name in counts if name.casefold() == NONE]
+    is_numbered = classes is None and labels.numbers is not None and len(labels.names) <= outputs
+    if none and (is_numbered or (classes is not None and classes.find([NONE]))):
+        none = []  # it is a class like any other
+    classless = [code for code, name in enumerate(labels.names) if name in unknown or name in none]
+    rows = np.flatnonzero(labelled & ~np.isin(labels.codes, classless))
     targets = np.where(labelled, NO_CLASS, NO_LABEL)
-    if not len(rows):
-        return MatchedSample(targets, classes or Classes.numbered(outputs), unknown)
-    known = labels.take(rows)
-    if unknown and labels.numbers is None:  # the remaining names may be numbers
-        known = Labels.of(np.array(labels.names)[known.codes])
-    targets[rows], names = match_labels(known, classes, outputs)
-    return MatchedSample(targets, names, unknown)
+    if len(rows):
+        known = labels.take(rows)
+        if none or (unknown and labels.numbers is None):  # the remaining names may be numbers
+            known = Labels.of(np.array(labels.names)[known.codes])
+        targets[rows], classes = _match(known, classes, outputs)
+    return MatchedSample(targets, classes or Classes.numbered(outputs), unknown)
 
 
 def _named_if_reordered(labels: Labels, classes: Classes | None) -> Labels:
@@ -197,24 +212,7 @@ def _unknown(labels: Labels, used: list[str], classes: Classes | None, outputs: 
     return [name for name in used if numbers.get(name, outputs) >= outputs]
 
 
-def match_labels(labels: Labels, classes: Classes | None, outputs: int) -> tuple[Rows, Classes]:
-    """Each image's label as an output of the model or `NO_CLASS`, and the outputs' names."""
-    require_known_level(labels, classes)
-    labels = _named_if_reordered(labels, classes)
-    none = [code for code, name in enumerate(labels.names) if name.casefold() == NONE]
-    classless = np.isin(labels.codes, none)
-    numbered = classes is None and labels.numbers is not None and len(labels.names) <= outputs
-    if not classless.any() or numbered or (classes is not None and classes.find([NONE])):
-        return _match(labels, classes, outputs)
-    targets = np.full(len(classless), NO_CLASS)
-    if classless.all():
-        return targets, classes or Classes.numbered(outputs)
-    others = Labels.of(np.array(labels.names)[labels.codes[~classless]])
-    targets[~classless], names = _match(others, classes, outputs)
-    return targets, names
-
-
-def _match(labels: Labels, classes: Classes | None, outputs: int) -> tuple[Rows, Classes]:
+def _match(labels: Labels, classes: Classes | None, outputs: int) -> tuple[Rows, Classes | None]:
     used = np.unique(labels.codes).tolist()
     names = [labels.names[code] for code in used]
     # Bare numbers are positions, unless the model's own classes are numbers: those are names.
@@ -222,7 +220,7 @@ def _match(labels: Labels, classes: Classes | None, outputs: int) -> tuple[Rows,
     if by_position and labels.numbers is not None:
         targets = [labels.numbers[code] for code in used]
         if max(targets) >= outputs:
-            raise ShakenError(
+            raise ClassMismatch(
                 f"The data has the label {max(targets)}, but the model's {outputs} outputs are "
                 f"numbered 0 to {outputs - 1}. Pass --classes with the label of each output in "
                 "order, or --labels none."
@@ -230,22 +228,22 @@ def _match(labels: Labels, classes: Classes | None, outputs: int) -> tuple[Rows,
         if classes is None and not labels.nameless and len(labels.names) == outputs:
             classes = Classes.named(labels.names)
     elif classes is None:
-        raise ShakenError(
+        raise ClassMismatch(
             f"The data has the classes {listed(names)}, but the model doesn't name its {outputs} "
-            f"outputs. Pass --classes with their names in order. {_OTHER_MENDS}"
+            f"outputs. Pass --classes with their names in order. {_OTHER_FIXES}"
         )
     else:
         found = classes.find(names)
         if len(found) < len(names):
-            raise ShakenError(
+            raise ClassMismatch(
                 f"The model has no class named {listed(n for n in names if n not in found)}; it "
                 f"has {listed(classes.ids)}. Rename them, or pass --classes with the data's name "
-                f"for each output in order. {_OTHER_MENDS}"
+                f"for each output in order. {_OTHER_FIXES}"
             )
         targets = [found[name] for name in names]
     table = np.zeros(len(labels.names), np.int64)
     table[used] = targets
-    return table[labels.codes], classes or Classes.numbered(outputs)
+    return table[labels.codes], classes
 
 
 def parse_class_names(given: Names) -> list[str]:

@@ -19,12 +19,11 @@ from shaken._data.images import (
     Encoded,
     Images,
     Labels,
-    Split,
     is_split,
     natural_order,
     split_word,
 )
-from shaken._data.selection import Glob
+from shaken._data.selection import DataRequest, Glob
 from shaken._errors import ShakenError, listed, warn
 from shaken._store.tables import image_key
 
@@ -115,18 +114,21 @@ def all_images(root: Path, paths: Sequence[str]) -> list[str]:
     return [path for path in paths if path in found]
 
 
-def splits_of(paths: Sequence[str], split: Split, labels: str | None) -> tuple[str, ...]:
+def splits_of(paths: Sequence[str], request: DataRequest) -> tuple[str, ...]:
     """One folder named train may be a class. Two such names are splits, and so are the others."""
     tops = sorted({path.partition("/")[0] for path in paths if "/" in path})
     exact, loose = sum(map(is_split, tops)), sum("/" not in path for path in paths)
     if exact < 2 and (loose or not exact or not all(map(split_word, tops))):
         return ()
     if all(path.count("/") == 1 for path in paths):  # so there are no other class folders
-        if labels == "folders":
+        if request.labels == "folders":
             return ()
         keys = {top.casefold() for top in tops}
         is_doubtful = len(tops) > 1 and keys & {*RARE_SPLITS} and not keys & {*SPLITS["train"]}
-        if is_doubtful and labels is None and split and split.asked is None:
+        is_unsaid = (
+            request.labels is None and request.split is None and not request.takes_all_splits
+        )
+        if is_doubtful and is_unsaid:
             settle(
                 f"What are the folders {listed(tops)}?",
                 {"classes": (), "splits": tuple(tops)},
@@ -135,13 +137,14 @@ def splits_of(paths: Sequence[str], split: Split, labels: str | None) -> tuple[s
     return tuple(tops)
 
 
-def read_folder(root: Path, paths: list[str], split: Split | None, labels: str | None) -> Images:
-    """`labels` is "folders", "none", or None to take them from the folders if there are any."""
-    splits = () if split is None else splits_of(paths, split, labels)
-    if split and splits:
+def read_folder(root: Path, paths: list[str], request: DataRequest) -> Images:
+    """With the top folders below the splits as labels, if the request takes those."""
+    splits = splits_of(paths, request)
+    offered = () if request.takes_all_splits else splits
+    if offered:
         if beside := sum("/" not in path for path in paths):
             warn(f"{beside:,} images lie beside the splits {listed(splits)}, and are left out.")
-        prefix = split.choose(splits) + "/"
+        prefix = request.choose(splits) + "/"
         paths = [path for path in paths if path.startswith(prefix)]
     # A name that isn't valid text can't go into a table as it is.
     names = [path.encode(errors="backslashreplace").decode() for path in paths]
@@ -149,21 +152,19 @@ def read_folder(root: Path, paths: list[str], split: Split | None, labels: str |
     # Not from the ids: here a backslash is part of a class's name, and separates nothing.
     below = [unicodedata.normalize("NFC", name).split("/")[bool(splits) :] for name in names]
     loose = [name for name, parts in zip(names, below, strict=True) if len(parts) <= 1]
-    if labels == "none" or (labels is None and len(loose) == len(ids)):
+    if not request.takes_own_labels or (request.labels is None and len(loose) == len(ids)):
         found = None
-    elif loose and (split is None or not split.keeps_unlabelled):
+    elif loose and not request.keeps_unlabelled:
         raise ShakenError(
             f"{root / loose[0]} lies in no class folder. Move it into one, or pass --labels none."
         )
     else:
         rows = np.flatnonzero([len(parts) > 1 for parts in below])
         found = Labels.of([below[row][0] for row in rows]).spread(rows, len(ids))
-        if labels is None:
+        if request.labels is None:
             within = {name for parts in below for name in parts[1:-1] if name != parts[0]}
-            found = replace(found, rivals=tuple(sorted(within, key=natural_order)))
-    return Images(
-        Files(root.resolve(), paths), np.arange(len(paths)), ids, found, splits if split else ()
-    )
+            found = replace(found, inner_folders=tuple(sorted(within, key=natural_order)))
+    return Images(Files(root.resolve(), paths), np.arange(len(paths)), ids, found, offered)
 
 
 def require_no_masks(names: Sequence[str]) -> None:

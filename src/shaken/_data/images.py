@@ -6,14 +6,13 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, compress
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shaken._errors import ShakenError, listed, warn
-from shaken._store.tables import DelimitedText
 
 # Height × width × channels; uint8, or float32 that is meant to lie in [0, 1].
 Picture = NDArray[Any]
@@ -24,11 +23,6 @@ MISSING = {"NaN", "nan", "<NA>", "NA", "#N/A", "NULL", "null", "\\N"}
 MOST_LEFT_OPEN = 1 / 3  # if more images than this go unmentioned, nobody meant to label them all
 UNLABELLED = -1  # in every format
 MAX_BYTES_IN_MEMORY = 4 * 2**30
-RARE_SPLITS = ("eval", "evaluation", "dev")
-SPLITS = {
-    "train": ("train", "training"),
-    "test": ("test", "testing", "validation", "val", "valid", *RARE_SPLITS),
-}
 
 
 class Unreadable(Exception):
@@ -56,15 +50,18 @@ class Labels:
     names: tuple[str, ...]
     skipped: NDArray[np.bool_]  # named by the source and left open, as against never mentioned
     numbers: tuple[int, ...] | None = None  # each name's class number, where the data gives one
-    rivals: tuple[str, ...] = ()  # folders within those that give the labels, which may be classes
+    inner_folders: tuple[str, ...] = ()  # within those that give the labels, which may be classes
     meanings: Mapping[str, str] = field(default_factory=dict)  # of numbers, from a second column
 
     @classmethod
     def of(cls, values: Any, names: Sequence[str] | None = None) -> "Labels":
         """From one name or number an image. `names` says what the numbers stand for."""
         array = np.asarray(values)
-        if array.ndim == 1 and (empty := _are_empty(array)).any():
-            return cls.of(array[~empty].tolist(), names).among_skipped(empty)
+        if array.ndim == 1:
+            # Not a list's array, in which a NaN among names has become the name "nan".
+            cells = values if isinstance(values, list | tuple) else array.tolist()
+            if (empty := np.array(list(map(_is_empty, cells)), bool)).any():
+                return cls.of(list(compress(cells, ~empty)), names).among_skipped(empty)
         array = _one_value_an_image(array)
         withheld = array == (UNLABELLED if array.dtype.kind in "iu" else str(UNLABELLED))
         if names is None and withheld.any() and _are_signs(array):
@@ -137,14 +134,9 @@ class Labels:
         return all(name.isdecimal() for name in self.names)
 
 
-def _are_empty(labels: NDArray[Any]) -> NDArray[np.bool_]:
+def _is_empty(cell: object) -> bool:
     """A cell without a value is "" in text, None in Parquet and NaN in pandas."""
-    cells = labels.tolist()
-    return np.array([each is None or str(each) == "" or _is_nan(each) for each in cells], bool)
-
-
-def _is_nan(cell: object) -> bool:
-    return isinstance(cell, float) and math.isnan(cell)
+    return cell is None or str(cell) == "" or (isinstance(cell, float) and math.isnan(cell))
 
 
 def _are_signs(labels: NDArray[Any]) -> bool:
@@ -178,15 +170,12 @@ class Images:
     skipped: float = 0.0  # the share that was left out for lack of a label
 
     @classmethod
-    def numbered(
-        cls, pictures: Pictures, count: int, labels: Labels | None, splits: Collection[str] = ()
-    ) -> "Images":
+    def numbered(cls, pictures: Pictures, count: int, labels: Labels | None) -> "Images":
         if labels is not None and len(labels.codes) != count:
             raise ShakenError(
                 f"There are {count} images but {len(labels.codes)} labels. Give one an image."
             )
-        ids = [str(row) for row in range(count)]
-        return cls(pictures, np.arange(count), ids, labels, tuple(splits))
+        return cls(pictures, np.arange(count), [str(row) for row in range(count)], labels)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -198,6 +187,9 @@ class Images:
     def label_codes(self) -> Rows:
         """The same for all images where there are no labels."""
         return np.full(len(self), UNLABELLED) if self.labels is None else self.labels.codes
+
+    def each_label(self) -> list[str]:
+        return [""] * len(self) if self.labels is None else self.labels.each()
 
     def source(self, index: int) -> Picture | Encoded:
         return self.pictures[int(self.rows[index])]
@@ -269,38 +261,39 @@ def check_size(what: object, size: int) -> None:
 
 @dataclass(frozen=True)
 class Split:
-    """What a job asks of its data: the split that the user named or it prefers, and the labels."""
+    """The part of a `DataRequest` that `open_images` takes as `split`."""
 
     asked: str | None
     preferred: str = "test"
-    needs_labels: bool = False  # so that a labelled split goes before an unlabelled one
-    needs_all_images: bool = False  # so that labels with gaps are dropped, and no image
-    keeps_unlabelled: bool = False  # so that neither is dropped
+    needs_labels: bool = False
+    needs_all_images: bool = False
+    keeps_unlabelled: bool = False
     label_column: str | None = None
-    only_looks_up: bool = False  # so that a table may cover more images than the data holds
-
-    def ignores_labels_of(self, table: DelimitedText) -> bool:
-        """A job that needs no labels may take a gate's decisions as a list of images."""
-        return self.needs_all_images and self.label_column is None and table.holds_decisions
-
-    def require_no_column(self) -> None:
-        if self.label_column is not None:
-            raise ShakenError(
-                "This data has no columns. Leave out --label-column, or pass --labels FILE."
-            )
+    only_looks_up: bool = False
 
     def choose(self, offered: Collection[str]) -> str:
-        by_key = {name.casefold(): name for name in offered}
-        if self.asked is not None:
-            keys: Sequence[str] = [self.asked.casefold()]
-        else:
-            keys = list(by_key) if len(by_key) == 1 else SPLITS[self.preferred]
-        for key in keys:
-            if key in by_key:
-                return by_key[key]
-        raise ShakenError(
-            f"The data has no split {keys[0]!r}. Pass --split with one of {listed(offered)}."
-        )
+        return choose_split(offered, self.asked, self.preferred)
+
+
+RARE_SPLITS = ("eval", "evaluation", "dev")
+SPLITS = {
+    "train": ("train", "training"),
+    "test": ("test", "testing", "validation", "val", "valid", *RARE_SPLITS),
+}
+
+
+def choose_split(offered: Collection[str], asked: str | None, preferred: str) -> str:
+    by_key = {name.casefold(): name for name in offered}
+    if asked is not None:
+        keys: Sequence[str] = [asked.casefold()]
+    else:
+        keys = list(by_key) if len(by_key) == 1 else SPLITS[preferred]
+    for key in keys:
+        if key in by_key:
+            return by_key[key]
+    raise ShakenError(
+        f"The data has no split {keys[0]!r}. Pass --split with one of {listed(offered)}."
+    )
 
 
 def split_word(name: str) -> str | None:

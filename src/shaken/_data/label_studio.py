@@ -9,8 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from shaken._ambiguity import settle
-from shaken._data.lists import one_value_each
-from shaken._data.names import is_address
+from shaken._data.lists import is_address
 from shaken._errors import ShakenError, explained, listed, warn
 from shaken._store.tables import IMAGE_COLUMNS, LABEL_COLUMNS, DelimitedText, column_key, image_key
 
@@ -46,17 +45,7 @@ def is_export(table: DelimitedText) -> bool:
     return {"annotationid", "annotator"} <= set(map(column_key, table.header))
 
 
-def read_tasks(
-    path: Path, question: str | None, table: DelimitedText | None = None
-) -> dict[str, str]:
-    """As `read_annotated`, by the images' names alone."""
-    labels = read_annotated(path, question, table).items()
-    return one_value_each(((image, label) for (image, _), label in labels), f"The tasks in {path}")
-
-
-def read_annotated(
-    path: Path, question: str | None, table: DelimitedText | None = None
-) -> dict[_Task, str]:
+def read_tasks(path: Path, question: str | None, table: DelimitedText | None) -> dict[_Task, str]:
     """Each task's label: the ground truth, or else the majority's, or else none.
 
     `table` is the opened file, if the export is no JSON.
@@ -71,12 +60,20 @@ def read_annotated(
             for asked, choices in _answers(task, question):
                 by_question.setdefault(asked, {}).setdefault(images[-1], Counter()).update(choices)
                 answers[asked, images[-1]] += 1
-    if is_annotated and not by_question:
+    if question not in by_question and (question is not None or (is_annotated and not by_question)):
+        known = f", only {listed(by_question)}" if by_question else ""
         raise ShakenError(
-            f"{path} answers no question named {question or 'label'!r}. Name the one that asks "
-            "for the label with --label-column."
+            f"{path} answers no question named {question or 'label'!r}{known}. Name the one that "
+            "asks for the label with --label-column."
         )
-    asked = _question_on_the_label(path, by_question, question)
+    asked = question or settle(
+        f"Which question in {path} asks for the label?",
+        {name: name for name in by_question or [""]},
+        "Name it with --label-column, or call it 'label' in the labelling setup.",
+        lambda name: column_key(name) == "label",
+        lambda name: column_key(name) in LABEL_COLUMNS,
+        same=lambda one, other: by_question[one] == by_question[other],
+    )
     votes = by_question.get(asked, {})
     disputed = [task[0] for task, own in votes.items() if min(own.values()) < answers[asked, task]]
     if is_abridged and disputed:
@@ -138,23 +135,3 @@ def _answers(task: dict[str, Any], question: str | None) -> Iterator[tuple[str, 
         for result in annotation.result:
             if result.value.choices:
                 yield result.from_name, result.value.choices
-
-
-def _question_on_the_label(path: Path, by_question: dict[str, _Votes], asked: str | None) -> str:
-    if asked is not None:
-        if asked not in by_question:
-            raise ShakenError(
-                f"{path} answers no question named {asked!r}. Give --label-column one of "
-                f"{listed(by_question)}."
-            )
-        return asked
-    if not by_question:
-        return ""
-    return settle(
-        f"Which question in {path} asks for the label?",
-        {name: name for name in by_question},
-        "Name it with --label-column, or call it 'label' in the labelling setup.",
-        lambda name: column_key(name) == "label",
-        lambda name: column_key(name) in LABEL_COLUMNS,
-        same=lambda one, other: by_question[one] == by_question[other],
-    )

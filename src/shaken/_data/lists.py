@@ -1,24 +1,22 @@
-"""The forms that a table of images and labels comes in, and its second columns."""
+"""Tables of images: the forms that they come in, their columns, and which image a name means."""
 
-import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, starmap
+from functools import cache, cached_property
+from itertools import chain, product, starmap
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
+from urllib.parse import unquote
 
-import msgspec
-from msgspec import Struct
+import numpy as np
 
 from shaken._ambiguity import settle
 from shaken._data.decode import IMAGE_SUFFIXES
-from shaken._data.images import UNLABELLED
-from shaken._errors import ShakenError, explained
+from shaken._data.images import UNLABELLED, Rows
+from shaken._errors import ShakenError, listed
 from shaken._store.tables import IMAGE_COLUMNS, DelimitedText, column_key, image_key, open_table
-
-Cells = Callable[[str], Sequence[Any]]  # reads the column of that name
 
 _NAMES_OF_CLASSES = "(label|class|category|target)(e?s)?(names?|text|str)|class|category|name"
 _FOLDERS = re.compile("(image|file|sub|rel|relative)?(folder|dir|directory|path)(name|path)?")
@@ -31,6 +29,12 @@ _LISTED = re.compile(
 )
 _FURTHER_COLUMN = re.compile(r"\S  +\S|\S \d*\.\d+$")
 _QUOTED = re.compile('"[^"]*"')
+
+# Label Studio's names for a file that was uploaded to it, and for one on its server's disk.
+_UPLOAD = re.compile(r"(?:.*[/=])?upload/(?:\d+/)?([0-9a-f]{8}-)([^/?]+)(?:\?.*)?")
+_LOCAL_FILE = re.compile(r".*/local-files/?\?d=(.+)")
+_WEB_ADDRESS = re.compile(r"https?://([^?#]+).*")
+_IN_A_BUCKET = re.compile(r"[a-z][a-z0-9-]+://(.+)")
 
 
 def image_names(table: DelimitedText, is_known: Callable[[str], bool]) -> list[str]:
@@ -64,33 +68,30 @@ def has_image_suffix(name: str) -> bool:
     return PurePosixPath(name).suffix.lower() in IMAGE_SUFFIXES
 
 
-def require_one_image_column(
-    source: str, header: Sequence[str], used: str, cells: Cells, root: Path
-) -> None:
+def require_one_image_column(table: DelimitedText, used: int, root: Path) -> None:
     """Beside `image`, a `path` may spell the same file or one that is gone, but not another."""
-    rivals = [name for name in header if column_key(name) in IMAGE_COLUMNS and name != used]
+    others = [at for at, name in enumerate(table.header) if column_key(name) in IMAGE_COLUMNS]
 
-    def same_files(one: str, other: str) -> bool:
-        pairs = zip(cells(one), cells(other), strict=True)
+    def same_files(one: int, other: int) -> bool:
+        pairs = zip(table.cells(one), table.cells(other), strict=True)
         files = ([root / image_key(str(cell)) for cell in pair] for pair in pairs)
         # Not Path.is_file, which raises on a long text.
         return all(a.samefile(b) for a, b in files if all(map(os.path.isfile, (a, b))))
 
     settle(
-        f"Which column of {source} holds the images?",
-        {name: name for name in (used, *rivals)},
+        f"Which column of {table.name} holds the images?",
+        {table.header[at]: at for at in (used, *others)},
         "Keep that one, and rename or delete the others.",
-        same=lambda one, other: one == other or same_files(one, other),
+        same=same_files,
     )
 
 
-def names_of_numbers(header: Sequence[str], label: str, cells: Cells) -> dict[str, str]:
+def names_of_numbers(table: DelimitedText, label: int) -> dict[str, str]:
     """What the numbers in the column `label` stand for, if one such as `label_name` says."""
-    own = column_key(label).removesuffix("id")
-    for column in header:
-        key = column_key(column)
+    own = column_key(table.header[label]).removesuffix("id")
+    for column, key in enumerate(map(column_key, table.header)):
         is_named_so = re.fullmatch(_NAMES_OF_CLASSES, key) or key == f"{own}name"
-        if is_named_so and (names := paired(cells(label), cells(column))):
+        if is_named_so and (names := paired(table.cells(label), table.cells(column))):
             return names
     return {}
 
@@ -107,38 +108,6 @@ def paired(numbers: Sequence[Any], names: Sequence[Any]) -> dict[str, str]:
     return found if len(set(found.values())) == len(pairs) else {}
 
 
-class _Described(Struct):
-    label: str | int | None
-
-
-_Label = str | int | _Described | None
-
-
-class _LabelFile(Struct):
-    labels: dict[str, _Label] | list[tuple[str, _Label]]
-    classes: list[str] | None = None
-
-
-class LabelMap(NamedTuple):
-    cells: dict[str, str]  # by image, with "" for none
-    classes: list[str] | None  # in the order of their numbers
-
-
-def read_label_map(path: Path) -> LabelMap | None:
-    """None for a list, which may be one of tasks."""
-    mend = 'Give {"IMAGE": "LABEL"}, an export of Label Studio\'s, or a table.'
-    with explained(f"{path} is missing, or holds no label for each image", mend):
-        content: Any = json.loads(path.read_text("utf-8-sig"), object_pairs_hook=one_value_each)
-        if isinstance(content, list):
-            return None
-        wrapped = isinstance(content.get("labels"), dict | list)
-        document = msgspec.convert(content if wrapped else {"labels": content}, _LabelFile)
-        classes = document.classes or []
-        pairs = document.labels.items() if isinstance(document.labels, dict) else document.labels
-        cells = one_value_each((image_key(image), _name_of(v, classes)) for image, v in pairs)
-    return LabelMap(cells, classes if classes and {*cells.values()} <= {*classes, ""} else None)
-
-
 def one_value_each(pairs: Iterable[tuple[str, Any]], source: str = "The labels") -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
@@ -147,33 +116,17 @@ def one_value_each(pairs: Iterable[tuple[str, Any]], source: str = "The labels")
     return found
 
 
-def _name_of(label: _Label, classes: list[str]) -> str:
-    label = label.label if isinstance(label, _Described) else label
-    if label is None or (classes and label == UNLABELLED):
-        return ""
-    if classes and str(label).isdecimal() and label not in classes:
-        if int(label) >= len(classes):
-            raise ValueError(f"the label {label} has no name among its {len(classes)} classes")
-        return classes[int(label)]
-    return str(label)
-
-
 class _WithMoreColumns(DelimitedText):
     """A list without a header, whose labels may have further columns joined to them."""
 
-    def label_column(
-        self,
-        asked: str | None,
-        required: bool = True,
-        cells: Callable[[int], list[Any]] | None = None,
-    ) -> int | None:
+    def label_column(self, asked: str | None, required: bool = True) -> int | None:
         if asked is None:
             raise ShakenError(
                 f"{self.name} seems to have several columns after each path, and no header. Put "
                 "commas between the columns, under a header such as image,label,other. If all "
                 "that follows a path is its label, pass --label-column label."
             )
-        return super().label_column(asked, required, cells)
+        return super().label_column(asked, required)
 
 
 @contextmanager
@@ -240,3 +193,120 @@ def _from_one_hot(table: DelimitedText) -> DelimitedText:
         return line, [row[image], marked[0] if marked else str(UNLABELLED)]
 
     return DelimitedText(table.name, ["image", "label"], starmap(labelled, table.rows))
+
+
+def is_address(name: str) -> bool:
+    """Whether it says where a labelling tool found the picture, and not where the data has it."""
+    return any(form.fullmatch(name) for form in (_UPLOAD, _LOCAL_FILE, _IN_A_BUCKET))
+
+
+class ImageNames:
+    """Finds the rows of `ids` that a name may mean. `root` is their folder, if they have one."""
+
+    def __init__(self, ids: Sequence[str], root: Path | None = None) -> None:
+        self.ids, self._root, self._resolved = ids, root, cache(Path.resolve)
+        self._exact = {name: row for row, name in enumerate(ids)}
+
+    def relative(self, name: str) -> str:
+        """An absolute path inside the root as `ids` spell it, also if it leads through a link."""
+        if self._root is not None and name not in self._exact and Path(name).is_absolute():
+            for folder in Path(name).parents:
+                if self._resolved(folder) == self._resolved(self._root):
+                    return Path(name).relative_to(folder).as_posix()
+        return name
+
+    def find(self, name: str) -> set[int]:
+        """By its path, else by its end or its address."""
+        if rows := self._at_path(name) or self._by_end.get(name.casefold()):
+            return rows
+        if upload := _UPLOAD.fullmatch(name):
+            # The data may be the tool's own copies, which keep the prefix.
+            prefix, file = map(unquote, upload.groups())
+            found = (
+                self._by_uploaded_name.get(_as_uploaded(each)) for each in (prefix + file, file)
+            )
+            return next(filter(None, found), set())
+        if quoted := _LOCAL_FILE.fullmatch(name) or _WEB_ADDRESS.fullmatch(name):
+            return self._from_another_root(image_key(unquote(quoted[1])))
+        key = _IN_A_BUCKET.fullmatch(name)
+        return self._from_another_root(key[1]) if key else set()
+
+    def any_of(self, names: Iterable[str]) -> set[int]:
+        """Where any of these names lies. They need not all be there."""
+        return {row for name in names for row in self.find(self.relative(name))}
+
+    def locate(self, names: Iterable[str], source: Path) -> Rows:
+        """Where each name lies. Each must mean one image, and no two the same."""
+        ids, found = self.ids, {name: self.find(name) for name in names}
+        fix = f"Give paths relative to the data, such as {ids[0]!r}."
+        if unmatched := [name for name, rows in found.items() if not rows]:
+            raise ShakenError(
+                f"{source} names images that match no image: {listed(unmatched)}. {fix}"
+            )
+        named: dict[int, str] = {}
+        for name, (row, *others) in found.items():
+            if others:
+                meant = listed(sorted(ids[each] for each in (row, *others)), 3)
+                raise ShakenError(
+                    f"{source} names {name!r}, which could be several: {meant}. {fix}"
+                )
+            if named.setdefault(row, name) != name:
+                raise ShakenError(
+                    f"{source} names {ids[row]!r} in two spellings, {named[row]!r} and {name!r}. "
+                    "Keep one row an image."
+                )
+        if len(roots := {_root_of(name, ids[row]) for row, name in named.items()} - {""}) > 1:
+            raise ShakenError(
+                f"{source} has pictures of several folders, such as {listed(sorted(roots), 2)}, "
+                "and the data is only one of them. Name the folder that holds them all."
+            )
+        return np.array(list(named), np.int64)
+
+    def _indexed(self, spellings: Callable[[str], Iterable[str]]) -> dict[str, set[int]]:
+        rows: dict[str, set[int]] = {}
+        for name, row in self._exact.items():
+            for spelling in spellings(name):
+                rows.setdefault(spelling, set()).add(row)
+        return rows
+
+    @cached_property
+    def _by_path(self) -> dict[str, set[int]]:
+        return self._indexed(lambda name: [str(PurePosixPath(name.casefold()))])
+
+    @cached_property
+    def _by_end(self) -> dict[str, set[int]]:
+        return self._indexed(_ends_of)
+
+    @cached_property
+    def _by_uploaded_name(self) -> dict[str, set[int]]:
+        return self._indexed(lambda name: [_as_uploaded(name.rpartition("/")[2])])
+
+    def _at_path(self, path: str) -> set[int]:
+        if path in self._exact:
+            return {self._exact[path]}
+        return self._by_path.get(path.casefold(), set())
+
+    def _from_another_root(self, path: str) -> set[int]:
+        """That root may lie above the data's folder, or within it."""
+        parts = path.split("/")
+        found = (self._at_path("/".join(parts[start:])) for start in range(len(parts)))
+        return next(found) or self._by_end.get(path.casefold()) or next(filter(None, found), set())
+
+
+def _ends_of(name: str) -> Iterator[str]:
+    """With and without its suffix."""
+    file = PurePosixPath(name.casefold())
+    for start, last in product(range(len(file.parts)), (file.name, file.stem)):
+        yield "/".join((*file.parts[start:-1], last))
+
+
+def _as_uploaded(file_name: str) -> str:
+    """An upload loses its folder, and the characters that Django doesn't allow in a name."""
+    return re.sub(r"[^-\w.]", "", image_key(file_name).strip().replace(" ", "_")).casefold()
+
+
+def _root_of(address: str, image: str) -> str:
+    """What an address has before the image's own path, or "" for any other name."""
+    found = _LOCAL_FILE.fullmatch(address) or _IN_A_BUCKET.fullmatch(address)
+    path = image_key(unquote(found[1])).casefold() if found else ""
+    return path.removesuffix(image.casefold()) if path.endswith(image.casefold()) else ""

@@ -18,21 +18,21 @@ from torch.utils import data as torch_data
 
 from shaken._ambiguity import settle
 from shaken._data.arrays import Stack, from_array, to_numpy
+from shaken._data.binary_files import class_names
 from shaken._data.decode import decode, from_pil, require_a_header
-from shaken._data.download import class_names
 from shaken._data.images import (
     Encoded,
     Images,
     Labels,
     Picture,
-    Split,
+    Rows,
     Unreadable,
     check_size,
     decoded,
     sample_rows,
 )
 from shaken._data.lists import names_of_numbers
-from shaken._data.selection import from_splits
+from shaken._data.selection import DataRequest, from_splits
 from shaken._errors import ShakenError, cause, listed, warn
 from shaken._store.tables import LABEL_COLUMNS, DelimitedText
 
@@ -42,9 +42,13 @@ _IMAGE_KEYS = ("pixel_values", "image", "images", "img", "x", "input", "inputs")
 _LABEL_KEYS = (*LABEL_COLUMNS, "targets", "fine_label", "y")
 
 
-def read_object(data: Any, split: Split, labelled: bool, limit: int | None, seed: int) -> Images:
+def read_object(data: Any, request: DataRequest) -> Images:
+    """Only the labels of the sample are read, since each may cost the decoding of an image."""
+    if isinstance(data, Mapping) and data and all(hasattr(v, "features") for v in data.values()):
+        each = replace(request, limit=None) if request.takes_all_splits else request
+        return from_splits({name: partial(read_object, data[name], each) for name in data}, request)
     try:
-        return _read(_with_checked_files(data), split, labelled, limit, seed)
+        return _read(_with_checked_files(data), request).sample(request.limit, request.seed)
     except Unreadable as error:  # met on the way to its label, or to the next picture of a stream
         raise ShakenError(
             f"Can't read one of the images: {cause(error)}. Fix or remove it."
@@ -70,15 +74,7 @@ def _decode_checked(decode_cell: Callable[..., Any], cell: Any, **options: Any) 
     return decode_cell(cell, **options)
 
 
-def _read(data: Any, split: Split, labelled: bool, limit: int | None, seed: int) -> Images:
-    column = split.label_column
-    if isinstance(data, Mapping) and data and all(hasattr(v, "features") for v in data.values()):
-        if not split:
-            return from_splits(
-                data, split, lambda one: read_object(data, one, labelled, None, seed)
-            )
-        images = read_object(data[split.choose(data)], split, labelled, limit, seed)
-        return replace(images, splits=tuple(data))
+def _read(data: Any, request: DataRequest) -> Images:
     if isinstance(data, Image.Image | _ENCODED) or hasattr(data, "read") or _is_one_array(data):
         data = [data]
     if isinstance(data, ImageSequence.Iterator):  # its first frame is the whole file
@@ -86,18 +82,17 @@ def _read(data: Any, split: Split, labelled: bool, limit: int | None, seed: int)
     if isinstance(data, list) and any(hasattr(item, "read") for item in data):
         data = [item.read() if hasattr(item, "read") else item for item in data]  # just once
     if isinstance(data, torch_data.DataLoader):
-        return _from_loader(data, labelled, column, limit, seed)
+        return _from_loader(data, request)
     if isinstance(data, np.ndarray | torch.Tensor | Mapping) or _is_pair(data):
-        pictures, labels = _unpack(data, column)
-        found = (
-            Labels.of(to_numpy(_nan_as_none(labels))) if labelled and labels is not None else None
-        )
-        return Images.numbered(_column(pictures), len(pictures), found).sample(limit, seed)
+        pictures, values = _unpack(data, request.label_column)
+        labels = None
+        if request.takes_own_labels and values is not None:
+            labels = Labels.of(values if isinstance(values, list | tuple) else to_numpy(values))
+        return Images.numbered(_column(pictures), len(pictures), labels)
     if hasattr(data, "__getitem__") and hasattr(data, "__len__") and not _is_stream(data):
-        return _from_dataset(data, np.arange(len(data)), labelled, column, limit, seed)
+        return _from_dataset(data, np.arange(len(data)), request)
     if isinstance(data, Iterable):
-        items = (_unpack(item, column) for item in data)
-        return _from_stream(items, labelled, _names(data, column)).sample(limit, seed)
+        return _from_stream((_unpack(item, request.label_column) for item in data), data, request)
     raise ShakenError(
         f"Can't read images from a {type(data).__name__}. Pass a path, a Dataset, a DataLoader, "
         "an array, a list of images, or (images, labels)."
@@ -108,13 +103,6 @@ def _is_one_array(data: Any) -> bool:
     """The last axis holds channels where it is too short for the width of a picture."""
     is_array = isinstance(data, np.ndarray | torch.Tensor) and data.ndim == 3
     return is_array and data.shape[2] <= _MOST_CHANNELS < data.shape[1]
-
-
-def _nan_as_none(labels: Any) -> Any:
-    """NumPy would turn a NaN among names into the name "nan"."""
-    if isinstance(labels, list | tuple):
-        return [None if isinstance(v, float) and np.isnan(v) else v for v in labels]
-    return labels
 
 
 def _is_stream(data: Any) -> bool:
@@ -223,34 +211,40 @@ def _part_with(dataset: Any, row: int) -> Any:
     return dataset
 
 
-def _from_dataset(
-    dataset: Any, rows: np.ndarray, labelled: bool, column: str | None, limit: int | None, seed: int
-) -> Images:
-    rows = rows[sample_rows(len(rows), limit, seed)]
+def _from_dataset(dataset: Any, rows: Rows, request: DataRequest) -> Images:
+    rows = rows[sample_rows(len(rows), request.limit, request.seed)]
     # Only a data set with code of its own can draw random numbers.
     if len(rows) and not isinstance(dataset, list | tuple | torch_data.TensorDataset):
         _warn_if_random(dataset, int(rows[0]))
-    labels = _labels(dataset, rows.tolist(), column) if labelled and len(rows) else None
+    labels = None
+    if request.takes_own_labels and len(rows):
+        # A Hugging Face data set has columns, unless a transform makes its items.
+        has_columns = hasattr(dataset, "select_columns") and dataset.format["type"] != "custom"
+        read = _labels_of_columns if has_columns else _labels_of_items
+        labels = read(dataset, rows.tolist(), request.label_column)
     return Images(_Items(dataset), rows, [str(row) for row in rows], labels)
 
 
-def _labels(dataset: Any, rows: list[int], column: str | None) -> Labels | None:
-    if _has_columns(dataset):
-        table = DelimitedText("the data set", dataset.column_names, iter(()))
-        at = table.label_column(column, False, lambda at: _cells(dataset, rows, table.header[at]))
-        column = None if at is None else table.header[at]
-    values = _label_values(dataset, rows, column)
-    if values is None:
+def _labels_of_columns(dataset: Any, rows: list[int], asked: str | None) -> Labels | None:
+    def cells(column: str) -> list[Any]:
+        return list(dataset.select_columns(column).with_format(None)[rows][column])
+
+    table = DelimitedText("the data set", dataset.column_names, by_column=cells)
+    at = table.label_column(asked, required=False)
+    if (key := _label_key(table.header, None) if at is None else table.header[at]) is None:
+        return None
+    labels = Labels.of(cells(key), _names(dataset, key) or None)
+    return labels if at is None else replace(labels, meanings=names_of_numbers(table, at))
+
+
+def _labels_of_items(dataset: Any, rows: list[int], column: str | None) -> Labels | None:
+    if (values := _label_values(dataset, rows, column)) is None:
         return None
     parts = [_part_with(dataset, row) for row in rows]
     distinct = {id(part): part for part in parts}
     names = {key: _names(part, column) for key, part in distinct.items()}
     if None in names.values() or all(own == names[id(parts[0])] for own in names.values()):
-        labels = Labels.of(values, _shared_names(list(names.values())))
-        if column is None or not _has_columns(dataset):
-            return labels
-        cells = partial(_cells, dataset, rows)
-        return replace(labels, meanings=names_of_numbers(dataset.column_names, column, cells))
+        return Labels.of(values, _shared_names(list(names.values())))
     runs = groupby(zip(map(id, parts), values, strict=True), key=lambda pair: pair[0])
     return Labels.joined([Labels.of([v for _, v in run], names[key]) for key, run in runs])
 
@@ -267,15 +261,6 @@ def _warn_if_random(dataset: Any, row: int) -> None:
         )
 
 
-def _has_columns(dataset: Any) -> bool:
-    """As a Hugging Face data set has, unless a transform makes its items."""
-    return hasattr(dataset, "select_columns") and dataset.format["type"] != "custom"
-
-
-def _cells(dataset: Any, rows: list[int], column: str) -> list[Any]:
-    return list(dataset.select_columns(column).with_format(None)[rows][column])
-
-
 def _label_values(dataset: Any, rows: list[int], column: str | None) -> list[Any] | None:
     # Where the labels can be had without decoding every image, take them there.
     from_torchvision = type(dataset).__module__.startswith("torchvision.")
@@ -285,54 +270,47 @@ def _label_values(dataset: Any, rows: list[int], column: str | None) -> list[Any
         if pairs := getattr(dataset, "samples", None) or getattr(dataset, "imgs", None):
             return [pairs[row][1] for row in rows]
         return list(to_numpy(dataset.targets)[rows])
-    if _has_columns(dataset):
-        key = _label_key(dataset.column_names, column)
-        return None if key is None else _cells(dataset, rows, key)
+
+    def cells(key: str | None) -> list[Any]:
+        values = (to_numpy(_unpack(dataset[row], key)[1]).tolist() for row in rows)
+        return [None if isinstance(v, float) and np.isnan(v) else v for v in values]
+
     first = dataset[rows[0]]
     if isinstance(first, Mapping):
-        table = DelimitedText("the data set", list(map(str, first)), iter(()))
-        at = table.label_column(
-            column, False, lambda at: _item_labels(dataset, rows, table.header[at])
-        )
-        column = _label_key(first, column) if at is None else table.header[at]
+        table = DelimitedText("the data set", list(map(str, first)), by_column=cells)
+        at = table.label_column(column, required=False)
+        column = _label_key(first, None) if at is None else table.header[at]
     has_a_place = column is not None or (isinstance(first, tuple | list) and len(first) > 1)
-    return _item_labels(dataset, rows, column) if has_a_place else None
+    return cells(column) if has_a_place else None
 
 
-def _item_labels(dataset: Any, rows: list[int], key: str | None) -> list[Any]:
-    return list(_nan_as_none([to_numpy(_unpack(dataset[row], key)[1]).tolist() for row in rows]))
-
-
-def _from_loader(
-    loader: Any, labelled: bool, column: str | None, limit: int | None, seed: int
-) -> Images:
+def _from_loader(loader: Any, request: DataRequest) -> Images:
     """Go to the loader's data set where we can, so that shuffling changes nothing."""
     dataset = _with_checked_files(loader.dataset)
     sampler = getattr(loader.batch_sampler, "sampler", None)
     if loader.collate_fn is torch_data.default_collate and not _is_stream(dataset):
         if isinstance(sampler, torch_data.SubsetRandomSampler):
-            return _from_dataset(dataset, np.unique(sampler.indices), labelled, column, limit, seed)
+            return _from_dataset(dataset, np.unique(sampler.indices), request)
         whole = isinstance(sampler, torch_data.SequentialSampler | torch_data.RandomSampler)
         if whole and len(loader.sampler) == len(dataset):
-            return _from_dataset(dataset, np.arange(len(dataset)), labelled, column, limit, seed)
-    items = (_unpack(item, column) for item in loader)
+            return _from_dataset(dataset, np.arange(len(dataset)), request)
+    items = (_unpack(item, request.label_column) for item in loader)
     if loader.batch_sampler is not None:
         items = (
             (image, None if labels is None else labels[at])
             for images, labels in items
             for at, image in enumerate(images)
         )
-    return _from_stream(items, labelled, _names(dataset, column)).sample(limit, seed)
+    return _from_stream(items, dataset, request)
 
 
-def _from_stream(
-    items: Iterable[tuple[Any, Any]], labelled: bool, names: Sequence[str] | None
-) -> Images:
+def _from_stream(items: Iterable[tuple[Any, Any]], dataset: Any, request: DataRequest) -> Images:
+    names = _names(dataset, request.label_column)
     pictures, values, size = [], [], 0
     for image, label in items:
         pictures.append(decoded(_source(image)).copy())
         size += pictures[-1].nbytes
         check_size("A data set that can only be read in order", size)
         values.append(to_numpy(label).tolist())
-    labels = Labels.of(_nan_as_none(values), names) if labelled and values else None
+    labels = Labels.of(values, names) if request.takes_own_labels and values else None
     return Images.numbered(pictures, len(pictures), labels)

@@ -16,35 +16,26 @@ import pyarrow.parquet as pq
 
 from shaken._data.decode import decode
 from shaken._data.folder import find_file
-from shaken._data.images import (
-    Encoded,
-    Images,
-    Labels,
-    Rows,
-    Split,
-    Unreadable,
-    check_size,
-    split_word,
-)
+from shaken._data.images import Encoded, Images, Labels, Rows, Unreadable, check_size, split_word
 from shaken._data.lists import names_of_numbers, require_one_image_column
-from shaken._data.selection import Glob
+from shaken._data.selection import DataRequest, Splits
 from shaken._errors import ShakenError, explained, listed
-from shaken._store.tables import IMAGE_COLUMNS, DelimitedText, column_key, image_key
+from shaken._store.tables import IMAGE_COLUMNS, DelimitedText, image_key
 
 UNNAMED_SPLIT = "other"
 
-_MEND = "Download or copy it again."
+_FIX = "Download or copy it again."
 
 
 def _shardless(file: Path) -> str:
     return re.split(r"(?:^|[-_.])\d", file.stem)[0]
 
 
-def parquet_splits(files: Iterable[Path]) -> dict[str, list[Path]]:
+def parquet_splits(files: Iterable[Path], request: DataRequest) -> Splits:
     """Files with "test" in their names are that split, unless they differ, as test_ood does."""
     by_word: dict[str, dict[str, list[Path]]] = {}
     for file in files:
-        if file.suffix.lower() == ".parquet":
+        if file.suffix.lower() == ".parquet" and file.stem != "metadata":
             name = _shardless(file) if split_word(_shardless(file)) else file.parent.name
             word = split_word(file.stem) or split_word(name)
             named = by_word.setdefault(word or UNNAMED_SPLIT, {})
@@ -52,7 +43,7 @@ def parquet_splits(files: Iterable[Path]) -> dict[str, list[Path]]:
     splits: dict[str, list[Path]] = {}
     for word, named in by_word.items():
         splits |= named if len(named) > 1 else dict.fromkeys([word], *named.values())
-    return splits
+    return {name: partial(_read_split, shards, request) for name, shards in splits.items()}
 
 
 class RowGroups:
@@ -76,7 +67,7 @@ class RowGroups:
         file, index = self.groups[group]
         kept = self.kept
         if kept[0] != group:
-            with explained(f"{file} is damaged", _MEND):
+            with explained(f"{file} is damaged", _FIX):
                 kept = self.kept = group, _open(file).read_row_group(index, [self.column])[0]
         cell = kept[1][row - self.starts[group]].as_py()
         if isinstance(cell, dict):
@@ -89,8 +80,8 @@ class RowGroups:
 
     def cells(self, column: str) -> list[str]:
         """Of another column, as text. There are none if the files lack it."""
-        name = _named(_open(self.files[0]).schema_arrow.names, (column_key(column),))
-        values = [] if name is None else _column(self.files, name)
+        table = _table(self.files, _open(self.files[0]).schema_arrow.names)
+        values = [] if (at := table.find([column])) is None else table.cells(at)
         return ["" if value is None else str(value) for value in values]
 
     def file_names(self, ids: Sequence[str], rows: Rows) -> Sequence[str]:
@@ -101,77 +92,64 @@ class RowGroups:
         return [cells[row]["path"] or "" for row in rows.tolist()]
 
 
-def read_parquet_images(
-    splits: dict[str, list[Path]], split: Split, glob: Glob, labelled: bool
-) -> Images:
-    files = splits[split.choose(splits)]
+def _read_split(files: list[Path], request: DataRequest) -> Images:
     schema = _open(files[0]).schema_arrow
-    label = _label_column(files, schema, split) if labelled else None
+    table, label = _table(files, schema.names), None
+    if request.takes_labels_of(table):
+        at = table.label_column(request.label_column, required=False)
+        at = table.find(["fine_label"]) if at is None else at
+        label = None if at is None else table.header[at]
     subsets = {f"{file.parent.name}/{_shardless(file)}": file for file in files}
-    if len(subsets) > 1 and not glob.takes_all_as_it_is:
+    if len(subsets) > 1 and request.glob != "*":
         raise ShakenError(
             f"The Parquet files belong to the subsets {listed(subsets)}, which may repeat images "
             "or number their classes differently. Choose one by its path or with --glob, or pass "
             "--glob '*' to join them."
         )
-    column = _image_column(files[0], schema)
-    pictures = RowGroups(files, column)
-    texts = [field.name for field in schema if _is_text(field.type)]
-    labels, cells = None, partial(_column, files)
+    texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
+    column = _image_column(files, schema, texts)
+    pictures, labels = RowGroups(files, column), None
     if label is not None:
-        labels = replace(_labels(files, label), meanings=names_of_numbers(texts, label, cells))
-    images = Images.numbered(pictures, pictures.starts[-1], labels, splits)
-    if column in texts:
-        require_one_image_column(str(files[0]), texts, column, cells, files[0].parent)
-        return replace(images, ids=[image_key(str(path)) for path in _column(files, column)])
-    return images
+        meanings = names_of_numbers(_table(files, [label, *texts]), 0)
+        labels = replace(_labels(files, label), meanings=meanings)
+    images = Images.numbered(pictures, pictures.starts[-1], labels)
+    if column not in texts:
+        return images
+    require_one_image_column(_table(files, texts), texts.index(column), files[0].parent)
+    return replace(images, ids=[image_key(str(path)) for path in _column(files, column)])
 
 
 def _open(file: Path) -> pq.ParquetFile:
-    with explained(f"{file} is cut short or not Parquet", _MEND):
+    with explained(f"{file} is cut short or not Parquet", _FIX):
         return pq.ParquetFile(file)
 
 
-def _is_text(kind: pa.DataType) -> bool:
-    return kind in (pa.string(), pa.large_string())
+def _table(files: list[Path], columns: list[str]) -> DelimitedText:
+    return DelimitedText(str(files[0]), columns, by_column=partial(_column, files))
 
 
-def _image_column(file: Path, schema: pa.Schema) -> str:
+def _image_column(files: list[Path], schema: pa.Schema, texts: list[str]) -> str:
     encoded = [
         field.name
         for field in schema
         if field.type in (pa.binary(), pa.large_binary())
         or (pa.types.is_struct(field.type) and field.type.get_field_index("bytes") >= 0)
     ]
-    texts = [field.name for field in schema if _is_text(field.type)]
-    paths = DelimitedText(str(file), texts, iter(()))
-    if not encoded and paths.file_columns():
-        return str(texts[paths.image_column()])
-    column = encoded[0] if len(encoded) == 1 else _named(encoded or texts, IMAGE_COLUMNS)
-    if column is None:
+    table = _table(files, encoded or texts)
+    if not encoded and table.file_columns():
+        return texts[table.image_column()]
+    at = 0 if len(encoded) == 1 else table.find(IMAGE_COLUMNS)
+    if at is None:
         raise ShakenError(
-            f"{file} has no column of image files or paths among {listed(schema.names)}. "
+            f"{files[0]} has no column of image files or paths among {listed(schema.names)}. "
             "Name that column 'image'."
         )
-    return str(column)
-
-
-def _named(columns: list[str], wanted: tuple[str, ...]) -> str | None:
-    by_key = {column_key(name): name for name in columns}
-    return next((by_key[key] for key in wanted if key in by_key), None)
+    return table.header[at]
 
 
 def _column(files: list[Path], name: str) -> list[Any]:
-    with explained(f"Could not read {name!r} from every Parquet file in {files[0].parent}", _MEND):
+    with explained(f"Could not read {name!r} from every Parquet file in {files[0].parent}", _FIX):
         return [value for file in files for value in _open(file).read([name])[0].to_pylist()]
-
-
-def _label_column(files: list[Path], schema: pa.Schema, split: Split) -> str | None:
-    table = DelimitedText(str(files[0]), schema.names, iter(()))
-    if split.ignores_labels_of(table):
-        return None
-    at = table.label_column(split.label_column, False, lambda at: _column(files, table.header[at]))
-    return _named(schema.names, ("finelabel",)) if at is None else table.header[at]
 
 
 def _labels(files: list[Path], column: str) -> Labels:

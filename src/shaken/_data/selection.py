@@ -1,26 +1,79 @@
-"""Which part of the data a job takes: `--split all` and `--glob`."""
+"""What a job asks of its data: which split, which files and which labels."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
+from pathlib import Path
 from unicodedata import normalize
 
 import numpy as np
 
-from shaken._data.images import Encoded, Images, Labels, Picture, Split
+from shaken._data.images import Encoded, Images, Labels, Picture, Split, choose_split
 from shaken._errors import ShakenError
+from shaken._store.files import Location
+from shaken._store.tables import DelimitedText
+
+Splits = Mapping[str, Callable[[], Images]]  # each one's reader; "" stands for data without splits
 
 ALL_SPLITS = "all"
 _EVERYTHING = (["*"], ["**"], ["**", "*"])
 
 
 class Whole(Split):
-    """No split is chosen, and so it is false: a table's column `split` is then not read."""
+    """Every split."""
 
-    def __bool__(self) -> bool:
-        return False
+
+@dataclass(frozen=True)
+class DataRequest:
+    labels: Location | None = None
+    split: str | None = None
+    limit: int | None = None
+    seed: int = 0
+    label_column: str | None = None
+    glob: str | None = None
+    needs_labels: bool = False  # so that a labelled split goes before an unlabelled one
+    needs_all_images: bool = False  # so that labels with gaps are dropped, and no image
+    keeps_unlabelled: bool = False  # so that neither is dropped
+    only_looks_up: bool = False  # so that images may be missing, from a folder or for a table
+    preferred_split: str = "test"
+
+    @property
+    def file_of_labels(self) -> Path | None:
+        return (
+            None if self.labels is None or self.labels in ("none", "folders") else Path(self.labels)
+        )
+
+    @property
+    def takes_own_labels(self) -> bool:
+        return self.labels in (None, "folders")
+
+    def takes_labels_of(self, table: DelimitedText) -> bool:
+        """A job that needs no labels may take a gate's decisions as a list of images."""
+        as_a_list = self.needs_all_images and self.label_column is None and table.holds_decisions
+        return self.takes_own_labels and not as_a_list
+
+    def require_no_column(self) -> None:
+        if self.label_column is not None:
+            raise ShakenError(
+                "This data has no columns. Leave out --label-column, or pass --labels FILE."
+            )
+
+    @property
+    def takes_all_splits(self) -> bool:
+        return (self.split or self.preferred_split).casefold() == ALL_SPLITS
+
+    @property
+    def names_a_split(self) -> bool:
+        return self.split is not None and not self.takes_all_splits
+
+    def choose(self, offered: Collection[str]) -> str:
+        return choose_split(offered, self.split, self.preferred_split)
+
+    @cached_property
+    def files(self) -> "Glob":
+        return Glob(self.glob, self.only_looks_up)
 
 
 @dataclass(frozen=True)
@@ -37,13 +90,13 @@ def gathered(places: Sequence[tuple[Images, int]], names: Sequence[str]) -> Imag
     return Images(_Joined(places), np.arange(len(places)), names)
 
 
-def from_splits(offered: Collection[str], split: Split, read: Callable[[Split], Images]) -> Images:
+def from_splits(splits: Splits, request: DataRequest) -> Images:
     """For data that stores each split apart. Rows that are joined get names such as test/0."""
-    if split:
-        return read(split)
-    parts = {name: read(replace(Split(*astuple(split)), asked=name)) for name in offered}
-    if len(parts) == 1:
-        return replace(*parts.values(), splits=())
+    if list(splits) == [""] or (request.takes_all_splits and len(splits) == 1):
+        return next(iter(splits.values()))()
+    if not request.takes_all_splits:
+        return replace(splits[request.choose(splits)](), splits=tuple(splits))
+    parts = {name: read() for name, read in splits.items()}
     places = [(part, row) for part in parts.values() for row in range(len(part))]
     names = [
         f"{name}/{image}" if image.isdecimal() else image
@@ -58,7 +111,11 @@ def from_splits(offered: Collection[str], split: Split, read: Callable[[Split], 
 
 @dataclass(frozen=True)
 class Glob:
-    """A pattern for paths relative to the data, in any letter case. None takes every file."""
+    """A pattern for paths relative to the data, in any letter case.
+
+    None takes every file. So does "*", which also says that each belongs to the data, whatever its
+    name suggests.
+    """
 
     pattern: str | None = None
     is_a_search: bool = False  # for pictures that are known by content, so a gap does no harm
@@ -66,11 +123,6 @@ class Glob:
     def __post_init__(self) -> None:
         if not isinstance(self.pattern, str | None):
             raise ShakenError(f"--glob takes one pattern, as in '*.jpg', not {self.pattern!r}.")
-
-    @property
-    def takes_all_as_it_is(self) -> bool:
-        """The user's word that every file belongs to the data, whatever its name suggests."""
-        return self.pattern == "*"
 
     @property
     def narrows(self) -> bool:
@@ -92,8 +144,16 @@ class Glob:
         ends = range(1 if self._excludes else len(names), len(names) + 1)
         return any([] in _rests(self._parts, names[:end]) for end in ends)
 
-    def takes(self, path: str) -> bool:
-        return not self.narrows or self._matches(path) != self._excludes
+    def rows_taken(self, paths: Sequence[str]) -> Sequence[int]:
+        if not self.narrows:
+            return range(len(paths))
+        rows = [row for row, path in enumerate(paths) if self._matches(path) != self._excludes]
+        if paths and not rows:
+            raise ShakenError(
+                f"--glob {self.pattern!r} leaves no image. It is matched with paths relative to "
+                f"the data, such as {paths[0]!r}."
+            )
+        return rows
 
     def reaches(self, folder: str) -> bool:
         """Whether it could take a file below this folder."""
@@ -105,12 +165,6 @@ class Glob:
     def require_no_pattern(self) -> None:
         if self.narrows:
             raise ShakenError("--glob chooses among files, and this data has none. Leave it out.")
-
-    def matches_nothing(self, example: str) -> ShakenError:
-        return ShakenError(
-            f"--glob {self.pattern!r} leaves no image. It is matched with paths relative to the "
-            f"data, such as {example!r}."
-        )
 
 
 def _parts_of(path: str) -> list[str]:

@@ -113,14 +113,9 @@ def read_sketches(images: Images, progress: bool) -> Sketches:
 
 
 def _name_hashes(images: Images) -> Array:
-    labels = [""] * len(images)
-    if images.labels is not None:
-        names = [*images.labels.names, ""]  # the last is for UNLABELLED
-        labels = [names[code] for code in images.labels.codes.tolist()]
-    keys = zip(labels, images.ids, strict=True)
-    return np.array(
-        [hash_of(f"{label}/{PurePosixPath(name).stem}".encode()) for label, name in keys]
-    )
+    pairs = zip(images.each_label(), images.ids, strict=True)
+    keys = (f"{label}/{PurePosixPath(name).stem}" for label, name in pairs)
+    return np.array([hash_of(key.encode()) for key in keys])
 
 
 def _source(images: Images, row: int) -> Picture | Encoded | None:

@@ -1,15 +1,14 @@
-"""Reviewers' verdicts, from whichever file holds them."""
+"""Reviewers' labels, from whichever file holds them."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
 from shaken._data.images import MISSING, Images
-from shaken._data.label_studio import CONTENT_FIELD, is_export, read_annotated
-from shaken._data.lists import image_names, one_value_each, open_list
-from shaken._data.names import candidates, is_address, locate
+from shaken._data.label_studio import CONTENT_FIELD, is_export, read_tasks
+from shaken._data.lists import ImageNames, image_names, is_address, one_value_each, open_list
 from shaken._data.sketches import picture_id
 from shaken._errors import ShakenError, listed, warn
 from shaken._store.files import Location
@@ -28,8 +27,7 @@ class Verdict(NamedTuple):
     judged: str = ALONE
 
 
-@dataclass(frozen=True)
-class Review:
+class Review(NamedTuple):
     name: str
     verdicts: list[Verdict]
 
@@ -93,32 +91,26 @@ def _of_mapping(labels: Mapping[str, str]) -> list[Verdict]:
     return [Verdict(image_key(str(name)), str(label)) for name, label in pairs if label is not None]
 
 
-def _of_file(path: Path, label_column: str | None, images: Collection[str]) -> list[Verdict]:
-    if path.suffix.lower() == ".json":
-        verdicts = _of_export(path, label_column, None)
-    else:
-        with open_table(path) as table:
-            if is_export(table):
-                verdicts = _of_export(path, label_column, table)
-            else:
-                verdicts = _of_table(table, label_column, images)
+def _of_file(path: Path, column: str | None, images: Collection[str]) -> list[Verdict]:
+    with nullcontext() if path.suffix.lower() == ".json" else open_table(path) as table:
+        if table is None or is_export(table):
+            tasks = read_tasks(path, column, table).items()
+            verdicts = [Verdict(image, label, picture) for (image, picture), label in tasks]
+        else:
+            verdicts = _of_table(table, column, images)
     by_name = {each.image for each in verdicts if each.label and not each.picture}
-    named = _without_addresses(by_name, images, path)
+    addresses = sorted(filter(is_address, by_name))
+    names = ImageNames(list(images) if addresses else [])
+    if not (own := list(filter(names.find, addresses))):  # the others are of other batches' images
+        return verdicts
+    named = {name: names.ids[row] for name, row in zip(own, names.locate(own, path), strict=True)}
     return [each._replace(image=named.get(each.image, each.image)) for each in verdicts]
 
 
-def _without_addresses(names: set[str], images: Collection[str], path: Path) -> dict[str, str]:
-    """The image at each address. Those of other batches' images are left out."""
-    addresses = sorted(filter(is_address, names))
-    ids = list(images) if addresses else []
-    own = [name for name, rows in zip(addresses, candidates(ids, addresses), strict=True) if rows]
-    rows = locate(ids, own, path).tolist() if own else []
-    return {name: ids[row] for name, row in zip(own, rows, strict=True)}
-
-
-def _of_export(path: Path, question: str | None, table: DelimitedText | None) -> list[Verdict]:
-    labels = read_annotated(path, question, table).items()
-    return [Verdict(image, label, picture) for (image, picture), label in labels]
+def column_of_givers(table: DelimitedText, label: int | None) -> int | None:
+    """A pool's table says who gave each label, but only of its own column of labels."""
+    givers = table.find(["by"])
+    return givers if givers is not None and label == table.find(["label"]) else None
 
 
 def _of_table(
@@ -127,7 +119,7 @@ def _of_table(
     names, label = image_names(table, images.__contains__), table.label_column(label_column)
     assert label is not None
     content, how, verdicts = table.find(["picture"]), table.find(["judged"]), []
-    giver = table.find(["by"]) if label == table.find(["label"]) else None
+    giver = column_of_givers(table, label)
     for name, (line, row) in zip(names, table.rows, strict=True):
         if giver is not None and row[giver].casefold() == MODEL:
             continue  # of a pool, and no review

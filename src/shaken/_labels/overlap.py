@@ -145,9 +145,8 @@ def label_table(
     # Only groups that the user names anew outrank those in which training held images out.
     stays = np.isin(sketches.hashes, model.held_out) & grouping.is_carried
     seen |= np.isin(groups, groups[seen]) & ~stays
-    labels = "" if images.labels is None else images.labels.each()
     by = [MODEL if name in images.by_model else PERSON for name in images.ids]
-    return LabelTable.of(images.ids, label=labels, by=by, group=groups, trained=seen)
+    return LabelTable.of(images.ids, label=images.each_label(), by=by, group=groups, trained=seen)
 
 
 def seen_in_training(images: Images, grouping: Grouping, model: TrainingImages) -> Array:

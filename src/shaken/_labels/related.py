@@ -1,4 +1,4 @@
-"""Finds the images of one scene: copies in any order, and bursts in the order of their taking."""
+"""Finds the images of one group: copies in any order, and bursts in the order of their taking."""
 
 from collections.abc import Iterator, Sequence
 
@@ -23,7 +23,7 @@ _WHITENING_FLOOR = 0.3  # of the mean variance; weaker directions hold mostly no
 
 
 def find_related(images: Images, sketches: Sketches, batches: Rows | None = None) -> Rows:
-    """A number for each image, the same for those of one scene.
+    """A number for each image, the same for those of one group.
 
     Images of different `batches` were not taken in one order, so only their likeness links them.
     """
@@ -125,7 +125,7 @@ def _orders(rows: Rows, names: Sequence[str], times: Sequence[str]) -> Iterator[
 
 def _patterns(sketches: Array) -> Array:
     """Unit vectors, whitened so that what all the images share counts for little."""
-    values = np.log(sketches + np.float32(8))  # so that dark scenes differ as much as bright ones
+    values = np.log(sketches + np.float32(8))  # so that dark images differ as much as bright ones
     values -= values.mean(0)
     variances, directions = np.linalg.eigh(values.T @ values / len(values))
     values = values @ (directions / np.sqrt(variances + _WHITENING_FLOOR * variances.mean() + 1e-6))

@@ -1,6 +1,7 @@
 """A result's folder: a manifest and one table, and a report with its pictures, which may go."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Generic
 
@@ -18,7 +19,7 @@ from shaken._store.manifest import (
     write_manifest,
     write_result,
 )
-from shaken._store.model import with_absolute_paths, with_relative_paths
+from shaken._store.model import absolute_path, relative_path, with_paths
 from shaken._store.output import REPORT_MARK, replacing_own
 from shaken._store.parquet import parquet_bytes, read_parquet
 
@@ -56,7 +57,7 @@ class Contents(Generic[AnyManifest]):
         if self.arrays:
             plain = {name: np.ascontiguousarray(each) for name, each in self.arrays.items()}
             files[_ARRAYS] = safetensors.numpy.save(plain)
-        manifest = with_relative_paths(self.manifest, folder)
+        manifest = with_paths(self.manifest, partial(relative_path, folder=folder))
         if not (folder / MANIFEST).exists():  # so that the folder is known as ours after a crash
             write_manifest(folder, replace(manifest, finished=False, files={}))
         with replacing_own(folder / REPORT, REPORT_MARK) as scratch:
@@ -70,9 +71,8 @@ def read_contents(folder: Path, form: type[AnyManifest]) -> Contents[AnyManifest
     arrays = {}
     if _ARRAYS in manifest.files:
         arrays = safetensors.numpy.load(checked_file(folder, manifest, _ARRAYS).read_bytes())
-    return Contents(
-        with_absolute_paths(manifest, folder), table, _pictures(folder, manifest), arrays
-    )
+    manifest = with_paths(manifest, partial(absolute_path, folder=folder))
+    return Contents(manifest, table, _pictures(folder, manifest), arrays)
 
 
 def _pictures(folder: Path, manifest: AnyManifest) -> dict[str, bytes]:

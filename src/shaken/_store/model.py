@@ -119,14 +119,6 @@ def absolute_path(path: str, folder: Path) -> str:
     return next(filter(_exists, paths), paths[0])
 
 
-def with_relative_paths(record: Record, folder: Path) -> Record:
-    return _with_paths(record, lambda path: relative_path(path, folder))
-
-
-def with_absolute_paths(record: Record, folder: Path) -> Record:
-    return _with_paths(record, lambda path: absolute_path(path, folder))
-
-
 def without_folder(names: Collection[str]) -> list[str]:
     """Images' names, with those that are absolute paths taken from the folder that they share."""
     folders = [path.parent for path in map(Path, names) if path.is_absolute()]
@@ -144,12 +136,12 @@ def _exists(path: str) -> bool:
     return Path(path).exists() or Path(path.rpartition(":")[0]).is_file()
 
 
-def _with_paths(record: Record, change: Callable[[str], str]) -> Record:
-    """However deep they lie."""
+def with_paths(record: Record, change: Callable[[str], str]) -> Record:
+    """With each path of a model or of data changed, however deep it lies."""
     if isinstance(record, Whereabouts):
         return replace(record, path=change(record.path))
     if isinstance(record, Origin):
         weights = record.weights and change(record.weights)
         return replace(record, model=with_path(record.model, change), weights=weights)
     parts = {name: part for name, part in asdict(record).items() if isinstance(part, Struct)}
-    return replace(record, **{name: _with_paths(part, change) for name, part in parts.items()})
+    return replace(record, **{name: with_paths(part, change) for name, part in parts.items()})

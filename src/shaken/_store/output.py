@@ -9,18 +9,24 @@ from datetime import date
 from pathlib import Path
 from typing import TextIO
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from msgspec import Struct
 
 from shaken._errors import ShakenError, warn
 from shaken._store.files import checksum_of, locked, staged, sync, write_bytes, writing
 from shaken._store.manifest import Manifest, changed_since_written, claim, write_manifest
-from shaken._store.parquet import growing_parquet
 from shaken._store.tables import STANDARD_STREAM, csv_line
 
 AddRows = Callable[[Iterable[Iterable[object]]], None]
 
 REPORT_MARK = b"<title>shaken: "
 DECISIONS_MARK = b"image,label,p_correct,accepted,entropy,passes"
+_TYPES = {
+    **dict.fromkeys(("p_correct", "entropy", "suspicion", "chance"), pa.float64()),
+    **dict.fromkeys(("accepted", "spot_check"), pa.bool_()),
+    **dict.fromkeys(("passes", "class_index"), pa.int64()),
+}
 
 
 def is_plain_file(path: Path) -> bool:
@@ -157,7 +163,7 @@ def growing_table(
     elif table_mark(path, header) is None:
         with (
             replacing_own(path, None, keep=True) as target,
-            growing_parquet(target, header, of_scores) as add,
+            _growing_parquet(target, header, of_scores) as add,
         ):
             yield add
     elif not is_plain_file(path):
@@ -168,6 +174,21 @@ def growing_table(
         place = _writing_live(path, mark) if live else replacing_own(path, mark, keep=True)
         with place as target, target.open("w", encoding="utf-8", newline="") as file:
             yield adding_to(file)
+
+
+@contextmanager
+def _growing_parquet(path: Path, header: Sequence[str], of_scores: bool) -> Iterator[AddRows]:
+    """Takes the cells that a CSV file would get. An empty one is null."""
+    kinds = [pa.float32() if of_scores else _TYPES.get(name, pa.string()) for name in header[1:]]
+    schema = pa.schema(zip(header, [pa.string(), *kinds], strict=True))
+
+    def add(rows: Iterable[Iterable[object]]) -> None:
+        texts = [[None if cell in (None, "") else str(cell) for cell in row] for row in rows]
+        if columns := [pa.array(cells, pa.string()) for cells in zip(*texts, strict=True)]:
+            writer.write_table(pa.table(columns, list(header)).cast(schema))
+
+    with pq.ParquetWriter(path, schema, compression="zstd") as writer:
+        yield add
 
 
 @contextmanager

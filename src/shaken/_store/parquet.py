@@ -1,7 +1,6 @@
-"""Parquet: the tables inside a result's folder, and those that users ask for."""
+"""The Parquet tables inside a result's folder."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +10,6 @@ import pyarrow.parquet as pq
 
 from shaken._arrays import Array
 from shaken._errors import explained
-
-_TYPES = {
-    **dict.fromkeys(("p_correct", "entropy", "suspicion", "chance"), pa.float64()),
-    **dict.fromkeys(("accepted", "spot_check"), pa.bool_()),
-    **dict.fromkeys(("passes", "class_index"), pa.int64()),
-}
 
 
 def named_column(numbers: Array, names: Sequence[str]) -> pa.Array:
@@ -38,20 +31,3 @@ def parquet_bytes(table: pa.Table) -> bytes:
 def read_parquet(path: Path) -> pa.Table:
     with explained(f"{path} is missing, cut short or not Parquet", "Copy or make it again."):
         return pq.ParquetFile(path).read()
-
-
-@contextmanager
-def growing_parquet(
-    path: Path, header: Sequence[str], of_scores: bool
-) -> Iterator[Callable[[Iterable[Iterable[object]]], None]]:
-    """Takes the cells that a CSV file would get. An empty one is null."""
-    kinds = [pa.float32() if of_scores else _TYPES.get(name, pa.string()) for name in header[1:]]
-    schema = pa.schema(zip(header, [pa.string(), *kinds], strict=True))
-
-    def add(rows: Iterable[Iterable[object]]) -> None:
-        texts = [[None if cell in (None, "") else str(cell) for cell in row] for row in rows]
-        if columns := [pa.array(cells, pa.string()) for cells in zip(*texts, strict=True)]:
-            writer.write_table(pa.table(columns, list(header)).cast(schema))
-
-    with pq.ParquetWriter(path, schema, compression="zstd") as writer:
-        yield add

@@ -7,7 +7,7 @@ import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -55,7 +55,8 @@ class DelimitedText:
 
     name: str
     header: list[str]
-    rows: Iterator[tuple[int, list[str]]]
+    rows: Iterator[tuple[int, list[str]]] = field(default_factory=lambda: iter(()))
+    by_column: Callable[[str], list[Any]] | None = None  # reads a source that has no rows of text
 
     def find(self, names: Sequence[str]) -> int | None:
         """The column with the earliest of these names, in any letter case."""
@@ -67,12 +68,11 @@ class DelimitedText:
                 return keys.index(key)
         return None
 
-    def require(self, names: Sequence[str]) -> int:
+    def require(self, names: Sequence[str], fix: str = "Rename the right one.") -> int:
         column = self.find(names)
         if column is None:
             raise ShakenError(
-                f"{self.name} has no column named {names[0]!r}; it has {listed(self.header)}. "
-                "Rename the right one."
+                f"{self.name} has no column named {names[0]!r}; it has {listed(self.header)}. {fix}"
             )
         return column
 
@@ -100,40 +100,31 @@ class DelimitedText:
             lambda at: "mask" not in column_key(self.header[at]),
         )
 
-    def label_column(
-        self,
-        asked: str | None,
-        required: bool = True,
-        cells: Callable[[int], list[Any]] | None = None,
-    ) -> int | None:
-        """The column that --label-column names, or else the one that is named as labels are.
-
-        `cells` reads a column, for a source that has only lent its header.
-        """
+    def label_column(self, asked: str | None, required: bool = True) -> int | None:
+        """The column that --label-column names, or else the one that is named as labels are."""
         if self.holds_decisions and column_key(asked or "label") == "label":
             raise ShakenError(
                 f"{self.name} holds a gate's decisions, so its column 'label' is the gate's own "
                 "answer. Put people's labels in another column, and name it with --label-column."
             )
-        names, read = [asked] if asked else LABEL_COLUMNS, cells or self.cells
+        names = [asked] if asked else LABEL_COLUMNS
+        if asked or required:
+            self.require(names, "Name the one with the labels with --label-column.")
         found = [at for name in names if (at := self.find([name])) is not None]
-        if not found and (asked or required):
-            raise ShakenError(
-                f"{self.name} has no column named {names[0]!r}; it has {listed(self.header)}. "
-                "Name the one with the labels with --label-column."
-            )
         if not found or column_key(self.header[found[0]]) in ("label", "labels"):
             return next(iter(found), None)
         return settle(
             f"Which column of {self.name} holds the labels?",
             {self.header[at]: at for at in found},
             "Name it with --label-column.",
-            lambda at: any(map(_as_text, read(at))),
-            same=lambda one, other: _same_labels(read(one), read(other)),
+            lambda at: any(map(_as_text, self.cells(at))),
+            same=lambda one, other: _same_labels(self.cells(one), self.cells(other)),
         )
 
-    def cells(self, column: int) -> list[str]:
+    def cells(self, column: int) -> list[Any]:
         """A whole column. The rows can still be read afterwards."""
+        if self.by_column is not None:
+            return self.by_column(self.header[column])
         rows = list(self.rows)
         self.rows = iter(rows)
         return [row[column] for _, row in rows]
@@ -153,7 +144,13 @@ def _same_labels(one: list[Any], other: list[Any]) -> bool:
 def open_table(path: Path, keys: Sequence[str] = IMAGE_COLUMNS) -> Iterator[DelimitedText]:
     """Open a UTF-8 table whose header names one of `keys`. `-` is standard input."""
     if path.suffix.lower() in (".parquet", ".jsonl"):
-        yield _from_columns(path)
+        from pyarrow import json, parquet
+
+        with explained(f"{path} is missing or unreadable", "Check the path, or save it as CSV."):
+            table = (json.read_json if path.suffix.lower() == ".jsonl" else parquet.read_table)(
+                path
+            )
+        yield from_arrow(str(path), table)
         return
     piped = str(path) == STANDARD_STREAM
     name = "Standard input" if piped else str(path)
@@ -168,14 +165,6 @@ def open_table(path: Path, keys: Sequence[str] = IMAGE_COLUMNS) -> Iterator[Deli
             raise ShakenError(
                 f"{name} is not a UTF-8 text table ({error}). Save it as 'CSV UTF-8'."
             ) from error
-
-
-def _from_columns(path: Path) -> DelimitedText:
-    from pyarrow import json, parquet
-
-    with explained(f"{path} is missing or unreadable", "Check the path, or save it as CSV."):
-        table = (json.read_json if path.suffix.lower() == ".jsonl" else parquet.read_table)(path)
-    return from_arrow(str(path), table)
 
 
 def from_arrow(name: str, table: Any) -> DelimitedText:
