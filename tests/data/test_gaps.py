@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from shaken import ShakenError
-from shaken._data.classes import NO_LABEL, Classes, match_sample
+from shaken._data.classes import NO_LABEL, Classes, ClassMismatch, match_sample
 from shaken._data.images import Labels
 from shaken._engine.options import DataOptions
 from shaken.stats.votes import NO_CLASS
@@ -101,7 +101,7 @@ def test_a_few_images_of_a_class_that_the_model_lacks(known, stranger, classes):
     matched = match_sample(Labels.of([*known * 10, stranger, "", "none"]), classes, 2)
     assert matched.targets.tolist() == [*[0, 1] * 10, NO_CLASS, NO_LABEL, NO_CLASS]
     assert matched.unknown == {stranger: 1}
-    with pytest.raises(ShakenError):
+    with pytest.raises(ClassMismatch):
         match_sample(Labels.of([*known * 10, *[stranger] * 3]), classes, 2)
 
 
@@ -110,10 +110,10 @@ def test_as_many_classes_as_the_model_has_but_one_of_them_another():
     matched = match_sample(Labels.of([*["dog", "cat"] * 10, "owl"]), classes, 3)
     assert matched.targets.tolist() == [*[1, 0] * 10, NO_CLASS]
     assert matched.unknown == {"owl": 1}
-    with pytest.raises(ShakenError, match="no class named '20'"):
+    with pytest.raises(ClassMismatch, match="no class named '20'"):
         match_sample(Labels.of(range(1, 21)), Classes.numbered(20), 20)
 
 
 def test_labels_that_count_from_one_are_still_refused():
-    with pytest.raises(ShakenError, match="numbered 0 to 19"):
+    with pytest.raises(ClassMismatch, match="numbered 0 to 19"):
         match_sample(Labels.of([*range(1, 10), *range(11, 21)]), None, 20)

@@ -97,6 +97,17 @@ def test_a_folder_and_a_file_in_two_columns(gate, header):
     assert monitored(gate, "set/seen.csv") == (5, 0)
 
 
+@pytest.mark.parametrize("count", [2, 60])
+def test_a_lone_word_is_a_title_or_else_a_header(count):
+    truth = saved(*(f"{at}.png" for at in range(count)))
+    Path("set/list.csv").write_text("\n".join(["Survey", "", "image", *truth]))
+    assert open_images("set/list.csv").ids == list(truth)
+    Path("set/list.csv").write_text(
+        "\n".join(["Image", "file,label", *map(",".join, truth.items())])
+    )
+    assert labels_of("set/list.csv") == truth
+
+
 def test_a_column_folder_that_is_no_part_of_the_paths():
     truth = saved("a/0.png", "b/1.png")
     for names in (list(truth), ["0.png", "1.png"]):

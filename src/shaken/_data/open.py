@@ -28,10 +28,10 @@ from shaken._data.folder import (
     require_no_masks,
 )
 from shaken._data.images import SPLITS, UNLABELLED, Images, Split, check_size, is_split
+from shaken._data.labelling import Sidecars, label_from_file
 from shaken._data.lists import TABLE_SUFFIXES
 from shaken._data.parquet import UNNAMED_SPLIT, parquet_splits
 from shaken._data.selection import ALL_SPLITS, DataRequest, Glob, Splits, Whole, from_splits
-from shaken._data.sidecar_labels import Sidecars, label_from_file
 from shaken._data.table import read_table
 from shaken._errors import ShakenError, explained, listed, require_count, warn
 from shaken._store.files import Location, locked

@@ -53,19 +53,19 @@ def labels_by_content(
     """By the images' present names. None unless the file names its pictures by their content."""
     if not _names_contents(path):
         return None
-    verdicts = _of_file(path, label_column, set(images.ids))
-    if not any(verdict.picture for verdict in verdicts):
+    found = _of_file(path, label_column, set(images.ids))
+    if not any(each.picture for each in found):
         return None
     names: dict[str, list[str]] = {}
     for row, name in enumerate(images.ids):
         names.setdefault(picture_id(images, row), []).append(name)
     labels, strays = [], []
-    for verdict in verdicts:
+    for each in found:
         # A row that somebody added has only its name.
-        copies = names.get(verdict.picture, []) if verdict.picture else [verdict.image]
-        own = [verdict.image] if verdict.image in copies else copies
-        labels += [(name, verdict.label) for name in own]
-        strays += [] if own else [verdict.image]
+        copies = names.get(each.picture, []) if each.picture else [each.image]
+        own = [each.image] if each.image in copies else copies
+        labels += [(name, each.label) for name in own]
+        strays += [] if own else [each.image]
     if not labels:
         raise ShakenError(
             f"{path} is about other pictures, whatever their names. Give the labels of this data. "
@@ -74,7 +74,7 @@ def labels_by_content(
     if strays:
         warn(f"{path} also labels pictures that are not in the data: {listed(strays, 3)}.")
     skipped = {name: "" for name, _ in labels}
-    return skipped | one_value_each((each for each in labels if each[1]), f"The rows of {path}")
+    return skipped | one_value_each((pair for pair in labels if pair[1]), f"The rows of {path}")
 
 
 def _names_contents(path: Path) -> bool:
@@ -95,16 +95,16 @@ def _of_file(path: Path, column: str | None, images: Collection[str]) -> list[Ve
     with nullcontext() if path.suffix.lower() == ".json" else open_table(path) as table:
         if table is None or is_export(table):
             tasks = read_tasks(path, column, table).items()
-            verdicts = [Verdict(image, label, picture) for (image, picture), label in tasks]
+            found = [Verdict(image, label, picture) for (image, picture), label in tasks]
         else:
-            verdicts = _of_table(table, column, images)
-    by_name = {each.image for each in verdicts if each.label and not each.picture}
+            found = _of_table(table, column, images)
+    by_name = {each.image for each in found if each.label and not each.picture}
     addresses = sorted(filter(is_address, by_name))
     names = ImageNames(list(images) if addresses else [])
     if not (own := list(filter(names.find, addresses))):  # the others are of other batches' images
-        return verdicts
+        return found
     named = {name: names.ids[row] for name, row in zip(own, names.locate(own, path), strict=True)}
-    return [each._replace(image=named.get(each.image, each.image)) for each in verdicts]
+    return [each._replace(image=named.get(each.image, each.image)) for each in found]
 
 
 def column_of_givers(table: DelimitedText, label: int | None) -> int | None:
@@ -118,7 +118,7 @@ def _of_table(
 ) -> list[Verdict]:
     names, label = image_names(table, images.__contains__), table.label_column(label_column)
     assert label is not None
-    content, how, verdicts = table.find(["picture"]), table.find(["judged"]), []
+    content, how, found = table.find(["picture"]), table.find(["judged"]), []
     giver = column_of_givers(table, label)
     for name, (line, row) in zip(names, table.rows, strict=True):
         if giver is not None and row[giver].casefold() == MODEL:
@@ -128,5 +128,5 @@ def _of_table(
         picture = "" if content is None or not is_picture_id(row[content]) else row[content]
         judged = ALONE if how is None else row[how].lower()
         given = "" if row[label] in MISSING else row[label]
-        verdicts.append(Verdict(name, given, picture.lower(), judged))
-    return verdicts
+        found.append(Verdict(name, given, picture.lower(), judged))
+    return found

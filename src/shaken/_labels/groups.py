@@ -4,7 +4,6 @@ import os
 import re
 from collections import ChainMap, Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -56,8 +55,12 @@ class Grouping:
         """Each image's group, or "" where it names none. `rows` are their places in the data."""
         if self.by_row is not None:
             return [self.by_row[row] for row in rows.tolist()]
-        with suppress(*[ShakenError] * self.is_carried):  # its table may not be here
-            return self._read(ids, rows) if self.is_named else [""] * len(ids)
+        try:
+            if self.is_named:
+                return self._read(ids, rows)
+        except ShakenError:
+            if not self.is_carried:  # or else its table may just not be here
+                raise
         return [""] * len(ids)
 
     def numbered(self, images: Images, groups: Array) -> Rows:

@@ -181,6 +181,7 @@ def _as_text(cell: object) -> str:
 
 
 def _parse(name: str, lines: Iterator[str], keys: Sequence[str] = IMAGE_COLUMNS) -> DelimitedText:
+    above, lone_word = [], 0
     for number, line in enumerate(islice(lines, _MOST_LINES_ABOVE_HEADER), 1):
         for separator in _SEPARATORS:
             try:
@@ -194,24 +195,16 @@ def _parse(name: str, lines: Iterator[str], keys: Sequence[str] = IMAGE_COLUMNS)
             has_files = keys is IMAGE_COLUMNS and any(key.endswith(_FILE_NAME) for key in named)
             if len(named) > 1 and (has_files or any(key in keys for key in named)):
                 return DelimitedText(name, header, _rows(name, lines, separator, header, number))
+        above.append(line)
         if keys is IMAGE_COLUMNS and column_key(line.strip().strip('"')) in keys:
-            return _after_lone_word(name, lines, number)
+            lone_word = number
+    if lone_word:  # such as "image", which was no title, since no header has followed
+        rest = chain(above[lone_word:], lines)
+        return DelimitedText(name, ["image"], _rows(name, rest, ",", ["image"], lone_word))
     example = "image,label" if keys is IMAGE_COLUMNS else f"class,{keys[0]}"
     raise ShakenError(
         f"{name} has no header with an {keys[0]!r} column. Add one, such as {example}."
     )
-
-
-def _after_lone_word(name: str, lines: Iterator[str], number: int) -> DelimitedText:
-    """A line that says only "image" is a title if a header follows, else a list's header."""
-    rest = list(islice(lines, _MOST_LINES_ABOVE_HEADER))
-    try:
-        _parse(name, iter(rest))
-    except ShakenError:
-        return DelimitedText(
-            name, ["image"], _rows(name, chain(rest, lines), ",", ["image"], number)
-        )
-    return _parse(name, chain(["\n"] * number, rest, lines))
 
 
 def _rows(
