@@ -74,8 +74,10 @@ def test_a_cancelled_task_is_skipped():
 
 @pytest.mark.parametrize("gap", [-1, None, np.nan])
 def test_gaps_among_labels_in_python(gap):
-    data = np.zeros((4, 1, 4, 4), np.uint8), np.array([0, gap, 2, 0])
-    assert list(kept(data).values()) == ["0", "skipped", "2", "0"]
+    array = np.array([0, gap, 2, 0])
+    for labels in (array, list(array), list(array.astype(np.float32))):
+        data = np.zeros((4, 1, 4, 4), np.uint8), labels
+        assert list(kept(data).values()) == ["0", "skipped", "2", "0"]
 
 
 def test_a_gates_answers_are_no_labels():

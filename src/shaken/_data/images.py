@@ -58,8 +58,9 @@ class Labels:
         """From one name or number an image. `names` says what the numbers stand for."""
         array = np.asarray(values)
         if array.ndim == 1:
-            # Not a list's array, in which a NaN among names has become the name "nan".
-            cells = values if isinstance(values, list | tuple) else array.tolist()
+            # In the array, a NaN among names has become the name "nan".
+            is_list_of_names = array.dtype.kind in "US" and isinstance(values, list | tuple)
+            cells = values if is_list_of_names else array.tolist()
             if (empty := np.array(list(map(_is_empty, cells)), bool)).any():
                 return cls.of(list(compress(cells, ~empty)), names).among_skipped(empty)
         array = _one_value_an_image(array)

@@ -73,8 +73,7 @@ def _labelled(
         rows = [row for row, name in enumerate(images.ids) if name.startswith(prefix)]
         ids = [images.ids[row].removeprefix(prefix) for row in rows]
         names = ImageNames(ids, _folder_of(images, prefix))
-        file = _part_about(whole, names, () if prefix else images.splits, request, lenient)
-        located = names.locate(file.cells, file.path).tolist()
+        file, located = _located(whole, names, () if prefix else images.splits, request, lenient)
         for at, label in zip(located, file.labels(allows_blanks).each(), strict=True):
             earlier, source = given.setdefault(rows[at], (label, file.path))
             if label and not earlier:
@@ -97,13 +96,16 @@ def _labelled(
     return images.take(np.setdiff1d(np.arange(len(images)), list(apart))) if apart else images
 
 
-def _part_about(
+def _located(
     file: LabelFile, names: ImageNames, splits: Iterable[str], request: DataRequest, lenient: bool
-) -> LabelFile:
-    """A file may also cover the other `splits`. If `lenient`, it may cover anything else."""
+) -> tuple[LabelFile, list[int]]:
+    """The part of the file that is about these images, and the image of each of its rows.
+
+    It may also cover the other `splits`, or anything else if `lenient`.
+    """
     cells = one_value_each((names.relative(name), cell) for name, cell in file.cells.items())
     others = set(splits) - {names.ids[0].partition("/")[0]}
-    found = {name: names.find(name) for name in cells if name.partition("/")[0] not in others}
+    found = names.of_each(name for name in cells if name.partition("/")[0] not in others)
     if lenient:
         strays = {name for name, rows in found.items() if len(rows) != 1}
     elif strays := _absent_files(found, names.ids, request):
@@ -111,7 +113,9 @@ def _part_about(
             f"{len(strays):,} rows of {file.path} name no image of the data, and are left out: "
             f"{listed(sorted(strays), 3)}."
         )
-    return file._replace(cells={name: cells[name] for name in found if name not in strays})
+    found = {name: rows for name, rows in found.items() if name not in strays}
+    file = file._replace(cells={name: cells[name] for name in found})
+    return file, names.locate(found, file.path).tolist()
 
 
 def _absent_files(found: dict[str, set[int]], ids: Sequence[str], request: DataRequest) -> set[str]:
@@ -208,7 +212,8 @@ class Sidecars:
             request = replace(self.request, split=None)
             images = label_from_file(images, path, request, is_one_split=len(lists) > 1)
         else:
-            images = images.take(ImageNames(images.ids).locate(read_column(path, ()).cells, path))
+            names = ImageNames(images.ids)
+            images = images.take(names.locate(names.of_each(read_column(path, ()).cells), path))
         return replace(images, splits=tuple(lists))
 
     def _has_labels(self, file: PurePosixPath) -> bool:

@@ -235,9 +235,12 @@ class ImageNames:
         """Where any of these names lies. They need not all be there."""
         return {row for name in names for row in self.find(self.relative(name))}
 
-    def locate(self, names: Iterable[str], source: Path) -> Rows:
-        """Where each name lies. Each must mean one image, and no two the same."""
-        ids, found = self.ids, {name: self.find(name) for name in names}
+    def of_each(self, names: Iterable[str]) -> dict[str, set[int]]:
+        return {name: self.find(name) for name in names}
+
+    def locate(self, found: dict[str, set[int]], source: Path) -> Rows:
+        """The one row that was `found` for each name. No two names may mean the same."""
+        ids = self.ids
         fix = f"Give paths relative to the data, such as {ids[0]!r}."
         if unmatched := [name for name, rows in found.items() if not rows]:
             raise ShakenError(
@@ -255,7 +258,8 @@ class ImageNames:
                     f"{source} names {ids[row]!r} in two spellings, {named[row]!r} and {name!r}. "
                     "Keep one row an image."
                 )
-        if len(roots := {_root_of(name, ids[row]) for row, name in named.items()} - {""}) > 1:
+        roots = {_root_of(name, ids[row]) for row, name in named.items() if name != ids[row]} - {""}
+        if len(roots) > 1:
             raise ShakenError(
                 f"{source} has pictures of several folders, such as {listed(sorted(roots), 2)}, "
                 "and the data is only one of them. Name the folder that holds them all."

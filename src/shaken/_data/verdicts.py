@@ -101,7 +101,7 @@ def _of_file(path: Path, column: str | None, images: Collection[str]) -> list[Ve
     by_name = {each.image for each in found if each.label and not each.picture}
     addresses = sorted(filter(is_address, by_name))
     names = ImageNames(list(images) if addresses else [])
-    if not (own := list(filter(names.find, addresses))):  # the others are of other batches' images
+    if not (own := names.of_each(filter(names.find, addresses))):  # others are of other batches
         return found
     named = {name: names.ids[row] for name, row in zip(own, names.locate(own, path), strict=True)}
     return [each._replace(image=named.get(each.image, each.image)) for each in found]
