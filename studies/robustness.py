@@ -89,7 +89,7 @@ def by_image(folder):
 def by_model(folders):
     runs = [measure(folder, study.pick(2, 4, 10)) for folder in folders]
     clean = np.array([audit.clean_accuracy for audit, _ in runs])
-    predictors = [*np.transpose([[r["pi"] for r in audit.results] for audit, _ in runs]), clean]
+    predictors = [*np.transpose([[r.pi for r in audit.results] for audit, _ in runs]), clean]
     rows = []
     for harm in runs[0][1]:
         lost = clean - [right[harm].mean() for _, right in runs]

@@ -1,4 +1,5 @@
 import json
+import pickle
 import re
 
 import numpy as np
@@ -172,3 +173,13 @@ def test_results_show_in_a_terminal_and_a_notebook(net, few):
     assert f"{found.results[0]['pi']:.3f} ±" in repr(found)
     assert found._repr_html_().startswith("<iframe")
     assert found.figures()["against sigma"].axes[0].get_ylabel().startswith("PI")
+
+
+def test_results_have_attributes_and_stay_dictionaries(net, few):
+    found = shaken.audit(net, few, **QUICK)
+    result = pickle.loads(pickle.dumps(found.results[1]))
+    assert (result.noise, result.sigma) == ("pixels", 0.2)
+    assert result.accuracy == result["accuracy"] == np.mean(found.votes[1] == few[1][:, None])
+    assert list(result.intervals.pi) == result["intervals"]["pi"]
+    assert result.classes[0].name == result["classes"][0]["class"] == "0"
+    assert json.loads(json.dumps(found.results)) == found.to_dict()["results"]

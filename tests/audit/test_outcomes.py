@@ -12,6 +12,7 @@ from pinned import network, shapes
 from scipy import stats
 
 import shaken
+from shaken._report.result import contents_of, page_of
 from shaken.stats.estimate import Estimate
 from shaken.stats.paired import Loss, outcomes, sample_needed
 
@@ -318,7 +319,7 @@ def test_a_baseline_with_only_one_hash_for_all_images_is_verified_by_that():
     pixels, labels = shapes(40, 2)
     baseline = shaken.audit(model, (pixels, labels), **STILL)
     table = baseline.to_arrow().drop_columns(["hash", "source_hash"])
-    baseline = shaken.Audit(replace(baseline._contents, table=table))
+    baseline = shaken.Audit(replace(contents_of(baseline), table=table))
     same = shaken.audit(model, (pixels, labels), baseline=baseline)
     assert not same.to_dict()["comparison"]["warnings"]
     with pytest.raises(shaken.ShakenError, match="other pixels"):
@@ -384,3 +385,47 @@ def test_only_harms_measured_in_pixels_leave_the_verdict_when_sizes_differ():
     found = shaken.audit(model, data, baseline=baseline, size=6).to_dict()["comparison"]
     assert any("suffers more from blur. " in warning for warning in found["warnings"])
     assert "dark" in str(found["accuracies"]) and "blur" not in str(found["accuracies"])
+
+
+def test_the_pictures_come_from_the_class_that_loses_most():
+    """Class 0 comes first by name, and loses 6 images. Class 1 loses 60."""
+    data = scripted(400, [], [*range(0, 12, 2), *range(201, 321, 2)])
+    baseline = shaken.audit(Reader(0), data, **STILL)
+    check = shaken.audit(Reader(1), data, baseline=baseline)
+    for result in (check, shaken.compare(baseline, shaken.audit(Reader(1), data, like=baseline))):
+        ((_, tiles),) = page_of(result).lead[0].strips
+        assert [data[1][int(tile.name)] for tile in tiles] == [1] * 4
+        assert "“1” loses most, a net 60 of 200" in result.to_markdown()
+
+
+def always_0():
+    """Right on 95%, and as stable as can be."""
+    pixels, labels = scripted(400, range(1, 400, 2))
+    rows = np.r_[0:400:2, 1:21:2]
+    return pixels[rows], labels[rows]
+
+
+@pytest.mark.parametrize(
+    ("data", "noise", "words", "tone"),
+    [
+        (scripted(200, []), "dark:0.1", "Stable", "good"),
+        (scripted(200, [])[0], "dark:0.1", "Stable", "neutral"),
+        (scripted(6, range(4)), "dark:0.1", "Too few images", "doubtful"),
+        (scripted(20, []), "dark:0.1", "Too few images", "doubtful"),
+        (scripted(200, range(90)), "dark:0.1", "Near chance", "bad"),
+        (always_0(), "dark:0.1", "Near chance", "bad"),
+        (scripted(35, []), "dark:0.1", "Unclear", "doubtful"),
+        (scripted(200, []), "dark:2,3", "Fragile to dark", "bad"),
+        (scripted(200, []), "pixels:0.01,5", "Holds to 1% pixel noise", "neutral"),
+        (scripted(200, []), "pixels:5", "Try lighter noise", "neutral"),
+    ],
+)
+def test_the_verdict_of_an_audit(data, noise, words, tone):
+    badge = page_of(shaken.audit(Reader(0), data, noise=noise, draws=3)).badge
+    assert (badge.words, badge.tone) == (words, tone)
+
+
+@pytest.mark.parametrize("noise", [None, "dark"])
+def test_strengths_that_were_searched_make_no_model_fragile(noise):
+    found = shaken.audit(Reader(0), scripted(400, []), noise=noise)
+    assert found.results[-1].pi > 0.25 and page_of(found).badge.words.startswith("Holds to")

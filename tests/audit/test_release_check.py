@@ -13,6 +13,7 @@ from sklearn.metrics import average_precision_score
 
 import shaken
 from shaken._audit.counting import is_enough, stages
+from shaken._report.result import page_of
 from shaken.stats.bounds import wilson
 from shaken.stats.estimate import Estimate
 
@@ -22,7 +23,7 @@ HARMS = ["dark:0.3,0.6", "blur:0.5", "pixels:0.05"]
 
 def changed(model, change):
     module = Wrapped(copy.deepcopy(model.module), after=change)
-    return shaken.Classifier(module, classes=model._as_loaded.classes.ids)
+    return shaken.Classifier(module, classes=model.classes)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +47,7 @@ def test_the_verdict_goes_by_accuracy_and_counts_what_changed(shapes_model, base
     assert (changes["newly_wrong"], changes["newly_right"]) == (sum(was & ~now), sum(now & ~was))
     assert changes["classes"][0]["class"] == baseline.classes[0]
     assert "B is worse than A" in repr(compared)
-    gallery = compared._page().sections[0].parts[1]
+    gallery = page_of(compared).sections[0].parts[1]
     assert gallery.strips[0][0] == "newly wrong" and len(gallery.strips[0][1]) > 20
 
 
@@ -146,6 +147,11 @@ def test_suspects_beat_cleanlab_on_the_same_model(shapes_model):
     theirs = average_precision_score(wrong, -get_label_quality_scores(numbers, scores.values))
     assert average_precision_score(wrong, table.suspicion) > theirs + 0.01
     assert np.mean(table.suggested[wrong] == true[wrong]) > 0.85
+    own = np.mean(scores.values.argmax(1) == numbers)
+    assert found.to_dict()["agreement"] == pytest.approx(own, abs=0.001)
+    assert np.mean(table.suggested == table.label) > own + 0.01  # which the fit would claim
+    image, label, *_ = first = found[0]
+    assert (image, label) == (first.image, first["label"]) == first[:2]
 
 
 def test_the_command_lists_every_image_and_shows_the_suspects(cli, linear, few, digits_file):
@@ -168,3 +174,13 @@ def test_a_label_outside_the_likeliest_classes_is_still_ranked():
     found = shaken.suspects(lambda x: 5 * x.flatten(1), (logits, labels))
     chances = torch.tensor(5 * logits).flatten(1).softmax(1)[np.arange(50), labels]
     assert stats.spearmanr([chances[int(row.image)] for row in found], range(50))[0] > 0.98
+
+
+def test_the_suspects_page_holds_every_label_in_the_models_words(linear, few, tmp_path):
+    labels, names = few[1].copy(), list("abcdefghij")
+    labels[::6] = (labels[::6] + 5) % 10
+    paths = write_folders(tmp_path, few[0], labels)
+    found = shaken.suspects(linear, tmp_path, limit=50, classes=names)
+    queue = page_of(found).queue
+    assert len(found) == 50 and 0 < len(queue.images) < 20
+    assert queue.labels == {path: names[label] for path, label in zip(paths, labels, strict=True)}

@@ -6,6 +6,8 @@ import torch
 from helpers import as_pixels
 
 import shaken
+from shaken._report.page import NEUTRAL, Badge
+from shaken._report.result import page_of
 
 QUICK = {"noise": "pixels:0.2", "draws": 2, "progress": False}
 
@@ -38,6 +40,18 @@ def test_an_audit_of_the_training_set_says_that_it_flatters(linear, all_digits):
     with pytest.warns(shaken.ShakenWarning, match="trained on all or nearly all"):
         found = shaken.audit(linear, (all_digits[0][:410], all_digits[1][:410]), **QUICK)
     assert found.to_dict()["images"] == 410
+
+
+def test_that_caution_is_in_every_report_and_comparison(linear, net, all_digits, tmp_path, undrawn):
+    data, caution = tuple(part[:200] for part in all_digits), "trained on all or nearly all"
+    shaken.audit(linear, data, out=tmp_path, noise="dark:0.01")
+    seen, other = shaken.load(tmp_path), shaken.audit(net, data, like=tmp_path)
+    assert caution in (tmp_path / "report.html").read_text("utf-8")
+    assert caution in seen.to_markdown() and caution not in other.to_markdown()
+    assert page_of(seen).badge == Badge("Stable", NEUTRAL) != page_of(other).badge
+    assert f"first model was {caution}" in shaken.compare(seen, other).to_markdown()
+    assert f"second model was {caution}" in shaken.compare(other, seen).to_dict()["warnings"][0]
+    assert shaken.audit(linear, data, baseline=other).to_markdown().count(caution) == 1
 
 
 def exposures(parts, seed):

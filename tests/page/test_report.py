@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import shaken
 from shaken._report import html
 from shaken._report.canvas import literal
+from shaken._report.result import page_of
 from shaken._store.tables import _parse, csv_line
 
 NAMES = ["<script>alert(1)", "$x$", "$x^{$", "=1+1", "@sum", "-2", "_hid", "猫", "a,b", "'+q"]
@@ -154,7 +155,7 @@ def test_each_rule_shows_its_own_mistakes(page, results):
 
 
 def test_the_gates_chart_and_pictures_are_those_of_its_headline(shapes_gate):
-    told, page = shapes_gate.to_dict(), shapes_gate._page()
+    told, page = shapes_gate.to_dict(), page_of(shapes_gate)
     lines = [line.get_xydata() for line in page.lead[0].draw().axes[0].lines]
     (cut,) = [points[0] for points in lines if len(points) == 1]
     assert cut == pytest.approx([told["coverage"], told["error"]])
@@ -163,7 +164,7 @@ def test_the_gates_chart_and_pictures_are_those_of_its_headline(shapes_gate):
     rows = shapes_gate.to_pandas().query(
         "part == 'certifying' and accepted and label != prediction"
     )
-    ((_, tiles),) = page.sections[0].parts[0].strips
+    ((_, tiles),) = page.sections[1].parts[0].strips
     assert len(tiles) >= min(len(rows), 12) > 0 and all(tile.jpeg for tile in tiles)
     assert {tile.name for tile in tiles} <= set(rows["image"])
 
@@ -177,14 +178,14 @@ def test_tables_sort_by_number(page):
 
 
 @pytest.mark.parametrize("width", [360, 390])
-def test_on_a_phone_no_chart_or_number_is_cut(page, width):
+def test_on_a_phone_tables_keep_their_headings_and_charts_enlarge(page, width):
     page.set_viewport_size({"width": width, "height": 740})
     assert page.evaluate("document.documentElement.scrollWidth") == width
     edges = "all => all.map(each => each.getBoundingClientRect().right)"
     assert max(page.locator("img, .scroll").evaluate_all(edges)) <= width
-    assert max(page.locator("td").evaluate_all(edges)) <= width
+    assert page.locator("thead:visible").count() == page.locator("table:visible").count() > 0
     page.locator(".chart .enlarge:visible").first.click()
-    assert page.locator("dialog img").bounding_box()["width"] == width
+    assert page.locator("dialog img").bounding_box()["width"] >= 2 * width
     page.go_back()
 
 
@@ -229,26 +230,41 @@ def test_report_does_not_overwrite_other_pages(cli, results):
     assert cli("report", "a", "a", "--json")["comparisons"][0]["verdict"] == "same"
 
 
-def test_the_headline_finds_the_worst_class_and_every_setting_can_be_reached(linear, digits):
+def test_an_audit_opens_with_the_first_papers_results(page, results):
+    page.set_viewport_size({"width": 1280, "height": 800})
+    article = page.locator("article:has(.panel)").first
+    caption = article.locator(".lead figcaption")
+    assert "EAC graph" in caption.inner_text()
+    assert caption.bounding_box()["y"] - article.bounding_box()["y"] < 780
+    name = article.locator(".lead img").get_attribute("alt")
+    assert results[0].figures()[name].axes[0].get_title("left") == name.replace(",", ":")
+    (shown,) = [r for r in results[0].results if name.endswith(f"{r.noise} at σ = {r.sigma:g}")]
+    figures = article.locator(".key b").all_inner_texts()
+    assert figures[1:3] == [f"{shown.pi:.3f}", f"{shown.psi['1']:.3f}"]
+
+
+def test_the_weakest_class_is_named_and_every_setting_can_be_reached(linear, digits):
     audit = shaken.audit(linear, digits, noise=["camera", "pixels:0.01,0.05,0.1"], draws=2)
-    page, labels = audit._page(), digits[1]
+    page, labels = page_of(audit), digits[1]
     clean = audit.to_arrow()["prediction"].to_pylist()[: len(labels)] == labels.astype(str)
-    falls = [
-        max(
-            clean[labels == at].mean() - (votes[labels == at] == at).mean() for votes in audit.votes
-        )
-        for at in range(10)
-    ]
-    worst = max(audit.results, key=lambda result: result["pi"])
-    assert f"furthest is “{np.argmax(falls)}”" in page.decision[-1]
-    assert f"{worst['noise']} of strength {worst['sigma']:g}, which costs" in page.decision[-1]
+    classes = [clean[labels == at].mean() for at in range(10)]
+    assert f"{min(classes):.1%} of its weakest class, “{np.argmin(classes)}”" in page.decision[0]
     assert len(page.sections[-1].panels) == len(audit.results) == 27
-    charts = [each for name, each in audit.figures().items() if name.startswith("against sigma")]
+    for panel, result in zip(page.sections[-1].panels, audit.results, strict=True):
+        notes = " ".join(part.note for part in panel.parts)
+        assert "EAC graph" in notes and ("no EAC graph" in notes) == (result.entropy is None)
+    charts = [plot.draw() for plot in page.plots() if plot.name.startswith("against sigma")]
     assert sum(len(chart.axes[0].lines) for chart in charts) == 9
 
 
+def test_a_noise_without_randomness_says_why_it_has_no_graph_and_each_accuracy_once(linear, digits):
+    audit = shaken.audit(linear, digits, noise="blur:0.7,1")
+    assert "no EAC graph for blur: it is not random" in page_of(audit).lead[0].note
+    assert [repr(audit).count(f"{result.accuracy:.3f}") for result in audit.results] == [1, 1]
+
+
 def test_letters_that_the_charts_font_lacks_are_left_to_the_browser(results, browser):
-    plots = {plot.name: plot for plot in results[0]._page().plots()}
+    plots = {plot.name: plot for plot in page_of(results[0]).plots()}
     kind, content = html._drawn(plots["EAC bars, pixels at σ = 0.3"]).split(";base64,")
     drawing = base64.b64decode(content).decode()
     assert kind.endswith("svg+xml") and "猫" in drawing and "<script" not in drawing
@@ -263,7 +279,7 @@ def test_a_report_names_the_users_paths_but_no_absolute_one(cli, linear, digits_
 
 def test_suspects_end_where_the_headline_says_and_can_be_corrected(browser, net, digits, tmp_path):
     images, labels = digits[0].repeat(4, 1).repeat(4, 2), digits[1].copy()
-    told = shaken.suspects(net, (np.roll(images, 4, 2), labels), size=8, limit=200)._page()
+    told = page_of(shaken.suspects(net, (np.roll(images, 4, 2), labels), size=8, limit=200))
     assert "mostly the model's own mistakes" in " ".join(told.decision)
     labels[::14] = (labels[::14] + 1) % 10
     found = shaken.suspects(net, (images, labels), size=8, report=tmp_path / "suspects.html")

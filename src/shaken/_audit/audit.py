@@ -1,54 +1,63 @@
 """Shake a model, and count its votes."""
 
-import dataclasses
-import os
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from typing import Unpack
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import ArrayLike
 
 from shaken._audit.counting import Counted, count_votes
-from shaken._audit.criteria import against_baseline, needs_labels, require_measurable
-from shaken._audit.page.findings import cautions
-from shaken._audit.page.gallery import shaken_picture_name
-from shaken._audit.pairing import Run
-from shaken._audit.records import AuditManifest, AuditRecord, votes_table
-from shaken._audit.request import Request, described, plan_engine, plan_settings, sample_like
-from shaken._audit.result import Audit, Measured, open_audit, refuse_to_shrink, run_of
-from shaken._audit.stability import Votes
-from shaken._data.images import Images, name_unreadable, sample_rows, sampling_order
-from shaken._data.open import describe_data
+from shaken._audit.criteria import (
+    against_baseline,
+    needs_labels,
+    parse_criteria,
+    require_measurable,
+)
+from shaken._audit.pairing import shared_out
+from shaken._audit.records import AuditedSetting, AuditManifest, AuditRecord
+from shaken._audit.report import cautions, choose_shown, extremes, shaken_picture_name
+from shaken._audit.request import (
+    Request,
+    require_a_shared_setting,
+    require_its_images,
+    require_pairing,
+    sample_like,
+    unseen_images,
+)
+from shaken._audit.result import Audit, open_audit, refuse_to_shrink, run_of, write_audit
+from shaken._audit.run import Run, votes_table
+from shaken._data.images import Images, name_unreadable
+from shaken._data.open import Data, describe_data
+from shaken._data.sketches import source_hashes
 from shaken._data.thumbnails import thumbnail
 from shaken._engine.blocks import read_block
-from shaken._engine.engine import Cell
-from shaken._engine.inputs import open_inputs
+from shaken._engine.diagnosis import warn_of_a_misfit
+from shaken._engine.engine import Cell, Engine
+from shaken._engine.inputs import Inputs, open_inputs
+from shaken._engine.noise.draw import share_shaken
 from shaken._engine.noise.keys import SAMPLER
 from shaken._engine.noise.settings import Noises, Setting
 from shaken._engine.options import DataOptions, RunOptions
-from shaken._engine.output import output_folder, sampler_for
+from shaken._engine.output import OutputFolder, output_folder, sampler_for
 from shaken._engine.runner import Runner, running, start_engine
-from shaken._errors import Numbers, as_written, warn
+from shaken._errors import Numbers, ShakenError, warn
 from shaken._labels.groups import FOUND, Grouping
-from shaken._labels.guards import copied_labels
-from shaken._labels.overlap import (
-    TrainingImages,
-    has_training_images,
-    seen_in_training,
-    trained_on_them,
-)
+from shaken._labels.guards import copied_labels, count_copied
 from shaken._labels.table import require_peoples_labels
-from shaken._models.classifier import Classifier, ModelOptions
+from shaken._models.classifier import Classifier, ModelOptions, loaded_of
+from shaken._options import Dtype, documented
 from shaken._store.contents import Contents
 from shaken._store.files import Location
+from shaken.stats.votes import INVALID
 
-_ENOUGH_UNSEEN, _ENOUGH_SHARE = 30, 0.1  # either will do
-_FOR_COMPARISONS = 150
+_FOR_COMPARISONS = 150  # pictures
 
 
+@documented
 def audit(
     model: object,
-    data: object,
+    data: Data,
     *,
     out: Location | None = None,
     noise: Noises | None = None,
@@ -57,9 +66,9 @@ def audit(
     layers: str | None = None,
     like: Audit | Location | None = None,
     baseline: Audit | Location | None = None,
-    fail_if: str | list[str] | None = None,
+    fail_if: str | Sequence[str] | None = None,
     within: float | None = None,
-    group: object = None,
+    group: Location | ArrayLike | None = None,
     labels: Location | None = None,
     label_column: str | None = None,
     split: str | None = None,
@@ -68,7 +77,7 @@ def audit(
     seed: int | None = None,
     batch_size: int | None = None,
     device: str | None = None,
-    dtype: str = "auto",
+    dtype: Dtype = "auto",
     ray: str | None = None,
     strict: bool = False,
     progress: bool = True,
@@ -80,45 +89,56 @@ def audit(
     entropy H shows which images it gets wrong.
 
     Args:
+        model: A module or function, a `Classifier`, a model's folder or file, or a name such as
+            "timm:resnet18".
+        data: Images, with or without labels: a path, arrays, a data set or a stream.
         out: A folder for the result. Work saved there is resumed, or extended by more σ or draws.
-        noise: Names, as "pixels", "blur:1,2" or "camera" for all real harms, or your own objects.
+        noise: Names, as "pixels", "blur:1,2" or "camera" for all corruptions, or your own objects.
             By default weights-relative and pixels.
-        sigma: For each noise that names none. By default a ladder found on a sample.
+        sigma: For each noise that names none. By default five values, found on a sample.
+        draws: How often each random noise is drawn.
         layers: "head", "backbone", "each" or "glob:PATTERN", for noise on weights.
         like: Another audit, whose settings, sample and precision fill in what is not given here.
         baseline: As `like`, and the result is compared with it.
         fail_if: Criteria such as "accuracy_drop>0.02". `failures` is empty only if they all pass.
         within: Take seeded images only until every accuracy is known this well.
-        group: As for `calibrate`. Each group counts as one image in intervals and checks.
     """
-    earlier = (None if run is None else open_audit(run) for run in (like, baseline))
-    request = Request.of(noise, sigma, draws, layers, fail_if, within, *earlier)
-    run = RunOptions(batch_size, device, dtype, ray, strict, progress)
-    sample, sampler = DataOptions(labels, split, limit, seed or 0, label_column, glob), SAMPLER
-    if request.like is not None:
-        sample = sample_like(request.like, data, sample, seed)
-        sampler = request.like._contents.manifest.identity.sampler
+    if like is not None and baseline is not None:
+        raise ShakenError("--baseline repeats its own settings. Leave out --like.")
+    old = None if baseline is None else run_of(open_audit(baseline))
+    repeated = old if like is None else run_of(open_audit(like))
+    request = Request(noise, sigma, draws, layers, within, repeated)
+    options = RunOptions(batch_size, device, dtype, ray, strict, progress)
+    sample = DataOptions(labels, split, limit, seed or 0, label_column, glob)
+    sampler, their_group, least = SAMPLER, FOUND, 0
+    if repeated is not None:
+        sample = sample_like(repeated.record, data, sample, seed)
+        sampler = repeated.manifest.identity.sampler
+        their_group, least = repeated.record.group, repeated.record.taken or 0
     sampler = sampler_for(out, AuditManifest, sampler)
+
     given, classifier = sample.open(data), Classifier(model, **model_options)
     require_peoples_labels(given, ", or pass --labels none")
-    as_before = FOUND if request.like is None else request.like._record.group
-    grouping = Grouping.of(group, [labels, data, given.pictures], as_before)
-    trained_on = classifier._as_loaded.trained_on
-    images = _unseen_images(data, sample, given, grouping, trained_on, is_a_check=bool(fail_if))
-    criteria = request.criteria(images)
-    request.require_the_baselines_images(data, sample, given)
-    reading = None if request.like is None else request.like._contents.manifest.identity
-    inputs = open_inputs(classifier, images, {}, sampler, progress, like=reading)
-    inputs = inputs.without_classless()
-    identity, images = inputs.identity(sample.seed), inputs.images
-    if request.stops_early:  # its work lies in another order
+    grouping = Grouping.of(group, [labels, data, given.pictures], their_group)
+    trained_on = loaded_of(classifier).trained_on
+    images, overlap = unseen_images(data, sample, given, grouping, trained_on, bool(fail_if))
+    is_labelled = images.labels is not None and (old is None or old.labels is not None)
+    if old is not None:
+        require_pairing(old, images, request.draws)
+    criteria = parse_criteria(fail_if, is_labelled, paired=old is not None)
+    if old is not None and criteria:
+        require_its_images(old, data, sample, given)
+    inputs = open_inputs(classifier, images, {}, sampler, progress).without_classless()
+    identity = inputs.identity(sample.seed)
+    if stops_early := bool(within or least):  # its work lies in another order
         identity = replace(identity, data=f"{identity.data} in stages")
 
     with output_folder(out, AuditManifest, identity) as folder:
-        before = None if folder.earlier is None else folder.earlier.record
-        exact = start_engine(inputs.probed, sample.seed, run)
-        settings, ladders = plan_settings(exact, images, request, before, progress)
-        engine, precision = plan_engine(exact, images, request, settings, dtype, before)
+        earlier = None if folder.earlier is None else folder.earlier.record
+        if stops_early and earlier is not None:
+            least = max(least, earlier.taken or 0)
+        exact = start_engine(inputs.probed, sample.seed, options)
+        settings, grids, engine, precision = request.plan(exact, inputs.images, earlier, options)
         record = AuditRecord(
             model=inputs.probed.name,
             data=describe_data(data),
@@ -129,107 +149,106 @@ def audit(
             seed=identity.seed,
             draws=request.draws,
             layers=request.layers,
-            ladders=ladders,
+            ladders=grids,
             precision=precision,
             classes=list(inputs.classes.ids),
             criteria=criteria,
-            settings=[described(engine, setting) for setting in settings],
+            settings=[_described(engine, setting) for setting in settings],
             fast_paths=engine.fast_paths(settings),
-            within=request.within,
+            within=within,
             skipped=given.skipped,
+            training_images=overlap,
         )
         require_measurable(record)
-        request.require_a_shared_setting(record)
+        if old is not None and (noise is not None or sigma is not None):
+            require_a_shared_setting(old, record)
         if folder.earlier is not None and folder.earlier.finished:
-            refuse_to_shrink(folder.earlier.record, record, str(folder.path))
-        folder.begin(AuditManifest(identity=identity, record=record))
-        with running(engine, run, folder.blocks) as runner:
-            stopping = request.stopping_rule(before)
-            counted = count_votes(
-                runner, exact, inputs, settings, request.draws, stopping, grouping
-            )
-        if counted.copied:
-            refusal = copied_labels(counted.copied, "", "Use labels that people gave.")
-            if needs_labels(criteria):
-                raise refusal
-            warn(as_written(refusal))
-        unreadable = name_unreadable(images, counted.unreadable)
-        manifest = AuditManifest(
-            identity=folder.with_pixels(identity, counted.hashes),
-            record=replace(record, unreadable=unreadable, taken=counted.taken),
-        )
-        if request.baseline is not None:
-            manifest = against_baseline(run_of(request.baseline), Run(manifest, counted.votes))
-        measured = Measured(manifest.record, counted.votes)
-        for caution in cautions(measured.summary):
+            refuse_to_shrink(folder.earlier.record, record, folder.path)
+        folder.begin(begun := AuditManifest(identity=identity, record=record))
+        with running(engine, options, folder.blocks) as runner:
+            counted = count_votes(runner, inputs, settings, request.draws, grouping, within, least)
+        run = _finished(begun, folder, exact, inputs, settings, counted)
+        if old is not None:
+            run = against_baseline(old, run)
+        for caution in cautions(run):
             warn(caution)
-        table = votes_table(manifest.record, counted.votes, measured.images)
-        pictures = audit_pictures(runner, images, counted, measured, settings)
-        noises = [setting.noise for setting in settings]
-        return Audit(Contents(manifest, table, pictures), measured, noises)._written_to(folder.path)
+        pictures = _pictures(runner, inputs.images.take(counted.reduced.rows), run, settings)
+        result = Audit(Contents(run.manifest, votes_table(run), pictures), run)
+        write_audit(result, folder.path)
+    return result
 
 
-def _unseen_images(
-    data: object,
-    sample: DataOptions,
-    images: Images,
-    grouping: Grouping,
-    model: TrainingImages,
-    is_a_check: bool,
-) -> Images:
-    """Those that the model was not trained on. Other images fill a limited sample up again."""
-    grouping.named(images.ids, images.rows, np.array(not grouping.is_named))  # before any pass
-    if not has_training_images(images, grouping, model):
-        return images
-    whole = images
-    if len(images) == sample.limit and isinstance(data, os.PathLike | Sized):  # not a stream
-        whole = dataclasses.replace(sample, limit=None).open(data)
-    # In the order of any sample, so that audits of two models share as many images as they can.
-    order, count, rows = sampling_order(len(whole), sample.seed), 0, np.arange(0)
-    while len(rows) < len(images) and count < len(whole):
-        count = 4 * count or len(images)
-        taken = sample_rows(len(whole), count, sample.seed)
-        unseen = taken[~seen_in_training(whole.take(taken), grouping, model)]
-        rows = order[np.isin(order, unseen)][: len(images)]
-    if len(rows) >= min(_ENOUGH_UNSEEN, _ENOUGH_SHARE * len(images)):
-        warn(
-            "The model was trained on some of these images. They are left out, and the audit takes "
-            f"{len(rows):,} others."
-        )
-        return whole.take(np.sort(rows))
-    if is_a_check:
-        raise trained_on_them(len(whole) - len(rows), len(whole))
-    warn(
-        "The model was trained on all or nearly all of these images, so the figures flatter it. "
-        "Audit it on other images, or train again with --hold-out 0.3."
+def _described(engine: Engine, setting: Setting) -> AuditedSetting:
+    parameters = setting.reach.parameters
+    return AuditedSetting(
+        noise=setting.noise.name,
+        sigma=setting.sigma,
+        layers=setting.reach.layers,
+        key=setting.key,
+        response=engine.response(setting),
+        random=setting.noise.is_random,
+        meaning=setting.meaning,
+        weights_shaken=share_shaken(engine.probed, parameters) if parameters else None,
     )
-    return images
 
 
-def audit_pictures(
-    runner: Runner,
-    images: Images,
-    counted: Counted,
-    measured: Measured,
+def _finished(
+    begun: AuditManifest,
+    folder: OutputFolder[AuditManifest],
+    engine: Engine,
+    inputs: Inputs,
     settings: Sequence[Setting],
-) -> dict[str, bytes]:
-    shown, rows, compared = measured.shown, counted.rows, measured.summary.comparison
-    changed = set() if compared is None else {each.image for each in compared.changes.examples}
-    places = [at for at, image in enumerate(counted.votes.ids) if image in changed]
-    pictures = runner.thumbnails(
-        images, rows[shown.rows + places + _may_change(counted.votes)].tolist()
+    counted: Counted,
+) -> Run:
+    """An image on which the model gives NaN stays, and counts against the model."""
+    reduced, found = counted.reduced, counted.reduced.found
+    if (found.clean == INVALID).all():
+        raise ShakenError(
+            "The model gives NaN or infinity on every clean image. Pass --dtype fp32."
+        )
+    read, copied = inputs.take(reduced.rows), 0
+    warn_of_a_misfit(engine, read, found.clean)
+    if read.targets is not None:
+        agrees = found.clean == read.targets
+        copied = count_copied(agrees, found.leads, counted.groups, reduced.hashes)
+    if copied and needs_labels(begun.record.criteria):
+        raise copied_labels(copied, "", "Use labels that people gave.")
+    unreadable = name_unreadable(inputs.images, reduced.unreadable)
+    record = replace(begun.record, unreadable=unreadable, taken=counted.taken, copied_labels=copied)
+    return Run(
+        AuditManifest(identity=folder.with_pixels(begun.identity, counted.hashes), record=record),
+        list(read.images.ids),
+        read.targets,
+        found.clean,
+        found.confidence,
+        found.votes,
+        found.certainty,
+        np.stack([reduced.hashes, source_hashes(read.images)], 1),
+        counted.groups,
+        [setting.noise for setting in settings],
     )
+
+
+def _pictures(
+    runner: Runner, images: Images, run: Run, settings: Sequence[Setting]
+) -> dict[str, bytes]:
+    """Those that its report shows, and those that a later comparison is likely to."""
+    shown, every = choose_shown(run), np.ones(len(run.ids), bool)
+    rows = [shown.example, *(row for at in shown.settings for row in extremes(run, at, every))]
+    if run.record.baseline is not None:
+        changed = {each.image for each in run.record.baseline.changes.examples}
+        rows += [row for row, image in enumerate(run.ids) if image in changed]
+    # An answer that changes is wrong in one of the two runs, and mostly unsure.
+    wrong = run.clean != run.image_classes
+    unsure_first = np.lexsort((run.confidence, ~wrong))
+    likely = shared_out(unsure_first, run.image_classes, run.class_sums(wrong))
+    pictures = runner.thumbnails(images, [*rows, *likely[:_FOR_COMPARISONS].tolist()])
+
     preprocess = runner.engine.probed.preprocess
-    example = read_block(images, [int(rows[shown.example])], preprocess, views=True, strict=False)
+    example = read_block(images, [shown.example], preprocess, views=True, strict=False)
     for at, setting in enumerate(settings if len(example) else ()):
         pixels = runner.engine.shown(example, Cell(setting))
         if pixels is not None:
             shaken = pixels[0].permute(1, 2, 0).cpu().numpy()
             pictures[shaken_picture_name(at)] = thumbnail(shaken, like=example.fitted[0])
     return pictures
-
-
-def _may_change(found: Votes) -> list[int]:
-    """For a later comparison: an answer that changes is wrong in one run, and mostly unsure."""
-    order = np.lexsort((found.confidence, found.clean == found.image_classes))
-    return list(order[:_FOR_COMPARISONS].tolist())

@@ -2,25 +2,21 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from shaken._arrays import Array
-from shaken._audit.stability import Votes
-from shaken._data.images import Rows, sampling_order
-from shaken._data.sketches import read_sketches, source_hashes
+from shaken._data.images import sampling_order
+from shaken._data.sketches import read_sketches
 from shaken._engine.blocks import Block
-from shaken._engine.diagnosis import warn_of_a_misfit
 from shaken._engine.engine import Cell, Engine
 from shaken._engine.inputs import Inputs
 from shaken._engine.noise.settings import Setting
 from shaken._engine.runner import Reduced, Runner
 from shaken._engine.task import Reducer
-from shaken._errors import ShakenError
 from shaken._labels.groups import INDEPENDENT, Grouping
-from shaken._labels.guards import count_copied
 from shaken._labels.overlap import TrainingImages, label_table
 from shaken._models.devices import on_device
 from shaken._models.outputs import Reading
@@ -51,8 +47,8 @@ class VoteCounts:
     clean: Array  # each image's answer
     confidence: Array
     leads: Array  # over the runner-up; NaN in work that was saved without them
-    votes: list[Array]  # for each setting, (images, draws)
-    certainty: list[Array]
+    votes: Array  # (settings, images, draws)
+    certainty: Array  # (settings, images)
 
 
 @dataclass(frozen=True)
@@ -96,7 +92,7 @@ class CountVotes(Reducer[VoteCounts]):
 
     def read(self, saved: Arrays) -> VoteCounts:
         def by_draw(setting: Setting, what: str) -> Array:
-            # One pass of a harm without randomness fills all draws.
+            # One pass of a noise without randomness fills all draws.
             cells = [Cell(setting, draw % setting.passes(self.draws)) for draw in range(self.draws)]
             return np.stack([saved[f"{cell.name}/{what}"] for cell in cells], 1)
 
@@ -104,38 +100,29 @@ class CountVotes(Reducer[VoteCounts]):
             saved[f"{CLEAN}/vote"],
             saved[f"{CLEAN}/probability"],
             saved.get(f"{CLEAN}/lead", np.full(len(saved[f"{CLEAN}/vote"]), np.nan)),
-            [by_draw(setting, "vote") for setting in self.settings],
-            [by_draw(each, "probability").mean(1, dtype=np.float64) for each in self.settings],
+            np.stack([by_draw(setting, "vote") for setting in self.settings]),
+            np.stack([by_draw(s, "probability").mean(1, dtype=np.float64) for s in self.settings]),
         )
 
 
 @dataclass(frozen=True)
-class StoppingRule:
-    """An audit that stops: once its accuracies are known `within` this, but not before `least`."""
-
-    within: float | None
-    least: int
-
-
-@dataclass(frozen=True)
 class Counted:
-    rows: Rows  # of the images that have votes
-    hashes: Array  # of those that any rerun has too
-    votes: Votes
-    unreadable: dict[int, str]
-    copied: int  # labels that merely repeat the model's answers
-    taken: int | None = None
+    reduced: Reduced[VoteCounts]
+    groups: Array
+    hashes: Array  # of the images that any rerun has too
+    taken: int | None = None  # how many images an audit that stops early has tried
 
 
 def count_votes(
     runner: Runner,
-    exact: Engine,
     inputs: Inputs,
     settings: Sequence[Setting],
     draws: int,
-    stopping: StoppingRule | None,
     grouping: Grouping,
+    within: float | None,
+    least: int,
 ) -> Counted:
+    """On all images; or on `least` of them, and more until the accuracies are known `within`."""
     images, targets = inputs.images, inputs.targets
 
     def groups_of(reduced: Reduced[VoteCounts]) -> Array:
@@ -145,70 +132,39 @@ def count_votes(
         sketches = read_sketches(read, runner.options.progress)
         return label_table(read, sketches, grouping, TrainingImages()).group
 
-    each = 1 + sum(setting.passes(draws) for setting in settings if setting.sigma > 0)
-    if stopping is None:
-        runner.announce(images, len(images) * each, settings)
+    def is_known(reduced: Reduced[VoteCounts], within: float) -> bool:
+        found = reduced.found
+        labels = found.clean if targets is None else targets[reduced.rows]
+        accuracies = [Estimate.fixed(found.clean == labels)] + [
+            share_of(agreeing(votes, labels), setting.noise.is_random)
+            for setting, votes in zip(settings, found.votes, strict=True)
+        ]
+        if not is_enough(accuracies, within):  # and so not worth a search for their groups
+            return False
+        groups = group_numbers(groups_of(reduced), len(reduced))
+        return is_enough([each.merging(groups) for each in accuracies], within)
+
+    passes = 1 + sum(setting.passes(draws) for setting in settings if setting.sigma > 0)
+    if within is None and not least:
+        runner.announce(images, len(images) * passes, settings)
         reduced = runner.run("Shaking", images, CountVotes(settings, draws, targets))
-        return _counted_votes(exact, inputs, reduced, groups_of(reduced))
-    most = max(stopping.least, 0 if stopping.within is None else round(1.2 / stopping.within**2))
-    runner.announce(images, min(len(images), most) * each, settings, at_most=True)
+        return Counted(reduced, groups_of(reduced), reduced.hashes[reduced.found.clean != INVALID])
+    most = max(least, 0 if within is None else most_images(within))
+    runner.announce(images, min(len(images), most) * passes, settings, at_most=True)
     parts, taken = list[Reduced[VoteCounts]](), 0
     for rows in stages(len(images), runner.engine.blueprint.seed):
         reducer = CountVotes(settings, draws, None if targets is None else targets[rows])
         title = f"Shaking images {taken + 1:,} to {taken + len(rows):,}"
         parts.append(runner.run(title, images, reducer, rows, f"from-{taken}"))
         reduced, taken = Reduced.joined(parts), taken + len(rows)
-        if len(reduced) and taken >= stopping.least:
-            accuracies = _accuracies(reduced, targets, settings)
-            if stopping.within is None:
-                break
-            if is_enough(accuracies, stopping.within):  # and so worth a search for their groups
-                groups = group_numbers(groups_of(reduced), len(reduced))
-                if is_enough([each.merging(groups) for each in accuracies], stopping.within):
-                    break
-    first = next(filter(len, parts))
-    counted = _counted_votes(exact, inputs, reduced, groups_of(reduced))
-    return replace(counted, hashes=first.hashes, taken=taken)
+        if len(reduced) and taken >= least and (within is None or is_known(reduced, within)):
+            break
+    return Counted(reduced, groups_of(reduced), next(filter(len, parts)).hashes, taken)
 
 
-def _accuracies(
-    reduced: Reduced[VoteCounts], targets: Array | None, settings: Sequence[Setting]
-) -> list[Estimate]:
-    """Without labels, the shares of clean answers that stay."""
-    tally = reduced.found
-    labels = tally.clean if targets is None else targets[reduced.rows]
-    return [Estimate.fixed(tally.clean == labels)] + [
-        share_of(agreeing(votes, labels), setting.noise.is_random)
-        for setting, votes in zip(settings, tally.votes, strict=True)
-    ]
-
-
-def _counted_votes(
-    engine: Engine, inputs: Inputs, reduced: Reduced[VoteCounts], groups: Array
-) -> Counted:
-    """An image on which the model gives NaN stays, and counts against the model."""
-    read, tally = inputs.take(reduced.rows), reduced.found
-    answered = tally.clean != INVALID
-    if not answered.any():
-        raise ShakenError(
-            "The model gives NaN or infinity on every clean image. Pass --dtype fp32."
-        )
-    warn_of_a_misfit(engine, read, tally.clean)
-    ids, hashes = list(read.images.ids), np.stack([reduced.hashes, source_hashes(read.images)], 1)
-    votes = Votes(
-        ids,
-        read.targets,
-        tally.clean,
-        tally.confidence,
-        tally.votes,
-        tally.certainty,
-        hashes,
-        groups,
-    )
-    copied = 0
-    if read.targets is not None:
-        copied = count_copied(tally.clean == read.targets, tally.leads, groups, reduced.hashes)
-    return Counted(reduced.rows, reduced.hashes[answered], votes, reduced.unreadable, copied)
+def most_images(within: float) -> int:
+    """That it takes to know an accuracy this well."""
+    return round(1.2 / within**2)
 
 
 def stages(images: int, seed: int) -> Iterator[Array]:

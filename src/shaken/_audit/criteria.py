@@ -7,11 +7,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from shaken._audit.page.setting_names import setting_name
-from shaken._audit.pairing import PairedAudits, Run
-from shaken._audit.records import AuditManifest, AuditRecord, Check, Doubt
-from shaken._audit.stability import Votes
-from shaken._audit.summary import AuditedSetting, SettingResult
+from shaken._audit.pairing import Pair
+from shaken._audit.records import AuditedSetting, AuditRecord, Check, Doubt, setting_name
+from shaken._audit.run import Run
 from shaken._errors import ShakenError, listed
 from shaken.stats.estimate import Estimate
 from shaken.stats.paired import (
@@ -30,16 +28,8 @@ from shaken.stats.votes import LAMBDAS
 _DROPS = ("accuracy_drop", "clean_accuracy_drop")
 _OF_A_PAIR = (*_DROPS, "changed")
 _WITHOUT_LABELS = ("entropy", "flips", "invalid_votes", "changed")
-_FIGURES = (
-    *_WITHOUT_LABELS,
-    "clean_accuracy",
-    "accuracy",
-    *_DROPS,
-    "pi",
-    "psi",
-    *(f"psi({w})" for w in LAMBDAS),
-)
 _SHARES = (*_OF_A_PAIR, "flips", "pi", "accuracy", "clean_accuracy")
+_FIGURES = (*_SHARES, "entropy", "invalid_votes", "psi", *(f"psi({w})" for w in LAMBDAS))
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 _CRITERION = re.compile(r"(.+?)([<>]=?)(-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)")
 
@@ -150,85 +140,78 @@ def needs_labels(criteria: Sequence[str]) -> bool:
     return any(_Criterion.of(text).figure not in _WITHOUT_LABELS for text in criteria)
 
 
-def _judged(measurements: Sequence[_Measurement], skipped: float) -> tuple[list[str], list[Doubt]]:
-    """The lines of those that fail, and the doubts about those that neither fail nor pass."""
+def _judged(
+    measurements: Sequence[_Measurement], skipped: float
+) -> tuple[list[_Measurement], list[Doubt]]:
+    """Those that fail, and the doubts about those that neither fail nor pass."""
     losses = [each.loss for each in measurements]
     tested = iter(outcomes([loss for loss in losses if loss is not None]))
-    failures, doubts = [], []
+    failed, doubts = [], []
     for each, loss in zip(measurements, losses, strict=True):
         outcome = next(tested) if loss is not None else FAILED if each.is_met else PASSED
         if outcome == FAILED:
-            failures.append(each.line(outcome))
+            failed.append(each)
         elif outcome == UNDECIDED and loss is not None:
             doubts.append(Doubt(each.line(outcome), *sample_needed(loss)))
         elif loss and needs_labels([each.criterion.text]) and not is_shown_within(loss, skipped):
             doubts.append(Doubt(each.line(UNDECIDED), for_skips=True))
-    return failures, doubts
+    return failed, doubts
 
 
-def _of_one_model(
-    record: AuditRecord, votes: Votes, results: Sequence[SettingResult]
-) -> Iterator[_Measurement]:
-    for criterion in map(_Criterion.of, record.criteria):
+def _of_one_model(run: Run) -> Iterator[_Measurement]:
+    for criterion in map(_Criterion.of, run.record.criteria):
         figure = criterion.figure
-        if figure in _OF_A_PAIR:
-            continue
         if figure == "clean_accuracy":
-            right = votes.clean_accuracy().merging(votes.related)
+            right = run.accuracy().merging(run.groups)
             yield _Measurement(criterion, None, right.value, right)
-            continue
-        for at, (setting, result) in enumerate(zip(record.settings, results, strict=True)):
-            is_psi = figure.startswith("psi")
-            value = result.psi[figure[4:-1] or "1"] if is_psi else getattr(result, figure)
-            if figure in ("accuracy", "flips", "pi"):
-                share = votes.estimates(at, setting.random)[figure].merging(votes.related)
+        elif figure in ("accuracy", "flips", "pi"):
+            for at, setting in enumerate(run.settings):
+                share = run.estimates(at)[figure].merging(run.groups)
                 yield _Measurement(criterion, setting, share.value, share)
-            elif value is not None:
-                yield _Measurement(criterion, setting, value)
+        elif figure not in _OF_A_PAIR:
+            for setting, result in zip(run.settings, run.results, strict=True):
+                is_psi = figure.startswith("psi")
+                value = result.psi[figure[4:-1] or "1"] if is_psi else getattr(result, figure)
+                if value is not None:
+                    yield _Measurement(criterion, setting, value)
         if figure == "invalid_votes":
-            yield _Measurement(criterion, None, votes.invalid_answers)
+            yield _Measurement(criterion, None, run.invalid_answers)
 
 
-def _of_a_pair(criteria: Sequence[str], pair: PairedAudits) -> Iterator[_Measurement]:
-    parsed = list(map(_Criterion.of, criteria))
-    clean_has_its_own = any(each.figure == "clean_accuracy_drop" for each in parsed)
-    for criterion in parsed:
-        shares: list[tuple[AuditedSetting | None, Estimate]] = []
-        if criterion.figure == "changed":
-            shares = [(None, pair.changed())]
-        elif criterion.figure == "clean_accuracy_drop":
-            shares = [(None, pair.lost(None))]
-        elif criterion.figure == "accuracy_drop":
-            shares = [(pair.first.setting(at), pair.lost(at)) for at in pair.guarded_levels]
-            if not (shares and clean_has_its_own):
-                shares.insert(0, (None, pair.lost(None)))
-        for setting, share in shares:
+def _of_a_pair(pair: Pair) -> Iterator[_Measurement]:
+    criteria = list(map(_Criterion.of, pair.second.record.criteria))
+    clean_has_its_own = any(each.figure == "clean_accuracy_drop" for each in criteria)
+    for criterion in (each for each in criteria if each.figure in _OF_A_PAIR):
+        settings: list[int | None] = [None]
+        if criterion.figure == "accuracy_drop" and pair.guarded:
+            settings = [*([] if clean_has_its_own else [None]), *pair.guarded]
+        for at in settings:
+            share = pair.changed() if criterion.figure == "changed" else pair.lost(at)
+            setting = None if at is None else pair.first.settings[at]
             yield _Measurement(
                 criterion, setting, share.value, None if pair.is_one_model else share
             )
 
 
-def against_baseline(baseline: Run, new: Run) -> AuditManifest:
-    """The new run's manifest, with the comparison and what it fails or leaves undecided."""
-    pair, record = PairedAudits(baseline, new), new.manifest.record
+def against_baseline(baseline: Run, new: Run) -> Run:
+    """The new run, with the comparison and what it fails or leaves undecided."""
+    pair = Pair(baseline, new)
     summary = pair.summary()
-    failures, doubts = _judged(list(_of_a_pair(record.criteria, pair)), record.skipped)
-    drops = tuple(f"{text}:" for text in record.criteria if _Criterion.of(text).is_a_drop)
-    if summary.verdict is not None and any(line.startswith(drops) for line in failures):
+    failed, doubts = _judged(list(_of_a_pair(pair)), new.record.skipped)
+    if summary.verdict is not None and any(each.criterion.is_a_drop for each in failed):
         # Under a strict limit, the check finds a drop that the verdict alone would overlook.
         summary = replace(summary, verdict=overall_verdict([summary.verdict, WORSE]))
-    record = replace(record, baseline=summary, baseline_failures=failures, baseline_doubts=doubts)
-    return replace(new.manifest, record=record)
+    failures = [each.line(FAILED) for each in failed]
+    return new.with_record(baseline=summary, baseline_failures=failures, baseline_doubts=doubts)
 
 
-def check_of(
-    record: AuditRecord, votes: Votes, results: Sequence[SettingResult]
-) -> tuple[Check | None, list[str]]:
+def check_of(run: Run) -> tuple[Check | None, list[str]]:
     """The outcome, and a line for each criterion and setting that keeps it from being a pass."""
+    record = run.record
     if not record.criteria:
         return None, []
-    failures, doubts = _judged(list(_of_one_model(record, votes, results)), record.skipped)
-    if failures := record.baseline_failures + failures:
+    failed, doubts = _judged(list(_of_one_model(run)), record.skipped)
+    if failures := record.baseline_failures + [each.line(FAILED) for each in failed]:
         return Check(FAILED, record.criteria), failures
     if not (doubts := record.baseline_doubts + doubts):
         return Check(PASSED, record.criteria), []

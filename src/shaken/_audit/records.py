@@ -1,30 +1,163 @@
-"""An audit's records and its table."""
+"""What an audit stores, and what its `--json` and a comparison's hold."""
 
-from collections.abc import Sequence
+from typing import Literal
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-from msgspec import Struct
+from msgspec import Struct, field
 
-from shaken._arrays import Array
-from shaken._audit.stability import Changes, PairedAccuracy, PerImage, Votes
-from shaken._audit.summary import (
-    AuditedSetting,
-    BestSigma,
-    Figures,
-    Fragility,
-    HarmSummary,
-    SettingResult,
-)
-from shaken._store.identity import Preprocessing, RunIdentity
+from shaken._store.behaviour import Response
+from shaken._store.files import Json
+from shaken._store.identity import RunIdentity
 from shaken._store.manifest import Manifest
-from shaken._store.parquet import class_numbers, named_column
-from shaken._store.run_records import FastPath, Ladders, Precision
+from shaken._store.run_records import (
+    EntropyWindow,
+    FastPath,
+    Ladders,
+    Line,
+    NoiseLevel,
+    NoiseTarget,
+    Precision,
+)
 from shaken.stats.estimate import Interval
-from shaken.stats.votes import INVALID
 
-_HASHES = ("hash", "source_hash")
+TrainingOverlap = Literal["left out", "included"] | None  # what became of training images
+
+
+def noise_name(setting: NoiseTarget) -> str:
+    if setting.layers in (None, "all"):
+        return setting.noise
+    return f"{setting.noise} on {setting.layers}"
+
+
+def setting_name(setting: NoiseLevel) -> str:
+    return f"{noise_name(setting)} at σ = {setting.sigma:g}"
+
+
+class AuditedSetting(NoiseLevel, frozen=True, kw_only=True):
+    weights_shaken: float | None
+    random: bool = True
+    meaning: str | None = None  # of σ, for a corruption
+    key: str  # names its saved work
+    response: Response | None = None  # what the noise does; without it, the key alone decides
+
+    def is_same_as(self, other: "AuditedSetting") -> bool:
+        if self.response is None or other.response is None:
+            return self.key == other.key
+        return self.key == other.key and self.response.matches(other.response)
+
+
+class Intervals(Struct, frozen=True):
+    accuracy: Interval | None
+    pi: Interval | None
+    correlation: Interval | None
+    entropy: Interval | None
+    flips: Interval | None
+    psi: dict[str, Interval | None]
+
+
+class Figures(NoiseLevel, frozen=True, kw_only=True):
+    """Of one audit, or the differences between two. Those that need labels may be None."""
+
+    accuracy: float | None
+    pi: float | None
+    correlation: float | None
+    entropy: float | None  # a noise without randomness has none
+    flips: float
+    psi: dict[str, float | None]
+    intervals: Intervals
+
+
+class ClassFigures(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: str = field(name="class")
+    images: int
+    entropy: float | None
+    accuracy: float | None = None
+    certainty: float
+    flips: float
+
+
+class SettingResult(Figures, frozen=True, kw_only=True):
+    weights_shaken: float | None
+    meaning: str | None
+    certainty: float
+    invalid_votes: int
+    fallback_classes: list[str]
+    swings: list[Json]
+    classes: list[ClassFigures]
+    draw_correlation: float | None
+    entropy_auroc: float | None
+    windows: list[EntropyWindow] | None
+    regression: Line | None
+
+
+class Fragility(NoiseTarget, frozen=True, kw_only=True):
+    """A block's figures, on average over σ."""
+
+    weights_shaken: float | None
+    flips: float
+    pi: float | None
+
+
+class UnderCorruption(Struct, frozen=True):
+    """On average over its strengths."""
+
+    noise: str
+    meaning: str | None
+    accuracy: float
+    interval: Interval | None
+
+
+class ClassUnderCorruption(Struct, frozen=True):
+    name: str = field(name="class")
+    images: int
+    clean_accuracy: float
+    accuracy: float
+
+
+class Corruptions(Struct, frozen=True):
+    """Each weighs the same, as in ImageNet-C. Without labels, clean answers stand in."""
+
+    mean_accuracy: float
+    interval: Interval | None
+    worst: str
+    each: list[UnderCorruption] = field(name="harms")  # the worst first
+    classes: list[ClassUnderCorruption]  # those that lose most
+
+
+class PairedAccuracy(Struct, frozen=True):
+    under: str
+    first: float
+    second: float
+    difference: float
+    interval: Interval | None
+    verdict: str
+
+
+class ClassChanges(Struct, frozen=True):
+    """A class is the label, or without labels the first model's answer."""
+
+    name: str = field(name="class")
+    images: int
+    changed: int
+    newly_wrong: int | None
+    newly_right: int | None
+
+
+class ChangedAnswer(Struct, frozen=True):
+    image: str
+    label: str | None
+    first: str
+    second: str
+
+
+class Changes(Struct, frozen=True):
+    """Of the clean answers."""
+
+    share: float
+    changed: int
+    newly_wrong: int | None
+    newly_right: int | None
+    classes: list[ClassChanges]  # those with changes, the worst off first
+    examples: list[ChangedAnswer]  # the newly wrong first
 
 
 class ComparisonSummary(Struct, frozen=True, kw_only=True):
@@ -50,6 +183,16 @@ class Doubt(Struct, frozen=True):
     for_skips: bool = False  # it would pass, but for the images that the labellers skipped
 
 
+class Check(Struct, frozen=True):
+    """What `--fail-if` found."""
+
+    outcome: str
+    criteria: list[str]
+    images_needed: int | None = None  # to decide it, if it is undecided
+    draws_needed: int | None = None
+    skipped: float | None = None  # the share of images without a label, if they keep it undecided
+
+
 class AuditRecord(Struct, frozen=True, kw_only=True):
     model: str
     data: str
@@ -73,20 +216,12 @@ class AuditRecord(Struct, frozen=True, kw_only=True):
     baseline_failures: list[str] = []
     baseline_doubts: list[Doubt] = []
     skipped: float = 0.0  # the share of the images that the labellers left open
+    training_images: TrainingOverlap = None
+    copied_labels: int = 0  # that merely repeat the model's answers
 
 
 class AuditManifest(Manifest[RunIdentity], frozen=True, kw_only=True, tag="audit"):
     record: AuditRecord
-
-
-class Check(Struct, frozen=True):
-    """What `--fail-if` found."""
-
-    outcome: str
-    criteria: list[str]
-    images_needed: int | None = None  # to decide it, if it is undecided
-    draws_needed: int | None = None
-    skipped: float | None = None  # the share of images without a label, if they keep it undecided
 
 
 class AuditSummary(Struct, frozen=True, kw_only=True):
@@ -102,94 +237,14 @@ class AuditSummary(Struct, frozen=True, kw_only=True):
     clean_accuracy: float | None
     max_softmax_auroc: float | None
     results: list[SettingResult]
-    best_sigma: list[BestSigma]
+    best_sigma: list[Json]
     fragility: list[Fragility]
     failures: list[str]
     clean_accuracy_interval: Interval | None
-    harms: HarmSummary | None
+    corruptions: Corruptions | None = field(name="harms")
     within: float | None
     comparison: ComparisonSummary | None  # with its baseline
     check: Check | None
     invalid_answers: int  # on clean images
     copies: int  # images that repeat another, or share its group
-
-
-def votes_table(record: AuditRecord, found: Votes, images: Sequence[PerImage]) -> pa.Table:
-    """A row for each setting and image."""
-    settings, count = record.settings, len(found.ids)
-    setting_of_row = np.repeat(np.arange(len(settings)), count)
-    image_of_row = np.tile(np.arange(count), len(settings))
-    labels = np.full(count, -1) if found.labels is None else found.labels
-    accuracies = [each.accuracy for each in images if each.accuracy is not None]
-    entropies = [np.full(count, np.nan) if i.entropy is None else i.entropy for i in images]
-    votes = np.concatenate(found.votes)
-    hashes = {}
-    if found.hashes is not None:
-        hashes = dict(zip(_HASHES, found.hashes[image_of_row].T, strict=True))
-    if found.group is not None:
-        hashes["group"] = found.group[image_of_row]
-    return pa.table(
-        {
-            "image": pa.array(found.ids, pa.string()).take(image_of_row),
-            "noise": pa.array([s.noise for s in settings], pa.string()).take(setting_of_row),
-            "sigma": pa.array([s.sigma for s in settings], pa.float64()).take(setting_of_row),
-            "layers": pa.array([s.layers for s in settings], pa.string()).take(setting_of_row),
-            "label": named_column(labels[image_of_row], record.classes),
-            "prediction": named_column(found.clean[image_of_row], record.classes),
-            "confidence": found.confidence[image_of_row],
-            "entropy": pa.array(np.concatenate(entropies), from_pandas=True),
-            "accuracy": np.concatenate(accuracies) if accuracies else pa.nulls(len(votes), "f8"),
-            "certainty": np.concatenate([each.certainty for each in images]),
-            "flips": np.concatenate([each.flips for each in images]),
-            "invalid_votes": (votes == INVALID).sum(1),
-            "votes": pa.FixedSizeListArray.from_arrays(votes.ravel(), votes.shape[1]),
-            **hashes,
-        }
-    )
-
-
-def table_votes(record: AuditRecord, table: pa.Table) -> Votes:
-    settings = len(record.settings)
-    first = table.slice(0, len(table) // settings)
-    votes: Array = np.asarray(pc.list_flatten(table["votes"])).reshape(settings, len(first), -1)
-    hashes = [first[name] for name in _HASHES if name in first.column_names]
-    return Votes(
-        first["image"].to_pylist(),
-        None if first["label"].null_count else class_numbers(first["label"], record.classes),
-        class_numbers(first["prediction"], record.classes),
-        np.asarray(first["confidence"]),
-        list(votes),
-        list(np.asarray(table["certainty"]).reshape(settings, -1)),
-        np.stack(hashes, 1) if hashes else None,
-        # Format 3 knew only of copies.
-        next((np.asarray(first[n]) for n in ("group", "hash") if n in first.column_names), None),
-    )
-
-
-COLUMNS = ("image", "label", "suggested", "suspicion")
-
-
-LIKELY = 0.99
-
-
-class BegunSuspects(Manifest[RunIdentity], frozen=True, kw_only=True, tag="suspects"):
-    pass
-
-
-class Confusion(Struct, frozen=True):
-    label: str
-    suggested: str
-    images: int
-
-
-class SuspectsSummary(Struct, frozen=True, kw_only=True):
-    model: str
-    data: str
-    images: int
-    suspects: int  # those whose suspicion is at least `LIKELY`
-    agreement: float  # the share of the labels that the model suggests too
-    views: list[str]
-    confusions: list[Confusion]
-    unreadable: dict[str, str]
-    warnings: list[str]
-    preprocessing: Preprocessing
+    training_images: TrainingOverlap

@@ -1,123 +1,130 @@
-"""An audit's votes, and the figures that follow from them. No torch."""
+"""What `audit` returns, and its folder. No torch."""
 
-from collections.abc import Sequence
+import dataclasses
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Any, Self
 
-import numpy as np
+from msgspec.structs import asdict
 
 from shaken._arrays import Array
 from shaken._audit.criteria import check_of
-from shaken._audit.page.audit import audit_page
-from shaken._audit.page.gallery import GalleryRows, choose_shown
-from shaken._audit.page.setting_names import setting_name
-from shaken._audit.pairing import Run
-from shaken._audit.records import AuditManifest, AuditRecord, AuditSummary, table_votes
-from shaken._audit.stability import Votes
-from shaken._audit.summary import best_sigmas, fragility, harm_summary, summarise
+from shaken._audit.records import (
+    AuditManifest,
+    AuditRecord,
+    AuditSummary,
+    ClassFigures,
+    Intervals,
+    SettingResult,
+    setting_name,
+)
+from shaken._audit.report import audit_page
+from shaken._audit.run import Run, best_sigmas, corruptions, fragility, stored_run
 from shaken._errors import ShakenError
 from shaken._report.page import Page
-from shaken._report.result import Stored
+from shaken._report.result import Stored, contents_of, page_of, write_folder
+from shaken._report.text import to_markdown
 from shaken._store.contents import SUMMARY, Contents, read_contents
-from shaken._store.files import Json, Location, as_dict
+from shaken._store.files import Location, as_dict
 from shaken._store.identity import Preprocessing
 from shaken._store.output import replacing_own
 from shaken.stats.bounds import wilson
 from shaken.stats.selective import auroc
 
-if TYPE_CHECKING:
-    from shaken._engine.noise.kinds import Noise
+
+def summary_of(run: Run) -> AuditSummary:
+    record, (check, failures) = run.record, check_of(run)
+    accuracy = interval = area = None
+    if run.labels is not None:
+        right = run.clean == run.labels
+        accuracy, area = float(right.mean()), auroc(run.confidence, right)
+        exact = wilson(int(right.sum()), len(right))
+        interval = exact if run.groups is None else run.interval(run.accuracy())
+    return AuditSummary(
+        model=record.model,
+        data=record.data,
+        draws=record.draws,
+        seed=record.seed,
+        precision=record.precision,
+        dtype=record.precision.dtype,
+        fast_paths=record.fast_paths,
+        images=len(run.ids),
+        unreadable=record.unreadable,
+        clean_accuracy=accuracy,
+        max_softmax_auroc=area,
+        results=run.results,
+        best_sigma=best_sigmas(run.results),
+        fragility=fragility(run.results) if record.layers == "each" else [],
+        failures=failures,
+        clean_accuracy_interval=interval,
+        corruptions=corruptions(run),
+        within=record.within,
+        comparison=record.baseline,
+        check=check,
+        invalid_answers=run.invalid_answers,
+        copies=run.copies,
+        training_images=record.training_images,
+    )
 
 
-class Measured:
-    """All that follows from an audit's votes."""
+class SettingFigures(dict[str, Any]):
+    """One setting's figures, as attributes and as the dictionary that `--json` prints."""
 
-    def __init__(self, record: AuditRecord, votes: Votes) -> None:
-        each = [
-            summarise(setting, votes, at, record.classes)
-            for at, setting in enumerate(record.settings)
-        ]
-        results = [result for result, _ in each]
-        right = None if votes.labels is None else votes.clean == votes.labels
-        clean_accuracy = None if right is None else float(right.mean())
-        interval = None if right is None else wilson(int(right.sum()), len(right))
-        if right is not None and votes.related is not None:
-            interval = votes.clean_accuracy().merging(votes.related).interval(cautious=True)
-        check, failures = check_of(record, votes, results)
-        self.votes = votes
-        self.images = [images for _, images in each]
-        self.summary = AuditSummary(
-            model=record.model,
-            data=record.data,
-            draws=record.draws,
-            seed=record.seed,
-            precision=record.precision,
-            dtype=record.precision.dtype,
-            fast_paths=record.fast_paths,
-            images=len(votes.ids),
-            unreadable=record.unreadable,
-            clean_accuracy=clean_accuracy,
-            max_softmax_auroc=None if right is None else auroc(votes.confidence, right),
-            results=results,
-            best_sigma=best_sigmas(results),
-            fragility=fragility(results) if record.layers == "each" else [],
-            failures=failures,
-            clean_accuracy_interval=interval,
-            harms=harm_summary(record.settings, votes, record.classes),
-            within=record.within,
-            comparison=record.baseline,
-            check=check,
-            invalid_answers=votes.invalid_answers,
-            copies=0 if votes.related is None else len(votes.ids) - 1 - int(votes.related.max()),
-        )
+    noise: str
+    sigma: float
+    layers: str | None
+    accuracy: float | None
+    pi: float | None
+    psi: dict[str, float | None]  # by λ
+    correlation: float | None
+    entropy: float | None
+    flips: float
+    certainty: float
+    intervals: Intervals
+    classes: list[ClassFigures]
+    fallback_classes: list[str]
+    invalid_votes: int
+    weights_shaken: float | None
 
-    @cached_property
-    def shown(self) -> GalleryRows:
-        return choose_shown(self.summary.results, self.votes, self.images)
+    def __init__(self, result: SettingResult) -> None:
+        super().__init__(as_dict(result))
+        vars(self).update(asdict(result))
 
 
 class Audit(Stored[AuditManifest]):
     """The result of `shaken.audit`. Its table has one row for each image and setting."""
 
-    def __init__(
-        self,
-        contents: Contents[AuditManifest],
-        measured: Measured | None = None,
-        noises: "Sequence[Noise]" = (),
-    ) -> None:
+    def __init__(self, contents: Contents[AuditManifest], run: Run | None = None) -> None:
         super().__init__(contents)
-        self._noises = noises  # for `like`. A folder can't hold the user's own.
-        self._record = contents.manifest.record
-        self._measured = measured or Measured(
-            self._record, table_votes(self._record, contents.table)
-        )
+        self._run = run or stored_run(contents.manifest, contents.table)
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_noises": ()}  # which may not be picklable
+        # The user's own noises may not be picklable.
+        return vars(self) | {"_run": dataclasses.replace(self._run, noises=())}
 
-    @property
+    @cached_property
     def _summary(self) -> AuditSummary:
-        return self._measured.summary
+        return summary_of(self._run)
 
     @property
     def classes(self) -> list[str]:
         """The names of the numbers in `votes`."""
-        return list(self._record.classes)
+        return list(self._run.record.classes)
 
     @property
     def clean_accuracy(self) -> float | None:
+        """The accuracy without noise, or None without labels."""
         return self._summary.clean_accuracy
 
     @property
-    def results(self) -> list[Json]:
-        """The figures for each noise, σ and choice of layers."""
-        return [as_dict(result) for result in self._summary.results]
+    def results(self) -> list[SettingFigures]:
+        """The figures for each noise, σ and choice of layers, as `result.pi` or `result["pi"]`."""
+        return list(map(SettingFigures, self._run.results))
 
     @property
     def votes(self) -> Array:
         """(settings, images, draws), in the order of `results`. An invalid vote is -1."""
-        return np.stack(self._measured.votes.votes)
+        return self._run.votes.copy()
 
     @property
     def outcome(self) -> str | None:
@@ -134,23 +141,16 @@ class Audit(Stored[AuditManifest]):
         return self._contents.manifest.identity.preprocessing
 
     def _page(self) -> Page:
-        found, pictures = self._measured, self._contents.pictures
-        return audit_page(
-            found.summary, self.classes, found.votes, found.images, found.shown, pictures
-        )
+        return audit_page(self._run, self._summary, self._contents.pictures)
 
     def _written_to(self, claimed: Path | None) -> Self:
-        super()._written_to(claimed)
-        guards = self._record.baseline or self._record.criteria
-        if claimed is not None and (guards or (claimed / SUMMARY).exists()):
-            with replacing_own(claimed / SUMMARY, None) as scratch:
-                scratch.write_bytes(self.to_markdown().encode())
+        write_audit(self, claimed)
         return self
 
     def _may_replace(self, earlier: AuditManifest, folder: Path) -> None:
-        if earlier.record.precision.dtype != self._record.precision.dtype:
+        if earlier.record.precision.dtype != self._run.record.precision.dtype:
             raise ShakenError(f"{folder} holds work in another precision. Name a new folder.")
-        refuse_to_shrink(earlier.record, self._record, str(folder))
+        refuse_to_shrink(earlier.record, self._run.record, folder)
 
 
 def open_audit(given: Audit | Location) -> Audit:
@@ -158,10 +158,20 @@ def open_audit(given: Audit | Location) -> Audit:
 
 
 def run_of(audit: Audit) -> Run:
-    return Run(audit._contents.manifest, table_votes(audit._record, audit._contents.table))
+    return audit._run  # noqa: SLF001
 
 
-def refuse_to_shrink(earlier: AuditRecord, record: AuditRecord, folder: str) -> None:
+def write_audit(audit: Audit, claimed: Path | None) -> None:
+    if claimed is None:
+        return
+    page, record = page_of(audit), run_of(audit).record
+    write_folder(claimed, contents_of(audit), page)
+    if record.baseline or record.criteria or (claimed / SUMMARY).exists():
+        with replacing_own(claimed / SUMMARY, None) as scratch:
+            scratch.write_bytes(to_markdown(page).encode())
+
+
+def refuse_to_shrink(earlier: AuditRecord, record: AuditRecord, folder: Path | None) -> None:
     """A finished audit may grow by more settings or draws. Anything else would lose results."""
     lost = []
     for old in earlier.settings:

@@ -1,14 +1,12 @@
-"""An audit's figures."""
+"""An audit's charts."""
 
-from collections.abc import Sequence
 from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shaken._arrays import Array
-from shaken._audit.stability import PerImage
-from shaken._audit.summary import ClassFigures, Fragility, SettingResult
+from shaken._audit.records import ClassFigures, Fragility, SettingResult, setting_name
+from shaken._audit.run import Run
 from shaken._report.canvas import (
     COLOURS,
     MARKERS,
@@ -19,7 +17,6 @@ from shaken._report.canvas import (
     named_ticks,
     style,
 )
-from shaken.stats.votes import INVALID
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,7 +34,6 @@ def against_sigma(curves: dict[str, list[SettingResult]]) -> "Figure":
     sigmas = [result.sigma for result in every]
     for plot, key in zip(plots, shown, strict=True):
         for at, (name, results) in enumerate(curves.items()):
-            results = sorted(results, key=lambda result: result.sigma)
             across = [result.sigma for result in results]
             if key == "psi":
                 values = np.array([result.psi["1"] for result in results])
@@ -59,42 +55,21 @@ def against_sigma(curves: dict[str, list[SettingResult]]) -> "Figure":
     return figure
 
 
-def range_of_each_noise(kept: dict[str, list[float]], clean: float | None) -> "Figure":
-    """`kept` holds each noise's accuracies, or shares of answers that stay, from light to heavy."""
-    figure, (plot,) = canvas(("answers that stay" if clean is None else "accuracy", ""), height=3.2)
-    for at, shares in enumerate(kept.values()):
-        plot.plot(shares, [at] * len(shares), color=COLOURS[5], lw=2)
-        plot.scatter(
-            shares, [at] * len(shares), np.linspace(70, 15, len(shares))[::-1], COLOURS[0], zorder=3
-        )
-    if clean is not None:
-        plot.axvline(clean, color="black", ls="--", lw=1, label="without noise")
-        legend(figure, plot)
-    plot.set_yticks(range(len(kept)), [literal(name, 28) for name in kept], fontsize=9)
-    plot.set(xlim=(-0.02, 1.02), ylim=(len(kept) - 0.5, -0.5))
-    in_percent(plot.xaxis)
-    return figure
-
-
-def eac_graph(
-    result: SettingResult, images: PerImage, groups: Array, names: Sequence[str]
-) -> "Figure":
+def eac_graph(run: Run, setting: int) -> "Figure":
     """Images of a class that share a spot are one marker, whose area counts them."""
+    result, images, classes = run.results[setting], run.per_image[setting], run.image_classes
     assert images.entropy is not None
     height = 1 - images.flips if images.accuracy is None else images.accuracy
     up = "share of votes for the clean answer" if images.accuracy is None else "accuracy"
     figure, (plot,) = canvas(("entropy of the votes (nats)", up), height=4.0)
-    counts = np.bincount(groups[groups != INVALID])
-    present = np.flatnonzero(counts)
-    crowded = len(present) > len(MARKERS)
-    own = (
-        present[np.argsort(-counts[present], kind="stable")[: len(MARKERS) - 1]]
-        if crowded
-        else present
-    )
-    kinds = [(names[at], groups == at) for at in own.tolist()]
-    if crowded:
-        kinds.append(("all other classes", ~np.isin(groups, own)))
+    plot.set_title(f"EAC graph: {literal(setting_name(result), 48)}", loc="left", y=1)
+    counts = run.class_sums()
+    own = np.flatnonzero(counts)
+    if is_crowded := len(own) > len(MARKERS):
+        own = np.argsort(-counts, kind="stable")[: len(MARKERS) - 1]
+    kinds = [(run.record.classes[at], classes == at) for at in own.tolist()]
+    if is_crowded:
+        kinds.append(("all other classes", ~np.isin(classes, own)))
     spots = np.round(images.entropy / 0.02).astype(int) * 101 + np.round(height * 100).astype(int)
     fullest = max(np.bincount(spots[members]).max() for _, members in kinds)
     width = max(float(images.entropy.max()), 0.5)
@@ -132,12 +107,21 @@ def eac_graph(
     return figure
 
 
-def eac_bars(classes: list[ClassFigures], class_count: int) -> "Figure":
-    figure, (plot,) = canvas(("", "mean over the class's images"))
+def weakest_first(result: SettingResult) -> list[ClassFigures]:
+    return sorted(result.classes, key=lambda row: (row.accuracy or 0, -row.flips))
+
+
+def eac_bars(result: SettingResult, class_count: int) -> "Figure":
+    classes = result.classes
+    if len(classes) > MOST_BARS:
+        classes = weakest_first(result)[:MOST_BARS]
+    figure, (plot,) = canvas(("", "mean over the class's images"), height=3.3)
+    plot.set_title(f"EAC bars: {literal(setting_name(result), 48)}", loc="left", y=1)
+    entropies = [None if r.entropy is None else r.entropy / np.log(class_count) for r in classes]
     bars: dict[str, list[float | None]] = {
         "accuracy": [row.accuracy for row in classes],
         "certainty": [row.certainty for row in classes],
-        "entropy / ln(classes)": [(row.entropy or 0) / np.log(class_count) for row in classes],
+        "entropy / ln(classes)": entropies,
     }
     for at, (label, values) in enumerate(bars.items()):
         if None not in values:

@@ -1,1 +1,0 @@
-"""The pages of audits, comparisons and suspect labels. No torch."""
