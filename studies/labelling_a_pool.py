@@ -2,10 +2,15 @@
 
 import copy
 import json
+import socket
+import threading
 import time
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
+import httpx
 import numpy as np
 from common import RESNET18, start
 
@@ -20,6 +25,7 @@ study = start(__file__, __doc__)
 POOLS = {"blood": (None, 0.02), "signs": ("train", 0.02), "mnist": ("test", 0.01)}
 SEEDS = study.pick([1], [1, 2, 3], [1, 2, 3])
 SAMPLES = study.pick([20], [200, 400, 600, 800, 1200, 1600, 2400], range(200, 3001, 200))
+SECONDS_A_LABEL = study.pick(0.05, 2, 2)
 MODEL = study.pretrained(RESNET18) if study.size == "tiny" else None
 
 
@@ -39,32 +45,67 @@ def kept(name, compute):
     return json.loads(path.read_text())
 
 
-def annotated(name, seed):
-    """With each round's answers, on which TBAL's rule is replayed."""
-    (images, truth), rounds, adopt = opened(name), [], PoolPlanner.adopt
-    labels, started = dict(zip(images.ids, truth, strict=True)), time.process_time()
+def as_reviewed(truth, share, seed):
+    """A reviewer's labels, of which this share is another class at random."""
+    names, codes = np.unique(truth, return_inverse=True)
+    random = np.random.default_rng([seed, 1])
+    slips = (random.random(len(truth)) < share) * random.integers(1, len(names), len(truth))
+    return names[(codes + slips) % len(names)]
+
+
+def review(port, labels, planners, has_ended):
+    """With the page's requests, one label at a time, and without waiting for a training.
+
+    Only while a model trains does the pace make a difference, so only then is it kept.
+    """
+    with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client:
+        while not has_ended.is_set():
+            is_waiting = True
+            with suppress(httpx.TransportError):  # before the server starts, and after it stops
+                queue = client.get("/queue").json()
+                if queue["finished"]:
+                    return
+                is_waiting = not queue["images"]
+                for each in queue["images"][:1]:
+                    sent = {"image": each["image"], "picture": each["picture"]}
+                    client.post("/verdicts", json=[sent | {"label": labels[each["image"]]}])
+            is_busy = not planners or planners[0].is_training or is_waiting
+            has_ended.wait(SECONDS_A_LABEL if is_busy else 0)
+
+
+def annotated(name, seed, errs=0.0):
+    """`errs` is a share of the limit. It keeps each round's answers, to replay TBAL's rule on."""
+    (images, truth), limit = opened(name), POOLS[name][1]
+    given, rounds, planners = as_reviewed(truth, errs * limit, seed), [], []
+    read, adopt, started = PoolPlanner.read, PoolPlanner.adopt, time.process_time()
+
+    def reading(planner, progress):
+        read(planner, progress)
+        planners.append(planner)
 
     def recording(planner, ranking, rows):
         answers = list(map(planner.ledger.name_of, ranking.choices[:, 0].tolist()))
         rounds.append([rows.tolist(), answers, ranking.margins.tolist()])
         adopt(planner, ranking, rows)
 
-    with patch.object(PoolPlanner, "adopt", recording):
-        found = shaken.annotate(
-            images,
-            classes=sorted(set(truth)),
-            max_error=POOLS[name][1],
-            answers=labels,
-            model=MODEL,
-            seed=seed,
-            out=study.work(f"pool-{name}-{seed}"),
-        )
-    wrong = np.sum(np.array(found.to_arrow()["label"]) != truth) / max(found.by_model, 1)
-    return found.to_dict() | {
-        "error": wrong,
-        "seconds": time.process_time() - started,
-        "log": rounds,
-    }
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    has_ended, labels = threading.Event(), dict(zip(images.ids, given.tolist(), strict=True))
+    threading.Thread(target=review, args=(port, labels, planners, has_ended)).start()
+    try:
+        with (
+            patch.multiple(PoolPlanner, read=reading, adopt=recording),
+            patch("webbrowser.open"),
+            patch("shaken._annotate.job._SECONDS_WITHOUT_A_PAGE", 0),
+        ):
+            out = study.work(f"pool-{name}-{seed}-{errs}")
+            options = {"max_error": limit, "model": MODEL, "seed": seed, "port": port}
+            found = shaken.annotate(images, classes=sorted(set(truth)), out=out, **options)
+    finally:
+        has_ended.set()
+    wrong = np.sum(np.array(found.to_arrow()["label"]) != given) / max(found.by_model, 1)
+    seconds = time.process_time() - started
+    return found.to_dict() | {"error": wrong, "seconds": seconds, "log": rounds}
 
 
 def taught(selection, images, truth, rows):
@@ -149,8 +190,8 @@ def best_tbal(run, truth, limit):
 def compare_on(name):
     truth, limit, rows = opened(name)[1], POOLS[name][1], []
     for seed in SEEDS:
-        run = kept(f"annotated-{name}-{seed}", lambda seed=seed: annotated(name, seed))
-        costs = kept(f"random-{name}-{seed}", lambda seed=seed: on_random_samples(name, seed))
+        run = kept(f"annotated-{name}-{seed}", partial(annotated, name, seed))
+        costs = kept(f"random-{name}-{seed}", partial(on_random_samples, name, seed))
         ours = run["by_person"] / len(truth), run["error"], run["checks"], run["seconds"] / 60
         rows.append([*ours, min(costs.values()) / len(truth), *best_tbal(run, truth, limit)])
     header = [
@@ -172,6 +213,22 @@ def compare_on(name):
         )
     ]
     study.table(f"{name} at {limit:.0%}", header, rows)
+
+
+def reviewers():
+    """On blood, a perfect one beside one who errs on a quarter of the limit."""
+    for errs, name in ((0.0, "annotated"), (0.25, "erring")):
+        for seed in SEEDS:
+            run = kept(f"{name}-blood-{seed}", partial(annotated, "blood", seed, errs))
+            share = run["by_person"] / run["images"]
+            yield [
+                errs * POOLS["blood"][1],
+                seed,
+                share,
+                run["error"],
+                run["checks"],
+                run["attempts"],
+            ]
 
 
 def ways_of_asking(seed):
@@ -225,6 +282,9 @@ def recipes():
 
 for pool in filter(study.wants, list(POOLS)[: study.pick(1, None, None)]):
     compare_on(pool)
+if study.wants("reviewers"):
+    header = ["the reviewer errs on", "seed", "people", "error", "checks", "attempts"]
+    study.table("Reviewers", header, list(reviewers()))
 if study.wants("asking"):
     ways = kept("asking", lambda: ways_of_asking(1))
     header = ["asked by", "wrong among the asked", "wrong among the rest, after", "people"]

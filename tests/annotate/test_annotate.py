@@ -66,6 +66,7 @@ def test_every_image_is_labelled_and_a_week_later_only_new_pictures_are_asked(an
     assert {path.relative_to("sorted").as_posix() for path in Path("sorted").glob("*/*")} == {
         f"{row['label']}/{row['image']}" for row in rows
     }
+    assert Path("pool/report.html").read_text("utf-8").count('<figure class="tile">') == 4 * 7
     assert annotate().to_dict() == found.to_dict() and not annotate.asked
 
     # Every file gets another's name, one is replaced, and one is added.
@@ -195,6 +196,24 @@ def test_names_that_differ_in_case_and_numbers_are_never_guessed_at(annotate):
     shutil.rmtree("pool")
     with pytest.raises(shaken.ShakenError, match="one class or two"):
         annotate(cased, model=network(), limit=30)
+
+
+def test_answers_that_the_given_model_made_are_refused_whichever_model_is_checked():
+    random = np.random.default_rng(0)
+    images = random.integers(0, 256, (3000, 4, 4), np.uint8)
+    leads = (images[:, 0].sum(1).astype(int) - images[:, 1].sum(1) + 0.5) / 60
+
+    def model(pixels):
+        lead = 255 * (np.asarray(pixels)[:, 0, 0] - np.asarray(pixels)[:, 0, 1]).sum(1) + 0.5
+        return np.outer(lead / 60, [-0.5, 0.5])
+
+    def answers(names):
+        return [str(int(leads[int(name)] > 0)) for name in names]
+
+    with pytest.raises(shaken.ShakenError, match="the model's own answers"):
+        shaken.annotate(
+            images, max_error=0.01, model=model, classes="0,1", answers=answers, out="pool"
+        )
 
 
 def test_a_pool_of_one_class_is_certified_too(annotate):

@@ -8,6 +8,7 @@ from scipy import stats
 
 from shaken._annotate.planner import PoolPlanner
 from shaken._annotate.selection import (
+    UNCHECKED,
     ErrorCurve,
     Plan,
     cheapest_plan,
@@ -18,8 +19,6 @@ from shaken._annotate.state import POOL_TABLES, Pool, PoolState, Ranking, Round
 from shaken._data.open import open_images
 from shaken._labels.ledger import SKIPPED, open_to_write
 from shaken.stats.sequential import Inspection, level_of
-
-NOTHING = Inspection(0, np.zeros(0, bool), np.zeros(0, bool))
 
 
 def test_all_attempts_together_take_a_chance_of_5_percent():
@@ -58,29 +57,75 @@ def test_the_true_total_is_seldom_refuted_whatever_people_label_between_checks()
     assert 3 <= refuted <= 30
 
 
-def labelled_by_a_fixed_model(truth, margins, seed, skipped):
-    """The whole loop, with a model that always answers the first class and never learns."""
+def labelled_by_a_fixed_model(
+    truth, margins, seed, skipped, limit=0.05, lag=0, mends=False, then=id
+):
+    """The whole loop, with a model that always answers the first class and never learns.
+
+    So many batches of labels as `lag` arrive during each training. One that `mends` is right
+    everywhere once it has been checked.
+    """
     pool = Pool(
         open_images(np.arange(len(truth), dtype=np.uint16).view(np.uint8).reshape(-1, 1, 2))
     )
+
+    def review():
+        rows = planner.pending() or planner.ask(12)
+        state.record(rows, np.where(skipped[rows], SKIPPED, truth[rows]).tolist())
+
     with open_to_write(":memory:", POOL_TABLES) as ledger:
         for name in "ab":
             ledger.add_class(name)
-        planner = PoolPlanner(state := PoolState(pool, ledger, 0.05), seed)
+        planner = PoolPlanner(state := PoolState(pool, ledger, limit), seed)
         planner.read(progress=False)
         while not planner.is_finished:
-            if planner.needs_training():
-                rows = np.flatnonzero(state.is_open)
-                rows = rows[np.argsort(margins[rows])]
-                number, keys = (
-                    state.ranking.round.number if state.ranking else 0,
-                    map(pool.key, rows),
-                )
-                made = Round(number + 1, "", len(state.usable), state.entries, [1, 2], list(keys))
-                planner.adopt(Ranking(made, np.ones((len(rows), 1), int), margins[rows]), rows)
-            rows = planner.pending() or planner.ask(100)
-            state.record(rows, np.where(skipped[rows], SKIPPED, truth[rows]).tolist())
-    return state.is_open
+            if not planner.needs_training():
+                review()
+                continue
+            planner.begin_training()
+            rows = np.flatnonzero(state.is_open)
+            rows = rows[np.argsort(margins[rows])]
+            number = state.ranking.round.number if state.ranking else 0
+            keys = list(map(pool.key, rows))
+            made = Round(number + 1, "", len(state.usable), state.entries, [1, 2], keys)
+            answers = truth[rows] if mends and state.attempt.number else np.ones(len(rows), int)
+            for _ in range(lag):
+                review()
+            if planner.prefers(ranking := Ranking(made, answers[:, None], margins[rows]), rows):
+                planner.adopt(ranking, rows)
+            planner.is_training = False
+        then(state)
+    return state
+
+
+def with_sure_errors(count, share):
+    return 1 + (np.random.default_rng(0).random(count) < share), np.full(count, 8.0)
+
+
+@pytest.mark.parametrize(("share", "limit"), [(0.055, 0.3), (0.015, 0.05), (0.15, 0.1)])
+def test_an_attempt_is_not_given_up_for_a_model_that_is_no_better(share, limit):
+    """Even though the reviewer labels more during a training than the next one needs."""
+    truth, margins = with_sure_errors(1200 if share > limit else 4000, share)
+    state = labelled_by_a_fixed_model(truth, margins, 0, truth < 0, limit, lag=25)
+    assert state.attempt.number == 1 and state.entries < 1500
+    assert state.is_certified == (share < limit)
+
+
+def test_an_attempt_is_given_up_for_a_model_that_has_mended_its_errors():
+    truth, margins = with_sure_errors(4000, 0.06)
+    state = labelled_by_a_fixed_model(truth, margins, 0, truth < 0, mends=True)
+    assert state.attempt.number == 2 and state.is_certified and state.entries < 1000
+
+
+def test_no_correction_of_the_models_labels_loses_the_certificate():
+    def correct(state):
+        assert state.is_open.sum() > 300
+        for row in np.flatnonzero(state.is_open)[1:].tolist():
+            state.record([row], [2], ["grid"])
+            assert state.is_certified
+
+    truth, margins = with_sure_errors(600, 0.0)
+    labelled_by_a_fixed_model(truth, margins, 0, truth < 0, then=correct)
 
 
 @pytest.mark.parametrize("skips", [False, True])
@@ -89,11 +134,11 @@ def test_sure_errors_in_one_sorted_burst_seldom_get_a_false_certificate(skips):
     truth, margins = np.where((rows < 12) | (rows >= 565), 2, 1), np.where(rows < 24, 0.0, 8.0)
     false = 0
     for seed in range(12):
-        by_model = labelled_by_a_fixed_model(truth, margins, seed, skips & (rows >= 565))
+        by_model = labelled_by_a_fixed_model(truth, margins, seed, skips & (rows >= 565)).is_open
         false += np.sum(truth[by_model] != 1) > 0.05 * by_model.sum()
     assert false <= 1
     truth[565:] = 1
-    assert labelled_by_a_fixed_model(truth, margins, 0, rows < 0).sum() > 400
+    assert labelled_by_a_fixed_model(truth, margins, 0, rows < 0).is_open.sum() > 400
 
 
 def test_the_error_curve_is_found_again():
@@ -105,9 +150,9 @@ def test_the_error_curve_is_found_again():
 
 def test_a_plan_takes_the_hard_cases_first_and_gives_up_on_a_weak_model():
     chances = np.append(np.full(300, 0.4), np.full(9700, 0.002))
-    plan = cheapest_plan(chances, NOTHING, 0.02, 0.04)
+    plan = cheapest_plan(chances, UNCHECKED, 0.02, 0.04)
     assert 250 < plan.hard_cases < 350 and 161 < plan.checks < 400  # 161 without any error
-    assert cheapest_plan(np.full(10_000, 0.03), NOTHING, 0.02, 0.04) == Plan(10_000, 0)
+    assert cheapest_plan(np.full(10_000, 0.03), UNCHECKED, 0.02, 0.04) == Plan(10_000, 0)
 
 
 def test_questions_are_spread_over_bursts_and_a_first_sample_finds_rare_kinds():

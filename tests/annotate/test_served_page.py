@@ -8,8 +8,9 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -23,7 +24,7 @@ from shaken._annotate.review import PoolReview
 from shaken._annotate.state import POOL_TABLES, Pool, PoolState, Ranking, Round
 from shaken._data.open import open_images
 from shaken._labels.ledger import open_to_write
-from shaken._review.queue import ReviewQueue, SentLabel
+from shaken._review.queue import ClassChange, ReviewQueue, SentLabel, Tab
 from shaken._review.server import serving, token_for
 
 pytestmark = pytest.mark.usefixtures("cli")
@@ -32,10 +33,11 @@ IMAGES, LABELS = shapes(600, 7)
 TOKEN = "sixteen-letters-or-more"
 
 
-@pytest.fixture
-def planner():
+@contextmanager
+def planning():
+    """From the ledger in this folder, as after a restart."""
     with open_to_write(Path("ledger.sqlite"), POOL_TABLES) as ledger:
-        for name in sorted(set(LABELS)):
+        for name in [] if ledger.names else sorted(set(LABELS)):
             ledger.add_class(name)
         made = PoolPlanner(PoolState(Pool(open_images(IMAGES)), ledger, 0.1), 0)
         made.read(progress=False)
@@ -43,22 +45,81 @@ def planner():
 
 
 @pytest.fixture
+def planner():
+    with planning() as made:
+        yield made
+
+
+def queue_of(planner):
+    return ReviewQueue(PoolReview(planner, "shapes", Path()))
+
+
+@pytest.fixture
 def address(planner):
-    with serving(ReviewQueue(PoolReview(planner, "shapes")).routes(), "127.0.0.1", 0) as found:
+    with serving(queue_of(planner).routes(), "127.0.0.1", 0) as found:
         yield found
 
 
-def with_a_sure_model(planner):
-    rows = np.flatnonzero(planner.state.is_open)
-    answers = np.array([[planner.ledger.find(label)] for label in LABELS[rows]])
-    made = Round(
-        1, "", 1000, planner.state.entries, [1, 2, 3, 4], list(map(planner.pool.key, rows))
+def with_a_model(planner, margin=9.0):
+    """It is always right, and the least sure of the last images."""
+    with planner.ledger.lock:
+        rows = np.flatnonzero(planner.state.is_open)[::-1]
+        answers = np.array([[planner.ledger.find(label, True)] for label in LABELS[rows]])
+        keys = list(map(planner.pool.key, rows))
+        made = Round(1, "", 1000, planner.state.entries, [1, 2, 3, 4], keys)
+        planner.adopt(Ranking(made, answers, margin + np.arange(len(rows)) / 1e4), rows)
+
+
+def answer(queue, questions, label=None, **more):
+    sent = [SentLabel(q.image, q.picture, label or LABELS[int(q.image)], **more) for q in questions]
+    return queue.record(sent)
+
+
+def label_of(planner, image):
+    return planner.ledger.name_of(planner.state.labels[int(image)])
+
+
+@pytest.fixture
+def tabs(browser):
+    """Opens a page for each reviewer. An error in its script fails the test."""
+    faults = []
+
+    def opened(address, **options):
+        page = contexts.enter_context(browser.new_context(**options)).new_page()
+        page.on("pageerror", lambda error: faults.append(error))
+        page.clock.install()
+        page.goto(address)
+        page.wait_for_selector("#stage:not(:empty)")
+        return page
+
+    with ExitStack() as contexts:
+        yield opened
+    assert not faults
+
+
+def look(page, seconds=1.5):
+    """Takes as long over the pictures as a person does, by the page's clock."""
+    page.wait_for_function(
+        "() => [...document.images].every((each) => each.complete || each.loading == 'lazy')"
     )
-    planner.adopt(Ranking(made, answers, np.full(len(rows), 9.0)), rows)
+    page.clock.fast_forward(int(1000 * seconds))
+    return page.text_content("#name")
 
 
-def answer(queue, questions, label=None):
-    queue.record([SentLabel(q.image, q.picture, label or LABELS[int(q.image)]) for q in questions])
+def press(page, *keys):
+    """Returns the picture that was in view, once the page has its server's answer."""
+    name = look(page)
+    with page.expect_response("**/verdicts"):
+        for key in keys:
+            page.keyboard.press(key)
+    page.wait_for_selector("#review[aria-busy=false]")
+    return name
+
+
+def poll(page, seconds=2.5):
+    with page.expect_response("**/queue*") as answered:
+        page.clock.fast_forward(int(1000 * seconds))
+    answered.value.finished()
 
 
 def test_no_other_page_can_drive_it_and_it_serves_only_the_pool(address):
@@ -91,7 +152,7 @@ def test_another_address_needs_its_token(planner, monkeypatch):
     assert token_for("127.0.0.1") is None and token_for("0.0.0.0") != token_for("0.0.0.0")
     monkeypatch.setenv("SHAKEN_TOKEN", "a" * 20)
     with (
-        serving(ReviewQueue(PoolReview(planner, "")).routes(), "127.0.0.1", 0) as address,
+        serving(queue_of(planner).routes(), "127.0.0.1", 0) as address,
         httpx.Client(base_url=address.partition("?")[0], trust_env=False) as client,
     ):
         assert client.get("/queue").status_code == client.get("/?token=b").status_code == 401
@@ -181,7 +242,7 @@ def test_a_proxy_opens_nothing_without_a_token(address, visitor):
 def test_a_review_is_saved_through_a_proxy_and_only_by_its_page(planner, visitor, monkeypatch):
     monkeypatch.setenv("SHAKEN_TOKEN", TOKEN)
     with (
-        serving(ReviewQueue(PoolReview(planner, "")).routes(), "127.0.0.1", 0) as address,
+        serving(queue_of(planner).routes(), "127.0.0.1", 0) as address,
         nginx(address) as (secure, plain, other),
     ):
         encrypted, root = f"https://review.test:{secure}/shaken/", f"http://review.test:{plain}/"
@@ -208,70 +269,203 @@ def test_a_review_is_saved_through_a_proxy_and_only_by_its_page(planner, visitor
 
 
 def test_two_tabs_share_the_checks_and_an_open_one_holds_the_certificate_back(planner):
-    queue = ReviewQueue(PoolReview(planner, ""))
-    with_a_sure_model(planner)
-    first, second = queue.of("one").images, queue.of("two").images
+    queue = queue_of(planner)
+    with_a_model(planner)
+    first, second = queue.of(Tab("one")).images, queue.of(Tab("two")).images
     assert first and second and not {q.image for q in first} & {q.image for q in second}
     for _ in range(8):
-        answer(queue, queue.of("two").images)
-    assert not planner.is_finished
+        answer(queue, queue.of(Tab("two")).images)
+    assert not planner.is_finished and not queue.of(Tab("two")).by_model
     answer(queue, first)
     assert planner.is_finished and not any(q.grid or q.asked for q in first + second)
-    queue.change_class("dot", "spot")
-    queue.change_class("ring", "bar")
+    assert not queue.change_class(ClassChange("spot", "dot"))
+    assert "for good" in queue.change_class(ClassChange("bar", "ring"))
+    assert not queue.change_class(ClassChange("bar", "ring", confirmed=True))
     assert planner.is_finished and set(planner.ledger.names.values()) == {"bar", "cross", "spot"}
-    answer(queue, first, "none")  # corrected afterwards
+    queue.record(
+        [SentLabel(q.image, q.picture, "none", replaces=LABELS[int(q.image)]) for q in first]
+    )
     assert not planner.is_finished
-    queue.record([SentLabel(q.image, q.picture, LABELS[int(q.image)]) for q in first])
+    answer(queue, first, replaces="none")
+    assert "labels.csv is set aside" in queue.change_class(ClassChange("star"))
     assert planner.is_finished
-    queue.change_class(None, "star")  # the checks were judged without it
-    assert not planner.is_finished and queue.of("one").images
+    queue.change_class(ClassChange("star", confirmed=True))  # the checks were judged without it
+    assert not planner.is_finished and queue.of(Tab("one")).images
+    with_a_model(planner)
     assert planner.state.attempt.number == 2
-    queue.change_class("star", "None")
+    assert "into “none” for good" in queue.change_class(ClassChange("None", "star"))
+    queue.change_class(ClassChange("None", "star", confirmed=True))
     assert planner.ledger.find("star", formerly=True) == planner.ledger.find("none") == 0
 
 
-def test_a_person_labels_corrects_and_changes_classes(browser, planner, address):
-    with browser.new_context() as context:
-        page, faults = context.new_page(), []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.goto(address)
+def test_a_write_is_refused_unless_it_names_the_label_that_it_replaces(planner):
+    queue = queue_of(planner)
+    one, other = queue.of(Tab()).images[:2]
+    assert answer(queue, [one], "dot", judged="grid")[0].label is None
+    late, fresh = answer(queue, [one, other], "bar")
+    assert late is None and fresh and label_of(planner, one.image) == "dot"
+    assert queue.record([SentLabel(one.image, one.picture, None, replaces="bar")]) == [None]
+    (before,) = answer(queue, [one], "ring", replaces="dot")
+    assert (before.label, before.judged, label_of(planner, one.image)) == ("dot", "grid", "ring")
 
-        def judge(*keys):
-            page.wait_for_function("() => picture.naturalWidth && picture.complete")
-            name, before = page.text_content("#name"), planner.state.entries
-            page.wait_for_timeout(400)
-            for key in keys:
-                page.keyboard.press(key)
-            page.wait_for_selector(f"#name:not(:text-is('{name}'))", state="attached")
-            assert planner.state.entries == before + 1
-            return int(name)
+    planner.state.record([599], [planner.ledger.find("dot")], ["imported"])
+    key = planner.pool.key(599)
+    (before,) = queue.record([SentLabel(*key, "bar", replaces="dot")])
+    queue.record([SentLabel(*key, before.label, replaces="bar")])
+    assert label_of(planner, 599) == "dot" and planner.state.reviews[599] < -1
 
-        def label_of(row):
-            return planner.ledger.name_of(planner.state.labels[row])
 
-        page.wait_for_selector("#name:not(:empty)")
-        in_view = page.text_content("#name")
-        planner._waiting.clear()  # as when a round ends
-        planner._diverse = planner._diverse[::-1]
-        with page.expect_response("**/queue*"):
-            pass
-        first, second = judge("1"), judge(*"rin", "Enter")
-        assert (label_of(first), label_of(second)) == ("bar", "ring") and first == int(in_view)
-        judge("Backspace")
-        assert label_of(second) == "" and judge("0") == second and label_of(second) == "none"
-        for old, name in (("A new class", "<b>star"), ("bar", "line")):
-            page.click("#edit-classes")
-            page.select_option("#old-name", label=old)
-            page.fill("#new-name", name)
-            page.press("#new-name", "Enter")
-            page.wait_for_selector(f"#choices bdi:text-is('{name}')")
-        page.click("[data-view=done]")
-        page.click("#earlier button")
-        page.wait_for_timeout(400)
-        page.click("#choices button:has-text('star')")
-        page.wait_for_selector("#given option:text-is('<b>star (1)')", state="attached")
-        assert label_of(first) == "<b>star" and not faults
+def test_the_last_pictures_are_shared_and_the_end_is_told_as_it_is(planner):
+    queue = queue_of(planner)
+    assert queue.of(Tab("one")).left_in_words == "at most 600 left"
+    held = queue.of(Tab("one")).images
+    others = np.setdiff1d(range(600), [int(q.image) for q in held]).tolist()
+    planner.state.record(others, [1] * len(others))
+    queue.of(Tab("one", held[-1].image))
+    shared, kept = queue.of(Tab("two")).images, queue.of(Tab("one", held[-1].image)).images
+    assert len(shared) == len(kept) == len(held) // 2 and kept[0] == held[-1]
+    assert {q.image for q in shared + kept} == {q.image for q in held}
+    answer(queue, held[1:])
+    queue.record([SentLabel(held[0].image, held[0].picture, "")])
+    assert not queue.of(Tab()).finished and "All done" not in queue.of(Tab()).situation
+    planner.written = planner.state.version
+    assert queue.of(Tab()).finished and "without a label: 1." in queue.of(Tab()).situation
+
+
+def test_a_small_pool_and_a_training_are_announced(planner):
+    queue = queue_of(planner)
+    assert queue.of(Tab()).badge.words == "First sample"
+    planner.state.limit = 0.01
+    assert "few images for a limit of 1.0%" in queue.of(Tab()).situation
+    planner.begin_training()
+    assert "Pause" in queue.of(Tab()).situation
+
+
+def test_two_reviewers_across_a_training_a_restart_and_a_break(tabs):
+    with planning() as planner, serving(queue_of(planner).routes(), "127.0.0.1", 0) as address:
+        ann, bob = tabs(address), tabs(address)
+        first = press(ann, "1")
+        poll(ann), poll(bob)
+        in_view = look(ann), look(bob)
+        with_a_model(planner)
+        poll(ann), poll(bob)
+        assert (look(ann), look(bob)) == in_view and len({first, *in_view}) == 3
+        press(ann, "2"), press(bob, "2")
+        poll(ann), poll(bob)
+        checks = look(ann), look(bob)
+        assert len(set(checks)) == 2 and ann.text_content("#stage") == "Checking"
+    ann.clock.fast_forward(2500)
+    ann.wait_for_selector("#notice:has-text('t answer')")
+
+    port = int(address.split(":")[2].strip("/"))
+    with planning() as planner, serving(queue_of(planner).routes(), "127.0.0.1", port):
+        poll(bob), poll(ann), poll(bob)
+        assert (look(ann), look(bob)) == checks
+        # Ann takes a break, and her tab hears nothing of it when Bob gets her picture.
+        poll(ann, 100)
+        ann.route("**/queue*", lambda route: None)
+        while press(bob, "3") != checks[0]:
+            assert planner.state.entries < 40
+        press(ann, "4")
+        assert "their label stands" in ann.text_content("#notice")
+        ann.wait_for_timeout(50)
+        ann.clock.fast_forward(4000)
+        assert "Waiting for the server" in ann.text_content("#notice")
+        ann.unroute("**/queue*")
+        ann.reload()
+        ann.wait_for_selector("#stage:not(:empty)")
+        press(ann, "Backspace")
+        assert look(ann) == in_view[0] and label_of(planner, in_view[0]) == ""
+        assert (label_of(planner, checks[0]), label_of(planner, first)) == ("dot", "bar")
+
+
+def test_a_check_is_blind_and_the_models_labels_can_be_corrected(tabs, planner, address):
+    with_a_model(planner)
+    page, queue = tabs(address), queue_of(planner)
+    for _ in range(3):
+        assert page.locator("#choices bdi").all_text_contents() == ["bar", "cross", "dot", "ring"]
+        look(page)
+        page.keyboard.press("Enter")
+        assert press(page, *LABELS[int(look(page))], "Enter")
+    assert planner.state.entries == 3 and not planner.state.inspection().wrong.any()
+    while not planner.is_finished:
+        answer(queue, queue.of(Tab()).images[:1])
+    poll(page)
+    page.click("#see-model")
+    page.wait_for_selector("#earlier button")
+    bars = np.flatnonzero(planner.state.is_open & (LABELS == "bar"))
+    entries = planner.state.entries
+    for key in "13":  # the first only agrees
+        assert page.get_attribute("#earlier button >> nth=0", "title") == str(bars.max())
+        page.click("#earlier button >> nth=0")
+        look(page)
+        page.keyboard.press(key)
+        page.wait_for_selector("#earlier button")
+    page.wait_for_selector(f"#given option:text-is('bar ({len(bars) - 1})')", state="attached")
+    assert planner.is_finished and planner.state.entries == entries + 1
+    assert label_of(planner, bars.max()) == "dot"
+
+
+def test_typing_and_double_clicks_change_nothing_by_accident(tabs, planner, address):
+    page = tabs(address)
+    first, second, third = press(page, "1"), press(page, *"rin", "Enter"), press(page, "0")
+    look(page)
+    page.dblclick("#undo")
+    page.wait_for_selector(f"#name:text-is('{third}')")
+    page.click("[data-view=done]")
+    page.wait_for_selector("#earlier button")
+    for key in (*"rign", "Backspace", "Backspace", *"ng", "Enter"):
+        look(page)
+        page.keyboard.press(key)
+    page.wait_for_selector(f"#earlier [title='{second}']")
+    assert [label_of(planner, each) for each in (first, second, third)] == ["bar", "ring", ""]
+
+    for old, name in (("A new class", "<b>star"), ("bar", "none")):
+        page.click("#edit-classes")
+        page.select_option("#old-name", label=old)
+        page.fill("#new-name", name)
+        page.press("#new-name", "Enter")
+        page.wait_for_selector("#classes:not([open]), #go-ahead:visible", state="attached")
+    assert label_of(planner, first) == "bar" and "for good" in page.text_content("#class-warning")
+    page.click("#go-ahead")
+    page.wait_for_selector("#given option:text-is('none (1)')", state="attached")
+    page.click("#earlier button")
+    press(page, *"star", "Enter")
+    assert label_of(planner, second) == "<b>star"
+    press(page, "Backspace")
+    assert label_of(planner, second) == "ring"
+
+
+@pytest.mark.parametrize("size", [(390, 700), (740, 340)])
+def test_a_small_screen_shows_all_and_a_sheet_comes_back(tabs, planner, address, size):
+    planner.state.limit = 0.005  # which brings a long warning, and many pictures at a time
+    planner.state.record(list(range(300)), list(map(planner.ledger.find, LABELS[:300])))
+    with_a_model(planner, margin=2.0)
+    page = tabs(address, viewport={"width": size[0], "height": size[1]})
+    page.wait_for_selector("#sheet button")
+    assert "label everything" in page.text_content("#status")
+    assert page.locator("#status").evaluate("(text) => text.scrollHeight <= text.clientHeight")
+    assert min(page.locator("#sheet img").first.bounding_box()[s] for s in ("width", "height")) > 80
+    cells = page.locator("#sheet button")
+    names = [each.get_attribute("title") for each in cells.all()]
+    cells.nth(1).click()
+    answer(
+        queue_of(planner),
+        [SimpleNamespace(image=names[0], picture=planner.pool.key(int(names[0]))[1])],
+    )
+    poll(page)
+    page.wait_for_selector(f"#confirm:has-text('{len(names) - 2} of {len(names) - 1}')")
+    press(page, "Enter")
+    page.click("[data-view=single]")
+    for part in ("#picture", "#choices button >> nth=3", "#skip", "#undo"):
+        box = page.locator(part).bounding_box()
+        assert box["x"] + box["width"] <= size[0] and 0 <= box["y"] <= size[1] - box["height"]
+    page.reload()
+    page.wait_for_selector("#stage:not(:empty)")
+    press(page, "Backspace")
+    poll(page)
+    assert [each.get_attribute("title") for each in cells.all()] == names
+    assert page.text_content("#confirm span") == f"Confirm {len(names) - 2} of {len(names) - 1}"
 
 
 def test_kill_9_loses_no_verdict_and_the_command_ends_with_every_label():
@@ -318,7 +512,9 @@ def test_kill_9_loses_no_verdict_and_the_command_ends_with_every_label():
     next(line for line in process.stderr if "All done" in line)
     late = next(row for row in read_rows("pool/labels.csv") if row["image"] == next(iter(given)))
     given[late["image"]] = "none"  # a correction, which Ctrl-C meets while the files are written
-    sent = [{"image": late["image"], "picture": late["picture"], "label": "none"}]
+    sent = [{key: late[key] for key in ("image", "picture")}]
+    sent[0] |= {"label": "none", "replaces": late["label"]}
+    assert "true number" in httpx.get(f"{process.address}report", trust_env=False).text
     httpx.post(f"{process.address}verdicts", json=sent, trust_env=False).raise_for_status()
     process.send_signal(signal.SIGINT)
     assert process.wait(30) == 0

@@ -123,22 +123,22 @@ def test_a_reviewer_decides_undoes_searches_reloads_and_exports(browser, gate, b
             press(page, *keys)
 
         assert page.locator("#choices button").first.locator("img").count() == 3
-        decide(page.text_content("#choices button:nth-child(2) bdi"), "2")
+        decide(CLASSES[1], "2")
         decide("none", "0")
         decide(CLASSES[3], *"uni", "Enter")
         mistaken = name()
-        press(page, "1", "Enter")
+        press(page, "1", "1")
         assert name() != mistaken and mistaken in page.text_content("#last")
         page.reload()
         press(page, "Backspace")
         assert name() == mistaken and reviewed(page) == 3
         press(page, "ArrowRight")
-        decide(page.text_content("#choices button bdi"))
+        decide(CLASSES[0])
         page.wait_for_timeout(400)
         page.dblclick("#choices button")
         page.click("#picture")
         press(page, "1", "0", "Escape")
-        assert "5 verdicts are not yet exported" in page.text_content("#notice")
+        assert "5 labels are not yet exported" in page.text_content("#notice")
         assert export(page) == expected and not page.text_content("#notice")
         assert [row["label"] for row in read_rows("REVIEWED.csv")].count("") == 1  # the skipped
         page.click("[data-view=done]")
@@ -175,9 +175,10 @@ def test_verdicts_follow_their_gate_and_picture_and_undo_its_own_tab(browser, ga
             press(page, "1")
         other.wait_for_selector("#progress:has-text('5 of')")
         theirs = other.text_content("#name")
-        other.wait_for_timeout(400)
+        other.wait_for_timeout(1000)
         press(other, "0")
         page.wait_for_selector("#progress:has-text('6 of')")
+        page.wait_for_timeout(1000)
         press(page, "Backspace")
         given, title = export(page), page.title()
         assert len(given) == 5 and given[theirs] == "none"
@@ -208,9 +209,10 @@ def test_a_sheet_is_confirmed_at_once_and_its_odd_ones_are_judged_alone(cli, bro
         label = page.text_content("#question bdi")
         assert len(names) == 24 and {d.label for d in found if d.image in names} == {label}
         page.click("#sheet button >> nth=2")
+        page.wait_for_timeout(1000)
         press(page, "ArrowRight", "Space", "Enter", "Enter")
-        page.wait_for_timeout(400)
-        press(page, *"dot", "Backspace", "Enter")
+        for key in (*"dot", *["Backspace"] * 4, "Enter"):
+            press(page, key)
         assert export(page) == dict.fromkeys(names[:2] + names[4:], label)
         assert {row["judged"] for row in read_rows("REVIEWED.csv")} == {"grid"}
         page.reload()
@@ -240,6 +242,10 @@ def test_many_classes_are_searched_and_browsed_with_all_in_view(cli, browser, si
     )
     with opened(browser, "queue.html") as page:
         page.set_viewport_size(dict(zip(("width", "height"), size, strict=True)))
+        offered = page.locator("#choices bdi").all_text_contents()
+        assert offered == sorted(offered) != queue_in("queue.html")["images"][0]["choices"]
+        press(page, "Enter")
+        assert reviewed(page) == 0
         press(page, "1")
         for part in ("#picture", "#choices button >> nth=4", "#skip", "#last", "#export"):
             box = page.locator(part).bounding_box()
@@ -250,6 +256,25 @@ def test_many_classes_are_searched_and_browsed_with_all_in_view(cli, browser, si
         assert page.text_content("#found") == "24 of 120 classes"
         page.click("#browse")
         assert page.locator("#choices button:has(img)").count() == 120
+
+
+def test_a_suspect_shows_its_label_and_keys_outside_the_queue_leave_it(cli, browser, net, digits):
+    images, labels = digits[0][:300], digits[1][:300].copy()
+    labels[::14] = (labels[::14] + 1) % 10
+    found = shaken.suspects(net, (images, labels), report="suspects.html")
+    with opened(browser, "suspects.html") as page:
+        assert page.locator("#choices bdi").all_text_contents() == list(found[0][1:3])
+        assert page.text_content("#choices button:has(small) bdi") == found[0].label
+        page.locator("summary").last.focus()
+        page.locator("#review").evaluate("(queue) => queue.scrollIntoView()")
+        press(page, "Enter", found[0].label)
+        assert reviewed(page) == 0
+        page.click("#choices button >> nth=1")
+        with page.expect_download() as download:
+            page.click("#export")
+        download.value.save_as("corrected.csv")
+    expected = dict(enumerate(map(str, labels))) | {int(found[0].image): found[0].suggested}
+    assert {int(image): label for image, label in labels_in("corrected.csv").items()} == expected
 
 
 def test_a_digit_names_its_class_where_classes_are_digits(cli, browser):

@@ -300,8 +300,15 @@ def test_the_review_page_works_the_queue_and_adds_a_class(stored_gate, uploads, 
         page.keyboard.type("letter")
         page.keyboard.press("Enter")
         page.get_by_text("1 done").wait_for()
-        page.close()
+        gate = client.get("/health").json()["gate"]
+        assert f"Gate {gate} accepted 100.0% of the latest 5" in page.text_content("#situation")
         found = cli("monitor", stored_gate, "log", "--json")
         labels = [client.get(f"/decisions/{at}").json()["reviewed_as"] for at in range(1, 6)]
         assert sorted(map(str, labels)) == ["None"] * 4 + ["letter"]
         assert found["spot_checks"] == found["batches"][0]["errors"] == 1 - found["other_labels"]
+
+        wrong = {each["picture"]: "letter" for each in decide_all(client, uploads[:40])}
+        page.close()
+        until(lambda: review_all(client, wrong) or metrics(client)["shaken_promise", "broken"])
+        assert client.get("/queue").json()["badge"]["words"] == "Promise broken"
+        assert "broken" in client.get("/report").text.lower()

@@ -100,7 +100,7 @@ def test_training_refuses_what_it_cannot_do(few, tmp_path):
     for data, options, message in [
         (few[0], {}, "needs labels"),
         ((few[0], [1] * 60), {}, "one class"),
-        (few, {"epochs": 0}, "--epochs"),
+        (few, {"epochs": 0}, "`epochs`"),
         (few, {"head_only": True}, "no pretrained backbone"),
     ]:
         with pytest.raises(shaken.ShakenError, match=message):

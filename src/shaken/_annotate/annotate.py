@@ -14,26 +14,29 @@ from shaken._annotate.result import MODEL, Annotation, require_own_files
 from shaken._annotate.state import POOL_TABLES, Pool, PoolIdentity, PoolManifest, PoolState
 from shaken._data.classes import parse_class_names
 from shaken._data.images import MISSING, UNLABELLED, Images, Labels, Split
-from shaken._data.open import describe_data, open_images
+from shaken._data.open import Data, describe_data, open_images
 from shaken._data.selection import ALL_SPLITS
 from shaken._engine.options import DataOptions, RunOptions
 from shaken._errors import ShakenError, require_count, require_share
 from shaken._labels.ledger import LEDGER, open_to_write
-from shaken._models.classifier import Classifier, ModelOptions
+from shaken._models.classifier import Classifier, Model, ModelOptions
+from shaken._options import documented
 from shaken._review.server import LOOPBACK
 from shaken._store.files import Location
 from shaken._store.manifest import claim, earlier_work, write_manifest
+from shaken._train.training import TrainingDtype
 
 Answers = Location | Mapping[str, Any] | Callable[[list[str]], Sequence[Any] | Mapping[str, Any]]
 _MOST_CLASSES_OF_A_TASK = 999  # a model with more is a backbone, and its classes are not the pool's
 
 
+@documented
 def annotate(
-    data: object,
+    data: Data,
     *,
     max_error: float,
     out: Location,
-    model: object = None,
+    model: "Model | None" = None,
     labels: Location | None = None,
     answers: Answers | None = None,
     folders: Location | None = None,
@@ -46,7 +49,7 @@ def annotate(
     strict: bool = False,
     seed: int = 0,
     device: str | None = None,
-    dtype: str = "auto",
+    dtype: TrainingDtype = "auto",
     progress: bool = True,
     **model_options: Unpack[ModelOptions],
 ) -> Annotation:
@@ -56,12 +59,17 @@ def annotate(
     from the labels in `out`. `classes` names the pool's classes, and more can be added later.
 
     Args:
+        data: The images. The pool is all of them, unless `split`, `glob` or `limit` narrows it.
+        max_error: The largest share of the model's labels that may be wrong.
+        out: A new or empty folder, or one with this pool's saved work.
         model: Start from this model, and not from pretrained ones that are downloaded.
         labels: Labels that exist: a table, or "folders". The data's own are not used otherwise.
         answers: Stands in for the reviewer: a table `image,label`, or a function from a list of
             images' names to their labels. None or an empty label skips an image.
         folders: Also copy the images into a folder for each class here.
         host: Any address but this machine's own needs a token, which the printed address holds.
+        port: By default 8765, or else a free one.
+        dtype: auto takes bf16 where it is fast.
     """
     require_share("--max-error", math.nan if max_error is None else max_error)
     require_count("--port", port, least=0, most=65535)
@@ -88,7 +96,7 @@ def annotate(
             planner = PoolPlanner(PoolState(Pool(images), ledger, float(max_error)), seed)
             # Looked up first, so that names which differ only in their case stay apart.
             for name in [name for name in stated if ledger.find(name, formerly=True) is None]:
-                planner.state.add_class(name)
+                planner.state.change_class(None, name)
             known = _peoples_labels(images)
             job = PoolJob(planner, classifier, describe_data(data), folder, run, stated, known)
             result = job.with_a_page(host, port) if reviewer is None else job.with_answers(reviewer)

@@ -5,17 +5,25 @@ import sys
 import time
 import webbrowser
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from shaken._annotate.planner import CHOSEN_WITHOUT_A_MODEL, PoolPlanner
-from shaken._annotate.result import MODEL, Annotation, withdraw_pool_files, write_pool_files
+from shaken._annotate.result import (
+    LABELS,
+    MODEL,
+    Annotation,
+    annotation_of,
+    withdraw_pool_files,
+    write_pool_files,
+)
 from shaken._annotate.review import PoolReview, progress_of
 from shaken._annotate.selection import question_order
 from shaken._annotate.state import IMPORTED, Ranking, Round
+from shaken._arrays import Array
 from shaken._data.images import Unreadable, name_unreadable
 from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError, listed, warn
@@ -23,18 +31,17 @@ from shaken._gate.policy.policy import CHOICES
 from shaken._labels.ledger import NO_LABEL, SKIPPED, Ledger
 from shaken._models.classifier import Classifier
 from shaken._progress import say
-from shaken._review.queue import ReviewQueue
+from shaken._review.queue import ReviewQueue, SentLabel, Tab
 from shaken._review.server import serving
 from shaken._train.learners import Examples, ModelSelection, discard_model, margins_of
 
 Reviewer = Callable[[list[str]], list[str]]  # images' names -> their labels, or "" for a skip
 
-_ASKED_AT_ONCE = 50
 _SECONDS_WITHOUT_A_PAGE = 15  # after which a finished pool's server stops
 _ALL_DONE = "All done. To end the command, close the page or press Ctrl-C."
 
 
-@dataclass(frozen=True)
+@dataclass
 class PoolJob:
     """Reads and trains in the caller's thread. It holds the ledger's lock only for moments."""
 
@@ -45,32 +52,51 @@ class PoolJob:
     run: RunOptions
     stated: list[str]  # the classes
     known: dict[str, str]  # labels, by image
+    _result: Annotation | None = None  # while the pool is finished, and its files are written
+    _warned_of: set[str] = field(default_factory=set)
+
+    @cached_property
+    def _queue(self) -> ReviewQueue:
+        return ReviewQueue(PoolReview(self.planner, self.title, self.folder))
 
     def with_answers(self, reviewer: Reviewer) -> Annotation:
-        planner, is_warned = self.planner, False
+        """The reviewer works the same queue as a browser tab does."""
+        state, ledger = self.planner.state, self.planner.ledger
 
-        def review(rows: list[int]) -> list[int]:
-            labels = reviewer([planner.pool.images.ids[row] for row in rows]) if rows else []
-            return _as_labels(labels, planner.ledger, self.stated)
+        def labels_of(names: list[str]) -> list[int]:
+            return _as_labels(reviewer(names) if names else [], ledger, self.stated)
+
+        def review(result: Annotation | None) -> bool:
+            if result is not None:
+                return False
+            # Not in the order of the grid, which is that of the model's answers.
+            images = sorted(self._queue.of(Tab()).images, key=lambda each: each.picture)
+            labels = map(ledger.name_of, labels_of([each.image for each in images]))
+            sent = zip(images, labels, strict=True)
+            self._queue.record([SentLabel(each.image, each.picture, y) for each, y in sent])
+            return True
 
         self._read()
-        skipped = np.flatnonzero(planner.state.labels[: len(planner.pool)] == SKIPPED).tolist()
-        known = {row: y for row, y in zip(skipped, review(skipped), strict=True) if y != SKIPPED}
-        planner.state.record(list(known), list(known.values()))
-        while (result := self._finish()) is None:
-            if self._train_if_due():
-                progress = progress_of(planner)
-                say(f"About {progress.left:,} are left. {progress.text}", self.run.progress)
-                if progress.is_hopeless and not is_warned:
-                    warn(progress.text)
-                is_warned |= progress.is_hopeless
-            rows = planner.pending() or planner.ask(_ASKED_AT_ONCE)
-            planner.state.record(rows, review(rows))
-        return result
+        skipped = np.flatnonzero(state.labels[: len(state.pool)] == SKIPPED).tolist()
+        labels = labels_of([state.pool.images.ids[row] for row in skipped])
+        known = {row: label for row, label in zip(skipped, labels, strict=True) if label != SKIPPED}
+        state.record(list(known), list(known.values()))
+        return self._work(review)
 
     def with_a_page(self, host: str, port: int | None) -> Annotation:
         """Once all is done, it serves on while a page is open, so that people can correct."""
-        queue, result = ReviewQueue(PoolReview(self.planner, self.title)), None
+        queue, announced = self._queue, None
+
+        def wait(result: Annotation | None) -> bool:
+            nonlocal announced
+            if result is not None and announced is None:
+                queue.last_seen = time.monotonic()
+                say(_ALL_DONE, self.run.progress)
+            announced, has_changed = result, queue.changed.wait(1)
+            queue.changed.clear()
+            is_watched = time.monotonic() - queue.last_seen < _SECONDS_WITHOUT_A_PAGE
+            return result is None or has_changed or is_watched
+
         if not self.planner.state.entries:  # later, pictures may have been renamed
             self._take_known_labels()
         with serving(queue.routes(), host, port) as address:
@@ -78,26 +104,33 @@ class PoolJob:
             if sys.stderr.isatty() and (sys.platform != "linux" or "DISPLAY" in os.environ):
                 webbrowser.open(address)
             self._read()
-            queue.changed.set()
-            is_written = False  # whether the last change has reached `result` and the files
-            try:
-                while result is None or queue.seconds_unseen < _SECONDS_WITHOUT_A_PAGE:
-                    if not queue.changed.wait(1):
-                        continue
-                    is_written = False
-                    queue.changed.clear()
-                    result, is_written = self._finish(), True
-                    if result is not None:
-                        queue.last_seen = time.monotonic()
-                        say(_ALL_DONE, self.run.progress)
-                    elif self._train_if_due():
-                        queue.changed.set()
-            except KeyboardInterrupt:
-                if result is not None and (queue.changed.is_set() or not is_written):
-                    result = self._finish()
-                if result is None:
-                    raise
-        return result
+            return self._work(wait)
+
+    def _work(self, review: Callable[[Annotation | None], bool]) -> Annotation:
+        """`review` returns when there may be new labels. Given a result, it may say to stop."""
+        self._tell_progress()
+        try:
+            while True:
+                self._update_files()
+                if not self._train_if_due() and not review(self._result):
+                    break
+        except KeyboardInterrupt:
+            if self._result is not None:  # a last correction may be yet to be written
+                self._update_files()
+            if self._result is None:
+                raise
+        assert self._result is not None
+        return self._result
+
+    def _tell_progress(self) -> None:
+        with self.planner.ledger.lock:
+            progress, left = progress_of(self.planner), not self.planner.is_finished
+        if progress.saves_little and progress.badge.words not in self._warned_of:
+            self._warned_of.add(progress.badge.words)
+            warn(progress.text)
+        elif left:
+            figure = progress.wording.format(progress.left).capitalize()
+            say(f"{figure}. {progress.text}", self.run.progress)
 
     def _read(self) -> None:
         self.planner.read(self.run.progress)
@@ -109,7 +142,7 @@ class PoolJob:
             raise Unreadable(unreadable[row]).stops(pool.images.ids[row])
         name_unreadable(pool.images, unreadable)
         if self.planner.state.ranking is None:
-            _ = self._learners  # so that a fault shows before much is labelled
+            _ = self._selection  # so that a fault shows before much is labelled
 
     def _take_known_labels(self) -> None:
         """A label from the page stays, unless the file's own label has changed since."""
@@ -121,65 +154,98 @@ class PoolJob:
         is_new = np.where(before == NO_LABEL, state.labels[rows] <= SKIPPED, before != labels)
         state.record(rows[is_new].tolist(), labels[is_new].tolist(), [IMPORTED] * is_new.sum())
 
-    def _train_if_due(self) -> bool:
-        with self.planner.ledger.lock:
-            is_due = self.planner.is_training = self.planner.needs_training()
-        if is_due:
-            self._train()
-        return is_due
-
     @cached_property
-    def _learners(self) -> ModelSelection:
+    def _selection(self) -> ModelSelection:
         return ModelSelection(self.model, self.planner.pool.images, self.run, self.planner.seed)
 
+    def _train_if_due(self) -> bool:
+        with self.planner.ledger.lock:
+            if not self.planner.needs_training():
+                return False
+            self.planner.begin_training()
+        self._train()
+        self.planner.is_training = False
+        self._tell_progress()
+        return True
+
     def _train(self) -> None:
-        """The model is saved first, so that the ranking is never ahead of it."""
         planner, state, pool = self.planner, self.planner.state, self.planner.pool
         with planner.ledger.lock:
             number = 1 + (state.ranking.round.number if state.ranking else 0)
             entries, known, rows = state.entries, state.usable, np.flatnonzero(state.is_open)
-            classes, codes = np.unique(state.labels[known], return_inverse=True)
-            names = tuple(map(planner.ledger.name_of, classes.tolist()))
+            examples, classes = self._examples()
             is_fair = np.isin(state.why[known], CHOSEN_WITHOUT_A_MODEL)  # so it compares learners
-        say(f"Round {number}: learning from {len(known):,} labels.", self.run.progress)
-        choices, name = np.full((len(rows), 1), classes[0]), "the only class"
+        say(f"Learning from {len(known):,} labels.", self.run.progress)
+        learner, choices = None, np.full((len(rows), 1), classes[0])
         margins = np.full(len(rows), np.log(len(known)))
         if len(classes) > 1:
-            examples = Examples(pool.images, known, codes, names)
-            learner, learnt = self._learners.fit(examples, is_fair)
-            if len(rows):
-                seen = learner.predict(rows)
-                margins = margins_of(seen.probabilities)
-                order = question_order(margins, seen.features, planner.round_size(len(known)))
-                rows, margins = rows[order], margins[order]
-                choices = classes[np.argsort(-seen.probabilities[order], 1)[:, :CHOICES]]
-            assert pool.sketches is not None
-            learner.save(self.folder / MODEL, learnt, pool.sketches)
-            name = learner.name
-        else:
-            discard_model(self.folder / MODEL)
+            learner, learnt = self._selection.fit(examples, is_fair)
+        if learner is not None and len(rows):
+            found = learner.predict(rows)
+            margins = margins_of(found.probabilities)
+            order = question_order(margins, found.features, planner.round_size(len(known)))
+            rows, margins = rows[order], margins[order]
+            choices = classes[np.argsort(-found.probabilities[order], 1)[:, :CHOICES]]
+        name = "the only class" if learner is None else learner.name
         keys = [pool.key(row) for row in rows.tolist()]
         made = Round(number, name, len(known), entries, classes.tolist(), keys)
+        ranking = Ranking(made, choices, margins)
         with planner.ledger.lock:
-            planner.adopt(Ranking(made, choices, margins), rows)
+            if not planner.prefers(ranking, rows):
+                return
+            # Wherever this is interrupted, no certificate is left beside another model.
+            state.close_attempt()
+        if learner is None:
+            discard_model(self.folder / MODEL)
+        else:
+            assert pool.sketches is not None
+            learner.save(self.folder / MODEL, learnt, pool.sketches)
+        with planner.ledger.lock:
+            planner.adopt(ranking, rows)
 
-    def _finish(self) -> Annotation | None:
-        """None while there is work, which a correction or a changed file can bring back."""
-        with self.planner.ledger.lock:
-            if (is_finished := self.planner.is_finished) and self.planner.state.is_certified:
-                self.planner.state.require_peoples_judgement()
-        if is_finished and self.planner.pool.notices_changed_files():
+    def _examples(self) -> tuple[Examples, Array]:
+        """Also the class of each of their codes."""
+        state = self.planner.state
+        classes, codes = np.unique(state.labels[state.usable], return_inverse=True)
+        names = tuple(map(state.ledger.name_of, classes.tolist()))
+        return Examples(state.pool.images, state.usable, codes, names), classes
+
+    def _require_peoples_judgement(self) -> None:
+        """The labels may repeat the models that were learnt, or else the one that was given."""
+        state = self.planner.state
+        with state.ledger.lock:
+            assert state.ranking is not None
+            rows, _, answers, margins = state.suggestions()
+            state.refuse_copies(rows, answers, margins, np.median(state.ranking.margins))
+            examples, classes = self._examples()
+        if self.model is not None and (given := self._selection.given) and len(classes) > 1:
+            given.fit(examples)
+            probabilities = given.predict(examples.rows).probabilities
+            answers, margins = classes[probabilities.argmax(1)], margins_of(probabilities)
+            with state.ledger.lock:
+                is_fair = np.isin(state.why[examples.rows], CHOSEN_WITHOUT_A_MODEL)
+                state.refuse_copies(examples.rows, answers, margins, np.median(margins[is_fair]))
+
+    def _update_files(self) -> None:
+        """They are withdrawn while there is work, which a correction or a file can bring back."""
+        planner, state = self.planner, self.planner.state
+        with planner.ledger.lock:
+            if planner.written == state.version:
+                return
+            is_finished, is_certified = planner.is_finished, state.is_certified
+        if is_finished and is_certified and not (self.folder / LABELS).exists():
+            self._require_peoples_judgement()
+        if is_finished and planner.pool.notices_changed_files():
             self._read()
-        with self.planner.ledger.lock:
-            if not self.planner.is_finished:
-                withdraw_pool_files(self.folder)
-                return None
-            result = write_pool_files(self.folder, self.planner.state, self.title)
-            self.planner.is_training = self.planner.model_is_behind
-        if self.planner.is_training:
-            self._train()
-            return self._finish()
-        return result
+        with planner.ledger.lock:
+            version = state.version
+            result = annotation_of(state, self.title) if planner.is_finished else None
+        if result is None:
+            withdraw_pool_files(self.folder)
+        else:
+            write_pool_files(self.folder, result, state)
+            planner.written = version
+        self._result = result
 
 
 def _as_labels(names: Sequence[str], ledger: Ledger, stated: Sequence[str]) -> list[int]:

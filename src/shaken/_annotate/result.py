@@ -1,5 +1,6 @@
 """A labelled pool: each image's label, how many each class truly has, its files and its report."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,19 @@ from shaken._data.classes import Classes
 from shaken._errors import ShakenError, listed
 from shaken._labels.ledger import NO_CLASS_FITS, SKIPPED
 from shaken._report.canvas import COLOURS, canvas, legend, literal
-from shaken._report.page import GOOD, NEUTRAL, Badge, KeyFigure, Page, Plot, Step, Table
+from shaken._report.page import (
+    GOOD,
+    NEUTRAL,
+    Badge,
+    Gallery,
+    KeyFigure,
+    Page,
+    Plot,
+    Section,
+    Step,
+    Table,
+    Tile,
+)
 from shaken._report.result import Result
 from shaken._report.words import percent, skipped
 from shaken._store.contents import REPORT
@@ -39,7 +52,7 @@ if TYPE_CHECKING:
 LABELS, MODEL = "labels.csv", "model"
 
 _MARK = b"image,label,by,p_correct"
-_MOST_BARS = 12
+_MOST_CLASSES_SHOWN, _EXAMPLES = 12, 7
 
 
 class ClassCount(Struct, frozen=True):
@@ -74,6 +87,7 @@ class Annotation(Result):
 
     _figures: AnnotationSummary
     _table: pa.Table
+    _examples: dict[str, list[Tile]]  # of the model's labels, by class
 
     @property
     def _summary(self) -> AnnotationSummary:
@@ -86,27 +100,29 @@ class Annotation(Result):
 
     @property
     def by_person(self) -> int:
+        """How many images people saw."""
         return self._figures.by_person
 
     @property
     def by_model(self) -> int:
+        """How many images the model labelled."""
         return self._figures.by_model
 
     def to_arrow(self) -> pa.Table:
         return self._table
 
     def _page(self) -> Page:
-        return _annotation_page(self._figures)
+        return _annotation_page(self._figures, self._examples)
 
 
-def _annotation_of(state: PoolState, data: str) -> Annotation:
+def annotation_of(state: PoolState, data: str) -> Annotation:
     """Of a finished pool, whose open images the model labels."""
     pool, by_model, ranking = state.pool, state.is_open, state.ranking
     rows = np.flatnonzero(pool.readable)
     labels = np.where(by_model, state.answers, state.labels)
     p_correct = np.where(labels == SKIPPED, np.nan, 1)
     if ranking is not None:
-        chances = 1 - state.error_curve()(ranking.margins.astype(np.float64))
+        chances = 1 - state.error_curve(ranking.margins.astype(np.float64))
         p_correct[state.ranked] = np.where(by_model[state.ranked], chances, p_correct[state.ranked])
     names = map(state.ledger.name_of, labels[rows].tolist())
     table = {
@@ -136,7 +152,21 @@ def _annotation_of(state: PoolState, data: str) -> Annotation:
         classes=[_count(state, label, most_errors) for label in classes],
         unreadable={pool.images.ids[row]: why for row, why in pool.unreadable().items()},
     )
-    return Annotation(summary, pa.table(table))
+    return Annotation(summary, pa.table(table), _examples(state, p_correct))
+
+
+def _examples(state: PoolState, p_correct: Array) -> dict[str, list[Tile]]:
+    """For the largest classes, at even steps from the least sure image to the surest."""
+    rows = state.least_sure_first()
+    rows = rows[state.is_open[rows]]
+    answers, examples = state.answers[rows], dict[str, list[Tile]]()
+    for label, count in Counter(answers.tolist()).most_common(_MOST_CLASSES_SHOWN):
+        steps = np.unique(np.linspace(0, count - 1, _EXAMPLES).astype(int))
+        examples[state.ledger.name_of(label)] = [
+            Tile(state.pool.thumbnail(row), state.pool.images.ids[row], [percent(p_correct[row])])
+            for row in rows[answers == label][steps].tolist()
+        ]
+    return examples
 
 
 def _most_unseen(state: PoolState, wrong: Array, bounds: int = 1) -> int:
@@ -177,8 +207,7 @@ def _require_own_model(folder: Path) -> None:
         require_unchanged(folder, manifest)
 
 
-def write_pool_files(folder: Path, state: PoolState, data: str) -> Annotation:
-    result = _annotation_of(state, data)
+def write_pool_files(folder: Path, result: Annotation, state: PoolState) -> None:
     table = result.to_arrow()
     rows = [table.column_names, *zip(*table.to_pydict().values(), strict=True)]
     with replacing_own(folder / LABELS, _MARK) as scratch:
@@ -186,7 +215,6 @@ def write_pool_files(folder: Path, state: PoolState, data: str) -> Annotation:
     write_report(folder / REPORT, result.to_html())
     _rename_the_models_classes(folder / MODEL, state)
     write_manifest(folder, PoolManifest(identity=PoolIdentity(), finished=True))
-    return result
 
 
 def withdraw_pool_files(folder: Path) -> None:
@@ -207,66 +235,56 @@ def _rename_the_models_classes(folder: Path, state: PoolState) -> None:
         write_manifest(folder, replace(manifest, classes=names))
 
 
-def _annotation_page(summary: AnnotationSummary) -> Page:
-    cautions = skipped(summary.unreadable)
-    gaps = [f"{summary.skipped:,} images were skipped, and have no label."] * bool(summary.skipped)
-    counts = Table(
-        "The true number of each class's images lies in its range, with 95% confidence.",
-        ["class", "labelled", "by people", "by the model", "true number"],
-        list(map(_row, summary.classes)),
-    )
+def _annotation_page(summary: AnnotationSummary, examples: dict[str, list[Tile]]) -> Page:
+    limit, cautions = percent(summary.max_error), skipped(summary.unreadable)
+    if summary.skipped:
+        cautions.append(f"{summary.skipped:,} images were skipped, and have no label.")
+    badge = Badge("Labelled by people", NEUTRAL)
+    decision = [f"People saw every image. No model could be shown to keep a limit of {limit}."]
+    figures, sections = [KeyFigure(f"{summary.by_person:,}", "images were seen by people")], []
+    if summary.by_model:
+        badge = Badge("Certified", GOOD)
+        decision = [
+            f"People saw {summary.by_person:,} images, and the model labelled the other "
+            f"{summary.by_model:,}.",
+            f"With 95% confidence, at most {limit} of those are wrong.",
+        ]
+        if rare := [each.label for each in summary.classes if each.may_be_missed]:
+            decision.append(
+                f"The model can't be shown to find {listed(rare, 5)}: half of such a rare class, "
+                "or more, may carry another label."
+            )
+        figures += [
+            KeyFigure(percent(summary.by_model / summary.images), "were labelled by the model"),
+            KeyFigure(f"{summary.wrong_checks:,} of {summary.checks:,}", "random checks failed"),
+        ]
+        note = (
+            f"The labels come from {summary.learner}. Each row goes from its least sure image to "
+            "its surest, with the estimated chance that the label is right."
+        )
+        sections = [Section("What the model labelled", [Gallery(note, list(examples.items()))])]
     return Page(
         "Labels",
         f"{summary.images:,} images of {summary.data}",
-        _findings(summary),
-        cautions=cautions,
-        decision=_decision(summary) + gaps,
-        key=counts,
-        badge=Badge("Certified", GOOD)
-        if summary.by_model
-        else Badge("Labelled by people", NEUTRAL),
-        figures=[
-            KeyFigure(f"{summary.by_person:,}", "images were seen by people"),
-            KeyFigure(f"{summary.by_model:,}", "were labelled by the model"),
-            KeyFigure(percent(summary.max_error), "is the limit on errors among those"),
-        ],
+        badge=badge,
+        decision=decision,
+        figures=figures,
         lead=[Plot("classes", "Who labelled the largest classes.", partial(_class_bars, summary))],
         steps=[Step("to correct labels or to add pictures, run the same command again")],
+        cautions=cautions,
+        key=Table(
+            "The true number of each class's images lies in its range, with 95% confidence.",
+            ["class", "by people", "by the model", "true number"],
+            list(map(_row, summary.classes)),
+        ),
+        sections=sections,
     )
 
 
-def _decision(summary: AnnotationSummary) -> list[str]:
-    limit = percent(summary.max_error)
-    if not summary.by_model:
-        return [f"People saw every image. No model could be shown to keep a limit of {limit}."]
-    share = percent(summary.by_person / summary.images)
-    did = "saw" if summary.skipped else "labelled"
-    found = [
-        f"People {did} {summary.by_person:,} images ({share}), and the model labelled the other "
-        f"{summary.by_model:,}.",
-        f"With 95% confidence, at most {limit} of the model's labels are wrong.",
-    ]
-    if rare := [each.label for each in summary.classes if each.may_be_missed]:
-        found.append(
-            f"The model can't be shown to find {listed(rare, 5)}: half of such a rare class, or "
-            "more, may carry another label."
-        )
-    return found
-
-
-def _findings(summary: AnnotationSummary) -> list[str]:
-    if not summary.by_model:
-        return []
-    return [
-        f"The labels come from {summary.learner}, in round {summary.rounds} of training.",
-        f"In attempt {summary.attempts} at a certificate, {summary.wrong_checks:,} of "
-        f"{summary.checks:,} random checks were wrong or skipped. So at most "
-        f"{summary.most_errors:,} of the model's labels are wrong.",
-    ]
-
-
 def _class_bars(summary: AnnotationSummary) -> "Figure":
-    rows = sorted(summary.classes, key=lambda row: -row.by_person - row.by_model)[:_MOST_BARS]
+    rows = sorted(summary.classes, key=lambda row: -row.by_person - row.by_model)[
+        :_MOST_CLASSES_SHOWN
+    ]
     figure, (plot,) = canvas(("images", ""))
     places, by_person = range(len(rows)), [row.by_person for row in rows]
     plot.barh(places, by_person, color=COLOURS[4], label="people")
@@ -281,10 +299,5 @@ def _class_bars(summary: AnnotationSummary) -> "Figure":
 
 def _row(count: ClassCount) -> list[str]:
     low, high = count.interval
-    numbers = count.by_person + count.by_model, count.by_person, count.by_model
     spread = f"{low:,}" if low == high else f"{low:,} to {high:,}"
-    return [
-        count.label,
-        *(f"{each:,}" for each in numbers),
-        spread + ", may be missed" * count.may_be_missed,
-    ]
+    return [count.label, f"{count.by_person:,}", f"{count.by_model:,}", spread]

@@ -5,7 +5,7 @@ Nothing here bears on the guarantee. A poor choice or a wrong forecast only cost
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.optimize import minimize
@@ -20,6 +20,7 @@ _CANDIDATES_A_QUESTION, _MOST_SPREAD = 3, 1000
 _EXPECTED, _DOUBT = np.array([0.0, 0.25, -2.5]), np.array([0.7, 0.35, 1.2])
 _COST_OF_MIXING = 0.4  # nats, since the stake is spread over several bets
 _SIZES_TRIED = 60
+UNCHECKED = Inspection(0, np.zeros(0, bool), np.zeros(0, bool))
 
 
 def diverse_sample(sketches: Array, count: int, seed: int) -> Array:
@@ -29,13 +30,13 @@ def diverse_sample(sketches: Array, count: int, seed: int) -> Array:
 
     random = np.random.default_rng(seed)
     rows = random.permutation(len(sketches))[:_MOST_CLUSTERED]
-    looks = sketches[rows].astype(np.float32)
-    looks = _directions(looks - looks.mean(1, keepdims=True))  # so that the exposure doesn't count
-    looks -= looks.mean(0)
-    looks = looks @ np.linalg.eigh(looks.T @ looks)[1][:, -_COMPONENTS:]
+    points = sketches[rows].astype(np.float32)
+    points = _directions(points - points.mean(1, keepdims=True))  # whatever their exposure
+    points -= points.mean(0)
+    points = points @ np.linalg.eigh(points.T @ points)[1][:, -_COMPONENTS:]
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # copies
         clusters = KMeans(min(count, len(rows)), n_init=1, max_iter=20, random_state=seed)
-        nearest = clusters.fit_transform(looks).argmin(0)
+        nearest = clusters.fit_transform(points).argmin(0)
     return np.asarray(random.permutation(np.unique(rows[nearest])))
 
 
@@ -74,6 +75,14 @@ class ErrorCurve:
     def __call__(self, margins: Array) -> Array:
         return np.asarray(self.floor + (1 - self.floor) * expit(self.offset - self.slope * margins))
 
+    def after(self, before: Array, now: Array, differs: Array) -> "ErrorCurve":
+        """For a later model, from both models' margins, and where their answers differ.
+
+        The floor is made of sure errors. The later one has mended those on which it is sure too.
+        """
+        both_sure = self.floor**2 / (self(before) * self(now))
+        return replace(self, floor=max(self.floor - float(np.mean(both_sure * differs)), 0.0))
+
     @classmethod
     def fit(cls, margins: Array, wrong: Array, weights: Array, limit: float) -> "ErrorCurve":
         def curve(values: Array) -> ErrorCurve:
@@ -108,7 +117,7 @@ def cheapest_plan(chances: Array, so_far: Inspection, limit: float, level: float
     for _ in range(4):  # each check leaves one image less to the model, and so allows fewer errors
         allowed = np.maximum(limit * (rest - checks) + 0.5, 1) + rates * checks
         totals = so_far.wrong.sum() + caught + allowed
-        lacking = _COST_OF_MIXING - math.log(level) - np.array(list(map(so_far.log_wealth, totals)))
+        lacking = _COST_OF_MIXING - math.log(level) - so_far.log_wealths(totals)
         claimed = (allowed - rates * checks / 2) / (rest - checks / 2)
         gains = growth(rates, claimed.clip(max=1)).clip(1e-9)
         checks = np.clip(lacking / gains, 1, rest)

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,15 +14,17 @@ import numpy as np
 import safetensors.numpy
 from msgspec import Struct
 
-from shaken._annotate.selection import ErrorCurve, Plan, cheapest_plan
+from shaken._annotate.selection import ErrorCurve
 from shaken._arrays import Array
 from shaken._data.decode import file_of
-from shaken._data.images import Encoded, Images, Picture, Pictures, Rows, Unreadable
+from shaken._data.images import Encoded, Images, Picture, Pictures, Rows, Unreadable, decoded
 from shaken._data.sketches import Sketches, picture_id, read_sketches
+from shaken._data.thumbnails import thumbnail
 from shaken._data.verdicts import ALONE
 from shaken._labels.guards import copied_labels, copied_stretch, doubts_at_near_ties, once_a_run
 from shaken._labels.ledger import NO_LABEL, SKIPPED, Entry, Ledger
 from shaken._labels.table import LabelTable
+from shaken._report.queue import EXAMPLE_SIDE
 from shaken._store.files import encoded
 from shaken._store.manifest import Manifest
 from shaken.stats.sequential import Inspection, level_of
@@ -30,6 +32,7 @@ from shaken.stats.sequential import Inspection, level_of
 Key = tuple[str, str]  # an image's name and its content
 _WEIGHT_OF_THE_ROUND_BEFORE = 0.4
 _USUAL_MARGIN = 3.0  # at most, since the models of earlier rounds were less sure
+_TIE = 1e-4  # at such a margin, rounding decides the answer
 
 KNOWN = "known"  # why an image has a label that nobody asked for
 IMPORTED = "imported"  # how a label from --labels was judged
@@ -61,6 +64,7 @@ class Pool:
         self.readable = np.ones(len(images), bool)
         self.sketches: Sketches | None = None  # once all images are read
         self._pictures: list[str | None] = [None] * len(images)
+        self._thumbnails: dict[Key, bytes] = {}
 
     def __len__(self) -> int:
         return len(self.images)
@@ -107,6 +111,20 @@ class Pool:
                 taken.add(found[key])
         return np.array([found.get(key, -1) for key in keys], np.int64)
 
+    def picture(self, row: int, side: int) -> Picture | None:
+        """None if the file has changed, since a label would go to the earlier picture."""
+        with suppress(Unreadable):
+            if self.key(row)[1] == picture_id(self.images, row):
+                return decoded(self.images.source(row), side)
+        return None
+
+    def thumbnail(self, row: int) -> bytes | None:
+        """It is kept, since each correction has the report written again."""
+        key = self.key(row)
+        if key not in self._thumbnails and (picture := self.picture(row, EXAMPLE_SIDE)) is not None:
+            self._thumbnails[key] = thumbnail(picture, EXAMPLE_SIDE)
+        return self._thumbnails.get(key)
+
     def unreadable(self) -> dict[int, str]:
         reasons = {}
         for row in np.flatnonzero(~self.readable).tolist():
@@ -126,7 +144,7 @@ class PoolManifest(Manifest[PoolIdentity], frozen=True, kw_only=True, tag="pool"
     pass
 
 
-class Asked(NamedTuple):
+class PoolQuestion(NamedTuple):
     image: str
     picture: str
     asked: str
@@ -141,7 +159,7 @@ class Round(Struct, frozen=True):
     number: int
     learner: str
     trained: int  # on so many labels
-    verdicts: int  # so many entries were in the ledger
+    entries: int = msgspec.field(name="verdicts")  # so many were in the ledger
     classes: list[int]  # of the model's outputs
     keys: list[Key]  # of the images that it answered for, in the order in which to ask
 
@@ -164,7 +182,7 @@ class Attempt(Struct, frozen=True):
     labelled_before: list[int] = []  # places in the ranking that it doesn't speak of
 
 
-_NOT_ASKED = Asked("", "", KNOWN, 1.0, 0, 0, NO_LABEL, 0.0)
+_NOT_ASKED = PoolQuestion("", "", KNOWN, 1.0, 0, 0, NO_LABEL, 0.0)
 _NO_REVIEW = Entry("", "", NO_LABEL, "", "", 1.0, "")
 
 
@@ -173,6 +191,7 @@ class PoolState:
 
     def __init__(self, pool: Pool, ledger: Ledger, limit: float) -> None:
         self.pool, self.ledger, self.limit = pool, ledger, limit
+        self.version = 0  # grows with each change that can bear on the result
         stored = partial(ledger.value, "SELECT value FROM state WHERE name = ?")
         self.attempt = msgspec.json.decode(stored("attempt") or b"{}", type=Attempt)
         self.ranking: Ranking | None = None
@@ -184,7 +203,9 @@ class PoolState:
     def bind(self) -> None:
         """Again once the pictures are read, since one may have another name or content by now."""
         pool, ledger, entries = self.pool, self.ledger, self.ledger.history()
-        questions = [Asked(*row[1:]) for row in ledger.rows("SELECT * FROM questions ORDER BY id")]
+        questions = [
+            PoolQuestion(*row[1:]) for row in ledger.rows("SELECT * FROM questions ORDER BY id")
+        ]
         self._gone: dict[Key, int] = {}
         of_entries = self._rows([entry[:2] for entry in entries]).tolist()
         of_questions = self._rows([each[:2] for each in questions]).tolist()
@@ -209,13 +230,21 @@ class PoolState:
 
     def _note(self, rows: Sequence[int], entries: Sequence[Entry]) -> None:
         for row, entry in zip(rows, entries, strict=True):
-            self._labels[row] = entry.label
             if entry.judged == IMPORTED:
                 self.imported[row] = entry.label
             else:
                 self._reviews[row], self._last_review[row] = entry.label, entry
+            # After a skip or an undo, a file's label holds again.
+            falls_back = entry.label <= SKIPPED < self.imported[row]
+            self._labels[row] = self.imported[row] if falls_back else entry.label
             self.last_entry[row], self.why[row] = self.entries, self.why[row] or entry.asked
             self.entries += 1
+        self._changed()
+
+    def _changed(self) -> None:
+        self.version += 1
+        for cached in ("error_curve", "in_the_attempt", "is_certified"):
+            vars(self).pop(cached, None)
 
     def record(
         self, rows: Sequence[int], labels: Sequence[int], judged: Sequence[str] = ()
@@ -223,19 +252,18 @@ class PoolState:
         entries = []
         for row, label, how in zip(rows, labels, judged or [ALONE] * len(rows), strict=True):
             asked = self.last_question.get(row, _NOT_ASKED)
-            if label == SKIPPED and (given := int(self._labels[row])) > SKIPPED:
-                label = self.ledger.merged.get(given, given)  # another tab was quicker
             batch = f"round {asked.round}" + (f", attempt {asked.attempt}" if asked.attempt else "")
             entries.append(Entry(*self.pool.key(row), label, how, asked.asked, asked.chance, batch))
         self.ledger.add(entries)
         self._note(rows, entries)
 
-    def add_questions(self, questions: dict[int, Asked]) -> None:
+    def add_questions(self, questions: dict[int, PoolQuestion]) -> None:
         with self.ledger.writing() as database:
             insert = "INSERT INTO questions VALUES (NULL,?,?,?,?,?,?,?,?)"
             database.executemany(insert, questions.values())
         self.questions += questions.items()
         self.last_question |= questions
+        vars(self).pop("in_the_attempt", None)
 
     def set_ranking(self, ranking: Ranking, rows: Array) -> None:
         arrays = {"choices": ranking.choices, "margins": ranking.margins}
@@ -243,19 +271,25 @@ class PoolState:
         self.close_attempt()
         self._store(round=encoded(ranking.round), answers=answers)
         self.ranking, self.ranked = ranking, rows
+        self._changed()
 
     def set_attempt(self, attempt: Attempt) -> None:
         self._store(attempt=encoded(attempt))
         self.attempt = attempt
+        self._changed()
 
     def close_attempt(self) -> None:
         if self.attempt.is_open:
             self.set_attempt(Attempt(self.attempt.number, seed=self.attempt.seed))
 
-    def add_class(self, name: str) -> None:
-        """The checks so far were judged without it, so they no longer count."""
-        self.ledger.add_class(name)
-        self.close_attempt()
+    def change_class(self, old: str | None, name: str) -> None:
+        """The checks so far were judged without a new class, so they no longer count."""
+        if old is None:
+            self.ledger.add_class(name)
+            self.close_attempt()
+        else:
+            self.ledger.rename_class(old, name)
+        self._changed()
 
     def _store(self, **values: bytes) -> None:
         with self.ledger.writing() as database:
@@ -291,14 +325,15 @@ class PoolState:
         """The rows that can train."""
         return np.flatnonzero(self.pool.readable & (self._labels[: len(self.pool)] > SKIPPED))
 
+    @cached_property
     def error_curve(self) -> ErrorCurve:
         """From the answers that models gave before they saw the label."""
         latest = 0 if self.ranking is None else self.ranking.round.number
-        rows, rounds, answers, margins = self._suggestions()
+        rows, rounds, answers, margins = self.suggestions()
         weights = _WEIGHT_OF_THE_ROUND_BEFORE ** (latest - rounds)
         return ErrorCurve.fit(margins, answers != self.reviews[rows], weights, self.limit)
 
-    def _suggestions(self) -> tuple[Array, Array, Array, Array]:
+    def suggestions(self) -> tuple[Array, Array, Array, Array]:
         """The rows that a person reviewed after a model, and its round, answer and margin."""
         rows = np.array([row for row, each in self.last_question.items() if each.round], int)
         rows = rows[self._reviews[rows] != NO_LABEL]
@@ -308,17 +343,19 @@ class PoolState:
         )
         return rows, rounds, self.merged(answers), margins
 
-    def _reviews_of(self, rows: Array) -> LabelTable:
-        return self.ledger.table([self._last_review.get(row, _NO_REVIEW) for row in rows.tolist()])
+    def last_review(self, row: int) -> Entry:
+        return self._last_review.get(row, _NO_REVIEW)
 
-    def require_peoples_judgement(self) -> None:
-        """Labels that only confirm the model are taken back, so that they are asked for again."""
-        assert self.ranking is not None
-        rows, _, suggested, margins = self._suggestions()
+    def _reviews_of(self, rows: Array) -> LabelTable:
+        return self.ledger.table(list(map(self.last_review, rows.tolist())))
+
+    def refuse_copies(self, rows: Array, suggested: Array, margins: Array, usual: float) -> None:
+        """Labels that only repeat a model's answers are taken back, to be asked for again."""
         table, order = self._reviews_of(rows), np.argsort(self.last_entry[rows])
-        order = order[((table.judged == ALONE) & (table.label != ""))[order]]
-        rows, suggested, margins = rows[order], suggested[order], margins[order]
-        doubts = doubts_at_near_ties(margins, min(np.median(self.ranking.margins), _USUAL_MARGIN))
+        is_judged = (table.judged == ALONE) & (table.label != "")
+        order = order[(is_judged & (margins > _TIE))[order]]
+        rows, suggested = rows[order], suggested[order]
+        doubts = doubts_at_near_ties(margins[order], min(usual, _USUAL_MARGIN))
         agrees = self.reviews[rows] == suggested
         rows = rows[copied_stretch(agrees, once_a_run(doubts, suggested))]
         if copied := rows[rows < len(self.pool)].tolist():
@@ -332,6 +369,7 @@ class PoolState:
         """The places in the ranking of which the open attempt speaks."""
         return np.delete(np.arange(len(self.ranked)), self.attempt.labelled_before)
 
+    @cached_property
     def in_the_attempt(self) -> tuple[Array, Array, Array]:
         """Its questions' rows, whether each is a check, and whether it is answered."""
         number = self.attempt.number if self.attempt.is_open else None
@@ -350,9 +388,13 @@ class PoolState:
             answers[self.ranked] = self.merged(self.ranking.choices[:, 0])
         return answers
 
+    def least_sure_first(self) -> Array:
+        """The rows that the model has answered for."""
+        return self.ranked[np.argsort(self.ranking.margins) if self.ranking else slice(0)]
+
     def inspection(self, wrong: Array | None = None) -> Inspection:
         """Up to the first open question. `wrong` says for each row what counts; a skip does."""
-        rows, random, answered = self.in_the_attempt()
+        rows, random, answered = self.in_the_attempt
         count = int(np.logical_and.accumulate(answered).sum())
         wrong = self.answers != self.reviews if wrong is None else wrong
         return Inspection(len(self.covered), wrong[rows[:count]], random[:count])
@@ -365,16 +407,13 @@ class PoolState:
         rows = self.ranked[self.covered]
         return int(np.sum(wrong[rows] & (self._reviews[rows] != NO_LABEL)))
 
-    @property
+    @cached_property
     def is_certified(self) -> bool:
-        """Of the model's labels as they are now, so after every later label too."""
+        """Of the model's labels as they are now, so after every later label too.
+
+        To correct one of them adds an error to those found, and so never loses the certificate.
+        """
         if not self.attempt.is_open or not (left := len(self.left_to_the_model())):
             return False
         too_many = self.found(self.answers != self.reviews) + math.floor(self.limit * left) + 1
         return self.inspection().log_wealth(too_many) >= -math.log(level_of(self.attempt.number))
-
-    def plan(self, limit: float | None = None) -> Plan:
-        assert self.ranking is not None
-        chances = self.error_curve()(self.ranking.margins[self.is_open[self.ranked]])
-        level = level_of(self.attempt.number + (not self.attempt.is_open))
-        return cheapest_plan(chances, self.inspection(), limit or self.limit, level)

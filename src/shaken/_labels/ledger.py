@@ -155,14 +155,16 @@ class Ledger:
             return NO_CLASS_FITS
         return self._former.get(name.casefold()) if formerly else None
 
-    def _spelt_alike(self, name: str) -> int | None:
-        """Exactly, or else but for the letter case."""
+    def merges_into(self, old: str, name: str) -> int | None:
+        """The other class that has this name already, exactly or else but for the letter case."""
+        name = _checked(name)
         if name.casefold() == NONE:
             return NO_CLASS_FITS
         alike = {
             own: number for number, own in self.names.items() if own.casefold() == name.casefold()
         }
-        return alike.get(name, next(iter(alike.values()), None))
+        other = alike.get(name, next(iter(alike.values()), None))
+        return None if other == self.find(old) else other
 
     def add_class(self, name: str) -> int:
         if _checked(name) in self.names.values():
@@ -175,11 +177,11 @@ class Ledger:
     def rename_class(self, old: str, name: str) -> None:
         """To the name of another class, which merges the two."""
         name = _checked(name)
-        number, other = self.find(old), self._spelt_alike(name)
+        number, other = self.find(old), self.merges_into(old, name)
         if number not in self.names:
             raise ShakenError(f"There is no class {old!r} any more.")
         with self.writing() as database:
-            if other is None or other == number:
+            if other is None:
                 former = "INSERT INTO classes (name, merged_into) VALUES (?, ?)"
                 database.execute(former, [self.names[number], number])
                 database.execute("UPDATE classes SET name = ? WHERE id = ?", [name, number])

@@ -20,7 +20,7 @@ from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from shaken._errors import ShakenError, explained
+from shaken._errors import ShakenError, as_written, explained
 from shaken._store.files import encoded
 
 LOOPBACK = "127.0.0.1"
@@ -176,7 +176,7 @@ class _Lingering:
 
 def guarded_app(routes: list[Route], token: str | None) -> Starlette:
     def bad_input(_: Request, error: Exception) -> Response:
-        return PlainTextResponse(str(error), 400)
+        return PlainTextResponse(as_written(error), 400)
 
     app = Starlette(
         routes=routes,

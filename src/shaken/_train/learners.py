@@ -20,7 +20,7 @@ from shaken._engine.noise.fixed_views import FIXED_VIEWS
 from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError, cause
 from shaken._labels.groups import held_out_groups
-from shaken._models.classifier import Classifier, load_backbone
+from shaken._models.classifier import Classifier, load_backbone, loaded_of
 from shaken._models.probe import readable_sample
 from shaken._models.sources.loaded import Loaded
 from shaken._models.taps import FEATURES
@@ -301,12 +301,13 @@ class ModelSelection:
         speed = _OF_A_CORE * torch.get_num_threads() * (1 + has_fast_bf16(device))
         speed = speed if device.type == "cpu" else _OF_A_GPU
         self._learners: list[Learner] = []
+        self.given: GivenModel | None = None
         if model is None:
             frozen, tuned = _backbones(images, speed)
             passes, cost = Passes(frozen, images, run), None
         else:
-            frozen = tuned = model._as_loaded
-            given = GivenModel(frozen, images, run, seed)
+            frozen = tuned = loaded_of(model)
+            self.given = given = GivenModel(frozen, images, run, seed)
             passes, cost = given.passes, given.passes.engine.probed.multiplications
             self._learners.append(given)
         if (head := NewHead(passes, frozen, images, run, seed)).can_be_saved or not is_saved:

@@ -28,10 +28,9 @@ from shaken._store.files import Json, Location, as_dict
 from shaken._store.manifest import claim, earlier_work, read_manifest, write_manifest
 from shaken._store.model import CHECKPOINT, BegunModel, ModelManifest
 from shaken._train.inputs import compact_pixels, stored_inputs
-from shaken._train.training import ModelInTraining, TrainingOptions, is_ours
+from shaken._train.training import ModelInTraining, TrainingDtype, TrainingOptions, is_ours
 
 RecipeName = Literal["views", "paper"]
-TrainingDtype = Literal["fp32", "bf16", "auto"]
 
 
 class Trained(Classifier):

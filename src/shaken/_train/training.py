@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from shaken._engine.hardware import device_that_runs, has_fast_bf16
 from shaken._engine.shortcuts import failure_of
 from shaken._errors import ShakenError, explained, warn
 from shaken._models.architectures import ARCHITECTURES, build
-from shaken._models.classifier import Classifier, ModelOptions, load_backbone
+from shaken._models.classifier import ModelOptions, load_backbone, loaded_of
 from shaken._models.copying import private_copy
 from shaken._models.devices import module_on_device
 from shaken._models.imagenet import recognise
@@ -57,6 +58,8 @@ from shaken._train.recipes import (
     symmetries_of,
     views_recipe,
 )
+
+TrainingDtype = Literal["fp32", "bf16", "auto"]
 
 _EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 10, 50, 300
 _PICTURES_FOR_SYMMETRIES = 1000
@@ -323,7 +326,7 @@ def fresh_model(
             f"{arch} starts afresh. To go on from a trained folder, name that folder."
         )
     pictures = list(readable_sample(images, _SAMPLE).values())
-    steps = settle_preprocess(Classifier(nn.Identity(), **options)._as_loaded, pictures)
+    steps = settle_preprocess(loaded_of(nn.Identity(), options), pictures)
     if steps.size is None:
         height, width = pictures[0].shape[:2]
         native = (

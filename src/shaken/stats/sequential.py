@@ -154,10 +154,15 @@ class Inspection:
 
     def log_wealth(self, total: float) -> float:
         """Against the claim that there are so many errors. It grows with the claim."""
-        found_before = np.cumsum(self.wrong) - self.wrong
-        chances = ((total - found_before) / (self.images - np.arange(len(self.wrong)))).clip(0)
-        gains = np.log1p(np.outer((chances - self.wrong)[self.random], _BETS)).sum(0)
-        return float(logsumexp(gains, b=_STAKES_ON_BETS))
+        return float(self.log_wealths(np.array([total]))[0])
+
+    def log_wealths(self, totals: Array) -> Array:
+        """The same for several claims."""
+        found_before = (np.cumsum(self.wrong) - self.wrong)[self.random]
+        unasked = self.images - np.flatnonzero(self.random)
+        chances = ((totals[:, None] - found_before) / unasked).clip(0)
+        gains = np.log1p(_BETS[:, None, None] * (chances - self.wrong[self.random])).sum(2)
+        return np.asarray(logsumexp(gains, 0, b=_STAKES_ON_BETS[:, None]))
 
     def most_errors(self, level: float) -> int:
         """The largest total that is not refuted."""

@@ -1,14 +1,31 @@
-"""What the service answers, and the OpenAPI document that is made from those records."""
+"""What the service answers: its records, their OpenAPI document, and its metrics."""
 
+import math
+from collections.abc import Sequence
 from importlib import metadata
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Enum,
+    Gauge,
+    Histogram,
+    Info,
+    ProcessCollector,
+    generate_latest,
+)
 
+from shaken._gate.monitor.log import COUNT_WAITING
+from shaken._gate.monitor.promise import BROKEN, HOLDS, UNKNOWN
+from shaken._review.service.review import LogReview
 from shaken._review.service.uploads import MOST_BYTES, MOST_IMAGES
 from shaken._store.files import Json
 
+_OUTCOMES = ("accepted", "uncertain", "foreign", "invalid", "drift")
+_STATUSES = (200, 400, 408, 413, 422, 500, 503)
 _FILE = {"type": "string", "format": "binary"}
 _REFUSALS = {
     "400": "The form is malformed, or has the wrong number of files.",
@@ -103,3 +120,46 @@ def openapi() -> Json:
         },
         "security": [{}, {"token": []}],
     }
+
+
+class ServiceMetrics:
+    """What Prometheus is told."""
+
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        ProcessCollector(registry=self._registry)
+        own: dict[str, Any] = {"namespace": "shaken", "registry": self._registry}
+        self._decisions = Counter("decisions", "Images by their outcome.", ["outcome"], **own)
+        self._requests = Counter("requests", "Uploads by their HTTP status.", ["status"], **own)
+        # Prometheus sees no increase in a series that begins at 1, so each begins at 0.
+        for outcome in _OUTCOMES:
+            self._decisions.labels(outcome)
+        for status in _STATUSES:
+            self._requests.labels(status)
+        self._latency = Histogram("latency_seconds", "From an upload to its decision.", **own)
+        self._coverage = Gauge("coverage", "The share accepted of the latest images.", **own)
+        self._drift = Gauge("drift", "1 while the images have drifted.", **own)
+        self._waiting = Gauge("review_queue", "Pictures that wait for a person.", **own)
+        states = [UNKNOWN, HOLDS, BROKEN]
+        self._promise = Enum("promise", "What monitor says of this gate.", states=states, **own)
+        self._gate = Info("gate", "The gate that decides.", **own)
+        self.images = self.accepted = 0
+
+    def refused(self, status: int) -> None:
+        self._requests.labels(status).inc()
+
+    def decided(self, decisions: Sequence[ServedDecision], seconds: float) -> None:
+        self._requests.labels(200).inc()
+        self._latency.observe(seconds)
+        for decision in decisions:
+            self._decisions.labels(decision.reason or "accepted").inc()
+            self.images, self.accepted = self.images + 1, self.accepted + decision.accepted
+
+    def text(self, review: LogReview) -> bytes:
+        gate, (_, coverage) = review.gate, review.recent()
+        self._gate.info({"id": gate.stored.id, "max_error": str(gate.stored.identity.max_error)})
+        self._coverage.set(math.nan if coverage is None else coverage)
+        self._drift.set(gate.detector.state.lapsed)
+        self._waiting.set(review.ledger.value(COUNT_WAITING))
+        self._promise.state(review.promise)
+        return generate_latest(self._registry)

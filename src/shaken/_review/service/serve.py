@@ -31,15 +31,14 @@ from shaken._gate.monitor.log import COUNT_WAITING, LOG_TABLES, LogIdentity, Log
 from shaken._gate.passes.open_model import open_model
 from shaken._gate.stored import read_gate
 from shaken._labels.ledger import LEDGER, Ledger, open_to_write
-from shaken._models.classifier import ModelOptions
-from shaken._options import OnDrift
+from shaken._models.classifier import Model, ModelOptions
+from shaken._options import OnDrift, documented
 from shaken._report.page import Page, Step
 from shaken._report.result import Result
 from shaken._review.queue import ReviewQueue
 from shaken._review.server import HEALTH, LOOPBACK, json_response, serving
-from shaken._review.service.api import DriftStatus, Health, Problem, openapi
+from shaken._review.service.api import DriftStatus, Health, Problem, ServiceMetrics, openapi
 from shaken._review.service.decider import Decider, restore_drift, served
-from shaken._review.service.metrics import ServiceMetrics
 from shaken._review.service.review import LogReview
 from shaken._review.service.uploads import Refusal, received
 from shaken._store.files import Location, as_dict
@@ -72,9 +71,10 @@ class _Served(Result):
         found = self._figures
         said = f"{found.accepted:,} were accepted. {found.waiting:,} pictures wait for a person."
         step = Step("learn from the reviews", "shaken learn GATE LOG --out new-gate")
-        return Page("Service", f"{found.images:,} images", [], decision=[said], steps=[step])
+        return Page("Service", f"{found.images:,} images", decision=[said], steps=[step])
 
 
+@documented
 def serve(
     gate: Location,
     *,
@@ -83,7 +83,7 @@ def serve(
     port: int | None = None,
     spot_check: float = 0.05,
     on_drift: OnDrift = "review",
-    model: object = None,
+    model: "Model | None" = None,
     noise: Noises | None = None,
     batch_size: int | None = None,
     device: str | None = None,
@@ -94,9 +94,14 @@ def serve(
     When another gate comes to lie at that path, as through a link that is changed, it takes over.
 
     Args:
+        gate: The folder of a gate, or a link to one.
         log: The folder for the decisions, the pictures that need a person, and their labels.
         host: Any address but this machine's own needs a token, which the printed address holds.
+        port: By default 8765, or else a free one.
         spot_check: The share of all images, accepted or not, that are drawn for a check.
+        on_drift: Once the images have drifted, send all of them to "review", or only "warn".
+        model: The gate's model, where its folder can't name it.
+        noise: The gate's noise, if that is one of your own.
     """
     require_count("--port", port, least=0, most=65535)
     rate = ReviewOptions(on_drift, spot_check).share_checked(0) or 0.0
@@ -117,23 +122,25 @@ def serve(
         stack.enter_context(warnings.catch_warnings(action="ignore", category=ShakenWarning))
         ledger = stack.enter_context(open_to_write(folder / LEDGER, LOG_TABLES))
         for_uploads = stack.enter_context(open_to_write(folder / LEDGER, LOG_TABLES))
-        review = LogReview(ledger, folder.absolute().name, first)
+        review = LogReview(ledger, folder, first)
         restore_drift(first, ledger)
         decider = stack.enter_context(closing(Decider(first, for_uploads, rate)))
         del first  # or it would outlive its successor's arrival
-        metrics, stopped = ServiceMetrics(folder), stack.enter_context(_until_terminated())
-        routes = _routes(decider, ledger, metrics) + ReviewQueue(review).routes()
+        metrics, stopped = ServiceMetrics(), stack.enter_context(_until_terminated())
+        routes = _routes(decider, review, metrics) + ReviewQueue(review).routes()
         with serving(routes, host, port) as address, suppress(KeyboardInterrupt):
             _tell(f"Serving {decider.gate.stored.id}. The review page is at {address}")
             while not stopped.wait(_SECONDS_BETWEEN_LOOKS):
                 if (now := _version(path)) not in (None, version):
                     version = now
                     _hand_over(opened, decider, review)
+                review.judge()
         waiting = ledger.value(COUNT_WAITING)
     return _Served(ServiceSummary(metrics.images, metrics.accepted, waiting))
 
 
-def _routes(decider: Decider, ledger: Ledger, metrics: ServiceMetrics) -> list[Route]:
+def _routes(decider: Decider, review: LogReview, metrics: ServiceMetrics) -> list[Route]:
+    ledger = review.ledger
     load = Counter[str]()  # only the server's own thread counts
 
     async def decide(many: bool, request: Request) -> Response:
@@ -178,7 +185,7 @@ def _routes(decider: Decider, ledger: Ledger, metrics: ServiceMetrics) -> list[R
         return json_response(DriftStatus(state.lapsed, state.images, state.message))
 
     def figures(_: Request) -> Response:
-        return Response(metrics.text(decider.gate), media_type=CONTENT_TYPE_LATEST)
+        return Response(metrics.text(review), media_type=CONTENT_TYPE_LATEST)
 
     return [
         Route("/decide", partial(decide, False), methods=["POST"]),
