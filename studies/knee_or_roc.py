@@ -43,13 +43,13 @@ def f1(scores, mosaics, **rule):
 
 
 def the_paper(name, model, mosaics):
-    cuts = shaken.threshold(scored(model, mosaics, 1), mosaics)
-    found = cuts.to_dict()
+    thresholds = shaken.threshold(scored(model, mosaics, 1), mosaics)
+    found = thresholds.to_dict()
     rows = [
         ["Method 1: AUC", found["roc"]["auc"], None],
         ["empirical AUC", found["empirical_roc"]["auc"], None],
         ["Method 1: the paper's T", found["roc"]["paper_threshold"], 0.693],
-        ["Method 1: the score cut", found["roc"]["score_threshold"], None],
+        ["Method 1: the score threshold", found["roc"]["score_threshold"], None],
         ["top score ≥ 0.35", found["knee"]["trusted"], 0.588],
         ["of those, the knee names 1 to 3 classes", found["knee"]["naming_1_to_3"], 0.925],
     ]
@@ -64,7 +64,7 @@ def the_paper(name, model, mosaics):
             )
         rows.append([title, text, "Method 1"])
     study.table(f"{name}: {found['images']} grids, one look", ["", "ours", "the paper"], rows)
-    for title, figure in cuts.figures().items():
+    for title, figure in thresholds.figures().items():
         study.figure(f"{name}-{title.replace(' ', '-')}", figure)
 
 
@@ -72,21 +72,19 @@ def rules(name, model, source, layouts, count):
     rows = []
     for layout, views in ((layout, views) for layout in layouts for views in (1, VIEWS, "auto")):
         known, new = (made(source, layout, part, count) for part in (1, 2))
-        cuts, scores = (
-            shaken.threshold(scored(model, known, views), known),
-            scored(model, new, views),
-        )
-        has_cut = not cuts.to_dict()["roc"]["no_cut"]
+        thresholds = shaken.threshold(scored(model, known, views), known)
+        scores = scored(model, new, views)
+        has_threshold = not thresholds.to_dict()["roc"]["no_cut"]
         figures = [
-            f1(scores, new, rule=rule, thresholds=cuts)
-            if has_cut or rule in ("knee", "tuned")
+            f1(scores, new, rule=rule, thresholds=thresholds)
+            if has_threshold or rule in ("knee", "tuned")
             else None
             for rule in ("knee", "roc", "hybrid", "tuned")
         ]
         trivial = shaken.label(scores, rule="knee", truth=new).to_dict()["baselines"]
         rows.append([layout, views, *figures, trivial["all_classes"]["f1"], trivial["top_1"]["f1"]])
     study.table(
-        f"{name}: micro-F1 on {count} pictures, cuts chosen on {count} from other source images",
+        f"{name}: micro-F1 on {count} pictures, thresholds from {count} of other source images",
         ["layout", "views", "knee", "roc", "hybrid", "tuned", "all classes", "top 1"],
         rows,
     )
@@ -120,14 +118,14 @@ def timing(model):
 
 def skewed(model):
     known, rows = made("cifar10", "scatter", 1), []
-    cuts = shaken.threshold(scored(model, known, VIEWS), known)
+    thresholds = shaken.threshold(scored(model, known, VIEWS), known)
     for skew in (0, 1, 2):
         new = made("cifar10", "scatter", 2, skew=skew)
-        scores, tuned = scored(model, new, VIEWS), {"rule": "tuned", "thresholds": cuts}
+        scores, tuned = scored(model, new, VIEWS), {"rule": "tuned", "thresholds": thresholds}
         ways = [{"rule": "knee"}, tuned, tuned | {"adapt": True}]
         rows.append([skew, *(f1(scores, new, **way) for way in ways)])
     study.table(
-        "Micro-F1 on skewed scatter mosaics", ["skew", "knee", "fixed cut", "--adapt"], rows
+        "Micro-F1 on skewed scatter mosaics", ["skew", "knee", "fixed threshold", "--adapt"], rows
     )
 
 

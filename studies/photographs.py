@@ -45,11 +45,13 @@ def mean_precision(scores, rows):
 
 
 def held_out_f1(scores):
-    """Each quarter of the pictures is labelled with the cuts that the others gave."""
+    """Each quarter of the pictures is labelled with the thresholds that the others gave."""
     named, fold = np.zeros_like(PRESENT), np.arange(len(scores)) % 4
     for at in range(4):
-        cuts = shaken.threshold(scores[fold != at], PRESENT[fold != at], classes=CLASSES)
-        sets = shaken.label(scores[fold == at], rule="tuned", thresholds=cuts, classes=CLASSES)
+        thresholds = shaken.threshold(scores[fold != at], PRESENT[fold != at], classes=CLASSES)
+        sets = shaken.label(
+            scores[fold == at], rule="tuned", thresholds=thresholds, classes=CLASSES
+        )
         named[fold == at] = [np.isin(CLASSES, own) for own in sets.labels]
     hits, sizes = (named & PRESENT).sum(1), named.sum(1) + PRESENT.sum(1)
     return bootstrap(lambda rows: 2 * hits[rows].sum() / sizes[rows].sum(), len(hits))

@@ -1,4 +1,4 @@
-"""The methods of "Knee or ROC" and the tuned cuts, against kneed, scikit-learn and MAPIE."""
+"""The methods of "Knee or ROC" and the tuned thresholds, against kneed, scikit-learn and MAPIE."""
 
 from itertools import product
 
@@ -10,8 +10,8 @@ from scipy.special import expit, softmax
 from sklearn import metrics
 
 import shaken
-from shaken._multilabel.rules import SetCounts
-from shaken._multilabel.tuning import class_cuts, shared_cuts
+from shaken._multilabel.rules import Rules, SetCounts
+from shaken._multilabel.tuning import class_thresholds, shared_thresholds, summarise, tune_for_f1
 from shaken.stats import certify_label_sets
 from shaken.stats.bounds import bounded_mean_p
 from shaken.stats.roc import best_curve, binormal, empirical, paper_threshold, sweep
@@ -53,17 +53,17 @@ def test_the_papers_worked_example():
 @pytest.mark.parametrize("spread", [0.05, 0.1, 0.3])
 def test_the_binormal_curve_against_a_fine_grid(spread):
     curve = binormal(0.5 + spread * np.array([-1, 1]), 0.3 + 0.1 * np.array([-1, 1]))
-    cuts = np.linspace(3, -3, 600_001)
-    tpr, fpr = stats.norm(0.5, spread).sf(cuts), stats.norm(0.3, 0.1).sf(cuts)
+    thresholds = np.linspace(3, -3, 600_001)
+    tpr, fpr = stats.norm(0.5, spread).sf(thresholds), stats.norm(0.3, 0.1).sf(thresholds)
     top = np.argmax(tpr - fpr)
     assert curve.auc == pytest.approx(stats.norm.cdf(0.2 / np.hypot(spread, 0.1)))
     assert curve.auc == pytest.approx(np.trapezoid(tpr, fpr))
     assert [*curve.knee, curve.score_threshold] == pytest.approx(
-        [fpr[top], tpr[top], cuts[top]], abs=1e-4
+        [fpr[top], tpr[top], thresholds[top]], abs=1e-4
     )
 
 
-def test_where_method_1_has_no_cut_it_says_why():
+def test_where_method_1_has_no_threshold_it_says_why():
     assert "AUC ≤ 0.5" in binormal(np.array([0.1, 0.2]), np.array([0.5, 0.7])).no_cut
     assert "zero variance" in binormal(np.ones(3), np.array([0.1, 0.2])).no_cut
 
@@ -82,10 +82,10 @@ def test_method_2_counts_and_winners():
 def test_the_empirical_curve_and_set_scores_equal_scikit_learn():
     scores, present = pictures(200)
     flat, named = scores.round(1).ravel(), scores > 0.4
-    fpr, tpr, cuts = metrics.roc_curve(present.ravel(), flat)
+    fpr, tpr, thresholds = metrics.roc_curve(present.ravel(), flat)
     curve = empirical(flat, present.ravel())
     assert curve.auc == pytest.approx(metrics.auc(fpr, tpr))
-    assert curve.score_threshold == cuts[np.argmax(tpr - fpr)]
+    assert curve.score_threshold == thresholds[np.argmax(tpr - fpr)]
     found = SetCounts(6).add(named[:50], present[:50]).add(named[50:], present[50:]).figures()
     for prefix, average in (("", "micro"), ("macro_", "macro")):
         expected = metrics.precision_recall_fscore_support(present, named, average=average)[:3]
@@ -96,16 +96,16 @@ def test_the_empirical_curve_and_set_scores_equal_scikit_learn():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_tuned_cuts_are_as_good_as_trying_every_cut(seed):
+def test_tuned_thresholds_are_as_good_as_trying_every_one(seed):
     scores, present = pictures(50, seed, (0.4, 0.6))
 
-    def f1(cuts):
-        named = scores >= cuts
+    def f1(thresholds):
+        named = scores >= thresholds
         return 2 * (named & present).sum() / (named.sum() + present.sum())
 
-    assert f1(shared_cuts(scores, present)) == max(map(f1, scores.ravel()))
-    enough = np.tile(scores, (4, 1)), np.tile(present, (4, 1))  # for no pull towards the shared cut
-    assert f1(class_cuts(*enough)) == max(map(f1, product(*scores.T)))
+    assert f1(shared := shared_thresholds(scores, present)) == max(map(f1, scores.ravel()))
+    enough = np.tile(scores, (4, 1)), np.tile(present, (4, 1))  # for no pull towards the shared one
+    assert f1(class_thresholds(*enough, shared)) == max(map(f1, product(*scores.T)))
 
 
 def test_the_bound_for_a_mean_equals_mapies():
@@ -134,11 +134,11 @@ def test_guarantees_hold_over_resamples(measure, least):
     scores, present = pictures(40_000, 999)
     reached = []
     for seed in range(60):
-        cuts = certify_label_sets(*pictures(400, seed), measure, least, 0.9)
-        if cuts is not None:
-            whole = (present if measure == "recall" else scores >= cuts).sum(1)
+        thresholds = certify_label_sets(*pictures(400, seed), measure, least, 0.9)
+        if thresholds is not None:
+            whole = (present if measure == "recall" else scores >= thresholds).sum(1)
             reached.append(
-                np.mean(((scores >= cuts) & present).sum(1)[whole > 0] / whole[whole > 0])
+                np.mean(((scores >= thresholds) & present).sum(1)[whole > 0] / whole[whole > 0])
             )
     assert len(reached) > 30 and np.sum(np.less(reached, least)) <= 10
     assert np.mean(reached) < least + 0.15
@@ -146,11 +146,48 @@ def test_guarantees_hold_over_resamples(measure, least):
 
 def test_adapting_finds_new_frequencies_and_gains_f1():
     skewed = (0.9, 0.6, 0.1, 0.05, 0.03, 0.02)
-    cuts = shaken.threshold(*pictures(2000))
+    thresholds = shaken.threshold(*pictures(2000))
     scores, present = pictures(3000, 1, skewed)
     fixed, moved = (
-        shaken.label(scores, rule="tuned", thresholds=cuts, truth=present, adapt=adapt).to_dict()
+        shaken.label(
+            scores, rule="tuned", thresholds=thresholds, truth=present, adapt=adapt
+        ).to_dict()
         for adapt in (False, True)
     )
     assert list(moved["frequencies"].values()) == pytest.approx(skewed, abs=0.06)
     assert moved["f1"] > fixed["f1"] + 0.05
+
+
+def test_the_f1_to_expect_is_that_on_new_pictures():
+    """With many classes and few pictures, each class's own threshold fits their noise."""
+
+    def uneven(count, seed):
+        scores, present = pictures(count, seed, (0.3,) * 20)
+        return scores ** np.geomspace(0.3, 3, 20), present
+
+    names, new = list(map(str, range(20))), uneven(2000, 99)
+    in_sample, expected, true = [], [], []
+    for seed in range(12):
+        scores, present = uneven(130, seed)
+        tuned, found = tune_for_f1(scores, present, names, "per-class", np.arange(130))
+        summary = summarise(scores, present, Rules(scores), tuned)
+        named = Rules(new[0]).named(found.rule, summary.threshold_of(found.rule))
+        in_sample.append(tuned.f1)
+        expected.append(found.f1)
+        true.append(metrics.f1_score(new[1].ravel(), named.ravel()))
+    assert np.mean(in_sample) > np.mean(true) + 0.02
+    # It may run a little low, since each fold's thresholds have only four fifths of the pictures.
+    assert -0.02 < np.mean(expected) - np.mean(true) < 0.005
+
+
+def test_the_f1_to_expect_holds_whole_groups_out(undrawn):
+    scores, present = pictures(30, 0, (0.3,) * 12)
+    alone = shaken.threshold(scores, present).to_dict()["expected"]["f1"]
+    copies = scores.repeat(8, 0), present.repeat(8, 0)
+    frames = copies[0] * np.random.default_rng(0).uniform(0.999, 1, (240, 12)), copies[1]
+    leaked = shaken.threshold(*frames).to_dict()["expected"]["f1"]
+    named = shaken.threshold(*frames, group=np.arange(240) // 8)
+    for found in (named, shaken.threshold(*copies)):
+        assert found.to_dict()["expected"]["f1"] < min(alone + 0.02, leaked - 0.05)
+    assert f"expect an F1 of {named.to_dict()['expected']['f1']:.2f}" in named.to_markdown()
+    assert "may be too high" in shaken.threshold(*frames, group=np.arange(240) > 9).to_markdown()

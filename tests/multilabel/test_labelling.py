@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import shaken
-from shaken._multilabel.windows.pooling import filled, pool, windows
+from shaken._multilabel.windows import filled, pool, windows
 
 SCORES = """image,cat,dog,fox,owl,elk,hen
 a/1.png,0.9,0.02,0.02,0.02,0.02,0.02
@@ -69,16 +69,16 @@ def test_views_find_what_one_look_misses(cli):
     for views in (1, 64):
         for made in sets:
             shaken.predict(model, made, views=views, out=f"{made.folder}-{views}.csv")
-        cuts = shaken.threshold(f"m1-{views}.csv", sets[0].truth)
-        found = shaken.label(f"m2-{views}.csv", rule="tuned", thresholds=cuts, truth=sets[1])
+        thresholds = shaken.threshold(f"m1-{views}.csv", sets[0].truth)
+        found = shaken.label(f"m2-{views}.csv", rule="tuned", thresholds=thresholds, truth=sets[1])
         f1[views] = found.to_dict()["f1"]
     assert found.to_dict()["baselines"]["all_classes"]["f1"] == pytest.approx(2 / 3)
     assert f1[64] > 0.95 and f1[1] < 0.85
     with pytest.raises(shaken.ShakenError, match=r"differ from these in `views`"):
-        shaken.label("m2-1.csv", rule="tuned", thresholds=cuts)
+        shaken.label("m2-1.csv", rule="tuned", thresholds=thresholds)
     shaken.predict(model, sets[1], views=64, mean=0.1, std=1, out="other.csv")
     with pytest.raises(shaken.ShakenError, match="preprocessing"):
-        shaken.label("other.csv", rule="tuned", thresholds=cuts)
+        shaken.label("other.csv", rule="tuned", thresholds=thresholds)
 
 
 def test_pooled_scores_do_not_depend_on_the_other_pictures(net, digits):
@@ -102,7 +102,7 @@ def test_the_knee_rule_and_its_statuses(cli, tables):
     ]
 
 
-def test_a_number_is_a_cut_and_rows_are_joined_by_image(cli, tables):
+def test_a_number_is_a_threshold_and_rows_are_joined_by_image(cli, tables):
     words = "label", "scores.csv", "--rule", 0.4, "--out", "sets.csv"
     found = cli(*words, "--truth", "truth.csv", "--json")
     assert (found["precision"], found["recall"], found["exact_match"]) == (1, 4 / 6, 0.5)
@@ -111,11 +111,13 @@ def test_a_number_is_a_cut_and_rows_are_joined_by_image(cli, tables):
 
 
 def test_threshold_feeds_the_roc_hybrid_and_tuned_rules(cli, tables):
-    found = cli("threshold", "scores.csv", "truth.csv", "--out", "cuts", "--json")
+    found = cli("threshold", "scores.csv", "truth.csv", "--out", "thresholds", "--json")
     assert {"roc", "roc_sweep", "best", "tuned"} <= set(found) and found["images"] == 4
 
     def sets(rule):
-        cli("label", "scores.csv", "--rule", rule, "--thresholds", "cuts", "--out", "sets.csv")
+        cli(
+            "label", "scores.csv", "--rule", rule, "--thresholds", "thresholds", "--out", "sets.csv"
+        )
         return [row["labels"] for row in read_rows("sets.csv")]
 
     assert sets("roc") == sets(found["roc"]["score_threshold"])
@@ -124,9 +126,18 @@ def test_threshold_feeds_the_roc_hybrid_and_tuned_rules(cli, tables):
 
 
 def test_a_guarantee_that_the_data_cannot_give_exits_3(cli, tables):
-    words = "threshold", "scores.csv", "truth.csv", "--out", "cuts", "--min-precision", 0.9
+    words = "threshold", "scores.csv", "truth.csv", "--out", "thresholds", "--min-precision", 0.9
     assert cli(*words, "--json", status=3)["tuned"]["guarantee"]["certified"] is False
-    words = "label", "scores.csv", "--rule", "tuned", "--thresholds", "cuts", "--out", "sets.csv"
+    words = (
+        "label",
+        "scores.csv",
+        "--rule",
+        "tuned",
+        "--thresholds",
+        "thresholds",
+        "--out",
+        "sets.csv",
+    )
     assert "could not certify" in cli(*words, status=2)
 
 
@@ -162,8 +173,8 @@ def test_tables_as_spreadsheets_and_other_frameworks_save_them(tables):
 def test_bad_tables_get_a_clear_answer(cli, scores, truth, message):
     Path("scores.csv").write_text(scores)
     Path("truth.csv").write_text(truth)
-    assert message in cli("threshold", "scores.csv", "truth.csv", "--out", "cuts", status=2)
-    assert not Path("cuts").exists()
+    assert message in cli("threshold", "scores.csv", "truth.csv", "--out", "thresholds", status=2)
+    assert not Path("thresholds").exists()
 
 
 def test_an_input_is_never_overwritten(cli, tables):
@@ -195,7 +206,7 @@ def test_label_answers_each_line_as_it_comes():
     "words",
     [
         "--help",
-        "threshold scores.csv truth.csv --out cuts",
+        "threshold scores.csv truth.csv --out thresholds",
         "label scores.csv --rule knee --out sets.csv",
     ],
 )

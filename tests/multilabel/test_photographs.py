@@ -12,8 +12,7 @@ from torch import nn
 
 import shaken
 from shaken._engine.sliding import Slide
-from shaken._multilabel.windows.pooling import filled, rough_boxes
-from shaken._multilabel.windows.search import find_panels
+from shaken._multilabel.windows import filled, find_panels, rough_boxes
 
 COLOURS = ["red", "green", "blue", "grey"]
 
@@ -123,8 +122,8 @@ def test_boxes_are_in_the_upright_picture_and_drawn_in_the_report(cli, model, br
     assert abs(x + width / 2 - 10 * left - 170) < 170 and abs(y + height / 2 - 10 * top - 170) < 170
     rows = [f"{row}.jpg,{'|'.join(own)}|grey" for row, own in enumerate(places)]
     Path("truth.csv").write_text("\n".join(["image,labels", *rows]))
-    cli("threshold", table, "truth.csv", "--out", "cuts", "--images", "photos")
-    with opened(browser, "cuts/report.html") as page:
+    cli("threshold", table, "truth.csv", "--out", "thresholds", "--images", "photos")
+    with opened(browser, "thresholds/report.html") as page:
         page.click("summary:has-text('What it names')")
         assert "Boxes are rough" in page.inner_text("body")
         assert page.locator(".box").count() >= sum(map(len, places))
@@ -216,8 +215,8 @@ def test_thresholds_remember_the_map(cli, linear, digits_file):
         cli("predict", linear, "known", "--out", f"by-{name}.csv", "--class-map", f"{name}.csv")
     rows = read_rows("known/labels.csv")
     truth = {row["image"]: ["round", "cat"] if "0" in row["labels"] else [] for row in rows}
-    shaken.threshold("by-map.csv", truth, out="cuts")
-    asked = "--rule", "tuned", "--thresholds", "cuts", "--out", "sets.csv"
+    shaken.threshold("by-map.csv", truth, out="thresholds")
+    asked = "--rule", "tuned", "--thresholds", "thresholds", "--out", "sets.csv"
     assert "class_map" in cli("label", "by-other.csv", *asked, status=2).replace("ss m", "ss_m")
     cli("label", "by-map.csv", *asked)
     words = "predict", linear, "known", "--out", "s.csv", "--class-map", "typo.csv"

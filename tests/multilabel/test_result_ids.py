@@ -75,8 +75,8 @@ def test_cocos_ids_for_its_80_classes():
 def test_thresholds_remember_how_the_ids_count():
     kinds = {at: 1 + at % 2 for at in range(12)}
     found = results((at, kind + 1) for at, kind in kinds.items())
-    cuts = shaken.threshold(found, yolo(val=kinds))
-    assert shaken.label(results([(7, 2)]), rule=0.5, thresholds=cuts).labels == [["dog"]]
+    thresholds = shaken.threshold(found, yolo(val=kinds))
+    assert shaken.label(results([(7, 2)]), rule=0.5, thresholds=thresholds).labels == [["dog"]]
 
 
 def test_ids_that_nothing_settles_are_refused_until_they_are_named():
@@ -161,5 +161,7 @@ def test_a_difficult_object_is_neither_a_hit_nor_a_miss():
     rows = ["0,0.9,0.9", "1,0.9,0.1", "2,0.9,0.9", "3,0.1,0.9", "4,0.1,0.1"]
     scores = write("scores.csv", "\n".join(["image,cat,dog", *rows]))
     assert rated(scores, "voc") == (1, 1, 5)
-    cuts = shaken.threshold(scores, "voc")
-    assert shaken.label(scores, rule="tuned", thresholds=cuts, truth="voc").to_dict()["f1"] == 1
+    thresholds = shaken.threshold(scores, "voc")
+    assert (
+        shaken.label(scores, rule="tuned", thresholds=thresholds, truth="voc").to_dict()["f1"] == 1
+    )

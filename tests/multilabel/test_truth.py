@@ -10,7 +10,7 @@ from PIL import Image
 from sklearn.metrics import f1_score
 
 import shaken
-from shaken._multilabel.tuning import class_cuts, shared_cuts
+from shaken._multilabel.tuning import class_thresholds, shared_thresholds
 
 NAMES = ["cat", "dog", "no", "person"]  # YAML would read "no" as false; no score is for a person
 RANDOM = np.random.default_rng(0)
@@ -102,7 +102,7 @@ def test_a_one_hot_table_as_people_save_it(scores):
 def test_a_broken_truth_is_named(cli, scores, truth, file, text, message):
     path = truth()
     write(file, text)
-    assert message in cli("threshold", scores, path, "--out", "cuts", status=2)
+    assert message in cli("threshold", scores, path, "--out", "thresholds", status=2)
 
 
 def test_a_detectors_results_count_at_each_classs_best_box(cli, undrawn):
@@ -116,8 +116,8 @@ def test_a_detectors_results_count_at_each_classs_best_box(cli, undrawn):
     plain = write("plain.csv", table(NAMES, np.pad(kept, [(0, 0), (0, 1)])))
     ours, expected = (shaken.threshold(each, truth).to_dict() for each in (detected, plain))
     assert ours["tuned"] == expected["tuned"] and ours["images"] == 40
-    cli("threshold", detected, truth, "--out", "cuts")
-    cli("label", detected, "--rule", "tuned", "--thresholds", "cuts", "--out", "sets.csv")
+    cli("threshold", detected, truth, "--out", "thresholds")
+    cli("label", detected, "--rule", "tuned", "--thresholds", "thresholds", "--out", "sets.csv")
     assert {"cat", "dog"} <= {row["labels"] for row in read_rows("sets.csv")}
 
 
@@ -128,12 +128,13 @@ def test_a_knee_that_names_dozens_is_not_ok():
     assert found.status.tolist() == ["too-many", "ok"]
 
 
-def test_a_rare_classs_cut_stays_nearer_the_shared_one():
+def test_a_rare_classs_threshold_stays_nearer_the_shared_one():
     def distance(pictures):
         present = np.zeros((400, 3), bool)
         present[:200, :2], present[:pictures, 2] = True, True
         scores = np.where(present, [0.9, 0.9, 0.1], [0.3, 0.3, 0.02])
-        return abs(class_cuts(scores, present) - shared_cuts(scores, present))[2]
+        shared = shared_thresholds(scores, present)
+        return abs(class_thresholds(scores, present, shared) - shared)[2]
 
     assert 0 == distance(2) < distance(5) < distance(20) < distance(40) == distance(80)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pyarrow as pa
@@ -12,86 +13,22 @@ from msgspec.structs import asdict, replace
 
 from shaken._arrays import Array
 from shaken._data.classes import SEPARATOR, Classes, Names, require_joinable
-from shaken._errors import ShakenError, listed, warn
-from shaken._multilabel.page.thresholds import label_page
+from shaken._data.score_tables import ScoreSource
+from shaken._errors import ShakenError, listed
 from shaken._multilabel.records import LabelSummary, ThresholdsRecord
-from shaken._multilabel.rules import RULES, TRIVIAL_RULES, SetCounts, apply_rule
-from shaken._multilabel.score_tables import ScoreStream
-from shaken._multilabel.scores import open_scores
+from shaken._multilabel.report import about_roc, label_page
+from shaken._multilabel.rules import TRIVIAL_RULES, Adaptation, Rule, Rules, SetCounts
+from shaken._multilabel.scores import JoinedTruth, Scores, ScoreStream, open_scores
 from shaken._multilabel.threshold import Thresholds, open_thresholds
-from shaken._multilabel.truth import GivenTruth, Truth
+from shaken._multilabel.truth import Truth, TruthSource, read_truth
+from shaken._options import documented
 from shaken._report.page import Page
-from shaken._report.result import Result
+from shaken._report.result import Result, contents_of
 from shaken._store.files import Location
 from shaken._store.identity import differences
 from shaken._store.output import growing_table
 
 _HEADER = ("image", "labels", "status")
-
-
-class LabelRule:
-    """A rule, with the cuts that it needs."""
-
-    def __init__(
-        self, rule: str | float, record: ThresholdsRecord | None, stream: ScoreStream, adapt: bool
-    ) -> None:
-        self._rule, self._adapt = rule, adapt
-        self._roc: float | None = None
-        self._tuned: Array | None = None
-        if record is None:
-            return
-        order, roc, tuned = _match(record, stream), record.summary.roc, record.summary.tuned
-        self._roc = roc.score_threshold
-        if rule in ("roc", "hybrid") and self._roc is None:
-            raise ShakenError(f"Method 1 has no cut: {roc.no_cut}. Use another --rule.")
-        if rule != "tuned":
-            return
-        if tuned.cuts is None:
-            raise ShakenError(
-                "These thresholds could not certify their guarantee, so they have no tuned cut. "
-                "Label more pictures, or ask for less."
-            )
-        if adapt and tuned.guarantee:
-            warn("The guarantee was certified for the fixed cut. With --adapt it lapses.")
-        self._tuned = np.array(list(tuned.cuts.values()))[order]
-        self._prevalence = record.prevalence.reordered(order)
-        self._evidence, self._pictures = np.zeros(len(order)), 0
-
-    def __call__(self, scores: Array) -> tuple[Array, Array]:
-        """A mask of the classes that are named, and each row's status."""
-        tuned = self._tuned
-        if self._adapt and tuned is not None:
-            tuned = self._prevalence.move(tuned, self.frequencies())
-        return apply_rule(self._rule, scores, self._roc, tuned)
-
-    def learn(self, scores: Array) -> None:
-        readable = scores[~np.isnan(scores[:, 0])]
-        self._evidence += self._prevalence.evidence(readable)
-        self._pictures += len(readable)
-
-    def frequencies(self) -> Array:
-        return self._prevalence.estimate(self._evidence, self._pictures)
-
-
-def _match(record: ThresholdsRecord, stream: ScoreStream) -> list[int]:
-    """The stored class of each of the stream's columns."""
-    ours, theirs = record.origin, stream.origin
-    if ours and theirs and (changed := differences(ours, theirs)):
-        raise ShakenError(
-            f"The thresholds were chosen on scores that differ from these in "
-            f"{'; '.join(changed)}. Predict with the same model, views and class map, or run "
-            "`shaken threshold` again."
-        )
-    if ours and not theirs:
-        warn(f"{stream.name} doesn't say which model and views made it, so that can't be checked.")
-    order = list(Classes(record.classes).find(stream.classes.ids).values())
-    if sorted(order) != list(range(len(record.classes))) or len(order) < len(stream.classes):
-        odd = set(record.classes) ^ set(stream.classes.ids)
-        raise ShakenError(
-            f"The thresholds and the scores differ in the classes {listed(sorted(odd))}. "
-            "Use scores from the same model."
-        )
-    return order
 
 
 @dataclass(repr=False)
@@ -102,6 +39,7 @@ class LabelSets(Result):
     labels: list[list[str]]
     status: list[str]
     _figures: LabelSummary
+    _cautions: list[str]
 
     @property
     def _summary(self) -> LabelSummary:
@@ -111,16 +49,17 @@ class LabelSets(Result):
         return pa.table({"image": self.images, "labels": self.labels, "status": self.status})
 
     def _page(self) -> Page:
-        return label_page(self._summary)
+        return label_page(self._figures, self._cautions)
 
 
+@documented
 def label(
-    scores: object,
+    scores: Scores | ScoreSource,
     *,
-    rule: str | float,
+    rule: Rule | float,
     out: Location | None = None,
     thresholds: Thresholds | Location | None = None,
-    truth: object = None,
+    truth: TruthSource | None = None,
     adapt: bool = False,
     classes: Names | None = None,
 ) -> LabelSets:
@@ -129,47 +68,87 @@ def label(
     Args:
         scores: As for `threshold`, or "-" to answer each line of standard input as it comes.
         rule: "knee", a number, or with `thresholds` also "roc", "hybrid" and "tuned".
-        out: A CSV file, or "-" for standard output.
-        truth: Score the sets against this, beside the trivial rules.
-        adapt: Estimate how frequent each class is in these scores, and move the tuned cut to suit.
+        out: A CSV or Parquet file, or "-" for standard output.
+        thresholds: What `threshold` returned, or the folder that it wrote.
+        truth: As for `threshold`. The sets are rated against it, beside the trivial rules.
+        adapt: Estimate how frequent each class is in these scores, and move the tuned threshold.
+        classes: Names for the columns of an array, or for a detector's ids.
     """
-    rule = _parse_rule(rule, thresholds is not None, adapt)
-    record = None if thresholds is None else open_thresholds(thresholds)._contents.manifest.record
-    given = None if truth is None else GivenTruth(truth)
-    opened = partial(
-        open_scores, scores, classes, given, None if record is None else record.categories
-    )
+    rule = _parse_rule(rule, bool(thresholds), adapt)
+    record = contents_of(open_thresholds(thresholds)).manifest.record if thresholds else None
+    known = None if truth is None else read_truth(truth)
+    opened = partial(open_scores, scores, classes, known, record.categories if record else {})
     with opened() as stream:
-        cuts = LabelRule(rule, record, stream, adapt)
-        if adapt and not stream.live:
+        order = [] if record is None else _stored_order(record, stream)
+        threshold = _threshold(rule, record, order)
+        adaptation = Adaptation(record.prevalence, order) if record and adapt else None
+        if record and adapt and record.summary.tuned.guarantee:
+            stream.caution("The guarantee holds for the fixed threshold. With --adapt it lapses.")
+        if adaptation and not stream.table.live:
             with opened() as whole:
-                for _, values in whole.chunks:
-                    cuts.learn(values)
-        tally = _SetTally(stream, given, keeps_rows=not stream.live or out is None)
-        with growing_table(None if out is None else Path(out), _HEADER, stream.live) as add:
-            for images, values in stream.chunks:
-                if adapt and stream.live:
-                    cuts.learn(values)
-                named, status = cuts(values)
-                sets = _surest_first(named, values, stream.classes.ids)
-                add(zip(images, map(SEPARATOR.join, sets), status, strict=True))
-                tally.add(images, values, named, sets, status)
-            return tally.result(rule, cuts.frequencies() if adapt else None)
+                for _, values in whole:
+                    adaptation.learn(values)
+        return _label(stream, rule, threshold, adaptation, known, out)
 
 
-def _parse_rule(rule: str | float, has_thresholds: bool, adapt: bool) -> str | float:
-    if rule not in RULES:
+def _label(
+    stream: ScoreStream,
+    rule: Rule | float,
+    threshold: Array,
+    adaptation: Adaptation | None,
+    truth: Truth | None,
+    out: Location | None,
+) -> LabelSets:
+    names, live = stream.table.classes.ids, stream.table.live
+    require_joinable(names)
+    joined = None if truth is None else JoinedTruth(truth, stream)
+    counts = {each: SetCounts(len(names)) for each in (rule, *TRIVIAL_RULES)}
+    statuses, all_images, all_sets, all_status = Counter[str](), [], [], []
+    with growing_table(None if out is None else Path(out), _HEADER, live) as add:
+        for images, values in stream:
+            if adaptation and live:
+                adaptation.learn(values)
+            rules = Rules(values)
+            named = rules.named(rule, adaptation.moved(threshold) if adaptation else threshold)
+            sets, status = _surest_first(named, values, names), rules.status(rule, named)
+            add(zip(images, map(SEPARATOR.join, sets), status, strict=True))
+            statuses.update(status)
+            if not live or out is None:
+                all_images += images
+                all_sets += sets
+                all_status += status
+            if joined:
+                rows, present, counted = joined.join(images)
+                for each, own in counts.items():
+                    own.add((named if each == rule else rules.named(each))[rows] & counted, present)
+        summary = LabelSummary(rule=rule, images=statuses.total(), status=dict(statuses))
+        if joined:  # which may still refuse the truth, and then no table is written
+            trivial = {each.replace(" ", "_"): counts[each].figures() for each in TRIVIAL_RULES}
+            summary = replace(summary, baselines=trivial, unnamed_classes=joined.finish())
+            own = counts[rule]
+            summary = replace(summary, **asdict(own.figures()), labelled=own.pictures)
+    if adaptation:
+        frequencies = dict(zip(names, adaptation.frequencies().tolist(), strict=True))
+        summary = replace(summary, frequencies=frequencies)
+    if unreadable := statuses["unreadable"]:
+        stream.caution(f"{unreadable} rows have empty or NaN scores. Their status is unreadable.")
+    return LabelSets(all_images, all_sets, all_status, summary, stream.cautions)
+
+
+def _parse_rule(rule: Rule | float, has_thresholds: bool, adapt: bool) -> Rule | float:
+    """The command gives a number as text."""
+    if rule not in get_args(Rule):
         try:
-            cut = float(rule)
+            number = float(rule)
         except (TypeError, ValueError):
-            cut = np.nan
-        if not 0 <= cut <= 1:
+            number = np.nan
+        if not 0 <= number <= 1:
             raise ShakenError(
-                f"--rule takes {listed(RULES)} or a number from 0 to 1, not {rule!r}."
+                f"--rule takes {listed(get_args(Rule))} or a number from 0 to 1, not {rule!r}."
             )
-        rule = cut
+        rule = number
     if adapt and rule != "tuned":
-        raise ShakenError("--adapt moves the tuned cut. Pass --rule tuned.")
+        raise ShakenError("--adapt moves the tuned threshold. Pass --rule tuned.")
     if rule in ("roc", "hybrid", "tuned") and not has_thresholds:
         raise ShakenError(
             f"The rule {rule} needs --thresholds, a folder that `shaken threshold` wrote."
@@ -177,52 +156,42 @@ def _parse_rule(rule: str | float, has_thresholds: bool, adapt: bool) -> str | f
     return rule
 
 
+def _threshold(rule: Rule | float, record: ThresholdsRecord | None, order: list[int]) -> Array:
+    if not isinstance(rule, str):
+        return np.array(rule)
+    if record is None or rule == "knee":
+        return np.zeros(0)
+    if (stored := record.summary.threshold_of(rule)) is not None:
+        return np.broadcast_to(stored, len(order))[order]
+    if rule != "tuned":
+        raise ShakenError(f"{about_roc(record.summary)[0]} Use another --rule.")
+    raise ShakenError(
+        "`shaken threshold` could not certify its guarantee, so there is no tuned threshold. "
+        "Label more pictures, or ask for less."
+    )
+
+
+def _stored_order(record: ThresholdsRecord, stream: ScoreStream) -> list[int]:
+    """The stored class of each of the stream's columns."""
+    ours, theirs = record.origin, stream.origin
+    if ours and theirs and (changed := differences(ours, theirs)):
+        raise ShakenError(
+            f"The thresholds were chosen on scores that differ from these in "
+            f"{'; '.join(changed)}. Predict with the same model, views and class map, or run "
+            "`shaken threshold` again."
+        )
+    if ours and not theirs:
+        stream.caution("The scores don't say which model made them, so that can't be checked.")
+    order = list(Classes(record.classes).find(stream.table.classes.ids).values())
+    if sorted(order) != list(range(len(record.classes))) or len(order) < len(stream.table.classes):
+        odd = set(record.classes) ^ set(stream.table.classes.ids)
+        raise ShakenError(
+            f"The thresholds and the scores differ in the classes {listed(sorted(odd))}. "
+            "Use scores from the same model."
+        )
+    return order
+
+
 def _surest_first(named: Array, scores: Array, names: Sequence[str]) -> list[list[str]]:
-    sets = []
-    for mask, order in zip(named, np.argsort(-scores, 1, kind="stable"), strict=True):
-        sets.append([names[at] for at in order[mask[order]]])
-    return sets
-
-
-class _SetTally:
-    """What has been named so far and, if there is a truth, how well."""
-
-    def __init__(self, stream: ScoreStream, truth: GivenTruth | None, keeps_rows: bool) -> None:
-        self._names, self._keeps_rows = stream.classes.ids, keeps_rows
-        require_joinable(self._names)
-        self._truth = None if truth is None else Truth(truth, stream)
-        self._own = SetCounts(len(self._names))
-        self._trivial = {rule: SetCounts(len(self._names)) for rule in TRIVIAL_RULES}
-        self._counts, self._example = Counter[str](), ""
-        self._images: list[str] = []
-        self._sets: list[list[str]] = []
-        self._status: list[str] = []
-
-    def add(
-        self, images: list[str], scores: Array, named: Array, sets: list[list[str]], status: Array
-    ) -> None:
-        self._counts.update(status)
-        self._example = images[0]
-        if self._keeps_rows:
-            self._images += images
-            self._sets += sets
-            self._status += status.tolist()
-        if self._truth is not None:
-            rows, present, counted = self._truth.join(images)
-            self._own.add(named[rows] & counted, present)
-            for rule, tally in self._trivial.items():
-                tally.add(apply_rule(rule, scores)[0][rows] & counted, present)
-
-    def result(self, rule: str | float, frequencies: Array | None) -> LabelSets:
-        summary = LabelSummary(rule=rule, images=self._counts.total(), status=dict(self._counts))
-        if frequencies is not None:
-            by_name = dict(zip(self._names, frequencies.tolist(), strict=True))
-            summary = replace(summary, frequencies=by_name)
-        if self._truth is not None:
-            summary = replace(summary, unnamed_classes=self._truth.finish(self._example))
-            trivial = {name.replace(" ", "_"): s.figures() for name, s in self._trivial.items()}
-            figures = asdict(self._own.figures())
-            summary = replace(summary, **figures, labelled=self._own.pictures, baselines=trivial)
-        if unreadable := self._counts["unreadable"]:
-            warn(f"{unreadable} rows have empty or NaN scores. Their status is unreadable.")
-        return LabelSets(self._images, self._sets, self._status, summary)
+    rows = zip(named, np.argsort(-scores, 1, kind="stable"), strict=True)
+    return [[names[at] for at in order[mask[order]]] for mask, order in rows]

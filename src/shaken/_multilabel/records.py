@@ -1,89 +1,15 @@
-"""The records of mosaics, score tables, thresholds and label sets."""
-
-from collections.abc import Sequence
-from pathlib import Path
+"""What thresholds store, and what the jobs print as JSON."""
 
 import numpy as np
-import pyarrow as pa
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import Struct
 
 from shaken._arrays import Array
-from shaken._multilabel.prevalence import Prevalence
-from shaken._multilabel.rules import MaybeSetFigures, SetFigures
-from shaken._multilabel.tuning import ThresholdSummary
+from shaken._data.score_tables import ScoreOrigin
+from shaken._multilabel.rules import Prevalence, SetFigures
 from shaken._report.page import ShownBox
-from shaken._store.files import staged, sync
-from shaken._store.identity import ModelIdentity
-from shaken._store.manifest import Document, Manifest, document_bytes, read_document
-from shaken._store.output import require_replaceable, set_aside, table_mark
+from shaken._store.manifest import Manifest
 from shaken._store.run_records import FastPath
-from shaken.stats.knee import knee
-
-FIRST_SHOWN = 12  # of the labelled pictures, in a report
-
-
-class MosaicIdentity(Struct, frozen=True):
-    data: str
-    source: str
-    layout: str
-    count: int
-    skew: float
-    part: str | None
-    tile: int
-    seed: int
-    pixels: str | UnsetType = UNSET  # of the source images, known once they are drawn
-
-
-class MosaicSummary(Struct, frozen=True):
-    images: int
-    layout: str
-    objects: int
-    side: int
-    unreadable: dict[str, str]
-
-
-class MosaicObject(Struct, frozen=True):
-    image: str
-    label: str
-    source: str
-    left: int
-    top: int
-    side: int
-
-
-class MosaicManifest(Manifest[MosaicIdentity], frozen=True, kw_only=True, tag="mosaics"):
-    record: MosaicSummary | None = None
-    copies: dict[str, str] = {}  # a source image -> an earlier one with the same pixels
-
-
-class ScoreOrigin(ModelIdentity, frozen=True, kw_only=True):
-    views: int | str  # or "auto"
-    search: str | None = None  # what "auto" stood for
-
-
-class ScoresIdentity(ScoreOrigin, frozen=True, kw_only=True):
-    data: str
-    seed: int
-    precision: str
-
-
-class BegunScores(Manifest[ScoresIdentity], frozen=True, kw_only=True, tag="scores"):
-    pass
-
-
-class ScoresNote(Document, frozen=True, kw_only=True, tag="scores"):
-    """Lies beside a table of scores, and says what made it."""
-
-    model: str
-    views: int | str
-    dtype: str
-    origin: ScoreOrigin
-    unreadable: dict[str, str]
-    classes: tuple[str, ...]
-    aliases: tuple[tuple[str, ...], ...]
-    fast_paths: list[FastPath] = []
-    boxes: str | None = None  # their file, from the table's folder
-    trained: list[str] = []  # the images that the model was trained on, or on their groups
+from shaken.stats.roc import BestCurve, Curve, EmpiricalCurve, SplitCurve
 
 
 class ScoresSummary(Struct, frozen=True):
@@ -96,33 +22,69 @@ class ScoresSummary(Struct, frozen=True):
     fast_paths: list[FastPath] = []
 
 
-def note_path(table: Path) -> Path:
-    return table.with_name(table.name + ".json")
+class LabelSummary(SetFigures, frozen=True, kw_only=True):
+    rule: str | float
+    images: int
+    status: dict[str, int]
+    frequencies: dict[str, float] | None = None
+    labelled: int | None = None
+    baselines: dict[str, SetFigures] | None = None
+    unnamed_classes: dict[str, int] | None = None
 
 
-def require_replaceable_note(table: Path) -> None:
-    require_replaceable(note_path(table), b'"kind": "scores"')
-    if note_path(table).is_file() and note_path(table).stat().st_size:
-        read_document(note_path(table), ScoresNote)  # an edited one fails its checksum
+class Guarantee(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    min_recall: float | None = None
+    min_precision: float | None = None
+    confidence: float
+    pictures: int
+    certified: bool
 
 
-def write_note(table: Path, header: Sequence[str], note: ScoresNote) -> None:
-    """While the new table is whole but still staged."""
-    with staged(note_path(table)) as scratch:
-        scratch.write_bytes(document_bytes(note))
-        sync(scratch)
-        # An older table must not stand beside the new model's description, even for a moment.
-        require_replaceable(table, table_mark(table, header))
-        earlier = note_path(table)
-        if not earlier.exists() or earlier.read_bytes() != scratch.read_bytes():
-            set_aside(table)
-        scratch.replace(note_path(table))
+class Tuned(SetFigures, frozen=True, kw_only=True):
+    """Its figures are those on the labelled pictures themselves."""
+
+    kind: str
+    threshold: float | None  # where all classes share it
+    held_out_f1: float | None  # cross-validated for this kind, which may have won by luck
+    guarantee: Guarantee | None
+    cuts: dict[str, float] | None  # None if the guarantee can't be given
+
+
+class Expected(SetFigures, frozen=True, kw_only=True):
+    """The figures of the advised rule on new pictures."""
+
+    rule: str
+    rules: dict[str, SetFigures]  # those among which it was chosen
+
+
+class ThresholdSummary(Struct, frozen=True):
+    images: int
+    roc: Curve
+    empirical_roc: EmpiricalCurve
+    roc_sweep: list[SplitCurve]
+    best: BestCurve | None
+    best_of_large: BestCurve | None
+    tuned: Tuned
+    knee: dict[str, float | None]
+    rules: dict[str, SetFigures]
+    unnamed_classes: dict[str, int] = {}  # true ones without scores, and their pictures
+    expected: Expected | None = None
+
+    def threshold_of(self, rule: str) -> Array | float | None:
+        if rule != "tuned":
+            return self.roc.score_threshold
+        return None if self.tuned.cuts is None else np.array(list(self.tuned.cuts.values()))
+
+    @property
+    def shown_rule(self) -> str:
+        """The rule behind the table's column `named`."""
+        return "knee" if self.tuned.cuts is None else "tuned"
 
 
 class ThresholdsIdentity(Struct, frozen=True):
     scores: str
     truth: str
-    guarantee: tuple[float | None, float | None, float, str]  # recall, precision, confidence, cut
+    guarantee: tuple[float | None, float | None, float, str]  # recall, precision, confidence, kind
 
 
 class Mistake(Struct, frozen=True):
@@ -145,40 +107,11 @@ class ThresholdsRecord(Struct, frozen=True, kw_only=True):
     prevalence: Prevalence
     histograms: list[list[float]]  # of the scores of present and of absent classes
     sorted_scores: list[list[float]]
-    shown_rule: str
     categories: dict[str, str] = {}  # a detector's, by their ids
     shown_boxes: dict[str, list[ShownBox]] = {}  # by picture
-    mistakes: dict[str, Mistakes] = {}  # for each rule whose mistakes the report shows
+    mistakes: dict[str, Mistakes] = {}  # by rule
+    cautions: list[str] = []
 
 
 class ThresholdsManifest(Manifest[ThresholdsIdentity], frozen=True, kw_only=True, tag="thresholds"):
     record: ThresholdsRecord
-
-
-def scored_table(
-    record: ThresholdsRecord, ids: list[str], scores: Array, present: Array
-) -> pa.Table:
-    names = np.array(record.classes, object)
-
-    def sets(masks: Array) -> pa.Array:
-        return pa.array([names[mask].tolist() for mask in masks], pa.list_(pa.string()))
-
-    return pa.table(
-        {
-            "image": ids,
-            "labels": sets(present),
-            "named": sets(record.summary.named(record.shown_rule, scores)),
-            "top_score": scores.max(1),
-            "knee": knee(scores),
-        }
-    )
-
-
-class LabelSummary(MaybeSetFigures, frozen=True, kw_only=True):
-    rule: str | float
-    images: int
-    status: dict[str, int]
-    frequencies: dict[str, float] | None = None
-    labelled: int | None = None
-    baselines: dict[str, SetFigures] | None = None
-    unnamed_classes: dict[str, int] | None = None

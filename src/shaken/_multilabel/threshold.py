@@ -1,102 +1,59 @@
-"""Cuts on the scores of pictures with several classes: the paper's, and tuned ones. No torch."""
+"""Thresholds on the scores of pictures with several classes: the paper's, and tuned ones."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
+from typing import Literal, get_args
 
 import numpy as np
+import pyarrow as pa
 from msgspec.structs import replace
+from numpy.typing import ArrayLike
 
 from shaken._arrays import Array
 from shaken._data.classes import Names
 from shaken._data.decode import decode
 from shaken._data.images import Rows, Unreadable
 from shaken._data.open import open_images
+from shaken._data.score_tables import ScoreSource
 from shaken._data.sketches import read_sketches
 from shaken._data.thumbnails import thumbnail
 from shaken._errors import ShakenError, require_choice, require_share, warn
 from shaken._labels.groups import Grouping
 from shaken._labels.guards import require_a_fair_sample
 from shaken._labels.overlap import TrainingImages, label_table, trained_on_them
-from shaken._multilabel.page.thresholds import thresholds_page
-from shaken._multilabel.prevalence import Prevalence
+from shaken._labels.related import linked
+from shaken._multilabel.detections import Box
+from shaken._multilabel.mosaic import sources_of_mosaics
 from shaken._multilabel.records import (
-    FIRST_SHOWN,
+    Expected,
     Mistake,
     Mistakes,
-    MosaicManifest,
     ThresholdsIdentity,
     ThresholdsManifest,
     ThresholdsRecord,
-    scored_table,
+    ThresholdSummary,
 )
-from shaken._multilabel.rules import TRIVIAL_RULES
-from shaken._multilabel.score_tables import ScoreStream
-from shaken._multilabel.scores import open_scores
-from shaken._multilabel.truth import GivenTruth, Truth
-from shaken._multilabel.tuning import Goal, ThresholdSummary, summarise_thresholds, tune
+from shaken._multilabel.report import FIRST_SHOWN, about_roc, thresholds_page
+from shaken._multilabel.rules import TRIVIAL_RULES, Prevalence, Rules
+from shaken._multilabel.scores import JoinedTruth, Scores, ScoreStream, open_scores
+from shaken._multilabel.truth import Truth, TruthSource, read_truth
+from shaken._multilabel.tuning import Goal, expected_if_certified, summarise, tune, tune_for_f1
+from shaken._options import documented
 from shaken._report.page import Page, ShownBox
 from shaken._report.result import Stored
 from shaken._store.contents import Contents, read_contents
 from shaken._store.files import Location
 from shaken._store.identity import Preprocessing
-from shaken._store.manifest import MANIFEST, earlier_work, finished_kind, read_manifest
-from shaken._store.tables import IMAGE_COLUMNS, image_key, open_table
+from shaken._store.manifest import earlier_work
+
+ThresholdKind = Literal["auto", "shared", "per-class"]
 
 _MISTAKES_A_RULE, _SIDE, _MOST_BOXES = 8, 384, 8
 _BINS = np.linspace(0, 1, 51)
 _FEWEST_UNSEEN = 30
 _COARSE = 1000  # scores with no more digits than this can be equal by chance
-
-
-def with_examples(
-    record: ThresholdsRecord,
-    stream: ScoreStream,
-    folders: Sequence[Path],
-    ids: Sequence[str],
-    scores: Array,
-    present: Array,
-) -> tuple[ThresholdsRecord, dict[str, bytes]]:
-    """The first pictures, and for each rule a sample of those that it gets wrong."""
-    names, mistakes = np.array(record.classes, object), {}
-    first = record.summary.named(record.shown_rule, scores[:FIRST_SHOWN])
-    wanted = {image: set(names[mask]) for image, mask in zip(ids, first, strict=False)}
-    for rule in record.summary.rules:
-        if rule in TRIVIAL_RULES:
-            continue
-        named = record.summary.named(rule, scores)
-        wrong = np.flatnonzero((named != present).any(1))
-        examples = [
-            Mistake(ids[row], names[present[row]].tolist(), names[named[row]].tolist())
-            for row in wrong[:: len(wrong) // _MISTAKES_A_RULE or 1][:_MISTAKES_A_RULE]
-        ]
-        mistakes[rule] = Mistakes(len(wrong), examples)
-        for each in examples:
-            wanted.setdefault(each.image, set()).update(each.named)
-    pictures, boxes = _pictures(folders, wanted, stream)
-    return replace(record, shown_boxes=boxes, mistakes=mistakes), pictures
-
-
-def _pictures(
-    folders: Sequence[Path], wanted: Mapping[str, set[str]], stream: ScoreStream
-) -> tuple[dict[str, bytes], dict[str, list[ShownBox]]]:
-    """Those that can be found, and the boxes of these classes in them."""
-    pictures, shown = {}, {}
-    boxes = sorted((box for box in stream.boxes() if box.image in wanted), key=lambda b: -b.score)
-    for image, names in wanted.items():
-        if Path(image).is_absolute() or ".." in Path(image).parts:
-            continue
-        for file in [folder / image for folder in folders if (folder / image).is_file()][:1]:
-            with suppress(Unreadable):
-                picture = decode(file)
-                pictures[image], size = thumbnail(picture, _SIDE), np.tile(picture.shape[1::-1], 2)
-                shown[image] = [
-                    ShownBox(box.category, tuple((box.bbox / size).clip(0, 1).round(4).tolist()))
-                    for box in boxes
-                    if box.image == image and box.category in names
-                ][:_MOST_BOXES]
-    return pictures, shown
 
 
 class Thresholds(Stored[ThresholdsManifest]):
@@ -127,69 +84,73 @@ def open_thresholds(given: Thresholds | Location) -> Thresholds:
     return Thresholds(read_contents(Path(given), ThresholdsManifest))
 
 
+@documented
 def threshold(
-    scores: object,
-    truth: object,
+    scores: Scores | ScoreSource,
+    truth: TruthSource,
     *,
     out: Location | None = None,
     min_recall: float | None = None,
     min_precision: float | None = None,
     confidence: float = 0.95,
-    cut: str = "auto",
-    group: object = None,
+    cut: ThresholdKind = "auto",
+    group: Location | ArrayLike | None = None,
     classes: Names | None = None,
     images: Location | None = None,
 ) -> Thresholds:
-    """Methods 1 and 2 of "Knee or ROC", and the cut with the best F1.
+    """Methods 1 and 2 of "Knee or ROC", and the threshold with the best F1.
 
     Args:
         scores: A CSV, Parquet or .npy file, a detector's COCO results, what `predict` returned, an
             array or a data frame.
         truth: A table `image,labels` or one-hot, a YOLO or Pascal VOC folder, COCO JSON, a mapping
             or a 0/1 array. It may cover a sample of `scores`.
-        min_recall: The tuned cut's mean recall a picture is at least this, with `confidence`.
+        out: A new or empty folder for the thresholds and their report.
+        min_recall: Guarantee that a picture's recall is at least this, on average.
         min_precision: The same for precision, over the pictures that get a label.
-        cut: "shared", "per-class", or "auto", which cross-validates the two.
-        group: As for `calibrate`. Each group counts as one picture in the guarantee.
-        classes: Names for the columns of an array.
+        cut: One threshold for all classes, or one for each. "auto" cross-validates the two.
+        classes: Names for the columns of an array, or for a detector's ids.
         images: The pictures' folder, for the report and to find bursts. By default that of `truth`.
     """
     goal = _goal(min_recall, min_precision, confidence)
-    require_choice("--cut", cut, ("auto", "shared", "per-class"))
+    require_choice("--cut", cut, get_args(ThresholdKind))
     if out is not None:
         earlier_work(Path(out), ThresholdsManifest)
-    given = GivenTruth(truth)
-    with open_scores(scores, classes, given) as stream:
-        ids, rows, values, present, unnamed, others = _joined(stream, Truth(given, stream))
-    names, folders = stream.classes.ids, [*([Path(images)] if images else []), *given.folders]
+    known = read_truth(truth)
+    with open_scores(scores, classes, known, {}) as stream:
+        sample = LabelledScores(stream, known)
+    names, values, present = stream.table.classes.ids, sample.scores, sample.present
+    folders = [*([Path(images)] if images else []), *known.folders]
+    related = sample.images, sample.rows, values, folders, Grouping.of(group, [truth])
 
-    independent = np.ones(len(ids), bool)
-    if goal is not None:
-        independent = independent_pictures(ids, rows, values, folders, Grouping.of(group, [truth]))
-        require_a_fair_sample(values[independent].max(1), others, ", or score only those pictures")
-    if not independent.all():
-        warn(
-            f"Only {independent.sum():,} of the {len(ids):,} pictures count as evidence for the "
-            "guarantee: the others are copies, share a group, or are mosaics that reuse a source "
-            "image. Label other pictures, or pass --group none if these are independent."
-        )
-    tuned = tune(values, present, names, cut, goal, independent)
-    summary = replace(summarise_thresholds(values, present, tuned), unnamed_classes=unnamed)
-    if summary.roc.no_cut:
-        warn(f"The rule roc (Method 1) gives no cut: {summary.roc.no_cut}.")
-    record = _record(summary, stream, values, present)
-    record, pictures = with_examples(record, stream, folders, ids, values, present)
+    expected: Expected | None
+    if goal is None:
+        groups = _groups_for_folds(_ties(*related), stream)
+        tuned, expected = tune_for_f1(values, present, names, cut, groups)
+    else:
+        independent = independent_pictures(*related)
+        way_out = ", or score only those pictures"
+        require_a_fair_sample(values[independent].max(1), sample.other_top_scores, way_out)
+        if not independent.all():
+            stream.caution(
+                f"Only {independent.sum():,} of the {len(values):,} pictures count as evidence for "
+                "the guarantee: the others are copies, share a group, or are mosaics that reuse a "
+                "source image. Label other pictures, or pass --group none if these are independent."
+            )
+        tuned = tune(values, present, names, cut, goal, independent)
+        expected = expected_if_certified(values, present, tuned, independent)
+    summary = summarise(values, present, sample.rules, tuned)
+    summary = replace(summary, unnamed_classes=sample.unnamed, expected=expected)
+    for message in about_roc(summary):
+        warn(message)
+
     identity = ThresholdsIdentity(
         sha256(values.tobytes() + repr(names).encode()).hexdigest()[:32],
         sha256(present.tobytes()).hexdigest()[:32],
         (min_recall, min_precision, confidence, cut),
     )
-    contents = Contents(
-        ThresholdsManifest(identity=identity, record=record),
-        scored_table(record, ids, values, present),
-        pictures,
-    )
-    return Thresholds(contents) if out is None else Thresholds(contents).save(out)
+    found = Thresholds(_contents(identity, summary, sample, stream, folders))
+    return found if out is None else found.save(out)
 
 
 def _goal(min_recall: float | None, min_precision: float | None, confidence: float) -> Goal | None:
@@ -203,110 +164,168 @@ def _goal(min_recall: float | None, min_precision: float | None, confidence: flo
     return None if min_precision is None else Goal("precision", min_precision, confidence)
 
 
-def _joined(
-    stream: ScoreStream, truth: Truth
-) -> tuple[list[str], Array, Array, Array, dict[str, int], Array]:
-    """The labelled pictures in the order of their names, so that no row order matters.
+class LabelledScores:
+    """The labelled pictures in the order of their names, so that no row order matters."""
 
-    Last come the top scores of the other pictures.
-    """
-    others, trained = [], set(stream.trained)
-    ids, places, values, present, example, start = [], [], [], [], "", 0
-    for images, chunk in stream.chunks:
-        rows, masks, counted = truth.join(images)
-        ids += [images[row] for row in rows]
-        others.append(np.delete(chunk, rows, 0).max(1))
-        values.append(chunk[rows] * counted)  # at 0 and absent, it is neither a hit nor a miss
-        present.append(masks)
-        places += [start + row for row in rows]
-        example, start = images[0], start + len(images)
-    unnamed = truth.finish(example)
-    scores, masks = np.concatenate(values), np.concatenate(present)
+    def __init__(self, stream: ScoreStream, truth: Truth) -> None:
+        joined, start = JoinedTruth(truth, stream), 0
+        ids, places, values, masks, others = list[str](), list[int](), [], [], []
+        for images, chunk in stream:
+            rows, present, counted = joined.join(images)
+            ids += [images[row] for row in rows]
+            places += [start + row for row in rows]
+            values.append(chunk[rows] * counted)  # at 0 and absent, it is neither a hit nor a miss
+            masks.append(present)
+            others.append(np.delete(chunk.max(1), rows))
+            start += len(images)
+        self.unnamed = joined.finish()
+        scores, tops = np.concatenate(values), np.concatenate(others)
+        order = _usable(ids, scores, stream)
+        self.images, self.rows = [ids[at] for at in order], np.array(places)[order]
+        self.scores, self.present = scores[order], np.concatenate(masks)[order]
+        self.other_top_scores, self.rules = tops[~np.isnan(tops)], Rules(self.scores)
+        for side, mask in (("present", self.present), ("absent", ~self.present)):
+            if mask.sum() < 2 or len(order) < 2:
+                raise ShakenError(
+                    f"In {truth.name}, {mask.sum()} classes are {side} in {len(order)} pictures. A "
+                    "threshold needs several positives and negatives: label more pictures."
+                )
+
+
+def _usable(ids: list[str], scores: Array, stream: ScoreStream) -> list[int]:
+    if len(set(ids)) < len(ids):  # which the reader of standard input doesn't check
+        raise ShakenError(f"{stream.table.name} has two rows for one image. Keep one.")
     order = [at for at in np.argsort(ids).tolist() if not np.isnan(scores[at, 0])]
-    if len(set(ids)) < len(ids):
-        raise ShakenError(f"{stream.name} has two rows for one image. Keep one.")
-    if len(order) < len(ids):
-        warn(f"{len(ids) - len(order)} labelled images have empty or NaN scores and are left out.")
-    if seen := sum(ids[at] in trained for at in order):
-        if len(order) - seen < _FEWEST_UNSEEN:
+    if empty := len(ids) - len(order):
+        stream.caution(f"{empty} labelled images have empty or NaN scores and are left out.")
+    trained = set(stream.table.note.trained if stream.table.note else ())
+    unseen = [at for at in order if ids[at] not in trained]
+    if seen := len(order) - len(unseen):
+        if len(unseen) < _FEWEST_UNSEEN:
             raise trained_on_them(seen, len(order))
-        warn(f"The model was trained on {seen:,} of the labelled pictures, which are left out.")
-        order = [at for at in order if ids[at] not in trained]
-    for side, mask in (("present", masks[order]), ("absent", ~masks[order])):
-        if mask.sum() < 2 or len(order) < 2:
-            raise ShakenError(
-                f"In {truth.name}, {mask.sum()} classes are {side} in {len(order)} pictures. A cut "
-                "needs several positives and negatives: label more pictures."
-            )
-    tops = np.concatenate(others)
-    labelled = [ids[at] for at in order], np.array(places)[order], scores[order], masks[order]
-    return *labelled, unnamed, tops[~np.isnan(tops)]
+        stream.caution(
+            f"The model was trained on {seen:,} of the labelled pictures, which are left out."
+        )
+    return unseen
 
 
-def _record(
-    summary: ThresholdSummary, stream: ScoreStream, values: Array, present: Array
-) -> ThresholdsRecord:
-    return ThresholdsRecord(
-        summary=summary,
-        classes=stream.classes.ids,
-        origin=stream.origin,
-        prevalence=Prevalence.fit(values, present),
-        histograms=[
-            np.histogram(values[side], _BINS, density=True)[0].tolist()
-            for side in (present, ~present)
-        ],
-        sorted_scores=np.sort(values[:6], 1).tolist(),
-        shown_rule="knee" if summary.tuned.cuts is None else "tuned",
-        categories=dict(stream.categories),
-    )
+def _ties(
+    ids: Sequence[str], rows: Rows, scores: Array, folders: Sequence[Path], grouping: Grouping
+) -> list[set[object]]:
+    """What each picture may share with others: its group, its scores, and its source images.
+
+    Copies show in their scores. Bursts are found if one of `folders` holds the pictures, and
+    sources if it holds our mosaics. `rows` are their places in the table of scores.
+    """
+    groups: Array = np.arange(len(ids))
+    homes = (folder for folder in folders if all((folder / name).is_file() for name in ids))
+    if grouping.is_named:
+        groups = grouping.named(ids, rows, np.array(0))
+    elif home := next(homes, None):
+        images = open_images([home / name for name in ids], labels="none")
+        groups = label_table(images, read_sketches(images, False), grouping, TrainingImages()).group
+    sources = next(filter(None, map(sources_of_mosaics, folders)), {})
+    ties: list[set[object]] = [{groups[row], *sources.get(n, ())} for row, n in enumerate(ids)]
+    telling = (np.abs(scores * _COARSE - np.round(scores * _COARSE)) > 1e-3).any(1)
+    for row in np.flatnonzero(telling):
+        ties[row].add(scores[row].tobytes())
+    return ties
 
 
 def independent_pictures(
     ids: Sequence[str], rows: Rows, scores: Array, folders: Sequence[Path], grouping: Grouping
 ) -> Array:
-    """A mask of pictures of which none shares a group or a source image with another.
-
-    Copies show in their scores. Bursts are found if one of `folders` holds the pictures, and
-    sources if it holds our mosaics. `rows` are their places in the table of scores.
-    """
-    groups = _groups(ids, rows, folders, grouping)
-    sources: dict[str, set[str]] = {}
-    for folder in folders:
-        sources = sources or _sources(folder)
-    telling = (np.abs(scores * _COARSE - np.round(scores * _COARSE)) > 1e-3).any(1)
-    independent = np.zeros(len(ids), bool)
-    seen: set[object] = set()
-    for row, image in enumerate(ids):
-        parts: set[object] = {groups[row], *sources.get(image, ())}
-        if telling[row]:
-            parts.add(scores[row].tobytes())
-        if seen.isdisjoint(parts):
+    """A mask of pictures of which none is tied to another."""
+    independent, seen = np.zeros(len(ids), bool), set[object]()
+    for row, own in enumerate(_ties(ids, rows, scores, folders, grouping)):
+        if seen.isdisjoint(own):
             independent[row] = True
-            seen |= parts
+            seen |= own
     return independent
 
 
-def _groups(ids: Sequence[str], rows: Rows, folders: Sequence[Path], grouping: Grouping) -> Array:
-    if grouping.is_named:
-        return grouping.named(ids, rows, np.array(0))
-    for folder in folders:
-        if all((folder / name).is_file() for name in ids):
-            images = open_images([folder / name for name in ids], labels="none")
-            return label_table(
-                images, read_sketches(images, False), grouping, TrainingImages()
-            ).group
-    return np.arange(len(ids))
+def _groups_for_folds(ties: list[set[object]], stream: ScoreStream) -> Array:
+    """The same number for pictures that are tied, also through others."""
+    firsts: dict[object, int] = {}
+    pairs = [(row, firsts.setdefault(tie, row)) for row, own in enumerate(ties) for tie in own]
+    groups = linked(len(ties), np.array(pairs))
+    if (largest := np.bincount(groups).max()) <= len(ties) / 2:
+        return groups
+    stream.caution(
+        f"{largest:,} of the {len(ties):,} pictures form one group, as copies, a burst or mosaics "
+        "that reuse source images. It can't be held out whole, so the F1 to expect may be too high."
+    )
+    return np.arange(len(ties))
 
 
-def _sources(folder: Path) -> dict[str, set[str]]:
-    if not (folder / MANIFEST).is_file() or not (folder / "objects.csv").is_file():
-        return {}
-    if finished_kind(folder) != MosaicManifest.kind():
-        return {}
-    copies, sources = read_manifest(folder, MosaicManifest).copies, dict[str, set[str]]()
-    with open_table(folder / "objects.csv") as table:
-        image, source = table.require(IMAGE_COLUMNS), table.require(["source"])
-        for _, row in table.rows:
-            first = copies.get(row[source], row[source])
-            sources.setdefault(image_key(row[image]), set()).add(first)
-    return sources
+def _contents(
+    identity: ThresholdsIdentity,
+    summary: ThresholdSummary,
+    sample: LabelledScores,
+    stream: ScoreStream,
+    folders: Sequence[Path],
+) -> Contents[ThresholdsManifest]:
+    """The scores themselves are not stored, so this is all that a report will show of them."""
+    ids, scores, present = sample.images, sample.scores, sample.present
+    names = np.array(stream.table.classes.ids, object)
+
+    def sets(masks: Array) -> list[list[str]]:
+        return [names[mask].tolist() for mask in masks]
+
+    labels, mistakes = sets(present), {}
+    shown = sets(sample.rules.named(summary.shown_rule, summary.threshold_of("tuned")))
+    wanted = {image: set(own) for image, own in zip(ids[:FIRST_SHOWN], shown, strict=False)}
+    for rule in (rule for rule in summary.rules if rule not in TRIVIAL_RULES):
+        named = sample.rules.named(rule, summary.threshold_of(rule))
+        wrong = np.flatnonzero((named != present).any(1))
+        rows = wrong[:: len(wrong) // _MISTAKES_A_RULE or 1][:_MISTAKES_A_RULE]
+        examples = [Mistake(ids[row], labels[row], names[named[row]].tolist()) for row in rows]
+        mistakes[rule] = Mistakes(len(wrong), examples)
+        for each in examples:
+            wanted.setdefault(each.image, set()).update(each.named)
+    pictures, boxes = _pictures(folders, wanted, stream.boxes())
+    record = ThresholdsRecord(
+        summary=summary,
+        classes=stream.table.classes.ids,
+        origin=stream.origin,
+        prevalence=Prevalence.fit(scores, present),
+        histograms=[
+            np.histogram(scores[side], _BINS, density=True)[0].tolist()
+            for side in (present, ~present)
+        ],
+        sorted_scores=np.sort(scores[:6], 1).tolist(),
+        categories=stream.categories,
+        shown_boxes=boxes,
+        mistakes=mistakes,
+        cautions=stream.cautions,
+    )
+    columns = {
+        "image": ids,
+        "labels": pa.array(labels, pa.list_(pa.string())),
+        "named": pa.array(shown, pa.list_(pa.string())),
+        "top_score": scores.max(1),
+        "knee": sample.rules.knees,
+    }
+    manifest = ThresholdsManifest(identity=identity, record=record)
+    return Contents(manifest, pa.table(columns), pictures)
+
+
+def _pictures(
+    folders: Sequence[Path], wanted: Mapping[str, set[str]], boxes: list[Box]
+) -> tuple[dict[str, bytes], dict[str, list[ShownBox]]]:
+    """Those that can be found, and the boxes of these classes in them."""
+    pictures, shown = {}, {}
+    boxes = sorted((box for box in boxes if box.image in wanted), key=lambda b: -b.score)
+    for image, names in wanted.items():
+        if Path(image).is_absolute() or ".." in Path(image).parts:
+            continue
+        for file in [folder / image for folder in folders if (folder / image).is_file()][:1]:
+            with suppress(Unreadable):
+                picture = decode(file)
+                pictures[image], size = thumbnail(picture, _SIDE), np.tile(picture.shape[1::-1], 2)
+                shown[image] = [
+                    ShownBox(box.category, tuple((box.bbox / size).clip(0, 1).round(4).tolist()))
+                    for box in boxes
+                    if box.image == image and box.category in names
+                ][:_MOST_BOXES]
+    return pictures, shown

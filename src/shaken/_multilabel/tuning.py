@@ -1,217 +1,208 @@
-"""Labelled scores -> the paper's cuts, a tuned one, and how each rule fares."""
+"""Labelled scores -> thresholds, and how each rule fares on pictures that didn't choose them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from scipy.special import expit
 
 from shaken._arrays import Array
-from shaken._multilabel.rules import (
-    TRIVIAL_RULES,
-    MaybeSetFigures,
-    SetCounts,
-    SetFigures,
-    apply_rule,
-    micro_f1,
-)
+from shaken._multilabel.records import Expected, Guarantee, ThresholdSummary, Tuned
+from shaken._multilabel.rules import TRIVIAL_RULES, Rules, SetCounts, SetFigures, best_rule
 from shaken.stats.conformal import certify_label_sets
-from shaken.stats.knee import TRUSTED_TOP_SCORE, knee
+from shaken.stats.knee import NO_KNEE, TRUSTED_TOP_SCORE
 from shaken.stats.logistic import log_odds
-from shaken.stats.roc import (
-    ENOUGH_VALUES,
-    BestCurve,
-    Curve,
-    EmpiricalCurve,
-    SplitCurve,
-    best_curve,
-    binormal,
-    empirical,
-    sweep,
-)
-from shaken.stats.selective import tally
+from shaken.stats.roc import ENOUGH_VALUES, best_curve, binormal, empirical, sweep
 
-_FEWEST_POSITIVES, _ENOUGH_POSITIVES = 3, 40  # for any say in a class's cut, and for all of it
+_FEWEST_POSITIVES, _ENOUGH_POSITIVES = 3, 40  # for any say in a class's threshold, and for all
 _FOLDS = 5
 
 
-@dataclass(frozen=True)
-class Goal:
+class Goal(NamedTuple):
     measure: str  # "recall" or "precision"
     least: float
     confidence: float
 
 
-class Guarantee(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    min_recall: float | None = None
-    min_precision: float | None = None
-    confidence: float
-    pictures: int
-    certified: bool
+def _candidates(scores: Array, present: Array) -> tuple[Array, Array, Array]:
+    """The thresholds worth trying, from high to low, with the hits and all names of each.
+
+    Each lies halfway between the score of a present class, or the top score, and the next below.
+    """
+    ranked, positives = np.sort(scores, None), np.sort(scores[present])
+    lowest_named = np.unique(np.append(positives, ranked[-1]))[::-1]
+    below = np.searchsorted(ranked, lowest_named)
+    hits = len(positives) - np.searchsorted(positives, lowest_named)
+    return (lowest_named + ranked[np.maximum(below - 1, 0)]) / 2, hits, len(ranked) - below
 
 
-class Tuned(MaybeSetFigures, frozen=True, kw_only=True):
-    kind: str
-    threshold: float | None  # where all classes share it
-    held_out_f1: float | None
-    guarantee: Guarantee | None
-    cuts: dict[str, float] | None  # None if the guarantee can't be given
+def shared_thresholds(scores: Array, present: Array) -> Array:
+    """The one with the best micro-F1, for every class."""
+    thresholds, hits, names = _candidates(scores, present)
+    return np.full(scores.shape[1], thresholds[np.argmax(hits / (names + hits[-1]))])
 
 
-class KneeFigures(Struct, frozen=True):
-    trusted: float
-    naming_1_to_3: float | None
-    no_knee: float
+def class_thresholds(scores: Array, present: Array, shared: Array) -> Array:
+    """The best micro-F1, by Dinkelbach's method: at F1 = f, a name is worth (right − f / 2).
+
+    A class with few pictures is then pulled back towards the `shared` threshold, in log-odds.
+    """
+    best, positives, reached = shared.copy(), present.sum(0), -1.0
+    common = np.flatnonzero(positives >= _FEWEST_POSITIVES)
+    candidates = {at: _candidates(scores[:, at], present[:, at]) for at in common}
+    while (f1 := _micro_f1(scores >= best, present)) > reached:
+        reached = f1
+        for at, (thresholds, hits, names) in candidates.items():
+            best[at] = thresholds[(hits - f1 / 2 * names).argmax()]
+    say = positives / _ENOUGH_POSITIVES
+    pulled = expit(say * log_odds(best) + (1 - say) * log_odds(shared))
+    return np.where((say < 1) & (best != shared), pulled, best)
 
 
-class ThresholdSummary(Struct, frozen=True):
-    images: int
-    roc: Curve
-    empirical_roc: EmpiricalCurve
-    roc_sweep: list[SplitCurve]
-    best: BestCurve | None
-    best_of_large: BestCurve | None
-    tuned: Tuned
-    knee: KneeFigures
-    rules: dict[str, SetFigures]
-    unnamed_classes: dict[str, int] = {}  # true ones without scores, and their pictures
+def _micro_f1(named: Array, present: Array) -> float:
+    hits, names, truths = (int(np.count_nonzero(m)) for m in (named & present, named, present))
+    return 2 * hits / max(names + truths, 1)
 
-    def named(self, rule: str, scores: Array) -> Array:
-        """A mask of the classes that this rule names."""
-        return _named(rule, scores, self.roc, self.tuned)
+
+def _figures(named: Array, present: Array) -> SetFigures:
+    return SetCounts(present.shape[1]).add(named, present).figures()
+
+
+def _fitted(scores: Array, present: Array, kinds: Sequence[str]) -> dict[str, Array]:
+    """The thresholds of each rule that these pictures allow. The tuned rule goes by its `kinds`."""
+    found = {"knee": np.zeros(0)}
+    if present.any() and not present.all():
+        threshold = binormal(scores[present], scores[~present]).score_threshold
+        if threshold is not None:
+            found["roc"] = found["hybrid"] = np.array(threshold)
+    shared = shared_thresholds(scores, present)
+    for kind in kinds:
+        found[kind] = shared if kind == "shared" else class_thresholds(scores, present, shared)
+    return found
+
+
+def tune_for_f1(
+    scores: Array, present: Array, names: Sequence[str], kind: str, groups: Array
+) -> tuple[Tuned, Expected]:
+    """Cross-validation over whole `groups`, numbered from 0, chooses the kind and the rule.
+
+    The winner's own figures are lucky ones. So the figures to expect come from making that whole
+    choice again without each fold, and trying it on that fold.
+    """
+    kinds = ["shared", "per-class"] if kind == "auto" else [kind]
+    fold_of = (np.random.default_rng(0).permutation(groups.max() + 1) % _FOLDS)[groups]
+    folds = {at: (Rules(scores[fold_of == at]), present[fold_of == at]) for at in set(fold_of)}
+
+    @cache
+    def fitted(left_out: frozenset[int]) -> dict[str, Array]:
+        rows = ~np.isin(fold_of, list(left_out))
+        return _fitted(scores[rows], present[rows], kinds)
+
+    def rated(left_out: frozenset[int]) -> tuple[str, dict[str, SetFigures]]:
+        """The best kind, and each rule's figures, by cross-validation within the other folds."""
+        counts: dict[str, SetCounts] = defaultdict(lambda: SetCounts(len(names)))
+        for at in folds.keys() - left_out:
+            for rule, thresholds in fitted(left_out | {at}).items():
+                counts[rule].add(folds[at][0].named(rule, thresholds), folds[at][1])
+        figures = {rule: counts[rule].figures() for rule in fitted(left_out)}
+        by_kind = {each: figures.pop(each) for each in kinds}
+        best = max(by_kind, key=lambda each: by_kind[each].f1 or 0)
+        return best, figures | {"tuned": by_kind[best]}
+
+    kind, rules = rated(frozenset())
+    on_new = SetCounts(len(names))
+    for at, (held_out, truth) in folds.items():
+        # Of two pictures, the one that is left can't be cross-validated.
+        own_kind, own_rules = rated(frozenset([at])) if len(folds) > 2 else (kind, {})
+        rule = best_rule(own_rules) if own_rules else "tuned"
+        thresholds = fitted(frozenset([at]))[own_kind if rule == "tuned" else rule]
+        on_new.add(held_out.named(rule, thresholds), truth)
+    tuned = _tuned(scores, present, names, kind, fitted(frozenset())[kind])
+    expected = Expected(**asdict(on_new.figures()), rule=best_rule(rules), rules=rules)
+    return replace(tuned, held_out_f1=rules["tuned"].f1), expected
 
 
 def tune(
-    scores: Array,
-    present: Array,
-    names: Sequence[str],
-    kind: str,
-    goal: Goal | None,
-    independent: Array,
+    scores: Array, present: Array, names: Sequence[str], kind: str, goal: Goal, independent: Array
 ) -> Tuned:
-    """`kind` is "shared", "per-class" or "auto". Only `independent` pictures count as evidence."""
-    cuts: Array | None
-    f1 = guarantee = None
-    if goal is None:
-        held_out = held_out_f1(scores, present)
-        if kind == "auto":
-            kind = max(held_out, key=lambda each: held_out[each])
-        cuts = shared_cuts(scores, present) if kind == "shared" else class_cuts(scores, present)
-        f1 = held_out[kind]
-    else:
-        kind = "shared" if kind == "auto" else kind
-        cuts, guarantee = _guaranteed(scores, present, kind, goal, independent)
-    if cuts is None:
-        return Tuned(kind=kind, threshold=None, held_out_f1=f1, guarantee=guarantee, cuts=None)
-    return Tuned(
-        **asdict(SetCounts(len(names)).add(scores >= cuts, present).figures()),
-        kind=kind,
-        threshold=float(cuts[0]) if kind == "shared" else None,
-        held_out_f1=f1,
-        guarantee=guarantee,
-        cuts=dict(zip(names, cuts.tolist(), strict=True)),
-    )
-
-
-def _guaranteed(
-    scores: Array, present: Array, kind: str, goal: Goal, independent: Array
-) -> tuple[Array | None, Guarantee]:
-    base, certifying = np.full(scores.shape[1], 0.5), np.ones(len(scores), bool)
+    """The best F1 that is certified to reach the goal. Only `independent` pictures are evidence."""
+    base, certifying = np.full(scores.shape[1], 0.5), _certifying(kind, independent)
     if kind == "per-class":
-        # Cuts for each class must be fitted on other pictures than those that certify them.
-        rows = np.flatnonzero(independent)
-        certifying[rows[np.random.default_rng(0).permutation(len(rows)) < len(rows) / 3]] = False
-        base = class_cuts(scores[~certifying], present[~certifying])
-    tested = scores[certifying], present[certifying]
-    cuts = certify_label_sets(
-        *tested, goal.measure, goal.least, goal.confidence, base, independent[certifying]
+        fitting = scores[~certifying], present[~certifying]
+        base = class_thresholds(*fitting, shared_thresholds(*fitting))
+    thresholds = certify_label_sets(
+        scores[certifying], present[certifying], *goal, base, independent[certifying]
     )
-    return cuts, Guarantee(
+    guarantee = Guarantee(
         min_recall=goal.least if goal.measure == "recall" else None,
         min_precision=goal.least if goal.measure == "precision" else None,
         confidence=goal.confidence,
         pictures=int(independent[certifying].sum()),
-        certified=cuts is not None,
+        certified=thresholds is not None,
+    )
+    tuned = _tuned(scores, present, names, "shared" if kind == "auto" else kind, thresholds)
+    return replace(tuned, guarantee=guarantee)
+
+
+def _certifying(kind: str, independent: Array) -> Array:
+    """A threshold for each class must be fitted on other pictures than those that certify it."""
+    certifying, rows = np.ones(len(independent), bool), np.flatnonzero(independent)
+    if kind == "per-class":
+        certifying[rows[np.random.default_rng(0).permutation(len(rows)) < len(rows) / 3]] = False
+    return certifying
+
+
+def expected_if_certified(
+    scores: Array, present: Array, tuned: Tuned, independent: Array
+) -> Expected | None:
+    """From the pictures that certified the thresholds. They chose only one shift of them all."""
+    if tuned.cuts is None:
+        return None
+    rows = _certifying(tuned.kind, independent) & independent
+    figures = _figures(scores[rows] >= list(tuned.cuts.values()), present[rows])
+    return Expected(**asdict(figures), rule="tuned", rules={"tuned": figures})
+
+
+def _tuned(
+    scores: Array, present: Array, names: Sequence[str], kind: str, thresholds: Array | None
+) -> Tuned:
+    lacking = Tuned(kind=kind, threshold=None, held_out_f1=None, guarantee=None, cuts=None)
+    if thresholds is None:
+        return lacking
+    return replace(
+        lacking,
+        **asdict(_figures(scores >= thresholds, present)),
+        threshold=float(thresholds[0]) if kind == "shared" else None,
+        cuts=dict(zip(names, thresholds.tolist(), strict=True)),
     )
 
 
-def summarise_thresholds(scores: Array, present: Array, tuned: Tuned) -> ThresholdSummary:
+def summarise(scores: Array, present: Array, rules: Rules, tuned: Tuned) -> ThresholdSummary:
+    """The paper's three methods, and each rule's figures on these very pictures."""
     whole = binormal(scores[present], scores[~present])
     parts = sweep(scores[present], scores[~present])
-    rules = ["knee"]
-    if not whole.no_cut:
-        rules += ["roc", "hybrid"]
-    if tuned.cuts is not None:
-        rules.append("tuned")
-    fared = {}
-    for rule in (*rules, *TRIVIAL_RULES):
-        named = _named(rule, scores, whole, tuned)
-        fared[rule] = SetCounts(scores.shape[1]).add(named, present).figures()
-    return ThresholdSummary(
-        len(scores),
-        whole,
-        empirical(scores.ravel(), present.ravel()),
-        parts,
-        best_curve(whole, parts),
-        best_curve(whole, parts, ENOUGH_VALUES),
-        tuned,
-        _knee_figures(scores),
-        fared,
+    trusted = scores.max(1) >= TRUSTED_TOP_SCORE
+    few = np.isin(scores.shape[1] - 1 - rules.knees[trusted], (1, 2, 3))
+    summary = ThresholdSummary(
+        images=len(scores),
+        roc=whole,
+        empirical_roc=empirical(scores.ravel(), present.ravel()),
+        roc_sweep=parts,
+        best=best_curve(whole, parts),
+        best_of_large=best_curve(whole, parts, ENOUGH_VALUES),
+        tuned=tuned,
+        knee={
+            "trusted": float(trusted.mean()),
+            "naming_1_to_3": float(few.mean()) if len(few) else None,
+            "no_knee": float(np.mean(rules.knees == NO_KNEE)),
+        },
+        rules={},
     )
-
-
-def _named(rule: str, scores: Array, roc: Curve, tuned: Tuned) -> Array:
-    cuts = None if tuned.cuts is None else np.array(list(tuned.cuts.values()))
-    return apply_rule(rule, scores, roc.score_threshold, cuts)[0]
-
-
-def _knee_figures(scores: Array) -> KneeFigures:
-    knees, trusted = knee(scores), scores.max(1) >= TRUSTED_TOP_SCORE
-    few = np.isin(scores.shape[1] - 1 - knees[trusted], (1, 2, 3))
-    return KneeFigures(
-        float(trusted.mean()), float(few.mean()) if len(few) else None, float((knees < 0).mean())
-    )
-
-
-def _between(values: Array, at: int) -> float:
-    """A cut that names the scores down to `values[at]`, halfway to the next one."""
-    return float(values[at : at + 2].mean())
-
-
-def shared_cuts(scores: Array, present: Array) -> Array:
-    values, hits, misses = tally(scores.ravel(), present.ravel())
-    best = int(np.argmax(2 * hits / (hits + misses + hits[-1])))
-    return np.full(scores.shape[1], _between(values, best))
-
-
-def class_cuts(scores: Array, present: Array) -> Array:
-    """The best micro-F1, by Dinkelbach's method: at F1 = f, a name is worth (right − f / 2).
-
-    A class with few pictures is then pulled back towards the shared cut, in log-odds.
-    """
-    shared, positives = shared_cuts(scores, present), present.sum(0)
-    cuts, common = shared.copy(), np.flatnonzero(positives >= _FEWEST_POSITIVES)
-    tallies = {at: tally(scores[:, at], present[:, at]) for at in common}
-    reached = -1.0
-    while (f1 := micro_f1(scores >= cuts, present)) > reached:
-        reached = f1
-        for at, (values, hits, misses) in tallies.items():
-            cuts[at] = _between(values, int(np.argmax(hits - f1 / 2 * (hits + misses))))
-    say = positives / _ENOUGH_POSITIVES
-    pulled = expit(say * log_odds(cuts) + (1 - say) * log_odds(shared))
-    return np.where((say < 1) & (cuts != shared), pulled, cuts)
-
-
-def held_out_f1(scores: Array, present: Array) -> dict[str, float]:
-    """Each kind of cut's F1 on pictures that played no part in choosing it."""
-    folds = np.random.default_rng(0).permutation(len(scores)) % _FOLDS
-    found = {}
-    for kind, choose in (("shared", shared_cuts), ("per-class", class_cuts)):
-        named = np.zeros_like(present)
-        for fold in np.unique(folds):
-            held = folds == fold
-            named[held] = scores[held] >= choose(scores[~held], present[~held])
-        found[kind] = micro_f1(named, present)
-    return found
+    for rule in ("knee", "roc", "hybrid", "tuned", *TRIVIAL_RULES):
+        threshold = summary.threshold_of(rule)
+        if threshold is not None or rule in ("knee", *TRIVIAL_RULES):
+            summary.rules[rule] = _figures(rules.named(rule, threshold), present)
+    return summary

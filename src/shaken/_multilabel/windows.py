@@ -1,22 +1,15 @@
-"""Finding objects with a classifier: slide windows over a picture, and keep what holds.
+"""Windows over a picture: where they lie, how their scores are pooled, and a collage's panels.
 
 Boxes are (left, top, right, bottom), in shares of the picture's width and height.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
 from scipy import ndimage
 
 from shaken._arrays import Array
-from shaken._data.images import Picture, as_uint8
-from shaken._engine.blocks import Block
-from shaken._engine.task import Reducer
-from shaken._models.preprocess import resample
-from shaken._multilabel.detections import Box
-from shaken._store.files import Arrays
 
 # A few views go to the middle sizes first.
 _SIDES = np.geomspace(1 / 3, 0.72, 5)[[2, 3, 1, 4, 0]]
@@ -26,10 +19,15 @@ _DOUBT = 1.2  # the weight of a score of 0, which a window without neighbours ca
 _BLANK = 0.1  # what is left of a window without any detail
 _FAINTEST_DETAIL = 0.25  # in grey levels a pixel
 _MOST_OBJECTS = 12
-_SKETCH = (64, 64)  # the size at which a picture is searched for blank parts
-_GRID = 32
-_LEAST_SHARE_OF_PEAK = 0.5
-_MOST_BOXES, _LEAST_BOXED_SCORE = 20, 0.001
+_GRID, _LEAST_SHARE_OF_PEAK = 32, 0.5  # of a box's heat map
+
+_LINES = 16  # tried in each direction
+_FAINT = 2.0  # in grey levels
+_LEAST_EDGE, _BORDER = 0.55, 0.75  # any texture gives 0.5, and a blank 0
+_SHORTEST_SIDE, _LARGEST_AREA, _WIDEST_PANEL = 0.15, 0.45, 1.8
+_MOST_OVERLAP = 0.1
+_BLANK_PANEL, _MOST_LEFT_OUT = 0.3, 0.05
+_RIM = 2  # pixels, over which an edge is spread
 
 
 def windows(height: int, width: int, views: int) -> Array:
@@ -71,7 +69,7 @@ def _placed(places: Sequence[tuple[float, ...]], height: int, width: int) -> Arr
     return np.hstack([spots * (1 - sides), spots * (1 - sides) + sides])
 
 
-def detail_of(grey: Array) -> Array:
+def _detail(grey: Array) -> Array:
     """From 0 on a blank to 1 wherever anything shows. `grey` runs to 255."""
     slope = np.hypot(*np.gradient(grey))
     return np.asarray(slope / (slope + _FAINTEST_DETAIL))
@@ -83,7 +81,7 @@ def filled(grey: Array, boxes: Array) -> Array:
     starts = (boxes[:, :2] * size).round().astype(int).clip(max=size - 1)
     ends = np.maximum((boxes[:, 2:] * size).round().astype(int), starts + 1)
     (left, top), (right, bottom) = starts.T, ends.T
-    sums = np.pad(detail_of(grey).cumsum(0).cumsum(1), (1, 0))  # of all above and to the left
+    sums = np.pad(_detail(grey).cumsum(0).cumsum(1), (1, 0))  # of all above and to the left
     inside = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
     shares = inside.clip(0) / (ends - starts).prod(1)
     return np.asarray((shares + 1e-9) / (shares.max() + 1e-9))
@@ -93,18 +91,13 @@ def dimming(fullness: Array) -> Array:
     return _BLANK + (1 - _BLANK) * fullness
 
 
-def areas(boxes: Array) -> Array:
+def _areas(boxes: Array) -> Array:
     return np.asarray((boxes[:, 2:] - boxes[:, :2]).prod(1))
 
 
-def shared(boxes: Array, others: Array) -> Array:
+def _overlaps(boxes: Array, others: Array) -> Array:
     starts = np.maximum(boxes[:, None, :2], others[:, :2])
     return np.asarray((np.minimum(boxes[:, None, 2:], others[:, 2:]) - starts).clip(0).prod(2))
-
-
-def pool_lattices(lattices: Sequence[Array]) -> Array:
-    """Each class at its best place in each (windows, classes), averaged in square roots."""
-    return np.asarray(np.mean([np.sqrt(seen.max(0)) for seen in lattices], 0) ** 2)
 
 
 def pool(boxes: Array, seen: Array, fullness: Array, exclusive: bool) -> Array:
@@ -115,7 +108,7 @@ def pool(boxes: Array, seen: Array, fullness: Array, exclusive: bool) -> Array:
     of another object. So a window is dimmed where it isn't full and, if classes are `exclusive`,
     where it overlaps a surer object.
     """
-    common, sizes = shared(boxes, boxes), areas(boxes)
+    common, sizes = _overlaps(boxes, boxes), _areas(boxes)
     say = (common / (np.add.outer(sizes, sizes) - common)) ** _SHARPNESS
     say /= say.sum(1, keepdims=True) + _DOUBT
     held = (say @ np.sqrt(seen)) ** 2 * dimming(fullness)[:, None]
@@ -131,48 +124,6 @@ def pool(boxes: Array, seen: Array, fullness: Array, exclusive: bool) -> Array:
     return np.asarray(np.maximum(scores, held.max(0)) / say.sum(1).max() ** 2)
 
 
-def fullness_of(picture: Picture, windows: Array) -> Array:
-    return filled(resample(as_uint8(picture), _SKETCH, "bilinear").mean(2), windows)
-
-
-def make_room_for_boxes(state: Arrays) -> None:
-    shape = state["scores"][:, :_MOST_BOXES].shape
-    state["boxed"], state["boxes"] = np.zeros(shape, np.int64), np.zeros((*shape, 4), np.float32)
-
-
-def record_boxes(
-    state: Arrays, block: Block, row: int, windows: Array, seen: Array, fullness: Array
-) -> None:
-    """For the best of the row's scores, in the picture's own pixels."""
-    best = np.argsort(-state["scores"][row], kind="stable")[:_MOST_BOXES]
-    corners = rough_boxes(windows, seen[:, best] * dimming(fullness)[:, None])
-    state["boxed"][row] = best
-    state["boxes"][row] = corners * np.tile(block.sizes[row][::-1], 2)
-
-
-@dataclass(frozen=True)
-class LocatedScores:
-    scores: Array  # (pictures, classes)
-    best: Array | None  # each picture's best classes, if places were asked for
-    corners: Array | None  # of their boxes
-
-    def boxes(self, images: list[str], classes: tuple[str, ...]) -> list[Box]:
-        assert self.best is not None and self.corners is not None
-        found = []
-        for at, image in enumerate(images):
-            for best, corners in zip(self.best[at], self.corners[at].tolist(), strict=True):
-                left, top, right, bottom = (round(each, 2) for each in corners)
-                place = left, top, round(right - left, 2), round(bottom - top, 2)
-                if (score := float(self.scores[at, best])) >= _LEAST_BOXED_SCORE:
-                    found.append(Box(image, classes[best], place, float(f"{score:.7g}")))
-        return found
-
-
-class ScoreReducer(Reducer[LocatedScores]):
-    def read(self, saved: Arrays) -> LocatedScores:
-        return LocatedScores(saved["scores"], saved.get("boxed"), saved.get("boxes"))
-
-
 def rough_boxes(windows: Array, seen: Array) -> Array:
     """One for each class of `seen`, which is (windows, classes).
 
@@ -181,7 +132,7 @@ def rough_boxes(windows: Array, seen: Array) -> Array:
     """
     centres = (np.arange(_GRID) + 0.5) / _GRID
     across, down = ((windows[:, [a]] <= centres) & (centres <= windows[:, [a + 2]]) for a in (0, 1))
-    weights = (down[:, :, None] & across[:, None]).reshape(len(windows), -1).T / areas(windows)
+    weights = (down[:, :, None] & across[:, None]).reshape(len(windows), -1).T / _areas(windows)
     heat = (weights @ seen) / (weights.sum(1, keepdims=True) + 1e-12)
     return np.asarray(np.divide([_around_peak(h.reshape(_GRID, _GRID)) for h in heat.T], _GRID))
 
@@ -190,3 +141,59 @@ def _around_peak(heat: Array) -> tuple[int, int, int, int]:
     patches, _ = ndimage.label(heat >= _LEAST_SHARE_OF_PEAK * heat.max())
     rows, columns = ndimage.find_objects(patches)[patches.flat[heat.argmax()] - 1]
     return columns.start, rows.start, columns.stop, rows.stop
+
+
+def find_panels(sketch: Array) -> Array:
+    """Their boxes, or none unless they hold nearly all that the picture shows."""
+    height, width, _ = sketch.shape
+    if min(height, width) * _SHORTEST_SIDE < 2:
+        return np.zeros((0, 4))
+    corners, detail = _framed(sketch), _detail(sketch.mean(2))
+    boxes, outside, panels = corners / [width, height, width, height], detail.copy(), []
+    waiting = _areas(boxes) <= _LARGEST_AREA
+    while waiting.any():
+        best = int(waiting.argmax())
+        left, top, right, bottom = corners[best]
+        if detail[top:bottom, left:right].mean() < _BLANK_PANEL:  # a gap between panels
+            waiting[best] = False
+            continue
+        panels.append(best)
+        outside[max(top - _RIM, 0) : bottom + _RIM, max(left - _RIM, 0) : right + _RIM] = 0
+        smaller = np.minimum(_areas(boxes), _areas(boxes)[best])
+        waiting &= _overlaps(boxes, boxes[[best]])[:, 0] <= _MOST_OVERLAP * smaller
+    return np.asarray(boxes[panels if outside.sum() < _MOST_LEFT_OUT * detail.sum() else []])
+
+
+def _framed(sketch: Array) -> Array:
+    """The corners of rectangles with an edge all round, the likeliest panel first."""
+    upright, level = _edges(sketch), _edges(sketch.swapaxes(0, 1))
+    (left, right), (top, bottom) = _spans(upright), _spans(level)
+    left, right = left[:, None], right[:, None]
+    wide, tall = right - left, bottom - top
+    sides = [(upright[bottom, x] - upright[top, x]) / tall for x in (left, right)]
+    sides += [(level[right, y] - level[left, y]) / wide for y in (top, bottom)]
+    shorter = np.minimum(wide, tall)
+    fits = (np.maximum(wide, tall) <= _WIDEST_PANEL * shorter) & (np.min(sides, 0) >= _LEAST_EDGE)
+    # A horizon inside a panel frames a strip too, so large and square ones are preferred.
+    likeliness = np.prod(sides, 0) * shorter**1.6 / np.maximum(wide, tall) ** 0.8
+    corners = np.stack(np.broadcast_arrays(left, top, right, bottom), 2)
+    return np.asarray(corners[fits][np.argsort(-likeliness[fits], kind="stable")])
+
+
+def _edges(sketch: Array) -> Array:
+    """For each line between columns, how it stands out from those nearby, summed from the top."""
+    steps = np.abs(np.diff(sketch.astype(float), axis=1)).mean(2)
+    wider = np.pad(steps, [(0, 0), (2, 2)], "reflect")
+    edges = steps / (steps + (wider[:, :-4] + wider[:, 4:]) / 2 + _FAINT)
+    with_borders = np.pad(edges, [(0, 0), (1, 1)], constant_values=_BORDER)
+    return np.pad(with_borders.cumsum(0), [(1, 0), (0, 0)])
+
+
+def _spans(edges: Array) -> tuple[Array, Array]:
+    """Pairs of the lines that have the best stretch of edge."""
+    stretch = round(2 * _SHORTEST_SIDE * len(edges))
+    best = (edges[stretch:] - edges[:-stretch]).max(0)
+    best[[0, -1]] = np.inf
+    lines = np.argsort(-best, kind="stable")[:_LINES]
+    first, second = np.nonzero(lines - lines[:, None] >= _SHORTEST_SIDE * len(best))
+    return lines[first], lines[second]

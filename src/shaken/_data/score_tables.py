@@ -1,25 +1,28 @@
-"""SCORES: one row an image and one column a class, from any framework."""
+"""Tables of scores from any framework: a row for each image, and a column for each class."""
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from msgspec import field
+from numpy.typing import ArrayLike
 
 from shaken._arrays import Array
 from shaken._data.arrays import to_numpy
 from shaken._data.classes import Classes, Names, parse_class_names
 from shaken._errors import ShakenError, explained, listed
-from shaken._multilabel.detections import Box, Detections, Vocabulary, read_detections
-from shaken._multilabel.records import ScoreOrigin, ScoresNote, note_path
-from shaken._store.manifest import read_document
+from shaken._store.files import Location
+from shaken._store.identity import ModelIdentity
+from shaken._store.manifest import Document, read_document
+from shaken._store.run_records import FastPath
 from shaken._store.tables import (
     IMAGE_COLUMNS,
     STANDARD_STREAM,
@@ -28,90 +31,85 @@ from shaken._store.tables import (
     open_table,
 )
 
+ROWS_AT_ONCE = 512
+
+
+class ArrowTable(Protocol):
+    """Or a DataFrame of pandas or Polars."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
+
+
+ScoreSource: TypeAlias = Location | ArrowTable | ArrayLike
 Chunk = tuple[list[str], Array]  # images and their scores; a row of NaN is an unreadable image
 Columns = tuple[list[str], Iterator[Chunk]]  # the classes, and the rows
 
-_ROWS_AT_ONCE = 512
-_SLACK = 1e-3
+
+class ScoreOrigin(ModelIdentity, frozen=True, kw_only=True):
+    views: int | str  # or "auto"
+    search: str | None = None  # what "auto" stood for
+
+
+class ScoresNote(Document, frozen=True, kw_only=True, tag="scores"):
+    """Lies beside a table that `predict` wrote, and says what made it."""
+
+    model: str
+    views: int | str
+    dtype: str
+    origin: ScoreOrigin
+    unreadable: dict[str, str]
+    classes: tuple[str, ...]
+    aliases: tuple[tuple[str, ...], ...]
+    fast_paths: list[FastPath] = field(default_factory=list)
+    boxes: str | None = None  # their file, from the table's folder
+    trained: tuple[str, ...] = ()  # the images that the model was trained on, or on their groups
+
+
+def note_path(table: Path) -> Path:
+    return table.with_name(table.name + ".json")
 
 
 @dataclass(frozen=True)
-class ScoreStream:
-    name: str
-    classes: Classes
-    origin: ScoreOrigin | None  # the model and views, where we wrote the table
-    chunks: Iterator[Chunk]
-    live: bool = False
-    boxes: Callable[[], list[Box]] = list
-    categories: Mapping[str, str] = field(default_factory=dict)  # a detector's, by their ids
-    trained: Sequence[str] = ()  # as in `ScoresNote`
+class ScoreTable:
+    """Its rows are read and checked as they are asked for. Their values may be any numbers."""
 
-    @property
-    def is_mapped(self) -> bool:
-        return self.origin is not None and bool(self.origin.class_map)
+    name: str  # in messages
+    classes: Classes
+    chunks: Iterator[Chunk]
+    note: ScoresNote | None
+    live: bool  # standard input, which comes row by row and may be endless
 
 
 @contextmanager
-def open_score_table(
-    given: object, classes: Names | None, known: Vocabulary
-) -> Iterator[ScoreStream]:
-    """`classes` names the columns of an array, which has no header."""
+def open_score_table(given: ScoreSource, classes: Names | None = None) -> Iterator[ScoreTable]:
+    """`classes` names the columns of an array, whose images are named by their row numbers."""
     if not isinstance(given, str | os.PathLike):
-        yield checked_stream("the scores", _from_object(given, classes), classes)
+        yield score_table("the scores", _from_object(given, classes), classes)
         return
     path, live = Path(given), str(given) == STANDARD_STREAM
-    name, note = "Standard input" if live else str(path), None
-    if not live and note_path(path).is_file():
-        note = read_document(note_path(path), ScoresNote)
-    if path.suffix.lower() == ".json":
-        yield _from_results(path, classes, known)
-    elif path.suffix.lower() == ".npy":
+    has_note = not live and note_path(path).is_file()
+    note = read_document(note_path(path), ScoresNote) if has_note else None
+    if path.suffix.lower() == ".npy":
         with explained(f"{path} is missing, cut short or no array of numbers", "Save it again."):
-            columns = _from_array(np.load(path, "r"), name, classes)
-        yield checked_stream(name, columns, classes, note)
+            columns = _from_array(np.load(path, "r"), str(path), classes)
+        yield score_table(str(path), columns, classes, note)
     elif path.suffix.lower() == ".parquet":
         with explained(f"{path} is missing, cut short or not Parquet", "Copy it again."):
             file = pq.ParquetFile(path)
-        columns = _from_arrow(file.schema_arrow, file.iter_batches(_ROWS_AT_ONCE), name)
-        yield _with_boxes(checked_stream(name, columns, classes, note), path, note)
+        columns = _from_arrow(file.schema_arrow, file.iter_batches(ROWS_AT_ONCE), str(path))
+        yield score_table(str(path), columns, classes, note)
     else:
-        with open_table(path) as table:
-            stream = checked_stream(name, _from_text(table, live), classes, note, live)
-            yield _with_boxes(stream, path, note)
+        with open_table(path) as text:
+            yield score_table(text.name, _from_text(text, live), classes, note, live)
 
 
-def _with_boxes(stream: ScoreStream, table: Path, note: ScoresNote | None) -> ScoreStream:
-    if note is None or not note.boxes or not (table.parent / note.boxes).is_file():
-        return stream
-    return replace(stream, boxes=partial(_boxes_in, table.parent / note.boxes))
-
-
-def _boxes_in(path: Path) -> list[Box]:
-    results = read_detections(path)
-    return Detections(path, results, Vocabulary()).boxes() if results else []
-
-
-def _from_results(path: Path, classes: Names | None, known: Vocabulary) -> ScoreStream:
-    found = Detections(path, read_detections(path), replace(known, classes=classes))
-    stream = checked_stream(str(path), (found.classes, found.chunks()), None)
-    return replace(stream, boxes=found.boxes, categories=found.categories)
-
-
-def _from_object(given: object, classes: Names | None) -> Columns:
-    if hasattr(given, "__arrow_c_stream__"):
-        arrow = pa.table(given)
-        return _from_arrow(arrow.schema, iter(arrow.to_batches(_ROWS_AT_ONCE)), "the scores")
-    with explained("The scores are not a table of numbers", "Give (rows, classes)."):
-        return _from_array(to_numpy(given), "the scores", classes)
-
-
-def checked_stream(
+def score_table(
     name: str,
     columns: Columns,
-    given_classes: Names | None,
+    given_classes: Names | None = None,
     note: ScoresNote | None = None,
     live: bool = False,
-) -> ScoreStream:
+) -> ScoreTable:
     header, chunks = columns
     if given_classes is not None and parse_class_names(given_classes) != header:
         raise ShakenError(f"{name} names its classes in its header. Leave out --classes.")
@@ -121,14 +119,7 @@ def checked_stream(
         raise ShakenError(f"{name} needs a column for each of two or more classes. Add them.")
     aliases = {} if note is None else dict(zip(note.classes, note.aliases, strict=False))
     classes = Classes(tuple(header), tuple(aliases.get(column, ()) for column in header))
-    return ScoreStream(
-        name,
-        classes,
-        None if note is None else note.origin,
-        _checked(name, header, chunks, live),
-        live,
-        trained=() if note is None else note.trained,
-    )
+    return ScoreTable(name, classes, _checked(name, header, chunks, live), note, live)
 
 
 def _checked(name: str, header: list[str], chunks: Iterator[Chunk], live: bool) -> Iterator[Chunk]:
@@ -140,22 +131,23 @@ def _checked(name: str, header: list[str], chunks: Iterator[Chunk], live: bool) 
             seen.add(image)
         values = np.asarray(values, np.float64)
         missing = np.isnan(values)
-        for bad, fault in (
-            (missing & ~missing.all(1, keepdims=True), "Fill it in, or empty the whole row."),
-            (
-                np.abs(values - 0.5) > 0.5 + _SLACK,
-                "Scores lie in [0, 1]: put logits through a softmax or sigmoid first.",
-            ),
-        ):
-            if bad.any():
-                row, column = np.argwhere(bad)[0]
-                raise ShakenError(
-                    f"{name} gives {images[row]!r} the score {values[row, column]:g} for "
-                    f"{header[column]!r}. {fault}".replace("score nan", "score NaN")
-                )
-        yield images, values.clip(0, 1)
+        if (gaps := missing & ~missing.all(1, keepdims=True)).any():
+            row, column = np.argwhere(gaps)[0]
+            raise ShakenError(
+                f"{name} gives {images[row]!r} the score NaN for {header[column]!r}. Fill it in, "
+                "or empty the whole row."
+            )
+        yield images, values
     if not seen and not live:
         raise ShakenError(f"{name} has no rows. Add one row an image.")
+
+
+def _from_object(given: object, classes: Names | None) -> Columns:
+    if hasattr(given, "__arrow_c_stream__"):
+        arrow = pa.table(given)
+        return _from_arrow(arrow.schema, iter(arrow.to_batches(ROWS_AT_ONCE)), "the scores")
+    with explained("The scores are not a table of numbers", "Give (rows, classes)."):
+        return _from_array(to_numpy(given), "the scores", classes)
 
 
 def _from_array(array: Array, name: str, classes: Names | None) -> Columns:
@@ -164,12 +156,11 @@ def _from_array(array: Array, name: str, classes: Names | None) -> Columns:
         raise ShakenError(f"{name} must be numbers in (rows, classes), not {array.shape}.")
     if names is not None and len(names) != array.shape[1]:
         raise ShakenError(
-            f"{name} has {array.shape[1]} columns and {len(names)} names. Mend --classes."
+            f"{name} has {array.shape[1]} columns and {len(names)} names. Fix --classes."
         )
-    spans = (
-        range(at, min(at + _ROWS_AT_ONCE, len(array))) for at in range(0, len(array), _ROWS_AT_ONCE)
-    )
-    chunks = ((list(map(str, span)), array[span.start : span.stop]) for span in spans)
+    ids = list(map(str, range(len(array))))
+    parts = (slice(at, at + ROWS_AT_ONCE) for at in range(0, len(array), ROWS_AT_ONCE))
+    chunks = ((ids[part], array[part]) for part in parts)
     return names or list(Classes.numbered(array.shape[1]).ids), chunks
 
 
@@ -222,7 +213,7 @@ def _from_text(table: DelimitedText, live: bool) -> Columns:
         return values
 
     def chunks() -> Iterator[Chunk]:
-        while rows := list(islice(table.rows, 1 if live else _ROWS_AT_ONCE)):
+        while rows := list(islice(table.rows, 1 if live else ROWS_AT_ONCE)):
             yield (
                 [image_key(row[image]) for _, row in rows],
                 np.array([numbers(*row) for row in rows]),

@@ -1,1 +1,0 @@
-"""The pages of thresholds and label sets. No torch."""

@@ -1,1 +1,0 @@
-"""Finding several objects with a classifier, by looking at parts of a picture."""
