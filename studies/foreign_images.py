@@ -1,4 +1,4 @@
-"""The OOD detector against foreign images that share size, colour and background with a gate's own."""
+"""The OOD detector against foreign images with the size, colour and background of a gate's own."""
 
 import io
 

@@ -98,12 +98,20 @@ def demo(
     rare=["confidence", "score", "passes", "fit_share", "noise", "sigma", "draws", "layers"],
 )
 def calibrate(
-    model: o.Model,
-    data: o.Data,
+    model: Annotated[
+        str, typer.Argument(help=f"{o.MODELS} Or a table of its predictions.", metavar="MODEL")
+    ],
     out: o.Folder,
     max_error: Annotated[
         float, option("The most errors among accepted answers, as 0.02.", "SHARE")
     ],
+    data: Annotated[
+        str | None,
+        typer.Argument(
+            help="Labelled images. After predictions: their labels, unless a column has them.",
+            metavar="[DATA]",
+        ),
+    ] = None,
     max_miss: o.MaxMiss = None,
     confidence: o.Confidence = 0.95,
     answer: Annotated[
@@ -151,8 +159,14 @@ def recalibrate(
 @command(o.OfModel, o.OfData, o.OfRun, met=lambda found: not found.to_dict()["held_for_drift"])
 def triage(
     gate: o.Gate,
-    data: o.Data,
+    source: Annotated[
+        str,
+        typer.Argument(help="New images, or predictions if the gate takes those.", metavar="DATA"),
+    ],
     out: o.CsvFile,
+    data: Annotated[
+        str | None, option("The pictures of those predictions, for a queue.", "IMAGES")
+    ] = None,
     model: o.GateModel = None,
     report: Annotated[
         Path | None, option("Also write a page in which the queue is reviewed.", "FILE.html")

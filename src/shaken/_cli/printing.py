@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shaken._cli.options import OfModel
+from shaken._data.predictions import holds_predictions
 from shaken._report.text import to_short_text, to_text
 from shaken._report.words import Fill, with_words
 from shaken._store.contents import REPORT, SUMMARY
@@ -103,7 +104,7 @@ def _typed(given: Given, argument: str, options: list[str]) -> str:
 
 
 def _is_own_code(model: str | None) -> bool:
-    if model is None:
+    if model is None or holds_predictions(model):
         return False
     from shaken._models.classifier import runs_code  # not every command loads torch
 

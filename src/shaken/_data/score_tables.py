@@ -1,7 +1,7 @@
 """Tables of scores from any framework: a row for each image, and a column for each class."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,6 +27,7 @@ from shaken._store.tables import (
     IMAGE_COLUMNS,
     STANDARD_STREAM,
     DelimitedText,
+    as_text,
     image_key,
     open_table,
 )
@@ -80,11 +81,26 @@ class ScoreTable:
     live: bool  # standard input, which comes row by row and may be endless
 
 
+class OtherColumns:
+    """Those of a table that hold no scores. Their cells are gathered as its rows are read."""
+
+    def __init__(self) -> None:
+        self.places: dict[str, int] = {}  # by what they hold
+        self.cells: dict[str, list[str]] = defaultdict(list)
+
+    def set_aside(self, table: DelimitedText, columns: list[int]) -> list[int]:
+        """Choose the `places` among these columns, and give those that remain."""
+        return columns
+
+
 @contextmanager
-def open_score_table(given: ScoreSource, classes: Names | None = None) -> Iterator[ScoreTable]:
+def open_score_table(
+    given: ScoreSource, classes: Names | None = None, other: OtherColumns | None = None
+) -> Iterator[ScoreTable]:
     """`classes` names the columns of an array, whose images are named by their row numbers."""
+    other = other or OtherColumns()
     if not isinstance(given, str | os.PathLike):
-        yield score_table("the scores", _from_object(given, classes), classes)
+        yield score_table("the scores", _from_object(given, classes, other), classes, other=other)
         return
     path, live = Path(given), str(given) == STANDARD_STREAM
     has_note = not live and note_path(path).is_file()
@@ -96,11 +112,11 @@ def open_score_table(given: ScoreSource, classes: Names | None = None) -> Iterat
     elif path.suffix.lower() == ".parquet":
         with explained(f"{path} is missing, cut short or not Parquet", "Copy it again."):
             file = pq.ParquetFile(path)
-        columns = _from_arrow(file.schema_arrow, file.iter_batches(ROWS_AT_ONCE), str(path))
-        yield score_table(str(path), columns, classes, note)
+        columns = _from_arrow(file.schema_arrow, file.iter_batches(ROWS_AT_ONCE), str(path), other)
+        yield score_table(str(path), columns, classes, note, other=other)
     else:
         with open_table(path) as text:
-            yield score_table(text.name, _from_text(text, live), classes, note, live)
+            yield score_table(text.name, _from_text(text, live, other), classes, note, live, other)
 
 
 def score_table(
@@ -109,13 +125,14 @@ def score_table(
     given_classes: Names | None = None,
     note: ScoresNote | None = None,
     live: bool = False,
+    other: OtherColumns | None = None,
 ) -> ScoreTable:
     header, chunks = columns
     if given_classes is not None and parse_class_names(given_classes) != header:
         raise ShakenError(f"{name} names its classes in its header. Leave out --classes.")
     if repeated := [column for column, times in Counter(header).items() if times > 1]:
         raise ShakenError(f"{name} has several columns named {listed(repeated)}. Rename them.")
-    if len(header) < 2:
+    if len(header) < 2 and not (other and "answer" in other.places):
         raise ShakenError(f"{name} needs a column for each of two or more classes. Add them.")
     aliases = {} if note is None else dict(zip(note.classes, note.aliases, strict=False))
     classes = Classes(tuple(header), tuple(aliases.get(column, ()) for column in header))
@@ -142,10 +159,10 @@ def _checked(name: str, header: list[str], chunks: Iterator[Chunk], live: bool) 
         raise ShakenError(f"{name} has no rows. Add one row an image.")
 
 
-def _from_object(given: object, classes: Names | None) -> Columns:
+def _from_object(given: object, classes: Names | None, other: OtherColumns) -> Columns:
     if hasattr(given, "__arrow_c_stream__"):
         arrow = pa.table(given)
-        return _from_arrow(arrow.schema, iter(arrow.to_batches(ROWS_AT_ONCE)), "the scores")
+        return _from_arrow(arrow.schema, iter(arrow.to_batches(ROWS_AT_ONCE)), "the scores", other)
     with explained("The scores are not a table of numbers", "Give (rows, classes)."):
         return _from_array(to_numpy(given), "the scores", classes)
 
@@ -170,11 +187,14 @@ def _image_column(table: DelimitedText) -> int | None:
     return table.find(IMAGE_COLUMNS) if first is None else first
 
 
-def _from_arrow(schema: pa.Schema, batches: Iterator[pa.RecordBatch], name: str) -> Columns:
-    image = _image_column(DelimitedText(name, schema.names, iter(())))
+def _from_arrow(
+    schema: pa.Schema, batches: Iterator[pa.RecordBatch], name: str, other: OtherColumns
+) -> Columns:
+    image = _image_column(header := DelimitedText(name, schema.names))
     columns = [
         at for at, n in enumerate(schema.names) if at != image and not n.startswith("__index")
     ]
+    columns = other.set_aside(header, columns)
     for kind in map(schema.field, columns):
         if not (pa.types.is_floating(kind.type) or pa.types.is_integer(kind.type)):
             raise ShakenError(f"{name} has a column {kind.name!r} that holds no scores. Drop it.")
@@ -185,16 +205,19 @@ def _from_arrow(schema: pa.Schema, batches: Iterator[pa.RecordBatch], name: str)
             for batch in batches:
                 ids = islice(numbers, len(batch)) if image is None else batch[image].to_pylist()
                 values = [batch[at].to_numpy(zero_copy_only=False) for at in columns]
+                for role, at in other.places.items():
+                    other.cells[role] += map(as_text, batch[at].to_pylist())
                 yield [image_key(str(each)) for each in ids], np.stack(values, 1)
 
     return [schema.names[at] for at in columns], chunks()
 
 
-def _from_text(table: DelimitedText, live: bool) -> Columns:
+def _from_text(table: DelimitedText, live: bool, other: OtherColumns) -> Columns:
     found = _image_column(table)
     image = table.require(IMAGE_COLUMNS) if found is None else found
     # A column without a name is the row index that pandas writes.
     columns = [at for at, name in enumerate(table.header) if name and at != image]
+    columns = other.set_aside(table, columns)
 
     def numbers(line: int, row: Sequence[str]) -> list[float]:
         if not row[image]:
@@ -214,6 +237,8 @@ def _from_text(table: DelimitedText, live: bool) -> Columns:
 
     def chunks() -> Iterator[Chunk]:
         while rows := list(islice(table.rows, 1 if live else ROWS_AT_ONCE)):
+            for role, at in other.places.items():
+                other.cells[role] += (row[at] for _, row in rows)
             yield (
                 [image_key(row[image]) for _, row in rows],
                 np.array([numbers(*row) for row in rows]),

@@ -3,18 +3,17 @@
 import hashlib
 import math
 import secrets
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from scipy.special import expit
 
 from shaken._arrays import Array
 from shaken._data.classes import SEPARATOR
-from shaken._data.images import Images
-from shaken._data.sketches import picture_id
 from shaken._errors import ShakenError, require_choice
 from shaken._gate.certificate import Promise, accepted_at
 from shaken._gate.drift_detector import DriftFound
@@ -24,6 +23,7 @@ from shaken._labels.table import RANDOM
 from shaken._options import OnDrift
 from shaken._store.files import Json
 from shaken._store.identity import Preprocessing
+from shaken.stats.votes import INVALID
 
 # The columns that say where a table of decisions comes from.
 COLUMNS = ("picture", "gate", "batch", "class_index", "asked", "chance", "drift")
@@ -89,6 +89,11 @@ def batch_id(gate: str, draw: str, rows: Iterable[Sealed]) -> str:
     return f"b{hashlib.sha256(' '.join([gate, draw, *lines]).encode()).hexdigest()[:10]}-{draw}"
 
 
+def index_of_a_new_class(name: str) -> int:
+    """A table may answer with a class that calibration never saw. Its index checks its name."""
+    return 10**6 + zlib.crc32(name.casefold().encode()) % 10**8
+
+
 def draw_of(batch: str) -> str:
     """Within one draw, a picture that comes again under its name gets the same lot."""
     return batch.partition("-")[2]
@@ -100,10 +105,11 @@ class BatchFacts:
 
     gate: str  # its id
     classes: tuple[str, ...]
+    own_classes: int  # how many of those the gate knows
     promise: Promise
     certified: bool
     has_sets: bool
-    preprocessing: Preprocessing
+    preprocessing: Preprocessing | None  # None for saved predictions
     options: ReviewOptions
     checked_share: float | None  # each accepted image's chance to be drawn, if any are
     drift: DriftFound
@@ -144,10 +150,22 @@ class DecisionTable:
         return np.where(self.drawn, RANDOM, self.reasons)
 
     @cached_property
+    def class_indices(self) -> Array:
+        known, names = self.facts.own_classes, self.facts.classes
+        indices = np.array([*range(known), *map(index_of_a_new_class, names[known:]), INVALID])
+        return np.asarray(indices[self.predictions.answers])
+
+    @cached_property
     def id(self) -> str:
         has_drift = self.drifted | (not self.facts.drift.tested)
-        answers = self.predictions.answers
-        sealed = self.pictures, answers, self.accepted, self.asked, self.chances, has_drift
+        sealed = (
+            self.pictures,
+            self.class_indices,
+            self.accepted,
+            self.asked,
+            self.chances,
+            has_drift,
+        )
         rows = zip(*(each.tolist() for each in sealed), strict=True)
         return batch_id(self.facts.gate, self.facts.options.draw, rows)
 
@@ -173,7 +191,7 @@ class DecisionTable:
         count, drift = len(self), self.facts.drift
         changes = SEPARATOR.join(change.what for change in drift.changes)
         in_words = np.where(self.drifted, changes, "" if drift.tested else UNTESTED)
-        arrays = self.predictions.answers, self.asked, self.chances, in_words
+        arrays = self.class_indices, self.asked, self.chances, in_words
         cells = [self.pictures.tolist(), [self.facts.gate] * count, [self.id] * count]
         cells += [each.tolist() for each in arrays]
         return dict(zip(COLUMNS, cells, strict=True)) | {SOURCE: [self.source] * count}
@@ -202,15 +220,18 @@ def _as_cells(column: Any) -> Sequence[object]:
     return list(cells)
 
 
+class Undecided(NamedTuple):
+    images: Sequence[str]
+    pictures: Array
+    predictions: Predictions
+    classes: tuple[str, ...]  # the gate's, and then any others that a table answers with
+    unreadable: dict[str, str]
+
+
 def decide(
-    gate: StoredGate,
-    images: Images,
-    predictions: Predictions,
-    options: ReviewOptions,
-    drift: DriftFound,
-    unreadable: dict[str, str],
-    remarks: Json,
+    gate: StoredGate, batch: Undecided, options: ReviewOptions, drift: DriftFound, remarks: Json
 ) -> DecisionTable:
+    images, pictures, predictions, classes, unreadable = batch
     causes = {
         "unreadable": predictions.passes == 0,
         "invalid": predictions.log_odds == -np.inf,
@@ -227,22 +248,22 @@ def decide(
         shares[~accepted] = min(share or 0.0, _two_digits(2 * _CHECKS / len(images)))
     drawn = predictions.passes > 0 if share else np.zeros(len(images), bool)
     if share:
-        drawn &= lots(images.ids, predictions.hashes, f"spot check {options.draw}") < shares
+        drawn &= lots(images, predictions.hashes, f"spot check {options.draw}") < shares
     facts = BatchFacts(
         gate.id,
-        gate.classes,
+        classes,
+        len(gate.classes),
         gate.promise,
         gate.threshold is not None,
         gate.facts.sets is not None,
-        gate.identity.preprocessing,
+        gate.preprocessing,
         options,
         share,
         drift,
         unreadable,
         remarks,
     )
-    pictures = np.array([picture_id(images, row) for row in range(len(images))])
     chances = np.where(drawn | accepted, shares, 1.0)
     return DecisionTable(
-        facts, list(images.ids), pictures, predictions, reasons, drawn, chances, drift.drifted
+        facts, list(images), pictures, predictions, reasons, drawn, chances, drift.drifted
     )

@@ -1,15 +1,18 @@
 """Fit a score on some labelled images, and certify a threshold on the others."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Unpack, cast
 
 from shaken._data.open import Data
+from shaken._data.predictions import holds_predictions
+from shaken._data.score_tables import ScoreSource
 from shaken._engine.options import DataOptions, RunOptions
-from shaken._errors import Numbers
+from shaken._errors import Numbers, ShakenError
 from shaken._gate.certificate import Misses, Promise, parse_misses
 from shaken._gate.fitting.search import Search
-from shaken._gate.gate import Gate
+from shaken._gate.gate import Gate, LiveGate
 from shaken._gate.sample import GateRequest
+from shaken._gate.tables import calibrate_table, require_no_model_options
 from shaken._options import Answer, Dtype, documented
 from shaken._store.files import Location
 
@@ -22,8 +25,8 @@ Group = Location | Sequence[object]
 
 @documented
 def calibrate(
-    model: "Model",
-    data: Data,
+    model: "Model | ScoreSource",
+    data: Data | None = None,
     *,
     max_error: float,
     out: Location | None = None,
@@ -60,8 +63,10 @@ def calibrate(
     Where the data can't support that, the gate is not `certified` and reviews everything.
 
     Args:
-        model: Anything that `Classifier` takes.
-        data: Labelled images that the model was not trained on.
+        model: Anything that `Classifier` takes, or its saved predictions: a table with each
+            class's score, or with the columns image, prediction and confidence.
+        data: Labelled images that the model was not trained on. With saved predictions, their
+            true classes unless a column `label` has them: a table, a mapping, or class folders.
         max_error: The largest share of wrong answers among the accepted ones, such as 0.02.
         out: A folder for the gate and its report. An interrupted run resumes there.
         max_miss: For a true class, the largest share of its images that may be accepted as
@@ -98,6 +103,17 @@ def calibrate(
     data_options = DataOptions(
         labels, split, limit, seed, label_column, glob, needs_labels=True, keeps_unlabelled=True
     )
-    from shaken._gate.passes.calibration import calibrate_model
+    if holds_predictions(model):
+        classes = model_options.pop("classes", None)
+        require_no_model_options(model_options)
+        gate, rows = calibrate_table(model, classes, data, data_options, group, request, out)
+        return Gate(LiveGate.of(gate, labelled=None if gate.record.data else rows))
+    if data is None:
+        raise ShakenError("A model needs labelled images to calibrate on. Name them after it.")
+    from shaken._gate.passes.calibration import calibrate_model  # only a model needs torch
 
-    return Gate(calibrate_model(model, model_options, data, data_options, group, request, out))
+    return Gate(
+        calibrate_model(
+            cast("Model", model), model_options, data, data_options, group, request, out
+        )
+    )

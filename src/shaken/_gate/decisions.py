@@ -25,6 +25,10 @@ from shaken.stats.selective import aurc
 from shaken.stats.votes import NO_CLASS
 
 _NEARLY_ALL = 0.8
+_OF_A_TABLE = (
+    "A table can't show training images, bursts, or whether the model is still the same. Drift is "
+    "tested on its scores alone, so keep up the spot checks."
+)
 _LEARN = "shaken learn GATE DECISIONS.csv --labels REVIEWED.csv --out new-gate"
 
 
@@ -179,7 +183,7 @@ def triage_page(table: DecisionTable, shown: TriagePictures) -> Page:
     badge = Badge("No drift", page.GOOD) if drift.tested else Badge("Decided", page.NEUTRAL)
     if drift.changes or not table.facts.certified:
         badge = Badge("Drift" if drift.changes else "Not certified", page.BAD)
-    strips = _what_changed(drift, shown)
+    strips, is_a_table = _what_changed(drift, shown), table.facts.preprocessing is None
     # Without their answers, so that no spot check stands out.
     first = [Tile(each.jpeg, each.image, []) for each in (queue.images[:4] if queue else ())]
     lead = [Gallery("The first images of the queue.", [("", first)])] if first else []
@@ -201,9 +205,9 @@ def triage_page(table: DecisionTable, shown: TriagePictures) -> Page:
         ],
         lead=lead,
         steps=[_step(summary)],
-        cautions=summary["warnings"] + skipped(summary["unreadable"]),
+        cautions=summary["warnings"] + skipped(summary["unreadable"]) + [_OF_A_TABLE] * is_a_table,
         sections=sections,
-        preprocessing=str(table.facts.preprocessing),
+        preprocessing=None if is_a_table else str(table.facts.preprocessing),
         queue=queue if queue is not None and queue.images else None,
     )
 
@@ -270,6 +274,8 @@ def _step(summary: Json) -> Step:
         )
     if not summary["certified"]:
         return Step("have the images reviewed (--report), and learn a gate from that", _LEARN)
+    if summary["preprocessing"] is None:
+        return Step("run this with --spot-check 0.02, and have the rows that are `asked` labelled")
     return Step("run this with --report, for a queue in which reviewers also test the promise")
 
 

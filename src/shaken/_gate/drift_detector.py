@@ -228,7 +228,9 @@ class DriftDetector:
         """Judge these images folder by folder, together with those that came before."""
         if not len(traffic.images):
             return DriftFound(np.zeros(0, bool), tested=False)
-        order = _by_folder(traffic.images)
+        order, steps = _by_folder(traffic.images), np.diff(traffic.log_odds)
+        if not traffic.features and (np.all(steps >= 0) or np.all(steps <= 0)):
+            order = np.argsort(traffic.hashes)  # a table that is sorted by its score has no order
         images, answers = [traffic.images[at] for at in order], traffic.answers[order]
         features = self._reference.scaled(_with_score(traffic.features, traffic.log_odds))[order]
         scores = self._reference.normal_scores(features, answers)

@@ -17,6 +17,8 @@ from shaken._store.files import Json, as_dict
 from shaken.stats.bounds import binomial_p, upper_bound
 from shaken.stats.selective import Reliability, aurc, passing_thresholds, reliability
 
+CONFIDENCE = "confidence"  # a column of the gate's table, if a plain threshold stands for it
+
 _LIMITS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2)
 _GROWTH = 1.02 ** np.arange(1, 600)  # of a sample, in the search for one that would do
 
@@ -49,6 +51,7 @@ def certified(gate: StoredGate, promise: Promise) -> StoredGate:
         lowest_certifiable_error=lowest,
         labels_needed=needed,
         lacking=lacking,
+        threshold=_plain_threshold(gate, threshold),
     )
     identity = structs.replace(
         gate.identity,
@@ -63,6 +66,21 @@ def certified(gate: StoredGate, promise: Promise) -> StoredGate:
     accepted = pc.and_not(accepted, table[FOREIGN])
     table = table.set_column(table.column_names.index("accepted"), "accepted", accepted)
     return replace(gate, manifest=GateManifest(identity=identity, record=record), table=table)
+
+
+def _plain_threshold(gate: StoredGate, threshold: float | None) -> float | None:
+    """The shortest number that parts the certifying rows' confidences as the gate does."""
+    if threshold is None or CONFIDENCE not in gate.table.column_names:
+        return None
+    stated = np.asarray(gate.rows("certifying", "repeat")[CONFIDENCE])
+    accepted = accepted_at(gate.sample.log_odds, threshold)
+    lowest = float(stated[accepted].min())
+    if accepted.all() and (gate.record.model.units != "logits" or gate.record.procedure.shortlist):
+        return 0.0
+    # The stricter half of the gap, so that no row passes that the tested threshold would stop.
+    middle = lowest if accepted.all() else (lowest + float(stated[~accepted].max())) / 2
+    shorter = (round(math.floor(lowest * 10**digits) / 10**digits, digits) for digits in range(15))
+    return next((value for value in shorter if middle <= value <= lowest), lowest)
 
 
 def _lowest_error(tested: CalibrationSet, promise: Promise) -> float | None:

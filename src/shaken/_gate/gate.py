@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from shaken._data.images import Images
 from shaken._data.open import Data, describe_data
 from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError, require_share, warn
-from shaken._gate.acceptance import DecisionTable, ReviewOptions, decide, fresh_draw
+from shaken._gate.acceptance import DecisionTable, ReviewOptions, Undecided, decide, fresh_draw
 from shaken._gate.certificate import Misses, Promise, Sets, accepted_at, fit_sets, parse_misses
 from shaken._gate.decisions import Decisions
 from shaken._gate.drift import Drift, drift_feature_names, drift_message
@@ -22,17 +22,20 @@ from shaken._gate.figures import GateFigures, certified, figures_of, summary_of
 from shaken._gate.policy.policy import Predictions
 from shaken._gate.records import GateManifest
 from shaken._gate.report import gate_page, publish
-from shaken._gate.stored import LOG_P_OF_LABEL, StoredGate, read_gate
+from shaken._gate.stored import LOG_P_OF_LABEL, NO_MODEL, StoredGate, read_gate
+from shaken._gate.tables import TableRunner, require_no_model_options
 from shaken._options import OnDrift, documented
 from shaken._report.page import Page
 from shaken._report.result import Stored
 from shaken._store.files import Json, Location
+from shaken.stats.votes import INVALID
 
 if TYPE_CHECKING:
     from shaken._engine.noise.settings import Noises
     from shaken._gate.passes.model_runner import ModelRunner
     from shaken._models.classifier import ModelOptions
 
+Runner: TypeAlias = "ModelRunner | TableRunner"
 Callback = TypeVar("Callback", bound=Callable[[Drift], object])
 
 
@@ -42,7 +45,7 @@ class LiveGate:
 
     stored: StoredGate
     detector: DriftDetector
-    opened: "ModelRunner | None"
+    opened: "Runner | None"
     on_drift: OnDrift
     labelled: Images | None  # for `learn`, where they lie in no file
 
@@ -50,7 +53,7 @@ class LiveGate:
     def of(
         cls,
         stored: StoredGate,
-        opened: "ModelRunner | None" = None,
+        opened: "Runner | None" = None,
         on_drift: OnDrift = "review",
         labelled: Images | None = None,
     ) -> "LiveGate":
@@ -62,11 +65,18 @@ class LiveGate:
         return LiveGate.of, (self.stored, self.opened, self.on_drift)
 
     @property
-    def runner(self) -> "ModelRunner":
+    def runner(self) -> "Runner":
         """A gate that was only read finds its model when that is first needed."""
         if self.opened is None:
             self.opened = self.with_model(None, None, {}, RunOptions()).runner
         return self.opened
+
+    @property
+    def model_runner(self) -> "ModelRunner":
+        """For the jobs that take pictures in."""
+        if isinstance(runner := self.runner, TableRunner):
+            raise ShakenError(NO_MODEL)
+        return runner
 
     def with_model(
         self, model: object, noise: "Noises | None", options: "ModelOptions", run: RunOptions
@@ -74,6 +84,9 @@ class LiveGate:
         """The same gate, with the model that was passed or else its own, running as asked."""
         if self.opened is not None and model is None and not options:
             return replace(self, opened=self.opened.moved(run))
+        if self.stored.reads_tables:
+            require_no_model_options({"model": model, **options})
+            return replace(self, opened=TableRunner(self.stored))
         from shaken._gate.passes.open_model import open_model
 
         return replace(self, opened=open_model(self.stored, model, noise, options, run))
@@ -102,7 +115,15 @@ class LiveGate:
             "warnings": cautions,
             "fast_paths": self.runner.fast_paths,
         }
-        return decide(self.stored, images, predictions, options, drift, unreadable, remarks)
+        stored, runner = self.stored, self.runner
+        batch = Undecided(
+            images.ids,
+            runner.picture_ids(images, predictions),
+            predictions,
+            runner.classes(images),
+            unreadable,
+        )
+        return decide(stored, batch, options, drift, remarks)
 
     def _follow_drift(self, images: Images, predictions: Predictions) -> DriftFound:
         rows = np.flatnonzero(predictions.passes)
@@ -110,8 +131,9 @@ class LiveGate:
         names = drift_feature_names(read.drift_features.shape[1])
         features = dict(zip(names, read.drift_features.T, strict=True))
         accepted = accepted_at(read.scores, self.stored.threshold)
+        answers = np.where(read.answers < len(self.stored.classes), read.answers, INVALID)
         traffic = Traffic(
-            images.ids, read.hashes, features, read.log_odds, read.answers, read.foreign, accepted
+            images.ids, read.hashes, features, read.log_odds, answers, read.foreign, accepted
         )
         found = self.detector.follow(traffic, lambda names: self.runner.thumbnails(images, names))
         drifted = np.zeros(len(predictions), bool)
@@ -133,7 +155,8 @@ class Gate(Stored[GateManifest]):
         """Decide on one image or many.
 
         Args:
-            images: PIL images, paths, bytes, arrays, or any other data.
+            images: PIL images, paths, bytes, arrays, or any other data. A gate that was
+                calibrated on saved predictions takes a table of those.
             spot_check: The share of the accepted images that are drawn for a person to check.
         """
         options = ReviewOptions(self.on_drift, spot_check, fresh_draw() if spot_check else "0")
@@ -174,6 +197,11 @@ class Gate(Stored[GateManifest]):
     def coverage(self) -> float:
         """The share of the certifying images that it accepts."""
         return self._figures.coverage
+
+    @property
+    def threshold(self) -> float | None:
+        """On the confidence in a table of predictions, if `confidence >= threshold` is the gate."""
+        return self._live.stored.facts.threshold
 
     @property
     def score(self) -> str:
@@ -239,7 +267,7 @@ def recalibrate(
         stored = stored.with_facts(sets=_sets(sets, stored))
     stored = certified(stored, promise)
     publish(stored, None)
-    runner = old.opened and old.opened.with_record(stored.record)
+    runner = old.opened and old.opened.for_gate(stored)
     new = LiveGate.of(stored, runner, old.on_drift, old.labelled)
     new.detector.go_on_from(old.detector)
     return Gate(new) if out is None else Gate(new).save(out)

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -15,11 +16,10 @@ import msgspec
 import numpy as np
 
 from shaken._arrays import Array
-from shaken._data.images import Images, Picture, Unreadable, decoded
+from shaken._data.images import Encoded, Images, Picture, Unreadable, decoded
 from shaken._data.label_studio import CONTENT_FIELD
 from shaken._data.sketches import shrunk
 from shaken._data.thumbnails import thumbnail, visible
-from shaken._engine.blocks import Source, source_of
 from shaken._errors import ShakenError, warn
 from shaken._gate.acceptance import DecisionTable, lots
 from shaken._gate.decisions import TriagePictures, triage_page
@@ -53,7 +53,7 @@ class QueuedImages:
     """A long one has several parts, so that each fits a browser and a picture stays legible."""
 
     gate: LiveGate
-    images: Images
+    images: Images | None  # a table of predictions may come without
     table: DecisionTable
 
     @cached_property
@@ -66,7 +66,8 @@ class QueuedImages:
 
     @property
     def parts(self) -> int:
-        return max(math.ceil(len(self._waiting) / _MOST_IN_A_PART), 1)
+        count = 0 if self.images is None else len(self._waiting)
+        return max(math.ceil(count / _MOST_IN_A_PART), 1)
 
     def part(self, at: int) -> Queue:
         rows = np.array_split(self._shuffled(self._waiting), self.parts)[at]
@@ -74,6 +75,8 @@ class QueuedImages:
 
     def pictures(self, whole: bool) -> TriagePictures:
         """Those of the first page. Unless the `whole` queue is asked for, a few small ones do."""
+        if self.images is None:
+            return TriagePictures()
         if whole:
             queue = self.part(0)
         else:
@@ -88,7 +91,7 @@ class QueuedImages:
 
     def _shuffled(self, rows: Array) -> Array:
         """So that a spot check stands out by nothing."""
-        names = [self.images.ids[row] for row in rows]
+        names = [self.table.images[row] for row in rows]
         return np.asarray(
             rows[np.argsort(lots(names, self.table.predictions.hashes[rows], "queue"))]
         )
@@ -109,7 +112,7 @@ class QueuedImages:
                 )
             queued.append(
                 Queued(
-                    self.images.ids[row],
+                    self.table.images[row],
                     str(table.pictures[row]),
                     [classes[at] for at in predictions.choices[row] or ()],
                     in_grid,
@@ -131,13 +134,18 @@ class QueuedImages:
 
     def _pictures(self, rows: Array) -> Iterator[Picture | None]:
         """All of each, and not only the part that the model saw."""
-        sources = (source_of(self.images, row) for row in rows.tolist())
+        sources = map(self._source, rows.tolist())
         with ThreadPoolExecutor(_THREADS) as threads:
             while some := list(islice(sources, _THREADS)):
                 yield from threads.map(self._picture, some)
 
-    def _picture(self, source: Source) -> Picture | None:
-        if isinstance(source, Unreadable):
+    def _source(self, row: int) -> Picture | Encoded | None:
+        with suppress(Unreadable):
+            return None if self.images is None else self.images.source(row)
+        return None
+
+    def _picture(self, source: Picture | Encoded | None) -> Picture | None:
+        if source is None:
             return None
         try:
             picture = decoded(source)
@@ -185,11 +193,10 @@ class QueueFiles:
             return
         for at in range(queue.parts):
             part = queue.part(at) if at else first.queue
-            assert part is not None
             if self.report is not None:
                 page = triage_page(queue.table, replace(first, queue=part))
                 write_report(_of_part(self.report, at), to_html([page]), keep=True)
-            if self.tasks is not None:
+            if self.tasks is not None and part is not None:
                 write_tasks(_of_part(self.tasks, at), part)
         if self.tasks is not None:
             write_setup(self.tasks, queue.table.facts.classes)

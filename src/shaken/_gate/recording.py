@@ -15,7 +15,7 @@ from shaken._data.open import describe_data
 from shaken._gate.certificate import CalibrationSet, Promise, Sets, accepted_at, fit_sets
 from shaken._gate.drift import drift_feature_names
 from shaken._gate.fitting.fit import Selection
-from shaken._gate.fitting.search import Parts
+from shaken._gate.fitting.search import Parts, Search
 from shaken._gate.policy.evidence import LabelledEvidence
 from shaken._gate.policy.policy import Policy, Predictions
 from shaken._gate.policy.scores import VoteEntropy
@@ -35,6 +35,7 @@ from shaken._gate.sample import LabelledImages
 from shaken._gate.stored import DRIFT_FEATURE, FOREIGN, LOG_P_OF_LABEL, StoredGate, arrays_of
 from shaken._report.queue import EXAMPLES_A_CLASS
 from shaken._store.files import encoded
+from shaken._store.identity import RunIdentity
 from shaken._store.model import whereabouts_of, without_folder
 from shaken._store.parquet import named_column
 from shaken._store.run_records import entropy_windows
@@ -42,6 +43,24 @@ from shaken.stats.selective import augrc, aurc, auroc, risk_coverage
 from shaken.stats.votes import NO_CLASS, entropy
 
 _MOST_EXAMPLES = 1000
+
+
+def identity_of(run: RunIdentity, promise: Promise, search: Search) -> GateIdentity:
+    return GateIdentity(
+        **structs.asdict(run),
+        max_error=promise.max_error,
+        confidence=promise.confidence,
+        max_miss=sorted(promise.max_miss.items()),
+        score=search.score,
+        passes=None if search.passes is None else float(search.passes),
+        fit_share=search.fit_share,
+        draws=int(search.draws),
+        layers=search.layers,
+        precision="fp32",
+        answer=search.answer,
+        sets=search.sets,
+        mirror=search.mirror,
+    )
 
 
 def recorded(

@@ -2,6 +2,7 @@
 
 from msgspec import UNSET, Struct, UnsetType, field
 
+from shaken._data.predictions import Units
 from shaken._gate.certificate import Sets
 from shaken._gate.policy.policy import Stage
 from shaken._store.behaviour import Response
@@ -116,12 +117,14 @@ class GateFacts(Struct, frozen=True, kw_only=True):
     quantisation: Quantisation | None = None
     int8_would_pay: bool = False
     learnt: Learnt | None = None
+    threshold: float | None = None  # on a table's own confidence, if that is the whole gate
 
     # The sample
     unreadable: dict[str, str] = {}
     groups: int | None = field(default=None, name="scenes")  # None if only copies are related
     group: str = "auto"  # the option, which `learn` carries on with
     groups_were_named: bool = False  # by the user, and not only found
+    bursts_were_sought: bool = True  # which takes pictures
     seen_in_training: int = 0  # images that were left out
     unknown_classes: dict[str, int] = {}  # that the model lacks, with their numbers of images
 
@@ -151,6 +154,9 @@ class GateModel(Struct, frozen=True):
     part: str | None = None  # of its answer, which holds the scores
     any_size: bool = False  # whether images of another size than the calibration's are decided
     weights: Whereabouts | None = None  # the folder in which `learn` put them
+    # Only a gate on saved predictions has these.
+    units: Units | None = None
+    takes_confidences: bool = False  # with their answers, and not every class's score
 
 
 class StoredStages(Struct, frozen=True):

@@ -62,7 +62,9 @@ def gate_page(gate: StoredGate, figures: GateFigures) -> Page:
         figures=_key_figures(gate, figures),
         lead=[Plot("threshold", note, partial(_threshold_figure, gate, figures))],
         steps=[verdict.step(gate)],
-        cautions=verdict.cautions(gate, figures) + skipped(facts.unreadable),
+        cautions=verdict.cautions(gate, figures)
+        + verdict.unchecked(gate)
+        + skipped(facts.unreadable),
         key=_limits(gate),
         sections=[
             Section("Each class", [_classes(gate, figures)]),
@@ -70,7 +72,7 @@ def gate_page(gate: StoredGate, figures: GateFigures) -> Page:
             Section("How it decides", [_procedure(gate, figures), *_scores(facts)]),
             Section("Can its stated chances be believed?", _chances(facts, figures.reliability)),
         ],
-        preprocessing=str(gate.identity.preprocessing),
+        preprocessing=None if gate.preprocessing is None else str(gate.preprocessing),
     )
 
 
@@ -84,7 +86,9 @@ def _about_images(facts: GateFacts, figures: GateFigures) -> str:
 
 
 def _key_figures(gate: StoredGate, figures: GateFigures) -> list[KeyFigure]:
-    found = [
+    threshold = gate.facts.threshold
+    found = [] if threshold is None else [KeyFigure(f"{threshold:.15g}", "is the threshold")]
+    found += [
         KeyFigure(percent(figures.coverage), "of the answers are accepted"),
         KeyFigure(percent(gate.identity.max_error), "is the limit on errors among those"),
     ]
@@ -175,6 +179,8 @@ def _procedure(gate: StoredGate, figures: GateFigures) -> Table:
         "AURC": f"{number(figures.aurc, 4)}; max softmax has {number(facts.baseline_aurc, 4)}",
         "accuracy": f"{percent(figures.accuracy)}; the model has {percent(facts.clean_accuracy)}",
     }
+    if gate.reads_tables:
+        del rows["views"], rows["passes an image"]
     if best := facts.best_would_give:
         gain = f"about {percent(best.coverage)} accepted, accuracy {percent(best.accuracy)}"
         rows["with --answer best"] = gain

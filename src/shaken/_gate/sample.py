@@ -89,26 +89,41 @@ def choose_sample(
         if np.isin(of_own.hashes, trained.held_out).any():
             images, sketched = own, of_own
     require_peoples_labels(images)
-    asked, unlabelled = _asked_about(images, options.seed)
-    asked = asked[sample_rows(len(asked), options.limit, options.seed)]
+    asked, unlabelled = asked_about(images, options)
     images = images.take(asked)
     sketches = read_sketches(images, progress) if sketched is None else sketched[asked]
     grouping = Grouping.of(group, [options.labels, data, images.pictures], trained.grouping)
     table = label_table(images, sketches, grouping, trained)
+    pictures = np.array([picture_id(images, row) for row in range(len(images))], object)
+    table = replace(table, picture=pictures)
+    return untrained_sample(data, images, table, sketches.hashes, grouping, unlabelled)
+
+
+def untrained_sample(
+    data: object,
+    images: Images,
+    table: LabelTable,
+    hashes: Array,
+    grouping: Grouping,
+    unlabelled: Images | None,
+) -> Sample:
+    """Of the images that may test. Copies have equal `hashes`."""
     rows, seen = np.flatnonzero(table.may_test), int(table.trained.sum())
     if seen and len(rows) < _FEWEST_UNSEEN:
         raise trained_on_them(seen, len(images))
     images, table = images.take(rows), table[rows]
-    pictures = np.array([picture_id(images, row) for row in range(len(images))], object)
-    related = len(np.unique(table.group)) < len(np.unique(sketches.hashes[rows]))
+    related = len(np.unique(table.group)) < len(np.unique(hashes[rows]))
     groups = grouping.numbered(images, table.group) if related else None
-    return Sample(
-        data, images, replace(table, picture=pictures), grouping, groups, seen, unlabelled
-    )
+    return Sample(data, images, table, grouping, groups, seen, unlabelled)
+
+
+def asked_about(images: Images, options: DataOptions) -> tuple[Rows, Images | None]:
+    """The rows that were put before a labeller, within `--limit`, and some of the other images."""
+    rows, others = _asked_about(images, options.seed)
+    return rows[sample_rows(len(rows), options.limit, options.seed)], others
 
 
 def _asked_about(images: Images, seed: int) -> tuple[Rows, Images | None]:
-    """The rows that were put before a labeller, and some of the other images."""
     if images.labels is None:
         raise ShakenError(
             "Calibration needs labels. Use one folder a class, or pass --labels FILE."

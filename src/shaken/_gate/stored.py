@@ -23,6 +23,7 @@ from shaken._gate.records import GateFacts, GateIdentity, GateManifest, GateMode
 from shaken._labels.table import LabelTable
 from shaken._store.contents import Contents, read_contents
 from shaken._store.files import Arrays
+from shaken._store.identity import Preprocessing
 from shaken._store.parquet import class_numbers
 from shaken._store.tables import NONE
 from shaken.stats.sequential import share_of_test
@@ -32,6 +33,11 @@ FOREIGN_SCORES, GRAPH = "examples/log_odds", "int8/graph"
 _NEIGHBOURS, _OOD_DETECTOR = "neighbours", "screen"
 # Among its table's columns.
 LOG_P_OF_LABEL, FOREIGN, DRIFT_FEATURE = "log_p_of_label", "foreign", "sign/"
+
+NO_MODEL = (
+    "This gate decides on saved predictions, and has no model to run. Use triage, or its "
+    "threshold in your own code."
+)
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,15 @@ class StoredGate(Contents[GateManifest]):
     def threshold(self) -> float | None:
         """On the log-odds. None where no threshold keeps the promise."""
         return self.record.threshold
+
+    @property
+    def reads_tables(self) -> bool:
+        """Whether it decides on saved predictions, and knows no model."""
+        return self.record.model.units is not None
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        return None if self.reads_tables else self.identity.preprocessing
 
     @cached_property
     def id(self) -> str:

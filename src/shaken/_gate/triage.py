@@ -4,16 +4,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from shaken._data.classes import Classes
+from shaken._data.images import Images, Labels, Rows
 from shaken._data.open import Data, describe_data
+from shaken._data.predictions import holds_predictions, pictures_for
+from shaken._data.score_tables import ScoreSource
 from shaken._engine.options import DataOptions, RunOptions
 from shaken._errors import ShakenError, warn
 from shaken._gate.acceptance import ReviewOptions
 from shaken._gate.decisions import Decision, Decisions
-from shaken._gate.gate import Gate, live_gate
+from shaken._gate.gate import Gate, LiveGate, live_gate
 from shaken._gate.queue import QueuedImages, QueueFiles
 from shaken._gate.stored import as_targets
+from shaken._gate.tables import TableRunner, with_names
 from shaken._options import Dtype, OnDrift, documented
 from shaken._store.files import Location
 from shaken._store.manifest import Manifest
@@ -37,8 +42,9 @@ class _BegunTriage(Manifest[_TriageIdentity], frozen=True, kw_only=True, tag="tr
 @documented
 def triage(
     gate: Gate | Location,
-    data: Data,
+    source: Data | ScoreSource | None = None,
     *,
+    data: Data | None = None,
     out: Location | None = None,
     model: "Model | None" = None,
     report: Location | None = None,
@@ -65,7 +71,8 @@ def triage(
 
     Args:
         gate: A gate, or the folder of one.
-        data: The images.
+        source: The images, or a table of predictions if the gate was calibrated on one.
+        data: With such a table, the pictures that its queue shows. Alone, it is the `source`.
         out: A CSV file. An interrupted run resumes. Earlier results in its place, or in that of
             the queue, are kept under their date.
         model: The gate's model, if it came from your own code or has moved.
@@ -93,24 +100,60 @@ def triage(
     if stored.threshold is None:
         warn("The gate is not certified, so every image goes to review.")
     live = live.with_model(model, noise, model_options, run)
-    images = DataOptions(
-        labels, split, limit, seed, label_column, glob, needs_all_images=True
-    ).open(data)
-    targets = None if images.labels is None else as_targets(images.labels, stored.record.model)
+    wanted = DataOptions(labels, split, limit, seed, label_column, glob, needs_all_images=True)
+    if source is None:
+        source, data = data, None
+    images, shown = _opened(live, source, data, wanted)
+    if shown is None and files.tasks is not None:
+        raise ShakenError("Tasks show the pictures. Name their folder with --data.")
+    targets = None if images.labels is None else _targets(live, images, images.labels)
     begun = _BegunTriage(identity=_TriageIdentity(stored.record.key, images.fingerprint()))
 
     # The saved work stays until the last file is written.
     with work_beside(path or next(iter(files.paths), None), begun) as blocks:
         predictions, unreadable = live.runner.predict_for_review(images, run, blocks)
-        table = live.decide(images, describe_data(data), predictions, unreadable, options)
-        found, folder = whereabouts_of(data), Path() if path is None else path.parent
-        source = "" if found is None else relative_path(found.path, folder)
-        table = replace(table, targets=targets, source=source)
+        table = live.decide(images, describe_data(source), predictions, unreadable, options)
+        found, folder = whereabouts_of(source), Path() if path is None else path.parent
+        hint = "" if found is None else relative_path(found.path, folder)
+        table = replace(table, targets=targets, source=hint)
         if path is not None:
             rows = table.rows()
             with growing_table(path, list(map(str, next(rows)))) as add:
                 add(rows)
-        queue = QueuedImages(live, images, table)
+        queue = QueuedImages(live, shown, table)
         pictures = queue.pictures(whole=options.queued)
         files.write(queue, pictures)
     return Decisions(table, pictures, images)
+
+
+def _opened(
+    gate: LiveGate, source: object, data: object, options: DataOptions
+) -> tuple[Images, Images | None]:
+    """What is decided, and the pictures of it if there are any."""
+    if source is None:
+        raise ShakenError("There is nothing to decide on. Name the images or the predictions.")
+    if not isinstance(runner := gate.runner, TableRunner):
+        if data is not None:
+            raise ShakenError("This gate runs its model on the images. Leave out --data.")
+        images = options.open(source)
+        return images, images
+    if not holds_predictions(source):
+        raise ShakenError(
+            "This gate was calibrated on saved predictions. Name a table of those, and their "
+            "pictures with --data."
+        )
+    rows = runner.open(source, options.label_column if options.labels is None else None)
+    of_rows = options if options.labels else replace(options, label_column=None)
+    rows = replace(of_rows, split=None, glob=None).open(rows)
+    if data is None:
+        return rows, None
+    pictures = DataOptions("none", options.split or "all", glob=options.glob).open(data)
+    return rows, pictures_for(rows, pictures)
+
+
+def _targets(gate: LiveGate, images: Images, labels: Labels) -> Rows:
+    model = gate.stored.record.model
+    if model.takes_confidences:
+        classes = with_names(Classes(gate.runner.classes(images)), labels.names)
+        model = structs.replace(model, classes=classes.ids)
+    return as_targets(labels, model)

@@ -1,5 +1,7 @@
 """What a gate's report and its command say first: the verdict, its cautions and the next step."""
 
+import numpy as np
+
 from shaken._errors import listed
 from shaken._gate.figures import GateFigures
 from shaken._gate.records import CLASSES, DRIFT, ERRORS, Learnt
@@ -9,6 +11,7 @@ from shaken._report.words import percent, quoted, series
 
 _MOSTLY_ALONE = 0.98  # a stray copy or two deserve no sentence
 _TRIAGE = "shaken triage GATE NEW_IMAGES --out decisions.csv --report queue.html"
+_TRIAGE_A_TABLE = "shaken triage GATE NEW_PREDICTIONS.csv --out decisions.csv --spot-check 0.02"
 _RESTARTS = {
     DRIFT: "The images have drifted, so the old certificate no longer holds.",
     ERRORS: "The spot checks show that the old gate errs too often, so its certificate is void.",
@@ -27,7 +30,7 @@ def step(gate: StoredGate) -> Step:
     if learnt and learnt.keep_old:
         return Step("go on with the old gate, and learn again from these and later reviews")
     if gate.threshold is not None:
-        return Step("decide on new images", _TRIAGE)
+        return Step("decide on new images", _TRIAGE_A_TABLE if gate.reads_tables else _TRIAGE)
     if learnt:
         return Step("have the next images reviewed, and learn again from this gate", _TRIAGE)
     working = [limit.max_error for limit in gate.facts.limits if limit.coverage]
@@ -43,6 +46,7 @@ def decision(gate: StoredGate, figures: GateFigures) -> list[str]:
     if figures.certified:
         found += [
             f"Accept {percent(figures.coverage)} of the answers unseen, and review the rest.",
+            *_about_the_threshold(gate),
             f"Certified: with {100 * promise.confidence:g}% confidence, "
             f"{promise.in_words(gate.classes)}, on images like these.",
             f"Here {percent(figures.error)} of them were wrong, against "
@@ -59,6 +63,32 @@ def decision(gate: StoredGate, figures: GateFigures) -> list[str]:
             * (int8.speed_up < 1.1)
         )
     return found + _about_the_sample(gate, figures)
+
+
+def _about_the_threshold(gate: StoredGate) -> list[str]:
+    if not gate.reads_tables:
+        return []
+    if (threshold := gate.facts.threshold) is None:
+        return [
+            f"Its score, {gate.facts.score}, is fitted, so no plain threshold stands for it. Use "
+            "triage, or calibrate with --score max-softmax to get one."
+        ]
+    model, compared = gate.record.model, "confidence"
+    if not model.takes_confidences:
+        compared = "max(softmax(scores))" if model.units == "logits" else "max(scores)"
+    return [f"The whole gate is: {compared} >= {threshold:.15g}."]
+
+
+def unchecked(gate: StoredGate) -> list[str]:
+    if not gate.reads_tables:
+        return []
+    bursts = ", whether some are frames of one burst (name those with --group)"
+    if gate.facts.bursts_were_sought or gate.facts.groups_were_named:
+        bursts = ""
+    return [
+        f"A table can't show whether the model was trained on these images{bursts}, or whether "
+        "later tables come from the same model. The guarantee rests on you for that."
+    ]
 
 
 def _about_learning(learnt: Learnt, coverage: float) -> list[str]:
@@ -88,6 +118,8 @@ def _why_not_certified(gate: StoredGate) -> list[str]:
                 way_out += " If these images are in fact independent, pass --group none."
     elif facts.learnt:
         way_out = "The model needs more training first."
+    if len(np.unique(gate.tested.log_odds)) == 1:
+        way_out = "Every answer has the same confidence, so no threshold can pick the right ones."
     if facts.lacking:
         why = (
             f"there are too few {unit} of {series(list(map(quoted, facts.lacking)))} for --max-miss"

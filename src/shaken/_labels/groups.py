@@ -35,6 +35,7 @@ class Grouping:
     tables: Sequence[object] = ()
     is_carried: bool = False  # over from an earlier job
     by_row: Sequence[str] | None = None  # the names, where they have been read already
+    has_pictures: bool = True  # without which no burst can be found
 
     @classmethod
     def of(cls, given: object, tables: Sequence[object], earlier: str = FOUND) -> "Grouping":

@@ -137,7 +137,9 @@ def label_table(
     _, first_copy, copy_of = np.unique(sketches.hashes, return_index=True, return_inverse=True)
     groups, bursts = sketches.hashes, None
     if grouping.stored == FOUND or (grouping.is_named and len(model.hashes)):
-        bursts = find_related(_named_as_files(images), sketches, batches)
+        bursts = copy_of
+        if grouping.has_pictures:
+            bursts = find_related(_named_as_files(images), sketches, batches)
         groups = joined_groups(bursts, known, sketches.hashes)
     if grouping.is_named:
         groups = grouping.named(images.ids, images.rows, known)[first_copy][copy_of]

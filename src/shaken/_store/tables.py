@@ -117,7 +117,7 @@ class DelimitedText:
             f"Which column of {self.name} holds the labels?",
             {self.header[at]: at for at in found},
             "Name it with --label-column.",
-            lambda at: any(map(_as_text, self.cells(at))),
+            lambda at: any(map(as_text, self.cells(at))),
             same=lambda one, other: _same_labels(self.cells(one), self.cells(other)),
         )
 
@@ -132,7 +132,7 @@ class DelimitedText:
 
 def _same_labels(one: list[Any], other: list[Any]) -> bool:
     """Also where one column has the numbers of the classes that the other names."""
-    pairs = set(zip(map(_as_text, one), map(_as_text, other), strict=True))
+    pairs = set(zip(map(as_text, one), map(as_text, other), strict=True))
     firsts, seconds = {first for first, _ in pairs}, {second for _, second in pairs}
     numbered = [all(map(_NUMBER_OR_GAP.fullmatch, side)) for side in (firsts, seconds)]
     if numbered[0] != numbered[1]:
@@ -168,15 +168,15 @@ def open_table(path: Path, keys: Sequence[str] = IMAGE_COLUMNS) -> Iterator[Deli
 
 
 def from_arrow(name: str, table: Any) -> DelimitedText:
-    columns = ([_as_text(cell) for cell in column.to_pylist()] for column in table.columns)
+    columns = ([as_text(cell) for cell in column.to_pylist()] for column in table.columns)
     return DelimitedText(
         name, table.column_names, enumerate(map(list, zip(*columns, strict=True)), 1)
     )
 
 
-def _as_text(cell: object) -> str:
+def as_text(cell: object) -> str:
     if isinstance(cell, list):
-        return "|".join(map(_as_text, cell))
+        return "|".join(map(as_text, cell))
     return "" if cell is None else str(cell).strip()
 
 

@@ -99,7 +99,7 @@ def export(
     from shaken._gate.export.check import check  # these need the extra
     from shaken._gate.export.program import Program, split_network
 
-    runner = live.with_model(model, None, model_options, RunOptions(device="cpu")).runner
+    runner = live.with_model(model, None, model_options, RunOptions(device="cpu")).model_runner
     probed, reducer = runner.engine.probed, runner.reducer
     if reason := why_no_graph(probed):
         raise _refused(reason)

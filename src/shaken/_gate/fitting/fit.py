@@ -20,7 +20,7 @@ from shaken._gate.fitting.score_selection import (
     rate,
 )
 from shaken._gate.fitting.search import FOLDS, PASSES, Parts, Search
-from shaken._gate.policy.evidence import POWERS, Evidence, LabelledEvidence
+from shaken._gate.policy.evidence import POWERS, Evidence, LabelledEvidence, tamed
 from shaken._gate.policy.neighbours import Neighbours, held_out_nearness
 from shaken._gate.policy.ood import FEWEST_IMAGES, OodSample, fit_ood_detector
 from shaken._gate.policy.policy import Policy, Stage
@@ -191,6 +191,14 @@ def select_unfitted(
     evidence = observed.under(chosen.source).first(search.draws_for_all)
     policy = unfitted_policy(replace(observed, evidence=evidence), trial_images, search.best)
     return Selection(policy, chosen, candidates, observed)
+
+
+def plain_selection(observed: LabelledEvidence) -> Selection:
+    """Max softmax, where the evidence has no other score or no other is wanted."""
+    policy, evidence = unfitted_policy(observed, 0, best=False), observed.evidence
+    right = evidence.answers == observed.labels
+    only = Candidate(MaxSoftmax(), None, tamed(evidence.clean["log_odds"]), evidence.answers, right)
+    return Selection(policy, only, [only], observed)
 
 
 def with_ood_detector(

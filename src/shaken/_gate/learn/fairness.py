@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.stats import hypergeom
+import scipy  # whose parts load on first use
 
 from shaken._arrays import Array, first_of_each
 from shaken._labels.groups import split_groups
@@ -58,7 +58,7 @@ def growth_begins(marked: Array, batches: Array) -> int | None:
     """The batch from which a kind of image is more common. Remembered images have the batch −1."""
 
     def by_chance(since: Array) -> float:
-        counts = hypergeom(len(marked), marked.sum(), since.sum())
+        counts = scipy.stats.hypergeom(len(marked), marked.sum(), since.sum())
         return float(counts.sf(np.sum(marked & since) - 1))
 
     return _clearest_change(batches, by_chance)

@@ -5,51 +5,47 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 from msgspec import structs
 
-from shaken._arrays import Array
-from shaken._data.images import Labels
+from shaken._data.classes import Classes
 from shaken._data.open import Data
 from shaken._data.verdicts import Reviewed
-from shaken._engine.noise.fixed_views import FIXED_VIEWS
-from shaken._engine.noise.settings import Noises
 from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError, require_count
 from shaken._gate.certificate import accepted_at
 from shaken._gate.figures import figures_of, mean_of
-from shaken._gate.fitting.search import MOST_FITTING_IMAGES, Search
+from shaken._gate.fitting.search import Search
 from shaken._gate.gate import Gate, LiveGate, live_gate
-from shaken._gate.learn.learning_set import LearningSet, learning_set
+from shaken._gate.learn.learning_set import SCORE, LearningSet, Refitted, learning_set
 from shaken._gate.learn.memory import EXAMPLES, PictureFinder, recall, remember
 from shaken._gate.learn.new_pictures import new_pictures, require_usable
-from shaken._gate.learn.refit import SCORE, Refitted, as_calibrated, refit
 from shaken._gate.monitor.batches import BatchSource
 from shaken._gate.monitor.reading import ReviewedDecisions, read_reviewed
-from shaken._gate.passes.calibration import calibrated
+from shaken._gate.policy.scores import MaxSoftmax
 from shaken._gate.records import DRIFT, ERRORS, Learnt
-from shaken._gate.report import gate_page
-from shaken._gate.sample import GateRequest, Sample
+from shaken._gate.report import gate_page, publish
+from shaken._gate.sample import GateRequest
 from shaken._gate.stored import StoredGate, read_gate
-from shaken._labels.groups import Grouping, held_out_groups
-from shaken._models.classifier import Classifier, Model, ModelOptions
-from shaken._models.sources.loaded import Loaded
+from shaken._gate.tables import TableRunner, table_gate
+from shaken._labels.groups import Grouping
+from shaken._labels.overlap import TrainingImages
 from shaken._options import documented
 from shaken._report.result import write_folder
 from shaken._store.files import Location, locked, writing
-from shaken._store.manifest import read_manifest
-from shaken._store.model import ModelManifest, Whereabouts
-from shaken._store.tables import NONE
-from shaken.stats.estimate import group_numbers
+from shaken._store.model import Whereabouts
 from shaken.stats.sequential import share_of_test
+
+if TYPE_CHECKING:
+    from shaken._engine.noise.settings import Noises
+    from shaken._models.classifier import Model, ModelOptions
 
 MODEL = "model"
 
 _FEWEST_CERTIFYING = 20
 _LEAST_GAIN = 0.005
-_TRIAL_IMAGES, _MOST_FOR_THE_TRIAL, _FITTING_SHARE = 60, 0.1, 0.3
 
 
 @documented
@@ -61,13 +57,13 @@ def learn(
     label_column: str | None = None,
     data: Data | None = None,
     model: "Model | None" = None,
-    noise: Noises | None = None,
+    noise: "Noises | None" = None,
     foreign: Data | None = None,
     group: str | None = None,
     seed: int = 0,
     device: str | None = None,
     progress: bool = True,
-    **model_options: Unpack[ModelOptions],
+    **model_options: "Unpack[ModelOptions]",
 ) -> Gate:
     """A new gate with the same promise. Reviews train it, and random ones certify it.
 
@@ -79,7 +75,8 @@ def learn(
         out: A new folder. It gets the gate, any model that was trained, and the labelled pictures.
         labels: What the reviewers said, as for `monitor`.
         data: Where the pictures lie, if they have moved or were no files: any data, or a list of
-            paths. That goes for the calibration's pictures too.
+            paths. That goes for the calibration's pictures too. For a gate on saved predictions,
+            their tables.
         model: The gate's model, if it came from your own code or has moved.
         noise: The gate's noise, if it is one of your own.
         foreign: As for `calibrate`. A gate that had such images needs them again.
@@ -95,41 +92,32 @@ def learn(
         require_usable(reviewed, stored.classes)
         tables = list(labels) if isinstance(labels, list | tuple) else [labels]
         grouping = Grouping.of(group, tables, stored.facts.group)
-        if old.opened is not None and old.opened.loaded is None:  # it came from another process
-            old = replace(old, opened=None)
+        if stored.reads_tables:
+            sources = [each for batch in reviewed.batches for each in batch.data]
+            grouping = replace(grouping, tables=[*tables, *sources], has_pictures=False)
         old = old.with_model(model, noise, model_options, run)
-        loaded = old.runner.loaded
-        assert loaded is not None
         version = 1 if stored.facts.learnt is None else stored.facts.learnt.version + 1
         random = np.random.default_rng([seed, version])
-        data_set = _learning_set(old, loaded, reviewed, data, grouping, version, random, progress)
-
-        search, given = _search_like(old), as_calibrated(loaded, old.runner.engine.probed)
-        fitting = _kept_for_the_score(data_set, search, random)
-        allowed = data_set.trains & ~fitting
-        refitted = refit(given, stored.classes, data_set, allowed, folder / MODEL, run, random)
-        if refitted.what == SCORE:
-            fitting = data_set.trains & data_set.is_unseen
-            if (weights := stored.record.model.weights) is not None:
-                with writing(folder):  # so that the old gate may be deleted
-                    shutil.copytree(weights.path, folder / MODEL)
-        if (folder / MODEL).exists():
-            given = _stored_model(folder / MODEL, loaded)
-        given.name = stored.facts.model
+        data_set = _learning_set(old, reviewed, data, grouping, version, random, progress)
 
         # They are counted afresh once no image of the sample has tested an earlier version.
         is_reused = np.any(data_set.table.in_sample & ~data_set.is_new)
         tests = stored.facts.learnt.tests + 1 if stored.facts.learnt and is_reused else 1
         promise = replace(stored.promise, share=share_of_test(tests))
         run = replace(run, dtype=stored.identity.precision)
-        request = GateRequest(promise, {}, search, foreign, stored.identity.seed, run)
-        new = calibrated(given, _sample(given, data_set, fitting, grouping), request)
+        request = GateRequest(promise, {}, _search_like(stored), foreign, stored.identity.seed, run)
+        if stored.reads_tables:
+            new, refitted = _on_tables(stored, data_set, grouping, request), Refitted(SCORE, [])
+        else:
+            from shaken._gate.learn.refit import refitted_gate  # only a model needs torch
+
+            new, refitted = refitted_gate(old, data_set, grouping, request, folder / MODEL, random)
         learnt = _learnt(old, new.stored, data_set, refitted, version, tests)
         remember(folder / EXAMPLES, data_set.to_remember(random))
         successor = _as_successor(new.stored, stored, learnt, folder)
         write_folder(folder, successor, gate_page(successor, figures_of(successor)))
     stored = read_gate(Path(out))
-    return Gate(LiveGate.of(stored, new.runner.with_record(stored.record), old.on_drift))
+    return Gate(LiveGate.of(stored, new.runner.for_gate(stored), old.on_drift))
 
 
 @contextmanager
@@ -155,7 +143,6 @@ def _new_folder(out: Path) -> Iterator[Path]:
 
 def _learning_set(
     old: LiveGate,
-    loaded: Loaded,
     reviewed: ReviewedDecisions,
     data: object,
     grouping: Grouping,
@@ -163,8 +150,13 @@ def _learning_set(
     random: np.random.Generator,
     progress: bool,
 ) -> LearningSet:
-    finder = PictureFinder(data)
-    remembered = recall(old, finder, old.runner.engine.probed.preprocess)
+    if isinstance(runner := old.runner, TableRunner):
+        finder, trained = PictureFinder(data, runner), TrainingImages()
+    elif runner.loaded is None:
+        raise ShakenError("The gate came from another process. Load it from its folder.")
+    else:
+        finder, trained = PictureFinder(data), runner.loaded.trained_on
+    remembered = recall(old, finder)
     before, given = remembered.table, reviewed.table[reviewed.table.label != ""]
     new = new_pictures(reviewed, before.picture, finder, version, random)
     latest = dict(zip(given.picture, given.label, strict=True))
@@ -172,9 +164,7 @@ def _learning_set(
     if not len(new.batches) and np.array_equal(labels, before.label):
         raise ShakenError("The reviews hold nothing that this gate doesn't know. Give newer ones.")
     corrected = replace(remembered, table=replace(before, label=labels))
-    data_set = learning_set(
-        old.stored, loaded.trained_on, corrected, new, grouping, random, progress
-    )
+    data_set = learning_set(old.stored, trained, corrected, new, grouping, random, progress)
     if (
         count := np.sum(data_set.table.in_sample & (data_set.table.label != ""))
     ) < _FEWEST_CERTIFYING:
@@ -187,13 +177,18 @@ def _learning_set(
     return data_set
 
 
-def _stored_model(folder: Path, loaded: Loaded) -> Classifier:
-    """What is certified is the very model that will be opened later."""
-    if read_manifest(folder, ModelManifest).architecture is not None:
-        return Classifier(folder)
-    if loaded.origin is not None:
-        return Classifier(loaded.origin.model, weights=folder)
-    return Classifier(replace(loaded, class_map=None), weights=folder)
+def _on_tables(
+    old: StoredGate, data_set: LearningSet, grouping: Grouping, request: GateRequest
+) -> LiveGate:
+    """There is no model to train, so the reviews that don't certify can only fit the score."""
+    model = old.record.model
+    assert model.units is not None
+    columns = Classes(()) if model.takes_confidences else Classes(model.classes, model.aliases)
+    fitting = data_set.trains & data_set.is_unseen & (old.identity.score != MaxSoftmax.name)
+    sample = data_set.sample(fitting, grouping, columns.ids or data_set.table.label.tolist())
+    gate = table_gate(sample, columns, model.units, request).with_facts(model=old.facts.model)
+    publish(gate, None)
+    return LiveGate.of(gate)
 
 
 def _learnt(
@@ -209,8 +204,8 @@ def _learnt(
     row_of = {name: row for row, name in enumerate(data_set.images.ids)}
     rows = np.array([row_of[name] for name in tested["image"].to_pylist()])
     order = np.argsort(rows)
-    predictions, _ = old.runner.predict(data_set.images.take(rows[order]))
-    answers = np.array([*old.stored.classes, ""])[predictions.answers.clip(-1)]
+    predictions, _ = old.runner.predict(images := data_set.images.take(rows[order]))
+    answers = np.array([*old.runner.classes(images), ""])[predictions.answers.clip(-1)]
     wrong = answers != np.array(tested["label"].to_pylist())[order]
     accepted = accepted_at(predictions.scores, old.stored.threshold)
     gains = np.asarray(tested["accepted"])[order].astype(float) - accepted
@@ -242,45 +237,9 @@ def _as_successor(new: StoredGate, old: StoredGate, learnt: Learnt, folder: Path
     )
 
 
-def _search_like(old: LiveGate) -> Search:
+def _search_like(old: StoredGate) -> Search:
     """A learnt gate's answers are no longer the given model's, so it gives the best it can."""
-    asked = old.stored.identity
-    search = Search(
+    asked = old.identity
+    return Search(
         asked.score, asked.passes, "best", asked.sets, draws=asked.draws, mirror=asked.mirror
     )
-    shaken = [each for each in old.runner.reducer.settings if each.noise.name not in FIXED_VIEWS]
-    if not shaken:
-        return search
-    return replace(search, noise=shaken[0].noise, sigma=shaken[0].sigma, layers=asked.layers)
-
-
-def _kept_for_the_score(
-    data_set: LearningSet, search: Search, random: np.random.Generator
-) -> Array:
-    """A mask of reviews that the model doesn't train on, since it would be too sure of them."""
-    groups, unseen = data_set.table.group, data_set.trains & data_set.is_unseen
-    unseen &= ~data_set.table.in_sample
-    share = (
-        _FITTING_SHARE
-        if search.needs_a_fit
-        else min(_TRIAL_IMAGES / max(unseen.sum(), 1), _MOST_FOR_THE_TRIAL)
-    )
-    kept = np.zeros(len(groups), bool)
-    kept[unseen] = held_out_groups(groups[unseen], data_set.table.label[unseen], share, random)
-    return kept
-
-
-def _sample(model: Classifier, data_set: LearningSet, fitting: Array, grouping: Grouping) -> Sample:
-    """`fitting` marks the reviews that may shape the score."""
-    in_sample = data_set.table.in_sample
-    rows = np.union1d(
-        np.flatnonzero(fitting & ~in_sample)[-MOST_FITTING_IMAGES:], np.flatnonzero(in_sample)
-    )
-    table = data_set.table[rows]
-    known = np.isin(table.label, [*(model._as_loaded.class_map or model.classes or ()), ""])
-    table = replace(table, label=np.where(known, table.label, NONE))
-    images = replace(
-        data_set.images.take(rows), labels=replace(Labels.of(table.label), numbers=None)
-    )
-    groups = group_numbers(table.group, len(rows))
-    return Sample(None, images, table, grouping, groups, is_divided=True)

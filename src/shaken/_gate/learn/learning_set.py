@@ -1,6 +1,7 @@
 """Remembered and new pictures together, each with its part in the next version."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,17 +10,29 @@ from shaken._arrays import Array, first_of_each
 from shaken._data.images import Images, Labels, Rows
 from shaken._data.selection import gathered
 from shaken._data.sketches import Sketches, read_sketches
+from shaken._gate.fitting.search import MOST_FITTING_IMAGES
 from shaken._gate.learn.fairness import errors_begin, growth_begins, sample_and_training
 from shaken._gate.learn.memory import KnownPictures
 from shaken._gate.learn.new_pictures import NewPictures
+from shaken._gate.policy.scores import MaxSoftmax
 from shaken._gate.records import CLASSES, DRIFT, ERRORS
+from shaken._gate.sample import Sample
 from shaken._gate.stored import StoredGate
 from shaken._labels.groups import Grouping
 from shaken._labels.overlap import TrainingImages, label_table
 from shaken._labels.table import LabelTable
 from shaken._store.tables import NONE
+from shaken.stats.estimate import group_numbers
 
 _MOST_CERTIFYING, _MOST_TRAINING = 5000, 20_000  # the newest stay
+
+SCORE, HEAD, NETWORK = "score", "head", "network"
+
+
+@dataclass(frozen=True)
+class Refitted:
+    what: str
+    added_classes: list[str]
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,17 @@ class LearningSet:
     @property
     def trains(self) -> Array:
         return np.asarray(self.may_train & (self.table.label != ""))
+
+    def sample(self, fitting: Array, grouping: Grouping, classes: Iterable[str]) -> Sample:
+        """For a calibration. `fitting` marks the reviews that may shape the score."""
+        in_sample = self.table.in_sample
+        fit = np.flatnonzero(fitting & ~in_sample)[-MOST_FITTING_IMAGES:]
+        rows = np.union1d(fit, np.flatnonzero(in_sample))
+        table, known = self.table[rows], {*classes, ""}
+        labels = np.array([each if each in known else NONE for each in table.label], object)
+        images = replace(self.images.take(rows), labels=replace(Labels.of(labels), numbers=None))
+        groups = group_numbers(table.group, len(rows))
+        return Sample(None, images, replace(table, label=labels), grouping, groups, is_divided=True)
 
     def to_remember(self, random: np.random.Generator) -> KnownPictures:
         kept = self.table.in_sample | (~self.may_train & (self.table.label != ""))
@@ -77,9 +101,11 @@ def learning_set(
     known = replace(known, table=table, outdated=outdated).outside_the_sample(~recent)
 
     is_labelled = labels != ""
-    sample, may_train = sample_and_training(
-        known.table, batches >= 0, is_labelled & ~outdated, random
-    )
+    if gate.reads_tables and gate.identity.score == MaxSoftmax.name:  # with nothing to fit
+        sample, may_train = known.table.in_sample, np.zeros(len(table), bool)
+    else:
+        useful = is_labelled & ~outdated
+        sample, may_train = sample_and_training(known.table, batches >= 0, useful, random)
     known = known.outside_the_sample(~sample)
     return LearningSet(
         replace(known, table=known.table.after_training_on(may_train)),
@@ -129,6 +155,8 @@ def _unseen_change(
     wrong, limit = table.label[checks] != answers[checks], gate.identity.max_error
     if (start := errors_begin(wrong, batches[checks], limit)) is not None:
         return ERRORS, start
+    if gate.record.model.takes_confidences:  # it never knew all of its model's classes
+        return None, -1
     sample = np.append(one_of_each_group(batches < 0), one_of_each_group(batches >= 0))
     start = growth_begins(~np.isin(table.label[sample], [*gate.classes, NONE]), batches[sample])
     return (None, -1) if start is None else (CLASSES, start)

@@ -20,13 +20,12 @@ from shaken._data.selection import Glob, Whole
 from shaken._data.sketches import picture_id
 from shaken._errors import ShakenError, warn
 from shaken._gate.gate import LiveGate
+from shaken._gate.tables import TableRunner
 from shaken._labels.table import UNSAMPLED, LabelTable
-from shaken._models.preprocess import Preprocess
 from shaken._store.files import write_bytes, writing
 from shaken._store.manifest import MANIFEST, Document, document_bytes, read_document
 from shaken._store.model import without_folder
 from shaken._store.tables import image_key
-from shaken._train.inputs import in_blocks
 
 EXAMPLES = "examples"
 MOST_LOST = 0.01  # of a fair sample; the lost ones may be just the hard ones
@@ -60,11 +59,20 @@ class _Shelf:
 class PictureFinder:
     """Goes by content. A name only says where to look first."""
 
-    def __init__(self, data: object) -> None:
-        """`data` is what the user names: nothing, any one DATA, or a list of paths to several."""
+    def __init__(self, data: object, tables: TableRunner | None = None) -> None:
+        """`data` is what the user names: nothing, any one DATA, or a list of paths to several.
+
+        With `tables`, it finds rows of saved predictions.
+        """
+        self._tables = tables
         several = data if isinstance(data, list | tuple) and all(map(_is_data, data)) else [data]
-        self._given = [shelf for each in several if each is not None for shelf in _shelves(each)]
+        self._given = [shelf for each in several if each is not None for shelf in self._open(each)]
         self._hinted: dict[object, list[_Shelf]] = {}
+
+    def _open(self, data: object) -> list[_Shelf]:
+        if self._tables is None:
+            return _shelves(data)
+        return [_Shelf(data if isinstance(data, Images) else self._tables.open(data))]
 
     def _shelves(self, hints: Sequence[object]) -> Iterator[_Shelf]:
         for hint in hints:
@@ -72,7 +80,7 @@ class PictureFinder:
             if key not in self._hinted:
                 self._hinted[key] = []
                 with suppress(ShakenError):  # it may be gone, or hold something else by now
-                    self._hinted[key] = _shelves(hint)
+                    self._hinted[key] = self._open(hint)
             yield from self._hinted[key]
         yield from self._given
 
@@ -163,10 +171,10 @@ class _Found:
             raise Unreadable("its file is gone or damaged") from error
 
 
-def recall(gate: LiveGate, finder: PictureFinder, preprocess: Preprocess) -> KnownPictures:
+def recall(gate: LiveGate, finder: PictureFinder) -> KnownPictures:
     """What the gate has learnt from, or else the images of its calibration."""
     if gate.stored.facts.learnt is None or gate.stored.record.data is None:
-        found, expected = _of_the_calibration(gate, finder, preprocess)
+        found, expected = _of_the_calibration(gate, finder)
         hint = "Name the calibration's data with --data, to use them."
     else:
         found, expected = _of_the_folder(Path(gate.stored.record.data.path), len(gate.stored.table))
@@ -190,9 +198,7 @@ def _of_the_folder(folder: Path, at_least: int) -> tuple[KnownPictures, int]:
     return known[is_there], len(table) or at_least
 
 
-def _of_the_calibration(
-    gate: LiveGate, finder: PictureFinder, preprocess: Preprocess
-) -> tuple[KnownPictures, int]:
+def _of_the_calibration(gate: LiveGate, finder: PictureFinder) -> tuple[KnownPictures, int]:
     """Its pictures are known by the model's input, so they may have been saved again since."""
     stored = gate.stored.table.to_pydict()
     stored["label"] = [label or "" for label in stored["label"]]
@@ -209,9 +215,8 @@ def _of_the_calibration(
     data, places = gate.stored.record.data, dict[int, Located]()
     hints = [each for each in (gate.labelled, data and Path(data.path)) if each is not None]
     for images in finder.namesakes(table.image[wanted].tolist(), hints):
-        for block in in_blocks(images, preprocess, strict=False):
-            for own, row in zip(block.hashes.view(np.int64).tolist(), block.rows, strict=True):
-                places.setdefault(own, Located(images, int(row)))
+        for row, own in gate.runner.hashes(images):
+            places.setdefault(own, Located(images, row))
         if places.keys() >= set(hashes[wanted].tolist()):
             break
     rows = wanted & np.isin(hashes, list(places))

@@ -1,35 +1,96 @@
 """The training examples -> a model that is as it was, has a new head, or is tuned as a whole."""
 
+import shutil
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from shaken._arrays import Array
 from shaken._data.images import Rows
+from shaken._engine.noise.fixed_views import FIXED_VIEWS
 from shaken._engine.options import RunOptions
 from shaken._errors import listed, warn
-from shaken._gate.learn.learning_set import LearningSet
+from shaken._gate.fitting.search import Search
+from shaken._gate.gate import LiveGate
+from shaken._gate.learn.learning_set import HEAD, NETWORK, SCORE, LearningSet, Refitted
+from shaken._gate.passes.calibration import calibrated
+from shaken._gate.sample import GateRequest
+from shaken._labels.groups import Grouping, held_out_groups
 from shaken._models.classifier import Classifier
 from shaken._models.probe import Probed
 from shaken._models.sources.loaded import Loaded
 from shaken._progress import say
+from shaken._store.files import writing
+from shaken._store.manifest import read_manifest
+from shaken._store.model import ModelManifest
 from shaken._store.tables import NONE
 from shaken._train.learners import Examples, ModelSelection, TunedNetwork, can_be_tuned
 
-SCORE, HEAD, NETWORK = "score", "head", "network"
-
 _FEWEST_OF_A_NEW_CLASS, _FEWEST_TO_CHOOSE_ON = 10, 30
+_TRIAL_IMAGES, _MOST_FOR_THE_TRIAL, _FITTING_SHARE = 60, 0.1, 0.3
 _REHEARSED = 0.5  # accepted images for each reviewed one
 _OUTDATED = 0.25  # for each one of today's source
 
 
-@dataclass(frozen=True)
-class Refitted:
-    what: str
-    added_classes: list[str]
+def refitted_gate(
+    old: LiveGate,
+    data_set: LearningSet,
+    grouping: Grouping,
+    request: GateRequest,
+    folder: Path,
+    random: np.random.Generator,
+) -> tuple[LiveGate, Refitted]:
+    """Train the model if that helps, into `folder`, and calibrate it."""
+    stored, runner, search = old.stored, old.model_runner, request.search
+    assert runner.loaded is not None
+    if shaken := [each for each in runner.reducer.settings if each.noise.name not in FIXED_VIEWS]:
+        search = replace(
+            search, noise=shaken[0].noise, sigma=shaken[0].sigma, layers=stored.identity.layers
+        )
+    model = as_calibrated(runner.loaded, runner.engine.probed)
+    fitting = _kept_for_the_score(data_set, search, random)
+    run = replace(request.run, dtype="auto")
+    refitted = refit(
+        model, stored.classes, data_set, data_set.trains & ~fitting, folder, run, random
+    )
+    if refitted.what == SCORE:
+        fitting = data_set.trains & data_set.is_unseen
+        if (weights := stored.record.model.weights) is not None:
+            with writing(folder):  # so that the old gate may be deleted
+                shutil.copytree(weights.path, folder)
+    if folder.exists():
+        model = _stored_model(folder, runner.loaded)
+    model.name = stored.facts.model
+    sample = data_set.sample(fitting, grouping, model._as_loaded.class_map or model.classes or ())
+    return calibrated(model, sample, replace(request, search=search)), refitted
+
+
+def _kept_for_the_score(
+    data_set: LearningSet, search: Search, random: np.random.Generator
+) -> Array:
+    """A mask of reviews that the model doesn't train on, since it would be too sure of them."""
+    groups, unseen = data_set.table.group, data_set.trains & data_set.is_unseen
+    unseen &= ~data_set.table.in_sample
+    share = (
+        _FITTING_SHARE
+        if search.needs_a_fit
+        else min(_TRIAL_IMAGES / max(unseen.sum(), 1), _MOST_FOR_THE_TRIAL)
+    )
+    kept = np.zeros(len(groups), bool)
+    kept[unseen] = held_out_groups(groups[unseen], data_set.table.label[unseen], share, random)
+    return kept
+
+
+def _stored_model(folder: Path, loaded: Loaded) -> Classifier:
+    """What is certified is the very model that will be opened later."""
+    if read_manifest(folder, ModelManifest).architecture is not None:
+        return Classifier(folder)
+    if loaded.origin is not None:
+        return Classifier(loaded.origin.model, weights=folder)
+    return Classifier(replace(loaded, class_map=None), weights=folder)
 
 
 def as_calibrated(loaded: Loaded, probed: Probed) -> Classifier:

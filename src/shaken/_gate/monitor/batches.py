@@ -14,7 +14,14 @@ from scipy.special import expit
 from shaken._data.classes import SEPARATOR
 from shaken._data.images import Labels
 from shaken._errors import ShakenError, warn
-from shaken._gate.acceptance import COLUMNS, SOURCE, UNTESTED, batch_id, draw_of
+from shaken._gate.acceptance import (
+    COLUMNS,
+    SOURCE,
+    UNTESTED,
+    batch_id,
+    draw_of,
+    index_of_a_new_class,
+)
 from shaken._gate.decisions import Decisions, images_of
 from shaken._gate.drift import DriftChange
 from shaken._gate.stored import StoredGate, as_targets
@@ -101,6 +108,7 @@ def _sealed(
     rows, drifts, own = dict[str, list[Decided]](), dict[str, dict[str, None]](), gate.id
     makers, hints, hint = dict[str, str](), dict[str, str](), table.find([SOURCE])
     score, names = table.find(["p_correct"]), dict(enumerate(gate.classes))
+    label = table.find(["label"])
     for line, cells in table.rows:
         where = f"{table.name}, line {line}"
         image, accepted, picture, made_by, batch, answer, asked, chance, drift = (
@@ -121,7 +129,10 @@ def _sealed(
             drifted=drift not in ("", UNTESTED),
             p_correct=1.0 if score is None else _share(cells[score]),
         )
-        row = row._replace(suggested=names.get(row.answer, ""))
+        stated = "" if label is None else cells[label]
+        # A name that was corrected since no longer fits, and then no review agrees with it.
+        new_class = stated if index_of_a_new_class(stated) == row.answer else ""
+        row = row._replace(suggested=names.get(row.answer, new_class))
         makers[batch.lower()] = made_by.lower()
         hints[batch.lower()] = "" if hint is None else cells[hint]
         rows.setdefault(batch.lower(), []).append(row)

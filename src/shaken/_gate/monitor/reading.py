@@ -75,7 +75,9 @@ def read_reviewed(
     reviews, model = [*of_logs, *given], gate.record.model
     # Labels that name none of the classes are their numbers, or belong to another task.
     uses_names = to_learn and Classes(model.classes, model.aliases).find(_labels_in(given))
-    model = _with_named_classes(model, reviews if uses_names else of_logs)
+    model = _with_named_classes(
+        model, reviews if uses_names or model.takes_confidences else of_logs
+    )
     verdicts = _matched_labels(batches, reviews, model)
     count = sum(bool(verdict.label) for review in reviews for verdict in review.verdicts)
     reviewed = ReviewedDecisions(batches, _label_table(batches, verdicts), count)

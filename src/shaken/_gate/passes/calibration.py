@@ -16,7 +16,6 @@ from shaken._engine.options import DataOptions
 from shaken._engine.output import output_folder, sampler_for
 from shaken._engine.quantised import INT8
 from shaken._engine.runner import Runner, running, start_engine
-from shaken._gate.certificate import Promise
 from shaken._gate.figures import certified
 from shaken._gate.fitting.fit import Selection, select, with_ood_detector
 from shaken._gate.fitting.search import Parts, Search
@@ -43,15 +42,14 @@ from shaken._gate.passes.quantising import (
 )
 from shaken._gate.passes.reducers import FollowPolicy, Sources, ood_layers
 from shaken._gate.policy.evidence import LabelledEvidence
-from shaken._gate.recording import example_rows, recorded
-from shaken._gate.records import BegunGate, GateIdentity, GateModel, GateSearch, GateSetting
+from shaken._gate.recording import example_rows, identity_of, recorded
+from shaken._gate.records import BegunGate, GateModel, GateSearch, GateSetting
 from shaken._gate.report import publish, shown_rows
 from shaken._gate.sample import GateRequest, LabelledImages, Sample, choose_sample, open_data
 from shaken._gate.stored import FOREIGN_SCORES, StoredGate
 from shaken._models.classifier import Classifier, Model, ModelOptions
 from shaken._report.queue import EXAMPLE_SIDE
 from shaken._store.files import Location
-from shaken._store.identity import RunIdentity
 
 
 def calibrate_model(
@@ -90,8 +88,12 @@ def calibrated(
         require_quantisable(inputs.probed, asked, search)
     engine, _ = choose_precision(exact, images, [], "fp32" if search.quantises else run.dtype)
     foreign_images = None if request.foreign is None else open_foreign(request.foreign, seed)
-    identity = _identity(
-        inputs.identity(seed, sample.groups), engine, promise, search, foreign_images
+    identity = structs.replace(
+        identity_of(inputs.identity(seed, sample.groups), promise, search),
+        noises=[(noise.name, sigmas) for noise, sigmas in asked.items()],
+        noise_behaviour=noise_behaviour(engine, asked, search.layers),
+        precision=INT8 if search.quantises else engine.blueprint.dtype,
+        foreign=None if foreign_images is None else foreign_images.fingerprint(),
     )
 
     with (
@@ -167,30 +169,6 @@ def _with_pictures(gate: StoredGate, runner: Runner, images: Images) -> StoredGa
     pictures = runner.thumbnails(images, example_rows(gate), EXAMPLE_SIDE)
     shown = np.concatenate(shown_rows(gate)).tolist()
     return replace(gate, pictures=pictures | runner.thumbnails(images, shown))
-
-
-def _identity(
-    run: RunIdentity, engine: Engine, promise: Promise, search: Search, foreign: Images | None
-) -> GateIdentity:
-    asked = asked_noises(search, engine.probed)
-    return GateIdentity(
-        **structs.asdict(run),
-        max_error=promise.max_error,
-        confidence=promise.confidence,
-        max_miss=sorted(promise.max_miss.items()),
-        score=search.score,
-        passes=None if search.passes is None else float(search.passes),
-        fit_share=search.fit_share,
-        draws=int(search.draws),
-        layers=search.layers,
-        noises=[(noise.name, sigmas) for noise, sigmas in asked.items()],
-        noise_behaviour=noise_behaviour(engine, asked, search.layers),
-        precision=INT8 if search.quantises else engine.blueprint.dtype,
-        answer=search.answer,
-        sets=search.sets,
-        mirror=search.mirror,
-        foreign=None if foreign is None else foreign.fingerprint(),
-    )
 
 
 def _described(engine: Engine, setting: Setting) -> GateSetting:

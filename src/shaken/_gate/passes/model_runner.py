@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from shaken._arrays import Array
 from shaken._data.images import Images, Picture, name_unreadable
 from shaken._data.open import open_images
+from shaken._data.sketches import picture_id
 from shaken._engine.blocks import Block, read_block
 from shaken._engine.engine import Engine
 from shaken._engine.options import RunOptions
@@ -18,8 +20,10 @@ from shaken._errors import warn
 from shaken._gate.passes.reducers import FollowPolicy
 from shaken._gate.policy.policy import Predictions, with_rankings
 from shaken._gate.records import GateRecord
+from shaken._gate.stored import StoredGate
 from shaken._models.sources.loaded import Loaded
 from shaken._store.run_records import FastPath
+from shaken._train.inputs import in_blocks
 
 _FEW_IMAGES, _PASSES_OF_A_SERVICE = 8, 20_000
 _IMAGES_CHECKED = 16
@@ -47,9 +51,9 @@ class ModelRunner:
         """For a service's worker processes, each of which needs its own locks."""
         return ModelRunner, (self.engine, self.reducer, self.record)
 
-    def with_record(self, record: GateRecord) -> "ModelRunner":
+    def for_gate(self, gate: StoredGate) -> "ModelRunner":
         engine = Engine(self.engine.blueprint, self.engine.device)
-        return ModelRunner(engine, self.reducer, record, self.loaded)
+        return ModelRunner(engine, self.reducer, gate.record, self.loaded)
 
     def moved(self, run: RunOptions) -> "ModelRunner":
         if run.batch_size is None and run.device in (None, self.engine.device.type):
@@ -115,6 +119,17 @@ class ModelRunner:
                     predictions[block.rows] = found
                 unreadable |= block.unreadable
         return predictions, name_unreadable(images, unreadable)
+
+    def classes(self, images: Images) -> tuple[str, ...]:
+        return self.record.model.classes
+
+    def picture_ids(self, images: Images, predictions: Predictions) -> Array:
+        return np.array([picture_id(images, row) for row in range(len(images))])
+
+    def hashes(self, images: Images) -> Iterable[tuple[int, int]]:
+        """Each readable image's row, with the hash of what the model gets of it."""
+        for block in in_blocks(images, self.engine.probed.preprocess, strict=False):
+            yield from zip(block.rows.tolist(), block.hashes.view(np.int64).tolist(), strict=True)
 
     def thumbnails(self, images: Images, names: Iterable[str]) -> dict[str, bytes]:
         return Runner(self.engine).thumbnails(images, map(images.ids.index, names))

@@ -20,7 +20,7 @@ from shaken._gate.passes.model_runner import ModelRunner
 from shaken._gate.passes.quantising import require_same_answers
 from shaken._gate.passes.reducers import FollowPolicy, in_turn
 from shaken._gate.records import GateIdentity, GateManifest, GateSetting
-from shaken._gate.stored import GRAPH, StoredGate
+from shaken._gate.stored import GRAPH, NO_MODEL, StoredGate
 from shaken._models.classifier import ModelOptions, load_weight_sets, runs_code
 from shaken._models.onnx_runtime import why_no_onnx
 from shaken._models.outputs import Reading
@@ -39,6 +39,8 @@ def open_model(
     options: ModelOptions,
     run: RunOptions,
 ) -> ModelRunner:
+    if stored.reads_tables:
+        raise ShakenError(NO_MODEL)
     return run_model(stored, load_model(stored.manifest, model, options), noise, options, run)
 
 

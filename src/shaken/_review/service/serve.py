@@ -224,7 +224,7 @@ def _version(folder: Path) -> tuple[tuple[str, int], ...] | None:
 
 def _warmed(gate: LiveGate) -> LiveGate:
     """The first pass may take seconds, to choose a runtime. No caller should wait for that."""
-    runner = gate.runner
+    runner = gate.model_runner
     runner.for_review = True
     runner.predict(runner.open([np.zeros(runner.engine.probed.input_shape, np.uint8)]))
     gate.detector.callbacks.append(lambda drift: _tell(drift.message or ""))
