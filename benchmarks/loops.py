@@ -19,7 +19,7 @@ from shaken import triage as triage_job
 from shaken._engine.hardware import batch_size
 from shaken._engine.network import Network, choose_shortcuts
 from shaken._models.classifier import loaded_of
-from shaken._models.onnx_runtime import import_onnx_runtime
+from shaken._models.predictors import import_onnx_runtime
 from shaken._models.probe import probe
 
 warnings.simplefilter("ignore")  # fresh weights and repeated photographs are expected here

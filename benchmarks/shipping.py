@@ -14,7 +14,7 @@ import shaken
 from shaken import triage as triage_job  # so that no import is timed
 from shaken._engine.blocks import Block
 from shaken._gate.gate import live_gate
-from shaken._models.onnx_runtime import import_onnx_runtime
+from shaken._models.predictors import import_onnx_runtime
 
 TRAINED = {"resnet-18": "resnet18.a1_in1k", "resnet-50": "resnet50.a1_in1k"}
 

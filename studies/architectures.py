@@ -19,7 +19,7 @@ from torch import nn
 from torchvision import models
 
 import shaken
-from shaken._models.onnx_runtime import import_onnx_runtime
+from shaken._models.predictors import import_onnx_runtime
 
 SIDE, FEATURES, BATCHES = 96, 16, (1, 2, 7)
 OF_TORCHVISION = ["resnet18", "alexnet", "squeezenet1_1", "mobilenet_v3_small"]

@@ -9,7 +9,7 @@ import numpy as np
 
 import shaken
 from shaken._engine.engine import Cell
-from shaken._engine.inputs import open_inputs
+from shaken._engine.job import open_inputs
 from shaken._engine.noise.fixed_views import FIXED_VIEWS
 from shaken._engine.noise.keys import GATE_SAMPLER
 from shaken._engine.noise.settings import Setting

@@ -168,7 +168,7 @@ def test_every_job_runs(job, module, gpu, monkeypatch):
 
 SWITCHES = """
 import pytest, torch
-from shaken._models.devices import whole_fp32
+from shaken._models.modules import whole_fp32
 backends = torch.backends
 parts = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul
 

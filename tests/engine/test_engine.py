@@ -14,7 +14,7 @@ from torch import nn
 
 import shaken
 from shaken._data.open import open_images
-from shaken._engine import choices, shortcuts
+from shaken._engine import choices, network
 from shaken._engine.choices import sample_block
 from shaken._engine.engine import Cell
 from shaken._engine.noise.keys import SAMPLER, pixel_normal, view_uniform, weight_normal
@@ -91,7 +91,7 @@ def test_which_parameters_each_noise_reaches(net, few):
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_convnext"])
 def test_real_architectures_match_a_plain_loop_and_skip_their_clean_layers(name, monkeypatch):
-    monkeypatch.setattr(shortcuts, "has_avx512", lambda: True)
+    monkeypatch.setattr(network, "has_avx512", lambda: True)
     module = fresh(name)
     images = np.random.default_rng(0).integers(0, 256, (4, 160, 160, 3), np.uint8)
     engine, block = engine_for(module, images)

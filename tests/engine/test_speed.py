@@ -20,7 +20,7 @@ import shaken
 from shaken._audit import counting
 from shaken._data import decode
 from shaken._data.open import open_images
-from shaken._engine import choices, onnx_graphs, unshaken
+from shaken._engine import choices, onnx_graphs, runtimes
 from shaken._engine.blocks import read_block
 from shaken._engine.engine import Cell, Engine
 from shaken._engine.noise import keys
@@ -246,7 +246,7 @@ def assert_same_decisions(found, expected):
 def test_a_service_decides_in_onnx_runtime_as_in_torch(staged_gate, in_onnx, monkeypatch):
     images = shapes(60, 2)[0]
     with monkeypatch.context() as in_torch:
-        in_torch.setattr(unshaken, "why_not_worth_a_trial", lambda *_: "asked not to")
+        in_torch.setattr(runtimes, "why_not_worth_a_trial", lambda *_: "asked not to")
         expected = shaken.recalibrate(staged_gate)(images)
     gate = shaken.recalibrate(staged_gate)
     calls = [gate(image) for image in images]

@@ -12,7 +12,7 @@ from pinned import CLASSES, shapes
 from test_export import assert_decides_alike, calibrate
 
 import shaken
-from shaken._engine import onnx_graphs, quantised
+from shaken._engine import onnx_graphs, runtimes
 from shaken._gate.gate import live_gate
 from shaken._gate.passes import quantising
 
@@ -59,9 +59,9 @@ def test_no_sum_can_overflow_without_vnni(gate):
 
 def test_a_machine_that_computes_otherwise_refuses_it(gate, shapes_model, monkeypatch):
     gate.save("gate")
-    call = quantised.Quantised.__call__
+    call = runtimes.Quantised.__call__
     monkeypatch.setattr(
-        quantised.Quantised, "__call__", lambda own, pixels, taps: call(own, 0.9 * pixels, taps)
+        runtimes.Quantised, "__call__", lambda own, pixels, taps: call(own, 0.9 * pixels, taps)
     )
     with pytest.raises(shaken.ShakenError, match="Calibrate on this machine"):
         shaken.load("gate", model=shapes_model)

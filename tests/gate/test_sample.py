@@ -20,6 +20,7 @@ from shaken._data.sketches import read_sketches
 from shaken._engine.options import DataOptions
 from shaken._gate.certificate import CalibrationSet, Promise
 from shaken._labels.related import find_related
+from shaken._models.classifier import loaded_of
 
 FREE = {"score": "max-softmax", "passes": 1, "progress": False}
 
@@ -145,7 +146,7 @@ def test_other_frames_of_the_trained_scenes_are_left_out(tmp_path):
 
 def test_an_older_folder_is_still_known_by_its_whole_training_set():
     folder = ROOT / "tests/stored/format-2/model"
-    known = shaken.Classifier(folder)._as_loaded.trained_on
+    known = loaded_of(folder).trained_on
     pixels = json.loads((folder / "shaken.json").read_text())["identity"]["pixels"]
     assert known.includes_whole(np.array([int(pixels, 16) % 2**64], np.uint64))
     assert not known.includes_whole(np.array([1], np.uint64))

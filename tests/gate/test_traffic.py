@@ -7,6 +7,7 @@ from pinned import shapes
 from scipy import stats
 
 import shaken
+from shaken._models.classifier import loaded_of
 
 NEW = shapes(600, 2)
 
@@ -78,7 +79,7 @@ def test_explain_names_each_reason(cli, shapes_model):
         return pixels / (pixels.amax((1, 2, 3), keepdim=True) > 0)
 
     module = Wrapped(shapes_model.module, before=fails_on_black)
-    model = shaken.Classifier(module, classes=shapes_model._as_loaded.classes.ids)
+    model = shaken.Classifier(module, classes=loaded_of(shapes_model).classes.ids)
     gate = shaken.calibrate(model, shapes(600, 1), max_error=0.03, passes=1, sets=0.9)
     images = [*NEW[0][:200], stripes(1, 0)[0], 0 * NEW[0][0], b"no image"]
     shaken.triage(gate, images, out="out.csv", explain=True, spot_check=0.1)

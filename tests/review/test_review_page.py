@@ -15,6 +15,7 @@ from scipy import stats
 
 import shaken
 from shaken._data.verdicts import read_reviews
+from shaken._models.classifier import loaded_of
 from shaken._report.queue import side_by_side
 
 CLASSES = ["</script><script>alert(1)", "=1+1", 'a,"b"', "Ünï_猫 <img src=x onerror=alert(1)>"]
@@ -24,7 +25,7 @@ NEW = shapes(200, 2)
 
 @pytest.fixture(scope="module")
 def gate(shapes_model):
-    names = dict(zip(shapes_model._as_loaded.classes.ids, CLASSES, strict=True))
+    names = dict(zip(loaded_of(shapes_model).classes.ids, CLASSES, strict=True))
     images, labels = shapes(600, 1)
     model = shaken.Classifier(shapes_model.module, classes=CLASSES)
     return shaken.calibrate(model, (images, [names[n] for n in labels]), max_error=0.04, passes=1)

@@ -32,14 +32,19 @@ from shaken._data.open import Data, describe_data
 from shaken._data.sketches import source_hashes
 from shaken._data.thumbnails import thumbnail
 from shaken._engine.blocks import read_block
-from shaken._engine.diagnosis import warn_of_a_misfit
 from shaken._engine.engine import Cell, Engine
-from shaken._engine.inputs import Inputs, open_inputs
+from shaken._engine.job import (
+    Inputs,
+    OutputFolder,
+    open_inputs,
+    output_folder,
+    sampler_for,
+    warn_if_at_chance,
+)
 from shaken._engine.noise.draw import share_shaken
 from shaken._engine.noise.keys import SAMPLER
 from shaken._engine.noise.settings import Noises, Setting
 from shaken._engine.options import DataOptions, RunOptions
-from shaken._engine.output import OutputFolder, output_folder, sampler_for
 from shaken._engine.runner import Runner, running, start_engine
 from shaken._errors import Numbers, ShakenError, warn
 from shaken._labels.groups import FOUND, Grouping
@@ -207,7 +212,7 @@ def _finished(
             "The model gives NaN or infinity on every clean image. Pass --dtype fp32."
         )
     read, copied = inputs.take(reduced.rows), 0
-    warn_of_a_misfit(engine, read, found.clean)
+    warn_if_at_chance(read, found.clean)
     if read.targets is not None:
         agrees = found.clean == read.targets
         copied = count_copied(agrees, found.leads, counted.groups, reduced.hashes)

@@ -12,13 +12,13 @@ from shaken._data.images import sampling_order
 from shaken._data.sketches import read_sketches
 from shaken._engine.blocks import Block
 from shaken._engine.engine import Cell, Engine
-from shaken._engine.inputs import Inputs
+from shaken._engine.job import Inputs
 from shaken._engine.noise.settings import Setting
 from shaken._engine.runner import Reduced, Runner
 from shaken._engine.task import Reducer
 from shaken._labels.groups import INDEPENDENT, Grouping
 from shaken._labels.overlap import TrainingImages, label_table
-from shaken._models.devices import on_device
+from shaken._models.modules import on_device
 from shaken._models.outputs import Reading
 from shaken._store.files import Arrays
 from shaken.stats.estimate import Estimate, group_numbers

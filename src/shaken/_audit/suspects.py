@@ -18,12 +18,10 @@ from shaken._data.open import Data, describe_data
 from shaken._data.sketches import picture_id, read_sketches
 from shaken._data.thumbnails import thumbnail
 from shaken._engine.choices import choose_precision
-from shaken._engine.diagnosis import warn_of_a_misfit
 from shaken._engine.engine import Cell
-from shaken._engine.inputs import Inputs, open_inputs
+from shaken._engine.job import Inputs, open_inputs, output_table, warn_if_at_chance
 from shaken._engine.noise.keys import SAMPLER
 from shaken._engine.options import DataOptions, RunOptions
-from shaken._engine.output import output_table
 from shaken._engine.runner import Reduced, Runner, running, start_engine
 from shaken._errors import ShakenError, warn
 from shaken._gate.fitting.search import FOLDS, MANY_LABELS, MOST_FITTING_IMAGES
@@ -191,7 +189,7 @@ def suspects(
     ):
         views = _choose_views(runner, inputs, seed)
         doubts, unreadable = _doubts(runner, inputs, list(views.values()), seed)
-        warn_of_a_misfit(exact, inputs, doubts["answer"])
+        warn_if_at_chance(inputs, doubts["answer"])
         rows = _ranked(inputs, doubts)
         pairs = Counter((r.label, r.suggested or "") for r in rows if (r.suspicion or 0) >= _LIKELY)
         summary = SuspectsSummary(

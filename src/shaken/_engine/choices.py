@@ -15,7 +15,7 @@ from shaken._engine.hardware import has_fast_bf16
 from shaken._engine.noise.draw import share_shaken
 from shaken._engine.noise.kinds import Noise
 from shaken._engine.noise.settings import NOISES, Asked, Setting, aim
-from shaken._engine.quantised import INT8
+from shaken._engine.runtimes import INT8
 from shaken._errors import ShakenError, cause, listed, warn
 from shaken._models.preprocess import Window
 from shaken._progress import say

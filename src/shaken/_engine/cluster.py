@@ -18,7 +18,7 @@ import torch
 from shaken._engine.allocator import allocator_is_tuned, tune_allocator
 from shaken._engine.engine import Engine
 from shaken._engine.hardware import choose_device, device_that_runs
-from shaken._engine.shortcuts import trial_inputs
+from shaken._engine.network import trial_inputs
 from shaken._engine.task import SECONDS_BETWEEN_SAVES, Report, Saved, Task, Work, Workers, span_from
 from shaken._errors import ShakenError, as_written, cause, explained, needs_extra
 from shaken._models.local import MODULE_PREFIX
@@ -253,10 +253,10 @@ def _start_cluster() -> None:
     ray = _import_ray()
     # This server does the asking, even with the dashboard and the statistics off. Tasks don't
     # need it. If a Ray has it under another name, fail here instead of letting it run.
-    node = ray._private.node.Node
+    node = ray._private.node.Node  # noqa: SLF001
     del node.start_api_server
     node.start_api_server = lambda *_, **__: None
-    assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER
+    assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER  # noqa: SLF001
     ray.init(
         "local",
         include_dashboard=False,

@@ -11,19 +11,18 @@ import torch
 from shaken._data.images import Picture
 from shaken._engine.blocks import Block
 from shaken._engine.hardware import batch_size, draws_at_once
-from shaken._engine.network import Network
+from shaken._engine.network import Network, Shortcuts, trial_inputs
 from shaken._engine.noise.draw import Change, Draw, Reach
 from shaken._engine.noise.settings import Setting
-from shaken._engine.shortcuts import Shortcuts, trial_inputs
+from shaken._engine.runtimes import Unshaken
 from shaken._engine.sliding import Lattice, Slide
-from shaken._engine.unshaken import Unshaken
 from shaken._engine.weight_draws import Cut, Normals, StackedDraws, find_cut, why_not_stacked
 from shaken._errors import ShakenError
 from shaken._models.cutting import Cutter
-from shaken._models.devices import on_device
+from shaken._models.modules import on_device
 from shaken._models.preprocess import CPU, Window
 from shaken._models.probe import Probed
-from shaken._models.taps import Outputs
+from shaken._models.structure import Outputs
 from shaken._store.behaviour import Response
 from shaken._store.run_records import FastPath
 

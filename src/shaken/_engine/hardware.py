@@ -4,8 +4,7 @@ import torch
 from torch import nn
 
 from shaken._errors import cause, explained, warn
-from shaken._models.copying import private_copy
-from shaken._models.devices import best_device, module_on_device
+from shaken._models.modules import best_device, module_on_device, private_copy
 from shaken._models.probe import Probed
 from shaken._models.structure import count_weights
 
@@ -77,7 +76,7 @@ def has_fast_bf16(device: torch.device) -> bool:
     if device.type != "cpu":
         return False
     cpu = torch.cpu
-    return bool(cpu._is_avx512_bf16_supported() or cpu._is_amx_tile_supported())
+    return bool(cpu._is_avx512_bf16_supported() or cpu._is_amx_tile_supported())  # noqa: SLF001
 
 
 def has_avx512() -> bool:

@@ -17,10 +17,9 @@ from shaken._engine.choices import sample_block, seconds_a_pass
 from shaken._engine.cluster import cluster
 from shaken._engine.engine import Blueprint, Engine
 from shaken._engine.hardware import choose_device, device_that_runs
-from shaken._engine.network import choose_shortcuts
+from shaken._engine.network import Shortcuts, choose_shortcuts, trial_inputs
 from shaken._engine.noise.settings import Setting
 from shaken._engine.options import RunOptions
-from shaken._engine.shortcuts import Shortcuts, trial_inputs
 from shaken._engine.task import Found, Reducer, Saved, Task, Work, Workers, run_blocks, run_here
 from shaken._models.probe import Probed
 from shaken._progress import duration, say

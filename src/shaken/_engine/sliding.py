@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from shaken._arrays import Array
-from shaken._engine.shortcuts import failure_of, trial_inputs
+from shaken._engine.network import failure_of, trial_inputs
 from shaken._models.probe import Probed
-from shaken._models.taps import FEATURE_MAP
+from shaken._models.structure import FEATURE_MAP
 
 STEPS = 7  # a window's side is given in sevenths of the model's own view
 _WHOLE = 1000 * STEPS

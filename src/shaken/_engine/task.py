@@ -41,7 +41,7 @@ class Reducer(ABC, Generic[Found]):
     settings: Sequence[Setting]
 
     @property
-    def _needs_pictures(self) -> bool:
+    def needs_pictures(self) -> bool:
         return any(setting.needs_pictures for setting in self.settings)
 
     def bytes_an_image(self, classes: int) -> int:
@@ -90,7 +90,7 @@ class Task:
             self.images,
             work.span,
             probed.preprocess,
-            views=self.reducer._needs_pictures,
+            views=self.reducer.needs_pictures,
             strict=self.strict,
             only_shape=probed.input_shape if self.one_size else None,
             bytes_an_image=self.reducer.bytes_an_image(probed.reading.count),

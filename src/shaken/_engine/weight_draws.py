@@ -9,10 +9,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from shaken._engine.network import Network
+from shaken._engine.network import Network, failure_of, nudged, trial_inputs
 from shaken._engine.noise.draw import Change, Reach
 from shaken._engine.noise.keys import weight_normal
-from shaken._engine.shortcuts import failure_of, nudged, trial_inputs
 from shaken._models.outputs import scores_of
 from shaken._models.probe import Probed
 from shaken._models.structure import Call

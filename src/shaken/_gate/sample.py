@@ -33,7 +33,7 @@ from shaken._labels.table import LabelTable, require_peoples_labels
 from shaken.stats.votes import NO_CLASS
 
 if TYPE_CHECKING:
-    from shaken._models.sources.loaded import Loaded
+    from shaken._models.loaded import Loaded
 
 _UNLABELLED_COMPARED = 1000
 _FEWEST_UNSEEN = 30

@@ -256,7 +256,9 @@ def _with_truth(
         found = np.flatnonzero(places >= 0)
         labels = pictures.labels and pictures.labels.take(places[found]).spread(found, len(rows))
         by_model = {
-            rows.ids[row] for row in found.tolist() if pictures.ids[places[row]] in pictures.by_model
+            rows.ids[row]
+            for row in found.tolist()
+            if pictures.ids[places[row]] in pictures.by_model
         }
         return replace(rows, labels=labels, by_model=by_model), pictures, places
     if hasattr(truth, "__arrow_c_stream__") and hasattr(truth, "columns"):
@@ -269,7 +271,9 @@ def _with_truth(
         found = np.flatnonzero([name in by_name for name in rows.ids])
         if not len(found):
             raise ShakenError(f"The labels name none of the rows, such as {rows.ids[0]!r}.")
-        labels = Labels.of([by_name[rows.ids[row]] for row in found.tolist()]).spread(found, len(rows))
+        labels = Labels.of([by_name[rows.ids[row]] for row in found.tolist()]).spread(
+            found, len(rows)
+        )
         return replace(rows, labels=labels), None, nowhere
     labelled = Images.numbered(rows.pictures, len(rows), Labels.of(truth))
     return replace(labelled, ids=rows.ids), None, nowhere

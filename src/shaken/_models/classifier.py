@@ -14,16 +14,15 @@ from shaken._data.classes import Classes, ClassMap, Names, parse_class_names, re
 from shaken._errors import Numbers, ShakenError, listed, parse_numbers, require_choice
 from shaken._labels.overlap import TrainingImages
 from shaken._models.checkpoints import read_checkpoint
-from shaken._models.copying import private_copy
 from shaken._models.hubs import load_hf, load_timm, load_torchvision, outputs_of
 from shaken._models.imagenet import recognise
+from shaken._models.loaded import Loaded
 from shaken._models.local import call_factory, load_folder, training_images_of, with_folder
 from shaken._models.metadata import Normalisation, Stated, first_moved, stated_in
+from shaken._models.modules import private_copy, seeded_torch
 from shaken._models.outputs import SIGMOID_LOGITS
 from shaken._models.predictors import load_onnx, load_predictor
 from shaken._models.preprocess import LONGEST_SIDE, Preprocess, Size
-from shaken._models.randomness import seeded_torch
-from shaken._models.sources.loaded import Loaded
 from shaken._models.structure import find_head
 from shaken._models.weights import load_weights, weight_sets, with_shadows
 from shaken._store.files import Location
@@ -154,10 +153,6 @@ class Classifier:
             scores_from=loaded.scores_from if scores_from is None else str(scores_from),
             stated=Stated(),
         )
-
-    @property
-    def _as_loaded(self) -> Loaded:
-        return loaded_of(self)
 
     @property
     def module(self) -> nn.Module:

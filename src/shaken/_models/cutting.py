@@ -9,7 +9,7 @@ import torch
 
 from shaken._arrays import Array
 from shaken._data.images import Picture
-from shaken._models.devices import on_device, whole_fp32
+from shaken._models.modules import on_device, whole_fp32
 from shaken._models.preprocess import Preprocess, Size, Window, to_pixels
 
 _SMALL = 64 * 64  # on a CPU, Pillow is faster for pictures of more pixels

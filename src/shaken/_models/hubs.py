@@ -16,9 +16,9 @@ from torch import nn
 from shaken._data.classes import Classes
 from shaken._errors import ShakenError, explained, listed, needs_extra
 from shaken._models.imagenet import imagenet_classes, recognise
+from shaken._models.loaded import Loaded
 from shaken._models.outputs import SIGMOID_LOGITS
 from shaken._models.preprocess import Preprocess, normalise, to_pixels
-from shaken._models.sources.loaded import Loaded
 from shaken._store.files import Json
 from shaken._store.model import HfArchitecture, TimmArchitecture, TorchvisionArchitecture
 

@@ -16,8 +16,8 @@ from shaken._labels.overlap import TrainingImages
 from shaken._models.architectures import build
 from shaken._models.checkpoints import read_checkpoint
 from shaken._models.hubs import build_hf, load_timm, load_torchvision
+from shaken._models.loaded import Loaded
 from shaken._models.preprocess import Preprocess
-from shaken._models.sources.loaded import Loaded
 from shaken._models.weights import load_weights, weight_sets
 from shaken._store.manifest import checked_file, read_manifest
 from shaken._store.model import (

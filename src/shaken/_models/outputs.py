@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from shaken._ambiguity import settle
 from shaken._data.classes import Classes, Groups
 from shaken._errors import ShakenError, listed, warn
-from shaken._models.devices import on_device
+from shaken._models.modules import on_device
 
 SIGMOID_LOGITS = "sigmoid-logits"  # one for each class, of a model that is known to return logits
 

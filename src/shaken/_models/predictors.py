@@ -1,10 +1,13 @@
 """Models that aren't modules: ONNX files and sessions, scikit-learn's, and plain functions."""
 
+import importlib.util
 import math
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,13 +17,30 @@ from torch import nn
 from shaken._data.arrays import to_numpy
 from shaken._data.classes import Classes
 from shaken._errors import ShakenError, explained, listed, needs_extra
-from shaken._models.devices import best_device
+from shaken._models.loaded import Loaded
 from shaken._models.metadata import parsed, stated_in
-from shaken._models.onnx_runtime import import_onnx_runtime
+from shaken._models.modules import best_device
 from shaken._models.preprocess import Preprocess
-from shaken._models.sources.loaded import Loaded
 
 _NUMPY = "numpy"
+_TYPES = {"tensor(float16)": np.float16, "tensor(double)": np.float64, "tensor(uint8)": np.uint8}
+
+
+def import_onnx_runtime() -> ModuleType:
+    """Its official builds report their use to Microsoft, unless this is set before they load."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    module: ModuleType = onnxruntime
+    return module
+
+
+def why_no_onnx(to_trace: bool = False) -> str | None:
+    """A graph that is already made runs without onnxscript."""
+    needed = ["onnx", "onnxruntime", *(["onnxscript"] if to_trace else [])]
+    if all(map(importlib.util.find_spec, needed)):
+        return None
+    return f"it {needs_extra('onnx')}"
 
 
 class Predictor(nn.Module):
@@ -73,9 +93,6 @@ def _scikit_learn(estimator: Any) -> Loaded:
 
     classes = Classes.named([str(name) for name in estimator.classes_])
     return Loaded(Predictor(run, _NUMPY), classes=classes, outputs="probabilities")
-
-
-_TYPES = {"tensor(float16)": np.float16, "tensor(double)": np.float64, "tensor(uint8)": np.uint8}
 
 
 def load_onnx(path: Path) -> Loaded:

@@ -15,7 +15,7 @@ from shaken._data.arrays import from_array, to_numpy
 from shaken._data.decode import from_pil
 from shaken._data.images import Picture, as_uint8
 from shaken._errors import ShakenError, cause, explained, warn
-from shaken._models.devices import on_device
+from shaken._models.modules import on_device
 from shaken._store.identity import Preprocessing
 
 Size = tuple[int, int]  # height, width

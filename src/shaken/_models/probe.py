@@ -11,7 +11,8 @@ from torch import nn
 from shaken._data.classes import Classes, groups_of
 from shaken._data.images import Images, Picture, Unreadable
 from shaken._errors import ShakenError, cause, warn
-from shaken._models.copying import private_copy
+from shaken._models.loaded import Loaded
+from shaken._models.modules import private_copy
 from shaken._models.outputs import (
     Reading,
     choose_part,
@@ -28,9 +29,16 @@ from shaken._models.preprocess import (
     normalise,
     to_pixels,
 )
-from shaken._models.sources.loaded import Loaded
-from shaken._models.structure import Call, count_weights, first_layer, lacks_its_head, trace
-from shaken._models.taps import FEATURES, Tap, find_taps
+from shaken._models.structure import (
+    FEATURES,
+    Call,
+    Tap,
+    count_weights,
+    find_taps,
+    first_layer,
+    lacks_its_head,
+    trace,
+)
 from shaken._models.weights import fingerprint
 from shaken._store.identity import BY_ANSWERS
 

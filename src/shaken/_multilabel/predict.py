@@ -14,18 +14,17 @@ from shaken._data.images import Images, name_unreadable
 from shaken._data.open import Data
 from shaken._data.score_tables import ScoreOrigin, ScoresNote, note_path
 from shaken._engine.choices import choose_precision
-from shaken._engine.inputs import model_identity, probe_on
+from shaken._engine.job import model_identity, output_table, probe_on
 from shaken._engine.noise.settings import NOISES, Setting
 from shaken._engine.options import DataOptions, RunOptions
-from shaken._engine.output import output_table
 from shaken._engine.runner import Runner, running, start_engine
 from shaken._engine.sliding import Slide, find_slide
 from shaken._errors import ShakenError, require_count
 from shaken._labels.groups import Grouping
 from shaken._labels.overlap import has_training_images, seen_in_training
 from shaken._models.classifier import Classifier, Model, ModelOptions, loaded_of
+from shaken._models.loaded import Loaded
 from shaken._models.probe import Probed
-from shaken._models.sources.loaded import Loaded
 from shaken._multilabel.detections import Box
 from shaken._multilabel.scores import Scores
 from shaken._multilabel.search import MOST_WINDOWS, FixedViews, LocatedScores, WindowSearch

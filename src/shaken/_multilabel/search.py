@@ -65,7 +65,7 @@ class FixedViews(Reducer[LocatedScores]):
         return self.views
 
     @property
-    def _needs_pictures(self) -> bool:
+    def needs_pictures(self) -> bool:
         return self.views > 1
 
     def bytes_an_image(self, classes: int) -> int:
@@ -104,7 +104,7 @@ class WindowSearch(Reducer[LocatedScores]):
     slide: Slide | None  # or else each window is cropped, and takes a pass
     coarse: bool
     settings = ()
-    _needs_pictures = True
+    needs_pictures = True
 
     @property
     def passes(self) -> float:

@@ -18,19 +18,19 @@ from shaken._engine.blocks import Block, read_block
 from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Cell, Engine
 from shaken._engine.hardware import has_fast_bf16
-from shaken._engine.inputs import probe_on
+from shaken._engine.job import probe_on
+from shaken._engine.network import Shortcuts, failure_of
 from shaken._engine.noise.fixed_views import FIXED_VIEWS
 from shaken._engine.noise.keys import SAMPLER
 from shaken._engine.noise.settings import Setting
 from shaken._engine.options import RunOptions
 from shaken._engine.runner import Runner, start_engine
-from shaken._engine.shortcuts import Shortcuts, failure_of
 from shaken._engine.task import Reducer
 from shaken._errors import ShakenError
-from shaken._models.copying import private_copy
+from shaken._models.loaded import Loaded
+from shaken._models.modules import private_copy
 from shaken._models.preprocess import Preprocess, normalise
-from shaken._models.sources.loaded import Loaded
-from shaken._models.taps import FEATURES, LOGITS
+from shaken._models.structure import FEATURES, LOGITS
 from shaken._progress import progress_bar
 from shaken._store.files import Arrays, writing
 from shaken._store.run_records import FastPath

@@ -21,9 +21,9 @@ from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError, cause
 from shaken._labels.groups import held_out_groups
 from shaken._models.classifier import Classifier, load_backbone, loaded_of
+from shaken._models.loaded import Loaded
 from shaken._models.probe import readable_sample
-from shaken._models.sources.loaded import Loaded
-from shaken._models.taps import FEATURES
+from shaken._models.structure import FEATURES
 from shaken._store.manifest import MANIFEST
 from shaken._store.model import TRAINING_IMAGES, WEIGHTS, Training
 from shaken._train.inputs import Passes, Predicted, compact_pixels, has_features, stored_inputs

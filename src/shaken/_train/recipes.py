@@ -12,7 +12,7 @@ from torch import nn
 
 from shaken._errors import ShakenError
 from shaken._models.checkpoints import State, read_checkpoint
-from shaken._models.randomness import seeded_torch
+from shaken._models.modules import seeded_torch
 from shaken._models.weights import fingerprint, state_bytes
 from shaken._store.files import write_bytes
 

@@ -21,18 +21,16 @@ from shaken._data.classes import (
 )
 from shaken._data.images import Images, Labels, Picture, Rows
 from shaken._engine.hardware import device_that_runs, has_fast_bf16
-from shaken._engine.shortcuts import failure_of
+from shaken._engine.network import failure_of
 from shaken._errors import ShakenError, explained, warn
 from shaken._models.architectures import ARCHITECTURES, build
 from shaken._models.classifier import ModelOptions, load_backbone, loaded_of
-from shaken._models.copying import private_copy
-from shaken._models.devices import module_on_device
 from shaken._models.imagenet import recognise
+from shaken._models.loaded import Loaded
+from shaken._models.modules import module_on_device, private_copy, seeded_torch
 from shaken._models.outputs import scores_of
 from shaken._models.preprocess import normalise, to_pixels
 from shaken._models.probe import readable_sample, sampled_pictures, settle_preprocess
-from shaken._models.randomness import seeded_torch
-from shaken._models.sources.loaded import Loaded
 from shaken._models.structure import find_head, trace
 from shaken._models.trials import behaviour_in, pattern_trials
 from shaken._models.weights import fingerprint, resize_head, state_bytes

@@ -10,7 +10,7 @@ from PIL import Image
 
 from shaken._arrays import Array
 from shaken._engine.noise.kinds import Noise
-from shaken._models.devices import on_device
+from shaken._models.modules import on_device
 
 _SMALLEST_SIDE = 8  # below it, a move of one pixel shows another picture
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shaken._models.devices import on_device
+from shaken._models.modules import on_device
 
 _AT_ONCE_ON_CPU, _AT_ONCE = 2**18, 2**24  # the first stays in the cache
 _ROUNDS = (0x21F0AAAD, 16), (0x735A2D97, 15)  # an odd multiplier, and a shift

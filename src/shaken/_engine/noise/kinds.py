@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from shaken._models.preprocess import Window
-from shaken._models.probe import Probed
 
 
 class Noise:
@@ -25,25 +24,9 @@ class Noise:
         """As it appears in results."""
         return type(self).__name__
 
-    # The engine uses none of these four.
-    _takes_layers = _needs_pictures = False
-
-    @property
-    def _meaning(self) -> str | None:
-        from shaken._engine.noise.settings import Setting
-
-        return Setting(self, 0).meaning
-
-    def _parts_reached(self, probed: Probed, layers: str | None) -> object:
-        from shaken._engine.noise.settings import aim
-
-        return aim(probed, self, layers)
-
 
 class WeightNoise(Noise, ABC):
     """A noise on the model's parameters. Override `shake`."""
-
-    _takes_layers = True
 
     def touches(self, name: str, weight: torch.Tensor, layer: nn.Module) -> bool:
         """Whether the parameter `weight`, which `layer` holds, is shaken. `name` is its path."""
@@ -82,8 +65,6 @@ class PixelNoise(Noise, ABC):
 
 class ViewNoise(Noise, ABC):
     """A noise that shows the model another part of the picture. Override `shake`."""
-
-    _needs_pictures = True
 
     @abstractmethod
     def shake(self, clean: Window, uniform: tuple[float, ...], sigma: float) -> Window:

@@ -9,15 +9,14 @@ import pyarrow as pa
 from msgspec import Struct
 
 from shaken._engine.noise.fixed_views import FIXED_VIEWS, FixedView
-from shaken._engine.onnx_graphs import why_no_graph, write_graph
+from shaken._engine.onnx_graphs import OPSET, why_no_graph, write_graph
 from shaken._engine.options import RunOptions
-from shaken._engine.tracing import OPSET
 from shaken._errors import ShakenError, explained
 from shaken._gate.gate import Gate, live_gate
 from shaken._gate.passes.model_runner import ModelRunner
 from shaken._gate.stored import StoredGate
 from shaken._models.classifier import Model, ModelOptions
-from shaken._models.onnx_runtime import why_no_onnx
+from shaken._models.predictors import why_no_onnx
 from shaken._options import documented
 from shaken._report.page import Page, Step
 from shaken._report.result import Result

@@ -17,8 +17,7 @@ import torch
 
 import shaken._gate.export.operations  # noqa: F401  (it teaches symbols NumPy's functions)
 from shaken._engine.noise.fixed_views import FixedView
-from shaken._engine.onnx_graphs import PIXELS, SCORES, open_session
-from shaken._engine.tracing import OPSET
+from shaken._engine.onnx_graphs import OPSET, PIXELS, SCORES, open_session
 from shaken._gate.certificate import accepted_at
 from shaken._gate.export.symbol import GraphBuilder, Symbol, described
 from shaken._gate.passes.reducers import descriptors_of
@@ -34,7 +33,7 @@ from shaken._gate.policy.neighbours import KINDS
 from shaken._gate.policy.policy import Policy
 from shaken._models.preprocess import LUMA
 from shaken._models.probe import Probed
-from shaken._models.taps import FEATURES
+from shaken._models.structure import FEATURES
 
 Values = Sequence[Any]  # symbols, which the policy's code takes for arrays
 IMAGE = "image"

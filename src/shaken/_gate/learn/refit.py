@@ -19,9 +19,9 @@ from shaken._gate.learn.learning_set import HEAD, NETWORK, SCORE, LearningSet, R
 from shaken._gate.passes.calibration import calibrated
 from shaken._gate.sample import GateRequest
 from shaken._labels.groups import Grouping, held_out_groups
-from shaken._models.classifier import Classifier
+from shaken._models.classifier import Classifier, loaded_of
+from shaken._models.loaded import Loaded
 from shaken._models.probe import Probed
-from shaken._models.sources.loaded import Loaded
 from shaken._progress import say
 from shaken._store.files import writing
 from shaken._store.manifest import read_manifest
@@ -64,7 +64,7 @@ def refitted_gate(
     if folder.exists():
         model = _stored_model(folder, runner.loaded)
     model.name = stored.facts.model
-    sample = data_set.sample(fitting, grouping, model._as_loaded.class_map or model.classes or ())
+    sample = data_set.sample(fitting, grouping, loaded_of(model).class_map or model.classes or ())
     return calibrated(model, sample, replace(request, search=search)), refitted
 
 
@@ -110,7 +110,6 @@ def as_calibrated(loaded: Loaded, probed: Probed) -> Classifier:
         outputs=reading.kind,
         class_map=members or None,
         scores_from=reading.part,
-        questions={},
     )
     return Classifier(settled)
 
@@ -136,7 +135,7 @@ def refit(
     what = SCORE
     if np.sum(
         reviewed & ~data_set.is_in_the_model & ~data_set.known.outdated
-    ) >= _FEWEST_TO_CHOOSE_ON and can_be_tuned(model._as_loaded, data_set.images):
+    ) >= _FEWEST_TO_CHOOSE_ON and can_be_tuned(loaded_of(model), data_set.images):
         what = _train(model, names, data_set, reviewed, folder, run, random)
     added = [] if what == SCORE else added
     if left_out := [name for name in novel if name not in added]:

@@ -9,13 +9,12 @@ from shaken._data.classes import require_joinable
 from shaken._data.images import Images
 from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Engine
-from shaken._engine.inputs import Inputs, open_inputs
+from shaken._engine.job import Inputs, open_inputs, output_folder, sampler_for
 from shaken._engine.noise.keys import GATE_SAMPLER
 from shaken._engine.noise.settings import Setting
 from shaken._engine.options import DataOptions
-from shaken._engine.output import output_folder, sampler_for
-from shaken._engine.quantised import INT8
 from shaken._engine.runner import Runner, running, start_engine
+from shaken._engine.runtimes import INT8
 from shaken._gate.figures import certified
 from shaken._gate.fitting.fit import Selection, select, with_ood_detector
 from shaken._gate.fitting.search import Parts, Search
@@ -47,7 +46,7 @@ from shaken._gate.records import BegunGate, GateModel, GateSearch, GateSetting
 from shaken._gate.report import publish, shown_rows
 from shaken._gate.sample import GateRequest, LabelledImages, Sample, choose_sample, open_data
 from shaken._gate.stored import FOREIGN_SCORES, StoredGate
-from shaken._models.classifier import Classifier, Model, ModelOptions
+from shaken._models.classifier import Classifier, Model, ModelOptions, loaded_of
 from shaken._report.queue import EXAMPLE_SIDE
 from shaken._store.files import Location
 
@@ -64,7 +63,7 @@ def calibrate_model(
     asked_noises(request.search, None)  # a bad name is refused before anything slow
     sampler = sampler_for(out, BegunGate, GATE_SAMPLER)
     images, classifier = open_data(data, data_options), Classifier(model, **options)
-    loaded, progress = classifier._as_loaded, request.run.progress
+    loaded, progress = loaded_of(classifier), request.run.progress
     sample = choose_sample(data, images, data_options, group, loaded, progress)
     return calibrated(classifier, sample, request, out, sampler)
 

@@ -21,7 +21,7 @@ from shaken._gate.passes.reducers import FollowPolicy
 from shaken._gate.policy.policy import Predictions, with_rankings
 from shaken._gate.records import GateRecord
 from shaken._gate.stored import StoredGate
-from shaken._models.sources.loaded import Loaded
+from shaken._models.loaded import Loaded
 from shaken._store.run_records import FastPath
 from shaken._train.inputs import in_blocks
 
@@ -40,9 +40,7 @@ class ModelRunner:
     fast_paths: list[FastPath] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.loaded = self.loaded and replace(
-            self.loaded, module=self.engine.probed.module, questions={}
-        )
+        self.loaded = self.loaded and replace(self.loaded, module=self.engine.probed.module)
         self.fast_paths = self.engine.fast_paths(self.reducer.settings)
         self._lock = threading.Lock()  # an engine has one working copy of the weights
         self._batcher, self._serves = DynamicBatcher(self.predict_block), False
@@ -85,7 +83,7 @@ class ModelRunner:
                 images,
                 rows,
                 probed.preprocess,
-                views=self.reducer._needs_pictures,
+                views=self.reducer.needs_pictures,
                 strict=False,
                 only_shape=probed.input_shape if self.one_size else None,
                 device=self.engine.device,

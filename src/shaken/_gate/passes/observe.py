@@ -12,12 +12,11 @@ from shaken._data.classes import NO_LABEL
 from shaken._data.images import Images, Rows, name_unreadable
 from shaken._engine.blocks import Block
 from shaken._engine.choices import choose_settings
-from shaken._engine.diagnosis import warn_of_a_misfit
 from shaken._engine.engine import Cell, Engine
-from shaken._engine.inputs import Inputs
+from shaken._engine.job import Inputs, warn_if_at_chance
 from shaken._engine.noise.draw import Reach
 from shaken._engine.noise.fixed_views import FIXED_VIEWS
-from shaken._engine.noise.kinds import Noise
+from shaken._engine.noise.kinds import Noise, ViewNoise
 from shaken._engine.noise.settings import Asked, aim, check_layers, find_noise, parse_noises
 from shaken._engine.options import DataOptions, require_room
 from shaken._engine.runner import Runner
@@ -71,7 +70,7 @@ def read_labelled(runner: Runner, exact: Engine, inputs: Inputs, sample: Sample)
     labelled = np.flatnonzero(usable.targets != NO_LABEL)
     table = sample.table[read.rows]
     if not sample.is_divided:  # else a gate has settled how to read the model
-        warn_of_a_misfit(exact, usable.take(labelled), answers[labelled])
+        warn_if_at_chance(usable.take(labelled), answers[labelled])
     of_others = np.zeros(0)
     if sample.unlabelled is not None:
         others = runner.run("Reading unlabelled", sample.unlabelled, Observe(), name="others")
@@ -257,4 +256,4 @@ def best_noises(pool: Sources, search: Search, trial: Callable[[], LabelledEvide
 
 def _light_middle(noise: Noise, grid: Sequence[float]) -> Sequence[float]:
     """Where a tenth or so of the votes flip."""
-    return grid[1:4] if noise._needs_pictures else grid[1:3]
+    return grid[1:4] if isinstance(noise, ViewNoise) else grid[1:3]

@@ -22,11 +22,11 @@ from shaken._gate.passes.reducers import FollowPolicy, in_turn
 from shaken._gate.records import GateIdentity, GateManifest, GateSetting
 from shaken._gate.stored import GRAPH, NO_MODEL, StoredGate
 from shaken._models.classifier import ModelOptions, load_weight_sets, runs_code
-from shaken._models.onnx_runtime import why_no_onnx
+from shaken._models.loaded import Loaded
 from shaken._models.outputs import Reading
+from shaken._models.predictors import why_no_onnx
 from shaken._models.preprocess import Preprocess, normalise
 from shaken._models.probe import Probed, runnable_copy, settle_preprocess
-from shaken._models.sources.loaded import Loaded
 from shaken._models.trials import behaviour_of
 from shaken._models.weights import fingerprint, other_spellings, speller
 from shaken._store.identity import Preprocessing, same_weights

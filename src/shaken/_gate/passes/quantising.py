@@ -13,8 +13,8 @@ from shaken._engine.choices import sample_block, seconds_a_pass
 from shaken._engine.engine import Engine
 from shaken._engine.noise.draw import Reach
 from shaken._engine.noise.settings import Asked, aim
-from shaken._engine.quantised import INT8, is_convolutional, quantise, why_not_quantised
 from shaken._engine.runner import Runner
+from shaken._engine.runtimes import INT8, is_convolutional, quantise, why_not_quantised
 from shaken._errors import ShakenError
 from shaken._gate.fitting.search import Search
 from shaken._gate.passes.reducers import ood_layers

@@ -26,9 +26,9 @@ from shaken._gate.policy.evidence import (
 from shaken._gate.policy.neighbours import MOST_FEATURES
 from shaken._gate.policy.ood import OodFindings
 from shaken._gate.policy.policy import Policy
-from shaken._models.devices import on_device
+from shaken._models.modules import on_device
 from shaken._models.probe import Probed
-from shaken._models.taps import BLOCK, FEATURES, LOGITS
+from shaken._models.structure import BLOCK, FEATURES, LOGITS
 from shaken._store.files import Arrays
 
 _MOST_VALUES_A_LAYER = 512

@@ -1,6 +1,6 @@
 """A model as its source gives it, before it has seen an image."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,4 +31,3 @@ class Loaded:
     class_map: Members | None = None
     scores_from: str | None = None
     stated: Stated = field(default_factory=Stated)  # until `Classifier` has applied it
-    questions: Mapping[str, object] = field(default_factory=dict)  # never read

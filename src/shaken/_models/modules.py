@@ -1,11 +1,55 @@
-"""Working on a GPU without making it wait, and without rounding otherwise than a CPU."""
+"""Working with a user's module: a private copy, seeds, and a GPU that rounds as a CPU does."""
 
+import copy
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
+from torch import nn
+
+from shaken._errors import explained
+
+
+def private_copy(module: nn.Module) -> nn.Module:
+    module = _unwrapped(module)
+    # weight_norm and pruning keep computed tensors as attributes, which deepcopy refuses.
+    memo: dict[int, Any] = {
+        id(value): value.detach().clone()
+        for part in module.modules()
+        for value in vars(part).values()
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
+    hint = "shaken works on a copy: remove what copy.deepcopy can't take from the model."
+    with explained("The model can't be copied", hint), torch.no_grad():
+        copied = copy.deepcopy(module, memo)
+    for parent in list(copied.modules()):
+        for name, child in list(parent.named_children()):
+            if _unwrapped(child) is not child:
+                setattr(parent, name, _unwrapped(child))
+    return copied
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(module.module)
+    compiled = getattr(module, "_orig_mod", None)
+    return module if compiled is None else _unwrapped(compiled)
+
+
+@contextmanager
+def seeded_torch(seed: int) -> Iterator[None]:
+    """Layers take no generator for their first weights or their dropout, so borrow the global one.
+
+    It is put back as it was.
+    """
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with torch.random.fork_rng(devices=gpus):
+        torch.default_generator.manual_seed(seed % 2**63)
+        if gpus:
+            torch.cuda.manual_seed_all(seed % 2**63)
+        yield
 
 
 def best_device() -> str:
