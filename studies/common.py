@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 
 import shaken
-from shaken._engine.options import DataOptions
+from shaken._data.open import DataOptions
 
 SIZES = ("tiny", "small", "full")
 VIT = "hf:google/vit-base-patch16-224"

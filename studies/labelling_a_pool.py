@@ -18,7 +18,8 @@ import shaken
 from shaken._annotate.planner import PoolPlanner
 from shaken._annotate.selection import question_order
 from shaken._data.images import Labels
-from shaken._engine.options import DataOptions, RunOptions
+from shaken._data.open import DataOptions
+from shaken._engine.options import RunOptions
 from shaken._train.learners import Examples, ModelSelection, margins_of
 
 study = start(__file__, __doc__)

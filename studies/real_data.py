@@ -8,7 +8,7 @@ from shaken._data.open import open_images
 from shaken._data.sketches import read_sketches
 from shaken._gate.certificate import CalibrationSet
 from shaken._gate.fitting.search import Search
-from shaken._labels.related import find_related
+from shaken._labels.groups import find_groups
 
 study = start(__file__, __doc__)
 REPEATS = study.pick(2, 200, 1000)
@@ -31,7 +31,7 @@ def repeat(name, frames, sizes, limits):
             random = np.random.default_rng([size, seed])
             scenes = random.choice(len(images) // frames, size, replace=False)
             rows = (frames * scenes[:, None] + np.arange(frames)).ravel()
-            groups = find_related(images.take(rows), sketches[rows])
+            groups = find_groups(images.take(rows), sketches[rows])
             found.append(len(set(groups)))
             groupings = {"shaken": groups}
             baselines = {"softmax, every image": rows}

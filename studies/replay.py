@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import shaken
+from shaken._data.open import DataOptions
 from shaken._engine.engine import Cell
 from shaken._engine.job import open_inputs
 from shaken._engine.noise.fixed_views import FIXED_VIEWS
 from shaken._engine.noise.keys import GATE_SAMPLER
 from shaken._engine.noise.settings import Setting
-from shaken._engine.options import DataOptions, RunOptions
+from shaken._engine.options import RunOptions
 from shaken._engine.runner import Runner, start_engine
 from shaken._engine.task import Reducer
 from shaken._gate.certificate import CalibrationSet, Promise, accepted_at

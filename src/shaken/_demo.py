@@ -13,7 +13,7 @@ from PIL import Image
 from shaken._arrays import Array
 from shaken._audit.audit import audit
 from shaken._audit.result import Audit
-from shaken._data.thumbnails import thumbnail
+from shaken._data.sketches import thumbnail
 from shaken._errors import ShakenWarning
 from shaken._gate.calibrate import calibrate
 from shaken._gate.decisions import Decisions

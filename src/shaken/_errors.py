@@ -2,13 +2,15 @@
 
 import importlib.metadata
 import math
+import operator
 import re
 import shlex
 import sys
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral, Real
+from typing import TypeVar
 
 Numbers = float | str | Iterable[float]
 
@@ -29,6 +31,8 @@ _FLAG = re.compile(
     re.VERBOSE,
 )
 _NEEDS_NO_QUOTES = re.compile(r"'.*'|[A-Z]+|[\d.]+")
+
+Reading = TypeVar("Reading")
 
 
 def printable(text: str) -> str:
@@ -137,3 +141,31 @@ def parse_numbers(option: str, given: Numbers) -> tuple[float, ...]:
     if not numbers or not all(map(math.isfinite, numbers)):
         raise ShakenError(f"{option} takes finite numbers, not {given!r}.")
     return numbers
+
+
+def settle(
+    question: str,
+    readings: Mapping[str, Reading],
+    advice: str,
+    *facts: Callable[[Reading], bool],
+    same: Callable[[Reading, Reading], bool] = operator.eq,
+) -> Reading:
+    """The reading that the input's other facts allow. If several remain and differ, refuse.
+
+    Each of `facts`, strongest first, says whether a reading agrees with it. A fact that no reading
+    agrees with settles nothing. `same` says whether two readings give the same result, and `advice`
+    names the option with which the user decides.
+    """
+    remaining = dict(readings)
+    for agrees in facts:
+        if _all_alike(list(remaining.values()), same):
+            break
+        agreeing = {name: reading for name, reading in remaining.items() if agrees(reading)}
+        remaining = agreeing or remaining
+    if not _all_alike(list(remaining.values()), same):
+        raise ShakenError(f"{question} It could be any of {listed(remaining)}. {advice}")
+    return next(iter(remaining.values()))
+
+
+def _all_alike(readings: list[Reading], same: Callable[[Reading, Reading], bool]) -> bool:
+    return all(same(readings[0], other) for other in readings[1:])

@@ -102,7 +102,7 @@ class Saboteur:
 
 
 def finding_bursts(remove):
-    remove.replace("find_related", lambda images, *_: np.arange(len(images)))
+    remove.replace("find_groups", lambda images, *_: np.arange(len(images)))
     # After so few scenes, the out-of-distribution detector would refuse every new one.
     remove.replace("with_screen", lambda selection, *_, **__: selection)
 

@@ -10,7 +10,7 @@ from PIL import Image
 from shaken import ShakenError
 from shaken._data.classes import NO_LABEL, Classes, ClassMismatch, match_sample
 from shaken._data.images import Labels
-from shaken._engine.options import DataOptions
+from shaken._data.open import DataOptions
 from shaken.stats.votes import NO_CLASS
 
 pytestmark = pytest.mark.filterwarnings("error::shaken.ShakenWarning")

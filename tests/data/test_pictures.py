@@ -20,7 +20,7 @@ import shaken
 from shaken._data.decode import decode
 from shaken._data.images import Unreadable
 from shaken._data.open import open_images
-from shaken._data.thumbnails import thumbnail
+from shaken._data.sketches import thumbnail
 from shaken._gate.gate import live_gate
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")

@@ -25,7 +25,7 @@ from torchvision.transforms import ToTensor
 from shaken import ShakenError, train
 from shaken._data.classes import Classes, match_labels, match_sample
 from shaken._data.decode import decode
-from shaken._engine.options import DataOptions
+from shaken._data.open import DataOptions
 from shaken._store.tables import _parse, csv_line
 
 SHADES = {"cat": 10, "dog": 20, "fox": 30}

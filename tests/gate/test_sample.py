@@ -15,11 +15,10 @@ from sklearn.metrics import adjusted_rand_score
 
 import shaken
 from shaken._data.classes import NO_LABEL
-from shaken._data.open import open_images
+from shaken._data.open import DataOptions, open_images
 from shaken._data.sketches import read_sketches
-from shaken._engine.options import DataOptions
 from shaken._gate.certificate import CalibrationSet, Promise
-from shaken._labels.related import find_related
+from shaken._labels.groups import find_groups
 from shaken._models.classifier import loaded_of
 
 FREE = {"score": "max-softmax", "passes": 1, "progress": False}
@@ -40,7 +39,7 @@ def bursts(count, frames, seed=0):
 
 def found_in(data):
     images = open_images(data)
-    return images, find_related(images, read_sketches(images, False))
+    return images, find_groups(images, read_sketches(images, False))
 
 
 def jpeg(image, quality=70, **options):

@@ -14,7 +14,7 @@ from pinned import shapes
 from scipy import stats
 
 import shaken
-from shaken._data.verdicts import read_reviews
+from shaken._data.reviews import read_reviews
 from shaken._models.classifier import loaded_of
 from shaken._report.queue import side_by_side
 
@@ -46,7 +46,7 @@ def queue_in(path):
 
 
 def labels_in(path):
-    return {each.image: each.label for each in read_reviews(path)[0].verdicts if each.label}
+    return {each.image: each.label for each in read_reviews(path)[0].labels if each.label}
 
 
 def export(page):

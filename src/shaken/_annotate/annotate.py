@@ -13,10 +13,10 @@ from shaken._annotate.planner import PoolPlanner
 from shaken._annotate.result import MODEL, Annotation, require_own_files
 from shaken._annotate.state import POOL_TABLES, Pool, PoolIdentity, PoolManifest, PoolState
 from shaken._data.classes import parse_class_names
-from shaken._data.images import MISSING, UNLABELLED, Images, Labels, Split
-from shaken._data.open import Data, describe_data, open_images
+from shaken._data.images import MISSING, UNLABELLED, Images, Labels
+from shaken._data.open import Data, DataOptions, describe_data
 from shaken._data.selection import ALL_SPLITS
-from shaken._engine.options import DataOptions, RunOptions
+from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError, require_count, require_share
 from shaken._labels.ledger import LEDGER, open_to_write
 from shaken._models.classifier import Classifier, Model, ModelOptions
@@ -122,9 +122,11 @@ def _model_and_classes(model: object, options: ModelOptions) -> tuple[Classifier
 
 def _reviewer_for(answers: Answers, images: Images, label_column: str | None) -> Reviewer:
     if isinstance(answers, str | os.PathLike):
-        split = Split(None, keeps_unlabelled=True, label_column=label_column, only_looks_up=True)
+        options = DataOptions(
+            answers, keeps_unlabelled=True, label_column=label_column, only_looks_up=True
+        )
         unlabelled = replace(images, labels=None)
-        answers = _peoples_labels(open_images(unlabelled, labels=answers, split=split))
+        answers = _peoples_labels(options.open(unlabelled))
     source = answers
 
     def review(names: list[str]) -> list[str]:

@@ -15,12 +15,11 @@ import pyarrow as pa
 from PIL import Image
 
 from shaken._annotate.result import LABELS
-from shaken._data.copies import COPIES, Copies, Copy, read_copies
-from shaken._data.decode import file_of
-from shaken._data.formats import open_picture
+from shaken._data.decode import file_of, open_picture
+from shaken._data.folder import COPIES, Copies, Copy, read_copies
 from shaken._data.images import Images, Unreadable, as_uint8, decoded
+from shaken._data.label_files import read_column
 from shaken._data.sketches import picture_id
-from shaken._data.table import read_column
 from shaken._errors import ShakenError, warn
 from shaken._store.files import checksum_of, encoded, locked, write_bytes, writing
 from shaken._store.manifest import changed_since_written

@@ -18,12 +18,16 @@ from shaken._annotate.selection import ErrorCurve
 from shaken._arrays import Array
 from shaken._data.decode import file_of
 from shaken._data.images import Encoded, Images, Picture, Pictures, Rows, Unreadable, decoded
-from shaken._data.sketches import Sketches, picture_id, read_sketches
-from shaken._data.thumbnails import thumbnail
-from shaken._data.verdicts import ALONE
-from shaken._labels.guards import copied_labels, copied_stretch, doubts_at_near_ties, once_a_run
+from shaken._data.reviews import ALONE
+from shaken._data.sketches import Sketches, picture_id, read_sketches, thumbnail
 from shaken._labels.ledger import NO_LABEL, SKIPPED, Entry, Ledger
-from shaken._labels.table import LabelTable
+from shaken._labels.table import (
+    LabelTable,
+    copied_labels,
+    copied_stretch,
+    doubts_at_near_ties,
+    once_a_run,
+)
 from shaken._report.queue import EXAMPLE_SIDE
 from shaken._store.files import encoded
 from shaken._store.manifest import Manifest

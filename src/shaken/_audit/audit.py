@@ -28,9 +28,8 @@ from shaken._audit.request import (
 from shaken._audit.result import Audit, open_audit, refuse_to_shrink, run_of, write_audit
 from shaken._audit.run import Run, votes_table
 from shaken._data.images import Images, name_unreadable
-from shaken._data.open import Data, describe_data
-from shaken._data.sketches import source_hashes
-from shaken._data.thumbnails import thumbnail
+from shaken._data.open import Data, DataOptions, describe_data
+from shaken._data.sketches import source_hashes, thumbnail
 from shaken._engine.blocks import read_block
 from shaken._engine.engine import Cell, Engine
 from shaken._engine.job import (
@@ -44,12 +43,11 @@ from shaken._engine.job import (
 from shaken._engine.noise.draw import share_shaken
 from shaken._engine.noise.keys import SAMPLER
 from shaken._engine.noise.settings import Noises, Setting
-from shaken._engine.options import DataOptions, RunOptions
+from shaken._engine.options import RunOptions
 from shaken._engine.runner import Runner, running, start_engine
 from shaken._errors import Numbers, ShakenError, warn
 from shaken._labels.groups import FOUND, Grouping
-from shaken._labels.guards import copied_labels, count_copied
-from shaken._labels.table import require_peoples_labels
+from shaken._labels.table import copied_labels, count_copied, require_peoples_labels
 from shaken._models.classifier import Classifier, ModelOptions, loaded_of
 from shaken._options import Dtype, documented
 from shaken._store.contents import Contents

@@ -7,7 +7,6 @@ import numpy as np
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from shaken._ambiguity import settle
 from shaken._arrays import Array
 from shaken._audit.records import (
     ChangedAnswer,
@@ -18,7 +17,7 @@ from shaken._audit.records import (
     noise_name,
 )
 from shaken._audit.run import Run, as_figures
-from shaken._errors import ShakenError, listed
+from shaken._errors import ShakenError, listed, settle
 from shaken._report.words import series
 from shaken._store.identity import same_weights
 from shaken.stats.estimate import Estimate

@@ -4,9 +4,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from shaken._store.behaviour import Response
 from shaken._store.files import Json
-from shaken._store.identity import RunIdentity
+from shaken._store.identity import Response, RunIdentity
 from shaken._store.manifest import Manifest
 from shaken._store.run_records import (
     EntropyWindow,

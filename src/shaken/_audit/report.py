@@ -23,7 +23,7 @@ from shaken._audit.records import (
 from shaken._audit.release_report import MOST_ROWS, paired_page, with_check
 from shaken._audit.run import FEWEST_OF_A_CLASS, Run, by_noise
 from shaken._errors import as_written
-from shaken._labels.guards import copied_labels
+from shaken._labels.table import copied_labels
 from shaken._report.page import (
     BAD,
     DOUBTFUL,

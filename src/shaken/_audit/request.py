@@ -11,7 +11,7 @@ from shaken._audit.pairing import flattered
 from shaken._audit.records import AuditRecord, TrainingOverlap, setting_name
 from shaken._audit.run import Run
 from shaken._data.images import Images, sample_rows, sampling_order
-from shaken._data.open import Data, describe_data
+from shaken._data.open import Data, DataOptions, describe_data
 from shaken._engine.choices import choose_precision, choose_settings
 from shaken._engine.engine import Engine
 from shaken._engine.noise.draw import Reach
@@ -25,7 +25,7 @@ from shaken._engine.noise.settings import (
     find_noise,
     parse_noises,
 )
-from shaken._engine.options import DataOptions, RunOptions, require_room
+from shaken._engine.options import RunOptions, require_room
 from shaken._errors import Numbers, ShakenError, listed, require_count, require_share, warn
 from shaken._labels.groups import Grouping
 from shaken._labels.overlap import (

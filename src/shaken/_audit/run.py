@@ -25,8 +25,8 @@ from shaken._audit.records import (
     UnderCorruption,
     noise_name,
 )
+from shaken._store.contents import class_numbers, named_column
 from shaken._store.files import Json
-from shaken._store.parquet import class_numbers, named_column
 from shaken._store.run_records import NoiseLevel, entropy_windows
 from shaken.stats.estimate import Estimate, Interval, group_numbers
 from shaken.stats.selective import auroc

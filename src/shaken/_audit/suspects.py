@@ -14,14 +14,13 @@ from scipy.special import expit
 
 from shaken._arrays import Array
 from shaken._data.images import Images, Rows, name_unreadable, sample_rows
-from shaken._data.open import Data, describe_data
-from shaken._data.sketches import picture_id, read_sketches
-from shaken._data.thumbnails import thumbnail
+from shaken._data.open import Data, DataOptions, describe_data
+from shaken._data.sketches import picture_id, read_sketches, thumbnail
 from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Cell
 from shaken._engine.job import Inputs, open_inputs, output_table, warn_if_at_chance
 from shaken._engine.noise.keys import SAMPLER
-from shaken._engine.options import DataOptions, RunOptions
+from shaken._engine.options import RunOptions
 from shaken._engine.runner import Reduced, Runner, running, start_engine
 from shaken._errors import ShakenError, warn
 from shaken._gate.fitting.search import FOLDS, MANY_LABELS, MOST_FITTING_IMAGES

@@ -15,13 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from shaken._ambiguity import settle
 from shaken._arrays import Array
-from shaken._data.arrays import Stack, to_numpy
-from shaken._data.images import Images, Labels, check_size, split_word
+from shaken._data.decode import Stack, to_numpy
+from shaken._data.images import Images, Labels, check_size
 from shaken._data.lists import paired
-from shaken._data.selection import DataRequest, Splits
-from shaken._errors import ShakenError, explained, listed
+from shaken._data.selection import DataRequest, Splits, split_word
+from shaken._errors import ShakenError, explained, listed, settle
 
 DOWNLOADS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10"}
 

@@ -30,7 +30,7 @@ _OTHER_FIXES = (
 )
 ClassMap = Location | Mapping[str, str | int | Iterable[str | int]]
 Members = dict[str, list[str]]  # each class's outputs, as the user spelt them
-Groups = tuple[tuple[int, ...], ...]
+MergedOutputs = tuple[tuple[int, ...], ...]
 
 _CLASS_COLUMNS, _OUTPUT_COLUMNS = ("class", "name", "label"), ("outputs", "output")
 
@@ -333,7 +333,7 @@ def _rows(path: Path) -> list[tuple[str, str]]:
     return rows
 
 
-def groups_of(members: Members, classes: Classes) -> Groups:
+def merged_outputs(members: Members, classes: Classes) -> MergedOutputs:
     """A number is a position, unless a class is named by it."""
     spelt = list(dict.fromkeys(each for outputs in members.values() for each in outputs))
     places = {each: int(each) for each in spelt if each.isdecimal() and int(each) < len(classes)}

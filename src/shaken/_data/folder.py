@@ -1,30 +1,25 @@
-"""Image files under a folder. Masks among them give the label away, so no job takes those."""
+"""Image files under a folder: which are masks, and which `annotate --folders` sorted there."""
 
 import os
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
+import msgspec
 import numpy as np
+from msgspec import Struct
 
-from shaken._ambiguity import settle
 from shaken._data.decode import IMAGE_SUFFIXES, decode, holds_an_image
-from shaken._data.images import (
-    RARE_SPLITS,
-    SPLITS,
-    Encoded,
-    Images,
-    Labels,
-    is_split,
-    natural_order,
-    split_word,
-)
-from shaken._data.selection import DataRequest, Glob
-from shaken._errors import ShakenError, listed, warn
+from shaken._data.images import Encoded, Images, Labels, natural_order
+from shaken._data.reviews import PERSON
+from shaken._data.selection import RARE_SPLITS, SPLITS, DataRequest, Glob, is_split, split_word
+from shaken._errors import ShakenError, explained, listed, settle, warn
+from shaken._store.files import checksum_of
+from shaken._store.migrations import migrated_copies
 from shaken._store.tables import image_key
 
 # What lies beside images, and needs no mention.
@@ -44,6 +39,9 @@ _PICTURE = r"(jpeg)?images?|imgs?"
 _MASK_WORD = re.compile(rf"(?<![a-z])({_MASK})(?![a-z])")
 _PICTURE_WORD = re.compile(rf"(?<![a-z])({_PICTURE})(?![a-z])")
 _AFFIX = re.compile(rf"^({_MASK}|{_PICTURE})[-_. ]|[-_. ]({_MASK}|{_PICTURE})$")
+
+COPIES = ".shaken-copies.json"
+UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)
@@ -168,7 +166,10 @@ def read_folder(root: Path, paths: list[str], request: DataRequest) -> Images:
 
 
 def require_no_masks(names: Sequence[str]) -> None:
-    """As 1.png for 1.jpg, 1_mask.png for 1.png, masks/1 for images/1, or 1/mask for 1/image."""
+    """Masks give the label away, so no job takes them.
+
+    As 1.png for 1.jpg, 1_mask.png for 1.png, masks/1 for images/1, or 1/mask for 1/image.
+    """
     namesakes: dict[str, list[PurePosixPath]] = {}
     folders: dict[PurePosixPath, list[PurePosixPath]] = {}
     for path in map(PurePosixPath, only_images(names)):
@@ -230,3 +231,48 @@ def _without_suffixes(path: PurePosixPath) -> PurePosixPath:
     """Some tools call the mask of 1.jpg 1.jpg.png."""
     path = path.with_suffix("")
     return path.with_suffix("") if path.suffix.lower() in IMAGE_SUFFIXES else path
+
+
+class Copy(Struct, frozen=True):
+    sha256: str
+    by: str  # who gave its label: "person", "model" or UNKNOWN
+
+
+class Copies(Struct, frozen=True):
+    pool: str | None  # None if the record doesn't say, and then it has no checksums either
+    files: dict[str, Copy]  # by CLASS/NAME
+
+
+def read_copies(root: Path) -> Copies | None:
+    with explained(f"Could not read {root / COPIES}", "Restore it, or name another folder."):
+        if not (root / COPIES).is_file():
+            return None
+        record = msgspec.json.decode((root / COPIES).read_bytes())
+        return msgspec.convert(migrated_copies(record), Copies)
+
+
+def sorted_by_model(root: Path, names: Sequence[str]) -> set[str]:
+    """The files whose class folder a pool's model chose, or may have chosen.
+
+    The record may lie at any level above a file. A copy that was renamed or moved below it, as when
+    its class got another name, is known by its content.
+    """
+
+    @cache
+    def record_above(folder: Path) -> tuple[Path, Copies, dict[str, str]] | None:
+        if (copies := read_copies(folder)) is not None:
+            return folder, copies, {copy.sha256: copy.by for copy in copies.files.values()}
+        return None if folder == folder.parent else record_above(folder.parent)
+
+    def giver(file: Path) -> str:
+        if (found := record_above(file.parent)) is None or not file.is_file():
+            return PERSON
+        top, copies, by_content = found
+        if copy := copies.files.get(image_key(file.relative_to(top).as_posix())):
+            return copy.by
+        return UNKNOWN if copies.pool is None else by_content.get(checksum_of(file), PERSON)
+
+    one_of_each_folder = {name.rpartition("/")[0]: name for name in names}.values()
+    if not any(record_above(find_file(root, name).resolve().parent) for name in one_of_each_folder):
+        return set()
+    return {name for name in names if giver(find_file(root, name).resolve()) != PERSON}

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from shaken._errors import ShakenError, listed, warn
+from shaken._errors import ShakenError, warn
 
 # Height × width × channels; uint8, or float32 that is meant to lie in [0, 1].
 Picture = NDArray[Any]
@@ -258,50 +258,3 @@ def check_size(what: object, size: int) -> None:
             f"{what} unpacks to {size / 2**30:.1f} GiB or more, past the limit of "
             f"{MAX_BYTES_IN_MEMORY // 2**30} GiB. Store it uncompressed, or as image files."
         )
-
-
-@dataclass(frozen=True)
-class Split:
-    """The part of a `DataRequest` that `open_images` takes as `split`."""
-
-    asked: str | None
-    preferred: str = "test"
-    needs_labels: bool = False
-    needs_all_images: bool = False
-    keeps_unlabelled: bool = False
-    label_column: str | None = None
-    only_looks_up: bool = False
-
-    def choose(self, offered: Collection[str]) -> str:
-        return choose_split(offered, self.asked, self.preferred)
-
-
-RARE_SPLITS = ("eval", "evaluation", "dev")
-SPLITS = {
-    "train": ("train", "training"),
-    "test": ("test", "testing", "validation", "val", "valid", *RARE_SPLITS),
-}
-
-
-def choose_split(offered: Collection[str], asked: str | None, preferred: str) -> str:
-    by_key = {name.casefold(): name for name in offered}
-    if asked is not None:
-        keys: Sequence[str] = [asked.casefold()]
-    else:
-        keys = list(by_key) if len(by_key) == 1 else SPLITS[preferred]
-    for key in keys:
-        if key in by_key:
-            return by_key[key]
-    raise ShakenError(
-        f"The data has no split {keys[0]!r}. Pass --split with one of {listed(offered)}."
-    )
-
-
-def split_word(name: str) -> str | None:
-    """As "test" in test_ood, and in dev_test."""
-    words = filter(is_split, re.split(r"[-_. ]", name))
-    return min(words, key=lambda word: word.casefold() in RARE_SPLITS, default=None)
-
-
-def is_split(name: str) -> bool:
-    return any(name.casefold() in names for names in SPLITS.values())

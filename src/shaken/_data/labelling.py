@@ -8,10 +8,10 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from shaken._ambiguity import settle
 from shaken._data.classes import parse_class_names
 from shaken._data.folder import Files, only_images, read_folder, splits_of
-from shaken._data.images import MOST_LEFT_OPEN, UNLABELLED, Images, Labels, is_split
+from shaken._data.images import MOST_LEFT_OPEN, UNLABELLED, Images, Labels
+from shaken._data.label_files import LabelFile, of_reviews, read_column, read_labels
 from shaken._data.lists import (
     TABLE_SUFFIXES,
     ImageNames,
@@ -20,10 +20,9 @@ from shaken._data.lists import (
     one_value_each,
     open_list,
 )
-from shaken._data.selection import ALL_SPLITS, DataRequest
-from shaken._data.table import LabelFile, of_reviews, read_column, read_labels
-from shaken._data.verdicts import labels_by_content
-from shaken._errors import ShakenError, as_written, listed, warn
+from shaken._data.reviews import labels_by_content
+from shaken._data.selection import ALL_SPLITS, DataRequest, is_split
+from shaken._errors import ShakenError, as_written, listed, settle, warn
 from shaken._store.manifest import MANIFEST
 from shaken._store.tables import LABEL_COLUMNS, column_key
 

@@ -12,11 +12,10 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from shaken._ambiguity import settle
 from shaken._data.decode import IMAGE_SUFFIXES
 from shaken._data.images import UNLABELLED, Rows
-from shaken._errors import ShakenError, listed
-from shaken._store.tables import IMAGE_COLUMNS, DelimitedText, column_key, image_key, open_table
+from shaken._errors import ShakenError, listed, settle
+from shaken._store.tables import IMAGE_COLUMNS, InputTable, column_key, image_key, open_table
 
 _NAMES_OF_CLASSES = "(label|class|category|target)(e?s)?(names?|text|str)|class|category|name"
 _FOLDERS = re.compile("(image|file|sub|rel|relative)?(folder|dir|directory|path)(name|path)?")
@@ -37,7 +36,7 @@ _WEB_ADDRESS = re.compile(r"https?://([^?#]+).*")
 _IN_A_BUCKET = re.compile(r"[a-z][a-z0-9-]+://(.+)")
 
 
-def image_names(table: DelimitedText, is_known: Callable[[str], bool]) -> list[str]:
+def image_names(table: InputTable, is_known: Callable[[str], bool]) -> list[str]:
     """The image of each row, with its folder if another column holds that.
 
     A column such as `folder` may also just describe the images. It is part of their paths if it
@@ -68,7 +67,7 @@ def has_image_suffix(name: str) -> bool:
     return PurePosixPath(name).suffix.lower() in IMAGE_SUFFIXES
 
 
-def require_one_image_column(table: DelimitedText, used: int, root: Path) -> None:
+def require_one_image_column(table: InputTable, used: int, root: Path) -> None:
     """Beside `image`, a `path` may spell the same file or one that is gone, but not another."""
     others = [at for at, name in enumerate(table.header) if column_key(name) in IMAGE_COLUMNS]
 
@@ -86,7 +85,7 @@ def require_one_image_column(table: DelimitedText, used: int, root: Path) -> Non
     )
 
 
-def names_of_numbers(table: DelimitedText, label: int) -> dict[str, str]:
+def names_of_numbers(table: InputTable, label: int) -> dict[str, str]:
     """What the numbers in the column `label` stand for, if one such as `label_name` says."""
     own = column_key(table.header[label]).removesuffix("id")
     for column, key in enumerate(map(column_key, table.header)):
@@ -116,7 +115,7 @@ def one_value_each(pairs: Iterable[tuple[str, Any]], source: str = "The labels")
     return found
 
 
-class _WithMoreColumns(DelimitedText):
+class _WithMoreColumns(InputTable):
     """A list without a header, whose labels may have further columns joined to them."""
 
     def label_column(self, asked: str | None, required: bool = True) -> int | None:
@@ -130,7 +129,7 @@ class _WithMoreColumns(DelimitedText):
 
 
 @contextmanager
-def open_list(path: Path) -> Iterator[DelimitedText]:
+def open_list(path: Path) -> Iterator[InputTable]:
     """A table of images. It may also have no header, or be one-hot as Roboflow's _classes.csv."""
     if (headless := _without_header(path)) is not None:
         yield headless
@@ -139,7 +138,7 @@ def open_list(path: Path) -> Iterator[DelimitedText]:
         yield _from_one_hot(table) if path.stem == "_classes" else table
 
 
-def _without_header(path: Path) -> DelimitedText | None:
+def _without_header(path: Path) -> InputTable | None:
     """None unless it begins with paths of images. Each may be followed by a label."""
     if path.suffix.lower() not in TABLE_SUFFIXES - {".jsonl"} or not path.is_file():
         return None
@@ -158,7 +157,7 @@ def _without_header(path: Path) -> DelimitedText | None:
     labelled = [match for match in matches.values() if _label_in(match)]
     header = ["image", "label"] if labelled else ["image"]
     cells = ((at, [each["image"], _label_in(each)][: len(header)]) for at, each in matches.items())
-    kind = _WithMoreColumns if _has_more_columns(labelled) else DelimitedText
+    kind = _WithMoreColumns if _has_more_columns(labelled) else InputTable
     return kind(str(path), header, cells)
 
 
@@ -183,7 +182,7 @@ def _has_more_columns(lines: list[re.Match[str]]) -> bool:
     )
 
 
-def _from_one_hot(table: DelimitedText) -> DelimitedText:
+def _from_one_hot(table: InputTable) -> InputTable:
     image = table.image_column()
 
     def labelled(line: int, row: list[str]) -> tuple[int, list[str]]:
@@ -192,7 +191,7 @@ def _from_one_hot(table: DelimitedText) -> DelimitedText:
             raise ShakenError(f"{table.name}, line {line} has several classes. Pass --labels none.")
         return line, [row[image], marked[0] if marked else str(UNLABELLED)]
 
-    return DelimitedText(table.name, ["image", "label"], starmap(labelled, table.rows))
+    return InputTable(table.name, ["image", "label"], starmap(labelled, table.rows))
 
 
 def is_address(name: str) -> bool:

@@ -16,10 +16,8 @@ import torch
 from PIL import Image, ImageSequence
 from torch.utils import data as torch_data
 
-from shaken._ambiguity import settle
-from shaken._data.arrays import Stack, from_array, to_numpy
 from shaken._data.binary_files import class_names
-from shaken._data.decode import decode, from_pil, require_a_header
+from shaken._data.decode import Stack, decode, from_array, from_pil, require_a_header, to_numpy
 from shaken._data.images import (
     Encoded,
     Images,
@@ -33,8 +31,8 @@ from shaken._data.images import (
 )
 from shaken._data.lists import names_of_numbers
 from shaken._data.selection import DataRequest, from_splits
-from shaken._errors import ShakenError, cause, listed, warn
-from shaken._store.tables import LABEL_COLUMNS, DelimitedText
+from shaken._errors import ShakenError, cause, listed, settle, warn
+from shaken._store.tables import LABEL_COLUMNS, InputTable
 
 _ENCODED = bytes | bytearray | memoryview
 _MOST_CHANNELS = 4
@@ -229,7 +227,7 @@ def _labels_of_columns(dataset: Any, rows: list[int], asked: str | None) -> Labe
     def cells(column: str) -> list[Any]:
         return list(dataset.select_columns(column).with_format(None)[rows][column])
 
-    table = DelimitedText("the data set", dataset.column_names, by_column=cells)
+    table = InputTable("the data set", dataset.column_names, by_column=cells)
     at = table.label_column(asked, required=False)
     if (key := _label_key(table.header, None) if at is None else table.header[at]) is None:
         return None
@@ -277,7 +275,7 @@ def _label_values(dataset: Any, rows: list[int], column: str | None) -> list[Any
 
     first = dataset[rows[0]]
     if isinstance(first, Mapping):
-        table = DelimitedText("the data set", list(map(str, first)), by_column=cells)
+        table = InputTable("the data set", list(map(str, first)), by_column=cells)
         at = table.label_column(column, required=False)
         column = _label_key(first, None) if at is None else table.header[at]
     has_a_place = column is not None or (isinstance(first, tuple | list) and len(first) > 1)

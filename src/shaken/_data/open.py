@@ -15,10 +15,9 @@ from typing import Any, Protocol
 import numpy as np
 from PIL.Image import Image
 
-from shaken._ambiguity import settle
 from shaken._data.binary_files import DOWNLOADS, cifar_splits, download, idx_splits, npz_splits
-from shaken._data.copies import COPIES, sorted_by_model
 from shaken._data.folder import (
+    COPIES,
     Files,
     all_images,
     is_hidden,
@@ -26,20 +25,26 @@ from shaken._data.folder import (
     only_images,
     read_folder,
     require_no_masks,
+    sorted_by_model,
 )
-from shaken._data.images import SPLITS, UNLABELLED, Images, Split, check_size, is_split
+from shaken._data.images import UNLABELLED, Images, check_size
+from shaken._data.label_files import read_table
 from shaken._data.labelling import Sidecars, label_from_file
 from shaken._data.lists import TABLE_SUFFIXES
 from shaken._data.parquet import UNNAMED_SPLIT, parquet_splits
-from shaken._data.selection import ALL_SPLITS, DataRequest, Glob, Splits, Whole, from_splits
-from shaken._data.table import read_table
-from shaken._errors import ShakenError, explained, listed, require_count, warn
+from shaken._data.selection import (
+    SPLITS,
+    DataRequest,
+    Splits,
+    from_splits,
+    is_split,
+)
+from shaken._errors import ShakenError, explained, listed, require_count, settle, warn
 from shaken._store.files import Location, locked
 
 _PREFIX, _LOCK, _UNPACKED = "shaken-zip-", "lock", "unpacked"
 _UTF8_FLAG = 0x800
 _FORMS = "a folder of images, a table, IDX files, Parquet, .npz, CIFAR's binary batches or a .zip"
-_HELD_OUT, _ANY_FILE = Split(None), Glob()
 
 
 class Indexed(Protocol):
@@ -52,43 +57,32 @@ class Indexed(Protocol):
 Data = Location | bytes | Image | Indexed | Iterable[Any]
 
 
+class DataOptions(DataRequest):
+    """The request as jobs make it. The readers know only its base, since this needs them all."""
+
+    def open(self, data: object, preferred_split: str = "test") -> Images:
+        request = replace(self, preferred_split=preferred_split)
+        require_count("--limit", request.limit)
+        require_count("--seed", request.seed, least=0)
+        images = _open(data, request)
+        lacks_labels = request.needs_labels and images.labels is None and request.labels != "none"
+        if lacks_labels and request.split is None:
+            # Never the training split, on which a model looks better than it is.
+            for name in filter(lambda name: name.casefold() in SPLITS["test"], images.splits):
+                other = _open(data, replace(request, split=name))
+                if other.labels is not None:
+                    warn(f"The split {name!r} is used, since it is the held-out one with labels.")
+                    images = other
+                    break
+        if request.names_a_split and not set(images.splits) - {UNNAMED_SPLIT}:
+            raise ShakenError("The data has no splits. Leave out --split.")
+        return images if request.limit is None else images.sample(request.limit, request.seed)
+
+
 def open_images(
-    data: object,
-    *,
-    labels: Location | None = None,
-    split: Split = _HELD_OUT,
-    glob: Glob = _ANY_FILE,
-    limit: int | None = None,
-    seed: int = 0,
+    data: object, *, labels: Location | None = None, limit: int | None = None, seed: int = 0
 ) -> Images:
-    name = ALL_SPLITS if isinstance(split, Whole) else split.asked
-    request = DataRequest(
-        *(labels, name, limit, seed, split.label_column, glob.pattern),
-        needs_labels=split.needs_labels,
-        needs_all_images=split.needs_all_images,
-        keeps_unlabelled=split.keeps_unlabelled,
-        only_looks_up=split.only_looks_up or glob.is_a_search,
-        preferred_split=split.preferred,
-    )
-    return _open_sample(data, request)
-
-
-def _open_sample(data: object, request: DataRequest) -> Images:
-    require_count("--limit", request.limit)
-    require_count("--seed", request.seed, least=0)
-    images = _open(data, request)
-    lacks_labels = request.needs_labels and images.labels is None and request.labels != "none"
-    if lacks_labels and request.split is None:
-        # Never the training split, on which a model looks better than it is.
-        for name in filter(lambda name: name.casefold() in SPLITS["test"], images.splits):
-            other = _open(data, replace(request, split=name))
-            if other.labels is not None:
-                warn(f"The split {name!r} is used, since it is the held-out one with labels.")
-                images = other
-                break
-    if request.names_a_split and not set(images.splits) - {UNNAMED_SPLIT}:
-        raise ShakenError("The data has no splits. Leave out --split.")
-    return images if request.limit is None else images.sample(request.limit, request.seed)
+    return DataOptions(labels, limit=limit, seed=seed).open(data)
 
 
 def _open(data: object, request: DataRequest) -> Images:

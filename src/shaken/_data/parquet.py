@@ -16,11 +16,11 @@ import pyarrow.parquet as pq
 
 from shaken._data.decode import decode
 from shaken._data.folder import find_file
-from shaken._data.images import Encoded, Images, Labels, Rows, Unreadable, check_size, split_word
+from shaken._data.images import Encoded, Images, Labels, Rows, Unreadable, check_size
 from shaken._data.lists import names_of_numbers, require_one_image_column
-from shaken._data.selection import DataRequest, Splits
+from shaken._data.selection import DataRequest, Splits, split_word
 from shaken._errors import ShakenError, explained, listed
-from shaken._store.tables import IMAGE_COLUMNS, DelimitedText, image_key
+from shaken._store.tables import IMAGE_COLUMNS, InputTable, image_key
 
 UNNAMED_SPLIT = "other"
 
@@ -124,8 +124,8 @@ def _open(file: Path) -> pq.ParquetFile:
         return pq.ParquetFile(file)
 
 
-def _table(files: list[Path], columns: list[str]) -> DelimitedText:
-    return DelimitedText(str(files[0]), columns, by_column=partial(_column, files))
+def _table(files: list[Path], columns: list[str]) -> InputTable:
+    return InputTable(str(files[0]), columns, by_column=partial(_column, files))
 
 
 def _image_column(files: list[Path], schema: pa.Schema, texts: list[str]) -> str:

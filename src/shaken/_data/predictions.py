@@ -17,7 +17,7 @@ from shaken._data.lists import ImageNames
 from shaken._data.score_tables import OtherColumns, ScoreSource, open_score_table
 from shaken._errors import ShakenError, listed
 from shaken._store.files import hash_of
-from shaken._store.tables import LABEL_COLUMNS, DelimitedText
+from shaken._store.tables import LABEL_COLUMNS, InputTable
 
 # What a table's numbers are. Probabilities may be in per cent, and need not add up to 1.
 Units = Literal["shares", "per cent", "logits"]
@@ -93,7 +93,7 @@ class _BesideTheScores(OtherColumns):
         super().__init__()
         self._label_column, self._group = label_column, group
 
-    def set_aside(self, table: DelimitedText, columns: list[int]) -> list[int]:
+    def set_aside(self, table: InputTable, columns: list[int]) -> list[int]:
         if table.holds_decisions:
             raise ShakenError(f"{table.name} holds a gate's decisions. Give the model's own table.")
         answer, confidence = table.find(_ANSWERS), table.find(_CONFIDENCES)

@@ -16,8 +16,8 @@ from msgspec import field
 from numpy.typing import ArrayLike
 
 from shaken._arrays import Array
-from shaken._data.arrays import to_numpy
 from shaken._data.classes import Classes, Names, parse_class_names
+from shaken._data.decode import to_numpy
 from shaken._errors import ShakenError, explained, listed
 from shaken._store.files import Location
 from shaken._store.identity import ModelIdentity
@@ -26,7 +26,7 @@ from shaken._store.run_records import FastPath
 from shaken._store.tables import (
     IMAGE_COLUMNS,
     STANDARD_STREAM,
-    DelimitedText,
+    InputTable,
     as_text,
     image_key,
     open_table,
@@ -88,7 +88,7 @@ class OtherColumns:
         self.places: dict[str, int] = {}  # by what they hold
         self.cells: dict[str, list[str]] = defaultdict(list)
 
-    def set_aside(self, table: DelimitedText, columns: list[int]) -> list[int]:
+    def set_aside(self, table: InputTable, columns: list[int]) -> list[int]:
         """Choose the `places` among these columns, and give those that remain."""
         return columns
 
@@ -181,16 +181,16 @@ def _from_array(array: Array, name: str, classes: Names | None) -> Columns:
     return names or list(Classes.numbered(array.shape[1]).ids), chunks
 
 
-def _image_column(table: DelimitedText) -> int | None:
+def _image_column(table: InputTable) -> int | None:
     """The first column if its name fits, since a class too may be called "file" or "path"."""
-    first = DelimitedText(table.name, table.header[:1], table.rows).find(IMAGE_COLUMNS)
+    first = InputTable(table.name, table.header[:1], table.rows).find(IMAGE_COLUMNS)
     return table.find(IMAGE_COLUMNS) if first is None else first
 
 
 def _from_arrow(
     schema: pa.Schema, batches: Iterator[pa.RecordBatch], name: str, other: OtherColumns
 ) -> Columns:
-    image = _image_column(header := DelimitedText(name, schema.names))
+    image = _image_column(header := InputTable(name, schema.names))
     columns = [
         at for at, n in enumerate(schema.names) if at != image and not n.startswith("__index")
     ]
@@ -212,7 +212,7 @@ def _from_arrow(
     return [schema.names[at] for at in columns], chunks()
 
 
-def _from_text(table: DelimitedText, live: bool, other: OtherColumns) -> Columns:
+def _from_text(table: InputTable, live: bool, other: OtherColumns) -> Columns:
     found = _image_column(table)
     image = table.require(IMAGE_COLUMNS) if found is None else found
     # A column without a name is the row index that pandas writes.

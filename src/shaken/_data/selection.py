@@ -10,19 +10,20 @@ from unicodedata import normalize
 
 import numpy as np
 
-from shaken._data.images import Encoded, Images, Labels, Picture, Split, choose_split
-from shaken._errors import ShakenError
+from shaken._data.images import Encoded, Images, Labels, Picture
+from shaken._errors import ShakenError, listed
 from shaken._store.files import Location
-from shaken._store.tables import DelimitedText
+from shaken._store.tables import InputTable
 
 Splits = Mapping[str, Callable[[], Images]]  # each one's reader; "" stands for data without splits
 
+RARE_SPLITS = ("eval", "evaluation", "dev")
+SPLITS = {
+    "train": ("train", "training"),
+    "test": ("test", "testing", "validation", "val", "valid", *RARE_SPLITS),
+}
 ALL_SPLITS = "all"
 _EVERYTHING = (["*"], ["**"], ["**", "*"])
-
-
-class Whole(Split):
-    """Every split."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class DataRequest:
     def takes_own_labels(self) -> bool:
         return self.labels in (None, "folders")
 
-    def takes_labels_of(self, table: DelimitedText) -> bool:
+    def takes_labels_of(self, table: InputTable) -> bool:
         """A job that needs no labels may take a gate's decisions as a list of images."""
         as_a_list = self.needs_all_images and self.label_column is None and table.holds_decisions
         return self.takes_own_labels and not as_a_list
@@ -74,6 +75,30 @@ class DataRequest:
     @cached_property
     def files(self) -> "Glob":
         return Glob(self.glob, self.only_looks_up)
+
+
+def choose_split(offered: Collection[str], asked: str | None, preferred: str) -> str:
+    by_key = {name.casefold(): name for name in offered}
+    if asked is not None:
+        keys: Sequence[str] = [asked.casefold()]
+    else:
+        keys = list(by_key) if len(by_key) == 1 else SPLITS[preferred]
+    for key in keys:
+        if key in by_key:
+            return by_key[key]
+    raise ShakenError(
+        f"The data has no split {keys[0]!r}. Pass --split with one of {listed(offered)}."
+    )
+
+
+def split_word(name: str) -> str | None:
+    """As "test" in test_ood, and in dev_test."""
+    words = filter(is_split, re.split(r"[-_. ]", name))
+    return min(words, key=lambda word: word.casefold() in RARE_SPLITS, default=None)
+
+
+def is_split(name: str) -> bool:
+    return any(name.casefold() in names for names in SPLITS.values())
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from shaken._models.modules import on_device
 from shaken._models.preprocess import CPU, Window
 from shaken._models.probe import Probed
 from shaken._models.structure import Outputs
-from shaken._store.behaviour import Response
+from shaken._store.identity import Response
 from shaken._store.run_records import FastPath
 
 _Result = TypeVar("_Result")

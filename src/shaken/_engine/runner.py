@@ -11,7 +11,7 @@ import numpy as np
 
 from shaken._arrays import Array
 from shaken._data.images import Images, Picture, Rows
-from shaken._data.thumbnails import thumbnail
+from shaken._data.sketches import thumbnail
 from shaken._engine.blocks import read_block
 from shaken._engine.choices import sample_block, seconds_a_pass
 from shaken._engine.cluster import cluster

@@ -20,8 +20,8 @@ from shaken._engine.hardware import block_size
 from shaken._engine.noise.settings import Setting
 from shaken._errors import ShakenError, explained, warn
 from shaken._progress import progress_bar
-from shaken._store.behaviour import Response
 from shaken._store.files import Arrays, encoded, read_arrays, write_arrays
+from shaken._store.identity import Response
 
 SECONDS_BETWEEN_SAVES = 10.0
 _FILE = re.compile(r"(\d+)-(\d+)\.safetensors")

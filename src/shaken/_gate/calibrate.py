@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Unpack, cast
 
-from shaken._data.open import Data
+from shaken._data.open import Data, DataOptions
 from shaken._data.predictions import holds_predictions
 from shaken._data.score_tables import ScoreSource
-from shaken._engine.options import DataOptions, RunOptions
+from shaken._engine.options import RunOptions
 from shaken._errors import Numbers, ShakenError
 from shaken._gate.certificate import Misses, Promise, parse_misses
 from shaken._gate.fitting.search import Search

@@ -32,7 +32,7 @@ from shaken._gate.drift import (
 from shaken._gate.policy.evidence import tamed
 from shaken._gate.policy.ood import IMAGE_STATISTICS
 from shaken._gate.stored import DRIFT_FEATURE
-from shaken._store.parquet import class_numbers
+from shaken._store.contents import class_numbers
 
 _REMEMBERED = 8  # images, for retries and cameras that take turns
 _ESTABLISHED = 3  # shots, of this burst or of the usual one, with which steps may be longer

@@ -17,9 +17,8 @@ import numpy as np
 
 from shaken._arrays import Array
 from shaken._data.images import Encoded, Images, Picture, Unreadable, decoded
-from shaken._data.label_studio import CONTENT_FIELD
-from shaken._data.sketches import shrunk
-from shaken._data.thumbnails import thumbnail, visible
+from shaken._data.reviews import CONTENT_FIELD
+from shaken._data.sketches import shrunk, thumbnail, visible
 from shaken._errors import ShakenError, warn
 from shaken._gate.acceptance import DecisionTable, lots
 from shaken._gate.decisions import TriagePictures, triage_page

@@ -34,10 +34,10 @@ from shaken._gate.records import (
 from shaken._gate.sample import LabelledImages
 from shaken._gate.stored import DRIFT_FEATURE, FOREIGN, LOG_P_OF_LABEL, StoredGate, arrays_of
 from shaken._report.queue import EXAMPLES_A_CLASS
+from shaken._store.contents import named_column
 from shaken._store.files import encoded
 from shaken._store.identity import RunIdentity
-from shaken._store.model import whereabouts_of, without_folder
-from shaken._store.parquet import named_column
+from shaken._store.model import stored_path_of, without_folder
 from shaken._store.run_records import entropy_windows
 from shaken.stats.selective import augrc, aurc, auroc, risk_coverage
 from shaken.stats.votes import NO_CLASS, entropy
@@ -124,7 +124,7 @@ def recorded(
         settings=settings,
         model=model,
         key=hashlib.sha256(encoded([identity, policy.key, settings])).hexdigest(),
-        data=whereabouts_of(sample.data),
+        data=stored_path_of(sample.data),
     )
     fitting = selection.held_out[np.arange(len(parts.fitting))]
     table = _table(labelled, parts, selection, (fitting, certifying), model.classes)

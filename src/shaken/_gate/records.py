@@ -5,10 +5,9 @@ from msgspec import UNSET, Struct, UnsetType, field
 from shaken._data.predictions import Units
 from shaken._gate.certificate import Sets
 from shaken._gate.policy.policy import Stage
-from shaken._store.behaviour import Response
-from shaken._store.identity import RunIdentity
+from shaken._store.identity import Response, RunIdentity
 from shaken._store.manifest import Manifest
-from shaken._store.model import Origin, Whereabouts
+from shaken._store.model import Origin, StoredPath
 from shaken._store.run_records import EntropyWindow, FastPath, Line, NoiseLevel
 
 # Why earlier images no longer certify a learnt gate.
@@ -153,7 +152,7 @@ class GateModel(Struct, frozen=True):
     outputs: tuple[str, ...] = ()  # their names, where a class map joins them
     part: str | None = None  # of its answer, which holds the scores
     any_size: bool = False  # whether images of another size than the calibration's are decided
-    weights: Whereabouts | None = None  # the folder in which `learn` put them
+    weights: StoredPath | None = None  # the folder in which `learn` put them
     # Only a gate on saved predictions has these.
     units: Units | None = None
     takes_confidences: bool = False  # with their answers, and not every class's score
@@ -179,7 +178,7 @@ class GateRecord(GateSearch, frozen=True, kw_only=True):
     settings: list[GateSetting]  # one noise, or fixed views in their order
     model: GateModel
     key: str  # covers all that decides its passes, and names a triage's saved work
-    data: Whereabouts | None = None  # of its labelled pictures, which `learn` reads again
+    data: StoredPath | None = None  # of its labelled pictures, which `learn` reads again
     ancestors: list[str] = []  # the ids of the gates that it was learnt from
     graph_response: Response | None = None  # of its 8-bit graph, to seeded pictures
     exceeds_8_bits: bool | None = None  # whether its pictures did; None where that is unknown

@@ -15,21 +15,23 @@ from shaken._data.images import (
     sample_rows,
     sampling_order,
 )
+from shaken._data.open import DataOptions
 from shaken._data.selection import ALL_SPLITS
 from shaken._data.sketches import picture_id, read_sketches
-from shaken._engine.options import DataOptions, RunOptions
+from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError
 from shaken._gate.certificate import Promise
 from shaken._gate.fitting.search import Parts, Search, split, split_as_given
 from shaken._gate.policy.evidence import Evidence
 from shaken._labels.groups import Grouping
-from shaken._labels.guards import (
+from shaken._labels.overlap import label_table, trained_on_them
+from shaken._labels.table import (
+    LabelTable,
     copied_labels,
     count_copied,
     require_a_fair_sample,
+    require_peoples_labels,
 )
-from shaken._labels.overlap import label_table, trained_on_them
-from shaken._labels.table import LabelTable, require_peoples_labels
 from shaken.stats.votes import NO_CLASS
 
 if TYPE_CHECKING:

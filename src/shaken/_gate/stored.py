@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import structs
 
-from shaken._data.classes import NO_LABEL, Classes, match_sample
+from shaken._data.classes import NO_LABEL, Classes, ClassMismatch, match_sample
 from shaken._data.images import Labels, Rows
-from shaken._errors import ShakenError, as_written, listed
+from shaken._errors import ShakenError, listed
 from shaken._gate.certificate import CalibrationSet, Promise
 from shaken._gate.fitting.search import every_so_often
 from shaken._gate.policy.neighbours import Neighbours
@@ -21,10 +21,9 @@ from shaken._gate.policy.ood import OodDetector
 from shaken._gate.policy.policy import Policy, unless_foreign
 from shaken._gate.records import GateFacts, GateIdentity, GateManifest, GateModel, GateRecord
 from shaken._labels.table import LabelTable
-from shaken._store.contents import Contents, read_contents
+from shaken._store.contents import Contents, class_numbers, read_contents
 from shaken._store.files import Arrays
 from shaken._store.identity import Preprocessing
-from shaken._store.parquet import class_numbers
 from shaken._store.tables import NONE
 from shaken.stats.sequential import share_of_test
 
@@ -145,9 +144,7 @@ def as_targets(labels: Labels, model: GateModel) -> Rows:
     classes = Classes(model.classes, model.aliases) if by_name else None
     try:
         return match_sample(labels, classes, len(model.classes)).targets
-    except ShakenError as error:
-        if "--classes" not in as_written(error):
-            raise
+    except ClassMismatch as error:
         raise ShakenError(
             f"The labels {listed(labels.names)} don't match the gate's classes, which are "
             f"{listed(model.classes)}. Use those names in the labels, and label images that no "

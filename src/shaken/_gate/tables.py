@@ -14,11 +14,10 @@ from scipy.special import logit
 from shaken._arrays import Array, log_softmax
 from shaken._data.classes import Classes, Names, match_sample, require_joinable
 from shaken._data.images import Images, Labels, Picture, name_unreadable, natural_order
-from shaken._data.open import describe_data
+from shaken._data.open import DataOptions, describe_data
 from shaken._data.predictions import SavedPredictions, Units, pictures_of, read_predictions
-from shaken._data.sketches import read_sketches
-from shaken._data.thumbnails import thumbnail
-from shaken._engine.options import DataOptions, RunOptions
+from shaken._data.sketches import read_sketches, thumbnail
+from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError, listed
 from shaken._gate.figures import CONFIDENCE, certified
 from shaken._gate.fitting.fit import plain_selection, select

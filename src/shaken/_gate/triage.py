@@ -8,10 +8,10 @@ from msgspec import Struct, structs
 
 from shaken._data.classes import Classes
 from shaken._data.images import Images, Labels, Rows
-from shaken._data.open import Data, describe_data
+from shaken._data.open import Data, DataOptions, describe_data
 from shaken._data.predictions import holds_predictions, pictures_for
 from shaken._data.score_tables import ScoreSource
-from shaken._engine.options import DataOptions, RunOptions
+from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError, warn
 from shaken._gate.acceptance import ReviewOptions
 from shaken._gate.decisions import Decision, Decisions
@@ -22,7 +22,7 @@ from shaken._gate.tables import TableRunner, with_names
 from shaken._options import Dtype, OnDrift, documented
 from shaken._store.files import Location
 from shaken._store.manifest import Manifest
-from shaken._store.model import relative_path, whereabouts_of
+from shaken._store.model import relative_path, stored_path_of
 from shaken._store.output import growing_table, require_replaceable, table_mark, work_beside
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ def triage(
     with work_beside(path or next(iter(files.paths), None), begun) as blocks:
         predictions, unreadable = live.runner.predict_for_review(images, run, blocks)
         table = live.decide(images, describe_data(source), predictions, unreadable, options)
-        found, folder = whereabouts_of(source), Path() if path is None else path.parent
+        found, folder = stored_path_of(source), Path() if path is None else path.parent
         hint = "" if found is None else relative_path(found.path, folder)
         table = replace(table, targets=targets, source=hint)
         if path is not None:

@@ -12,12 +12,19 @@ import scipy  # whose parts load on first use
 from shaken._arrays import Array
 from shaken._data.decode import file_of
 from shaken._data.images import Images, Rows, Unreadable
+from shaken._data.reviews import MODEL, PERSON
 from shaken._data.sketches import SIGNATURE_LENGTH, Sketches, read_sketches, without_exposure
-from shaken._data.verdicts import MODEL, PERSON
 from shaken._errors import ShakenError
-from shaken._labels.groups import FOUND, Grouping, joined_groups
-from shaken._labels.related import find_related, near_copies, nearest_images
+from shaken._labels.groups import (
+    FOUND,
+    Grouping,
+    find_groups,
+    joined_groups,
+    near_copies,
+    nearest_images,
+)
 from shaken._labels.table import LabelTable
+from shaken._store.migrations import migrated_training_images
 
 _no_numbers = partial(np.zeros, 0, np.int64)
 _FEWEST_FRAMES = 3
@@ -46,10 +53,8 @@ class TrainingImages:
 
     @classmethod
     def from_bytes(cls, stored: bytes) -> "TrainingImages":
-        arrays = safetensors.numpy.load(stored)
-        if "grouping" not in arrays:  # format 3 numbered the groups from 0
-            arrays |= {"held_out_groups": arrays["held_out_groups"] + 1}
-        grouping = bytes(arrays.pop("grouping", FOUND.encode())).decode()
+        arrays = migrated_training_images(safetensors.numpy.load(stored))
+        grouping = bytes(arrays.pop("grouping")).decode()
         return cls(**arrays, grouping=grouping)
 
     @property
@@ -130,7 +135,7 @@ def label_table(
 ) -> LabelTable:
     """The images with their labels and groups, and whether the `model` has seen each one's group.
 
-    `known` are groups from an earlier job, and `batches` is as for `find_related`.
+    `known` are groups from an earlier job, and `batches` is as for `find_groups`.
     """
     if known is None:
         known = model.known_groups(sketches) * grouping.is_carried
@@ -139,7 +144,7 @@ def label_table(
     if grouping.stored == FOUND or (grouping.is_named and len(model.hashes)):
         bursts = copy_of
         if grouping.has_pictures:
-            bursts = find_related(_named_as_files(images), sketches, batches)
+            bursts = find_groups(_named_as_files(images), sketches, batches)
         groups = joined_groups(bursts, known, sketches.hashes)
     if grouping.is_named:
         groups = grouping.named(images.ids, images.rows, known)[first_copy][copy_of]

@@ -9,9 +9,8 @@ from typing import Any, Literal, Protocol, TypeAlias, TypedDict, get_args
 
 from torch import nn
 
-from shaken._ambiguity import settle
 from shaken._data.classes import Classes, ClassMap, Names, parse_class_names, read_class_map
-from shaken._errors import Numbers, ShakenError, listed, parse_numbers, require_choice
+from shaken._errors import Numbers, ShakenError, listed, parse_numbers, require_choice, settle
 from shaken._labels.overlap import TrainingImages
 from shaken._models.checkpoints import read_checkpoint
 from shaken._models.hubs import load_hf, load_timm, load_torchvision, outputs_of

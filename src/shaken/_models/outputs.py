@@ -10,9 +10,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from shaken._ambiguity import settle
-from shaken._data.classes import Classes, Groups
-from shaken._errors import ShakenError, listed, warn
+from shaken._data.classes import Classes, MergedOutputs
+from shaken._errors import ShakenError, listed, settle, warn
 from shaken._models.modules import on_device
 
 SIGMOID_LOGITS = "sigmoid-logits"  # one for each class, of a model that is known to return logits
@@ -30,10 +29,10 @@ class Reading:
     classes: Classes | None
     part: str | None = None  # of an answer that has several
     # With a class map: the outputs of each class, and how the model's own are read.
-    groups: Groups = ()
+    groups: MergedOutputs = ()
     own: "Reading | None" = None
 
-    def mapped(self, classes: Classes, groups: Groups) -> "Reading":
+    def mapped(self, classes: Classes, groups: MergedOutputs) -> "Reading":
         return Reading(self.kind, len(classes), classes, self.part, groups, self)
 
     @property

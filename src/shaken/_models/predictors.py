@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from shaken._data.arrays import to_numpy
 from shaken._data.classes import Classes
+from shaken._data.decode import to_numpy
 from shaken._errors import ShakenError, explained, listed, needs_extra
 from shaken._models.loaded import Loaded
 from shaken._models.metadata import parsed, stated_in

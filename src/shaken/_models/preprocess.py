@@ -11,8 +11,7 @@ import torch
 from msgspec.structs import asdict
 from PIL import Image
 
-from shaken._data.arrays import from_array, to_numpy
-from shaken._data.decode import from_pil
+from shaken._data.decode import from_array, from_pil, to_numpy
 from shaken._data.images import Picture, as_uint8
 from shaken._errors import ShakenError, cause, explained, warn
 from shaken._models.modules import on_device

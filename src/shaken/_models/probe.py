@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from shaken._data.classes import Classes, groups_of
+from shaken._data.classes import Classes, merged_outputs
 from shaken._data.images import Images, Picture, Unreadable
 from shaken._errors import ShakenError, cause, warn
 from shaken._models.loaded import Loaded
@@ -245,7 +245,7 @@ def probe(loaded: Loaded, sample: Mapping[str, Picture]) -> Probed:
     reading = replace(decide_reading(scores, loaded.outputs, loaded.classes), part=part)
     _require_apart(scores, reading)
     if (members := loaded.class_map) is not None:
-        reading = reading.mapped(Classes(tuple(members)), groups_of(members, reading.names))
+        reading = reading.mapped(Classes(tuple(members)), merged_outputs(members, reading.names))
     return Probed(loaded.name, module, dtype, preprocess, reading, example, writes_into_input)
 
 

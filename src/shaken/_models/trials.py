@@ -12,7 +12,7 @@ from shaken._arrays import Array
 from shaken._data.images import Images, Picture, as_uint8
 from shaken._models.preprocess import Preprocess, normalise, resample, to_pixels
 from shaken._models.probe import Probed
-from shaken._store.behaviour import Behaviour, Response, Trial
+from shaken._store.identity import Behaviour, Response, Trial
 
 _SKETCH_SIDE = 32
 _SKETCH_BYTES = 2**15  # of all sketches together

@@ -10,10 +10,9 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from shaken._ambiguity import settle
 from shaken._data.classes import Names, names_by_number
 from shaken._data.score_tables import ROWS_AT_ONCE, Chunk
-from shaken._errors import ShakenError, explained, listed
+from shaken._errors import ShakenError, explained, listed, settle
 from shaken._multilabel.truth import PictureIndex, Truth
 from shaken._store.tables import image_key
 

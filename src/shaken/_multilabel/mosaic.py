@@ -16,8 +16,7 @@ from PIL import Image, ImageOps
 
 from shaken._data.classes import SEPARATOR, require_joinable, require_known_level
 from shaken._data.images import Images, Picture, Rows, Unreadable, as_uint8, name_unreadable
-from shaken._data.open import Data, describe_data
-from shaken._engine.options import DataOptions
+from shaken._data.open import Data, DataOptions, describe_data
 from shaken._errors import ShakenError, explained, require_choice, require_count, warn
 from shaken._options import documented
 from shaken._progress import progress_bar

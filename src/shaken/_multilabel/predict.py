@@ -11,12 +11,12 @@ from msgspec.structs import asdict, replace
 
 from shaken._arrays import Array
 from shaken._data.images import Images, name_unreadable
-from shaken._data.open import Data
+from shaken._data.open import Data, DataOptions
 from shaken._data.score_tables import ScoreOrigin, ScoresNote, note_path
 from shaken._engine.choices import choose_precision
 from shaken._engine.job import model_identity, output_table, probe_on
 from shaken._engine.noise.settings import NOISES, Setting
-from shaken._engine.options import DataOptions, RunOptions
+from shaken._engine.options import RunOptions
 from shaken._engine.runner import Runner, running, start_engine
 from shaken._engine.sliding import Slide, find_slide
 from shaken._errors import ShakenError, require_count

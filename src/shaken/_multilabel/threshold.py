@@ -17,13 +17,11 @@ from shaken._data.decode import decode
 from shaken._data.images import Rows, Unreadable
 from shaken._data.open import open_images
 from shaken._data.score_tables import ScoreSource
-from shaken._data.sketches import read_sketches
-from shaken._data.thumbnails import thumbnail
+from shaken._data.sketches import read_sketches, thumbnail
 from shaken._errors import ShakenError, require_choice, require_share, warn
-from shaken._labels.groups import Grouping
-from shaken._labels.guards import require_a_fair_sample
+from shaken._labels.groups import Grouping, linked
 from shaken._labels.overlap import TrainingImages, label_table, trained_on_them
-from shaken._labels.related import linked
+from shaken._labels.table import require_a_fair_sample
 from shaken._multilabel.detections import Box
 from shaken._multilabel.mosaic import sources_of_mosaics
 from shaken._multilabel.records import (

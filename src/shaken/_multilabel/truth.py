@@ -14,17 +14,15 @@ import yaml
 from msgspec import Struct
 from numpy.typing import ArrayLike
 
-from shaken._ambiguity import settle
-from shaken._data.arrays import to_numpy
 from shaken._data.classes import SEPARATOR
-from shaken._data.decode import IMAGE_SUFFIXES
+from shaken._data.decode import IMAGE_SUFFIXES, to_numpy
 from shaken._data.folder import list_files, only_images
 from shaken._data.lists import one_value_each
-from shaken._data.verdicts import MODEL
-from shaken._errors import ShakenError, explained, listed
+from shaken._data.reviews import MODEL
+from shaken._errors import ShakenError, explained, listed, settle
 from shaken._labels.table import labelled_by_a_model
 from shaken._store.files import Location
-from shaken._store.tables import LABEL_COLUMNS, DelimitedText, image_key, open_table
+from shaken._store.tables import LABEL_COLUMNS, InputTable, image_key, open_table
 
 TruthSource: TypeAlias = Location | Mapping[Any, str | Iterable[str | int]] | ArrayLike
 
@@ -101,7 +99,7 @@ def _names(cell: str | Iterable[object]) -> frozenset[str]:
     return frozenset(filter(None, map(str.strip, parts)))
 
 
-def _read_table(table: DelimitedText, column: int | None) -> dict[str, frozenset[str]]:
+def _read_table(table: InputTable, column: int | None) -> dict[str, frozenset[str]]:
     """Without a `column` of labels, it is one-hot."""
     named: dict[str, frozenset[str]] = {}
     image = table.image_column()
@@ -124,7 +122,7 @@ def _read_table(table: DelimitedText, column: int | None) -> dict[str, frozenset
     return named
 
 
-def _marked(table: DelimitedText, row: list[str], image: int, where: str) -> frozenset[str]:
+def _marked(table: InputTable, row: list[str], image: int, where: str) -> frozenset[str]:
     """A column without a name is the index that pandas writes."""
     marks = {}
     for at, (name, cell) in enumerate(zip(table.header, row, strict=True)):

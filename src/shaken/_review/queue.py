@@ -18,8 +18,8 @@ from starlette.routing import Route
 
 from shaken._arrays import Array
 from shaken._data.images import Picture
-from shaken._data.thumbnails import thumbnail
-from shaken._data.verdicts import ALONE, IN_A_GRID
+from shaken._data.reviews import ALONE, IN_A_GRID
+from shaken._data.sketches import thumbnail
 from shaken._errors import ShakenError
 from shaken._labels.ledger import NO_LABEL, SKIPPED, Ledger
 from shaken._report.html import served_review

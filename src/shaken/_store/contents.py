@@ -1,5 +1,6 @@
 """A result's folder: a manifest and one table, and a report with its pictures, which may go."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -7,9 +8,13 @@ from typing import Generic
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import safetensors.numpy
 from msgspec.structs import replace
 
+from shaken._arrays import Array
+from shaken._errors import explained
 from shaken._store.files import Arrays, scratch_of
 from shaken._store.manifest import (
     MANIFEST,
@@ -21,7 +26,6 @@ from shaken._store.manifest import (
 )
 from shaken._store.model import absolute_path, relative_path, with_paths
 from shaken._store.output import REPORT_MARK, replacing_own
-from shaken._store.parquet import parquet_bytes, read_parquet
 
 REPORT, SUMMARY = "report.html", "summary.md"
 
@@ -81,3 +85,24 @@ def _pictures(folder: Path, manifest: AnyManifest) -> dict[str, bytes]:
         return {}
     pictures = read_parquet(checked_file(folder, manifest, _PICTURES)).to_pydict()
     return dict(zip(pictures["name"], pictures["jpeg"], strict=True))
+
+
+def named_column(numbers: Array, names: Sequence[str]) -> pa.Array:
+    """Class numbers as names. A negative one is null."""
+    return pa.array(names, pa.string()).take(pa.array(numbers, mask=numbers < 0))
+
+
+def class_numbers(column: pa.ChunkedArray, names: Sequence[str]) -> Array:
+    """The reverse of `named_column`."""
+    return np.asarray(pc.index_in(column, pa.array(names, pa.string())).fill_null(-1))
+
+
+def parquet_bytes(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd")
+    return bytes(sink.getvalue())
+
+
+def read_parquet(path: Path) -> pa.Table:
+    with explained(f"{path} is missing, cut short or not Parquet", "Copy or make it again."):
+        return pq.ParquetFile(path).read()

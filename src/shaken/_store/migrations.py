@@ -3,7 +3,10 @@
 import hashlib
 import json
 
-from shaken._store.files import Json, hash_of
+import numpy as np
+
+from shaken._store.files import Arrays, Json, hash_of
+from shaken._store.tables import image_key
 
 CHECKSUMS_SINCE = 2
 
@@ -83,3 +86,19 @@ def _gate_from_format_1(manifest: Json) -> Json:
     if identity["score"][0] is None and all(sigmas is None for _, sigmas in identity["noises"]):
         del identity["noises"]  # these may have been the default search, which has changed
     return manifest | {"identity": identity | dict(promise) | dict(search), "record": record}
+
+
+def migrated_training_images(arrays: Arrays) -> Arrays:
+    """Format 3 always found the groups itself, and numbered them from 0."""
+    if "grouping" in arrays:
+        return arrays
+    found = np.frombuffer(b"auto", np.uint8)
+    return arrays | {"grouping": found, "held_out_groups": arrays["held_out_groups"] + 1}
+
+
+def migrated_copies(record: Json | list[str]) -> Json:
+    """Format 3 recorded only the paths of the files that `annotate --folders` copied."""
+    if not isinstance(record, list):
+        return record
+    unknown = {"sha256": "", "by": "unknown"}
+    return {"pool": None, "files": dict.fromkeys(map(image_key, record), unknown)}

@@ -9,9 +9,8 @@ from typing import TypeVar
 from msgspec import UNSET, Struct, UnsetType, field
 from msgspec.structs import asdict, replace
 
-from shaken._store.behaviour import Behaviour
 from shaken._store.files import Json
-from shaken._store.identity import Preprocessing
+from shaken._store.identity import Behaviour, Preprocessing
 from shaken._store.manifest import Manifest
 from shaken._store.run_records import FastPath
 
@@ -31,7 +30,7 @@ class Origin(Struct, frozen=True, omit_defaults=True):
     weights: str | None = None
 
 
-class Whereabouts(Struct, frozen=True):
+class StoredPath(Struct, frozen=True):
     """A file or a folder that a result refers to."""
 
     path: str
@@ -100,9 +99,9 @@ def with_path(model: str, change: Callable[[str], str]) -> str:
     return model if found is None else found[0] + change(model[found.end() :])
 
 
-def whereabouts_of(data: object) -> Whereabouts | None:
+def stored_path_of(data: object) -> StoredPath | None:
     if isinstance(data, str | os.PathLike) and (path := Path(data).expanduser()).exists():
-        return Whereabouts(str(path.absolute()))
+        return StoredPath(str(path.absolute()))
     return None
 
 
@@ -138,7 +137,7 @@ def _exists(path: str) -> bool:
 
 def with_paths(record: Record, change: Callable[[str], str]) -> Record:
     """With each path of a model or of data changed, however deep it lies."""
-    if isinstance(record, Whereabouts):
+    if isinstance(record, StoredPath):
         return replace(record, path=change(record.path))
     if isinstance(record, Origin):
         weights = record.weights and change(record.weights)

@@ -12,8 +12,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from shaken._ambiguity import settle
-from shaken._errors import ShakenError, explained, listed
+from shaken._errors import ShakenError, explained, listed, settle
 
 IMAGE_COLUMNS = (
     "image", "path", "file", "filename", "filepath", "imagepath", "imagename", "imageid", "img",
@@ -50,7 +49,7 @@ def is_picture_id(cell: str) -> bool:
 
 
 @dataclass
-class DelimitedText:
+class InputTable:
     """A header, and rows (with their line numbers) that are read as they are asked for."""
 
     name: str
@@ -141,7 +140,7 @@ def _same_labels(one: list[Any], other: list[Any]) -> bool:
 
 
 @contextmanager
-def open_table(path: Path, keys: Sequence[str] = IMAGE_COLUMNS) -> Iterator[DelimitedText]:
+def open_table(path: Path, keys: Sequence[str] = IMAGE_COLUMNS) -> Iterator[InputTable]:
     """Open a UTF-8 table whose header names one of `keys`. `-` is standard input."""
     if path.suffix.lower() in (".parquet", ".jsonl"):
         from pyarrow import json, parquet
@@ -167,11 +166,9 @@ def open_table(path: Path, keys: Sequence[str] = IMAGE_COLUMNS) -> Iterator[Deli
             ) from error
 
 
-def from_arrow(name: str, table: Any) -> DelimitedText:
+def from_arrow(name: str, table: Any) -> InputTable:
     columns = ([as_text(cell) for cell in column.to_pylist()] for column in table.columns)
-    return DelimitedText(
-        name, table.column_names, enumerate(map(list, zip(*columns, strict=True)), 1)
-    )
+    return InputTable(name, table.column_names, enumerate(map(list, zip(*columns, strict=True)), 1))
 
 
 def as_text(cell: object) -> str:
@@ -180,7 +177,7 @@ def as_text(cell: object) -> str:
     return "" if cell is None else str(cell).strip()
 
 
-def _parse(name: str, lines: Iterator[str], keys: Sequence[str] = IMAGE_COLUMNS) -> DelimitedText:
+def _parse(name: str, lines: Iterator[str], keys: Sequence[str] = IMAGE_COLUMNS) -> InputTable:
     above, lone_word = [], 0
     for number, line in enumerate(islice(lines, _MOST_LINES_ABOVE_HEADER), 1):
         for separator in _SEPARATORS:
@@ -194,13 +191,13 @@ def _parse(name: str, lines: Iterator[str], keys: Sequence[str] = IMAGE_COLUMNS)
             named = [column_key(cell) for cell in header if cell]
             has_files = keys is IMAGE_COLUMNS and any(key.endswith(_FILE_NAME) for key in named)
             if len(named) > 1 and (has_files or any(key in keys for key in named)):
-                return DelimitedText(name, header, _rows(name, lines, separator, header, number))
+                return InputTable(name, header, _rows(name, lines, separator, header, number))
         above.append(line)
         if keys is IMAGE_COLUMNS and column_key(line.strip().strip('"')) in keys:
             lone_word = number
     if lone_word:  # such as "image", which was no title, since no header has followed
         rest = chain(above[lone_word:], lines)
-        return DelimitedText(name, ["image"], _rows(name, rest, ",", ["image"], lone_word))
+        return InputTable(name, ["image"], _rows(name, rest, ",", ["image"], lone_word))
     example = "image,label" if keys is IMAGE_COLUMNS else f"class,{keys[0]}"
     raise ShakenError(
         f"{name} has no header with an {keys[0]!r} column. Add one, such as {example}."

@@ -11,12 +11,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from shaken._arrays import Array
-from shaken._data.images import SPLITS, Images, Split
-from shaken._data.open import Data, describe_data
-from shaken._data.selection import ALL_SPLITS
+from shaken._data.images import Images
+from shaken._data.open import Data, DataOptions, describe_data
+from shaken._data.selection import ALL_SPLITS, SPLITS, choose_split
 from shaken._data.sketches import Sketches, read_sketches
 from shaken._engine.hardware import choose_device
-from shaken._engine.options import DataOptions
 from shaken._errors import ShakenError, require_choice, require_count, require_share
 from shaken._labels.groups import Grouping, held_out_groups
 from shaken._labels.overlap import TrainingImages, label_table
@@ -222,7 +221,7 @@ def _check(arch: object, options: TrainingOptions) -> None:
 def _training_split(images: Images, asked: str | None) -> str | None:
     if asked is not None and asked.casefold() == ALL_SPLITS:
         return ALL_SPLITS
-    return Split(asked, "train").choose(images.splits) if len(images.splits) > 1 else None
+    return choose_split(images.splits, asked, "train") if len(images.splits) > 1 else None
 
 
 def _has_test_split(images: Images) -> bool:

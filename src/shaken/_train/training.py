@@ -35,7 +35,7 @@ from shaken._models.structure import find_head, trace
 from shaken._models.trials import behaviour_in, pattern_trials
 from shaken._models.weights import fingerprint, resize_head, state_bytes
 from shaken._progress import progress_bar, say
-from shaken._store.behaviour import Behaviour
+from shaken._store.identity import Behaviour
 from shaken._store.manifest import write_result
 from shaken._store.model import (
     CHECKPOINT,

@@ -14,7 +14,7 @@ from shaken._engine.noise.draw import Reach, reaches_of, trial_changes
 from shaken._engine.noise.kinds import Noise, ViewNoise, WeightNoise
 from shaken._errors import Numbers, ShakenError, listed, parse_numbers
 from shaken._models.probe import Probed
-from shaken._store.behaviour import Response
+from shaken._store.identity import Response
 
 NOISES: dict[str, Noise] = {
     noise.name: noise

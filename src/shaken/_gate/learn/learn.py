@@ -12,7 +12,7 @@ from msgspec import structs
 
 from shaken._data.classes import Classes
 from shaken._data.open import Data
-from shaken._data.verdicts import Reviewed
+from shaken._data.reviews import Reviewed
 from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError, require_count
 from shaken._gate.certificate import accepted_at
@@ -35,7 +35,7 @@ from shaken._labels.overlap import TrainingImages
 from shaken._options import documented
 from shaken._report.result import write_folder
 from shaken._store.files import Location, locked, writing
-from shaken._store.model import Whereabouts
+from shaken._store.model import StoredPath
 from shaken.stats.sequential import share_of_test
 
 if TYPE_CHECKING:
@@ -229,10 +229,10 @@ def _learnt(
 
 
 def _as_successor(new: StoredGate, old: StoredGate, learnt: Learnt, folder: Path) -> StoredGate:
-    weights = Whereabouts(str(folder / MODEL)) if (folder / MODEL).exists() else None
+    weights = StoredPath(str(folder / MODEL)) if (folder / MODEL).exists() else None
     return new.with_facts(learnt=learnt, data="the random sample").with_record(
         model=structs.replace(new.record.model, weights=weights),
-        data=Whereabouts(str(folder / EXAMPLES)),
+        data=StoredPath(str(folder / EXAMPLES)),
         ancestors=[*old.record.ancestors, old.id],
     )
 

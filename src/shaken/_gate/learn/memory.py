@@ -14,9 +14,9 @@ import numpy as np
 
 from shaken._arrays import Array
 from shaken._data.decode import IMAGE_SUFFIXES, decode, file_of
-from shaken._data.images import SPLITS, Encoded, Images, Picture, Split, Unreadable, decoded
-from shaken._data.open import open_images
-from shaken._data.selection import Glob, Whole
+from shaken._data.images import Encoded, Images, Picture, Unreadable, decoded
+from shaken._data.open import DataOptions
+from shaken._data.selection import ALL_SPLITS, SPLITS
 from shaken._data.sketches import picture_id
 from shaken._errors import ShakenError, warn
 from shaken._gate.gate import LiveGate
@@ -110,12 +110,12 @@ def _is_data(item: object) -> bool:
 
 def _shelves(data: object) -> list[_Shelf]:
     """Each split and then the whole, so that no earlier --split or --glob hides a picture."""
-    opened = partial(open_images, data, labels="none", glob=Glob("*", is_a_search=True))
-    whole, splits = opened(split=Whole(None)), list[str]()
+    options = DataOptions("none", glob="*", only_looks_up=True)
+    whole, splits = options.open(data, ALL_SPLITS), list[str]()
     for preferred in SPLITS:
         with suppress(ShakenError):  # it has no such split
-            splits = splits or list(opened(split=Split(None, preferred)).splits)
-    parts = [opened(split=Split(name)) for name in splits] if len(splits) > 1 else []
+            splits = splits or list(options.open(data, preferred).splits)
+    parts = [replace(options, split=name).open(data) for name in splits if len(splits) > 1]
     return list(map(_Shelf, [*parts, whole]))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.ndimage import distance_transform_cdt
 
 from shaken._arrays import Array
-from shaken._data.verdicts import ALONE
+from shaken._data.reviews import ALONE
 from shaken._errors import ShakenError, listed, warn
 from shaken._gate.learn.fairness import equally_likely, lasting_drift
 from shaken._gate.learn.memory import MOST_LOST, KnownPictures, Located, PictureFinder

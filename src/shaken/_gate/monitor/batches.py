@@ -30,7 +30,7 @@ from shaken._store.files import Location, checksum_of
 from shaken._store.manifest import Document, read_document
 from shaken._store.model import absolute_path
 from shaken._store.output import batch_note_of
-from shaken._store.tables import IMAGE_COLUMNS, DelimitedText, from_arrow, image_key, open_table
+from shaken._store.tables import IMAGE_COLUMNS, InputTable, from_arrow, image_key, open_table
 
 BatchSource: TypeAlias = Decisions | pa.Table | Location
 
@@ -99,7 +99,7 @@ def read_batches(
 
 
 def _sealed(
-    table: DelimitedText, source: int, gate: StoredGate, others: Collection[str], folder: Path
+    table: InputTable, source: int, gate: StoredGate, others: Collection[str], folder: Path
 ) -> Iterator[Batch]:
     """Its column `label` is not read, since people correct it. One file may join many batches."""
     if lacking := [name for name in COLUMNS if table.find([name]) is None]:
@@ -150,7 +150,7 @@ def _sealed(
         yield Batch(name, batch, source, own_rows, changes, makers[batch] == own, data)
 
 
-def _unsealed(table: DelimitedText, source: int, gate: StoredGate) -> Batch:
+def _unsealed(table: InputTable, source: int, gate: StoredGate) -> Batch:
     """A table of format 1 or 2. Only its answer and its score tell one picture from another."""
     columns = [table.require(names) for names in (IMAGE_COLUMNS, ["label"], ["accepted"])]
     score, checked = table.find(["p_correct"]), table.find(["spot_check"])

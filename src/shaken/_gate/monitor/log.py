@@ -13,7 +13,7 @@ from msgspec import Struct
 from shaken._data.classes import SEPARATOR
 from shaken._data.decode import decode
 from shaken._data.images import Encoded, Images, Unreadable
-from shaken._data.verdicts import IN_A_GRID, Review, Verdict
+from shaken._data.reviews import IN_A_GRID, Review, ReviewedLabel
 from shaken._errors import ShakenError
 from shaken._gate.acceptance import UNTESTED
 from shaken._gate.monitor.batches import Batch, Decided
@@ -74,10 +74,12 @@ def read_log(folder: Path, source: int, gate: str, to_learn: bool) -> tuple[list
     given = [each for each in latest.values() if each.picture in known and each.label > SKIPPED]
     table = ledger.table(sorted(given, key=lambda entry: entry.label))
     # A label holds for every upload of its picture, so it names none of them.
-    verdicts = list(map(partial(Verdict, ""), table.label, table.picture, table.judged))
+    reviewed_labels = list(
+        map(partial(ReviewedLabel, ""), table.label, table.picture, table.judged)
+    )
     if to_learn:
         batches = list(_to_learn_from(batches, folder, {picture for (picture,) in checks}))
-    return batches, Review(str(folder), verdicts)
+    return batches, Review(str(folder), reviewed_labels)
 
 
 def _batches(ledger: Ledger, name: str, source: int, gate: str, whole: bool) -> Iterator[Batch]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from msgspec.structs import asdict, replace
 
 from shaken._arrays import Array, first_of_each
-from shaken._data.verdicts import Reviewed
+from shaken._data.reviews import Reviewed
 from shaken._errors import warn
 from shaken._gate.acceptance import draw_of
 from shaken._gate.certificate import accepted_at

@@ -13,14 +13,19 @@ from msgspec import structs
 from shaken._arrays import Array, first_of_each
 from shaken._data.classes import Classes
 from shaken._data.images import Labels
-from shaken._data.verdicts import ALONE, IN_A_GRID, Review, Reviewed, Verdict, read_reviews
+from shaken._data.reviews import ALONE, IN_A_GRID, Review, Reviewed, ReviewedLabel, read_reviews
 from shaken._errors import ShakenError, listed
 from shaken._gate.monitor.batches import Batch, BatchSource, Decided, read_batches
 from shaken._gate.monitor.log import read_log
 from shaken._gate.records import GateModel
 from shaken._gate.stored import StoredGate, as_targets
-from shaken._labels.guards import copied_labels, copied_stretch, once_a_run, stated_doubts
-from shaken._labels.table import LabelTable
+from shaken._labels.table import (
+    LabelTable,
+    copied_labels,
+    copied_stretch,
+    once_a_run,
+    stated_doubts,
+)
 from shaken._store.tables import NONE
 from shaken.stats.votes import NO_CLASS
 
@@ -78,17 +83,21 @@ def read_reviewed(
     model = _with_named_classes(
         model, reviews if uses_names or model.takes_confidences else of_logs
     )
-    verdicts = _matched_labels(batches, reviews, model)
-    count = sum(bool(verdict.label) for review in reviews for verdict in review.verdicts)
-    reviewed = ReviewedDecisions(batches, _label_table(batches, verdicts), count)
+    reviewed_labels = _matched_labels(batches, reviews, model)
+    count = sum(
+        bool(reviewed_label.label) for review in reviews for reviewed_label in review.labels
+    )
+    reviewed = ReviewedDecisions(batches, _label_table(batches, reviewed_labels), count)
     _require_no_copied_answers(reviewed)
     return reviewed
 
 
-def _label_table(batches: Sequence[Batch], verdicts: Mapping[Place, Verdict]) -> LabelTable:
+def _label_table(
+    batches: Sequence[Batch], reviewed_labels: Mapping[Place, ReviewedLabel]
+) -> LabelTable:
     rows = [row for batch in batches for row in batch.rows]
     places = ((at, row) for at, batch in enumerate(batches) for row in range(len(batch.rows)))
-    given = [verdicts.get(place) or Verdict("", "") for place in places]
+    given = [reviewed_labels.get(place) or ReviewedLabel("", "") for place in places]
     table = LabelTable.of(
         [row.image for row in rows],
         **{name: [getattr(row, name) for row in rows] for name in ("picture", "asked", "chance")},
@@ -113,7 +122,7 @@ def _require_no_copied_answers(reviewed: ReviewedDecisions) -> None:
 
 
 def _labels_in(reviews: Sequence[Review]) -> list[str]:
-    labels = (each.label for review in reviews for each in review.verdicts)
+    labels = (each.label for review in reviews for each in review.labels)
     return list(dict.fromkeys(filter(None, labels)))
 
 
@@ -144,24 +153,24 @@ class _Index:
                 self._by_picture[row.picture, name].append(place)
                 self._by_picture[row.picture, None].append(place)
 
-    def places(self, verdict: Verdict, batch: int | None = None) -> list[Place]:
-        name, picture = verdict.image, verdict.picture
+    def places(self, reviewed_label: ReviewedLabel, batch: int | None = None) -> list[Place]:
+        name, picture = reviewed_label.image, reviewed_label.picture
         if picture:  # Copies may have labels of their own. Otherwise a name may have changed.
             return self._by_picture[picture, name.casefold()] or self._by_picture[picture, None]
         found = self._by_name[name.casefold(), batch]  # unless the letter case tells images apart
         return [(at, row) for at, row in found if self.batches[at].rows[row].image == name] or found
 
-    def is_ambiguous(self, verdict: Verdict) -> bool:
-        places = [] if verdict.picture else self.places(verdict)
+    def is_ambiguous(self, reviewed_label: ReviewedLabel) -> bool:
+        places = [] if reviewed_label.picture else self.places(reviewed_label)
         return len({self.batches[at].rows[row].picture for at, row in places}) > 1
 
 
 def _matched_labels(
     batches: Sequence[Batch], reviews: Sequence[Review], model: GateModel
-) -> dict[Place, Verdict]:
+) -> dict[Place, ReviewedLabel]:
     """What reviewers said of each row, with the label as the model spells it, or "none"."""
     index = _Index(batches)
-    every = [each for review in reviews for each in review.verdicts]
+    every = [each for review in reviews for each in review.labels]
     shared = sorted({each.image for each in set(every) if index.is_ambiguous(each)})
     if shared and len(reviews) != len(batches):
         raise ShakenError(
@@ -172,7 +181,7 @@ def _matched_labels(
     matches = [
         [
             (place, each)
-            for each in review.verdicts
+            for each in review.labels
             if each.label
             for place in index.places(each, at if shared else None)
         ]
@@ -190,7 +199,7 @@ def _matched_labels(
             + (", though other pictures may have those names." if labelled[0].picture else ".")
             + " Give the labels of these very batches, named as the decisions name them."
         )
-    labels = [verdict.label for own in matches for _, verdict in own]
+    labels = [reviewed_label.label for own in matches for _, reviewed_label in own]
     outputs = as_targets(Labels.of(labels), model).tolist() if labels else []
     targets = dict(zip(labels, outputs, strict=True))
     of_checks = {v.label for own in matches for (at, n), v in own if batches[at].rows[n].is_check}
@@ -200,23 +209,25 @@ def _matched_labels(
             f"Spot checks are labelled {listed(sorted(unknown))}, which the gate has no class for. "
             f"Label images that no class fits as {NONE!r}, and leave undecided ones empty."
         )
-    found: dict[Place, Verdict] = {}
+    found: dict[Place, ReviewedLabel] = {}
     for review, own in zip(reviews, matches, strict=True):
         by_name = {place: targets[each.label] for place, each in own if not each.picture}
         _require_of_these_batches(batches, review, by_name)
         for (at, number), given in own:
             target = targets[given.label]
-            verdict = given._replace(label=NONE if target == NO_CLASS else model.classes[target])
-            earlier = found.setdefault((at, number), verdict)
-            if verdict.judged == IN_A_GRID and earlier.judged != IN_A_GRID:
+            reviewed_label = given._replace(
+                label=NONE if target == NO_CLASS else model.classes[target]
+            )
+            earlier = found.setdefault((at, number), reviewed_label)
+            if reviewed_label.judged == IN_A_GRID and earlier.judged != IN_A_GRID:
                 continue  # a look of its own counts for more
-            is_disputed = earlier.judged != IN_A_GRID and earlier.label != verdict.label
+            is_disputed = earlier.judged != IN_A_GRID and earlier.label != reviewed_label.label
             if is_disputed and batches[at].rows[number].is_check:
                 raise ShakenError(
                     f"{review.name} labels {given.image!r} as {given.label!r}, and an earlier "
                     "row or file as something else. Keep one."
                 )
-            found[at, number] = verdict
+            found[at, number] = reviewed_label
     return found
 
 

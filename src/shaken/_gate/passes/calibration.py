@@ -7,12 +7,12 @@ from msgspec import structs
 
 from shaken._data.classes import require_joinable
 from shaken._data.images import Images
+from shaken._data.open import DataOptions
 from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Engine
 from shaken._engine.job import Inputs, open_inputs, output_folder, sampler_for
 from shaken._engine.noise.keys import GATE_SAMPLER
 from shaken._engine.noise.settings import Setting
-from shaken._engine.options import DataOptions
 from shaken._engine.runner import Runner, running, start_engine
 from shaken._engine.runtimes import INT8
 from shaken._gate.figures import certified

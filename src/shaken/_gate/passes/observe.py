@@ -10,6 +10,7 @@ import numpy as np
 from shaken._arrays import Array
 from shaken._data.classes import NO_LABEL
 from shaken._data.images import Images, Rows, name_unreadable
+from shaken._data.open import DataOptions
 from shaken._engine.blocks import Block
 from shaken._engine.choices import choose_settings
 from shaken._engine.engine import Cell, Engine
@@ -18,7 +19,7 @@ from shaken._engine.noise.draw import Reach
 from shaken._engine.noise.fixed_views import FIXED_VIEWS
 from shaken._engine.noise.kinds import Noise, ViewNoise
 from shaken._engine.noise.settings import Asked, aim, check_layers, find_noise, parse_noises
-from shaken._engine.options import DataOptions, require_room
+from shaken._engine.options import require_room
 from shaken._engine.runner import Runner
 from shaken._errors import ShakenError
 from shaken._gate.fitting.search import CHOSEN_VIEWS, Parts, Search
@@ -40,8 +41,8 @@ from shaken._gate.policy.scores import Pooled
 from shaken._gate.sample import LabelledImages, Sample, require_independent_labels
 from shaken._labels.overlap import trained_on_them
 from shaken._models.probe import Probed
-from shaken._store.behaviour import Response
 from shaken._store.files import Arrays
+from shaken._store.identity import Response
 from shaken.stats.selective import aurc
 from shaken.stats.votes import INVALID
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from msgspec import UNSET
 
-from shaken._data.classes import Classes, groups_of
+from shaken._data.classes import Classes, merged_outputs
 from shaken._engine.noise.draw import Reach
 from shaken._engine.noise.fixed_views import FIXED_VIEWS
 from shaken._engine.noise.keys import NEWEST_SAMPLER
@@ -135,7 +135,7 @@ def _probed(
     reading = Reading(identity.outputs, len(own), own, described.part)
     if identity.class_map:
         reading = reading.mapped(classes, identity.class_map)
-    if loaded.class_map and groups_of(loaded.class_map, given) != reading.groups:
+    if loaded.class_map and merged_outputs(loaded.class_map, given) != reading.groups:
         raise ShakenError("The gate knows its own classes. Leave out --class-map.")
     return Probed(
         loaded.name, module, dtype, preprocess, reading, example, described.writes_into_input

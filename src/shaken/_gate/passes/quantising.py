@@ -23,7 +23,7 @@ from shaken._gate.sample import LabelledImages
 from shaken._gate.stored import GRAPH, StoredGate
 from shaken._models.probe import Probed
 from shaken._models.trials import seeded_pictures
-from shaken._store.behaviour import Response
+from shaken._store.identity import Response
 
 _IMAGES_FOR_RANGES = 64
 _TIMINGS = 4

@@ -15,7 +15,6 @@ from msgspec import Struct
 
 from shaken._data.folder import Files, find_file
 from shaken._data.images import MISSING, UNLABELLED, Images, Labels
-from shaken._data.label_studio import is_export, read_tasks
 from shaken._data.lists import (
     image_names,
     names_of_numbers,
@@ -23,10 +22,10 @@ from shaken._data.lists import (
     open_list,
     require_one_image_column,
 )
+from shaken._data.reviews import MODEL, column_of_givers, is_export, read_tasks
 from shaken._data.selection import ALL_SPLITS, DataRequest
-from shaken._data.verdicts import MODEL, column_of_givers
 from shaken._errors import ShakenError, explained, listed, warn
-from shaken._store.tables import DelimitedText, image_key
+from shaken._store.tables import InputTable, image_key
 
 
 class LabelFile(NamedTuple):
@@ -87,7 +86,7 @@ def read_column(path: Path, names: Sequence[str]) -> LabelFile:
 
 
 def _from_table(
-    path: Path, table: DelimitedText, request: DataRequest, root: Path, required: bool
+    path: Path, table: InputTable, request: DataRequest, root: Path, required: bool
 ) -> LabelFile:
     has_splits = table.find(["split"]) is not None
     if is_export(table) and not has_splits:
@@ -103,7 +102,7 @@ def _from_table(
 
 
 def _from_column(
-    path: Path, table: DelimitedText, column: int | None, request: DataRequest, root: Path
+    path: Path, table: InputTable, column: int | None, request: DataRequest, root: Path
 ) -> LabelFile:
     image = table.image_column()
     require_one_image_column(table, image, root)
@@ -176,7 +175,7 @@ def _name_of(label: _Label, classes: list[str]) -> str:
     return str(label)
 
 
-def _by_image(path: Path, request: DataRequest, table: DelimitedText | None) -> dict[str, str]:
+def _by_image(path: Path, request: DataRequest, table: InputTable | None) -> dict[str, str]:
     tasks = read_tasks(path, request.label_column, table).items()
     return one_value_each(((image, label) for (image, _), label in tasks), f"The tasks in {path}")
 
