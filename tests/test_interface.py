@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import pytest
@@ -119,3 +120,20 @@ def test_another_thread_keeps_its_randomness_during_a_job(net, few, form):
     for _ in range(2):
         shaken.audit(model, data(), noise="pixels:0.1", draws=1)
     assert [len(set(values)) for values in zip(*drawn, strict=True)] == [len(drawn)] * 3
+
+
+@pytest.mark.parametrize("name", [*COMMANDS, "load", "Classifier"])
+def test_every_parameter_is_documented_and_has_a_real_type(name):
+    job = getattr(shaken, name)
+    for parameter in inspect.signature(job).parameters.values():
+        assert re.search(rf"\b{parameter.name}\b", job.__doc__), parameter.name
+        assert parameter.annotation not in (object, Any, parameter.empty), parameter.name
+
+
+def test_an_error_names_the_keyword_in_python_and_the_flag_in_a_command(cli, linear, digits_file):
+    with pytest.raises(shaken.ShakenError, match=r"^`max_error` must lie"):
+        shaken.calibrate(linear, digits_file, max_error=5)
+    words = "calibrate", linear, digits_file, "--max-error", 5, "--out", "gate"
+    assert "--max-error must lie" in cli(*words, status=2)
+    message = shaken.ShakenError("'a --size.png' is odd. Pass --dtype fp32 or --no-mirror.")
+    assert str(message) == "'a --size.png' is odd. Pass dtype='fp32' or mirror=False."

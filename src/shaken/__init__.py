@@ -10,8 +10,7 @@ if TYPE_CHECKING:
     from shaken._annotate.annotate import annotate
     from shaken._annotate.result import Annotation
     from shaken._audit.audit import audit
-    from shaken._audit.compare import Comparison, compare
-    from shaken._audit.result import Audit
+    from shaken._audit.result import Audit, Comparison, compare
     from shaken._audit.suspects import Suspects, suspects
     from shaken._demo import Demo, demo
     from shaken._engine.allocator import tune_allocator
@@ -51,8 +50,7 @@ _HOMES = {
     "_annotate.result": ["Annotation"],
     "_engine.allocator": ["tune_allocator"],
     "_audit.audit": ["audit"],
-    "_audit.compare": ["Comparison", "compare"],
-    "_audit.result": ["Audit"],
+    "_audit.result": ["Audit", "Comparison", "compare"],
     "_demo": ["Demo", "demo"],
     "_gate.export.export": ["ExportedGate", "export"],
     "_gate.calibrate": ["calibrate"],

@@ -23,6 +23,7 @@ from shaken._multilabel.mosaic import mosaic
 from shaken._multilabel.predict import predict
 from shaken._multilabel.scores import Scores
 from shaken._multilabel.threshold import Thresholds, threshold
+from shaken._options import documented
 from shaken._progress import say
 from shaken._report.html import to_html
 from shaken._report.page import (
@@ -37,7 +38,7 @@ from shaken._report.page import (
     Table,
     Tile,
 )
-from shaken._report.result import Result, page_of
+from shaken._report.result import Result, Shown, page_of
 from shaken._report.text import to_short_text
 from shaken._report.words import percent
 from shaken._store.contents import REPORT
@@ -100,7 +101,6 @@ def story_page(story: Story) -> Page:
     return Page(
         "Demo",
         f"a small transformer, trained on {story.trained_on} handwritten digits",
-        [],
         decision=decision,
         key=Table("", ["the gate's answers", "count", "wrong"], rows),
         steps=[Step("make a gate for your own model", command)],
@@ -142,12 +142,12 @@ class _DemoManifest(Manifest[_NoOptions], frozen=True, kw_only=True, tag="demo")
 
 
 @dataclass(repr=False)
-class Demo:
+class Demo(Shown):
     """The result of `shaken.demo`."""
 
     report: Path
     results: dict[str, Result]
-    _story: Page | None = None
+    _story: Page
 
     def to_dict(self) -> Json:
         return {name: result.to_dict() for name, result in self.results.items()} | {
@@ -155,16 +155,23 @@ class Demo:
         }
 
     def _page(self) -> Page:
-        pages = [result._page() for result in self.results.values()]
-        findings = [f"{page.title}: {' '.join(page.decision)}" for page in pages]
-        return replace(self._story or Page("Demo", "", []), findings=findings)
+        steps = [
+            [name, " ".join(page_of(each).decision[:1])] for name, each in self.results.items()
+        ]
+        table = Table("", ["step", "result"], steps)
+        return replace(self._story, sections=[Section("Each step", [table])])
 
     def __repr__(self) -> str:
         return to_short_text(self._page(), [str(self.report)])
 
 
+@documented
 def demo(*, out: Location = "shaken-demo", progress: bool = True) -> Demo:
-    """Train a small model, gate it, catch a worse one and label mosaics, all into `out`."""
+    """Train a small model, gate it, catch a worse one and label mosaics, offline.
+
+    Args:
+        out: The folder for all of it.
+    """
     root = Path(out)
     with (
         claim(root, _DemoManifest, _NoOptions()) as earlier,
@@ -190,7 +197,7 @@ def demo(*, out: Location = "shaken-demo", progress: bool = True) -> Demo:
         say("Checking a hastily trained model against the first.", progress)
         audited, checked = _release_check(model, training, data, folder)
         say("Naming the digits in mosaics.", progress)
-        cuts, sets = _label_mosaics(model, data, folder)
+        thresholds, sets = _label_mosaics(model, data, folder)
 
         story = Story(
             _TRAINING,
@@ -201,14 +208,16 @@ def demo(*, out: Location = "shaken-demo", progress: bool = True) -> Demo:
             checked.outcome,
         )
         page = story_page(story)
-        write_report(root / REPORT, to_html([page, *(page_of(r) for r in (gate, checked, cuts))]))
+        write_report(
+            root / REPORT, to_html([page, *(page_of(r) for r in (gate, checked, thresholds))])
+        )
         write_manifest(root, _DemoManifest(identity=_NoOptions(), steps_in=steps_in, finished=True))
     results: dict[str, Result] = {
         "gate": gate,
         "triage": on_digits,
         "audit": audited,
         "check": checked,
-        "thresholds": cuts,
+        "thresholds": thresholds,
         "label": sets,
     }
     return Demo(root / REPORT, results, page)
@@ -242,7 +251,7 @@ def _trained(training: Digits, folder: Path, epochs: int) -> Trained:
 
 
 def _release_check(
-    model: object, training: Digits, data: Path, folder: Path
+    model: Trained, training: Digits, data: Path, folder: Path
 ) -> tuple[Audit, Audit]:
     noises = ["weights-relative:0.1,0.3", "pixels:0.3"]
     audited = audit(
@@ -262,15 +271,15 @@ def _judged(
     ]
 
 
-def _label_mosaics(model: object, data: Path, folder: Path) -> tuple[Thresholds, LabelSets]:
+def _label_mosaics(model: Trained, data: Path, folder: Path) -> tuple[Thresholds, LabelSets]:
     def scored(part: int) -> tuple[Scores, Path]:
         where = folder / f"mosaics-{part}"
         mosaic(data, out=where, count=60, part=f"{part}/2", seed=part, progress=False)
         table = f"{where}.csv"
         return predict(model, where, out=table, views=64, dtype="fp32", progress=False), where
 
-    cuts = threshold(*scored(1), out=folder / "thresholds")
+    thresholds = threshold(*scored(1), out=folder / "thresholds")
     scores, truth = scored(2)
-    return cuts, label(
-        scores, rule="tuned", thresholds=cuts, truth=truth, out=folder / "labels.csv"
+    return thresholds, label(
+        scores, rule="tuned", thresholds=thresholds, truth=truth, out=folder / "labels.csv"
     )

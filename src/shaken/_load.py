@@ -3,19 +3,18 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 from string import ascii_uppercase
-from typing import TYPE_CHECKING, Any, Unpack, get_args
+from typing import TYPE_CHECKING, Unpack, get_args
 
-from shaken._audit.compare import Comparison, compare
-from shaken._audit.result import Audit, open_audit
+from shaken._audit.result import Audit, Comparison, open_audit
 from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError, as_written, require_choice, warn
 from shaken._gate.gate import Gate, LiveGate
 from shaken._gate.stored import read_gate
 from shaken._multilabel.threshold import Thresholds, open_thresholds
-from shaken._options import OnDrift
+from shaken._options import OnDrift, documented
 from shaken._report.html import to_html
-from shaken._report.page import Page
-from shaken._report.result import Stored, page_of
+from shaken._report.page import Page, Section
+from shaken._report.result import Shown, Stored, page_of
 from shaken._store.contents import REPORT
 from shaken._store.files import Json, Location
 from shaken._store.manifest import finished_kind
@@ -23,26 +22,30 @@ from shaken._store.output import REPORT_MARK, require_replaceable, write_report
 
 if TYPE_CHECKING:
     from shaken._engine.noise.settings import Noises
-    from shaken._models.classifier import ModelOptions
+    from shaken._models.classifier import Model, ModelOptions
+    from shaken._train.train import Trained
 
 Reportable = Audit | Gate | Thresholds
 
 
+@documented
 def load(
     folder: Location,
     *,
-    model: object = None,
+    model: "Model | None" = None,
     noise: "Noises | None" = None,
     device: str | None = None,
     batch_size: int | None = None,
     on_drift: OnDrift = "review",
     **model_options: "Unpack[ModelOptions]",
-) -> Any:
+) -> "Audit | Gate | Thresholds | Trained":
     """The Audit, Gate, Thresholds or trained model in `folder`. No code in it is ever run.
 
-    A gate finds its model again, unless that came from your own code: then pass `model`, and
-    `noise` if the gate uses one of your own. It accepts nothing while its images have drifted,
-    unless `on_drift` is "warn".
+    Args:
+        folder: One that shaken wrote.
+        model: A gate finds its model again, unless that came from your own code.
+        noise: The gate's noise, if it is one of your own.
+        on_drift: A gate accepts nothing while its images have drifted, unless this is "warn".
     """
     require_choice("on_drift", on_drift, get_args(OnDrift))
     path = Path(folder)
@@ -71,15 +74,17 @@ def _read(folder: Path) -> Reportable:
 
 
 def report(*runs: Reportable | Location, out: Location | None = None) -> Path:
-    """Write one HTML page for these results or folders. Audits are compared with the first audit.
+    """Write one HTML page for some results. Audits are compared with the first audit.
 
-    By default the page is the folder's own `report.html`, or for several `report.html` here.
+    Args:
+        runs: Audits, gates or thresholds, or their folders.
+        out: By default the folder's own `report.html`, or for several `report.html` here.
     """
     return write_reports(*runs, out=out).report
 
 
 @dataclass(repr=False)
-class Reported:
+class Reported(Shown):
     """What the command prints of a report."""
 
     report: Path
@@ -99,10 +104,13 @@ class Reported:
             page.decision[0] if self.compared else f"{page.source}: {page.decision[0]}"
             for page in pages
         ]
-        findings = [finding for page in pages for finding in page.decision[1:]]
-        tables = [table for page in pages for table in page.headline]
+        details = [
+            Section(f"{page.source}: {' '.join(page.decision[1:])}", [page.key])
+            for page in pages
+            if page.key
+        ]
         subtitle = "; ".join(str(page.source) for page in self.results)
-        return Page("Report", subtitle, findings, tables, decision=openings)
+        return Page("Report", subtitle, decision=openings, sections=details)
 
 
 def write_reports(*runs: Reportable | Location, out: Location | None = None) -> Reported:
@@ -134,14 +142,13 @@ def _against_the_first(audits: dict[str, Audit]) -> tuple[list[Comparison], list
     for other in letters[1:]:
         first = letters[0]
         try:
-            comparisons.append(compare(audits[first], audits[other]))
-            page = comparisons[-1]._page([first, other])
+            comparisons.append(Comparison(audits[first], audits[other], [first, other]))
+            page = page_of(comparisons[-1])
         except ShakenError as error:
             warn(as_written(error))
             page = Page(
                 "Comparison",
                 "",
-                [],
                 decision=[f"{other} can't be paired with {first}.", as_written(error)],
             )
         pages.append(replace(page, source=f"{other} against {first}"))

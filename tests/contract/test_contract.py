@@ -103,8 +103,8 @@ class Saboteur:
 
 def finding_bursts(remove):
     remove.replace("find_groups", lambda images, *_: np.arange(len(images)))
-    # After so few scenes, the out-of-distribution detector would refuse every new one.
-    remove.replace("with_screen", lambda selection, *_, **__: selection)
+    # After so few groups, the out-of-distribution detector would refuse every new one.
+    remove.replace("with_ood_detector", lambda selection, *_, **__: selection)
 
 
 def named_groups(remove):

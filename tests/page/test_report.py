@@ -1,5 +1,4 @@
 import base64
-import csv
 import re
 import shutil
 from html import unescape
@@ -288,8 +287,12 @@ def test_suspects_end_where_the_headline_says_and_can_be_corrected(browser, net,
         assert page.inner_text(".badge") == f"{count} to check"
         assert page.locator("details .tile").count() == count
         assert page.locator(".tile img").first.evaluate("image => image.naturalWidth") == 32
+        current, suggested = page.locator("#choices button").all_inner_texts()
+        assert "current label" in current and "current label" not in suggested
         page.locator("#choices button").nth(1).click()
         with page.expect_download() as download:
             page.click("#export")
-        (row,) = csv.DictReader(download.value.path().read_text("utf-8-sig").splitlines())
-    assert (row["image"], row["label"]) == (found[0].image, found[0].suggested)
+        download.value.save_as(tmp_path / "corrected.csv")
+    again = shaken.suspects(net, images, labels=tmp_path / "corrected.csv", size=8)
+    expected = {row.image: row.label for row in found} | {found[0].image: found[0].suggested}
+    assert {row.image: row.label for row in again} == expected

@@ -48,7 +48,7 @@ from shaken._engine.runner import Runner, running, start_engine
 from shaken._errors import Numbers, ShakenError, warn
 from shaken._labels.groups import FOUND, Grouping
 from shaken._labels.table import copied_labels, count_copied, require_peoples_labels
-from shaken._models.classifier import Classifier, ModelOptions, loaded_of
+from shaken._models.classifier import Classifier, Model, ModelOptions, loaded_of
 from shaken._options import Dtype, documented
 from shaken._store.contents import Contents
 from shaken._store.files import Location
@@ -59,7 +59,7 @@ _FOR_COMPARISONS = 150  # pictures
 
 @documented
 def audit(
-    model: object,
+    model: Model,
     data: Data,
     *,
     out: Location | None = None,

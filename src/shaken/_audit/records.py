@@ -10,11 +10,11 @@ from shaken._store.manifest import Manifest
 from shaken._store.run_records import (
     EntropyWindow,
     FastPath,
-    Ladders,
     Line,
     NoiseLevel,
     NoiseTarget,
     Precision,
+    SigmaGrids,
 )
 from shaken.stats.estimate import Interval
 
@@ -202,7 +202,7 @@ class AuditRecord(Struct, frozen=True, kw_only=True):
     seed: int
     draws: int
     layers: str | None
-    ladders: Ladders
+    ladders: SigmaGrids
     precision: Precision
     classes: list[str]
     criteria: list[str]

@@ -35,7 +35,7 @@ from shaken._labels.overlap import (
     trained_on_them,
 )
 from shaken._models.probe import Probed
-from shaken._store.run_records import Ladders, Precision
+from shaken._store.run_records import Precision, SigmaGrids
 from shaken.stats.votes import MOST_DRAWS
 
 _DRAWS = 10
@@ -94,7 +94,7 @@ class Request:
 
     def plan(
         self, exact: Engine, images: Images, earlier: AuditRecord | None, run: RunOptions
-    ) -> tuple[list[Setting], Ladders, Engine, Precision]:
+    ) -> tuple[list[Setting], SigmaGrids, Engine, Precision]:
         """The settings, and the engine that suits them. Saved work keeps its own choices."""
 
         def sigmas_to_use(noise: Noise, grid: Sequence[float]) -> Sequence[float]:

@@ -1,28 +1,32 @@
 """What `audit` returns, and its folder. No torch."""
 
 import dataclasses
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import pyarrow as pa
 from msgspec.structs import asdict
 
 from shaken._arrays import Array
 from shaken._audit.criteria import check_of
+from shaken._audit.pairing import Pair
 from shaken._audit.records import (
     AuditManifest,
     AuditRecord,
     AuditSummary,
     ClassFigures,
+    ComparisonSummary,
     Intervals,
     SettingResult,
     setting_name,
 )
-from shaken._audit.report import audit_page
+from shaken._audit.report import audit_page, comparison_page
 from shaken._audit.run import Run, best_sigmas, corruptions, fragility, stored_run
-from shaken._errors import ShakenError
+from shaken._errors import ShakenError, warn
 from shaken._report.page import Page
-from shaken._report.result import Stored, contents_of, page_of, write_folder
+from shaken._report.result import Result, Stored, contents_of, page_of, write_folder
 from shaken._report.text import to_markdown
 from shaken._store.contents import SUMMARY, Contents, read_contents
 from shaken._store.files import Location, as_dict
@@ -185,3 +189,44 @@ def refuse_to_shrink(earlier: AuditRecord, record: AuditRecord, folder: Path | N
             f"{folder} holds an audit with {'; '.join(lost[:4])}, which this one lacks. "
             "Ask for those too, and only what is new is computed; or name a new folder."
         )
+
+
+class Comparison(Result):
+    """Each figure of the second audit minus the first's, with a 95% interval."""
+
+    def __init__(self, first: Audit, second: Audit, letters: Sequence[str] = "AB") -> None:
+        self._audits, self._letters = (first, second), letters
+        self._differences = Pair(run_of(first), run_of(second)).summary()
+        for caution in self._differences.warnings:
+            warn(caution)
+
+    @property
+    def _summary(self) -> ComparisonSummary:
+        return self._differences
+
+    @property
+    def verdict(self) -> str | None:
+        """On the second model: "better", "worse", "mixed", "same" or "too few images to tell"."""
+        return self._differences.verdict
+
+    def to_arrow(self) -> pa.Table:
+        """A row of differences for each shared setting."""
+        return pa.Table.from_pylist(self.to_dict()["results"])
+
+    def _page(self) -> Page:
+        first, second = self._audits
+        pictures = contents_of(first).pictures | contents_of(second).pictures
+        audits = summary_of(run_of(first)), summary_of(run_of(second))
+        return comparison_page(self._differences, audits, pictures, self._letters)
+
+
+def compare(first: Audit | Location, second: Audit | Location) -> Comparison:
+    """`second` minus `first`, on the images and settings that they share.
+
+    Pairing images and draws cancels most of the noise. `audit(..., like=first)` makes a full pair.
+
+    Args:
+        first: An audit or its folder, usually of the older model.
+        second: Another. The verdict is on its model.
+    """
+    return Comparison(open_audit(first), open_audit(second))

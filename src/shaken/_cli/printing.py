@@ -7,6 +7,7 @@ from typing import Any
 
 from shaken._cli.options import OfModel
 from shaken._data.predictions import holds_predictions
+from shaken._report.result import page_of
 from shaken._report.text import to_short_text, to_text
 from shaken._report.words import Fill, with_words
 from shaken._store.contents import REPORT, SUMMARY
@@ -21,7 +22,7 @@ _MAKES = {
     "triage": "DECISIONS.csv",
     "mosaic": "MOSAICS",
     "predict": "SCORES",
-    "threshold": "CUTS",
+    "threshold": "THRESHOLDS",
 }
 _WITH_REPORT = "audit", "calibrate", "recalibrate", "learn", "threshold", "demo"
 _OF_MODEL = [field.name for field in fields(OfModel)]
@@ -55,7 +56,7 @@ def shareable(given: Given) -> Given:
 def printed(job: str, given: Given, result: Any, verbose: bool) -> str:
     fill = filler(job, given)
     written = [result.report] if job == "report" else _written(job, given)
-    return (to_text if verbose else to_short_text)(result._page(), list(map(str, written)), fill)
+    return (to_text if verbose else to_short_text)(page_of(result), list(map(str, written)), fill)
 
 
 def _written(job: str, given: Given) -> list[Path]:

@@ -19,7 +19,7 @@ from shaken._engine.runtimes import INT8
 from shaken._errors import ShakenError, cause, listed, warn
 from shaken._models.preprocess import Window
 from shaken._progress import say
-from shaken._store.run_records import Ladders, Precision
+from shaken._store.run_records import Precision, SigmaGrids
 
 _GRID_POINTS = 5
 _MOST_ROUNDING = 0.25  # of the lightest noise's effect; the two add in squares, so 3% more
@@ -196,11 +196,11 @@ def choose_settings(
     images: Images,
     asked: Asked,
     layers: str | None,
-    stored: Ladders,
+    stored: SigmaGrids,
     sigmas_to_use: Callable[[Noise, Sequence[float]], Sequence[float]],
     progress: bool,
     stand_ins: dict[str, str] | None = None,
-) -> tuple[list[Setting], Ladders]:
+) -> tuple[list[Setting], SigmaGrids]:
     """Grids of σ are found on a sample of `images`. Some noises may take those of `stand_ins`."""
     aimed = {noise: aim(engine.probed, noise, layers) for noise in asked}
     grids, settings = dict(stored), []

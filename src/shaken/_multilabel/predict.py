@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, Unpack
+from typing import Literal, Unpack
 
 import msgspec
 import numpy as np
@@ -61,7 +61,7 @@ class BegunScores(Manifest[ScoresIdentity], frozen=True, kw_only=True, tag="scor
 
 @documented
 def predict(
-    model: "Model | Any",
+    model: Model,
     data: Data,
     *,
     out: Location | None = None,

@@ -167,7 +167,7 @@ def _decision(summary: ThresholdSummary, expected: Expected, usable: bool) -> li
 def _steps(record: ThresholdsRecord, rule: str, usable: bool) -> list[Step]:
     if record.summary.tuned.cuts is None:
         return [Step("label more pictures, or ask for less")]
-    command = f"shaken label SCORES --rule {rule} --thresholds CUTS --out labels.csv"
+    command = f"shaken label SCORES --rule {rule} --thresholds THRESHOLDS --out labels.csv"
     steps = [Step("name the classes in each picture", command)]
     if record.origin and record.origin.views == 1:
         command = "shaken predict MODEL DATA --views auto --out scores.csv"

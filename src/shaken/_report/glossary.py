@@ -49,6 +49,7 @@ _TERMS: dict[str, tuple[str] | tuple[str, str]] = {
     "refit": ("the probabilities fitted again, with the image's nearness to labelled ones",),
     "fusion": ("a fitted mix of several scores",),
     "spot check": ("an accepted answer, drawn at random for a person to check", "spot checks?"),
+    "OOD detector": ("finds images that are out of distribution: unlike any of the calibration",),
     "drift": ("the images as a whole differ from those of the calibration", "drift(ed)?"),
     "precision": ("the share of the named classes that are really there",),
     "recall": ("the share of the classes that are there which get named",),
@@ -63,7 +64,7 @@ _TERMS: dict[str, tuple[str] | tuple[str, str]] = {
     "AUC": ("the area under a ROC curve; 0.5 is guessing, and 1 is perfect",),
     "Method 1": ("one ROC curve, from a bell curve each for present and for absent classes",),
     "Method 2": ("the same, from only the scores at or above a value T",),
-    "Method 3": ("each picture is cut at the knee of its own sorted scores",),
+    "Method 3": ("each picture's threshold is the knee of its own sorted scores",),
     "T": (
         "in Method 2, the lowest score used; the paper's T is a rating of a curve, not a threshold",
     ),
@@ -99,7 +100,6 @@ def terms_of(page: Page) -> list[tuple[str, str]]:
     texts = [
         *page.decision,
         *page.cautions,
-        *page.findings,
         *(each.meaning for each in page.figures),
     ]
     text = "\n".join([*texts, *(panel.noise for panel in panels), *chain(*map(_texts_of, parts))])

@@ -1,7 +1,7 @@
 """What a report is made of. Every string in it is plain text."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -94,17 +94,16 @@ class KeyFigure:
 
 @dataclass(frozen=True)
 class Page:
-    """A terminal shows `decision`, `key` and `steps` unasked.
+    """A terminal shows `decision`, `key` and `steps` unasked, and the sections' tables if asked.
 
     A report's first screen has `badge`, `figures`, `decision`, `lead` and `steps`.
     """
 
     title: str
     subtitle: str
-    findings: Sequence[str] = ()
-    headline: Sequence[Table] = ()  # for --verbose and Markdown
+    _: KW_ONLY
     sections: Sequence[Section] = ()
-    cautions: Sequence[str] = field(default_factory=tuple)
+    cautions: Sequence[str] = ()
     preprocessing: str | None = None
     decision: Sequence[str] = ()  # two or three plain sentences
     key: Table | None = None  # the few figures behind it

@@ -25,14 +25,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class Result(ABC):
-    @property
-    @abstractmethod
-    def _summary(self) -> Struct | Json: ...
-
-    @abstractmethod
-    def to_arrow(self) -> pa.Table:
-        """The result's main table."""
+class Shown(ABC):
+    """What a command can print."""
 
     @abstractmethod
     def _page(self) -> Page:
@@ -41,6 +35,16 @@ class Result(ABC):
     @property
     def _preprocessing(self) -> Preprocessing | None:
         return None
+
+
+class Result(Shown):
+    @property
+    @abstractmethod
+    def _summary(self) -> Struct | Json: ...
+
+    @abstractmethod
+    def to_arrow(self) -> pa.Table:
+        """The result's main table."""
 
     def to_dict(self) -> Json:
         """What `--json` prints."""
@@ -55,7 +59,7 @@ class Result(ABC):
         return to_html([page_of(self)])
 
     def to_markdown(self) -> str:
-        """The findings and the main table, as for a pull request."""
+        """The verdict and the main table, as for a pull request."""
         return to_markdown(self._page())
 
     def figures(self) -> "dict[str, Figure]":
@@ -70,7 +74,7 @@ class Result(ABC):
         return f'<iframe srcdoc="{escape(self.to_html())}" width="100%" height="700"></iframe>'
 
 
-def page_of(result: Result) -> Page:
+def page_of(result: Shown) -> Page:
     """For the command, and for reports on several results."""
     page, steps = result._page(), result._preprocessing
     return page if steps is None else replace(page, preprocessing=str(steps))
@@ -86,7 +90,7 @@ class Stored(Result, Generic[AnyManifest]):
         return self._contents.table
 
     def save(self, folder: Location) -> Self:
-        """Write to a new or empty folder, which `shaken.load` opens again."""
+        """Write to a new or empty `folder`, which `shaken.load` opens again."""
         manifest = self._contents.manifest
         with claim(Path(folder), type(manifest), manifest.identity) as earlier:
             if earlier is not None:
@@ -110,7 +114,7 @@ def contents_of(result: Stored[AnyManifest]) -> Contents[AnyManifest]:
 
 def write_folder(claimed: Path, contents: Contents[AnyManifest], page: Page) -> None:
     """Its report's next command names the folder, unless that would show an absolute path."""
-    capitals = () if claimed.is_absolute() else ("GATE", "CUTS")
+    capitals = () if claimed.is_absolute() else ("GATE", "THRESHOLDS")
     place = dict.fromkeys(capitals, shlex.quote(str(claimed)))
     with filling_in(partial(with_words, words=place)):
         contents.write(claimed, to_html([page]))

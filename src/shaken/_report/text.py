@@ -1,4 +1,4 @@
-"""A page as text or Markdown: its decision alone, or with its findings and main tables."""
+"""A page as text or Markdown: its decision alone, or with its tables."""
 
 import io
 import re
@@ -36,9 +36,9 @@ def _paragraph(text: str) -> str:
 
 
 def to_markdown(page: Page) -> str:
-    findings = [*page.decision, *page.findings]
-    blocks = [f"### {_plain(page.title)}", "\n".join(f"- {_paragraph(each)}" for each in findings)]
-    for table in page.headline or filter(None, [page.key]):
+    sentences = "\n".join(f"- {_paragraph(each)}" for each in page.decision)
+    blocks = [f"### {_plain(page.title)}", sentences]
+    if table := page.key:
         rows = [map(_plain, table.header), ["---"] * len(table.header)]
         rows += [map(_plain, row) for row in table.rows]
         blocks.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
@@ -46,11 +46,9 @@ def to_markdown(page: Page) -> str:
     return "\n\n".join([*blocks, _paragraph(page.subtitle + ".")]) + "\n"
 
 
-def _wrapped(text: str, first: str = "") -> list[str]:
+def _wrapped(text: str) -> list[str]:
     width = min(max(shutil.get_terminal_size().columns, 60), 100)
-    wrapper = textwrap.TextWrapper(
-        width, first, " " * len(first), break_on_hyphens=False, break_long_words=False
-    )
+    wrapper = textwrap.TextWrapper(width, break_on_hyphens=False, break_long_words=False)
     return wrapper.wrap(printable(text))
 
 
@@ -87,14 +85,10 @@ def _ending(page: Page, written: Sequence[str], fill: Fill, steps: int | None) -
 
 
 def to_text(page: Page, written: Sequence[str] = (), fill: Fill = str) -> str:
-    lines = _opening(page)
-    for table in page.headline or filter(None, [page.key]):
-        lines += _table(table)
-    for section in () if page.headline else page.sections:
+    lines = _opening(page) + (_table(page.key) if page.key else [])
+    for section in page.sections:
         for table in (part for part in section.parts if isinstance(part, Table)):
             lines += [*_wrapped(f"{section.title}. {table.note}"), *_first_rows(table, _MOST_LINES)]
-    for finding in page.findings:
-        lines += _wrapped(finding, "- ")
     return "\n".join(lines + _ending(page, written, fill, None))
 
 

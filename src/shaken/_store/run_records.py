@@ -29,7 +29,7 @@ class NoiseLevel(NoiseTarget, frozen=True, kw_only=True):
     sigma: float
 
 
-Ladders = dict[str, list[float]]  # the σ that were found for each noise
+SigmaGrids = dict[str, list[float]]  # the σ that were found for each noise
 
 
 class EntropyWindow(Struct, frozen=True):

@@ -23,6 +23,7 @@ from shaken._models.classifier import Classifier, Model, ModelOptions
 from shaken._options import documented
 from shaken._progress import say
 from shaken._report.page import Page, Step
+from shaken._report.result import Shown
 from shaken._store.files import Json, Location, as_dict
 from shaken._store.manifest import claim, earlier_work, read_manifest, write_manifest
 from shaken._store.model import CHECKPOINT, BegunModel, ModelManifest
@@ -32,7 +33,7 @@ from shaken._train.training import ModelInTraining, TrainingDtype, TrainingOptio
 RecipeName = Literal["views", "paper"]
 
 
-class Trained(Classifier):
+class Trained(Classifier, Shown):
     """A model that `train` wrote, ready to hand to any job."""
 
     def __init__(self, model: object, folder: Path, **options: Unpack[ModelOptions]) -> None:

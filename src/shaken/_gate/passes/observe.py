@@ -43,10 +43,9 @@ from shaken._labels.overlap import trained_on_them
 from shaken._models.probe import Probed
 from shaken._store.files import Arrays
 from shaken._store.identity import Response
+from shaken._store.run_records import SigmaGrids
 from shaken.stats.selective import aurc
 from shaken.stats.votes import INVALID
-
-SigmaGrids = dict[str, list[float]]
 
 _MOST_EXAMPLES = 4000
 _MIRRORED = "views-mirrored"
@@ -70,7 +69,7 @@ def read_labelled(runner: Runner, exact: Engine, inputs: Inputs, sample: Sample)
     assert usable.targets is not None
     labelled = np.flatnonzero(usable.targets != NO_LABEL)
     table = sample.table[read.rows]
-    if not sample.is_divided:  # else a gate has settled how to read the model
+    if not sample.is_divided:  # a learnt gate's images include the hard ones
         warn_if_at_chance(usable.take(labelled), answers[labelled])
     of_others = np.zeros(0)
     if sample.unlabelled is not None:
