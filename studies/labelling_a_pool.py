@@ -15,6 +15,7 @@ import numpy as np
 from common import RESNET18, start
 
 import shaken
+from shaken._annotate.job import PoolJob
 from shaken._annotate.planner import PoolPlanner
 from shaken._annotate.selection import question_order
 from shaken._data.images import Labels
@@ -57,7 +58,7 @@ def as_reviewed(truth, share, seed):
 def review(port, labels, planners, has_ended):
     """With the page's requests, one label at a time, and without waiting for a training.
 
-    Only while a model trains does the pace make a difference, so only then is it kept.
+    Only while the job reads or trains does the pace make a difference, so only then is it kept.
     """
     with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client:
         while not has_ended.is_set():
@@ -78,11 +79,11 @@ def annotated(name, seed, errs=0.0):
     """`errs` is a share of the limit. It keeps each round's answers, to replay TBAL's rule on."""
     (images, truth), limit = opened(name), POOLS[name][1]
     given, rounds, planners = as_reviewed(truth, errs * limit, seed), [], []
-    read, adopt, started = PoolPlanner.read, PoolPlanner.adopt, time.process_time()
+    read, adopt, started = PoolJob._read, PoolPlanner.adopt, time.process_time()
 
-    def reading(planner, progress):
-        read(planner, progress)
-        planners.append(planner)
+    def reading(job):
+        read(job)
+        planners.append(job.planner)
 
     def recording(planner, ranking, rows):
         answers = list(map(planner.ledger.name_of, ranking.choices[:, 0].tolist()))
@@ -95,7 +96,8 @@ def annotated(name, seed, errs=0.0):
     threading.Thread(target=review, args=(port, labels, planners, has_ended)).start()
     try:
         with (
-            patch.multiple(PoolPlanner, read=reading, adopt=recording),
+            patch.object(PoolJob, "_read", reading),
+            patch.object(PoolPlanner, "adopt", recording),
             patch("webbrowser.open"),
             patch("shaken._annotate.job._SECONDS_WITHOUT_A_PAGE", 0),
         ):

@@ -87,6 +87,13 @@ def test_every_image_is_labelled_and_a_week_later_only_new_pictures_are_asked(an
     assert error_of(again, truth) == error_of(rows) and len(list(Path("sorted").glob("*/*"))) == 901
 
 
+def test_many_new_pictures_get_a_new_attempt_where_that_is_cheaper(annotate):
+    assert annotate(glob="[0-3]*", max_error=0.15).certified
+    found = annotate(max_error=0.15)
+    assert found.to_dict()["attempts"] == 2 and len(annotate.asked) < 250
+    assert error_of(read_rows("pool/labels.csv")) <= 0.15
+
+
 def test_an_interrupted_run_asks_nothing_twice_and_a_stricter_limit_goes_on(annotate):
     asked = []
 

@@ -27,7 +27,7 @@ class Queue(Struct, frozen=True, kw_only=True):
     classes: tuple[str, ...]
     examples: dict[str, list[str]]  # the addresses of some labelled pictures of each class
     images: list[Queued]
-    gate: str = ""  # a browser keeps each gate's verdicts apart
+    gate: str = ""  # a browser keeps each gate's labels apart
     batch: str = ""
     left_out: int = 0
 
@@ -43,21 +43,21 @@ def suit_a_grid(answers: Array, p_correct: Array, checks: Array) -> Array:
     return np.asarray(grid & np.isin(answers, names[counts >= _FEWEST_IN_A_GRID]))
 
 
-def side_by_side(answers: Array, looks: Array) -> Array:
+def side_by_side(answers: Array, sketches: Array) -> Array:
     """An order in which equal answers follow each other, and among them the like pictures."""
     order = [
         row
         for answer in np.unique(answers)
-        for row in _by_likeness(np.flatnonzero(answers == answer), looks)
+        for row in _by_likeness(np.flatnonzero(answers == answer), sketches)
     ]
     return np.array(order, int)
 
 
-def _by_likeness(rows: Array, looks: Array) -> list[int]:
+def _by_likeness(rows: Array, sketches: Array) -> list[int]:
     """Halves them along the direction in which they differ most, and then each half."""
     if len(rows) <= 2:
         return list(rows.tolist())
-    centred = looks[rows] - looks[rows].mean(0)
+    centred = sketches[rows] - sketches[rows].mean(0)
     along = centred @ centred[np.argmax(np.square(centred).sum(1))]
     halves = np.array_split(rows[np.argsort(centred @ (along @ centred), kind="stable")], 2)
-    return [row for half in halves for row in _by_likeness(half, looks)]
+    return [row for half in halves for row in _by_likeness(half, sketches)]

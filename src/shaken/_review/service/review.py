@@ -61,7 +61,8 @@ class LogReview:
         if rows == self._judged_rows or (started := time.monotonic()) < self._due:
             return
         found, gate = None, self.gate.stored
-        with suppress(ShakenError):  # `monitor` says why this log proves nothing of the gate
+        # Whatever goes wrong, the service goes on. `monitor` says why this log proves nothing.
+        with suppress(Exception):
             found = Monitoring(judged(gate, read_reviewed(gate, [self._folder], None, None)))
         self._monitoring, self._judged_rows = found, rows
         self._due = started + (time.monotonic() - started) / _SHARE_OF_TIME_FOR_THE_PROMISE
@@ -82,13 +83,13 @@ class LogReview:
 
     def overview(self) -> LiveQueue:
         gate, drift = self.gate.stored, self.gate.detector.state
-        (badge, verdict), (images, coverage) = _PROMISES[self.promise], self.recent()
+        (badge, status), (images, coverage) = _PROMISES[self.promise], self.recent()
         if drift.lapsed and self.promise != BROKEN:
             badge = Badge("Drift", DOUBTFUL)
         did = f"accepted {percent(coverage)} of the latest {images:,} images"
         sentences = [
             f"Gate {gate.id} {did if images else 'has decided nothing yet'}.",
-            f"Its promise of at most {percent(gate.promise.max_error)} errors {verdict}.",
+            f"Its promise of at most {percent(gate.promise.max_error)} errors {status}.",
             drift.message or "The images have not drifted.",
         ]
         waiting = self.ledger.value(COUNT_WAITING)
