@@ -97,7 +97,7 @@ class Classifier:
 
     def __init__(
         self,
-        model: "Model | Any",
+        model: "Model",
         *,
         weights: Weights | None = None,
         classes: Names | None = None,

@@ -108,7 +108,7 @@ def open_scores(
     path = Path(given if isinstance(given, str | os.PathLike) else "")
     if isinstance(given, Scores):
         columns = given.classes, iter([(given.images, given.values)])
-        table = score_table("the scores", columns, classes, given._note)
+        table = score_table("the scores", columns, classes, given._note)  # noqa: SLF001
         yield ScoreStream(table, given.boxes.copy)
     elif path.suffix.lower() == ".json":
         found = Detections(path, classes, categories, truth or Truth({}))

@@ -76,7 +76,7 @@ class Result(Shown):
 
 def page_of(result: Shown) -> Page:
     """For the command, and for reports on several results."""
-    page, steps = result._page(), result._preprocessing
+    page, steps = result._page(), result._preprocessing  # noqa: SLF001
     return page if steps is None else replace(page, preprocessing=str(steps))
 
 
@@ -109,7 +109,7 @@ class Stored(Result, Generic[AnyManifest]):
 
 def contents_of(result: Stored[AnyManifest]) -> Contents[AnyManifest]:
     """For a job that is given a result. Jobs work on what it stores."""
-    return result._contents
+    return result._contents  # noqa: SLF001
 
 
 def write_folder(claimed: Path, contents: Contents[AnyManifest], page: Page) -> None:
