@@ -105,7 +105,9 @@ def annotate(
     return result
 
 
-def _model_and_classes(model: object, options: ModelOptions) -> tuple[Classifier | None, list[str]]:
+def _model_and_classes(
+    model: Model | None, options: ModelOptions
+) -> tuple[Classifier | None, list[str]]:
     given = options.pop("classes", None)
     names = [] if given is None else list(dict.fromkeys(parse_class_names(given)))
     if str(UNLABELLED) in names:

@@ -97,7 +97,7 @@ class Classifier:
 
     def __init__(
         self,
-        model: "Model",
+        model: "Model | Loaded",
         *,
         weights: Weights | None = None,
         classes: Names | None = None,

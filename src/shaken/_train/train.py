@@ -20,6 +20,7 @@ from shaken._errors import ShakenError, require_choice, require_count, require_s
 from shaken._labels.groups import Grouping, held_out_groups
 from shaken._labels.overlap import TrainingImages, label_table
 from shaken._models.classifier import Classifier, Model, ModelOptions
+from shaken._models.loaded import Loaded
 from shaken._options import documented
 from shaken._progress import say
 from shaken._report.page import Page, Step
@@ -36,7 +37,9 @@ RecipeName = Literal["views", "paper"]
 class Trained(Classifier, Shown):
     """A model that `train` wrote, ready to hand to any job."""
 
-    def __init__(self, model: object, folder: Path, **options: Unpack[ModelOptions]) -> None:
+    def __init__(
+        self, model: Model | Loaded, folder: Path, **options: Unpack[ModelOptions]
+    ) -> None:
         super().__init__(model, **options)
         self.name = folder.absolute().name
         self.folder = folder
