@@ -38,7 +38,7 @@ class Trained(Classifier, Shown):
     """A model that `train` wrote, ready to hand to any job."""
 
     def __init__(
-        self, model: Model | Loaded, folder: Path, **options: Unpack[ModelOptions]
+        self, model: "Model | Loaded", folder: Path, **options: Unpack[ModelOptions]
     ) -> None:
         super().__init__(model, **options)
         self.name = folder.absolute().name
