@@ -106,7 +106,7 @@ def annotate(
 
 
 def _model_and_classes(
-    model: Model | None, options: ModelOptions
+    model: "Model | None", options: ModelOptions
 ) -> tuple[Classifier | None, list[str]]:
     given = options.pop("classes", None)
     names = [] if given is None else list(dict.fromkeys(parse_class_names(given)))
