@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, as_pixels, write_folders
+from helpers import ROOT, as_pixels
 
 import shaken
 
@@ -19,6 +19,11 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 def examples(page):
     return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+
+
+@pytest.fixture(scope="module")
+def demo_folder(tmp_path_factory):
+    return shaken.demo(out=tmp_path_factory.mktemp("demo"), progress=False).report.parent
 
 
 def test_the_demo_tells_its_story_also_where_the_released_one_has_been(cli, undrawn):
@@ -32,20 +37,16 @@ def test_the_demo_tells_its_story_also_where_the_released_one_has_been(cli, undr
     assert found["triage"]["error"] < 1 - found["triage"]["accuracy"]
     assert found["label"]["f1"] > found["label"]["baselines"]["all_classes"]["f1"] + 0.1
     assert Path(found["report"]).read_text("utf-8").count("<article>") == 4
-    assert shaken.load(old / "again/gate").coverage == found["gate"]["coverage"]
+    assert shaken.load(old / "files/steps/gate").coverage == found["gate"]["coverage"]
 
     lines = cli("demo").splitlines()
     assert len(lines) <= 20 and "turned away 2 of 2 photographs" in " ".join(lines)
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_the_examples_run(cli, page, linear, digits, undrawn):
-    """In a folder with the `model`, `labelled` and `new` that the manual speaks of."""
-    shutil.copytree(linear, "model")
-    shutil.copytree(linear, "new-model")
-    shutil.copytree(ROOT / "examples", "examples")
-    write_folders(Path("labelled"), digits[0][:1200], digits[1][:1200])
-    write_folders(Path(), digits[0][1200:], ["new"] * 197)
+def test_the_examples_run(cli, page, demo_folder, undrawn):
+    """In the demo's folder. A line's comment says if its exit status is 3."""
+    shutil.copytree(demo_folder, ".", dirs_exist_ok=True)
     names = {}
     for language, code in examples(page):
         if language == "python":
@@ -53,7 +54,7 @@ def test_the_examples_run(cli, page, linear, digits, undrawn):
         for line in code.splitlines():
             if line.startswith("shaken "):
                 words = shlex.split(line, comments=True)[1:]
-                printed = cli(*words)
+                printed = cli(*words, status=3 if "# exits with 3" in line else 0)
                 assert {"--json", "--verbose"} & set(words) or printed.count("\n") <= 20, line
 
 

@@ -1,7 +1,7 @@
-"""A gate, a release check and label sets on scikit-learn's digits, offline."""
+"""A gate, a release check and label sets on scikit-learn's digits, and files for the manual."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -42,14 +42,15 @@ from shaken._report.result import Result, Shown, page_of
 from shaken._report.text import to_short_text
 from shaken._report.words import percent
 from shaken._store.contents import REPORT
-from shaken._store.files import Json, Location, replacing
+from shaken._store.files import Json, Location, replacing, write_bytes
 from shaken._store.manifest import Manifest, claim, write_manifest
 from shaken._store.output import REPORT_MARK, require_replaceable, write_report
+from shaken._store.tables import csv_line
 from shaken._train.train import Trained, train
 from shaken.stats.paired import FAILED, PASSED
 
 _SHOWN = 6
-_TRAINING, _CALIBRATING, _MAX_ERROR = 250, 1200, 0.02
+_TRAINING, _CALIBRATING, _MAX_ERROR = 250, 900, 0.03
 
 Digits = tuple[Array, Array]
 
@@ -138,7 +139,7 @@ class _NoOptions(Struct, frozen=True):
 
 
 class _DemoManifest(Manifest[_NoOptions], frozen=True, kw_only=True, tag="demo"):
-    steps_in: str = "again"  # the folder for the steps, apart from other results that are there
+    files_in: str = "files"  # apart from those of an earlier demo, which have the same names
 
 
 @dataclass(repr=False)
@@ -169,6 +170,8 @@ class Demo(Shown):
 def demo(*, out: Location = "shaken-demo", progress: bool = True) -> Demo:
     """Train a small model, gate it, catch a worse one and label mosaics, offline.
 
+    The folder also gets the models, pictures and tables that the manual's examples use.
+
     Args:
         out: The folder for all of it.
     """
@@ -178,26 +181,27 @@ def demo(*, out: Location = "shaken-demo", progress: bool = True) -> Demo:
         warnings.catch_warnings(action="ignore", category=ShakenWarning),
     ):
         require_replaceable(root / REPORT, REPORT_MARK)
-        steps_in = "." if earlier is None else earlier.steps_in
-        write_manifest(root, _DemoManifest(identity=_NoOptions(), steps_in=steps_in))
-        folder = root / steps_in
-        folder.mkdir(exist_ok=True)
-        data = folder / "digits.npz"
-        training, new = _digits(data)
+        files_in = "." if earlier is None else earlier.files_in
+        write_manifest(root, _DemoManifest(identity=_NoOptions(), files_in=files_in))
+        files = root / files_in
+        data, steps = files / "labelled", files / "steps"
+        training, new = _digits(files)
 
         say(f"Training a small transformer on {_TRAINING} digits.", progress)
-        model = _trained(training, folder / "cct-2", epochs=8)
+        model = _trained(training, files / "model", epochs=8)
+        _save_predictions(model, files)
         say(f"Calibrating a gate on {_CALIBRATING:,} others, and trying it.", progress)
         gate = calibrate(
-            model, data, out=folder / "gate", max_error=_MAX_ERROR, answer="best", progress=False
+            model, data, out=steps / "gate", max_error=_MAX_ERROR, answer="best", progress=False
         )
         photographs, shrunk = _photographs()
         on_digits = triage(gate, new, explain=True, progress=False)
         on_photographs = triage(gate, shrunk, explain=True, progress=False)
         say("Checking a hastily trained model against the first.", progress)
-        audited, checked = _release_check(model, training, data, folder)
+        hasty = _trained(training, files / "new-model", epochs=2)
+        audited, checked = _release_check(model, hasty, data, steps)
         say("Naming the digits in mosaics.", progress)
-        thresholds, sets = _label_mosaics(model, data, folder)
+        thresholds, sets = _label_mosaics(model, data, steps)
 
         story = Story(
             _TRAINING,
@@ -211,7 +215,7 @@ def demo(*, out: Location = "shaken-demo", progress: bool = True) -> Demo:
         write_report(
             root / REPORT, to_html([page, *(page_of(r) for r in (gate, checked, thresholds))])
         )
-        write_manifest(root, _DemoManifest(identity=_NoOptions(), steps_in=steps_in, finished=True))
+        write_manifest(root, _DemoManifest(identity=_NoOptions(), files_in=files_in, finished=True))
     results: dict[str, Result] = {
         "gate": gate,
         "triage": on_digits,
@@ -223,18 +227,43 @@ def demo(*, out: Location = "shaken-demo", progress: bool = True) -> Demo:
     return Demo(root / REPORT, results, page)
 
 
-def _digits(calibrating: Path) -> tuple[Digits, Digits]:
-    """Those to train on, and those to try the gate on. The others go into a file."""
+def _digits(files: Path) -> tuple[Digits, Digits]:
+    """Those to train on, and the new ones. Those and the labelled ones are saved as pictures."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
     order = np.random.default_rng(0).permutation(len(digits.target))
-    images, labels = (digits.images / 16).astype(np.float32), digits.target
-    training, others, new = np.split(order, [_TRAINING, _TRAINING + _CALIBRATING])
-    if not calibrating.exists():
-        with replacing(calibrating) as scratch, scratch.open("wb") as file:
-            np.savez(file, images=images[others], labels=labels[others])
+    images, labels = (digits.images * 255 / 16).round().astype(np.uint8), digits.target
+    training, labelled, new = np.split(order, [_TRAINING, _TRAINING + _CALIBRATING])
+    paths = {row: files / f"labelled/{labels[row]}/{at:04}.png" for at, row in enumerate(labelled)}
+    paths |= {row: files / f"new/{at:04}.png" for at, row in enumerate(new, len(labelled))}
+    for row, path in paths.items():
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as scratch:
+                Image.fromarray(images[row]).save(scratch, "PNG")
+    answers = [(paths[row].name, labels[row]) for row in new]
+    _save_table(files / "answers.csv", ["image", "label"], answers)
     return (images[training], labels[training]), (images[new], labels[new])
+
+
+def _save_predictions(model: Trained, files: Path) -> None:
+    """As a model that runs elsewhere would leave them."""
+
+    def rows(folder: str) -> Iterable[tuple[str, str, str]]:
+        scores = predict(model, files / folder, dtype="fp32", progress=False)
+        for image, values in zip(scores.images, scores.values, strict=True):
+            yield image, scores.classes[values.argmax()], f"{values.max():.4f}"
+
+    header = ["image", "prediction", "confidence"]
+    labelled = [(*row, row[0].partition("/")[0]) for row in rows("labelled")]
+    _save_table(files / "predictions.csv", [*header, "label"], labelled)
+    _save_table(files / "new-predictions.csv", header, rows("new"))
+
+
+def _save_table(path: Path, header: list[str], rows: Iterable[Sequence[object]]) -> None:
+    if not path.exists():
+        write_bytes(path, "".join(map(csv_line, [header, *rows])).encode())
 
 
 def _photographs() -> tuple[list[Array], Array]:
@@ -250,14 +279,11 @@ def _trained(training: Digits, folder: Path, epochs: int) -> Trained:
     return train("cct-2", training, out=folder, epochs=epochs, batch_size=64, progress=False)
 
 
-def _release_check(
-    model: Trained, training: Digits, data: Path, folder: Path
-) -> tuple[Audit, Audit]:
+def _release_check(model: Trained, hasty: Trained, data: Path, folder: Path) -> tuple[Audit, Audit]:
     noises = ["weights-relative:0.1,0.3", "pixels:0.3"]
     audited = audit(
         model, data, out=folder / "audit", noise=noises, limit=300, dtype="fp32", progress=False
     )
-    hasty = _trained(training, folder / "hasty", epochs=2)
     failing = "accuracy_drop>0.02"
     return audited, audit(hasty, data, baseline=audited, fail_if=failing, progress=False)
 
