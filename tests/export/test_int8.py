@@ -42,6 +42,14 @@ def test_it_is_certified_on_the_graph_that_it_stores(gate, shapes_model):
     assert_decides_alike(loaded)
 
 
+def test_it_runs_without_its_model(gate):
+    gate.save("gate")
+    images, alone = shapes(200, 2)[0], shaken.load("gate")
+    assert not live_gate(alone).runner.engine.probed.has_weights
+    assert alone(images).p_correct == pytest.approx(gate(images).p_correct, abs=1e-6)
+    assert_decides_alike(alone)
+
+
 def test_no_sum_can_overflow_without_vnni(gate):
     graph = live_gate(gate).runner.engine.blueprint.quantised
     constants = map(onnx.numpy_helper.to_array, onnx.load_from_string(graph).graph.initializer)

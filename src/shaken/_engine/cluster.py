@@ -121,8 +121,9 @@ def _work_a_while(token: str, job: list[object], device: str, threads: int, work
         torch.set_num_threads(threads)
         if tuned:
             tune_allocator()
-        probed = blueprint.probed
-        here = device_that_runs(probed.module, trial_inputs(probed), choose_device(device))
+        probed, here = blueprint.probed, choose_device(device)
+        if blueprint.quantised is None:
+            here = device_that_runs(probed.module, trial_inputs(probed), here)
         _loaded[token] = Engine(blueprint, here), task
     engine, task = _loaded[token]
     started, known = time.monotonic(), set(work.saved) | {"rows", "hashes"}

@@ -106,8 +106,10 @@ def start_engine(
 ) -> Engine:
     """With Ray, the device is the workers'; this machine only runs the first checks."""
     here = choose_device(None if run.ray and run.device != "cpu" else run.device)
-    here = device_that_runs(probed.module, trial_inputs(probed), here)
-    shortcuts = choose_shortcuts(probed) if quantised is None else Shortcuts()
+    shortcuts = Shortcuts()
+    if quantised is None:
+        here = device_that_runs(probed.module, trial_inputs(probed), here)
+        shortcuts = choose_shortcuts(probed)
     blueprint = Blueprint(probed, shortcuts, int(seed), dtype, run.batch_size, quantised=quantised)
     return Engine(blueprint, here)
 

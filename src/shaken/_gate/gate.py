@@ -79,17 +79,25 @@ class LiveGate:
         return runner
 
     def with_model(
-        self, model: object, noise: "Noises | None", options: "ModelOptions", run: RunOptions
+        self,
+        model: object,
+        noise: "Noises | None",
+        options: "ModelOptions",
+        run: RunOptions,
+        to_train: bool = False,
     ) -> "LiveGate":
         """The same gate, with the model that was passed or else its own, running as asked."""
-        if self.opened is not None and model is None and not options:
-            return replace(self, opened=self.opened.moved(run))
+        opened = self.opened
+        if to_train and opened and not isinstance(opened, TableRunner) and not opened.loaded:
+            opened = None
+        if opened is not None and model is None and not options:
+            return replace(self, opened=opened.moved(run))
         if self.stored.reads_tables:
             require_no_model_options({"model": model, **options})
             return replace(self, opened=TableRunner(self.stored))
         from shaken._gate.passes.open_model import open_model
 
-        return replace(self, opened=open_model(self.stored, model, noise, options, run))
+        return replace(self, opened=open_model(self.stored, model, noise, options, run, to_train))
 
     def decide(
         self,

@@ -100,7 +100,7 @@ def export(
 
     runner = live.with_model(model, None, model_options, RunOptions(device="cpu")).model_runner
     probed, reducer = runner.engine.probed, runner.reducer
-    if reason := why_no_graph(probed):
+    if runner.engine.blueprint.quantised is None and (reason := why_no_graph(probed)):
         raise _refused(reason)
     views = [cell.setting.noise for cell in reducer.cells if cell.setting]
     fixed = [view for view in views if isinstance(view, FixedView)]

@@ -95,7 +95,7 @@ def learn(
         if stored.reads_tables:
             sources = [each for batch in reviewed.batches for each in batch.data]
             grouping = replace(grouping, tables=[*tables, *sources], has_pictures=False)
-        old = old.with_model(model, noise, model_options, run)
+        old = old.with_model(model, noise, model_options, run, to_train=True)
         version = 1 if stored.facts.learnt is None else stored.facts.learnt.version + 1
         random = np.random.default_rng([seed, version])
         data_set = _learning_set(old, reviewed, data, grouping, version, random, progress)
@@ -152,9 +152,8 @@ def _learning_set(
 ) -> LearningSet:
     if isinstance(runner := old.runner, TableRunner):
         finder, trained = PictureFinder(data, runner), TrainingImages()
-    elif runner.loaded is None:
-        raise ShakenError("The gate came from another process. Load it from its folder.")
     else:
+        assert runner.loaded is not None
         finder, trained = PictureFinder(data), runner.loaded.trained_on
     remembered = recall(old, finder)
     before, given = remembered.table, reviewed.table[reviewed.table.label != ""]

@@ -34,7 +34,8 @@ class ModelRunner:
     engine: Engine
     reducer: FollowPolicy
     record: GateRecord
-    # For `learn`, and without a second copy of the weights. It stays in this process.
+    # For `learn`, and without a second copy of the weights. It stays in this process,
+    # and an 8-bit graph is opened without it.
     loaded: Loaded | None = None
     for_review: bool = False  # whether every call also gives a reviewer's choices
     fast_paths: list[FastPath] = field(init=False)

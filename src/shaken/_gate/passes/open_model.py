@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
 from msgspec import UNSET
+from torch import nn
 
 from shaken._data.classes import Classes, merged_outputs
 from shaken._engine.noise.draw import Reach
@@ -27,9 +29,18 @@ from shaken._models.outputs import Reading
 from shaken._models.predictors import why_no_onnx
 from shaken._models.preprocess import Preprocess, normalise
 from shaken._models.probe import Probed, runnable_copy, settle_preprocess
+from shaken._models.structure import Call
 from shaken._models.trials import behaviour_of
 from shaken._models.weights import fingerprint, other_spellings, speller
 from shaken._store.identity import Preprocessing, same_weights
+
+
+class _WithoutNetwork(Probed):
+    """All that an 8-bit graph needs to know of its model."""
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        return []
 
 
 def open_model(
@@ -38,9 +49,23 @@ def open_model(
     noise: Noises | None,
     options: ModelOptions,
     run: RunOptions,
+    to_train: bool = False,
 ) -> ModelRunner:
+    """An 8-bit graph runs by itself. A model that is passed all the same is checked."""
     if stored.reads_tables:
         raise ShakenError(NO_MODEL)
+    identity, is_passed = stored.identity, model is not None or noise is not None or options
+    if GRAPH in stored.arrays and not (to_train or is_passed or identity.preprocessing.transform):
+        probed = _WithoutNetwork(
+            stored.facts.model,
+            nn.Module(),
+            torch.float32,
+            Preprocess.from_record(identity.preprocessing),
+            _reading(stored.manifest),
+            _example(stored.manifest),
+            writes_into_input=False,
+        )
+        return _run_graph(stored, _with_sampler(probed, identity), None, None, run)
     return run_model(stored, load_model(stored.manifest, model, options), noise, options, run)
 
 
@@ -58,17 +83,11 @@ def run_model(
     today = _today(shaken, probed, probed.module.state_dict())
     probed = replace(probed, stored_names=dict(zip(today, shaken, strict=True)))
     _require_same_model(identity, probed)
-    probed = probed.with_sampler(identity.sampler)
+    probed = _with_sampler(probed, identity)
+    if GRAPH in stored.arrays:
+        return _run_graph(stored, probed, loaded, noise, run)
     settings = [_setting(each, noise, probed) for each in record.settings]
     policy, layers = stored.policy, record.facts.ood_layers or []
-    if record.graph_response is not None:  # the graph knows its layers by their stored names
-        if reason := why_no_onnx():
-            raise ShakenError(f"The gate runs in int8, so {reason}")
-        graph = stored.arrays[GRAPH].tobytes()
-        engine = start_engine(probed, identity.seed, run, identity.precision, graph)
-        require_same_answers(engine, record.graph_response)
-        reducer = FollowPolicy(policy, in_turn(settings, policy.draws))
-        return ModelRunner(engine, reducer, record, loaded)
     renamed = dict(zip(layers, _today(layers, probed, probed.taps), strict=True))
     reducer = FollowPolicy(policy, in_turn(settings, policy.draws), renamed)
     if hidden := reducer.taps and reducer.taps - probed.taps.keys():
@@ -78,6 +97,28 @@ def run_model(
         )
     engine = start_engine(probed, identity.seed, run, identity.precision)
     return ModelRunner(engine, reducer, record, loaded)
+
+
+def _run_graph(
+    stored: StoredGate, probed: Probed, loaded: Loaded | None, noise: Noises | None, run: RunOptions
+) -> ModelRunner:
+    """The graph knows its layers by their stored names."""
+    if reason := why_no_onnx():
+        raise ShakenError(f"The gate runs in int8, so {reason}")
+    identity, record, policy = stored.identity, stored.record, stored.policy
+    settings = [_setting(each, noise, probed) for each in record.settings]
+    graph = stored.arrays[GRAPH].tobytes()
+    engine = start_engine(probed, identity.seed, run, identity.precision, graph)
+    assert record.graph_response is not None
+    require_same_answers(engine, record.graph_response)
+    reducer = FollowPolicy(policy, in_turn(settings, policy.draws))
+    return ModelRunner(engine, reducer, record, loaded)
+
+
+def _with_sampler(probed: Probed, identity: GateIdentity) -> Probed:
+    if identity.sampler > NEWEST_SAMPLER:
+        raise ShakenError("The gate's draws come from a newer sampler. Upgrade shaken.")
+    return probed.with_sampler(identity.sampler)
 
 
 def _today(names: Sequence[str], probed: Probed, current: Iterable[str]) -> tuple[str, ...]:
@@ -122,29 +163,33 @@ def _as_calibrated(manifest: GateManifest, loaded: Loaded, options: ModelOptions
 def _probed(
     manifest: GateManifest, loaded: Loaded, options: ModelOptions, keeps_float64: bool
 ) -> Probed:
-    identity, described = manifest.identity, manifest.record.model
-    preprocess = _preprocess(identity.preprocessing, loaded, options)
-    classes = Classes(described.classes, described.aliases)
-    own = Classes(described.outputs) if identity.class_map else classes
+    preprocess = _preprocess(manifest.identity.preprocessing, loaded, options)
+    reading, example = _reading(manifest), _example(manifest)
+    own = (reading.own or reading).names
     given = loaded.classes or own
     if options.get("classes") is not None and given.ids != own.ids:
         raise ShakenError("The gate was calibrated with other classes. Leave out --classes.")
-    shape = (2, *described.input_shape)
-    example = torch.from_numpy(np.random.default_rng(0).random(shape, np.float32))
     module, dtype = runnable_copy(loaded.module, normalise(example, preprocess), keeps_float64)
-    reading = Reading(identity.outputs, len(own), own, described.part)
-    if identity.class_map:
-        reading = reading.mapped(classes, identity.class_map)
     if loaded.class_map and merged_outputs(loaded.class_map, given) != reading.groups:
         raise ShakenError("The gate knows its own classes. Leave out --class-map.")
-    return Probed(
-        loaded.name, module, dtype, preprocess, reading, example, described.writes_into_input
-    )
+    writes_into_input = manifest.record.model.writes_into_input
+    return Probed(loaded.name, module, dtype, preprocess, reading, example, writes_into_input)
+
+
+def _reading(manifest: GateManifest) -> Reading:
+    identity, described = manifest.identity, manifest.record.model
+    classes = Classes(described.classes, described.aliases)
+    own = Classes(described.outputs) if identity.class_map else classes
+    reading = Reading(identity.outputs, len(own), own, described.part)
+    return reading.mapped(classes, identity.class_map) if identity.class_map else reading
+
+
+def _example(manifest: GateManifest) -> torch.Tensor:
+    shape = (2, *manifest.record.model.input_shape)
+    return torch.from_numpy(np.random.default_rng(0).random(shape, np.float32))
 
 
 def _require_same_model(identity: GateIdentity, probed: Probed) -> None:
-    if identity.sampler > NEWEST_SAMPLER:
-        raise ShakenError("The gate's draws come from a newer sampler. Upgrade shaken.")
     stored = identity.behaviour
     if stored is UNSET:
         warn(
