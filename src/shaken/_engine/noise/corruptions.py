@@ -3,17 +3,23 @@
 import io
 import math
 from abc import ABC, abstractmethod
+from importlib import import_module
+from types import ModuleType
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from torchvision.transforms import functional as vision
 
 from shaken._engine.noise.kinds import Noise
 from shaken._models.probe import Probed
 
 _USUAL_SIDE = 224
+
+
+def _vision() -> ModuleType:
+    """It takes as long to import as torch does."""
+    return import_module("torchvision.transforms.functional")
 
 
 class Corruption(Noise, ABC):
@@ -41,7 +47,7 @@ class Blur(Corruption):
     def apply(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
         tall, wide = (2 * min(math.ceil(4 * sigma), side - 1) + 1 for side in pixels.shape[2:])
         for kernel in ([wide, 1], [1, tall]):
-            pixels = vision.gaussian_blur(pixels, kernel, sigma)
+            pixels = _vision().gaussian_blur(pixels, kernel, sigma)
         return pixels
 
 
@@ -87,7 +93,7 @@ class Dark(Corruption):
     heaviest, limit, strengths = 8, 30, (1, 2, 3)
 
     def apply(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
-        return torch.as_tensor(vision.adjust_brightness(pixels, 2**-sigma))
+        return torch.as_tensor(_vision().adjust_brightness(pixels, 2**-sigma))
 
 
 class Bright(Corruption):
@@ -95,7 +101,7 @@ class Bright(Corruption):
     heaviest, limit, strengths = 6, 30, (0.5, 1, 2)
 
     def apply(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
-        return torch.as_tensor(vision.adjust_brightness(pixels, 2**sigma))
+        return torch.as_tensor(_vision().adjust_brightness(pixels, 2**sigma))
 
 
 class Contrast(Corruption):
@@ -103,7 +109,7 @@ class Contrast(Corruption):
     heaviest, limit, strengths = 0.99, 1, (0.4, 0.6, 0.8)
 
     def apply(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
-        return torch.as_tensor(vision.adjust_contrast(pixels, 1 - sigma))
+        return torch.as_tensor(_vision().adjust_contrast(pixels, 1 - sigma))
 
 
 class LowResolution(Corruption):
@@ -112,8 +118,8 @@ class LowResolution(Corruption):
 
     def apply(self, pixels: torch.Tensor, sigma: float, angles: torch.Tensor) -> torch.Tensor:
         size = list(pixels.shape[2:])
-        small = vision.resize(pixels, [max(round(side / (1 + sigma)), 1) for side in size])
-        return torch.as_tensor(vision.resize(small, size))
+        small = _vision().resize(pixels, [max(round(side / (1 + sigma)), 1) for side in size])
+        return torch.as_tensor(_vision().resize(small, size))
 
 
 class Rotate(Corruption):
