@@ -223,15 +223,8 @@ def reviewers():
     for errs, name in ((0.0, "annotated"), (0.25, "erring")):
         for seed in SEEDS:
             run = kept(f"{name}-blood-{seed}", partial(annotated, "blood", seed, errs))
-            share = run["by_person"] / run["images"]
-            yield [
-                errs * POOLS["blood"][1],
-                seed,
-                share,
-                run["error"],
-                run["checks"],
-                run["attempts"],
-            ]
+            figures = run["by_person"] / run["images"], run["error"], run["checks"], run["attempts"]
+            yield [errs * POOLS["blood"][1], seed, *figures, run["seconds"] / 60]
 
 
 def ways_of_asking(seed):
@@ -286,7 +279,7 @@ def recipes():
 for pool in filter(study.wants, list(POOLS)[: study.pick(1, None, None)]):
     compare_on(pool)
 if study.wants("reviewers"):
-    header = ["the reviewer errs on", "seed", "people", "error", "checks", "attempts"]
+    header = ["the reviewer errs on", "seed", "people", "error", "checks", "attempts", "minutes"]
     study.table("Reviewers", header, list(reviewers()))
 if study.wants("asking"):
     ways = kept("asking", lambda: ways_of_asking(1))

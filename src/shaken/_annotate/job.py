@@ -38,6 +38,7 @@ from shaken._train.learners import Examples, ModelSelection, discard_model, marg
 Reviewer = Callable[[list[str]], list[str]]  # images' names -> their labels, or "" for a skip
 
 _SECONDS_WITHOUT_A_PAGE = 15  # after which a finished pool's server stops
+_SECONDS_FOR_FIRST_ANSWERS = 15
 _ALL_DONE = "All done. To end the command, close the page or press Ctrl-C."
 
 
@@ -92,7 +93,8 @@ class PoolJob:
             if result is not None and announced is None:
                 queue.last_seen = time.monotonic()
                 say(_ALL_DONE, self.run.progress)
-            announced, has_changed = result, queue.changed.wait(1)
+            is_busy = result is None and len(self._prepare(1))
+            announced, has_changed = result, queue.changed.wait(0 if is_busy else 1)
             queue.changed.clear()
             is_watched = time.monotonic() - queue.last_seen < _SECONDS_WITHOUT_A_PAGE
             return result is None or has_changed or is_watched
@@ -158,6 +160,17 @@ class PoolJob:
     def _selection(self) -> ModelSelection:
         return ModelSelection(self.model, self.planner.pool.images, self.run, self.planner.seed)
 
+    def _prepare(self, seconds: float) -> Array:
+        """While people label, the frozen model sees the pool. Returns the rows that it lacks."""
+        planner = self.planner
+        with planner.ledger.lock:
+            known, rows = planner.state.usable, np.flatnonzero(planner.state.is_open)
+            if planner.state.attempt.is_open:
+                return rows[:0]
+        # In a random order, so that those which it has seen stand for all.
+        rows = np.append(known, np.random.default_rng(planner.seed).permutation(rows))
+        return np.asarray(rows[self._selection.prepare(rows, seconds)])
+
     def _train_if_due(self) -> bool:
         with self.planner.ledger.lock:
             if not self.planner.needs_training():
@@ -176,10 +189,14 @@ class PoolJob:
             examples, classes = self._examples()
             is_fair = np.isin(state.why[known], CHOSEN_WITHOUT_A_MODEL)  # so it compares learners
         say(f"Learning from {len(known):,} labels.", self.run.progress)
-        learner, choices = None, np.full((len(rows), 1), classes[0])
+        lacking, learner, choices = rows[:0], None, np.full((len(rows), 1), classes[0])
         margins = np.full(len(rows), np.log(len(known)))
         if len(classes) > 1:
-            learner, learnt = self._selection.fit(examples, is_fair)
+            is_first = number == 1 and len(known) < min(2 * planner.first_size, len(rows))
+            learner, learnt = self._selection.fit(examples, is_fair, tunes=not is_first)
+            if is_first:  # people are waiting, so it answers for as many as time allows
+                lacking = self._prepare(_SECONDS_FOR_FIRST_ANSWERS)
+                rows = np.setdiff1d(rows, lacking)
         if learner is not None and len(rows):
             found = learner.predict(rows)
             margins = margins_of(found.probabilities)
@@ -188,7 +205,7 @@ class PoolJob:
             choices = classes[np.argsort(-found.probabilities[order], 1)[:, :CHOICES]]
         name = "the only class" if learner is None else learner.name
         keys = [pool.key(row) for row in rows.tolist()]
-        made = Round(number, name, len(known), entries, classes.tolist(), keys)
+        made = Round(number, name, len(known), entries, classes.tolist(), keys, len(lacking) > 0)
         ranking = Ranking(made, choices, margins)
         with planner.ledger.lock:
             if not planner.prefers(ranking, rows):
@@ -236,6 +253,7 @@ class PoolJob:
         if is_finished and is_certified and not (self.folder / LABELS).exists():
             self._require_peoples_judgement()
         if is_finished and planner.pool.notices_changed_files():
+            vars(self).pop("_selection", None)  # with what it has kept of them
             self._read()
         with planner.ledger.lock:
             version = state.version

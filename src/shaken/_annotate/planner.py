@@ -76,6 +76,11 @@ class PoolPlanner:
         return np.flatnonzero(is_left)
 
     @property
+    def _is_partial(self) -> bool:
+        """Whether the model has yet to answer for much of the pool, so that it can't be checked."""
+        return self.state.ranking is not None and self.state.ranking.round.is_partial
+
+    @property
     def is_finished(self) -> bool:
         if self.pool.sketches is None:
             return False
@@ -86,7 +91,11 @@ class PoolPlanner:
         state, limit = self.state, limit or self.state.limit
         assert state.ranking is not None
         if (key := (state.version, limit, luck)) not in self._plans:
-            chances = luck * state.error_curve(state.ranking.margins[state.is_open[state.ranked]])
+            margins = state.ranking.margins[state.is_open[state.ranked]]
+            if self._is_partial:  # the others are taken to be like its own
+                others = np.quantile(state.ranking.margins, np.linspace(0, 1, len(self.unranked)))
+                margins = np.sort(np.append(margins, others))
+            chances = luck * state.error_curve(margins)
             level = level_of(state.attempt.number + (not state.attempt.is_open))
             self._plans = {own: plan for own, plan in self._plans.items() if own[0] == key[0]}
             self._plans[key] = cheapest_plan(chances, state.inspection(), limit, level)
@@ -94,7 +103,9 @@ class PoolPlanner:
 
     def labels_left(self, limit: float | None = None) -> int:
         """About so many, if the model learns no more."""
-        return len(self.unranked) + (0 if self.state.is_certified else self.plan(limit).cost)
+        if self.state.is_certified:
+            return len(self.unranked)
+        return self.plan(limit).cost + (0 if self._is_partial else len(self.unranked))
 
     def best_case(self, limit: float) -> int:
         """About how many labels the whole pool takes, if a good model is learnt quickly."""
@@ -125,7 +136,7 @@ class PoolPlanner:
             flawless = np.zeros(open_images)
             return is_due and self._cost_of_a_new_attempt(flawless) < self.labels_left()
         is_worth_it = fresh >= max(_GROWTH_BEFORE_CHECKS * trained, _FEWEST_LABELS)
-        return is_due or (is_worth_it and self._is_ready_for_an_attempt())
+        return is_due or ((is_worth_it or self._is_partial) and self._is_ready_for_an_attempt())
 
     def begin_training(self) -> None:
         self.is_training, self._trained_at, self._has_new_files = True, self.state.entries, False
@@ -148,7 +159,7 @@ class PoolPlanner:
         """Its check begins at once if it can, or quick reviewers would always outrun it."""
         self.state.set_ranking(ranking, rows)
         self._waiting = []
-        if self._is_ready_for_an_attempt():
+        if not self._is_partial and self._is_ready_for_an_attempt():
             self._open_attempt()
 
     def _is_ready_for_an_attempt(self) -> bool:
@@ -187,7 +198,7 @@ class PoolPlanner:
         ranked = state.ranked[is_free[state.ranked]]
         if state.is_certified or not len(ranked):
             return self._issue(unranked[:most], UNRANKED)
-        is_at_rest = not self.is_training and self.pool.sketches is not None
+        is_at_rest = not (self.is_training or self._is_partial) and self.pool.sketches is not None
         may_open = is_at_rest and not state.attempt.is_open and not self.needs_training()
         if may_open and self._is_ready_for_an_attempt():
             self._open_attempt()

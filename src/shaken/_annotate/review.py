@@ -19,7 +19,7 @@ from shaken._report.words import percent, series
 from shaken._review.queue import FEWEST_IN_A_TAB, LiveQueue, ReviewItem, SentLabel, picture_address
 from shaken._store.contents import REPORT
 
-_A_HANDFUL, _MOST_IN_A_TAB = 12, 240
+_A_HANDFUL, _SHARE_AT_ONCE, _MOST_IN_A_TAB = 12, 0.01, 240  # a share of the labels so far
 _LITTLE_SAVED = 0.2  # of the open images
 _LABELS_TO_TELL, _SHARE_TO_TELL = 400, 0.2
 _LIMITS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2, 0.3)
@@ -170,10 +170,10 @@ class PoolReview:
         planner = self._planner
         rows = [row for row in planner.pending() if row not in taken]
         if held + len(rows) < FEWEST_IN_A_TAB and not planner.is_finished:
-            most = _A_HANDFUL
+            most = max(_A_HANDFUL, int(_SHARE_AT_ONCE * self._state.entries))
             if self._state.ranking is not None and progress_of(planner).saves_little:
-                most = min(planner.round_size(len(self._state.usable)), _MOST_IN_A_TAB)  # for grids
-            rows += [row for row in planner.ask(most) if row not in taken]
+                most = planner.round_size(len(self._state.usable))  # for grids
+            rows += [row for row in planner.ask(min(most, _MOST_IN_A_TAB)) if row not in taken]
         return self._items(rows)
 
     def sketches(self, items: Sequence[ReviewItem]) -> Sequence[Array]:

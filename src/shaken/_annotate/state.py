@@ -166,6 +166,7 @@ class Round(Struct, frozen=True):
     entries: int = msgspec.field(name="verdicts")  # so many were in the ledger
     classes: list[int]  # of the model's outputs
     keys: list[Key]  # of the images that it answered for, in the order in which to ask
+    is_partial: bool = False  # if it had time for only a random part of the pool
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ _LENGTH_OF_FEATURES = 20  # sets how hard a new head is pulled towards the earli
 _MOST_ITERATIONS = 300  # of the fit of a head
 _FROZEN, _TUNED = "timm:vit_small_patch14_dinov2.lvd142m", "timm:resnet18.a1_in1k"
 _PATCH, _MULTIPLICATIONS_A_PATCH = 14, 2.4e7
+_LARGER_FROZEN, _COST_OF_THE_LARGER = "timm:vit_base_patch14_dinov2.lvd142m", 4
 # Multiplications a second, roughly: of one core in fp32, and of any GPU.
 _OF_A_CORE, _OF_A_GPU = 3e10, 3e12
 _SECONDS_FOR_FEATURES, _SECONDS_TO_TUNE = 480, 150
@@ -55,6 +56,26 @@ class Examples:
     def labelled(self) -> Images:
         labels = Labels(self.codes, self.names, np.zeros(len(self.rows), bool))
         return replace(self.images.take(self.rows), labels=labels)
+
+
+class FrozenPasses:
+    """Of a model that doesn't change, so that each image is passed once."""
+
+    def __init__(self, model: Loaded, images: Images, run: RunOptions) -> None:
+        self._passes, self.is_known = Passes(model, images, run), np.zeros(len(images), bool)
+        self.engine = self._passes.engine
+        self._kept: Predicted | None = None
+
+    def __call__(self, rows: Rows) -> Predicted:
+        if len(lacking := rows[~self.is_known[rows]]):
+            found, count = self._passes(lacking), len(self.is_known)
+            self._kept = self._kept or Predicted(
+                *(np.zeros((count, part.shape[1]), part.dtype) for part in found)
+            )
+            self._kept.probabilities[lacking], self._kept.features[lacking] = found
+            self.is_known[lacking] = True
+        assert self._kept is not None
+        return Predicted(self._kept.probabilities[rows], self._kept.features[rows])
 
 
 class Learner(ABC):
@@ -100,8 +121,8 @@ class GivenModel(Learner):
     name = "the given model"
 
     @cached_property
-    def passes(self) -> Passes:
-        return Passes(self._model, self._images, self._run)
+    def passes(self) -> FrozenPasses:
+        return FrozenPasses(self._model, self._images, self._run)
 
     def fit(self, examples: Examples) -> None:
         known = self.passes.engine.probed.reading.names.find(examples.names)
@@ -117,16 +138,15 @@ class GivenModel(Learner):
 
 
 class NewHead(Learner):
-    """A logistic regression on the frozen model's features, each of which is computed once."""
+    """A logistic regression on the frozen model's features."""
 
     name = "a new head"
 
     def __init__(
-        self, passes: Passes, model: Loaded, images: Images, run: RunOptions, seed: int
+        self, passes: FrozenPasses, model: Loaded, images: Images, run: RunOptions, seed: int
     ) -> None:
         super().__init__(model, images, run, seed)
-        self._passes, self._known = passes, np.zeros(len(images), bool)
-        self._features: Array | None = None
+        self._passes = passes
 
     @property
     def _head(self) -> torch.nn.Module | None:
@@ -138,24 +158,18 @@ class NewHead(Learner):
         return isinstance(self._head, torch.nn.Linear | torch.nn.Conv2d)
 
     def _features_of(self, rows: Rows) -> Array:
-        if len(lacking := rows[~self._known[rows]]):
-            found = self._passes(lacking).features
-            if self._features is None:
-                self._features = np.zeros((len(self._images), found.shape[1]), found.dtype)
-            self._features[lacking], self._known[lacking] = found, True
-        assert self._features is not None
-        return np.asarray(self._features[rows], np.float32)
+        return np.asarray(self._passes(rows).features, np.float32)
 
     def fit(self, examples: Examples) -> None:
         features = self._features_of(examples.rows)
-        own, has_bias = self._own_head(examples.names), getattr(self._head, "bias", 0) is not None
+        own = self._own_head(examples.names, features.shape[1])
+        has_bias = getattr(self._head, "bias", 0) is not None
         weights, biases = fit_head(features, examples.codes, *own, has_bias)
         self._examples, self._weights, self._biases = examples, weights, biases
 
-    def _own_head(self, names: tuple[str, ...]) -> tuple[Array, Array]:
+    def _own_head(self, names: tuple[str, ...], width: int) -> tuple[Array, Array]:
         """The model's weights and bias for each of these classes, or zeros for a new one."""
-        assert self._features is not None
-        probed, width = self._passes.engine.probed, self._features.shape[1]
+        probed = self._passes.engine.probed
         weights, biases = np.zeros((len(names), width)), np.zeros(len(names))
         known = {} if self._model.classes is None else self._model.classes.find(names)
         rows, outputs = [names.index(name) for name in known], list(known.values())
@@ -303,8 +317,8 @@ class ModelSelection:
         self._learners: list[Learner] = []
         self.given: GivenModel | None = None
         if model is None:
-            frozen, tuned = _backbones(images, speed)
-            passes, cost = Passes(frozen, images, run), None
+            frozen, tuned = _backbones(images, speed, on_a_gpu=device.type != "cpu")
+            passes, cost = FrozenPasses(frozen, images, run), None
         else:
             frozen = tuned = loaded_of(model)
             self.given = given = GivenModel(frozen, images, run, seed)
@@ -319,25 +333,41 @@ class ModelSelection:
             usual = int(_USUAL_STEPS * np.clip(speed / (2 * _OF_A_CORE), 1, 3))
             self._learners.append(TunedNetwork(tuned, images, run, seed, (min(usual, most), most)))
         self.best: Learner | None = None
+        self._passes, self._speed = passes, speed
+
+    def prepare(self, rows: Rows, seconds: float) -> Array:
+        """Pass the first of these rows that are yet to be passed. Returns a mask of the others."""
+        passes = self._passes
+        if isinstance(self._learners[0], TunedNetwork):  # it has won, and needs none
+            return np.zeros(len(rows), bool)
+        count = seconds * self._speed / max(passes.engine.probed.multiplications, 1)
+        if len(lacking := rows[~passes.is_known[rows]][: math.ceil(count)]):
+            passes(lacking)
+        return np.asarray(~passes.is_known[rows])
 
     def fit(
-        self, examples: Examples, is_fair: Array, groups: Array | None = None
+        self, examples: Examples, is_fair: Array, groups: Array | None = None, tunes: bool = True
     ) -> tuple[Learner, Rows]:
-        """The best learner, and the rows that it has learnt from."""
-        is_settled = len(self._learners) == 1 or len(examples.rows) < 2 * self._decided_at
-        if self.best is None or not is_settled:
+        """The best learner, and the rows that it has learnt from.
+
+        Unless it `tunes`, only the quick learners take part, and nothing is settled.
+        """
+        learners = [each for each in self._learners if tunes or not isinstance(each, TunedNetwork)]
+        if len(learners) == 1:
+            self.best = learners[0]
+        elif self.best is None or len(examples.rows) >= 2 * self._decided_at:
             held = self._held_out(examples.codes, is_fair, groups)
             training = replace(examples, rows=examples.rows[~held], codes=examples.codes[~held])
             losses = []  # of each learner on each image
-            for learner in self._learners:
+            for learner in learners:
                 if isinstance(learner, TunedNetwork):
                     learner.reset()
                 learner.fit(training)
                 rated = held if held.any() else ~held
                 rows, codes = examples.rows[rated], examples.codes[rated]
                 losses.append(_losses(learner.predict(rows).probabilities, codes))
-            self.best = self._learners[int(np.mean(losses, 1).argmin())]
-            self._decided_at = len(examples.rows)
+            self.best = learners[int(np.mean(losses, 1).argmin())]
+            self._decided_at = tunes * len(examples.rows)
             if isinstance(self.best, TunedNetwork):
                 gains = losses[0] - losses[-1]
                 is_clear = gains.mean() > 2 * gains.std() / np.sqrt(len(gains))
@@ -372,15 +402,17 @@ def _losses(probabilities: Array, codes: Rows) -> Array:
     return np.asarray(losses[losses.mean(1).argmin()])
 
 
-def _backbones(images: Images, speed: float) -> tuple[Loaded, Loaded]:
+def _backbones(images: Images, speed: float, on_a_gpu: bool) -> tuple[Loaded, Loaded]:
     pictures = list(readable_sample(images).values())
     own_side = float(np.median([min(picture.shape[:2]) for picture in pictures]))
     patches = np.sqrt(_SECONDS_FOR_FEATURES * speed / len(images) / _MULTIPLICATIONS_A_PATCH)
     frozen_side = _PATCH * int(np.clip(min(patches, max(own_side / _PATCH, 8)), 6, 16))
+    affords_more = on_a_gpu and patches**2 >= _COST_OF_THE_LARGER * (frozen_side / _PATCH) ** 2
+    frozen_name = _LARGER_FROZEN if affords_more else _FROZEN
     largest = 64 if speed < 8 * _OF_A_CORE else 96 if speed < 32 * _OF_A_CORE else 224
     tuned_side = int(np.clip(2 * own_side // 8 * 8, 32, largest))
     try:
-        frozen = load_backbone(_FROZEN, {"size": frozen_side, "resize": "squash"})
+        frozen = load_backbone(frozen_name, {"size": frozen_side, "resize": "squash"})
         tuned = load_backbone(_TUNED, {"size": tuned_side, "resize": "squash"})
     except ShakenError as error:
         raise ShakenError(
