@@ -1,9 +1,9 @@
 """The command and the manual mirror the library, which leaves its process alone."""
 
-import ast
 import inspect
 import random
 import re
+import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +17,6 @@ from helpers import ROOT
 
 import shaken
 from shaken._cli.commands import app
-from shaken._report.result import Result
 
 COMMANDS = typer.main.get_command(app).commands
 ONLY_OBJECTS = {
@@ -26,7 +25,6 @@ ONLY_OBJECTS = {
     "learn noise",
     "serve noise",
 }  # which no command line can spell
-CLASSES = {name for name in shaken.__all__ if inspect.isclass(getattr(shaken, name))}
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -48,30 +46,12 @@ def test_every_keyword_has_its_flag_and_the_same_default(name):
                 assert str(option.default) == str(parameters[key].default), key
 
 
-def public_members(kind):
-    """What shaken's own classes define or annotate, and what their methods set on `self`."""
-    found = set()
-    for base in (base for base in kind.__mro__ if base.__module__.startswith("shaken.")):
-        found |= {*vars(base), *inspect.get_annotations(base)}
-        for node in ast.walk(ast.parse(inspect.getsource(base))):
-            is_set = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
-            if is_set and ast.unparse(node.value) == "self":
-                found.add(node.attr)
-    return {name for name in found if not name.startswith("_")}
-
-
-def test_the_manual_lists_every_public_member_and_no_other():
-    section = (ROOT / "docs/python.md").read_text("utf-8").partition("## Members")[2]
-    listed = {name: set() for name in CLASSES}
-    for classes, members in re.findall(r"^\|([^|]*)\| (`[^|]*)\|", section, re.M):
-        if "each result" in classes:
-            owners = [name for name in CLASSES if issubclass(getattr(shaken, name), Result)]
-        elif classes.strip():  # an empty cell goes on with the row above
-            owners = re.findall(r"`(\w+)`", classes)
-        for name in owners:
-            listed[name] |= set(re.findall(r"`(\w+)[^`]*`", members))
-    for name in sorted(CLASSES):
-        assert public_members(getattr(shaken, name)) == listed[name], name
+def test_the_reference_is_what_the_docstrings_say():
+    generator = runpy.run_path(str(ROOT / "docs/reference.py"))
+    page = generator["PAGE"].read_text("utf-8")
+    assert page == generator["reference"](), "Run: python docs/reference.py"
+    assert all(f"`{name}" in page for name in {*shaken.__all__, *shaken.stats.__all__} - {"stats"})
+    assert "- `lapsed`: Whether" in page and "- `when_drifted(callback)`: " in page
 
 
 def test_only_the_command_tunes_the_allocator(linear, digits_file):

@@ -146,8 +146,8 @@ class _DemoManifest(Manifest[_NoOptions], frozen=True, kw_only=True, tag="demo")
 class Demo(Shown):
     """The result of `shaken.demo`."""
 
-    report: Path
-    results: dict[str, Result]
+    report: Path  # its path
+    results: dict[str, Result]  # each step's, by name
     _story: Page
 
     def to_dict(self) -> Json:

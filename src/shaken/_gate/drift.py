@@ -186,11 +186,11 @@ class DriftedStretch(Struct, frozen=True):
 class Drift(Struct, frozen=True):
     """How a running gate's traffic stands. All but `images` are of the present lapse."""
 
-    images: int = 0
-    lapsed: bool = False  # until the images are ordinary again
-    lapsed_after: int | None = None  # so many images
-    changes: list[DriftChange] = []
-    message: str | None = None
+    images: int = 0  # how many the gate has seen
+    lapsed: bool = False  # whether it accepts none, until they are ordinary again
+    lapsed_after: int | None = None  # how many images came before that
+    changes: list[DriftChange] = []  # what differs
+    message: str | None = None  # the same in a sentence
     pictures: list[bytes] = []  # small JPEG files of images that show it
 
 

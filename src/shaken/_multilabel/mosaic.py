@@ -79,6 +79,7 @@ class Mosaics(Result):
 
     @property
     def truth(self) -> Path:
+        """The path of `labels.csv`."""
         return self.folder / "labels.csv"
 
     def __fspath__(self) -> str:

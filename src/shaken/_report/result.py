@@ -51,6 +51,7 @@ class Result(Shown):
         return as_dict(self._summary)
 
     def to_pandas(self) -> Any:
+        """The same as a DataFrame. It needs pandas."""
         with explained("Could not make a DataFrame", f"Run: {install_command('pandas')}"):
             return self.to_arrow().to_pandas()
 

@@ -51,6 +51,7 @@ class Monitoring(Result):
 
     @property
     def status(self) -> Status:
+        """Whether the promise "holds", is "broken", or is still "unknown"."""
         return self._figures.status
 
     @property
@@ -60,6 +61,7 @@ class Monitoring(Result):
 
     @property
     def error(self) -> float | None:
+        """Its estimate among the accepted images."""
         return self._figures.error
 
     @property
