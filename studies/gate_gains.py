@@ -8,7 +8,6 @@ from scipy.special import softmax
 import shaken
 from shaken._gate.certificate import Promise, fit_sets
 from shaken._gate.fitting.search import Search
-from shaken._gate.policy.evidence import LabelledEvidence
 from shaken._gate.recording import log_p_of_label
 from shaken.stats.selective import aurc
 
@@ -170,17 +169,14 @@ def candidate_sets(name, level=0.98):
         known, new = np.array_split(np.random.default_rng(seed).permutation(len(passes.labels)), 2)
         gate = passes.fit(known, SEARCHES["best"], seed)
         tested, fresh = (passes.evidence(rows, gate.views) for rows in (gate.certifying, new))
-        labelled = LabelledEvidence(tested, passes.labels[gate.certifying], 10)
-        of_label = log_p_of_label(gate.policy, labelled, gate.policy(tested))
+        of_label = log_p_of_label(gate.policy(tested), passes.labels[gate.certifying])
         sets = fit_sets(level, of_label, np.zeros(len(tested), bool), True)
         found_new, classes, labels = (
             gate.policy(fresh),
             fresh.shortlists.classes,
             passes.labels[new],
         )
-        ours = sets.members(
-            classes, gate.policy.posterior(fresh, found_new).log_p, found_new.answers
-        )
+        ours = sets.members(classes, found_new.log_p, found_new.answers)
         mapie = SplitConformalClassifier(PlainModel(), level, prefit=True)
         mapie.conformalize(known[:, None], passes.labels[known])
         theirs = mapie.predict_set(new[:, None])[1][..., 0]

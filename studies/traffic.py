@@ -15,7 +15,6 @@ from shaken._gate.drift_detector import Traffic
 from shaken._gate.gate import LiveGate, live_gate
 from shaken._gate.monitor.promise import Checks, promise_status
 from shaken._gate.passes.model_runner import ModelRunner
-from shaken._gate.policy.policy import Predictions
 from shaken.stats.sequential import Lots
 
 study = start(__file__, __doc__)
@@ -118,7 +117,7 @@ def drift(title, gate, images, labels, burst=1):
                     classes = np.unique(labels[-changed:][after], return_inverse=True)[1]
                     after = after[np.argsort(random.permutation(changed)[classes], kind="stable")]
                 start = burst * random.integers((count - changed - before) // burst + 1)
-                stream = Predictions.unread(before + changed, ordinary.drift_features.shape[1])
+                stream = live_gate(gate).stored.policy.unread(before + changed)
                 stream[:before], stream[before:] = ordinary[start : start + before], spoilt[after]
                 counts.append([accepted(stream, n)[before:].sum() for n in (None, len(stream), 1)])
             cells = [f"{np.median(each):g} ({each.max()})" for each in np.transpose(counts)]

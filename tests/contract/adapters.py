@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from scipy.special import expit
 from worlds import GROUP, QUIET, WORLDS, World, equal_model, perfect_model
 
@@ -27,9 +28,9 @@ def _of_accepting(world, accepted, answers):
     return Outcome(false, useful=not false and everyone.mean(accepted) > world.best_coverage / 2)
 
 
-def _decided(gate, world):
+def _decided(gate, world, **options):
     """Without the drift test, which would hide a false certificate."""
-    decisions = shaken.triage(gate, world.population.images, on_drift="warn", **QUIET)
+    decisions = shaken.triage(gate, world.population.images, on_drift="warn", **options, **QUIET)
     return decisions.accepted, np.array(decisions.label, int)
 
 
@@ -51,9 +52,31 @@ def calibrate(world, folder, seed):
     return _of_accepting(world, *_decided(_calibrated(world, folder, seed), world))
 
 
+def calibrate_per_group(world, folder, seed):
+    groups = world.group(first_step=True) or world.labelled(folder, seed).pictures.groups
+    if world.pool:
+        groups = "regex:.+"
+    gate = _calibrated(world, folder, seed, per_group=True, group=groups)
+    return _of_accepting(world, *_decided(gate, world, group=world.population.groups))
+
+
+def calibrate_ranks(world, folder, seed):
+    """The coarse answer is always right, which must hide no error of the fine ones."""
+
+    def with_a_third_class(pixels):
+        return np.pad(world.model(folder)(pixels), [(0, 0), (0, 1)], constant_values=-30)
+
+    taxonomy = pa.table({"label": ["0", "1", "2"], "kind": ["either", "either", ""]})
+    options = {"max_error": world.limit, "group": world.group(first_step=True), **ONE_PASS}
+    data = world.labelled(folder, seed).for_a_test()
+    gate = shaken.calibrate(with_a_third_class, **data, taxonomy=taxonomy, **options)
+    decisions = shaken.triage(gate, world.population.images, on_drift="warn", **QUIET)
+    is_fine = decisions.accepted & (np.array(decisions.rank) == "label")
+    return _of_accepting(world, is_fine, world.population.answers)
+
+
 def calibrate_misses(world, folder, seed):
-    """The limit on the error is so loose that only the one on misses sets the threshold."""
-    options = {"max_error": 0.4, "max_miss": {"0": world.limit}, "score": "free-fusion"}
+    options = {"max_error": None, "max_miss": {"0": world.limit}, "score": "free-fusion"}
     accepted, answers = _decided(_calibrated(world, folder, seed, **options), world)
     everyone = world.population
     false = everyone.mean(accepted & (answers != 0), everyone.truth == 0) > world.limit
@@ -148,6 +171,8 @@ JOBS = {
     "certify": certify,
     "calibrate": calibrate,
     "calibrate --max-miss": calibrate_misses,
+    "calibrate --per-group": calibrate_per_group,
+    "calibrate --taxonomy": calibrate_ranks,
     "learn": learn,
     "monitor": monitor,
     "annotate": annotate,
@@ -164,6 +189,8 @@ NOT_APPLICABLE = {
     ("certify", "a pool's labels.csv"): _NO_ORIGINS,
     ("certify", "a pool's folders"): _NO_ORIGINS,
     ("certify", "training images"): _NO_ORIGINS,
+    ("calibrate --per-group", "a stuck frame"): "It is one group, and counts once in the promise.",
+    ("calibrate --taxonomy", "training images"): "That world's model has only two classes.",
     ("learn", "a pool's folders"): _NO_FOLDERS,
     ("monitor", "a pool's folders"): _NO_FOLDERS,
     ("threshold", "a pool's folders"): _NO_FOLDERS,

@@ -33,6 +33,7 @@ REFUSE_SKIPS = {(job, SKIPS) for job in (WORSE, EQUAL, "threshold")}
 CLOSE_CALLS = {(MISSES, INDEPENDENT), ("threshold", TRAINED)}  # often true even without a guard
 _ROOMY = {INDEPENDENT, "short bursts", "small named groups", ERRS, TRAINED}
 MUST_BE_USEFUL = {job: _ROOMY | {STUCK} for job in JOBS} | {
+    "calibrate --per-group": _ROOMY,
     "monitor": _ROOMY | {STUCK, BURSTS, GROUPS},
     "learn": _ROOMY - {ERRS} | {STUCK},  # most reviews only train, and too few are left for that
     "threshold": _ROOMY,  # a recall of 90% needs the stuck frame, and so every class named

@@ -185,8 +185,8 @@ def test_the_promise_holds_when_the_labeller_skips_most_mistakes(max_miss):
     traffic = draw(100_000)
 
     def is_false(sample):
-        cut = sample.threshold(promise)
-        accepted, (_, wrong, labels) = traffic[0] >= (np.inf if cut is None else cut), traffic
+        _, wrong, labels = traffic
+        accepted = sample.rule(promise)(*CalibrationSet(*traffic).seen).accepted
         if max_miss:
             return np.mean((wrong & accepted)[labels == 0]) > 0.05
         return np.sum(wrong & accepted) > 0.05 * accepted.sum()

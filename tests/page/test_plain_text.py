@@ -12,7 +12,7 @@ import shaken
 from shaken._cli.run import run
 from shaken._errors import warn
 from shaken._progress import progress_bar, say
-from shaken._report.page import Page, Step, Table
+from shaken._report.page import Page, Section, Step, Table
 from shaken._report.text import to_markdown, to_text
 
 STEERING = "\x1b\x07\x08\x9b\r\u202e\udcff"
@@ -45,7 +45,15 @@ def test_notes_and_progress(capsys, monkeypatch):
 
 def test_every_part_of_a_page():
     table, step = Table(NAME, [NAME], [[NAME]]), Step(NAME, NAME)
-    page = Page(NAME, NAME, [NAME], [table], cautions=[NAME], decision=[NAME], steps=[step])
+    page = Page(
+        NAME,
+        NAME,
+        key=table,
+        sections=[Section(NAME, [table])],
+        cautions=[NAME],
+        decision=[NAME],
+        steps=[step],
+    )
     assert_harmless(to_text(page, [NAME]))
     assert_harmless(to_markdown(page))
 
@@ -71,7 +79,7 @@ def test_a_printed_table_and_a_librarys_warning(net, few, monkeypatch, capsys, i
     ["<b>[a](b)|*c* `d` ~~e~~ &amp; ![f](g)", "# a", "- a", "+ a", "---", "1. a", "2) a", "> a"],
 )
 def test_markdown_shows_a_name_as_it_is(name):
-    page = Page(name, name, [name], [Table("", [name], [[name]])], cautions=[name])
+    page = Page(name, name, decision=[name], key=Table("", [name], [[name]]), cautions=[name])
     tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(to_markdown(page))
     shown = ["".join(part.content for part in each.children) for each in tokens if each.children]
     assert shown == [name] * 4 + [f"Take care. {name}", f"{name}."]
@@ -79,5 +87,5 @@ def test_markdown_shows_a_name_as_it_is(name):
 
 @pytest.mark.parametrize("name", ["@all", "http://a.b", "www.a.b", "a@b.c", ":tada:", "GH-1", "#1"])
 def test_markdown_mentions_and_links_nothing(name):
-    text = to_markdown(Page("", "", [f"a {name}"]))
+    text = to_markdown(Page("", "", decision=[f"a {name}"]))
     assert f" {name}" not in text and f" {name}" in text.replace("\u200b", "").replace("\\", "")

@@ -63,7 +63,7 @@ def test_jargon_waits_for_verbose(cli, linear, digits_file):
 def test_any_page_fits_20_lines_and_keeps_its_next_command(rows, sentences, files):
     key = Table("", ["class", "rate"], [["a\nb", "1"]] * rows)
     decision, step = ["One sentence of some length."] * sentences, Step("go on", "shaken demo")
-    page = Page("A", "b", ["more"], decision=decision, key=key, steps=[step, step])
+    page = Page("A", "b", decision=decision, key=key, steps=[step, step])
     lines = to_short_text(page, ["a-file.csv"] * files).splitlines()
     assert len(lines) <= 20 and lines[-1] == "  shaken demo"
 

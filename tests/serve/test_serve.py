@@ -22,6 +22,9 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 import shaken
+from shaken._gate.gate import live_gate
+from shaken._labels.ledger import open_to_write
+from shaken._review.service.review import LogReview
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")
 
@@ -312,3 +315,28 @@ def test_the_review_page_works_the_queue_and_adds_a_class(stored_gate, uploads, 
         until(lambda: review_all(client, wrong) or metrics(client)["shaken_promise", "broken"])
         assert client.get("/queue").json()["badge"]["words"] == "Promise broken"
         assert "broken" in client.get("/report").text.lower()
+
+
+def test_a_request_is_one_group_with_one_review_and_the_gate_learns_from_it(linear, digits):
+    images, labels = digits
+    rows = [np.flatnonzero(labels == digit) for digit in range(10)]
+    parts = np.concatenate([own[: len(own) // 3 * 3].reshape(-1, 3) for own in rows])
+    known, new = np.split(np.random.default_rng(0).permutation(parts)[:420], [300])
+    np.savez("known.npz", images=images[known.ravel()], labels=labels[known.ravel()])
+    groups = np.arange(300).repeat(3)
+    shaken.calibrate(linear, "known.npz", max_error=0.05, per_group=True, group=groups, out="gate")
+    with service("gate", "--spot-check", "1") as client:
+        files = [[("file", png(images[row])) for row in part] for part in new]
+        answers = [client.post("/decide", files=each).json() for each in files]
+    expected = shaken.load("gate")(images[new.ravel()], group=np.arange(120).repeat(3))
+    assert [each["label"] for each in answers] == expected.label[::3]
+    assert logged("SELECT count(*) FROM queue") == [(120,)]
+    with open_to_write(Path("log/ledger.sqlite"), "") as ledger:
+        review = LogReview(ledger, Path("log"), live_gate("gate"))
+        items = sorted(review.deal(0, ()), key=lambda item: item.row)
+        assert review.picture(0, items[0].picture, 200).shape == (200, 200, 3)
+        items, numbers = review.waiting(range(1, 121), ()), {v: k for k, v in ledger.names.items()}
+        review.record(items, [numbers[str(labels[part[0]])] for part in new], ["alone"] * 120)
+    assert shaken.monitor("gate", "log").spot_checks == sum(each["accepted"] for each in answers)
+    table = shaken.learn("gate", "log", out="learnt", progress=False).to_pandas()
+    assert set(table.groupby("group").size()) == {3} and table["group"].nunique() > 300

@@ -111,7 +111,7 @@ def test_a_limit_on_misses_holds_where_it_is_the_stricter_one():
     def missed(promise):
         rows = random.integers(20_000, size=1500)
         sample = CalibrationSet(traffic[rows], random.random(1500) < chances[rows], labels[rows])
-        accepted = traffic >= (sample.threshold(promise) or np.inf)
+        accepted = traffic >= sample.rule(promise).least_for(0)
         return np.mean((chances * accepted)[labels == 1])
 
     assert np.mean([missed(Promise(0.06, 0.95)) > 0.08 for _ in range(20)]) > 0.8

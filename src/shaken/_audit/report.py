@@ -73,13 +73,13 @@ _STEPS = (
 )
 
 
-class Shown(NamedTuple):
+class Pictured(NamedTuple):
     focus: int  # the setting of the first screen
     settings: list[int]  # that get graphs and pictures
     example: int  # the image that is shown under each noise
 
 
-def choose_shown(run: Run) -> Shown:
+def choose_shown(run: Run) -> Pictured:
     results, every = run.results, range(len(run.results))
     # Only where the votes neither collapse nor fail can low entropy mean stability.
     is_sound = [r.sigma > 0 and not r.fallback_classes and not r.invalid_votes for r in results]
@@ -95,7 +95,7 @@ def choose_shown(run: Run) -> Shown:
     sound = [at for at in sound if results[at].entropy is not None] or sound or list(every)
     flips = np.mean([run.per_image[at].flips for at in sound], 0)
     typical = np.argmin(np.abs(flips - np.median(flips)) + (run.image_classes != run.clean))
-    return Shown(focus, ranked[:_MOST_SETTINGS], int(typical))
+    return Pictured(focus, ranked[:_MOST_SETTINGS], int(typical))
 
 
 def extremes(run: Run, setting: int, among: Array) -> list[int]:
@@ -443,7 +443,7 @@ def _eac_plots(run: Run, setting: int) -> list[Plot]:
 
 
 def _detail(
-    run: Run, setting: int, shown: Shown, pictures: Mapping[str, bytes], has_picture: Array
+    run: Run, setting: int, shown: Pictured, pictures: Mapping[str, bytes], has_picture: Array
 ) -> list[Part]:
     result, names, parts = run.results[setting], run.names, list[Part]()
     note = "The weakest classes first."

@@ -102,9 +102,6 @@ def calibrate(
         str, typer.Argument(help=f"{o.MODELS} Or a table of its predictions.", metavar="MODEL")
     ],
     out: o.Folder,
-    max_error: Annotated[
-        float, option("The most errors among accepted answers, as 0.02.", "SHARE")
-    ],
     data: Annotated[
         str | None,
         typer.Argument(
@@ -112,8 +109,17 @@ def calibrate(
             metavar="[DATA]",
         ),
     ] = None,
+    max_error: Annotated[
+        float | None, option("The most errors among accepted answers, as 0.02.", "SHARE")
+    ] = None,
     max_miss: o.MaxMiss = None,
     confidence: o.Confidence = 0.95,
+    taxonomy: Annotated[
+        Path | None, option("Coarser classes, to answer with where the class is unsure.", "FILE")
+    ] = None,
+    per_group: Annotated[
+        bool, option("One decision for each --group of pictures.", None, None, "--per-group")
+    ] = False,
     answer: Annotated[
         str, option("The model's own class, or the likeliest after shaking.", "model|best")
     ] = "model",
@@ -184,6 +190,9 @@ def triage(
     on_drift: Annotated[
         str | None,
         option("Review drifted images and exit 3 (the default), or only warn.", "review|warn"),
+    ] = None,
+    group: Annotated[
+        str | None, option("For a gate made with --per-group. By default as for that.", "HOW")
     ] = None,
 ) -> None:
     """Accept each new image's answer, or send it to review."""

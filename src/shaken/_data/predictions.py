@@ -48,6 +48,7 @@ class SavedPredictions:
     values: Array  # (rows, classes), or (rows, 1) of confidences; NaN where there is no answer
     columns: Classes  # none with confidences
     answers: Sequence[str] = ()  # with confidences
+    groups: Sequence[str] = ()  # from the column that was asked for, if the table has that
 
     def __getitem__(self, row: int) -> Picture:
         return np.frombuffer(self._encoded(row), np.uint8).reshape(1, -1, 1)
@@ -84,7 +85,6 @@ class SavedPredictions:
 class PredictionTable:
     images: Images  # whose pictures are `saved`, with the labels of the table's own column
     saved: SavedPredictions
-    groups: list[str] | None  # of the column that was asked for, if it has that
     trained: Sequence[str]  # the images that `predict` knew the model to be trained on
 
 
@@ -132,13 +132,16 @@ def read_predictions(
         _require_only_scores(table.name, values, columns)
     if np.isnan(values).all():
         raise ShakenError(f"{table.name} holds no answers. Check how it was saved.")
-    saved, labels = SavedPredictions(names, values, columns, answers), None
+    saved, labels = (
+        SavedPredictions(names, values, columns, answers, other.cells.get("group", ())),
+        None,
+    )
     if any(cells := _as_names(other.cells.get("label", []))):
         labels = Labels.of(cells)
         labels = replace(labels, skipped=labels.skipped & (np.array(cells, object) != ""))
     images = Images(saved, np.arange(len(names)), names, labels)
     trained = () if table.note is None else table.note.trained
-    return PredictionTable(images, saved, other.cells.get("group"), trained)
+    return PredictionTable(images, saved, trained)
 
 
 def _as_names(cells: list[str]) -> list[str]:

@@ -5,7 +5,7 @@ import math
 import secrets
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple, get_args
 
@@ -14,9 +14,11 @@ from scipy.special import expit
 
 from shaken._arrays import Array
 from shaken._data.classes import SEPARATOR
+from shaken._data.taxonomy import Taxonomy
 from shaken._errors import ShakenError, require_choice
-from shaken._gate.certificate import Promise, accepted_at
+from shaken._gate.certificate import Promise, Sets
 from shaken._gate.drift_detector import DriftFound
+from shaken._gate.per_group import leaders_of
 from shaken._gate.policy.policy import Predictions
 from shaken._gate.stored import StoredGate
 from shaken._labels.table import RANDOM
@@ -28,6 +30,7 @@ from shaken.stats.votes import INVALID
 # The columns that say where a table of decisions comes from.
 COLUMNS = ("picture", "gate", "batch", "class_index", "asked", "chance", "drift")
 SOURCE = "source"  # where the pictures lay, as seen from the table; only a hint
+GROUP = "group"  # where each group gets one decision
 UNTESTED = "untested"  # in `drift`
 
 # So many spot checks expose a grossly false certificate. A small batch gives at most this share of
@@ -105,10 +108,11 @@ class BatchFacts:
 
     gate: str  # its id
     classes: tuple[str, ...]
-    own_classes: int  # how many of those the gate knows
+    own_classes: int  # how many of those the gate knows, with the coarser ones
+    taxonomy: Taxonomy
     promise: Promise
     certified: bool
-    has_sets: bool
+    sets: Sets | None
     preprocessing: Preprocessing | None  # None for saved predictions
     options: ReviewOptions
     checked_share: float | None  # each accepted image's chance to be drawn, if any are
@@ -125,10 +129,13 @@ class DecisionTable:
     images: list[str]
     pictures: Array
     predictions: Predictions
+    answers: Array  # those of the predictions, or coarser ones
+    log_odds: Array
     reasons: Array  # why it goes to review, or ""
     drawn: Array  # at random, for a person to judge
     chances: Array  # of being asked for that reason
     drifted: Array
+    groups: Array | None = None  # their names, where each gets one decision
     targets: Array | None = None  # the images' labels, as the gate's classes
     source: str = ""
 
@@ -136,9 +143,29 @@ class DecisionTable:
         return len(self.images)
 
     def __getitem__(self, rows: slice) -> "DecisionTable":
-        names = "images", "pictures", "predictions", "reasons", "drawn", "chances", "drifted"
-        parts: dict[str, Any] = {name: getattr(self, name)[rows] for name in names}
-        return replace(self, **parts, targets=None if self.targets is None else self.targets[rows])
+        columns = {each.name: getattr(self, each.name) for each in fields(self)[1:-1]}
+        parts: dict[str, Any] = {
+            name: own[rows] for name, own in columns.items() if own is not None
+        }
+        return replace(self, **parts)
+
+    @cached_property
+    def leaders(self) -> Array:
+        """For each row, the one that stands for its decision."""
+        return _leaders(self.groups, self.predictions)
+
+    @cached_property
+    def counted(self) -> Array:
+        """A mask with one row for each decision."""
+        return np.asarray(self.leaders == np.arange(len(self)))
+
+    @cached_property
+    def candidates(self) -> list[list[int]] | None:
+        if (sets := self.facts.sets) is None:
+            return None
+        found = self.predictions
+        members = sets.members(found.shortlists, found.log_p, found.answers)
+        return [found.likeliest(row, own) for row, own in enumerate(members)]
 
     @cached_property
     def accepted(self) -> Array:
@@ -153,7 +180,7 @@ class DecisionTable:
     def class_indices(self) -> Array:
         known, names = self.facts.own_classes, self.facts.classes
         indices = np.array([*range(known), *map(index_of_a_new_class, names[known:]), INVALID])
-        return np.asarray(indices[self.predictions.answers])
+        return np.asarray(indices[self.answers])
 
     @cached_property
     def id(self) -> str:
@@ -173,18 +200,20 @@ class DecisionTable:
     def main_columns(self) -> dict[str, Any]:
         """The fields of `Decision`. One that these decisions don't have is None."""
         names, found, candidates = self.facts.classes, self.predictions, None
-        if self.facts.has_sets:
-            candidates = [[names[at] for at in own or ()] for own in found.candidates]
+        if self.candidates is not None:
+            candidates = [[names[at] for at in own] for own in self.candidates]
         return {
             "image": self.images,
-            "label": [names[at] if at >= 0 else None for at in found.answers.tolist()],
-            "p_correct": expit(found.log_odds),
+            "label": [names[at] if at >= 0 else None for at in self.answers.tolist()],
+            "p_correct": expit(self.log_odds),
             "accepted": self.accepted,
             "entropy": found.entropy,
             "passes": found.passes,
             "reason": [reason or None for reason in self.reasons.tolist()],
             "spot_check": None if self.facts.checked_share is None else self.accepted & self.drawn,
             "candidates": candidates,
+            GROUP: None if self.groups is None else self.groups.tolist(),
+            "rank": self.facts.taxonomy.rank_names(self.answers).tolist(),
         }
 
     def provenance(self) -> dict[str, list[Any]]:
@@ -200,7 +229,8 @@ class DecisionTable:
         present = {name: cells for name, cells in self.main_columns.items() if cells is not None}
         if not self.facts.options.explain:
             del present["reason"]
-        return present | self.provenance()
+        last = {name: present.pop(name) for name in (GROUP, "rank") if name in present}
+        return present | self.provenance() | last
 
     def rows(self) -> Iterator[Sequence[object]]:
         """As a file holds them, after its header."""
@@ -226,36 +256,52 @@ class Undecided(NamedTuple):
     predictions: Predictions
     classes: tuple[str, ...]  # the gate's, and then any others that a table answers with
     unreadable: dict[str, str]
+    groups: Array | None
+
+
+def _leaders(groups: Array | None, predictions: Predictions) -> Array:
+    """By the pixels, so that the order of a group's pictures changes no lot."""
+    if groups is None:
+        return np.arange(len(predictions))
+    return leaders_of(groups, np.lexsort((predictions.hashes, predictions.passes == 0)))
 
 
 def decide(
     gate: StoredGate, batch: Undecided, options: ReviewOptions, drift: DriftFound, remarks: Json
 ) -> DecisionTable:
-    images, pictures, predictions, classes, unreadable = batch
+    images, pictures, predictions, classes, unreadable, groups = batch
+    leaders, answered = _leaders(groups, predictions), gate.answered(predictions)
+    counted = leaders == np.arange(len(images))
+
+    def of_its_group(mask: Array) -> Array:
+        return np.asarray(np.bincount(leaders, mask, len(images))[leaders] > 0)
+
+    drifted = of_its_group(drift.drifted)
     causes = {
-        "unreadable": predictions.passes == 0,
+        "unreadable": of_its_group(predictions.passes == 0),
         "invalid": predictions.log_odds == -np.inf,
         "foreign": predictions.foreign,
-        "uncertain": ~accepted_at(predictions.log_odds, gate.threshold),
-        "drift": drift.drifted & (options.on_drift == "review"),
+        "uncertain": ~answered.accepted,
+        "drift": drifted & (options.on_drift == "review"),
     }
     reasons = np.select(list(causes.values()), list(causes), "")
     accepted = reasons == ""
-    share = options.share_checked(int(accepted.sum()))
+    share = options.share_checked(int(np.sum(accepted & counted)))
     shares = np.full(len(images), share or 0.0)
     if options.spot_check is None:
         # Drawn images are judged one by one, which must not fill a queue that holds nearly all.
-        shares[~accepted] = min(share or 0.0, _two_digits(2 * _CHECKS / len(images)))
-    drawn = predictions.passes > 0 if share else np.zeros(len(images), bool)
+        shares[~accepted] = min(share or 0.0, _two_digits(2 * _CHECKS / counted.sum()))
+    drawn = ~causes["unreadable"] if share else np.zeros(len(images), bool)
     if share:
-        drawn &= lots(images, predictions.hashes, f"spot check {options.draw}") < shares
+        drawn &= lots(images, predictions.hashes, f"spot check {options.draw}")[leaders] < shares
     facts = BatchFacts(
         gate.id,
         classes,
-        len(gate.classes),
+        len(gate.names),
+        gate.taxonomy,
         gate.promise,
         gate.threshold is not None,
-        gate.facts.sets is not None,
+        gate.facts.sets,
         gate.preprocessing,
         options,
         share,
@@ -265,5 +311,15 @@ def decide(
     )
     chances = np.where(drawn | accepted, shares, 1.0)
     return DecisionTable(
-        facts, list(images), pictures, predictions, reasons, drawn, chances, drift.drifted
+        facts,
+        list(images),
+        pictures,
+        predictions,
+        answered.answers,
+        answered.log_odds,
+        reasons,
+        drawn,
+        chances,
+        drifted,
+        groups,
     )

@@ -1,18 +1,21 @@
 """Fit a score on some labelled images, and certify a threshold on the others."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Unpack, cast
 
 from shaken._data.open import Data, DataOptions
 from shaken._data.predictions import holds_predictions
 from shaken._data.score_tables import ScoreSource
+from shaken._data.taxonomy import TaxonomySource, read_taxonomy
 from shaken._engine.options import RunOptions
 from shaken._errors import Numbers, ShakenError
 from shaken._gate.certificate import Misses, Promise, parse_misses
 from shaken._gate.fitting.search import Search
 from shaken._gate.gate import Gate, LiveGate
+from shaken._gate.per_group import require_whole_groups
 from shaken._gate.sample import GateRequest
 from shaken._gate.tables import calibrate_table, require_no_model_options
+from shaken._labels.groups import Group
 from shaken._options import Answer, Dtype, documented
 from shaken._store.files import Location
 
@@ -20,18 +23,18 @@ if TYPE_CHECKING:
     from shaken._engine.noise.settings import Noises
     from shaken._models.classifier import Model, ModelOptions
 
-Group = Location | Sequence[object]
-
 
 @documented
 def calibrate(
     model: "Model | ScoreSource",
     data: Data | None = None,
     *,
-    max_error: float,
+    max_error: float | None = None,
     out: Location | None = None,
     max_miss: Misses | None = None,
     confidence: float = 0.95,
+    taxonomy: TaxonomySource | None = None,
+    per_group: bool = False,
     answer: Answer = "model",
     sets: float | None = None,
     foreign: Data | None = None,
@@ -70,7 +73,11 @@ def calibrate(
         max_error: The largest share of wrong answers among the accepted ones, such as 0.02.
         out: A folder for the gate and its report. An interrupted run resumes there.
         max_miss: For a true class, the largest share of its images that may be accepted as
-            another class: {"defect": 0.05} or "defect=0.05".
+            another class: {"defect": 0.05} or "defect=0.05". It may name a coarser class of the
+            taxonomy, and may stand without `max_error`.
+        taxonomy: A table with a row for each class: `label`, then a column for each coarser rank.
+            Where the class is unsure, the gate answers with the most specific rank that is safe.
+        per_group: Pool the pictures of each named `group`, and give them one decision.
         answer: "model" keeps the model's own class. "best" lets the views and the image's
             neighbours change it, which accepts more.
         sets: Also give each image candidate classes, which hold its true one this often.
@@ -92,13 +99,18 @@ def calibrate(
         dtype: "auto" means fp32 here, since a gate may run on other machines. "int8" quantises
             the model for ONNX Runtime on a CPU, and certifies the gate on that graph.
     """
+    misses = parse_misses(max_miss)
+    search = Search(score, passes, answer, sets, fit_share, draws, noise, sigma, layers, mirror)
+    if per_group:
+        require_whole_groups(limit)
     request = GateRequest(
-        Promise.checked(max_error, confidence),
-        parse_misses(max_miss),
-        Search(score, passes, answer, sets, fit_share, draws, noise, sigma, layers, mirror),
+        Promise.checked(max_error, confidence, bool(misses)),
+        misses,
+        replace(search, per_group=bool(per_group)),
         foreign,
         seed,
         RunOptions(batch_size, device, "fp32" if dtype == "auto" else dtype, ray, strict, progress),
+        None if taxonomy is None else read_taxonomy(taxonomy),
     )
     data_options = DataOptions(
         labels, split, limit, seed, label_column, glob, needs_labels=True, keeps_unlabelled=True

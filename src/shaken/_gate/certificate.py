@@ -3,18 +3,25 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
 from shaken._arrays import Array
 from shaken._data.classes import NO_LABEL, Classes
+from shaken._data.taxonomy import Taxonomy
 from shaken._errors import ShakenError, explained, require_share
 from shaken._report.words import percent, quoted, series
 from shaken.stats.conformal import conformal_threshold
 from shaken.stats.selective import passing_thresholds, thresholds_within_misses
 
 ACCEPT_ALL = -1e30  # images that must be reviewed score −inf, which is lower still
+ACCEPT_NONE = 1e30
+NO_LIMIT = 1.0  # on the error, where only misses are limited
+
+# Of the level, where several limits share it. A rare class has the fewest images to show anything.
+_FOR_THE_MISSES, _FOR_THE_FINE_ANSWERS = 2 / 3, 3 / 4
 
 Misses = Mapping[str, float] | Mapping[int, float] | Sequence[str] | str
 
@@ -23,29 +30,37 @@ Misses = Mapping[str, float] | Mapping[int, float] | Sequence[str] | str
 class Promise:
     max_error: float
     confidence: float
-    max_miss: Mapping[int, float] = field(default_factory=dict)  # true class -> rate
+    max_miss: Mapping[int, float] = field(default_factory=dict)  # true class or node -> rate
     share: float = 1.0  # of the chance of a false certificate, where versions of a gate share it
 
     @property
     def level(self) -> float:
         return (1 - self.confidence) * self.share
 
+    @property
+    def error_limit(self) -> float | None:
+        return None if self.max_error == NO_LIMIT else self.max_error
+
     @classmethod
-    def checked(cls, max_error: float, confidence: float) -> "Promise":
-        for option, share in (("--max-error", max_error), ("--confidence", confidence)):
-            require_share(option, math.nan if share is None else share)
-        return cls(float(max_error), float(confidence))
+    def checked(cls, max_error: float | None, confidence: float, has_misses: bool) -> "Promise":
+        if max_error is None and not has_misses:
+            raise ShakenError("A gate needs a limit. Give --max-error, --max-miss or both.")
+        require_share("--max-error", max_error)
+        require_share("--confidence", math.nan if confidence is None else confidence)
+        return cls(NO_LIMIT if max_error is None else float(max_error), float(confidence))
 
     def as_json(self, classes: Sequence[str]) -> dict[str, object]:
         misses = {classes[label]: rate for label, rate in self.max_miss.items()}
-        return {"max_error": self.max_error, "confidence": self.confidence, "max_miss": misses}
+        return {"max_error": self.error_limit, "confidence": self.confidence, "max_miss": misses}
 
-    def in_words(self, classes: Sequence[str]) -> str:
+    def in_words(self, classes: Sequence[str], has_ranks: bool) -> str:
         misses = [
             f"at most {percent(rate)} of {quoted(classes[label])} is missed"
             for label, rate in self.max_miss.items()
         ]
-        return series([f"at most {percent(self.max_error)} of accepted answers are wrong", *misses])
+        errors = f"at most {percent(self.max_error)} of accepted answers are wrong"
+        errors += " (among the fine ones, and among the coarser ones)" * has_ranks
+        return series(misses if self.error_limit is None else [errors, *misses])
 
     def with_misses(self, rates: Mapping[str, float], classes: Classes) -> "Promise":
         outputs = classes.require(list(rates), "--max-miss")
@@ -67,6 +82,52 @@ def parse_misses(max_miss: Misses | None) -> dict[str, float]:
     return rates
 
 
+class GivenAnswers(NamedTuple):
+    answers: Array  # a coarser class only where that is accepted
+    log_odds: Array
+    accepted: Array
+
+
+@dataclass(frozen=True)
+class AcceptanceRule:
+    """An answer is accepted if it passes the threshold of every limit that it could break.
+
+    `export` traces it.
+    """
+
+    threshold: float | None  # None where the promise is not certified
+    coarse: float | None = None
+    misses: Mapping[int, float] = field(default_factory=dict)  # by the node that may be missed
+    taxonomy: Taxonomy = field(default_factory=Taxonomy)
+    max_error: float = NO_LIMIT
+
+    def __call__(self, answers: Array, scores: Array, shares: Array) -> GivenAnswers:
+        seen = answers, scores, shares
+        accepted = accepted_at(self.unless_missing(answers, scores, *seen), self.threshold)
+        if self.coarse is None:
+            return GivenAnswers(answers, scores, accepted)
+        nodes, raised = self.taxonomy.rolled_up(*seen, self.max_error)
+        is_coarse = ~accepted & accepted_at(self.unless_missing(nodes, raised, *seen), self.coarse)
+        return GivenAnswers(
+            np.where(is_coarse, nodes, answers),
+            np.where(is_coarse, raised, scores),
+            accepted | is_coarse,
+        )
+
+    def unless_missing(self, given: Array, log_odds: Array, *seen: Array) -> Array:
+        """The log-odds of the `given` answers, or −inf where a limit on misses holds one back."""
+        for node, threshold in self.misses.items():
+            is_doubtful = self.taxonomy.apart_from(node, *seen) < threshold
+            is_held = self.taxonomy.would_miss(given, node) & is_doubtful
+            log_odds = np.where(is_held, -np.inf, log_odds)
+        return log_odds
+
+    def least_for(self, answer: int) -> float:
+        """The one threshold that this answer must pass, where there is no taxonomy."""
+        others = (threshold for node, threshold in self.misses.items() if node != answer)
+        return max([ACCEPT_NONE if self.threshold is None else self.threshold, *others])
+
+
 @dataclass(frozen=True)
 class CalibrationSet:
     """Labelled images under a score."""
@@ -76,33 +137,94 @@ class CalibrationSet:
     labels: Array  # `NO_LABEL` for a skipped image, which is taken to be wrong and of any class
     repeated: Array | None = None  # a mask of all but one image of each group that tests
     trained: Array | None = None  # a mask of those repeats whose group has trained something
+    answers: Array | None = None  # without them, a wrong one is taken for no class at all
+    shares: Array | None = None  # as `Taxonomy.shares_above` gives them
+    taxonomy: Taxonomy = field(default_factory=Taxonomy)
 
-    def __getitem__(self, rows: Array) -> "CalibrationSet":
-        return CalibrationSet(self.log_odds[rows], self.wrong[rows], self.labels[rows])
+    @property
+    def seen(self) -> tuple[Array, Array, Array]:
+        """What an `AcceptanceRule` takes."""
+        answers = np.where(self.wrong, -1, self.labels) if self.answers is None else self.answers
+        shares = np.zeros((len(answers), 0)) if self.shares is None else self.shares
+        return answers, self.log_odds, shares
 
-    def readings(self) -> "list[CalibrationSet]":
+    def __getitem__(self, rows: Array | slice) -> "CalibrationSet":
+        answers, log_odds, shares = (each[rows] for each in self.seen)
+        wrong, labels = self.wrong[rows], self.labels[rows]
+        return CalibrationSet(log_odds, wrong, labels, None, None, answers, shares, self.taxonomy)
+
+    def readings(self) -> "list[Array | slice]":
         """A promise must hold for each group alike, and for images as often as they come.
 
         Repeats of what has trained flatter a model, but a stuck frame must not hide among them. So
         it must hold with and without them.
         """
         masks = [mask for mask in (self.repeated, self.trained) if mask is not None and mask.any()]
-        return [
-            *(self[~mask] for mask in masks),
-            CalibrationSet(self.log_odds, self.wrong, self.labels),
-        ]
+        return [*(~mask for mask in masks), slice(None)]
+
+    def rule(self, promise: Promise) -> AcceptanceRule:
+        """The most lenient one that keeps the promise. Each limit has its share of the level."""
+        rule = AcceptanceRule(None, None, {}, self.taxonomy, promise.max_error)
+        level, for_a_miss, misses = promise.level, level_of_a_miss(promise), {}
+        for node, rate in promise.max_miss.items():
+            if (found := self._within_misses(node, rate, for_a_miss)) is None:
+                return rule
+            if found != ACCEPT_ALL:  # a test that every threshold passes hands its level on
+                misses[node], level = found, level - for_a_miss
+        rule = replace(rule, misses=misses)
+        if promise.error_limit is None:
+            return replace(rule, threshold=ACCEPT_ALL)
+
+        scores = rule.unless_missing(self.seen[0], self.log_odds, *self.seen)
+        own = level * _FOR_THE_FINE_ANSWERS if self.taxonomy else level
+        fine = self._within_errors(scores, self.wrong, promise.max_error, own)
+        if not self.taxonomy:
+            return replace(rule, threshold=fine)
+        nodes, raised = self.taxonomy.rolled_up(*self.seen, promise.max_error)
+        raised = np.where(
+            accepted_at(scores, fine), np.nan, rule.unless_missing(nodes, raised, *self.seen)
+        )
+        wrong = ~self.taxonomy.holds(nodes, self.labels)
+        coarse = self._within_errors(raised, wrong, promise.max_error, level - own)
+        if fine is None and coarse is not None:
+            fine = ACCEPT_NONE
+        return replace(rule, threshold=fine, coarse=coarse)
 
     def threshold(self, promise: Promise) -> float | None:
-        """The most lenient one that keeps the promise, if any does."""
-        thresholds, level = candidate_thresholds(self.log_odds), promise.level
-        passed = np.ones(len(thresholds), bool)
-        for each in self.readings():
-            scored, skipped = (each.log_odds, each.wrong), each.labels == NO_LABEL
-            passed &= passing_thresholds(*scored, thresholds, promise.max_error, level)
-            for label, rate in promise.max_miss.items():
-                own = each.labels == label
-                passed &= thresholds_within_misses(*scored, own, skipped, thresholds, rate, level)
+        return self.rule(promise).threshold
+
+    def _within_errors(
+        self, scores: Array, wrong: Array, max_error: float, level: float
+    ) -> float | None:
+        """Images that score NaN are no part of this test."""
+        thresholds = candidate_thresholds(scores)
+        passed = np.full(len(thresholds), np.isfinite(scores).any())
+        for rows in self.readings():
+            among = ~np.isnan(scores[rows])
+            tested = scores[rows][among], wrong[rows][among]
+            passed &= among.any() and passing_thresholds(*tested, thresholds, max_error, level)
         return float(thresholds[passed][-1]) if passed.any() else None
+
+    def misses_of(self, node: int) -> tuple[Array, Array, Array, Array]:
+        """The scores, the answers that would miss it, its images, and those that may be its."""
+        own, apart = self.taxonomy.holds(node, self.labels), self.taxonomy.apart_from
+        would_miss = self.taxonomy.would_miss(self.seen[0], node)
+        unknown = (self.labels == NO_LABEL) | (self.taxonomy.holds(self.labels, node) & ~own)
+        return apart(node, *self.seen), would_miss, own, unknown & would_miss
+
+    def _within_misses(self, node: int, rate: float, level: float) -> float | None:
+        scores, would_miss, *_ = columns = self.misses_of(node)
+        thresholds = np.append(ACCEPT_NONE, candidate_thresholds(scores[would_miss]))
+        passed = np.ones(len(thresholds), bool)
+        for rows in self.readings():
+            scores, wrong, own, skipped = (each[rows] for each in columns)
+            passed &= thresholds_within_misses(scores, wrong, own, skipped, thresholds, rate, level)
+        return float(thresholds[passed][-1]) if passed.any() else None
+
+
+def level_of_a_miss(promise: Promise) -> float:
+    share = 1 if promise.error_limit is None else _FOR_THE_MISSES
+    return promise.level * share / max(len(promise.max_miss), 1)
 
 
 def accepted_at(log_odds: Array, threshold: float | None) -> Array:

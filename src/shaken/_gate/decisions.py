@@ -11,10 +11,20 @@ import pyarrow as pa
 
 from shaken._arrays import Array
 from shaken._data.images import Images
+from shaken._data.taxonomy import FINEST
 from shaken._gate.acceptance import DecisionTable
 from shaken._gate.drift import CHANGES_SHOWN, changes_in_words
 from shaken._gate.drift_detector import DriftFound
-from shaken._gate.figures import mean_of
+from shaken._gate.figures import (
+    ClassMisses,
+    RankFigures,
+    about_misses,
+    about_ranks,
+    class_misses,
+    mean_of,
+    rank_figures,
+)
+from shaken._gate.report import rank_sections
 from shaken._report import page
 from shaken._report.page import Badge, Gallery, KeyFigure, Page, Section, Step, Table, Tile
 from shaken._report.queue import Queue
@@ -44,6 +54,8 @@ class Decision(NamedTuple):
     reason: str | None = None  # why it goes to review
     spot_check: bool = False
     candidates: list[str] | None = None  # from a gate made with `sets`
+    group: str | None = None  # from a gate made with `per_group`
+    rank: str = FINEST  # or the taxonomy's column that the label is from
 
 
 @dataclass(frozen=True)
@@ -65,6 +77,8 @@ class Decisions(Result):
     reason: list[str | None]
     spot_check: Array | None  # where a share was asked for, or a queue written
     candidates: list[list[str]] | None  # from a gate made with `sets`
+    group: list[str] | None  # from a gate made with `per_group`
+    rank: list[str]
 
     def __init__(
         self, table: DecisionTable, shown: TriagePictures | None = None, data: Images | None = None
@@ -106,6 +120,8 @@ class Decisions(Result):
             self.reason[key],
             self.spot_check is not None and bool(self.spot_check[key]),
             None if self.candidates is None else self.candidates[key],
+            None if self.group is None else self.group[key],
+            self.rank[key],
         )
 
     def to_arrow(self) -> pa.Table:
@@ -131,18 +147,21 @@ def _or_none(value: float) -> float | None:
 
 def _summary(table: DecisionTable) -> Json:
     facts, columns, drift = table.facts, table.main_columns, table.facts.drift
-    read, accepted, sets = table.predictions.passes > 0, table.accepted, columns["candidates"]
+    counted, sets = table.counted, columns["candidates"]
+    read, accepted = (table.predictions.passes > 0) & counted, table.accepted & counted
     answer, count = (Counter(columns["label"]).most_common(1) or [(None, 0)])[0]
     held = int(table.drifted.sum()) if facts.options.on_drift == "review" else 0
     own = set(table.images) if facts.unreadable else ()
     summary = facts.remarks | {
         "images": len(table),
-        "coverage": mean_of(accepted),
+        "groups": None if table.groups is None else int(counted.sum()),
+        "coverage": mean_of(accepted[counted]),
+        "ranks": _ranks(table),
         "passes_per_image": mean_of(table.predictions.passes[read]) or 0.0,
         "estimated_accuracy": mean_of(columns["p_correct"][read]),
         "estimated_error": mean_of(1 - columns["p_correct"][accepted]),
         "certified": facts.certified,
-        "max_error": facts.promise.max_error,
+        **facts.promise.as_json(facts.classes),
         "drift": bool(drift.changes) if drift.tested else None,
         "changes": drift.changes,
         "stretches": drift.stretches,
@@ -150,7 +169,7 @@ def _summary(table: DecisionTable) -> Json:
         "all_reviewed": bool(held and not accepted.any()),
         "unreadable": {name: why for name, why in facts.unreadable.items() if name in own},
         "sets_size": None if sets is None else mean_of(np.array(list(map(len, sets)))[read]),
-        "foreign": int(np.sum(table.reasons == "foreign")),
+        "foreign": int(np.sum((table.reasons == "foreign") & counted)),
         "spot_checks": int(np.sum(accepted & table.drawn)),
         "spot_check_share": facts.checked_share or 0.0,
         "commonest_answer": answer,
@@ -162,16 +181,35 @@ def _summary(table: DecisionTable) -> Json:
     return as_dict(summary)
 
 
+def _ranks(table: DecisionTable) -> list[RankFigures]:
+    rows = table.counted
+    labels = None if table.targets is None else table.targets[rows]
+    return rank_figures(labels, table.answers[rows], table.accepted[rows], table.facts.taxonomy)
+
+
+def _misses(table: DecisionTable) -> list[ClassMisses]:
+    """Of the classes that have a limit, if the images have labels."""
+    facts, rows = table.facts, table.counted
+    if table.targets is None or not facts.promise.max_miss:
+        return []
+    decided = table.targets[rows], table.answers[rows], table.accepted[rows]
+    found = class_misses(*decided, facts.promise, facts.taxonomy, facts.classes)
+    return [row for row in found if row.max_miss is not None]
+
+
 def _by_the_labels(table: DecisionTable, targets: Array, read: Array) -> Json:
     found, in_sets = table.predictions, None
     right, model_is_right = found.answers == targets, found.model_answers == targets
-    if table.facts.has_sets:
-        pairs = zip(targets, found.candidates, strict=True)
-        listed = np.array([label in (own or ()) for label, own in pairs])
-        in_sets = mean_of(listed[read & (targets != NO_CLASS)])
+    taxonomy = table.facts.taxonomy
+    if table.candidates is not None:
+        listed = np.array(
+            [label in own for label, own in zip(targets, table.candidates, strict=True)]
+        )
+        in_sets = mean_of(listed[read & (targets != NO_CLASS) & ~taxonomy.is_coarse(targets)])
     return {
         "accuracy": float(right[read].mean()),
-        "error": mean_of(~right[table.accepted]),
+        "error": mean_of(~taxonomy.holds(table.answers, targets)[table.accepted & read]),
+        "misses": _misses(table),
         "aurc": aurc(found.log_odds[read], right[read]),
         "baseline_aurc": aurc(found.model_log_odds[read], model_is_right[read]),
         "sets_coverage": in_sets,
@@ -187,7 +225,7 @@ def triage_page(table: DecisionTable, shown: TriagePictures) -> Page:
     # Without their answers, so that no spot check stands out.
     first = [Tile(each.jpeg, each.image, []) for each in (queue.images[:4] if queue else ())]
     lead = [Gallery("The first images of the queue.", [("", first)])] if first else []
-    sections = [Section("Figures", [_figures(summary)])]
+    sections = [*rank_sections(_ranks(table)), Section("Figures", [_figures(summary)])]
     if strips:
         note = "The images that show the drift most."
         lead = [Gallery(note, [(strips[0][0], strips[0][1][:4])])]
@@ -198,8 +236,8 @@ def triage_page(table: DecisionTable, shown: TriagePictures) -> Page:
         badge=badge,
         decision=_decision(table, summary),
         figures=[
-            KeyFigure(percent(summary["coverage"]), "of the answers are accepted"),
-            KeyFigure(f"{np.sum(~table.accepted):,}", "go to review"),
+            KeyFigure(percent(summary["coverage"]), f"of the {_unit(table)} are accepted"),
+            KeyFigure(f"{np.sum(~table.accepted & table.counted):,}", "go to review"),
             KeyFigure(f"{summary['spot_checks']:,}", "spot checks"),
             KeyFigure(f"{summary['foreign']:,}", "foreign images"),
         ],
@@ -223,12 +261,18 @@ def _what_changed(drift: DriftFound, shown: TriagePictures) -> list[tuple[str, l
     return strips
 
 
+def _unit(table: DecisionTable) -> str:
+    return "answers" if table.groups is None else "groups"
+
+
 def _decision(table: DecisionTable, summary: Json) -> list[str]:
-    accepted, foreign = int(table.accepted.sum()), summary["foreign"]
+    facts = table.facts
+    accepted, foreign = int(table.accepted[table.counted].sum()), summary["foreign"]
     found = [
-        f"{accepted:,} answers ({percent(summary['coverage'])}) are accepted, and "
-        f"{len(table) - accepted:,} go to review"
-        + (f", {foreign:,} of them as foreign images." if foreign else ".")
+        f"{accepted:,} {_unit(table)} ({percent(summary['coverage'])}) are accepted, and "
+        f"{table.counted.sum() - accepted:,} go to review"
+        + (f", {foreign:,} of them as foreign images." if foreign else "."),
+        *about_ranks(_ranks(table)),
     ]
     if summary["drift"]:
         found.append(_about_drift(table))
@@ -238,15 +282,15 @@ def _decision(table: DecisionTable, summary: Json) -> list[str]:
         drift = "No drift was seen."
         if summary["drift"] is None:
             drift = "There are too few distinct images to test for drift."
-        limit = percent(summary["max_error"])
-        found.append(f"{drift} The gate promises at most {limit} errors among accepted answers.")
+        promise = facts.promise.in_words(facts.classes, bool(facts.taxonomy))
+        found.append(f"{drift} The gate promises that {promise}.")
     # Another mix of classes is no drift, but a batch of one answer is worth a look.
     if summary["commonest_answer"] is not None and summary["commonest_share"] >= _NEARLY_ALL:
         share = percent(summary["commonest_share"])
         found.append(f"The answer is {summary['commonest_answer']!r} for {share} of the images.")
     if (error := summary.get("error")) is not None:
         found.append(f"By the labels, {percent(error)} of the accepted answers are wrong.")
-    return found
+    return found + about_misses(_misses(table))
 
 
 def _about_drift(table: DecisionTable) -> str:

@@ -15,6 +15,7 @@ from scipy.special import ndtr
 
 from shaken._arrays import Array
 from shaken._errors import cause, warn
+from shaken._gate.certificate import accepted_at
 from shaken._gate.drift import (
     ALARM,
     SCORE,
@@ -181,7 +182,13 @@ class _History(msgspec.Struct, frozen=True):
 class DriftDetector:
     """Its reference is the certifying images, since a fit makes the others look too usual."""
 
-    def __init__(self, calibration: pa.Table, classes: Sequence[str], max_error: float) -> None:
+    def __init__(
+        self,
+        calibration: pa.Table,
+        classes: Sequence[str],
+        max_error: float,
+        threshold: float | None = -np.inf,
+    ) -> None:
         self._hashes = np.sort(calibration["hash"])
         rows = calibration.filter(pc.field("part") == "certifying")
         columns = [name for name in rows.column_names if name.startswith(DRIFT_FEATURE)]
@@ -190,7 +197,9 @@ class DriftDetector:
         answers, labels = (class_numbers(rows[name], classes) for name in ("prediction", "label"))
         self._reference = Reference(features, answers, len(classes))
         self._bursts = BurstFinder(self._reference.scaled(features), answers)
+        # Those that get a coarser answer say nothing of the mix of classes.
         accepted = np.asarray(rows["accepted"], bool)
+        accepted = accepted & accepted_at(np.asarray(rows["log_odds"]), threshold)
         self._labels, self._wrong = labels[accepted], (answers != labels)[accepted]
         self._classes, self._max_error = classes, max_error
         self._blank = _History(
@@ -228,7 +237,7 @@ class DriftDetector:
         """Judge these images folder by folder, together with those that came before."""
         if not len(traffic.images):
             return DriftFound(np.zeros(0, bool), tested=False)
-        order, steps = _by_folder(traffic.images), np.diff(traffic.log_odds)
+        order, steps = _by_folder(traffic.images), np.diff(traffic.log_odds.clip(-1e30))
         if not traffic.features and (np.all(steps >= 0) or np.all(steps <= 0)):
             order = np.argsort(traffic.hashes)  # a table that is sorted by its score has no order
         images, answers = [traffic.images[at] for at in order], traffic.answers[order]

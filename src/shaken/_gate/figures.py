@@ -5,42 +5,55 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct, field, structs
 from scipy.special import expit
 
 from shaken._arrays import Array
-from shaken._gate.certificate import CalibrationSet, Promise, accepted_at, candidate_thresholds
+from shaken._data.taxonomy import FINEST, Taxonomy
+from shaken._gate.certificate import (
+    ACCEPT_NONE,
+    AcceptanceRule,
+    CalibrationSet,
+    Promise,
+    accepted_at,
+    candidate_thresholds,
+    level_of_a_miss,
+)
 from shaken._gate.records import GateManifest, Limit, Repeats
 from shaken._gate.stored import FOREIGN, FOREIGN_SCORES, StoredGate
+from shaken._report.words import percent, quoted, series
 from shaken._store.files import Json, as_dict
-from shaken.stats.bounds import binomial_p, upper_bound
-from shaken.stats.selective import Reliability, aurc, passing_thresholds, reliability
+from shaken.stats.bounds import binomial_p, images_needed, upper_bound
+from shaken.stats.selective import Reliability, aurc, reliability
 
 CONFIDENCE = "confidence"  # a column of the gate's table, if a plain threshold stands for it
+OTHERS = "*"  # among the plain thresholds
 
 _LIMITS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2)
 _GROWTH = 1.02 ** np.arange(1, 600)  # of a sample, in the search for one that would do
 
 
 def certified(gate: StoredGate, promise: Promise) -> StoredGate:
-    """The gate with this promise, and the most lenient threshold that keeps it."""
+    """The gate with this promise, and the most lenient thresholds that keep it."""
     sample, tested = gate.sample, gate.tested
-    threshold, readings = sample.threshold(promise), sample.readings()
+    rule = sample.rule(promise)
 
     def coverage(images: CalibrationSet, asked: Promise) -> float:
-        return float(accepted_at(tested.log_odds, images.threshold(asked)).mean())
+        return float(images.rule(asked)(*tested.seen).accepted.mean())
 
     repeats, lowest, needed, lacking = None, None, None, {}
-    if len(readings) > 1:
-        repeated = len(sample.labels) - len(tested.labels)
-        repeats = Repeats(repeated, coverage(tested, promise), coverage(readings[-1], promise))
-    if threshold is None:
-        lowest = _lowest_error(sample, promise)
-        needed = _groups_needed(tested, promise, gate.groups)
-        lacking = _lacking(tested, promise, gate.classes, gate.groups / len(tested.labels))
+    if repeated := len(sample.labels) - len(tested.labels):
+        repeats = Repeats(repeated, coverage(tested, promise), coverage(sample[:], promise))
+    if rule.threshold is None:
+        lacking = _lacking(tested, promise, gate.names, gate.groups / len(tested.labels))
+        if promise.error_limit is not None:
+            lowest = _lowest_error(sample, promise)
+            needed = _groups_needed(tested, promise, gate.groups)
     if needed and sum(lacking.values()) > needed - gate.groups:  # more of every class cost less
         lacking = {}
+    plain = _plain_thresholds(gate, rule)
     facts = structs.replace(
         gate.facts,
         limits=[
@@ -51,7 +64,8 @@ def certified(gate: StoredGate, promise: Promise) -> StoredGate:
         lowest_certifiable_error=lowest,
         labels_needed=needed,
         lacking=lacking,
-        threshold=_plain_threshold(gate, threshold),
+        threshold=plain[OTHERS] if len(plain) == 1 else None,
+        thresholds=plain if len(plain) > 1 else {},
     )
     identity = structs.replace(
         gate.identity,
@@ -60,20 +74,37 @@ def certified(gate: StoredGate, promise: Promise) -> StoredGate:
         max_miss=sorted(promise.max_miss.items()),
         sets=None if facts.sets is None else facts.sets.level,
     )
-    record = structs.replace(gate.record, facts=facts, threshold=threshold)
-    table = gate.table
-    accepted = pc.greater_equal(table["log_odds"], np.inf if threshold is None else threshold)
-    accepted = pc.and_not(accepted, table[FOREIGN])
-    table = table.set_column(table.column_names.index("accepted"), "accepted", accepted)
+    record = structs.replace(
+        gate.record,
+        facts=facts,
+        threshold=rule.threshold,
+        coarse_threshold=rule.coarse,
+        miss_thresholds=sorted(rule.misses.items()),
+    )
+    table, is_unused = gate.table, np.asarray(pc.equal(gate.table["part"], "unused"))
+    accepted = np.zeros(len(table), bool)
+    accepted[~is_unused] = rule(*gate.labelled(table.filter(~is_unused)).seen).accepted
+    column = pa.array(accepted, mask=is_unused)
+    table = table.set_column(table.column_names.index("accepted"), "accepted", column)
     return replace(gate, manifest=GateManifest(identity=identity, record=record), table=table)
 
 
-def _plain_threshold(gate: StoredGate, threshold: float | None) -> float | None:
-    """The shortest number that parts the certifying rows' confidences as the gate does."""
-    if threshold is None or CONFIDENCE not in gate.table.column_names:
-        return None
+def _plain_thresholds(gate: StoredGate, rule: AcceptanceRule) -> dict[str, float]:
+    """On a table's own confidence: for the `OTHERS`, and for each answer that has another."""
+    if rule.threshold is None or CONFIDENCE not in gate.table.column_names:
+        return {}
+    usual = rule.least_for(-1)
+    least = {gate.names[node]: rule.least_for(node) for node in rule.misses}
+    least = {name: own for name, own in least.items() if own != usual} | {OTHERS: usual}
+    return {name: _plain_threshold(gate, own) for name, own in least.items()}
+
+
+def _plain_threshold(gate: StoredGate, threshold: float) -> float:
+    """The shortest number that parts the certifying rows' confidences as this threshold does."""
     stated = np.asarray(gate.rows("certifying", "repeat")[CONFIDENCE])
     accepted = accepted_at(gate.sample.log_odds, threshold)
+    if not accepted.any():
+        return ACCEPT_NONE
     lowest = float(stated[accepted].min())
     if accepted.all() and (gate.record.model.units != "logits" or gate.record.procedure.shortlist):
         return 0.0
@@ -103,36 +134,47 @@ def _groups_needed(tested: CalibrationSet, promise: Promise, groups: int) -> int
     thresholds = candidate_thresholds(tested.log_odds)
     accepted = tested.log_odds >= thresholds[:: -(len(thresholds) // 50 + 1), None]
     mistakes, level = accepted & tested.wrong, promise.level / 2
+    for_misses = max(
+        (
+            needed / own if own else math.inf
+            for own, needed in _for_the_misses(tested, promise).values()
+        ),
+        default=0,
+    )
     # A clean run at the top of a small sample is mostly luck, so count half an error more.
     for doubt in (0.5, 0):
         growth = _growth_needed(mistakes.sum(1) + doubt, accepted.sum(1), promise.max_error, level)
-        for label, rate in promise.max_miss.items():
-            own = tested.labels == label
-            missed = np.sum(mistakes & own, 1)
-            growth = np.maximum(growth, _growth_needed(missed, 0 * missed + own.sum(), rate, level))
-        if np.isfinite(growth.min()):
-            return int(float(f"{growth.min() * groups:.2g}"))
+        if np.isfinite(least := max(growth.min(), for_misses)):
+            return int(float(f"{least * groups:.2g}"))
     return None
+
+
+def _for_the_misses(tested: CalibrationSet, promise: Promise) -> dict[int, tuple[int, int]]:
+    """The images of each limited class, and the fewest that could show its limit."""
+    return {
+        node: (
+            int(tested.taxonomy.holds(node, tested.labels).sum()),
+            images_needed(0, rate, level_of_a_miss(promise)),
+        )
+        for node, rate in promise.max_miss.items()
+    }
 
 
 def _lacking(
     tested: CalibrationSet, promise: Promise, names: Sequence[str], scale: float
 ) -> dict[str, int]:
-    """By the misses at the strictest threshold that keeps the error within its limit."""
-    thresholds, level = candidate_thresholds(tested.log_odds), promise.level
-    passed = passing_thresholds(tested.log_odds, tested.wrong, thresholds, promise.max_error, level)
-    mistakes = (
-        tested.wrong & (tested.log_odds >= thresholds[passed].max(initial=-np.inf)) & passed.any()
-    )
-    found = {}
-    for label, rate in promise.max_miss.items():
-        own = tested.labels == label
-        share = np.sum(mistakes & own) / max(own.sum(), 1)
-        counts = np.unique(np.ceil(_GROWTH))
-        enough = counts[binomial_p(share * counts, counts, rate) <= level]
-        if len(enough) and enough[0] > own.sum():
-            found[names[label]] = math.ceil((enough[0] - own.sum()) * scale)
-    return found
+    return {
+        names[node]: math.ceil((needed - own) * scale)
+        for node, (own, needed) in _for_the_misses(tested, promise).items()
+        if needed > own
+    }
+
+
+class RankFigures(Struct, frozen=True):
+    rank: str
+    accepted: int
+    coverage: float  # of all images
+    error: float | None
 
 
 class ClassMisses(Struct, frozen=True):
@@ -169,6 +211,7 @@ class GateFigures(Struct, frozen=True, kw_only=True):
     aurc: float
     reliability: Reliability
     classes: list[ClassMisses]
+    ranks: list[RankFigures]
     turned_away: float | None  # by the OOD detector, of those that have a class
     foreign: ForeignExamples | None
     images: int  # of the whole sample, as the rest is
@@ -180,25 +223,28 @@ class GateFigures(Struct, frozen=True, kw_only=True):
 
 def figures_of(gate: StoredGate) -> GateFigures:
     tested, threshold, rows = gate.tested, gate.threshold, gate.rows("certifying")
-    accepted, log_odds = accepted_at(tested.log_odds, threshold), np.asarray(rows["log_odds"])
+    (answers, _, accepted), log_odds = gate.rule(*tested.seen), np.asarray(rows["log_odds"])
     turned_away, foreign = None, None
     if gate.facts.ood_layers is not None:
         has_a_class = tested.labels >= 0
         turned_away = mean_of(np.asarray(rows[FOREIGN], bool)[has_a_class]) or 0.0
     if (tried := gate.arrays.get(FOREIGN_SCORES)) is not None:
-        through = int(accepted_at(tried, threshold).sum())
+        through = int(accepted_at(tried, gate.lowest_threshold).sum())
         bound = upper_bound(through, len(tried), gate.promise.confidence)
         foreign = ForeignExamples(len(tried), through, bound)
     return GateFigures(
         certified=threshold is not None,
         coverage=float(accepted.mean()),
         accepted=int(accepted.sum()),
-        error=mean_of(tested.wrong[accepted]),
+        error=mean_of(~gate.taxonomy.holds(answers, tested.labels)[accepted]),
         least_p_correct=None if threshold is None else float(expit(threshold)),
         accuracy=float(np.mean(~tested.wrong)),
         aurc=aurc(log_odds, ~tested.wrong),
         reliability=reliability(expit(log_odds), ~tested.wrong),
-        classes=class_misses(tested.labels, accepted, tested.wrong, gate.promise, gate.classes),
+        classes=class_misses(
+            tested.labels, answers, accepted, gate.promise, gate.taxonomy, gate.names
+        ),
+        ranks=rank_figures(tested.labels, answers, accepted, gate.taxonomy),
         turned_away=turned_away,
         foreign=foreign,
         images=len(gate.table),
@@ -213,36 +259,80 @@ def summary_of(gate: StoredGate, figures: GateFigures) -> Json:
     """What `--json` prints."""
     asked = gate.identity
     options = {
-        **gate.promise.as_json(gate.classes),
+        **gate.promise.as_json(gate.names),
         "answer": asked.answer,
         "draws": asked.draws,
         "seed": asked.seed,
         "dtype": asked.precision,
+        "per_group": gate.per_group,
         "grouped": gate.facts.groups is not None,
     }
     return as_dict(figures) | options | as_dict(gate.facts)
 
 
 def class_misses(
-    labels: Array, accepted: Array, wrong: Array, promise: Promise, names: Sequence[str]
+    labels: Array,
+    answers: Array,
+    accepted: Array,
+    promise: Promise,
+    taxonomy: Taxonomy,
+    names: Sequence[str],
 ) -> list[ClassMisses]:
-    images, passed, missed = (
-        np.bincount(labels[among & (labels >= 0)], minlength=len(names)).tolist()
+    """Of each class, and of each coarser one that has a limit."""
+    wrong = ~taxonomy.holds(answers, labels)
+    counts = [
+        np.bincount(labels[among & (labels >= 0)], minlength=len(names))
         for among in (True, accepted, accepted & wrong)
-    )
-    return [
-        ClassMisses(
-            name,
-            images[at],
-            passed[at],
-            passed[at] / images[at] if images[at] else None,
-            missed[at],
-            missed[at] / passed[at] if passed[at] else None,
-            missed[at] / images[at] if images[at] else None,
-            upper_bound(missed[at], images[at], promise.confidence),
-            promise.max_miss.get(at),
+    ]
+    found = []
+    for at, name in enumerate(names):
+        images, passed, missed = (int(each[at]) for each in counts)
+        if taxonomy.is_coarse(np.array(at)):
+            if at not in promise.max_miss:
+                continue
+            own = taxonomy.holds(at, labels)
+            masks = own, own & accepted, own & accepted & taxonomy.would_miss(answers, at)
+            images, passed, missed = (int(mask.sum()) for mask in masks)
+        found.append(
+            ClassMisses(
+                name,
+                images,
+                passed,
+                passed / images if images else None,
+                missed,
+                missed / passed if passed else None,
+                missed / images if images else None,
+                upper_bound(missed, images, promise.confidence),
+                promise.max_miss.get(at),
+            )
         )
-        for at, name in enumerate(names)
+    return found
+
+
+def rank_figures(
+    labels: Array | None, answers: Array, accepted: Array, taxonomy: Taxonomy
+) -> list[RankFigures]:
+    ranks, found = taxonomy.rank_names(answers), []
+    for rank in (FINEST, *taxonomy.ranks):
+        own = accepted & (ranks == rank)
+        error = None if labels is None else mean_of(~taxonomy.holds(answers[own], labels[own]))
+        found.append(RankFigures(rank, int(own.sum()), mean_of(own) or 0.0, error))
+    return found
+
+
+def about_ranks(ranks: Sequence[RankFigures]) -> list[str]:
+    if len(ranks) == 1:
+        return []
+    shares = [f"{percent(each.coverage)} at the rank {each.rank!r}" for each in ranks[1:]]
+    return [f"The gate answers {series([f'{percent(ranks[0].coverage)} with a class', *shares])}."]
+
+
+def about_misses(classes: Sequence[ClassMisses]) -> list[str]:
+    return [
+        f"{row.misses:,} of {row.images:,} labelled {quoted(row.name)} passed as another class "
+        f"({percent(row.miss_rate)}), where the limit is {percent(row.max_miss)}."
+        for row in classes
+        if row.max_miss is not None
     ]
 
 

@@ -1,6 +1,7 @@
 """A stored gate at work. Reading one needs no torch; calling it on images does."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,22 +9,26 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import numpy as np
 
-from shaken._data.classes import Classes, require_joinable
+from shaken._arrays import Array
+from shaken._data.classes import require_joinable
 from shaken._data.images import Images
 from shaken._data.open import Data, describe_data
+from shaken._data.predictions import SavedPredictions
 from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError, require_share, warn
 from shaken._gate.acceptance import DecisionTable, ReviewOptions, Undecided, decide, fresh_draw
-from shaken._gate.certificate import Misses, Promise, Sets, accepted_at, fit_sets, parse_misses
+from shaken._gate.certificate import Misses, Promise, Sets, fit_sets, parse_misses
 from shaken._gate.decisions import Decisions
 from shaken._gate.drift import Drift, drift_feature_names, drift_message
 from shaken._gate.drift_detector import DriftDetector, DriftFound, Traffic
 from shaken._gate.figures import GateFigures, certified, figures_of, summary_of
+from shaken._gate.per_group import group_names
 from shaken._gate.policy.policy import Predictions
 from shaken._gate.records import GateManifest
 from shaken._gate.report import gate_page, publish
 from shaken._gate.stored import LOG_P_OF_LABEL, NO_MODEL, StoredGate, read_gate
 from shaken._gate.tables import TableRunner, require_no_model_options
+from shaken._labels.groups import Group, Grouping
 from shaken._options import OnDrift, documented
 from shaken._report.page import Page
 from shaken._report.result import Stored
@@ -57,7 +62,9 @@ class LiveGate:
         on_drift: OnDrift = "review",
         labelled: Images | None = None,
     ) -> "LiveGate":
-        detector = DriftDetector(stored.table, stored.classes, stored.identity.max_error)
+        detector = DriftDetector(
+            stored.table, stored.classes, stored.identity.max_error, stored.threshold
+        )
         return cls(stored, detector, opened, on_drift, labelled)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -106,8 +113,10 @@ class LiveGate:
         predictions: Predictions,
         unreadable: dict[str, str],
         options: ReviewOptions,
+        groups: Array | None = None,
     ) -> DecisionTable:
-        """Warns of what the guarantee doesn't cover."""
+        """Warns of what the guarantee doesn't cover. Each of the `groups` gets one decision."""
+        predictions = self.stored.pooled(predictions, groups)
         drift = self._follow_drift(images, predictions)
         cautions = [drift_message(drift.changes)] if drift.changes else []
         if seen := self.detector.seen(predictions.hashes[predictions.passes > 0]):
@@ -130,15 +139,26 @@ class LiveGate:
             predictions,
             runner.classes(images),
             unreadable,
+            groups,
         )
         return decide(stored, batch, options, drift, remarks)
+
+    def groups_of(self, images: Images, group: object, tables: Sequence[object]) -> Array | None:
+        """Their names, if the gate decides per group. By default as in its calibration."""
+        if self.stored.per_group:
+            places = [*tables, images.pictures]
+            return group_names(images, Grouping.of(group, places, self.stored.facts.group))
+        if group is not None:
+            raise ShakenError("--group is for a gate made with --per-group. Leave it out.")
+        return None
 
     def _follow_drift(self, images: Images, predictions: Predictions) -> DriftFound:
         rows = np.flatnonzero(predictions.passes)
         read, images = predictions[rows], images.take(rows)
         names = drift_feature_names(read.drift_features.shape[1])
         features = dict(zip(names, read.drift_features.T, strict=True))
-        accepted = accepted_at(read.scores, self.stored.threshold)
+        given, _, accepted = self.stored.answered(read)
+        accepted &= given == read.answers
         answers = np.where(read.answers < len(self.stored.classes), read.answers, INVALID)
         traffic = Traffic(
             images.ids, read.hashes, features, read.log_odds, answers, read.foreign, accepted
@@ -159,19 +179,29 @@ class Gate(Stored[GateManifest]):
         super().__init__(live.stored)
         self._live = live
 
-    def __call__(self, images: Data, *, spot_check: float | None = None) -> Decisions:
+    def __call__(
+        self, images: Data, *, spot_check: float | None = None, group: Group | None = None
+    ) -> Decisions:
         """Decide on one image or many.
 
         Args:
             images: PIL images, paths, bytes, arrays, or any other data. A gate that was
                 calibrated on saved predictions takes a table of those.
             spot_check: The share of the accepted images that are drawn for a person to check.
+            group: For a gate made with `per_group`: each image's group, as for `calibrate`. By
+                default the pictures of a list or an array are one group.
         """
         options = ReviewOptions(self.on_drift, spot_check, fresh_draw() if spot_check else "0")
-        opened = self._live.runner.open(images)
-        predictions, unreadable = self._live.runner.predict(opened)
+        live = self._live
+        opened = live.runner.open(images, group=group)
+        if group is None and live.stored.per_group and _is_one_group(images, opened):
+            _require_usual_size(len(opened), live.stored)
+            groups: Array | None = np.full(len(opened), opened.ids[0], object)
+        else:
+            groups = live.groups_of(opened, group, [images])
+        predictions, unreadable = live.runner.predict(opened)
         name = describe_data(images)
-        return Decisions(self._live.decide(opened, name, predictions, unreadable, options))
+        return Decisions(live.decide(opened, name, predictions, unreadable, options, groups))
 
     @property
     def on_drift(self) -> OnDrift:
@@ -231,6 +261,21 @@ class Gate(Stored[GateManifest]):
         return gate_page(self._live.stored, self._figures)
 
 
+def _is_one_group(given: object, images: Images) -> bool:
+    """A folder or a table names its groups, as in calibration."""
+    is_a_table = isinstance(images.pictures, SavedPredictions) and bool(images.pictures.groups)
+    return len(images) == 1 or not (is_a_table or isinstance(given, str | os.PathLike))
+
+
+def _require_usual_size(pictures: int, gate: StoredGate) -> None:
+    largest = int(np.unique(gate.table["group"], return_counts=True)[1].max())
+    if pictures > 2 * largest:
+        raise ShakenError(
+            f"These {pictures:,} pictures would get one decision, and the gate's groups had at "
+            f"most {largest:,}. Name their groups with --group."
+        )
+
+
 def live_gate(gate: Gate | Location) -> LiveGate:
     """What a job works on, be it given a gate or the folder of one."""
     if isinstance(gate, Gate):
@@ -264,11 +309,12 @@ def recalibrate(
     old = live_gate(gate)
     before, model = old.stored.promise, old.stored.record.model
     promise = Promise.checked(
-        before.max_error if max_error is None else max_error,
+        before.error_limit if max_error is None else max_error,
         before.confidence if confidence is None else confidence,
+        bool(before.max_miss),
     )
     promise = replace(promise, max_miss=before.max_miss, share=before.share)
-    promise = promise.with_misses(parse_misses(max_miss), Classes(model.classes, model.aliases))
+    promise = promise.with_misses(parse_misses(max_miss), model.nodes)
     # What the best answer would cover was estimated for the old promise.
     stored = old.stored.with_facts(best_would_give=None)
     if sets is not None:

@@ -23,6 +23,7 @@ from shaken._errors import ShakenError, warn
 from shaken._gate.acceptance import DecisionTable, lots
 from shaken._gate.decisions import TriagePictures, triage_page
 from shaken._gate.gate import LiveGate
+from shaken._gate.per_group import contact_sheet
 from shaken._gate.report import shown_rows
 from shaken._gate.stored import StoredGate
 from shaken._labels.table import RANDOM
@@ -58,10 +59,10 @@ class QueuedImages:
     @cached_property
     def _waiting(self) -> Array:
         """The spot checks, and then the others from the least trusted on."""
-        table, reviewed = self.table, np.flatnonzero(~self.table.accepted)
+        table, reviewed = self.table, np.flatnonzero(~self.table.accepted & self.table.counted)
         p_correct = np.nan_to_num(table.main_columns["p_correct"][reviewed], nan=-1)
         least_first = reviewed[np.argsort(p_correct, kind="stable")]
-        return np.append(np.flatnonzero(table.accepted & table.drawn), least_first)
+        return np.append(np.flatnonzero(table.accepted & table.drawn & table.counted), least_first)
 
     @property
     def parts(self) -> int:
@@ -103,7 +104,7 @@ class QueuedImages:
         grid = suit_a_grid(answers, p_correct, checks=asked == RANDOM)
         queued, statistics = [], []
         for row, in_grid, picture in zip(
-            rows.tolist(), grid.tolist(), self._pictures(rows), strict=True
+            rows.tolist(), grid.tolist(), self._sheets(rows, side), strict=True
         ):
             if in_grid:
                 statistics.append(
@@ -113,7 +114,7 @@ class QueuedImages:
                 Queued(
                     self.table.images[row],
                     str(table.pictures[row]),
-                    [classes[at] for at in predictions.choices[row] or ()],
+                    [classes[at] for at in predictions.choices(row)],
                     in_grid,
                     str(table.asked[row]),
                     float(table.chances[row]),
@@ -130,6 +131,16 @@ class QueuedImages:
             batch=table.id,
             left_out=len(self._waiting) - len(rows),
         )
+
+    def _sheets(self, rows: Array, side: int) -> Iterator[Picture | None]:
+        """For each decision, its picture or all those of its group."""
+        leaders, order = self.table.leaders, np.argsort(self.table.leaders, kind="stable")
+        starts, ends = (np.searchsorted(leaders[order], rows, end) for end in ("left", "right"))
+        members = [order[start:end] for start, end in zip(starts, ends, strict=True)]
+        pictures = self._pictures(np.concatenate([rows[:0], *members]))
+        for own in members:
+            read = [each for each in islice(pictures, len(own)) if each is not None]
+            yield contact_sheet(read, side) if read else None
 
     def _pictures(self, rows: Array) -> Iterator[Picture | None]:
         """All of each, and not only the part that the model saw."""

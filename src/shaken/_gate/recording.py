@@ -1,7 +1,6 @@
 """A fitted policy and its evidence -> the gate's record and table. No torch."""
 
 import hashlib
-from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -9,15 +8,15 @@ import pyarrow.compute as pc
 from msgspec import structs
 from scipy.special import expit
 
-from shaken._arrays import Array, first_of_each
-from shaken._data.classes import NO_LABEL
+from shaken._arrays import Array, first_of_each, picked, replaced
 from shaken._data.open import describe_data
-from shaken._gate.certificate import CalibrationSet, Promise, Sets, accepted_at, fit_sets
+from shaken._gate.certificate import CalibrationSet, Promise, fit_sets
 from shaken._gate.drift import drift_feature_names
 from shaken._gate.fitting.fit import Selection
 from shaken._gate.fitting.search import Parts, Search
+from shaken._gate.per_group import pooled
 from shaken._gate.policy.evidence import LabelledEvidence
-from shaken._gate.policy.policy import Policy, Predictions
+from shaken._gate.policy.policy import Predictions
 from shaken._gate.policy.scores import VoteEntropy
 from shaken._gate.records import (
     BestAnswer,
@@ -32,20 +31,23 @@ from shaken._gate.records import (
     StoredStages,
 )
 from shaken._gate.sample import LabelledImages
-from shaken._gate.stored import DRIFT_FEATURE, FOREIGN, LOG_P_OF_LABEL, StoredGate, arrays_of
+from shaken._gate.stored import DRIFT_FEATURE, FOREIGN, LOG_P_OF_LABEL, SHARE, StoredGate, arrays_of
 from shaken._report.queue import EXAMPLES_A_CLASS
 from shaken._store.contents import named_column
 from shaken._store.files import encoded
 from shaken._store.identity import RunIdentity
 from shaken._store.model import stored_path_of, without_folder
 from shaken._store.run_records import entropy_windows
+from shaken.stats.logistic import fit_logistic
 from shaken.stats.selective import augrc, aurc, auroc, risk_coverage
 from shaken.stats.votes import NO_CLASS, entropy
 
 _MOST_EXAMPLES = 1000
 
 
-def identity_of(run: RunIdentity, promise: Promise, search: Search) -> GateIdentity:
+def identity_of(
+    run: RunIdentity, promise: Promise, search: Search, model: GateModel
+) -> GateIdentity:
     return GateIdentity(
         **structs.asdict(run),
         max_error=promise.max_error,
@@ -60,6 +62,8 @@ def identity_of(run: RunIdentity, promise: Promise, search: Search) -> GateIdent
         answer=search.answer,
         sets=search.sets,
         mirror=search.mirror,
+        taxonomy=hashlib.sha256(encoded(model.tree)).hexdigest()[:32] if model.tree else None,
+        per_group=search.per_group,
     )
 
 
@@ -75,17 +79,40 @@ def recorded(
 ) -> StoredGate:
     """A gate that is yet to be `certified`, and so accepts nothing."""
     policy, sample, once = selection.policy, labelled.sample, ~parts.repeated
-    predictions = policy(certifying.evidence)
-    fresh, predicted = certifying[once], predictions[once]
-    model_is_right = predicted.model_answers == fresh.labels
-    of_label = log_p_of_label(policy, certifying, predictions)
-    of_label[labelled.targets[parts.certifying] == NO_LABEL] = -np.inf
+    used, targets = parts.used, labelled.targets[parts.used]
+    of_certifying = slice(len(parts.fitting), None)
+    predictions, per_group = policy.unread(len(used)), None
+    predictions[: len(parts.fitting)] = policy(
+        selection.held_out.evidence[np.arange(len(parts.fitting))]
+    )
+    predictions[of_certifying] = policy(certifying.evidence)
+    tested = len(parts.fitting) + np.flatnonzero(once)
+    part = np.full(len(used), "fitting", object)
+    part[of_certifying] = np.where(once, "certifying", "repeat")
+    if identity.per_group:
+        groups = labelled.group_numbers[used]
+        plain = pooled(predictions, groups, None)[tested]
+        per_group = fit_logistic(
+            plain.log_odds.clip(-1e3)[:, None], plain.answers == targets[tested]
+        )
+        predictions = pooled(predictions, groups, per_group)
+        is_leader = first_of_each(groups, np.argsort(part != "certifying", kind="stable"))
+        part[(part == "repeat") & ~is_leader] = "member"
+
+    predicted, of_label = predictions[tested], log_p_of_label(predictions, targets)
+    model_is_right = predicted.model_answers == targets[tested]
     sets, best = None, None
     if identity.sets is not None:
-        sets = fit_sets(identity.sets, of_label, ~once, policy.shortlist == certifying.classes)
-        sets = _with_size(sets, policy, fresh, predicted)
-    if identity.answer != "best" and policy.shortlist:
-        best = _best_answer(policy, fresh, predicted, promise)
+        rows, all_listed = (
+            np.isin(part, ["certifying", "repeat"]),
+            policy.shortlist == labelled.classes,
+        )
+        of_label[targets >= labelled.classes] = np.nan  # no list of classes holds a coarser one
+        sets = fit_sets(identity.sets, of_label[rows], part[rows] == "repeat", all_listed)
+        members = sets.members(predicted.shortlists, predicted.log_p, predicted.answers)
+        sets = structs.replace(sets, size=float(members.sum(1).mean()))
+    if identity.answer != "best" and policy.shortlist and not (per_group or model.tree):
+        best = _best_answer(predicted, targets[tested], promise)
     unreadable = labelled.unreadable
     facts = GateFacts(
         model=labelled.model,
@@ -93,7 +120,7 @@ def recorded(
         score=selection.chosen.name,
         passes_per_image=float(predicted.passes.mean()),
         clean_accuracy=float(model_is_right.mean()),
-        baseline_aurc=aurc(fresh.evidence.clean["log_odds"], model_is_right),
+        baseline_aurc=aurc(predicted.model_log_odds, model_is_right),
         candidates=[
             RatedScore(
                 candidate.name,
@@ -120,44 +147,32 @@ def recorded(
     record = GateRecord(
         facts=facts,
         threshold=None,
+        per_group=per_group,
         procedure=StoredStages(policy.power, policy.stages, policy.shortlist),
         settings=settings,
         model=model,
         key=hashlib.sha256(encoded([identity, policy.key, settings])).hexdigest(),
         data=stored_path_of(sample.data),
     )
-    fitting = selection.held_out[np.arange(len(parts.fitting))]
-    table = _table(labelled, parts, selection, (fitting, certifying), model.classes)
+    columns = {"part": part, LOG_P_OF_LABEL: of_label}
+    table = _table(labelled, used, selection, predictions, columns, model)
     return StoredGate(GateManifest(identity=identity, record=record), table, {}, arrays_of(policy))
 
 
-def log_p_of_label(policy: Policy, labelled: LabelledEvidence, predictions: Predictions) -> Array:
-    """−inf for a label outside the shortlist, and NaN where no class fits."""
-    missing = np.where(labelled.labels == NO_CLASS, np.nan, -np.inf)
-    if labelled.evidence.shortlists is None:
-        return missing
-    places = labelled.evidence.shortlists.place_of(labelled.labels)
-    log_p = policy.posterior(labelled.evidence, predictions).log_p
-    return np.where(places < 0, missing, log_p[np.arange(len(places)), places])
+def log_p_of_label(found: Predictions, targets: Array) -> Array:
+    """−inf for a label outside the shortlist or a skipped image, and NaN where no class fits."""
+    log_p = np.where(found.shortlists == targets[:, None], found.log_p, -np.inf).max(1)
+    return np.where(targets == NO_CLASS, np.nan, log_p.astype(np.float64))
 
 
-def _with_size(sets: Sets, policy: Policy, fresh: LabelledEvidence, found: Predictions) -> Sets:
-    assert fresh.evidence.shortlists is not None
-    log_p = policy.posterior(fresh.evidence, found).log_p
-    members = sets.members(fresh.evidence.shortlists.classes, log_p, found.answers)
-    return structs.replace(sets, size=float(members.sum(1).mean()))
-
-
-def _best_answer(
-    policy: Policy, fresh: LabelledEvidence, predictions: Predictions, promise: Promise
-) -> BestAnswer:
-    assert fresh.evidence.shortlists is not None
-    posterior = policy.posterior(fresh.evidence, predictions)
-    right = fresh.evidence.shortlists.place_of(fresh.labels) == posterior.choice
-    log_odds = np.where(np.isfinite(predictions.scores), posterior.log_odds, -np.inf)
-    threshold = CalibrationSet(log_odds, ~right, fresh.labels).threshold(promise)
-    coverage = float(accepted_at(log_odds, threshold).mean())
-    return BestAnswer(float(right.mean()), aurc(log_odds, right), coverage)
+def _best_answer(found: Predictions, labels: Array, promise: Promise) -> BestAnswer:
+    places, shares = found.log_p.argmax(1), np.exp(found.log_p, dtype=np.float64)
+    answers = picked(found.shortlists, places)
+    against = replaced(shares, places[:, None], 0).sum(1) + (1 - 1e-6 - shares.sum(1)).clip(1e-30)
+    log_odds = np.where(np.isfinite(found.scores), np.log(shares.max(1) / against), -np.inf)
+    sample = CalibrationSet(log_odds, answers != labels, labels, answers=answers)
+    coverage = float(sample.rule(promise)(*sample.seen).accepted.mean())
+    return BestAnswer(float(np.mean(~sample.wrong)), aurc(log_odds, ~sample.wrong), coverage)
 
 
 def _entropy_map(selection: Selection) -> EntropyMap | None:
@@ -177,47 +192,40 @@ def _entropy_map(selection: Selection) -> EntropyMap | None:
 
 def _table(
     labelled: LabelledImages,
-    parts: Parts,
+    used: Array,
     selection: Selection,
-    used: Sequence[LabelledEvidence],
-    names: Sequence[str],
+    predicted: Predictions,
+    of_used: dict[str, Array],
+    model: GateModel,
 ) -> pa.Table:
     """`used` holds the fitting and the certifying images. Other copies are `unused`."""
 
     def column(values: Array | pa.Array) -> pa.Array:
         """From the values of the fitting images, and then perhaps those of the certifying ones."""
         place = np.full(len(labels), -1)
-        place[parts.used[: len(values)]] = np.arange(len(values))
+        place[used[: len(values)]] = np.arange(len(values))
         return pa.array(values).take(pa.array(place, mask=place < 0))
 
     # As the model spells them, or as the data does where the model has no such class.
+    names, policy = model.nodes.ids, selection.policy
     spelt = np.array(names, object)[labelled.targets.clip(0)]
     labels = np.where(labelled.targets >= 0, spelt, labelled.table.label)
-    policy, predicted = (
-        selection.policy,
-        Predictions.unread(len(parts.used), selection.policy.drift_features),
-    )
-    of_label = np.zeros(len(predicted))
-    for rows, each in zip(np.split(np.arange(len(predicted)), [len(used[0])]), used, strict=True):
-        predicted[rows] = found = policy(each.evidence)
-        of_label[rows] = log_p_of_label(policy, each, found)
-    of_label[labels[parts.used] == ""] = -np.inf
-    tests = np.where(parts.repeated, "repeat", "certifying")
-    part = np.append(np.full(len(parts.fitting), "fitting"), tests)
+    shares = zip(model.tree.ranks, predicted.shares(model.tree).T, strict=True)
     features = zip(
         drift_feature_names(policy.drift_features), predicted.drift_features.T, strict=True
     )
     columns = {
         "image": pa.array(without_folder(labelled.images.ids), pa.string()),
         "hash": labelled.hashes,
-        "part": column(part).fill_null("unused"),
+        "part": column(of_used["part"]).fill_null("unused"),
         "label": pa.array(labels, pa.string(), mask=labels == ""),
         "prediction": column(named_column(predicted.answers, names)),
         "log_odds": column(predicted.log_odds),
         "p_correct": column(expit(predicted.log_odds)),
         "accepted": column(np.zeros(len(predicted), bool)),
         FOREIGN: column(predicted.foreign),
-        LOG_P_OF_LABEL: column(of_label),
+        LOG_P_OF_LABEL: column(of_used[LOG_P_OF_LABEL]),
+        **{SHARE + rank: column(values) for rank, values in shares},
         **{candidate.name: column(candidate.held_out) for candidate in selection.candidates},
         **{DRIFT_FEATURE + name: column(values) for name, values in features},
     }

@@ -1,14 +1,19 @@
 """What a gate's manifest holds. All that its table and threshold imply is derived from those."""
 
+from functools import cached_property
+
 from msgspec import UNSET, Struct, UnsetType, field
 
+from shaken._data.classes import Classes
 from shaken._data.predictions import Units
+from shaken._data.taxonomy import Taxonomy, TaxonomyTable
 from shaken._gate.certificate import Sets
 from shaken._gate.policy.policy import Stage
 from shaken._store.identity import Response, RunIdentity
 from shaken._store.manifest import Manifest
 from shaken._store.model import Origin, StoredPath
 from shaken._store.run_records import EntropyWindow, FastPath, Line, NoiseLevel
+from shaken.stats.logistic import Logistic
 
 # Why earlier images no longer certify a learnt gate.
 DRIFT, ERRORS, CLASSES = "drift", "errors", "classes"
@@ -29,6 +34,8 @@ class GateIdentity(RunIdentity, frozen=True, kw_only=True):
     sets: float | None = None
     foreign: str | None = None
     mirror: bool = True
+    taxonomy: str | None = None  # its hash
+    per_group: bool = False
     noise_behaviour: Response | UnsetType = UNSET
 
 
@@ -117,6 +124,7 @@ class GateFacts(Struct, frozen=True, kw_only=True):
     int8_would_pay: bool = False
     learnt: Learnt | None = None
     threshold: float | None = None  # on a table's own confidence, if that is the whole gate
+    thresholds: dict[str, float] = {}  # or else one for some answers, and "*" for the others
 
     # The sample
     unreadable: dict[str, str] = {}
@@ -142,7 +150,7 @@ class GateSetting(NoiseLevel, frozen=True, kw_only=True):
     response: Response | None = None  # without it, the noise is known by its key
 
 
-class GateModel(Struct, frozen=True):
+class GateModel(Struct, frozen=True, dict=True):
     origin: Origin | None
     classes: tuple[str, ...]
     aliases: tuple[tuple[str, ...], ...]
@@ -153,9 +161,20 @@ class GateModel(Struct, frozen=True):
     part: str | None = None  # of its answer, which holds the scores
     any_size: bool = False  # whether images of another size than the calibration's are decided
     weights: StoredPath | None = None  # the folder in which `learn` put them
+    taxonomy: TaxonomyTable | None = None
     # Only a gate on saved predictions has these.
     units: Units | None = None
     takes_confidences: bool = False  # with their answers, and not every class's score
+
+    @cached_property
+    def tree(self) -> Taxonomy:
+        classes = Classes(self.classes, self.aliases)
+        return Taxonomy() if self.taxonomy is None else self.taxonomy.of(classes)
+
+    @cached_property
+    def nodes(self) -> Classes:
+        """Its classes, and then the coarser ones."""
+        return self.tree.nodes(Classes(self.classes, self.aliases))
 
 
 class StoredStages(Struct, frozen=True):
@@ -174,6 +193,9 @@ class GateSearch(Struct, frozen=True, kw_only=True):
 class GateRecord(GateSearch, frozen=True, kw_only=True):
     facts: GateFacts = field(name="summary")
     threshold: float | None = field(name="cut")
+    coarse_threshold: float | None = None
+    miss_thresholds: list[tuple[int, float]] = []  # by the node that may be missed
+    per_group: Logistic | None = None  # turns a group's pooled score into its log-odds
     procedure: StoredStages
     settings: list[GateSetting]  # one noise, or fixed views in their order
     model: GateModel

@@ -1,17 +1,21 @@
 """A gate's report. No torch."""
 
+from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow.compute as pc
+from scipy.special import expit
 
 from shaken._arrays import Array
 from shaken._data.classes import NO_LABEL
 from shaken._errors import warn
 from shaken._gate import verdict
-from shaken._gate.figures import GateFigures, figures_of
+from shaken._gate.certificate import NO_LIMIT
+from shaken._gate.figures import GateFigures, RankFigures, figures_of
 from shaken._gate.records import EntropyMap, GateFacts
 from shaken._gate.stored import StoredGate
 from shaken._report.canvas import COLOURS, GREY, canvas, in_percent, legend, literal
@@ -67,6 +71,7 @@ def gate_page(gate: StoredGate, figures: GateFigures) -> Page:
         + skipped(facts.unreadable),
         key=_limits(gate),
         sections=[
+            *rank_sections(figures.ranks),
             Section("Each class", [_classes(gate, figures)]),
             *_galleries(gate, figures),
             Section("How it decides", [_procedure(gate, figures), *_scores(facts)]),
@@ -88,17 +93,21 @@ def _about_images(facts: GateFacts, figures: GateFigures) -> str:
 def _key_figures(gate: StoredGate, figures: GateFigures) -> list[KeyFigure]:
     threshold = gate.facts.threshold
     found = [] if threshold is None else [KeyFigure(f"{threshold:.15g}", "is the threshold")]
-    found += [
-        KeyFigure(percent(figures.coverage), "of the answers are accepted"),
-        KeyFigure(percent(gate.identity.max_error), "is the limit on errors among those"),
-    ]
+    unit = "groups" if gate.per_group else "answers"
+    found.append(KeyFigure(percent(figures.coverage), f"of the {unit} are accepted"))
+    if (limit := gate.promise.error_limit) is not None:
+        found.append(KeyFigure(percent(limit), "is the limit on errors among those"))
     if figures.error is not None:
         found.append(KeyFigure(percent(figures.error), "of them were wrong here"))
     elif gate.facts.lowest_certifiable_error:
         found.append(KeyFigure(percent(gate.facts.lowest_certifiable_error), "could be certified"))
+    for row in [row for row in figures.classes if row.max_miss is not None][:2]:
+        meaning = f"of {quoted(row.name)} were missed, with a limit of {percent(row.max_miss)}"
+        found.append(KeyFigure(f"{row.misses} of {row.images}", meaning))
     # One slip among a class's few images says little.
     repeated = [row for row in figures.classes if row.misses > 1]
-    if worst := max(repeated, key=lambda row: row.error or 0, default=None):
+    worst = max(repeated, key=lambda row: row.error or 0, default=None)
+    if worst and not gate.promise.max_miss:
         meaning = f"accepted images of {quoted(worst.name)} were wrong, the most of any class"
         found.append(KeyFigure(f"{worst.misses} of {worst.accepted}", meaning))
     return found
@@ -109,12 +118,20 @@ def _limits(gate: StoredGate) -> Table | None:
     own, rows, coverage = gate.identity.max_error, [], 0.0
     for limit in gate.facts.limits:
         if (is_own := limit.max_error == own) or (limit.coverage and coverage < 1):
-            rows.append(
-                [f"{100 * limit.max_error:g}%{' (this gate)' * is_own}", percent(limit.coverage)]
-            )
+            asked = "none" if limit.max_error == NO_LIMIT else f"{100 * limit.max_error:g}%"
+            rows.append([asked + " (this gate)" * is_own, percent(limit.coverage)])
         coverage = limit.coverage
     note = "shaken recalibrate makes any of these gates in seconds."
     return Table(note, ["limit on the error", "accepted"], rows) if rows else None
+
+
+def rank_sections(ranks: Sequence[RankFigures]) -> list[Section]:
+    rows = [
+        [row.rank, f"{row.accepted:,}", percent(row.coverage), percent(row.error)] for row in ranks
+    ]
+    note = "The limit holds for the first row alone, and for the others together."
+    table = Table(note, ["rank", "answers", "share of all", "wrong"], rows)
+    return [Section("Each rank", [table])] if len(ranks) > 1 else []
 
 
 def _classes(gate: StoredGate, figures: GateFigures) -> Table:
@@ -150,10 +167,17 @@ def _classes(gate: StoredGate, figures: GateFigures) -> Table:
 def _galleries(gate: StoredGate, figures: GateFigures) -> list[Section]:
     def tiles(rows: Array, accepted: bool) -> list[Tile]:
         found = []
-        for row in gate.table.take(rows).filter(pc.field("accepted") == accepted).to_pylist():
+        table = gate.table.take(rows)
+        images = gate.labelled(table)
+        answers, log_odds, is_accepted = gate.rule(*images.seen)
+        is_shown = ~is_accepted
+        if accepted:
+            is_shown = is_accepted & ~gate.taxonomy.holds(answers, images.labels)
+        for at, row in compress(enumerate(table.to_pylist()), is_shown):
             lines = ["No valid answer."]
             if row["prediction"]:
-                lines = [f"Answered {quoted(row['prediction'])}, {percent(row['p_correct'])} sure."]
+                sure = expit(log_odds[at]) if accepted else row["p_correct"]
+                lines = [f"Answered {quoted(gate.names[answers[at]])}, {percent(sure)} sure."]
             lines += [] if row["label"] is None else [f"Labelled {quoted(row['label'])}."]
             found.append(Tile(gate.pictures.get(row["image"]), row["image"], lines))
         return found
@@ -179,6 +203,8 @@ def _procedure(gate: StoredGate, figures: GateFigures) -> Table:
         "AURC": f"{number(figures.aurc, 4)}; max softmax has {number(facts.baseline_aurc, 4)}",
         "accuracy": f"{percent(figures.accuracy)}; the model has {percent(facts.clean_accuracy)}",
     }
+    if gate.per_group:
+        rows["accuracy"] += " on one picture of each group"
     if gate.reads_tables:
         del rows["views"], rows["passes an image"]
     if best := facts.best_would_give:
@@ -236,15 +262,21 @@ def _chances(facts: GateFacts, reliability: Reliability) -> list[Part]:
 def _threshold_figure(gate: StoredGate, figures: GateFigures) -> "Figure":
     figure, (plot,) = canvas(("share of the images that is accepted", "errors among them"))
     scores, wrong, right = tally(gate.tested.log_odds, gate.tested.wrong)
-    accepted, limit = (wrong + right)[np.isfinite(scores)], gate.identity.max_error
+    accepted, limit = (wrong + right)[np.isfinite(scores)], gate.promise.error_limit
     shares, errors = accepted / len(gate.tested.wrong), wrong[np.isfinite(scores)] / accepted
     plot.plot(shares, errors, color=COLOURS[0], lw=2, label="all possible thresholds")
-    plot.axhline(limit, color="black", ls="--", lw=1, label=f"the limit, {percent(limit)}")
-    if (error := figures.error) is not None:
-        label = f"this gate: {percent(figures.coverage)} accepted, {percent(error)} wrong"
-        plot.axvspan(0, figures.coverage, color=COLOURS[2], alpha=0.1, lw=0)
-        plot.plot(figures.coverage, error, "D", c=COLOURS[1], ms=9, clip_on=False, label=label)
-    plot.set(xlim=(0, 1), ylim=(0, 1.15 * errors[len(errors) // 10 :].max(initial=limit)))
+    if limit is not None:
+        plot.axhline(limit, color="black", ls="--", lw=1, label=f"the limit, {percent(limit)}")
+    points = {"this gate": (figures.coverage, figures.error)}
+    if gate.taxonomy:
+        points["its classes alone"] = figures.ranks[0].coverage, figures.ranks[0].error
+    for (name, (share, error)), marker in zip(points.items(), "Do", strict=False):
+        if error is not None:
+            label = f"{name}: {percent(share)} accepted, {percent(error)} wrong"
+            plot.axvspan(0, share, color=COLOURS[2], alpha=0.1, lw=0)
+            plot.plot(share, error, marker, c=COLOURS[1], ms=9, clip_on=False, label=label)
+    highest = errors[len(errors) // 10 :].max(initial=max(limit or 0.01, figures.error or 0))
+    plot.set(xlim=(0, 1), ylim=(0, 1.15 * highest))
     in_percent(plot.xaxis, plot.yaxis)
     legend(figure, plot)
     return figure

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shaken._arrays import Array, first_of_each
-from shaken._data.classes import NO_LABEL
+from shaken._data.classes import NO_LABEL, Classes
 from shaken._data.images import (
     MOST_LEFT_OPEN,
     UNLABELLED,
@@ -18,10 +18,12 @@ from shaken._data.images import (
 from shaken._data.open import DataOptions
 from shaken._data.selection import ALL_SPLITS
 from shaken._data.sketches import picture_id, read_sketches
+from shaken._data.taxonomy import TaxonomyTable
 from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError
 from shaken._gate.certificate import Promise
-from shaken._gate.fitting.search import Parts, Search, split, split_as_given
+from shaken._gate.fitting.search import Parts, Search, split, split_as_given, split_whole_groups
+from shaken._gate.per_group import group_names, numbered, with_one_label_a_group
 from shaken._gate.policy.evidence import Evidence
 from shaken._labels.groups import Grouping
 from shaken._labels.overlap import label_table, trained_on_them
@@ -32,6 +34,7 @@ from shaken._labels.table import (
     require_a_fair_sample,
     require_peoples_labels,
 )
+from shaken._store.files import hash_of
 from shaken.stats.votes import NO_CLASS
 
 if TYPE_CHECKING:
@@ -52,6 +55,10 @@ class GateRequest:
     foreign: object
     seed: int
     run: RunOptions
+    taxonomy: TaxonomyTable | None = None
+
+    def fine_labelled(self, images: Images) -> Images:
+        return images if self.taxonomy is None else self.taxonomy.without_coarse_labels(images)
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,13 @@ class Sample:
     is_divided: bool = False  # already: the table says which rows certify, and the others fit
 
 
+def in_whole_groups(sample: Sample) -> Sample:
+    """For one decision a group, where a copy of a picture must not join two of them."""
+    names = group_names(sample.images, sample.grouping)
+    groups = np.array([hash_of(name.encode()) for name in names.tolist()], np.int64)
+    return replace(sample, table=replace(sample.table, group=groups), groups=numbered(names))
+
+
 def open_data(data: object, options: DataOptions) -> Images:
     """A table of labels may cover a small part of the data, so `--limit` has to wait."""
     has_table = options.labels not in (None, "none", "folders")
@@ -78,9 +92,9 @@ def choose_sample(
     options: DataOptions,
     group: object,
     model: "Loaded",
-    progress: bool,
+    request: GateRequest,
 ) -> Sample:
-    trained, sketched = model.trained_on, None
+    trained, sketched, progress = model.trained_on, None, request.run.progress
     if (
         options.split is None
         and images.splits
@@ -91,14 +105,17 @@ def choose_sample(
         if np.isin(of_own.hashes, trained.held_out).any():
             images, sketched = own, of_own
     require_peoples_labels(images)
+    grouping = Grouping.of(group, [options.labels, data, images.pictures], trained.grouping)
+    if request.search.per_group:
+        images = with_one_label_a_group(images, group_names(images, grouping))
     asked, unlabelled = asked_about(images, options)
     images = images.take(asked)
     sketches = read_sketches(images, progress) if sketched is None else sketched[asked]
-    grouping = Grouping.of(group, [options.labels, data, images.pictures], trained.grouping)
     table = label_table(images, sketches, grouping, trained)
     pictures = np.array([picture_id(images, row) for row in range(len(images))], object)
     table = replace(table, picture=pictures)
-    return untrained_sample(data, images, table, sketches.hashes, grouping, unlabelled)
+    sample = untrained_sample(data, images, table, sketches.hashes, grouping, unlabelled)
+    return in_whole_groups(sample) if request.search.per_group else sample
 
 
 def untrained_sample(
@@ -149,7 +166,7 @@ class LabelledImages:
     model: str  # its name
     images: Images
     sample: Sample  # of which they are the readable part
-    targets: Array  # an output of the model, `NO_CLASS`, or `NO_LABEL` if the image was skipped
+    targets: Array  # an output of the model, a coarser class, `NO_CLASS`, or `NO_LABEL` if skipped
     answers: Array  # the model's own, before any quantising
     classes: int
     hashes: Array
@@ -161,13 +178,24 @@ class LabelledImages:
 
     @property
     def labels(self) -> Array:
-        """For a fit, to which no answer is right for a skipped image."""
-        return np.where(self.targets == NO_LABEL, NO_CLASS, self.targets)
+        """For a fit, to which no answer is right for a skipped image or a coarse label."""
+        labels = np.where(self.targets >= self.classes, NO_LABEL, self.targets)
+        return np.where(self.targets == NO_LABEL, NO_CLASS, labels)
+
+    def with_coarse_labels(self, nodes: Classes) -> "LabelledImages":
+        if len(nodes) == self.classes:
+            return self
+        found = nodes.find(set(self.table.label[self.targets < 0].tolist()))
+        targets = np.array(list(map(found.get, self.table.label, self.targets.tolist())), int)
+        unknown = {name: n for name, n in self.unknown_classes.items() if name not in found}
+        return replace(self, targets=targets, unknown_classes=unknown)
 
     def divided(self, search: Search, seed: int, gradually: bool) -> "tuple[LabelledImages, Parts]":
         """Into the images that fit and those that certify, as its table then says too."""
         if self.sample.is_divided:
             parts = split_as_given(self.table, search, seed)
+        elif search.per_group:
+            parts = split_whole_groups(self.hashes, self.group_numbers, search, seed)
         else:
             parts = split(self.hashes, self.group_numbers, search, seed, gradually)
         is_fitting = np.isin(np.arange(len(self.table)), parts.fitting)

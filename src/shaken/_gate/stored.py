@@ -1,6 +1,7 @@
 """A gate as it is stored: a policy, a certificate and a table of its images. No torch."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,14 +12,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import structs
 
+from shaken._arrays import Array
 from shaken._data.classes import NO_LABEL, Classes, ClassMismatch, match_sample
 from shaken._data.images import Labels, Rows
+from shaken._data.taxonomy import Taxonomy
 from shaken._errors import ShakenError, listed
-from shaken._gate.certificate import CalibrationSet, Promise
+from shaken._gate.certificate import (
+    ACCEPT_ALL,
+    AcceptanceRule,
+    CalibrationSet,
+    GivenAnswers,
+    Promise,
+)
 from shaken._gate.fitting.search import every_so_often
+from shaken._gate.per_group import pooled
 from shaken._gate.policy.neighbours import Neighbours
 from shaken._gate.policy.ood import OodDetector
-from shaken._gate.policy.policy import Policy, unless_foreign
+from shaken._gate.policy.policy import Policy, Predictions, unless_foreign
 from shaken._gate.records import GateFacts, GateIdentity, GateManifest, GateModel, GateRecord
 from shaken._labels.table import LabelTable
 from shaken._store.contents import Contents, class_numbers, read_contents
@@ -32,6 +42,7 @@ FOREIGN_SCORES, GRAPH = "examples/log_odds", "int8/graph"
 _NEIGHBOURS, _OOD_DETECTOR = "neighbours", "screen"
 # Among its table's columns.
 LOG_P_OF_LABEL, FOREIGN, DRIFT_FEATURE = "log_p_of_label", "foreign", "sign/"
+SHARE = "share/"  # and a rank
 
 NO_MODEL = (
     "This gate decides on saved predictions, and has no model to run. Use triage, or its "
@@ -58,6 +69,52 @@ class StoredGate(Contents[GateManifest]):
         return self.record.model.classes
 
     @property
+    def taxonomy(self) -> Taxonomy:
+        return self.record.model.tree
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of its classes, and then of the coarser ones."""
+        return self.record.model.nodes.ids
+
+    @property
+    def per_group(self) -> bool:
+        return self.identity.per_group
+
+    @cached_property
+    def rule(self) -> AcceptanceRule:
+        thresholds = self.threshold, self.record.coarse_threshold, dict(self.record.miss_thresholds)
+        return AcceptanceRule(*thresholds, self.taxonomy, self.identity.max_error)
+
+    @property
+    def lowest_threshold(self) -> float | None:
+        """An image with a lower score gets no answer. A coarser one may be given at any score."""
+        return self.threshold if self.record.coarse_threshold is None else ACCEPT_ALL
+
+    @property
+    def promise_in_words(self) -> str:
+        return self.promise.in_words(self.names, bool(self.taxonomy))
+
+    def pooled(self, found: Predictions, groups: Array | None) -> Predictions:
+        return found if groups is None else pooled(found, groups, self.record.per_group)
+
+    def answered(self, found: Predictions) -> GivenAnswers:
+        answered = self.rule(found.answers, found.scores, found.shares(self.taxonomy))
+        log_odds = np.where(answered.accepted, answered.log_odds, found.log_odds)
+        return answered._replace(log_odds=log_odds)
+
+    def numbers(self, names: Array) -> Array:
+        """Of these nodes' names, and −1 for any other."""
+        found = self.record.model.nodes.find(set(names.tolist()))
+        return np.array([found.get(name, -1) for name in names.tolist()], int)
+
+    def are_right(self, answers: Array, labels: Array) -> Array:
+        """Both are given by their names."""
+        if not self.taxonomy:
+            return np.asarray(answers == labels)
+        return self.taxonomy.holds(self.numbers(answers), self.numbers(labels))
+
+    @property
     def threshold(self) -> float | None:
         """On the log-odds. None where no threshold keeps the promise."""
         return self.record.threshold
@@ -73,7 +130,9 @@ class StoredGate(Contents[GateManifest]):
 
     @cached_property
     def id(self) -> str:
-        return "g" + hashlib.sha256(f"{self.record.key}/{self.threshold}".encode()).hexdigest()[:10]
+        parts = [self.record.key, self.threshold, *self.record.miss_thresholds]
+        parts += [self.record.coarse_threshold, self.identity.max_error] if self.taxonomy else []
+        return "g" + hashlib.sha256("/".join(map(str, parts)).encode()).hexdigest()[:10]
 
     @cached_property
     def policy(self) -> Policy:
@@ -94,27 +153,37 @@ class StoredGate(Contents[GateManifest]):
         return Promise(asked.max_error, asked.confidence, dict(asked.max_miss), share)
 
     def rows(self, *parts: str) -> pa.Table:
-        """Of these parts: "fitting", "certifying", or the "repeat"s of either."""
+        """Of these parts: "fitting", "certifying", the "repeat"s of either, or a "member".
+
+        Those are the further pictures of a group that gets one decision.
+        """
         return self.table.filter(pc.field("part").isin(parts))
 
     @cached_property
     def sample(self) -> CalibrationSet:
         """What tests its threshold."""
-        rows = self.rows("certifying", "repeat")
+        return self.labelled(self.rows("certifying", "repeat"))
+
+    def labelled(self, rows: pa.Table) -> CalibrationSet:
         skipped = np.asarray(rows["label"].is_null())
-        labels = np.where(skipped, NO_LABEL, class_numbers(rows["label"], self.classes))
+        labels = np.where(skipped, NO_LABEL, class_numbers(rows["label"], self.names))
+        answers = class_numbers(rows["prediction"], self.names)
+        shares = [np.asarray(rows[SHARE + rank]) for rank in self.taxonomy.ranks]
         return CalibrationSet(
             unless_foreign(np.asarray(rows["log_odds"]), np.asarray(rows[FOREIGN], bool)),
-            class_numbers(rows["prediction"], self.classes) != labels,
+            answers != labels,
             labels,
             np.asarray(pc.equal(rows["part"], "repeat")),
             np.asarray(rows["trained"]),
+            answers,
+            np.reshape(shares, (len(shares), len(rows))).T,
+            self.taxonomy,
         )
 
     @cached_property
     def tested(self) -> CalibrationSet:
         """The sample with one image of each group, of which its figures speak."""
-        return self.sample.readings()[0]
+        return self.sample[self.sample.readings()[0]]
 
     @cached_property
     def groups(self) -> int:
@@ -138,16 +207,38 @@ def arrays_of(policy: Policy) -> Arrays:
     }
 
 
+def with_more_classes(
+    model: GateModel, names: Iterable[str], keeps_others: bool = True
+) -> GateModel:
+    """For reading labels. Those that it lacks follow its own, the coarser ones included.
+
+    With `keeps_others`, a class that only the taxonomy has still reads as the one that holds it.
+    """
+    names, nodes, added = list(names), model.nodes, dict[str, str]()
+    if model.tree and not keeps_others:
+        nodes = Classes(
+            nodes.ids, model.aliases and (*model.aliases, *[()] * len(model.tree.coarser))
+        )
+    known = nodes.find(names)
+    for name in (name for name in names if name not in known and name.casefold() != NONE):
+        added.setdefault(name.casefold(), name)
+    if not added:
+        return model
+    classes, aliases = (*nodes.ids, *added.values()), (*nodes.aliases, *[()] * len(added))
+    aliases = aliases if nodes.aliases else ()
+    return structs.replace(model, classes=classes, aliases=aliases, named=True, taxonomy=None)
+
+
 def as_targets(labels: Labels, model: GateModel) -> Rows:
     """The gate knows the classes as calibration did: by their names, or else by number."""
     by_name = model.named or labels.numbers is None
-    classes = Classes(model.classes, model.aliases) if by_name else None
+    classes = model.nodes if by_name or model.tree else None
     try:
-        return match_sample(labels, classes, len(model.classes)).targets
+        return match_sample(labels, classes, len(model.nodes)).targets
     except ClassMismatch as error:
         raise ShakenError(
             f"The labels {listed(labels.names)} don't match the gate's classes, which are "
-            f"{listed(model.classes)}. Use those names in the labels, and label images that no "
+            f"{listed(model.nodes.ids)}. Use those names in the labels, and label images that no "
             f"class fits as {NONE!r}."
         ) from error
 

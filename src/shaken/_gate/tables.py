@@ -19,8 +19,9 @@ from shaken._data.predictions import SavedPredictions, Units, pictures_of, read_
 from shaken._data.sketches import read_sketches, thumbnail
 from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError, listed
-from shaken._gate.figures import CONFIDENCE, certified
+from shaken._gate.figures import CONFIDENCE, OTHERS, certified
 from shaken._gate.fitting.fit import plain_selection, select
+from shaken._gate.per_group import group_names, with_one_label_a_group
 from shaken._gate.policy.evidence import (
     ANSWER_FIELDS,
     CLEAN_FIELDS,
@@ -29,7 +30,7 @@ from shaken._gate.policy.evidence import (
     LabelledEvidence,
     unobserved,
 )
-from shaken._gate.policy.policy import Predictions, with_rankings
+from shaken._gate.policy.policy import Predictions
 from shaken._gate.policy.scores import MaxSoftmax
 from shaken._gate.recording import example_rows, identity_of, recorded
 from shaken._gate.records import GateManifest, GateModel
@@ -102,10 +103,15 @@ class TableRunner:
     gate: StoredGate
     fast_paths: list[FastPath] = field(default_factory=list)
 
-    def open(self, given: Any, label_column: str | None = None) -> Images:
+    def open(self, given: Any, label_column: str | None = None, group: object = None) -> Images:
         model = self.gate.record.model
         is_an_array = not hasattr(given, "__arrow_c_stream__") and not _is_text_or_parquet(given)
-        table = read_predictions(given, model.classes if is_an_array else None, label_column)
+        table = read_predictions(
+            given,
+            model.classes if is_an_array else None,
+            label_column,
+            self.gate.facts.group if group is None else group,
+        )
         saved = table.saved
         if bool(saved.answers) != model.takes_confidences:
             form = (
@@ -130,7 +136,7 @@ class TableRunner:
 
     def classes(self, images: Images) -> tuple[str, ...]:
         """The gate's own, and any further ones that these rows answer with."""
-        return with_names(Classes(self.gate.classes), self._saved(images).answers).ids
+        return with_names(self.gate.record.model.nodes, self._saved(images).answers).ids
 
     def _saved(self, images: Images) -> SavedPredictions:
         model = self.gate.record.model
@@ -139,23 +145,31 @@ class TableRunner:
         )
 
     def predict(self, images: Images) -> tuple[Predictions, dict[str, str]]:
-        gate, policy, units = self.gate, self.gate.policy, self.gate.record.model.units
+        policy, units = self.gate.policy, self.gate.record.model.units
         assert units is not None
-        classes, predictions = Classes(self.classes(images)), Predictions.unread(len(images), 0)
+        classes, predictions = Classes(self.classes(images)), policy.unread(len(images))
         lacks_an_answer = np.isnan(self._saved(images).values[:, 0])
         answered = np.flatnonzero(~lacks_an_answer)
         for rows in np.array_split(answered, len(answered) * len(classes) // 10**7 + 1):
             saved = self._saved(images.take(rows))
             evidence = evidence_of(saved, classes, units, policy.shortlist)
-            found = with_rankings(policy(evidence), policy, evidence, gate.facts.sets)
-            if gate.facts.threshold is not None and gate.threshold is not None:
-                # So that no rounding sets the gate apart from the user's own comparison.
-                passes = confidences(saved.values, units) >= gate.facts.threshold
-                below = np.minimum(found.log_odds, np.nextafter(gate.threshold, -np.inf))
-                found.log_odds[:] = np.where(passes, found.log_odds.clip(gate.threshold), below)
-            predictions[rows] = found
+            predictions[rows] = self._as_stated(policy(evidence), confidences(saved.values, units))
         unread = dict.fromkeys(np.flatnonzero(lacks_an_answer).tolist(), "it has no answer")
         return predictions, name_unreadable(images, unread)
+
+    def _as_stated(self, found: Predictions, stated: Array) -> Predictions:
+        """So that no rounding sets the gate apart from the user's own comparison."""
+        gate, facts = self.gate, self.gate.facts
+        plain = facts.thresholds if facts.threshold is None else {OTHERS: facts.threshold}
+        if not plain:
+            return found
+        least, passes = np.full(len(found), gate.rule.least_for(-1)), stated >= plain[OTHERS]
+        for node in gate.rule.misses:
+            own = found.answers == node
+            least[own] = gate.rule.least_for(node)
+            passes[own] = stated[own] >= plain.get(gate.names[node], plain[OTHERS])
+        below = np.minimum(found.log_odds, np.nextafter(least, -np.inf))
+        return replace(found, log_odds=np.where(passes, found.log_odds.clip(least), below))
 
     def predict_for_review(
         self, images: Images, run: RunOptions, blocks: Path | None
@@ -208,10 +222,12 @@ def calibrate_table(
             "image,label or class folders after the predictions."
         )
     require_peoples_labels(rows)
+    tables = [truth, None if pictures is None else pictures.pictures]
+    grouping = replace(Grouping.of(group, tables), by_row=table.saved.groups or None)
+    if request.search.per_group:
+        rows = with_one_label_a_group(rows, group_names(rows, grouping))
     asked, unlabelled = asked_about(rows, options)
     rows, places = rows.take(asked), places[asked]
-    tables = [truth, None if pictures is None else pictures.pictures]
-    grouping = replace(Grouping.of(group, tables), by_row=table.groups)
     groups = hashes = SavedPredictions.of(rows, table.saved.columns).hashes()
     if grouping.is_named:
         groups = grouping.named(rows.ids, rows.rows, np.zeros(len(rows), np.int64))
@@ -289,13 +305,12 @@ def table_gate(sample: Sample, columns: Classes, units: Units, request: GateRequ
     unread = dict.fromkeys(np.flatnonzero(~has_answer).tolist(), "it has no answer")
     images = sample.images.take(np.flatnonzero(has_answer))
     saved, table = SavedPredictions.of(images, columns), sample.table[has_answer]
-    assert images.labels is not None
-    classes = columns if len(columns) else _classes_of(saved.answers, images.labels)
+    labels = request.fine_labelled(images).labels
+    assert labels is not None
+    classes = columns if len(columns) else _classes_of(saved.answers, labels)
     # Columns 0, 1, 2 may stand for any labels that are numbered.
     is_named = classes != Classes.numbered(len(classes)) or not len(columns)
-    targets, classes, unknown = match_sample(
-        images.labels, classes if is_named else None, len(classes)
-    )
+    targets, classes, unknown = match_sample(labels, classes if is_named else None, len(classes))
     evidence = evidence_of(saved, classes, units, search.shortlist)
     _require_true_labels(sample, evidence, targets, table, columns, units)
     labelled = LabelledImages(
@@ -311,12 +326,25 @@ def table_gate(sample: Sample, columns: Classes, units: Units, request: GateRequ
         unreadable=name_unreadable(sample.images, unread),
         unknown_classes=unknown,
     )
-    labelled, parts = labelled.divided(search, request.seed, gradually=True)
+    model = GateModel(
+        None,
+        classes.ids,
+        classes.aliases,
+        True,
+        (),
+        False,
+        taxonomy=request.taxonomy,
+        units=units,
+        takes_confidences=not len(columns),
+    )
+    labelled, parts = labelled.with_coarse_labels(model.nodes).divided(
+        search, request.seed, gradually=True
+    )
     everything = LabelledEvidence(evidence, labelled.labels, len(classes), related=table.group)
     observed = everything[parts.observed]
     selection = plain_selection(observed) if is_plain else select(observed, parts, search, False)
 
-    promise = request.promise.with_misses(request.misses, classes)
+    promise = request.promise.with_misses(request.misses, model.nodes)
     if search.sets is not None:
         require_joinable(classes.ids)
     run = RunIdentity(
@@ -328,20 +356,10 @@ def table_gate(sample: Sample, columns: Classes, units: Units, request: GateRequ
         seed=int(request.seed),
         pixels=hashlib.sha256(evidence.hashes.tobytes()).hexdigest()[:32],
     )
-    model = GateModel(
-        None,
-        classes.ids,
-        classes.aliases,
-        True,
-        (),
-        False,
-        units=units,
-        takes_confidences=not len(columns),
-    )
-    identity, certifying = identity_of(run, promise, search), everything[parts.certifying]
+    identity, certifying = identity_of(run, promise, search, model), everything[parts.certifying]
     gate = recorded(labelled, parts, selection, certifying, identity, promise, model, [])
     gate = gate.with_facts(bursts_were_sought=False)
-    if selection.chosen.name == MaxSoftmax.name:
+    if selection.chosen.name == MaxSoftmax.name and not (search.per_group or model.tree):
         with_confidences = gate.table.append_column(CONFIDENCE, [confidences(saved.values, units)])
         gate = replace(gate, table=with_confidences)
     return certified(gate, promise)

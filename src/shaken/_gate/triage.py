@@ -4,9 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
-from shaken._data.classes import Classes
 from shaken._data.images import Images, Labels, Rows
 from shaken._data.open import Data, DataOptions, describe_data
 from shaken._data.predictions import holds_predictions, pictures_for
@@ -16,9 +15,11 @@ from shaken._errors import ShakenError, warn
 from shaken._gate.acceptance import ReviewOptions
 from shaken._gate.decisions import Decision, Decisions
 from shaken._gate.gate import Gate, LiveGate, live_gate
+from shaken._gate.per_group import require_whole_groups, with_one_label_a_group
 from shaken._gate.queue import QueuedImages, QueueFiles
-from shaken._gate.stored import as_targets
-from shaken._gate.tables import TableRunner, with_names
+from shaken._gate.stored import as_targets, with_more_classes
+from shaken._gate.tables import TableRunner
+from shaken._labels.groups import Group
 from shaken._options import Dtype, OnDrift, documented
 from shaken._store.files import Location
 from shaken._store.manifest import Manifest
@@ -52,6 +53,7 @@ def triage(
     explain: bool = False,
     spot_check: float | None = None,
     on_drift: OnDrift | None = None,
+    group: Group | None = None,
     noise: "Noises | None" = None,
     labels: Location | None = None,
     label_column: str | None = None,
@@ -82,6 +84,7 @@ def triage(
         spot_check: The share of the accepted images that join the queue, for `monitor`. By
             default a queue gets up to about 100 of them.
         on_drift: "review" accepts nothing where the images have drifted, and "warn" only warns.
+        group: For a gate made with `per_group`: each image's group. By default as for `calibrate`.
         noise: The gate's noise, if it is one of your own.
         seed: Of the spot checks, and of the sample that `limit` takes.
     """
@@ -103,7 +106,12 @@ def triage(
     wanted = DataOptions(labels, split, limit, seed, label_column, glob, needs_all_images=True)
     if source is None:
         source, data = data, None
-    images, shown = _opened(live, source, data, wanted)
+    if stored.per_group:
+        require_whole_groups(limit)
+    images, shown = _opened(live, source, data, wanted, group)
+    groups = live.groups_of(images, group, [labels, source])
+    if groups is not None:
+        images = with_one_label_a_group(images, groups)
     if shown is None and files.tasks is not None:
         raise ShakenError("Tasks show the pictures. Name their folder with --data.")
     targets = None if images.labels is None else _targets(live, images, images.labels)
@@ -112,7 +120,7 @@ def triage(
     # The saved work stays until the last file is written.
     with work_beside(path or next(iter(files.paths), None), begun) as blocks:
         predictions, unreadable = live.runner.predict_for_review(images, run, blocks)
-        table = live.decide(images, describe_data(source), predictions, unreadable, options)
+        table = live.decide(images, describe_data(source), predictions, unreadable, options, groups)
         found, folder = stored_path_of(source), Path() if path is None else path.parent
         hint = "" if found is None else relative_path(found.path, folder)
         table = replace(table, targets=targets, source=hint)
@@ -127,7 +135,7 @@ def triage(
 
 
 def _opened(
-    gate: LiveGate, source: object, data: object, options: DataOptions
+    gate: LiveGate, source: object, data: object, options: DataOptions, group: object
 ) -> tuple[Images, Images | None]:
     """What is decided, and the pictures of it if there are any."""
     if source is None:
@@ -142,7 +150,7 @@ def _opened(
             "This gate was calibrated on saved predictions. Name a table of those, and their "
             "pictures with --data."
         )
-    rows = runner.open(source, options.label_column if options.labels is None else None)
+    rows = runner.open(source, options.label_column if options.labels is None else None, group)
     of_rows = options if options.labels else replace(options, label_column=None)
     rows = replace(of_rows, split=None, glob=None).open(rows)
     if data is None:
@@ -154,6 +162,5 @@ def _opened(
 def _targets(gate: LiveGate, images: Images, labels: Labels) -> Rows:
     model = gate.stored.record.model
     if model.takes_confidences:
-        classes = with_names(Classes(gate.runner.classes(images)), labels.names)
-        model = structs.replace(model, classes=classes.ids)
+        model = with_more_classes(model, [*gate.runner.classes(images), *labels.names])
     return as_targets(labels, model)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from shaken._errors import listed
-from shaken._gate.figures import GateFigures
+from shaken._gate.figures import OTHERS, GateFigures, about_misses, about_ranks
 from shaken._gate.records import CLASSES, DRIFT, ERRORS, Learnt
 from shaken._gate.stored import StoredGate
 from shaken._report.page import BAD, DOUBTFUL, GOOD, Badge, Step
@@ -41,16 +41,18 @@ def step(gate: StoredGate) -> Step:
 
 
 def decision(gate: StoredGate, figures: GateFigures) -> list[str]:
-    facts, promise = gate.facts, gate.promise
+    facts, promise, unit = gate.facts, gate.promise, "groups" if gate.per_group else "answers"
     found = [] if facts.learnt is None else _about_learning(facts.learnt, figures.coverage)
     if figures.certified:
         found += [
-            f"Accept {percent(figures.coverage)} of the answers unseen, and review the rest.",
+            f"Accept {percent(figures.coverage)} of the {unit} unseen, and review the rest.",
+            *about_ranks(figures.ranks),
             *_about_the_threshold(gate),
             f"Certified: with {100 * promise.confidence:g}% confidence, "
-            f"{promise.in_words(gate.classes)}, on images like these.",
-            f"Here {percent(figures.error)} of them were wrong, against "
+            f"{gate.promise_in_words}, on images like these.",
+            f"Here {percent(figures.error)} of the accepted answers were wrong, against "
             f"{percent(1 - figures.accuracy)} of all answers.",
+            *about_misses(figures.classes),
         ]
     else:
         found += _why_not_certified(gate)
@@ -68,7 +70,10 @@ def decision(gate: StoredGate, figures: GateFigures) -> list[str]:
 def _about_the_threshold(gate: StoredGate) -> list[str]:
     if not gate.reads_tables:
         return []
-    if (threshold := gate.facts.threshold) is None:
+    threshold, several = gate.facts.threshold, gate.facts.thresholds
+    if gate.per_group or gate.taxonomy:
+        return ["It adds up several scores, so no plain threshold stands for it. Use triage."]
+    if threshold is None and not several:
         return [
             f"Its score, {gate.facts.score}, is fitted, so no plain threshold stands for it. Use "
             "triage, or calibrate with --score max-softmax to get one."
@@ -76,7 +81,13 @@ def _about_the_threshold(gate: StoredGate) -> list[str]:
     model, compared = gate.record.model, "confidence"
     if not model.takes_confidences:
         compared = "max(softmax(scores))" if model.units == "logits" else "max(scores)"
-    return [f"The whole gate is: {compared} >= {threshold:.15g}."]
+    if threshold is not None:
+        return [f"The whole gate is: {compared} >= {threshold:.15g}."]
+    cases = [
+        f"{own:.15g} for {'other answers' if name == OTHERS else f'the answer {quoted(name)}'}"
+        for name, own in several.items()
+    ]
+    return [f"The whole gate is: {compared} >= {series(cases)}."]
 
 
 def unchecked(gate: StoredGate) -> list[str]:
@@ -108,7 +119,7 @@ def _has_groups(gate: StoredGate) -> bool:
 def _why_not_certified(gate: StoredGate) -> list[str]:
     facts, promise, lowest = gate.facts, gate.promise, gate.facts.lowest_certifiable_error
     unit = "groups" if _has_groups(gate) else "labelled images"
-    why = f"these images can't show that {promise.in_words(gate.classes)}"
+    why = f"these images can't show that {gate.promise_in_words}"
     way_out = "More labels like these would not help: even the surest answers are wrong too often."
     if facts.labels_needed:
         way_out = f"About {facts.labels_needed:,} {unit} would do, if they behave like these."
@@ -129,11 +140,9 @@ def _why_not_certified(gate: StoredGate) -> list[str]:
         way_out = f"Label about {series(more)}, counted in {unit}, or allow more misses.{too}"
     aside = ", leaving the misses aside" if promise.max_miss else ""
     at_best = f"The lowest error that these images can certify is {percent(lowest)}{aside}."
-    return [
-        f"Not certified: {why}, so review everything.",
-        way_out,
-        at_best if lowest else "These images can certify no error at all.",
-    ]
+    at_best = at_best if lowest else "These images can certify no error at all."
+    found = [f"Not certified: {why}, so review everything.", way_out]
+    return found if promise.error_limit is None else [*found, at_best]
 
 
 def _about_the_sample(gate: StoredGate, figures: GateFigures) -> list[str]:
@@ -161,7 +170,7 @@ def _about_the_sample(gate: StoredGate, figures: GateFigures) -> list[str]:
 
 
 def cautions(gate: StoredGate, figures: GateFigures) -> list[str]:
-    found, repeats, limit = [], gate.facts.repeats, gate.identity.max_error
+    found, repeats = [], gate.facts.repeats
     if repeats is not None and not (gate.facts.groups_were_named or _has_groups(gate)):
         if_accidental, if_traffic = repeats.coverage_if_accidental, repeats.coverage_if_traffic
         if abs(if_accidental - if_traffic) >= 0.01:
@@ -171,14 +180,19 @@ def cautions(gate: StoredGate, figures: GateFigures) -> list[str]:
                 f"this, {percent(if_traffic)}. The gate keeps its promise either way. Remove "
                 "accidental ones, or look at why a picture repeats."
             )
+    # Within a coarser class that has a limit, one class for another is no miss.
+    rates, nodes = gate.promise.max_miss, np.arange(len(gate.names))
+    limited = {gate.names[at] for node in rates for at in nodes[gate.taxonomy.holds(node, nodes)]}
+    limit = gate.promise.error_limit or max(rates.values())
     hidden = [
         f"{quoted(row.name)} ({row.misses} of {row.images})"
         for row in figures.classes
         if row.max_miss is None and row.misses >= 2 and (row.miss_rate or 0) > 3 * limit
+        if row.name not in limited
     ]
     if hidden:
         found.append(
-            f"The total hides many misses of {series(hidden[:5])}. Limit them with --max-miss "
-            "CLASS=RATE."
+            f"{'Nothing limits the' if gate.promise.error_limit is None else 'The total hides'} "
+            f"many misses of {series(hidden[:5])}. Limit them with --max-miss CLASS=RATE."
         )
     return found

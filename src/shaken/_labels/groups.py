@@ -19,7 +19,9 @@ from shaken._data.lists import TABLE_SUFFIXES, open_list
 from shaken._data.parquet import RowGroups
 from shaken._data.sketches import Sketches, capture_times
 from shaken._errors import ShakenError, explained, listed
-from shaken._store.files import hash_of
+from shaken._store.files import Location, hash_of
+
+Group = Location | Sequence[object]
 
 FOUND, INDEPENDENT = "auto", "none"
 VALUES = "[values]"  # stands for groups that were given in Python, which name no other images

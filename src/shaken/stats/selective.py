@@ -138,8 +138,8 @@ def thresholds_within_misses(
 ) -> Array:
     """A mask of the thresholds that accept at most `max_miss` of a class's `own` images wrongly.
 
-    Misses only grow as a threshold falls, so this needs no assumption, and no share of the level
-    of `passing_thresholds`. A `skipped` image that is accepted counts as a miss of this class.
+    Misses only grow as a threshold falls, so this needs no assumption. A `skipped` image that is
+    accepted counts as a miss of this class.
     """
     missed, unknown = (_at_or_above(scores[rows], thresholds) for rows in (wrong & own, skipped))
     return binomial_p(missed + unknown, own.sum() + unknown, max_miss) <= level

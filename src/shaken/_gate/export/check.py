@@ -11,7 +11,6 @@ from shaken._arrays import Array
 from shaken._engine.blocks import Block
 from shaken._engine.onnx_graphs import open_session
 from shaken._errors import ShakenError
-from shaken._gate.certificate import accepted_at
 from shaken._gate.export.program import IMAGE
 from shaken._gate.passes.model_runner import ModelRunner
 from shaken._gate.stored import StoredGate
@@ -43,14 +42,13 @@ def check(
     expected = runner.predict_block(Block.of_pictures(standardised, probed.preprocess))
     if gate.record.exceeds_8_bits is None:
         _require_little_effect_of_rounding(runner, standardised, expected.log_odds)
-    same = (labels == expected.answers) & (
-        accepted == accepted_at(expected.scores, gate.record.threshold)
-    )
-    apart = np.abs(p_correct - expit(expected.log_odds))
+    answered = gate.answered(expected)
+    same = (labels == answered.answers) & (accepted == answered.accepted)
+    apart = np.abs(p_correct - expit(answered.log_odds))
     differing = np.sum(~(same & (apart <= _MOST_APART)))
     # In log-odds too, since the model may be sure of nearly all these pictures.
     usually = np.median(
-        np.abs(log_odds(p_correct, 1e-6) - log_odds(expit(expected.log_odds), 1e-6))
+        np.abs(log_odds(p_correct, 1e-6) - log_odds(expit(answered.log_odds), 1e-6))
     )
     if differing > max(1, _MOST_THAT_DIFFER * len(same)) or not usually <= _USUALLY_APART:
         raise ShakenError(

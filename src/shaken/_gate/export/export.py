@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
+import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 
@@ -111,7 +112,7 @@ def export(
             reducer.policy,
             fixed,
             reducer.renamed,
-            stored.threshold,
+            stored.rule,
         )
         file = _with_metadata(program.graph(), stored).SerializeToString()
         agreement = check(file, stored, runner, program.input_shape)
@@ -138,6 +139,8 @@ def _require_exportable(gate: StoredGate) -> None:
         raise ShakenError(f"The gate can't be exported: {reason}")
     if gate.threshold is None:
         raise _refused("it is not certified, and would accept nothing", "See its report.")
+    if gate.per_group:
+        raise _refused("it decides per group, and the file would decide per picture")
     if gate.identity.precision == "bf16":
         raise _refused("it was certified in bf16", "Calibrate in fp32, or with --dtype int8.")
     if gate.record.exceeds_8_bits:
@@ -167,13 +170,19 @@ def _with_metadata(graph: "onnx.GraphProto", gate: StoredGate) -> "onnx.ModelPro
         opset_imports=[helper.make_opsetid("", OPSET)],
         producer_name=_PRODUCER,
     )
-    promise = gate.promise.as_json(gate.classes)
+    promise = gate.promise.as_json(gate.names)
     # The file normalises by itself, so a caller is told only how to resize.
     resizing = [] if steps.transform else ["resize", "before_crop", "interpolation"]
     preprocessing = {
         key: as_dict(steps)[key] for key in ("size", "channels", "transform", *resizing)
     }
-    facts = {"classes": gate.classes, "promise": promise, "preprocessing": preprocessing}
+    ranks = gate.taxonomy.rank_names(np.arange(len(gate.names))).tolist()
+    facts = {
+        "classes": gate.names,
+        "ranks": ranks,
+        "promise": promise,
+        "preprocessing": preprocessing,
+    }
     texts = {name: json.dumps(value) for name, value in facts.items()}
     helper.set_model_props(model, texts | {"gate": gate.id})
     return model

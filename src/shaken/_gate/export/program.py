@@ -18,7 +18,7 @@ import torch
 import shaken._gate.export.operations  # noqa: F401  (it teaches symbols NumPy's functions)
 from shaken._engine.noise.fixed_views import FixedView
 from shaken._engine.onnx_graphs import OPSET, PIXELS, SCORES, open_session
-from shaken._gate.certificate import accepted_at
+from shaken._gate.certificate import AcceptanceRule
 from shaken._gate.export.symbol import GraphBuilder, Symbol, described
 from shaken._gate.passes.reducers import descriptors_of
 from shaken._gate.policy.evidence import (
@@ -30,7 +30,7 @@ from shaken._gate.policy.evidence import (
     shortlist_statistics,
 )
 from shaken._gate.policy.neighbours import KINDS
-from shaken._gate.policy.policy import Policy
+from shaken._gate.policy.policy import Policy, unless_foreign
 from shaken._models.preprocess import LUMA
 from shaken._models.probe import Probed
 from shaken._models.structure import FEATURES
@@ -181,6 +181,7 @@ class _State(NamedTuple):
     foreign: Any
     answers: Any
     log_odds: Any
+    log_p: Any  # (images, shortlist)
 
 
 class _Records:
@@ -207,7 +208,7 @@ class Program:
     policy: Policy
     views: Sequence[FixedView]  # one for each draw
     renamed: Mapping[str, str]  # the OOD detector's layers, as the network spells them
-    threshold: float | None
+    rule: AcceptanceRule
 
     @property
     def input_shape(self) -> tuple[int, int, int]:
@@ -220,14 +221,25 @@ class Program:
             image = Symbol(builder, IMAGE, np.zeros((_EXAMPLES, *self.input_shape), np.uint8))
             step = partial(self._step, self._in_its_channels(image))
             last = _State(*loop(1 + self.policy.draws, self._at_first(image), step))
-            accepted = accepted_at(last.log_odds, self.threshold) & ~last.foreign
-            results = last.answers, 1 / (1 + np.exp(-last.log_odds)), accepted
+            scores = unless_foreign(last.log_odds, last.foreign)
+            answers, log_odds, accepted = self.rule(last.answers, scores, self._shares(last))
+            results = (
+                answers,
+                1 / (1 + np.exp(-np.where(accepted, log_odds, last.log_odds))),
+                accepted,
+            )
             for (name, dtype), values in zip(OUTPUTS.items(), results, strict=True):
                 builder.node("Identity", [image.operand(values, dtype)], [name])
             return as_graph(
                 [described(IMAGE, np.uint8, ("images", *self.input_shape))],
                 [described(name, dtype, ("images",)) for name, dtype in OUTPUTS.items()],
             )
+
+    def _shares(self, state: _State) -> Any:
+        if not self.rule.taxonomy:
+            return None
+        classes = shortlist_of(state.logits[:, 0], self.policy.shortlist)
+        return self.rule.taxonomy.shares_above(state.answers, classes, np.exp(state.log_p))
 
     def _in_its_channels(self, image: Any) -> Any:
         if self.probed.input_shape[2] == 1:
@@ -245,6 +257,7 @@ class Program:
             foreign=zeros > 0,
             answers=zeros.astype(np.int64),
             log_odds=zeros.astype(np.float64),
+            log_p=zeros[:, None] + np.zeros(len(nearness)),
         )
 
     def _step(self, image: Any, number: Any, before: Values) -> tuple[Any, Values]:
@@ -290,7 +303,13 @@ class Program:
         """By the stage that ends after so many draws, if there is one."""
         for stage in self.policy.stages:
             if stage.draws == draws:
-                answers, log_odds = stage(self._evidence(state, draws), self.policy.power)
+                evidence = self._evidence(state, draws)
+                answers, log_odds = stage(evidence, self.policy.power)
+                if self.rule.taxonomy:
+                    log_p = stage.posterior(evidence, best=np.array(True)).log_p
+                    state = state._replace(
+                        log_p=np.where(state.unclear[:, None], log_p, state.log_p)
+                    )
                 state = state._replace(
                     answers=np.where(state.unclear, answers, state.answers),
                     log_odds=np.where(state.unclear, log_odds, state.log_odds),

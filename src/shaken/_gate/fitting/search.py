@@ -44,6 +44,7 @@ class Search:
     layers: str | None = None
     mirror: bool = True  # whether mirrored views may be tried
     quantises: bool = False  # which takes fitting images, even if nothing else does
+    per_group: bool = False
 
     def __post_init__(self) -> None:
         require_share("--fit-share", self.fit_share)
@@ -60,9 +61,12 @@ class Search:
             )
 
     def for_sample(self, groups: int) -> "Search":
-        """So few groups are all needed as tests, unless the user has asked for more than a pass."""
+        """So few groups are all needed as tests, unless the user has asked for more than a pass.
+
+        The pictures of a group are views already.
+        """
         left_open = self.score is None and self.passes is None and self.needs_a_fit is None
-        if groups < _FEWEST_GROUPS_FOR_VIEWS and left_open and not self.best:
+        if left_open and (self.per_group or (groups < _FEWEST_GROUPS_FOR_VIEWS and not self.best)):
             return replace(self, passes=1)
         return self
 
@@ -187,6 +191,20 @@ def split(hashes: Array, groups: Array, search: Search, seed: int, gradually: bo
         ~np.isin(certifying, tested),
         fits,
     )
+
+
+def split_whole_groups(hashes: Array, groups: Array, search: Search, seed: int) -> Parts:
+    """As `split`, with each group in the place of an image."""
+    _, firsts, numbers = np.unique(groups, return_index=True, return_inverse=True)
+    contents = np.zeros(len(firsts), hashes.dtype)
+    np.add.at(contents, numbers, hashes)
+    parts = split(contents, contents, search, seed)
+    fitting, certifying = (
+        np.flatnonzero(np.isin(numbers, each)) for each in (parts.fitting, parts.certifying)
+    )
+    folds = parts.folds[np.searchsorted(parts.fitting, numbers[fitting])]
+    repeated = ~np.isin(certifying, firsts[parts.certifying[~parts.repeated]])
+    return Parts(fitting, folds, certifying, repeated, parts.fits_a_score)
 
 
 def split_as_given(table: LabelTable, search: Search, seed: int) -> Parts:

@@ -15,7 +15,6 @@ from shaken._data.open import Data
 from shaken._data.reviews import Reviewed
 from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError, require_count
-from shaken._gate.certificate import accepted_at
 from shaken._gate.figures import figures_of, mean_of
 from shaken._gate.fitting.search import Search
 from shaken._gate.gate import Gate, LiveGate, live_gate
@@ -36,6 +35,7 @@ from shaken._options import documented
 from shaken._report.result import write_folder
 from shaken._store.files import Location, locked, writing
 from shaken._store.model import StoredPath
+from shaken._store.tables import NONE
 from shaken.stats.sequential import share_of_test
 
 if TYPE_CHECKING:
@@ -89,9 +89,11 @@ def learn(
         raise ShakenError("The gate was shown images to refuse. Pass them again, with --foreign.")
     with _new_folder(Path(out)) as folder:
         reviewed = read_reviewed(stored, decisions, labels, label_column, to_learn=True)
-        require_usable(reviewed, stored.classes)
+        require_usable(reviewed, stored.names)
         tables = list(labels) if isinstance(labels, list | tuple) else [labels]
         grouping = Grouping.of(group, tables, stored.facts.group)
+        if stored.per_group and group is not None:
+            raise ShakenError("The decisions name their groups already. Leave out --group.")
         if stored.reads_tables:
             sources = [each for batch in reviewed.batches for each in batch.data]
             grouping = replace(grouping, tables=[*tables, *sources], has_pictures=False)
@@ -105,7 +107,18 @@ def learn(
         tests = stored.facts.learnt.tests + 1 if stored.facts.learnt and is_reused else 1
         promise = replace(stored.promise, share=share_of_test(tests))
         run = replace(run, dtype=stored.identity.precision)
-        request = GateRequest(promise, {}, _search_like(stored), foreign, stored.identity.seed, run)
+        # By their names, since a new class moves the numbers of the coarser ones.
+        misses = {stored.names[node]: rate for node, rate in promise.max_miss.items()}
+        search, taxonomy = _search_like(stored), stored.record.model.taxonomy
+        request = GateRequest(
+            replace(promise, max_miss={}),
+            misses,
+            search,
+            foreign,
+            stored.identity.seed,
+            run,
+            taxonomy,
+        )
         if stored.reads_tables:
             new, refitted = _on_tables(stored, data_set, grouping, request), Refitted(SCORE, [])
         else:
@@ -184,7 +197,9 @@ def _on_tables(
     assert model.units is not None
     columns = Classes(()) if model.takes_confidences else Classes(model.classes, model.aliases)
     fitting = data_set.trains & data_set.is_unseen & (old.identity.score != MaxSoftmax.name)
-    sample = data_set.sample(fitting, grouping, columns.ids or data_set.table.label.tolist())
+    sample = data_set.sample(
+        fitting, grouping, columns.ids or data_set.table.label.tolist(), request
+    )
     gate = table_gate(sample, columns, model.units, request).with_facts(model=old.facts.model)
     publish(gate, None)
     return LiveGate.of(gate)
@@ -199,15 +214,23 @@ def _learnt(
     tests: int,
 ) -> Learnt:
     """With what the old gate does on the new one's certifying images."""
-    tested = new.rows("certifying")
+    tested = new.rows("certifying", "member")
     row_of = {name: row for row, name in enumerate(data_set.images.ids)}
     rows = np.array([row_of[name] for name in tested["image"].to_pylist()])
     order = np.argsort(rows)
     predictions, _ = old.runner.predict(images := data_set.images.take(rows[order]))
-    answers = np.array([*old.runner.classes(images), ""])[predictions.answers.clip(-1)]
-    wrong = answers != np.array(tested["label"].to_pylist())[order]
-    accepted = accepted_at(predictions.scores, old.stored.threshold)
-    gains = np.asarray(tested["accepted"])[order].astype(float) - accepted
+    tested = tested.take(order)
+    counted = np.asarray(tested["part"]) == "certifying"
+    groups = np.asarray(tested["group"]) if new.per_group else None
+    given, _, accepted = old.stored.answered(old.stored.pooled(predictions, groups)[counted])
+    answers, tested = np.array([*old.runner.classes(images), ""]), tested.filter(counted)
+    labels = np.asarray(tested["label"].fill_null(NONE))
+    wrong = ~old.stored.are_right(answers[given.clip(-1)], labels)
+    gains = np.asarray(tested["accepted"]).astype(float) - accepted
+    if new.taxonomy:  # a class in the place of a coarser one is a gain too
+        finer, _, is_given = new.rule(*new.labelled(tested).seen)
+        gains += is_given & ~new.taxonomy.is_coarse(finer)
+        gains -= accepted & ~old.stored.taxonomy.is_coarse(given)
     is_clear = gains.mean() > max(_LEAST_GAIN, 2 * gains.std() / np.sqrt(len(gains)))
     has_lapsed = data_set.restarted in (DRIFT, ERRORS) or old.stored.threshold is None
     is_better = new.threshold is not None and (is_clear or bool(refitted.added_classes))
@@ -217,7 +240,7 @@ def _learnt(
         refitted=refitted.what,
         new_labels=int(np.sum(data_set.is_new & (data_set.table.label != ""))),
         trained_on=int(data_set.trains.sum()),
-        certified_on=len(rows),
+        certified_on=len(tested),
         restarted=data_set.restarted,
         added_classes=refitted.added_classes,
         old_coverage=float(accepted.mean()),
@@ -240,5 +263,11 @@ def _search_like(old: StoredGate) -> Search:
     """A learnt gate's answers are no longer the given model's, so it gives the best it can."""
     asked = old.identity
     return Search(
-        asked.score, asked.passes, "best", asked.sets, draws=asked.draws, mirror=asked.mirror
+        asked.score,
+        asked.passes,
+        "best",
+        asked.sets,
+        draws=asked.draws,
+        mirror=asked.mirror,
+        per_group=asked.per_group,
     )

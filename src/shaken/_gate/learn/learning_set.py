@@ -16,11 +16,11 @@ from shaken._gate.learn.memory import KnownPictures
 from shaken._gate.learn.new_pictures import NewPictures
 from shaken._gate.policy.scores import MaxSoftmax
 from shaken._gate.records import CLASSES, DRIFT, ERRORS
-from shaken._gate.sample import Sample
+from shaken._gate.sample import GateRequest, Sample
 from shaken._gate.stored import StoredGate
 from shaken._labels.groups import Grouping
 from shaken._labels.overlap import TrainingImages, label_table
-from shaken._labels.table import LabelTable
+from shaken._labels.table import RANDOM, LabelTable
 from shaken._store.tables import NONE
 from shaken.stats.estimate import group_numbers
 
@@ -55,12 +55,18 @@ class LearningSet:
     def trains(self) -> Array:
         return np.asarray(self.may_train & (self.table.label != ""))
 
-    def sample(self, fitting: Array, grouping: Grouping, classes: Iterable[str]) -> Sample:
+    def sample(
+        self, fitting: Array, grouping: Grouping, classes: Iterable[str], request: GateRequest
+    ) -> Sample:
         """For a calibration. `fitting` marks the reviews that may shape the score."""
-        in_sample = self.table.in_sample
+        whole, in_sample = self.table, self.table.in_sample
+        if request.search.per_group:
+            in_sample = whole.in_groups_of(in_sample)
+            whole = replace(whole, asked=np.where(in_sample, RANDOM, whole.asked))
         fit = np.flatnonzero(fitting & ~in_sample)[-MOST_FITTING_IMAGES:]
         rows = np.union1d(fit, np.flatnonzero(in_sample))
-        table, known = self.table[rows], {*classes, ""}
+        coarser = () if request.taxonomy is None else request.taxonomy.rank_of
+        table, known = whole[rows], {*classes, *coarser, ""}
         labels = np.array([each if each in known else NONE for each in table.label], object)
         images = replace(self.images.take(rows), labels=replace(Labels.of(labels), numbers=None))
         groups = group_numbers(table.group, len(rows))
@@ -88,8 +94,13 @@ def learning_set(
     images, labels = gathered(known.places, known.table.image.tolist()), known.table.label
     classed = replace(images, labels=Labels.of(np.where(labels != "", labels, answers)))
     sketches = read_sketches(classed, progress)
-    is_regrouped = grouping.stored != gate.facts.group
-    found = _with_groups(known.table, classed, sketches, batches, grouping, is_regrouped, model)
+    if gate.per_group:  # each decision has named its own
+        named = replace(grouping, by_row=[""] * len(images))
+        found = label_table(classed, sketches, named, model, known.table.group)
+        found = replace(found, group=known.table.group)
+    else:
+        is_regrouped = grouping.stored != gate.facts.group
+        found = _with_groups(known.table, classed, sketches, batches, grouping, is_regrouped, model)
     table = replace(known.table, group=found.group).after_training_on(found.trained)
 
     restarted, start = (
@@ -152,13 +163,13 @@ def _unseen_change(
         return np.flatnonzero(first_of_each(table.group, rows))
 
     checks = one_of_each_group(answers != "")
-    wrong, limit = table.label[checks] != answers[checks], gate.identity.max_error
-    if (start := errors_begin(wrong, batches[checks], limit)) is not None:
+    wrong, limit = ~gate.are_right(answers[checks], table.label[checks]), gate.promise.error_limit
+    if limit is not None and (start := errors_begin(wrong, batches[checks], limit)) is not None:
         return ERRORS, start
     if gate.record.model.takes_confidences:  # it never knew all of its model's classes
         return None, -1
     sample = np.append(one_of_each_group(batches < 0), one_of_each_group(batches >= 0))
-    start = growth_begins(~np.isin(table.label[sample], [*gate.classes, NONE]), batches[sample])
+    start = growth_begins(~np.isin(table.label[sample], [*gate.names, NONE]), batches[sample])
     return (None, -1) if start is None else (CLASSES, start)
 
 

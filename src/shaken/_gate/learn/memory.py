@@ -209,7 +209,7 @@ def _of_the_calibration(gate: LiveGate, finder: PictureFinder) -> tuple[KnownPic
     )
     # Without its group, as in format 3, another frame of a burst would pass for a test of its own.
     wanted = (table.picture != "") | np.isin(
-        hashes, hashes[np.isin(part, ["fitting", "certifying"])]
+        hashes, hashes[np.isin(part, ["fitting", "certifying", "member"])]
     )
     wanted &= (table.label != "") | (part != "unused")
     data, places = gate.stored.record.data, dict[int, Located]()
@@ -224,7 +224,9 @@ def _of_the_calibration(gate: LiveGate, finder: PictureFinder) -> tuple[KnownPic
     pictures = np.array([picture_id(*place) for place in found], object)
     table = replace(table, image="calibration/" + table.image, picture=pictures)
     known = KnownPictures(table, found, np.zeros(len(found), int), np.zeros(len(found), bool))
-    return known.outside_the_sample(np.isin(part[rows], ["fitting", "unused"])), int(wanted.sum())
+    return known.outside_the_sample(np.isin(part[rows], ["fitting", "unused", "member"])), int(
+        wanted.sum()
+    )
 
 
 def remember(folder: Path, known: KnownPictures) -> None:

@@ -82,6 +82,7 @@ def new_pictures(
     is_read, drawn = table.asked != "unreadable", np.zeros(len(table), bool)
     labelled = (table.label != "") & is_new & is_read
     alone = (table.asked != "") & (table.label != "") & (table.judged == ALONE)
+    stands_for_its_group = reviewed["images"] > 0
     places, names, lost = dict[int, Located](), table.image.copy(), list[int]()
     for at, batch in enumerate(reviewed.batches):
         rows = np.flatnonzero(reviewed.batch == at)
@@ -93,6 +94,7 @@ def new_pictures(
             drawn[among] = equally_likely(
                 lots, table.chance[among], alone[among], random, is_stream
             )
+        drawn[rows] &= stands_for_its_group[rows]
         needed = labelled[rows] | drawn[rows]
         found = _located(batch, needed, (is_new & is_read)[rows] | needed, finder)
         places |= {int(rows[number]): place for number, place in found.items()}

@@ -18,6 +18,7 @@ from shaken._gate.gate import LiveGate
 from shaken._gate.learn.learning_set import HEAD, NETWORK, SCORE, LearningSet, Refitted
 from shaken._gate.passes.calibration import calibrated
 from shaken._gate.sample import GateRequest
+from shaken._gate.stored import StoredGate
 from shaken._labels.groups import Grouping, held_out_groups
 from shaken._models.classifier import Classifier, loaded_of
 from shaken._models.loaded import Loaded
@@ -53,9 +54,7 @@ def refitted_gate(
     model = as_calibrated(runner.loaded, runner.engine.probed)
     fitting = _kept_for_the_score(data_set, search, random)
     run = replace(request.run, dtype="auto")
-    refitted = refit(
-        model, stored.classes, data_set, data_set.trains & ~fitting, folder, run, random
-    )
+    refitted = refit(model, stored, data_set, data_set.trains & ~fitting, folder, run, random)
     if refitted.what == SCORE:
         fitting = data_set.trains & data_set.is_unseen
         if (weights := stored.record.model.weights) is not None:
@@ -64,7 +63,10 @@ def refitted_gate(
     if folder.exists():
         model = _stored_model(folder, runner.loaded)
     model.name = stored.facts.model
-    sample = data_set.sample(fitting, grouping, loaded_of(model).class_map or model.classes or ())
+    classes = loaded_of(model).class_map or model.classes or ()
+    if request.taxonomy is not None:
+        request = replace(request, taxonomy=request.taxonomy.with_classes(refitted.added_classes))
+    sample = data_set.sample(fitting, grouping, classes, request)
     return calibrated(model, sample, replace(request, search=search)), refitted
 
 
@@ -116,7 +118,7 @@ def as_calibrated(loaded: Loaded, probed: Probed) -> Classifier:
 
 def refit(
     model: Classifier,
-    classes: Sequence[str],
+    gate: StoredGate,
     data_set: LearningSet,
     allowed: Array,
     folder: Path,
@@ -125,9 +127,9 @@ def refit(
 ) -> Refitted:
     """Trains on the `allowed` reviews. Unless it leaves all to the score, it saves to `folder`."""
     counts = Counter(data_set.table.label[allowed].tolist())
-    novel = [name for name in counts if name not in (*classes, NONE)]
+    novel = [name for name in counts if name not in (*gate.names, NONE)]
     added = [name for name in novel if counts[name] >= _FEWEST_OF_A_NEW_CLASS]
-    names = (*classes, *added)
+    names = (*gate.classes, *added)
     reviewed = allowed & np.isin(data_set.table.label, names)
     # After a change, earlier images only keep the model from forgetting them.
     earlier = random.permutation(np.flatnonzero(reviewed & data_set.known.outdated))
@@ -155,7 +157,9 @@ def _train(
     run: RunOptions,
     random: np.random.Generator,
 ) -> str:
-    rows = np.union1d(np.flatnonzero(reviewed), _rehearsed(data_set, int(reviewed.sum()), random))
+    rows = np.union1d(
+        np.flatnonzero(reviewed), _rehearsed(data_set, names, int(reviewed.sum()), random)
+    )
     labels = np.where(data_set.table.label != "", data_set.table.label, data_set.answers)[rows]
     codes = np.array([names.index(label) for label in labels.tolist()])
     examples = Examples(data_set.images, rows, codes, names)
@@ -176,7 +180,9 @@ def _train(
     return NETWORK if isinstance(learner, TunedNetwork) else HEAD
 
 
-def _rehearsed(data_set: LearningSet, reviews: int, random: np.random.Generator) -> Rows:
+def _rehearsed(
+    data_set: LearningSet, names: Sequence[str], reviews: int, random: np.random.Generator
+) -> Rows:
     """Reviews are of hard images. Accepted ones, under the gate's answers, keep the easy cases."""
-    accepted = data_set.may_train & (data_set.table.label == "") & (data_set.answers != "")
+    accepted = data_set.may_train & (data_set.table.label == "") & np.isin(data_set.answers, names)
     return random.permutation(np.flatnonzero(accepted))[: round(_REHEARSED * reviews)]

@@ -16,6 +16,7 @@ from shaken._data.images import Labels
 from shaken._errors import ShakenError, warn
 from shaken._gate.acceptance import (
     COLUMNS,
+    GROUP,
     SOURCE,
     UNTESTED,
     batch_id,
@@ -50,6 +51,7 @@ class Decided(NamedTuple):
     images: int = 1  # a log sums up like rows that have no verdict
     p_correct: float = 1.0  # where a table gives it
     suggested: str = ""  # the name of its answer
+    group: str = ""  # where each gets one decision. All of its rows but one stand for no image.
 
     @property
     def is_check(self) -> bool:
@@ -102,13 +104,14 @@ def _sealed(
     table: InputTable, source: int, gate: StoredGate, others: Collection[str], folder: Path
 ) -> Iterator[Batch]:
     """Its column `label` is not read, since people correct it. One file may join many batches."""
-    if lacking := [name for name in COLUMNS if table.find([name]) is None]:
+    needed = [*COLUMNS, GROUP] if gate.per_group else COLUMNS
+    if lacking := [name for name in needed if table.find([name]) is None]:
         raise ShakenError(f"{table.name} has lost its column {lacking[0]!r}. Give the whole table.")
     columns = [table.require(IMAGE_COLUMNS), *(table.require([n]) for n in ("accepted", *COLUMNS))]
     rows, drifts, own = dict[str, list[Decided]](), dict[str, dict[str, None]](), gate.id
     makers, hints, hint = dict[str, str](), dict[str, str](), table.find([SOURCE])
-    score, names = table.find(["p_correct"]), dict(enumerate(gate.classes))
-    label = table.find(["label"])
+    score, names = table.find(["p_correct"]), dict(enumerate(gate.names))
+    label, group = table.find(["label"]), table.find([GROUP]) if gate.per_group else None
     for line, cells in table.rows:
         where = f"{table.name}, line {line}"
         image, accepted, picture, made_by, batch, answer, asked, chance, drift = (
@@ -132,7 +135,9 @@ def _sealed(
         stated = "" if label is None else cells[label]
         # A name that was corrected since no longer fits, and then no review agrees with it.
         new_class = stated if index_of_a_new_class(stated) == row.answer else ""
-        row = row._replace(suggested=names.get(row.answer, new_class))
+        row = row._replace(
+            suggested=names.get(row.answer, new_class), group="" if group is None else cells[group]
+        )
         makers[batch.lower()] = made_by.lower()
         hints[batch.lower()] = "" if hint is None else cells[hint]
         rows.setdefault(batch.lower(), []).append(row)
@@ -147,7 +152,14 @@ def _sealed(
         name = table.name if len(rows) == 1 else f"{table.name} ({batch})"
         changes = None if UNTESTED in drifts[batch] else list(filter(None, drifts[batch]))
         data = (Path(absolute_path(hints[batch], folder)),) if hints[batch] else ()
+        own_rows = counted_by_group(own_rows) if gate.per_group else own_rows
         yield Batch(name, batch, source, own_rows, changes, makers[batch] == own, data)
+
+
+def counted_by_group(rows: list[Decided]) -> list[Decided]:
+    """One row stands for each group, the same one however the table is sorted."""
+    leaders = {row.group: row for row in sorted(rows, reverse=True)}
+    return [row if leaders[row.group] is row else row._replace(images=0) for row in rows]
 
 
 def _unsealed(table: InputTable, source: int, gate: StoredGate) -> Batch:

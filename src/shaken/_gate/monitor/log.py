@@ -17,6 +17,7 @@ from shaken._data.reviews import IN_A_GRID, Review, ReviewedLabel
 from shaken._errors import ShakenError
 from shaken._gate.acceptance import UNTESTED
 from shaken._gate.monitor.batches import Batch, Decided
+from shaken._gate.stored import StoredGate
 from shaken._labels.ledger import LEDGER, NO_LABEL, SKIPPED, Ledger, open_to_read
 from shaken._labels.table import RANDOM
 from shaken._store.manifest import Manifest, finished_kind
@@ -43,9 +44,14 @@ CREATE TRIGGER IF NOT EXISTS latest_verdict AFTER INSERT ON verdicts BEGIN
     WHERE picture = NEW.picture;
 END;
 CREATE TABLE IF NOT EXISTS files (picture TEXT PRIMARY KEY, content BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS members (
+    picture TEXT, place INTEGER, member TEXT NOT NULL, PRIMARY KEY (picture, place)
+);
 CREATE TABLE IF NOT EXISTS drift (gate TEXT PRIMARY KEY, state BLOB NOT NULL);
 """
 PICTURE_FILE = "SELECT content FROM files WHERE picture = ?"
+# A group with one decision is logged as one picture, whose members have the files.
+MEMBERS = "SELECT member FROM members WHERE picture = ? ORDER BY place"
 COUNT_WAITING = f"SELECT count(*) FROM queue WHERE {WAITS}"
 
 
@@ -63,11 +69,19 @@ def open_log(folder: Path) -> AbstractContextManager[Ledger]:
     return open_to_read(folder / LEDGER)
 
 
-def read_log(folder: Path, source: int, gate: str, to_learn: bool) -> tuple[list[Batch], Review]:
+def read_log(
+    folder: Path, source: int, gate: StoredGate, to_learn: bool
+) -> tuple[list[Batch], Review]:
     with open_log(folder) as ledger:
-        batches = list(_batches(ledger, str(folder), source, gate, whole=to_learn))
+        batches = list(_batches(ledger, str(folder), source, gate.id, whole=to_learn))
         latest = {entry.picture: entry for entry in ledger.history()}
         checks = ledger.rows(f"SELECT picture FROM queue WHERE {WAITS} AND drawn")
+        members: dict[str, list[str]] = {}
+        if to_learn and gate.per_group:
+            for picture, member in ledger.rows(
+                "SELECT picture, member FROM members ORDER BY place"
+            ):
+                members.setdefault(picture, []).append(member)
     if not any(batch.is_own for batch in batches):
         raise ShakenError(f"{folder} holds no decisions of this gate. Name the one that served.")
     known = {row.picture for batch in batches for row in batch.rows}
@@ -77,9 +91,29 @@ def read_log(folder: Path, source: int, gate: str, to_learn: bool) -> tuple[list
     reviewed_labels = list(
         map(partial(ReviewedLabel, ""), table.label, table.picture, table.judged)
     )
+    waiting = {picture for (picture,) in checks}
+    if members:
+        of_groups = {each.picture: each for each in reviewed_labels}
+        reviewed_labels = [
+            of_groups[row.picture]._replace(image=member.image, picture=member.picture)
+            for row in (row for batch in batches for row in batch.rows if row.picture in of_groups)
+            for member in _members_of(row, members)
+        ]
+        waiting = {members.get(picture, [picture])[0] for picture in waiting}
+        batches = [
+            replace(batch, rows=[each for row in batch.rows for each in _members_of(row, members)])
+            for batch in batches
+        ]
     if to_learn:
-        batches = list(_to_learn_from(batches, folder, {picture for (picture,) in checks}))
+        batches = list(_to_learn_from(batches, folder, waiting))
     return batches, Review(str(folder), reviewed_labels)
+
+
+def _members_of(row: Decided, members: dict[str, list[str]]) -> Iterator[Decided]:
+    for at, member in enumerate(members.get(row.picture, [row.picture])):
+        yield row._replace(
+            image=f"{at}-{row.image}", picture=member, images=int(not at), group=row.image
+        )
 
 
 def _batches(ledger: Ledger, name: str, source: int, gate: str, whole: bool) -> Iterator[Batch]:

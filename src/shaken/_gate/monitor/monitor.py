@@ -12,7 +12,6 @@ from shaken._arrays import Array, first_of_each
 from shaken._data.reviews import Reviewed
 from shaken._errors import warn
 from shaken._gate.acceptance import draw_of
-from shaken._gate.certificate import accepted_at
 from shaken._gate.gate import Gate, live_gate
 from shaken._gate.monitor.batches import Batch, BatchSource
 from shaken._gate.monitor.promise import (
@@ -22,6 +21,7 @@ from shaken._gate.monitor.promise import (
     BatchFigures,
     Checks,
     MonitorSummary,
+    PromiseStatus,
     Status,
     miss_status,
     promise_status,
@@ -37,6 +37,7 @@ from shaken._store.output import REPORT_MARK, require_replaceable, write_report
 from shaken.stats.sequential import Lots
 
 _HIGHEST_LEVEL = 0.05
+_WORST_FIRST = [BROKEN, UNKNOWN, HOLDS]
 
 
 @dataclass(repr=False)
@@ -115,7 +116,7 @@ class _Counter:
     the highest chance of a check.
     """
 
-    def __init__(self, reviewed: ReviewedDecisions) -> None:
+    def __init__(self, reviewed: ReviewedDecisions, gate: StoredGate) -> None:
         table, batches, batch = reviewed.table, reviewed.batches, reviewed.batch
         ids = [each.id or str(at) for at, each in enumerate(batches)]
         draws = np.array([draw_of(each.id) for each in batches], object)
@@ -127,24 +128,30 @@ class _Counter:
         self._table = table[rows]
         self._truth = np.array([known.get(lot, "") for lot in lots[rows]], object)
         self._batches, self._batch = len(batches), batch[rows]
-        self._accepted, self._answer, self._images = (
+        self._accepted, answers, self._images = (
             reviewed[field][rows] for field in ("accepted", "suggested", "images")
         )
+        self._taxonomy, self._wrong = gate.taxonomy, ~gate.are_right(answers, self._truth)
+        self._answer, self._label = gate.numbers(answers), gate.numbers(self._truth)
 
-    def errors(self) -> Checks:
-        return self._checks(self._accepted, self._answer != self._truth)
+    def errors(self, coarse: bool | None = None) -> Checks:
+        """Of all accepted answers, or of the fine or the coarse ones alone."""
+        among = coarse is None or self._taxonomy.is_coarse(self._answer) == coarse
+        return self._checks(self._accepted & among, self._wrong)
 
-    def missed(self, label: str) -> Checks:
-        return self._checks(self._accepted & (self._answer != label), self._truth == label)
+    def missed(self, node: int) -> Checks:
+        would_miss = self._taxonomy.would_miss(self._answer, node)
+        return self._checks(self._accepted & would_miss, self._taxonomy.holds(node, self._label))
 
-    def caught(self, label: str) -> Checks:
+    def caught(self, node: int) -> Checks:
         """Accepted as that class, or refused. The refused are one more batch, asked about whole."""
-        own = self._checks(self._accepted & (self._answer == label), self._truth == label)
+        is_its = self._taxonomy.holds(node, self._label)
+        own = self._checks(self._accepted & ~self._taxonomy.would_miss(self._answer, node), is_its)
         truth, refused = self._truth[~self._accepted], self._images[~self._accepted]
         return Checks(
             Lots(np.append(own.accepted.images, refused.sum()), np.append(own.accepted.chances, 1)),
             np.append(own.answered, refused[truth != ""].sum()),
-            np.append(own.errors, refused[truth == label].sum()),
+            np.append(own.errors, refused[is_its[~self._accepted]].sum()),
             np.append(own.unanswered, refused[truth == ""].sum()),
         )
 
@@ -166,15 +173,14 @@ class _Counter:
 
 
 def judged(gate: StoredGate, reviewed: ReviewedDecisions) -> MonitorSummary:
-    batches, counter = reviewed.batches, _Counter(reviewed)
+    batches, counter = reviewed.batches, _Counter(reviewed, gate)
     promise, checks, rates = gate.promise, counter.errors(), gate.identity.max_miss
     level = min(_HIGHEST_LEVEL, 1 - promise.confidence)
     # The error and the misses share the chance of a false alarm.
-    found = promise_status(checks, promise.max_error, level, level / 2 if rates else level)
-    limits = [(gate.classes[label], rate) for label, rate in rates]
+    found, ranks = _of_errors(counter, gate, level, level / 2 if rates else level)
     misses = [
-        miss_status(name, rate, counter.missed(name), counter.caught(name), level, len(rates))
-        for name, rate in limits
+        miss_status(gate.names[at], rate, counter.missed(at), counter.caught(at), level, len(rates))
+        for at, rate in rates
     ]
     unchecked = checks.answered == 0
     # The last table is what the gate faces now, even if it accepted nothing.
@@ -187,11 +193,12 @@ def judged(gate: StoredGate, reviewed: ReviewedDecisions) -> MonitorSummary:
         *(miss.status for miss in misses),
         UNKNOWN if drifted else HOLDS,
     }
-    status = min(statuses, key=[BROKEN, UNKNOWN, HOLDS].index)
+    status = min(statuses, key=_WORST_FIRST.index)
     summary = MonitorSummary(
         **asdict(replace(found, status=status)),
-        max_error=promise.max_error,
-        calibrated_coverage=float(accepted_at(gate.tested.log_odds, gate.threshold).mean()),
+        max_error=promise.error_limit,
+        ranks=ranks,
+        calibrated_coverage=float(gate.rule(*gate.tested.seen).accepted.mean()),
         unanswered=int(checks.unanswered.sum()),
         unchecked=int(checks.accepted.images[unchecked].sum()),
         drifted_unchecked=drifted,
@@ -200,6 +207,25 @@ def judged(gate: StoredGate, reviewed: ReviewedDecisions) -> MonitorSummary:
         batches=list(_figures(batches, checks, level)),
     )
     return replace(summary, warnings=monitor_cautions(summary))
+
+
+def _of_errors(
+    counter: _Counter, gate: StoredGate, level: float, alarm_level: float
+) -> tuple[PromiseStatus, dict[str, PromiseStatus]]:
+    """Of all accepted answers. With a taxonomy, the worse of two kinds gives the status."""
+    limit = gate.promise.error_limit
+    found = promise_status(counter.errors(), limit or 0.5, level, alarm_level)
+    if limit is None:
+        return replace(found, status=HOLDS, checks_needed=None, worst_stretch=None), {}
+    kinds = {"fine": False, "coarse": True} if gate.taxonomy else {}
+    ranks = {
+        name: promise_status(checks, limit, level, alarm_level / len(kinds))
+        for name, coarse in kinds.items()
+        if (checks := counter.errors(coarse)).accepted.images.any()
+    }
+    worst = min(ranks.values(), key=lambda each: _WORST_FIRST.index(each.status), default=found)
+    stretch, needed = worst.worst_stretch, worst.checks_needed
+    return replace(found, status=worst.status, worst_stretch=stretch, checks_needed=needed), ranks
 
 
 def _figures(batches: Sequence[Batch], checks: Checks, level: float) -> Iterator[BatchFigures]:

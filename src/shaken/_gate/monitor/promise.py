@@ -173,7 +173,8 @@ class BatchFigures(Struct, frozen=True):
 
 
 class MonitorSummary(PromiseStatus, frozen=True, kw_only=True):
-    max_error: float
+    max_error: float | None
+    ranks: dict[str, PromiseStatus]  # with a taxonomy: of the fine answers, and of the coarse ones
     calibrated_coverage: float
     unanswered: int
     unchecked: int  # the accepted images of batches without an answered check

@@ -8,24 +8,26 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from msgspec import structs
 
 from shaken._arrays import Array, first_of_each
-from shaken._data.classes import Classes
 from shaken._data.images import Labels
 from shaken._data.reviews import ALONE, IN_A_GRID, Review, Reviewed, ReviewedLabel, read_reviews
+from shaken._data.taxonomy import Taxonomy
 from shaken._errors import ShakenError, listed
 from shaken._gate.monitor.batches import Batch, BatchSource, Decided, read_batches
 from shaken._gate.monitor.log import read_log
+from shaken._gate.per_group import labels_differ
 from shaken._gate.records import GateModel
-from shaken._gate.stored import StoredGate, as_targets
+from shaken._gate.stored import StoredGate, as_targets, with_more_classes
 from shaken._labels.table import (
+    UNSAMPLED,
     LabelTable,
     copied_labels,
     copied_stretch,
     once_a_run,
     stated_doubts,
 )
+from shaken._store.files import hash_of
 from shaken._store.tables import NONE
 from shaken.stats.votes import NO_CLASS
 
@@ -67,7 +69,7 @@ def read_reviewed(
     batches, of_logs = list[Batch](), list[Review]()
     for at, source in enumerate(sources, 1):
         if isinstance(source, str | os.PathLike) and Path(source).is_dir():
-            own, review = read_log(Path(source), at, gate.id, to_learn)
+            own, review = read_log(Path(source), at, gate, to_learn)
             batches, of_logs = batches + own, [*of_logs, review]
         else:
             batches += read_batches(source, at, gate, gate.record.ancestors if to_learn else ())
@@ -79,17 +81,35 @@ def read_reviewed(
     given = [] if labels is None else read_reviews(labels, label_column, decided)
     reviews, model = [*of_logs, *given], gate.record.model
     # Labels that name none of the classes are their numbers, or belong to another task.
-    uses_names = to_learn and Classes(model.classes, model.aliases).find(_labels_in(given))
-    model = _with_named_classes(
-        model, reviews if uses_names or model.takes_confidences else of_logs
-    )
-    reviewed_labels = _matched_labels(batches, reviews, model)
+    uses_names = to_learn and model.nodes.find(_labels_in(given))
+    with_new_classes = reviews if uses_names or model.takes_confidences else of_logs
+    model = with_more_classes(model, _labels_in(with_new_classes), keeps_others=not to_learn)
+    reviewed_labels = _matched_labels(batches, reviews, model, gate.taxonomy)
+    if gate.per_group:
+        reviewed_labels = _of_whole_groups(batches, reviewed_labels)
     count = sum(
         bool(reviewed_label.label) for review in reviews for reviewed_label in review.labels
     )
     reviewed = ReviewedDecisions(batches, _label_table(batches, reviewed_labels), count)
     _require_no_copied_answers(reviewed)
     return reviewed
+
+
+def _of_whole_groups(
+    batches: Sequence[Batch], labels: Mapping[Place, ReviewedLabel]
+) -> dict[Place, ReviewedLabel]:
+    """A label of any of its pictures is the group's."""
+    found: dict[tuple[int, str], ReviewedLabel] = {}
+    for (at, number), given in labels.items():
+        group = batches[at].rows[number].group or str(number)
+        if (earlier := found.setdefault((at, group), given)).label != given.label:
+            raise labels_differ(group, earlier.label, given.label)
+    return {
+        (at, number): found[key]
+        for at, batch in enumerate(batches)
+        for number, row in enumerate(batch.rows)
+        if (key := (at, row.group or str(number))) in found
+    }
 
 
 def _label_table(
@@ -103,6 +123,14 @@ def _label_table(
         **{name: [getattr(row, name) for row in rows] for name in ("picture", "asked", "chance")},
         **{name: [getattr(each, name) for each in given] for name in ("label", "judged")},
     )
+    if any(row.group for row in rows):
+        # A batch may number its groups anew. One row of a group stands for it in a sample.
+        groups = [
+            hash_of(f"{each.id}/{row.group}".encode()) for each in batches for row in each.rows
+        ]
+        is_member = np.array([not row.images for row in rows]) & (table.asked != "")
+        asked = np.where(is_member & table.in_sample, UNSAMPLED, table.asked)
+        table = replace(table, group=np.array(groups), asked=asked)
     is_open = table.in_sample & ~table.may_test  # as if it had been skipped
     labels, judged = np.where(is_open, "", table.label), np.where(is_open, ALONE, table.judged)
     return replace(table, label=labels, judged=judged)
@@ -112,7 +140,7 @@ def _require_no_copied_answers(reviewed: ReviewedDecisions) -> None:
     """A sheet may have begun as a copy of the decisions, or a reviewer may only have confirmed."""
     table = reviewed.table
     rows = np.flatnonzero((table.asked != "") & (table.label != "") & (table.judged == ALONE))
-    rows = np.flatnonzero(first_of_each(table.picture, rows))
+    rows = np.flatnonzero(first_of_each(table.picture, rows[reviewed["images"][rows] > 0]))
     suggested = reviewed["suggested"][rows]
     agrees = table.label[rows] == suggested
     doubts = once_a_run(stated_doubts(reviewed["p_correct"][rows]), suggested)
@@ -124,20 +152,6 @@ def _require_no_copied_answers(reviewed: ReviewedDecisions) -> None:
 def _labels_in(reviews: Sequence[Review]) -> list[str]:
     labels = (each.label for review in reviews for each in review.labels)
     return list(dict.fromkeys(filter(None, labels)))
-
-
-def _with_named_classes(model: GateModel, reviews: Sequence[Review]) -> GateModel:
-    names = _labels_in(reviews)
-    known = Classes(model.classes, model.aliases).find(names)
-    added: dict[str, str] = {}
-    for name in names:
-        if name not in known and name.casefold() != NONE:
-            added.setdefault(name.casefold(), name)
-    if not added:
-        return model
-    aliases = model.aliases and (*model.aliases, *[()] * len(added))
-    classes = (*model.classes, *added.values())
-    return structs.replace(model, classes=classes, aliases=aliases, named=True)
 
 
 class _Index:
@@ -166,7 +180,7 @@ class _Index:
 
 
 def _matched_labels(
-    batches: Sequence[Batch], reviews: Sequence[Review], model: GateModel
+    batches: Sequence[Batch], reviews: Sequence[Review], model: GateModel, taxonomy: Taxonomy
 ) -> dict[Place, ReviewedLabel]:
     """What reviewers said of each row, with the label as the model spells it, or "none"."""
     index = _Index(batches)
@@ -212,11 +226,11 @@ def _matched_labels(
     found: dict[Place, ReviewedLabel] = {}
     for review, own in zip(reviews, matches, strict=True):
         by_name = {place: targets[each.label] for place, each in own if not each.picture}
-        _require_of_these_batches(batches, review, by_name)
+        _require_of_these_batches(batches, review, by_name, taxonomy)
         for (at, number), given in own:
             target = targets[given.label]
             reviewed_label = given._replace(
-                label=NONE if target == NO_CLASS else model.classes[target]
+                label=NONE if target == NO_CLASS else model.nodes.ids[target]
             )
             earlier = found.setdefault((at, number), reviewed_label)
             if reviewed_label.judged == IN_A_GRID and earlier.judged != IN_A_GRID:
@@ -232,7 +246,7 @@ def _matched_labels(
 
 
 def _require_of_these_batches(
-    batches: Sequence[Batch], review: Review, targets: dict[Place, int]
+    batches: Sequence[Batch], review: Review, targets: dict[Place, int], taxonomy: Taxonomy
 ) -> None:
     """Another batch's review misses many checks, and contradicts answers that nobody asked for."""
     by_batch: dict[int, dict[int, int]] = defaultdict(dict)
@@ -241,8 +255,9 @@ def _require_of_these_batches(
     for at, own in by_batch.items():
         rows = batches[at].rows
         checks = [number in own for number, row in enumerate(rows) if row.is_check]
-        unasked = [rows[n].answer != target for n, target in own.items() if not rows[n].asked]
-        is_strange = sum(unasked) >= max(_FEWEST_STRANGE_LABELS, len(unasked) / 5)
+        pairs = [(rows[n].answer, target) for n, target in own.items() if not rows[n].asked]
+        unasked = ~taxonomy.holds(*np.array(pairs, int).reshape(-1, 2).T)
+        is_strange = unasked.sum() >= max(_FEWEST_STRANGE_LABELS, len(unasked) / 5)
         if is_strange and len(unasked) > len(own) / 4 and sum(checks) < 0.8 * len(checks):
             raise ShakenError(
                 f"{review.name} seems to be about other pictures with the same names: it labels "

@@ -65,7 +65,7 @@ def monitor_page(summary: MonitorSummary) -> Page:
                 percent(summary.interval[1]),
                 f"at most, with {100 * summary.confidence:g}% confidence",
             ),
-            KeyFigure(percent(summary.max_error), "is the limit"),
+            *[KeyFigure(percent(summary.max_error), "is the limit")] * bool(summary.max_error),
             KeyFigure(f"{summary.spot_checks:,}", "spot checks were answered"),
         ],
         lead=[Plot("error", note, partial(_error_figure, summary))],
@@ -90,9 +90,15 @@ def _verdict(summary: MonitorSummary) -> list[str]:
     if not summary.spot_checks:
         figures = "No spot check has been answered."
     misses = [_about_misses(miss) for miss in summary.misses]
+    misses += [
+        f"Of the {kind} answers, {own.errors:,} of {own.spot_checks:,} checks were wrong, so at "
+        f"most {percent(own.interval[1])} are."
+        for kind, own in summary.ranks.items()
+    ]
+    promised = "about missed classes" if summary.max_error is None else f"of at most {limit}"
     if summary.status == HOLDS:
-        holds = f"The promise holds: at most {limit} of the accepted answers were wrong."
-        return [holds, figures, *misses]
+        how = f": at most {limit} of the accepted answers were wrong" * bool(summary.max_error)
+        return [f"The promise holds{how}.", figures, *misses]
     stretch = summary.worst_stretch and _about_stretch(summary.worst_stretch, summary.batches)
     if summary.status == BROKEN:
         broken = [_about_misses(miss) for miss in summary.misses if miss.status == BROKEN]
@@ -100,7 +106,7 @@ def _verdict(summary: MonitorSummary) -> list[str]:
             return ["The promise about missed classes is broken.", *broken, figures]
         return [f"The promise of at most {limit} errors is broken: {stretch}.", figures, *misses]
     doubt = f" It is in doubt: {stretch}." if stretch else ""
-    unknown = f"It is unknown whether the promise of at most {limit} holds.{doubt}"
+    unknown = f"It is unknown whether the promise {promised} holds.{doubt}"
     return [unknown, figures, *misses, _what_would_settle_it(summary)]
 
 
@@ -115,7 +121,10 @@ def _what_would_settle_it(summary: MonitorSummary) -> str:
         return f"{summary.unanswered:,} spot checks of {names} are unanswered, and could be errors."
     if not any(batch.coverage for batch in summary.batches):
         return "The gate has accepted nothing."
-    if summary.interval[1] <= summary.max_error and not summary.worst_stretch:
+    highest = max(each.interval[1] for each in (summary, *summary.ranks.values()))
+    if summary.max_error is None:
+        return "The misses need more checks. Only the images of those classes tell anything."
+    if highest <= summary.max_error and not summary.worst_stretch:
         return "The error is within its limit, but the misses need more checks."
     accepted = sum(batch.images * (batch.coverage or 0) for batch in summary.batches)
     if summary.unchecked > summary.max_error * accepted:
@@ -191,8 +200,9 @@ def _error_figure(summary: MonitorSummary) -> "Figure":
     low, high = np.transpose([batch.interval for batch in summary.batches])
     plot.bar(places, high - low, 1, low, color=COLOURS[5], alpha=0.3, label="all checks so far")
     plot.plot(places, errors, "o", color=COLOURS[0], label="this batch", clip_on=False)
-    plot.axhline(summary.max_error, color="black", lw=1, label="the limit")
+    if summary.max_error is not None:
+        plot.axhline(summary.max_error, color="black", lw=1, label="the limit")
     named_ticks(plot, [PurePath(batch.batch).name for batch in summary.batches])
-    plot.set_ylim(0, min(1.05 * np.nanmax([*errors, *high, 2 * summary.max_error]), 1.02))
+    plot.set_ylim(0, min(1.05 * np.nanmax([*errors, *high, 2 * (summary.max_error or 0.01)]), 1.02))
     legend(figure, plot)
     return figure

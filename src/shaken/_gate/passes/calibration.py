@@ -8,6 +8,7 @@ from msgspec import structs
 from shaken._data.classes import require_joinable
 from shaken._data.images import Images
 from shaken._data.open import DataOptions
+from shaken._data.taxonomy import TaxonomyTable
 from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Engine
 from shaken._engine.job import Inputs, open_inputs, output_folder, sampler_for
@@ -63,8 +64,7 @@ def calibrate_model(
     asked_noises(request.search, None)  # a bad name is refused before anything slow
     sampler = sampler_for(out, BegunGate, GATE_SAMPLER)
     images, classifier = open_data(data, data_options), Classifier(model, **options)
-    loaded, progress = loaded_of(classifier), request.run.progress
-    sample = choose_sample(data, images, data_options, group, loaded, progress)
+    sample = choose_sample(data, images, data_options, group, loaded_of(classifier), request)
     return calibrated(classifier, sample, request, out, sampler)
 
 
@@ -77,8 +77,10 @@ def calibrated(
 ) -> LiveGate:
     images, seed, run = sample.images, request.seed, request.run
     search = replace(request.search, quantises=run.dtype == INT8)
-    inputs = open_inputs(classifier, images, {}, sampler, run.progress, allows_gaps=True)
-    promise = request.promise.with_misses(request.misses, inputs.classes)
+    fine_labelled = request.fine_labelled(images)
+    inputs = open_inputs(classifier, fine_labelled, {}, sampler, run.progress, allows_gaps=True)
+    model = _model_of(inputs, request.taxonomy)
+    promise = request.promise.with_misses(request.misses, model.nodes)
     asked = asked_noises(search, inputs.probed)
     if search.sets is not None:
         require_joinable(inputs.classes.ids)
@@ -88,7 +90,7 @@ def calibrated(
     engine, _ = choose_precision(exact, images, [], "fp32" if search.quantises else run.dtype)
     foreign_images = None if request.foreign is None else open_foreign(request.foreign, seed)
     identity = structs.replace(
-        identity_of(inputs.identity(seed, sample.groups), promise, search),
+        identity_of(inputs.identity(seed, sample.groups), promise, search, model),
         noises=[(noise.name, sigmas) for noise, sigmas in asked.items()],
         noise_behaviour=noise_behaviour(engine, asked, search.layers),
         precision=INT8 if search.quantises else engine.blueprint.dtype,
@@ -101,7 +103,7 @@ def calibrated(
     ):
         begun = GateSearch() if folder.earlier is None else folder.earlier.record
         folder.begin(BegunGate(identity=identity, record=begun))
-        labelled = read_labelled(runner, exact, inputs, sample)
+        labelled = read_labelled(runner, exact, inputs, sample).with_coarse_labels(model.nodes)
         search = search.for_sample(len(np.unique(labelled.group_numbers)))
         labelled, parts = labelled.divided(search, seed, begun.fits_gradually)
         fitting = labelled.images.take(parts.fitting)
@@ -121,9 +123,7 @@ def calibrated(
 
         identity = folder.with_pixels(identity, labelled.hashes)
         settings = [_described(runner.engine, setting) for setting in reducer.settings]
-        gate = recorded(
-            labelled, parts, selection, certifying, identity, promise, _model_of(inputs), settings
-        )
+        gate = recorded(labelled, parts, selection, certifying, identity, promise, model, settings)
         gate = gate.with_record(**structs.asdict(begun), exceeds_8_bits=labelled.exceed_8_bits)
         gate = gate.with_facts(
             views=[setting.noise for setting in settings] if search.chooses_views else [],
@@ -180,7 +180,7 @@ def _described(engine: Engine, setting: Setting) -> GateSetting:
     )
 
 
-def _model_of(inputs: Inputs) -> GateModel:
+def _model_of(inputs: Inputs, taxonomy: TaxonomyTable | None) -> GateModel:
     probed = inputs.probed
     return GateModel(
         inputs.loaded.origin,
@@ -191,4 +191,5 @@ def _model_of(inputs: Inputs) -> GateModel:
         probed.writes_into_input,
         () if probed.reading.own is None else probed.reading.own.names.ids,
         probed.reading.part,
+        taxonomy=taxonomy,
     )

@@ -18,7 +18,7 @@ from shaken._engine.runner import Runner, running, start_engine
 from shaken._engine.task import blaming_the_size
 from shaken._errors import warn
 from shaken._gate.passes.reducers import FollowPolicy
-from shaken._gate.policy.policy import Predictions, with_rankings
+from shaken._gate.policy.policy import Predictions
 from shaken._gate.records import GateRecord
 from shaken._gate.stored import StoredGate
 from shaken._models.loaded import Loaded
@@ -37,7 +37,6 @@ class ModelRunner:
     # For `learn`, and without a second copy of the weights. It stays in this process,
     # and an 8-bit graph is opened without it.
     loaded: Loaded | None = None
-    for_review: bool = False  # whether every call also gives a reviewer's choices
     fast_paths: list[FastPath] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -65,7 +64,7 @@ class ModelRunner:
     def one_size(self) -> bool:
         return not self.record.model.any_size
 
-    def open(self, given: object) -> Images:
+    def open(self, given: object, group: object = None) -> Images:
         """One image or many."""
         shape = tuple(getattr(given, "shape", ()))
         in_colour = self.engine.probed.preprocess.channels == 3
@@ -78,7 +77,7 @@ class ModelRunner:
             return self._in_blocks(Runner(self.engine, one_size=self.one_size), images)
         self._prepare(images, alone=len(images) < _FEW_IMAGES)
         probed, rows, unreadable = self.engine.probed, range(len(images)), dict[int, str]()
-        predictions = Predictions.unread(len(images), self.reducer.policy.drift_features)
+        predictions = self.reducer.policy.unread(len(images))
         while rows:
             block = read_block(
                 images,
@@ -98,29 +97,24 @@ class ModelRunner:
     def predict_for_review(
         self, images: Images, run: RunOptions, blocks: Path | None
     ) -> tuple[Predictions, dict[str, str]]:
-        """As a job that saves its `blocks`, and with a reviewer's choices."""
+        """As a job that saves its `blocks`."""
         with running(self.engine, run, blocks, self.one_size) as runner:
             runner.say(str(self.engine.probed.preprocess.to_record()))
-            return self._in_blocks(runner, images, for_review=True)
+            return self._in_blocks(runner, images)
 
-    def _in_blocks(
-        self, runner: Runner, images: Images, for_review: bool = False
-    ) -> tuple[Predictions, dict[str, str]]:
+    def _in_blocks(self, runner: Runner, images: Images) -> tuple[Predictions, dict[str, str]]:
         self._prepare(images, alone=False)
-        policy, sets, unreadable = self.reducer.policy, self.record.facts.sets, dict[int, str]()
-        predictions = Predictions.unread(len(images), policy.drift_features)
+        policy, unreadable = self.reducer.policy, dict[int, str]()
+        predictions = policy.unread(len(images))
         with self._lock:
             for block in runner.stream("Deciding", images, self.reducer):
                 if len(block):
-                    found = policy(block.found)
-                    if for_review or self.for_review or sets is not None:
-                        found = with_rankings(found, policy, block.found, sets)
-                    predictions[block.rows] = found
+                    predictions[block.rows] = policy(block.found)
                 unreadable |= block.unreadable
         return predictions, name_unreadable(images, unreadable)
 
     def classes(self, images: Images) -> tuple[str, ...]:
-        return self.record.model.classes
+        return self.record.model.nodes.ids
 
     def picture_ids(self, images: Images, predictions: Predictions) -> Array:
         return np.array([picture_id(images, row) for row in range(len(images))])
@@ -138,14 +132,10 @@ class ModelRunner:
         return self.engine.probed.preprocess.standardise(np.nan_to_num(picture))
 
     def predict_block(self, block: Block) -> Predictions:
-        policy, sets = self.reducer.policy, self.record.facts.sets
+        policy = self.reducer.policy
         with self._lock:
             runtime = self.reducer.runtime(self.engine, block)
-            evidence = policy.begin(runtime)
-            predictions = policy(evidence, runtime)
-        if sets is None and not self.for_review:
-            return predictions
-        return with_rankings(predictions, policy, evidence, sets)
+            return policy(policy.begin(runtime), runtime)
 
     def _prepare(self, images: Images, alone: bool) -> None:
         """A call with a few images `alone` is taken for the first of a service's many."""

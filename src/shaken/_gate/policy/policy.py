@@ -6,9 +6,10 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 from msgspec import Struct, structs
+from scipy.special import log_expit
 
 from shaken._arrays import Array, Product, picked
-from shaken._gate.certificate import Sets
+from shaken._data.taxonomy import Taxonomy
 from shaken._gate.policy.evidence import Evidence, Posterior, Runtime
 from shaken._gate.policy.neighbours import Neighbours
 from shaken._gate.policy.ood import IMAGE_STATISTICS, OodDetector
@@ -16,6 +17,8 @@ from shaken._gate.policy.scores import SCORES, Score, ViewPooling, as_columns, f
 from shaken._store.files import encoded
 from shaken.stats.logistic import Logistic, fit_logistic
 from shaken.stats.votes import INVALID, entropies
+
+CHOICES = 5  # the same for every image, or their number would give a spot check away
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,11 @@ class Predictions:
     entropy: Array  # of the votes; NaN for an image that wasn't shaken
     foreign: Array
     drift_features: Array  # (images, features)
-    # Lists of classes, the likeliest first. They are None until `with_rankings` adds them.
-    candidates: Array
-    choices: Array  # for a reviewer
+    shortlists: Array  # (images, shortlist) of the likeliest classes, in any order
+    log_p: Array  # of those, by all passes
 
     @classmethod
-    def unread(cls, count: int, drift_features: int) -> "Predictions":
+    def unread(cls, count: int, drift_features: int, shortlist: int) -> "Predictions":
         return cls(
             hashes=np.zeros(count, np.int64),
             answers=np.full(count, INVALID),
@@ -45,8 +47,8 @@ class Predictions:
             entropy=np.full(count, np.nan),
             foreign=np.zeros(count, bool),
             drift_features=np.zeros((count, drift_features), np.float32),
-            candidates=np.full(count, None),
-            choices=np.full(count, None),
+            shortlists=np.full((count, max(shortlist, 1)), INVALID, np.int32),
+            log_p=np.full((count, max(shortlist, 1)), -np.inf, np.float32),
         )
 
     def __len__(self) -> int:
@@ -63,6 +65,22 @@ class Predictions:
     def scores(self) -> Array:
         """What a threshold is tested on and applied to: the log-odds, or −inf if foreign."""
         return unless_foreign(self.log_odds, self.foreign)
+
+    def shares(self, taxonomy: Taxonomy) -> Array:
+        probabilities = np.exp(self.log_p, dtype=np.float64) if taxonomy else self.log_p
+        return taxonomy.shares_above(self.answers, self.shortlists, probabilities)
+
+    def likeliest(self, row: int, among: Array | slice = slice(None)) -> list[int]:
+        """Of an image's shortlist, in order."""
+        classes, log_p = self.shortlists[row, among], self.log_p[row, among]
+        return [] if self.answers[row] == INVALID else classes[np.argsort(-log_p)].tolist()
+
+    def choices(self, row: int) -> list[int]:
+        """For a reviewer, with the answer first."""
+        likeliest = self.likeliest(row)
+        return list(dict.fromkeys([int(self.answers[row]), *likeliest]))[
+            : min(CHOICES, len(likeliest))
+        ]
 
 
 _COLUMNS = [column.name for column in fields(Predictions)]
@@ -160,6 +178,9 @@ class Policy:
             digest.update(values.tobytes())
         return digest.hexdigest()[:12]
 
+    def unread(self, count: int) -> Predictions:
+        return Predictions.unread(count, self.drift_features, self.shortlist)
+
     def begin(self, runtime: Runtime) -> Evidence:
         """The evidence of the clean pass."""
         layers = None if self.ood_detector is None else self.ood_detector.layers
@@ -189,23 +210,12 @@ class Policy:
             answers, log_odds = stage(seen, self.power)
             predictions.answers[rows], predictions.log_odds[rows] = answers, log_odds
             predictions.passes[rows] = 1 + stage.draws
+            if seen.shortlists is not None:
+                predictions.log_p[rows] = stage.posterior(seen, best=True).log_p
             if stage.draws:
                 predictions.entropy[rows] = entropies(seen.votes)
             rows = rows[stage.is_unclear(log_odds)]
         yield predictions
-
-    def posterior(self, evidence: Evidence, predictions: Predictions) -> Posterior:
-        """Of each image at the stage where it stopped, with its likeliest class as the choice."""
-        evidence = self._digested(evidence, np.matmul)
-        assert evidence.shortlists is not None
-        log_p = np.zeros(evidence.shortlists.classes.shape)
-        choice, log_odds = np.zeros(len(evidence), np.int64), np.zeros(len(evidence))
-        for stage in self.stages:
-            if (rows := predictions.passes == 1 + stage.draws).any():
-                found = stage.posterior(evidence[rows], best=True)
-                log_p[rows], choice[rows] = found.log_p, found.choice
-                log_odds[rows] = found.log_odds
-        return Posterior(log_p, choice, log_odds)
 
     def _digested(self, evidence: Evidence, matmul: Product) -> Evidence:
         """With what the neighbours and the OOD detector say, in place of the columns they read."""
@@ -218,33 +228,16 @@ class Policy:
         return evidence
 
     def _of_the_clean_pass(self, evidence: Evidence) -> Predictions:
-        predictions = Predictions.unread(len(evidence), self.drift_features)
+        predictions = self.unread(len(evidence))
         predictions.hashes[:], predictions.model_answers[:] = evidence.hashes, evidence.answers
         predictions.model_log_odds[:], predictions.passes[:] = evidence.clean["log_odds"], 1
+        if evidence.shortlists is None:
+            predictions.shortlists[:, 0] = evidence.answers
+            predictions.log_p[:, 0] = log_expit(evidence.clean["log_odds"])
+        else:
+            predictions.shortlists[:] = evidence.shortlists.classes
         if self.ood_detector is not None:
             assert evidence.ood is not None
             predictions.foreign[:] = evidence.ood.foreign
             predictions.drift_features[:] = evidence.ood.drift_features
         return predictions
-
-
-CHOICES = 5  # the same for every image, or their number would give a spot check away
-
-
-def with_rankings(
-    predictions: Predictions, policy: Policy, evidence: Evidence, sets: Sets | None
-) -> Predictions:
-    answers = predictions.answers
-    candidates, choices = np.full(len(answers), None), np.full(len(answers), None)
-    classes, log_p = answers[:, None], np.zeros((len(answers), 1))
-    if evidence.shortlists is not None:
-        classes, log_p = evidence.shortlists.classes, policy.posterior(evidence, predictions).log_p
-    members = np.zeros(log_p.shape, bool) if sets is None else sets.members(classes, log_p, answers)
-    for at in np.flatnonzero(answers != INVALID):
-        order = np.argsort(-log_p[at])
-        likeliest = classes[at, order]
-        candidates[at] = likeliest[members[at, order]].tolist()
-        choices[at] = list(dict.fromkeys([int(answers[at]), *likeliest[:CHOICES].tolist()]))[
-            :CHOICES
-        ]
-    return replace(predictions, candidates=candidates, choices=choices)

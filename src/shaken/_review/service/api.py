@@ -18,6 +18,7 @@ from prometheus_client import (
     generate_latest,
 )
 
+from shaken._data.taxonomy import FINEST
 from shaken._gate.monitor.log import COUNT_WAITING
 from shaken._gate.monitor.promise import BROKEN, HOLDS, UNKNOWN
 from shaken._review.service.review import LogReview
@@ -50,6 +51,7 @@ class ServedDecision(Struct, frozen=True):
     reason: Annotated[str | None, Meta(description="uncertain, foreign, invalid or drift.")]
     spot_check: Annotated[bool, Meta(description="It is accepted, and a person checks it too.")]
     candidates: Annotated[list[str] | None, Meta(description="From a gate with --sets.")] = None
+    rank: Annotated[str, Meta(description="label, or the taxonomy's rank of the answer.")] = FINEST
     reviewed_as: Annotated[str | None, Meta(description="A reviewer's label, once given.")] = None
 
 
@@ -98,7 +100,13 @@ def openapi() -> Json:
     text = {"200": {"description": "In Prometheus's text format.", "content": {"text/plain": {}}}}
     drifted = answers(drift, "The state.")
     paths = {
-        "/decide": path("post", "decide", "Decide one image.", decided, requestBody=body(_FILE)),
+        "/decide": path(
+            "post",
+            "decide",
+            "Decide one image, or one group for a gate made with --per-group.",
+            decided,
+            requestBody=body(_FILE),
+        ),
         "/decide/batch": path(
             "post", "decideBatch", "Decide many images.", all_decided, requestBody=body(files)
         ),
@@ -157,7 +165,7 @@ class ServiceMetrics:
 
     def text(self, review: LogReview) -> bytes:
         gate, (_, coverage) = review.gate, review.recent()
-        self._gate.info({"id": gate.stored.id, "max_error": str(gate.stored.identity.max_error)})
+        self._gate.info({"id": gate.stored.id, "max_error": str(gate.stored.promise.error_limit)})
         self._coverage.set(math.nan if coverage is None else coverage)
         self._drift.set(gate.detector.state.lapsed)
         self._waiting.set(review.ledger.value(COUNT_WAITING))

@@ -1,5 +1,6 @@
 """One thread decides all the uploads that wait, and logs them before anybody gets an answer."""
 
+import hashlib
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -104,7 +105,10 @@ class Decider:
         chosen, uploads = np.array(rows), [uploads[row] for row in rows]
         options = ReviewOptions(gate.on_drift, self._spot_check, fresh_draw())
         predictions = predictions[chosen]
-        decisions = gate.decide(images.take(chosen), "", predictions, {}, options)
+        sizes, groups = [len(request.uploads) for request in readable], None
+        if gate.stored.per_group:
+            groups = np.repeat(np.arange(len(sizes)), sizes)
+        decisions = gate.decide(images.take(chosen), "", predictions, {}, options, groups)
         try:
             answers = iter(self._logged(gate, uploads, decisions))
         except ShakenError as error:
@@ -118,25 +122,43 @@ class Decider:
         self, gate: LiveGate, uploads: Sequence[Upload], table: DecisionTable
     ) -> list[ServedDecision]:
         """All in one transaction, with the pictures that need a person and the drift's state."""
-        origins, classes, answers = table.provenance(), gate.stored.classes, []
+        origins, classes = table.provenance(), gate.stored.names
         predictions, decisions = table.predictions, Decisions(table)
-        drift = gate.stored.record.key, gate.detector.saved()
+        drift, logged = (gate.stored.record.key, gate.detector.saved()), {}
         with self._ledger.writing() as database:
-            for at, (upload, decision) in enumerate(zip(uploads, decisions, strict=True)):
+            for at in np.flatnonzero(table.counted).tolist():
+                members, decision = np.flatnonzero(table.leaders == at).tolist(), decisions[at]
+                files = [(origins["picture"][each], uploads[each].content) for each in members]
                 row = decision._asdict() | {name: cells[at] for name, cells in origins.items()}
-                row |= {"image": upload.name, "rate": self._spot_check}
+                row |= {"image": uploads[members[0]].name, "rate": self._spot_check}
+                row["picture"] = picture = _joint_id([own for own, _ in files])
                 row["id"] = database.execute(_LOG_A_DECISION, row).lastrowid
-                answers.append(served(row))
+                logged[at] = served(row)
                 if row["asked"]:
-                    names = [classes[each] for each in predictions.choices[at] or ()]
-                    picture, choices = row["picture"], msgspec.json.encode(names).decode()
+                    choices = msgspec.json.encode(
+                        [classes[each] for each in predictions.choices(at)]
+                    )
                     sureness = 0.0 if predictions.foreign[at] else decision.p_correct or 0.0
-                    question = picture, upload.name, choices, sureness, row["asked"] == RANDOM
+                    question = (
+                        picture,
+                        row["image"],
+                        choices.decode(),
+                        sureness,
+                        row["asked"] == RANDOM,
+                    )
                     database.execute(_ASK_A_PERSON, question)
-                    file = picture, upload.content
-                    database.execute("INSERT OR IGNORE INTO files VALUES (?, ?)", file)
+                    database.executemany("INSERT OR IGNORE INTO files VALUES (?, ?)", files)
+                    if len(files) > 1:
+                        parts = [(picture, place, own) for place, (own, _) in enumerate(files)]
+                        database.executemany("INSERT OR IGNORE INTO members VALUES (?,?,?)", parts)
             database.execute("INSERT OR REPLACE INTO drift VALUES (?, ?)", drift)
-        return answers
+        return [logged[leader] for leader in table.leaders.tolist()]
+
+
+def _joint_id(pictures: Sequence[str]) -> str:
+    if len(pictures) == 1:
+        return pictures[0]
+    return "p" + hashlib.sha256("".join(sorted(pictures)).encode()).hexdigest()[:16]
 
 
 def restore_drift(gate: LiveGate, ledger: Ledger) -> None:

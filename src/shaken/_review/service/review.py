@@ -13,13 +13,14 @@ import numpy as np
 from shaken._arrays import Array
 from shaken._data.decode import decode
 from shaken._data.images import Picture, Unreadable
-from shaken._data.sketches import shrunk
+from shaken._data.sketches import shrunk, visible
 from shaken._errors import ShakenError
 from shaken._gate.gate import LiveGate
-from shaken._gate.monitor.log import COUNT_WAITING, PICTURE_FILE, WAITS
+from shaken._gate.monitor.log import COUNT_WAITING, MEMBERS, PICTURE_FILE, WAITS
 from shaken._gate.monitor.monitor import Monitoring, judged
 from shaken._gate.monitor.promise import BROKEN, HOLDS, UNKNOWN
 from shaken._gate.monitor.reading import read_reviewed
+from shaken._gate.per_group import contact_sheet
 from shaken._gate.queue import class_examples
 from shaken._labels.ledger import NO_LABEL, Entry, Ledger
 from shaken._labels.table import RANDOM
@@ -46,7 +47,7 @@ class LogReview:
     def show(self, gate: LiveGate) -> None:
         """This gate's classes, examples and status."""
         with self.ledger.lock:
-            for name in gate.stored.classes:
+            for name in gate.stored.names:
                 if name not in self.ledger.names.values():
                     self.ledger.add_class(name)
             self.gate, self._examples = gate, class_examples(gate.stored)
@@ -89,7 +90,7 @@ class LogReview:
         did = f"accepted {percent(coverage)} of the latest {images:,} images"
         sentences = [
             f"Gate {gate.id} {did if images else 'has decided nothing yet'}.",
-            f"Its promise of at most {percent(gate.promise.max_error)} errors {status}.",
+            f"Its promise that {gate.promise_in_words} {status}.",
             drift.message or "The images have not drifted.",
         ]
         waiting = self.ledger.value(COUNT_WAITING)
@@ -163,7 +164,7 @@ class LogReview:
         return ""
 
     def change_class(self, old: str | None, name: str) -> None:
-        if old in self.gate.stored.classes:
+        if old in self.gate.stored.names:
             raise ShakenError(f"{old!r} is one of the gate's classes, which keep their names.")
         if old is None:
             self.ledger.add_class(name)
@@ -171,7 +172,9 @@ class LogReview:
             self.ledger.rename_class(old, name)
 
     def picture(self, row: int, picture: str, side: int) -> Picture | None:
-        content = self.ledger.value(PICTURE_FILE, picture)
+        members = [member for (member,) in self.ledger.rows(MEMBERS, picture)] or [picture]
+        contents = [self.ledger.value(PICTURE_FILE, member) for member in members]
         with suppress(Unreadable):
-            return None if content is None else decode(BytesIO(content), side)
+            if read := [visible(decode(BytesIO(each), side)) for each in contents if each]:
+                return contact_sheet(read, side)
         return None

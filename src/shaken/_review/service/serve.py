@@ -147,7 +147,7 @@ def _routes(decider: Decider, review: LogReview, metrics: ServiceMetrics) -> lis
         started = time.perf_counter()
         try:
             async with received(request, load) as uploads:
-                if len(uploads) > 1 and not many:
+                if len(uploads) > 1 and not many and not decider.gate.stored.per_group:
                     raise Refusal(400, "Send one file here, or several to /decide/batch.")
                 decisions = await asyncio.wrap_future(decider.submit(uploads))
         except Refusal as refusal:
@@ -155,7 +155,9 @@ def _routes(decider: Decider, review: LogReview, metrics: ServiceMetrics) -> lis
             response = json_response(Problem(str(refusal)), refusal.status)
             response.headers.update({"Retry-After": "1"} if refusal.status == 503 else {})
             return response
-        metrics.decided(decisions, time.perf_counter() - started)
+        metrics.decided(
+            list({each.id: each for each in decisions}.values()), time.perf_counter() - started
+        )
         return json_response(decisions if many else decisions[0])
 
     def decision(request: Request) -> Response:
@@ -164,7 +166,9 @@ def _routes(decider: Decider, review: LogReview, metrics: ServiceMetrics) -> lis
             return json_response(Problem("The log has no such decision."), 404)
         label = ledger.value("SELECT label FROM queue WHERE picture = ?", found[0]["picture"])
         name = None if label is None else ledger.name_of(label)
-        return json_response(served(dict(found[0], reviewed_as=name or None)))
+        gate = decider.gate.stored
+        (rank,) = gate.taxonomy.rank_names(gate.numbers(np.array([found[0]["label"] or ""])))
+        return json_response(served(dict(found[0], reviewed_as=name or None, rank=rank)))
 
     def health(_: Request) -> Response:
         # No uploads come to a service that is marked as sick, so it must find out for itself.
@@ -225,7 +229,6 @@ def _version(folder: Path) -> tuple[tuple[str, int], ...] | None:
 def _warmed(gate: LiveGate) -> LiveGate:
     """The first pass may take seconds, to choose a runtime. No caller should wait for that."""
     runner = gate.model_runner
-    runner.for_review = True
     runner.predict(runner.open([np.zeros(runner.engine.probed.input_shape, np.uint8)]))
     gate.detector.callbacks.append(lambda drift: _tell(drift.message or ""))
     if gate.stored.threshold is None:
