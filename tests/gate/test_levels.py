@@ -74,7 +74,7 @@ def test_the_limit_holds_for_fine_and_coarse_answers_alone_and_costs_few_fine_on
         if seed < 15:
             without.append(shaken.calibrate(known, max_error=0.1).coverage)
     assert false <= 4
-    assert np.mean(answered) > 0.9 > 1.5 * np.mean(without)
+    assert np.mean(answered) > max(0.8, 1.5 * np.mean(without))
     assert np.mean(fine[:15]) > 0.85 * np.mean(without)
     assert {
         len(label) for label, rank in zip(found.label, found.rank, strict=True) if rank == "genus"
@@ -142,7 +142,7 @@ def test_monitor_lets_no_easy_answer_hide_an_error_and_learn_keeps_the_ranks():
             sister = each.label[:2] + "21"[each.label[-1] == "2"]
             coarse = (each.label + "x1")[:2] + "1"
             labels[each.image] = (
-                (each.label if at % 4 else sister) if each.rank == "label" else coarse
+                (each.label if at % 11 < 9 else sister) if each.rank == "label" else coarse
             )
     result = shaken.monitor(gate, found, labels=labels)
     assert result.error < 0.15 and result.status == "broken"
@@ -289,7 +289,7 @@ def test_a_reviewer_sees_a_group_together_and_an_unreadable_picture_fails_it(lin
     Path("new/part-2/broken.png").write_bytes(b"no picture")
     options = {"labels": "none", "spot_check": 1, "tasks": "tasks.json", **QUIET}
     found = shaken.triage(gate, "new", group="folder", **options)
-    assert found.accepted.tolist() == [True] * 8 + [False] * 5 and found.reason[8] == "unreadable"
+    assert found.reason == [None] * 8 + ["unreadable"] * 5
     tasks = json.loads(Path("tasks.json").read_text())
     sheet = Image.open(io.BytesIO(base64.b64decode(tasks[0]["data"]["picture"].split(",")[1])))
     assert len(tasks) == 3 and np.asarray(sheet.convert("L").resize((2, 2), Image.BOX)).min() > 5

@@ -152,7 +152,7 @@ class DecisionTable:
     @cached_property
     def leaders(self) -> Array:
         """For each row, the one that stands for its decision."""
-        return _leaders(self.groups, self.predictions)
+        return leaders_of(self.groups, self.predictions)
 
     @cached_property
     def counted(self) -> Array:
@@ -259,18 +259,11 @@ class Undecided(NamedTuple):
     groups: Array | None
 
 
-def _leaders(groups: Array | None, predictions: Predictions) -> Array:
-    """By the pixels, so that the order of a group's pictures changes no lot."""
-    if groups is None:
-        return np.arange(len(predictions))
-    return leaders_of(groups, np.lexsort((predictions.hashes, predictions.passes == 0)))
-
-
 def decide(
     gate: StoredGate, batch: Undecided, options: ReviewOptions, drift: DriftFound, remarks: Json
 ) -> DecisionTable:
     images, pictures, predictions, classes, unreadable, groups = batch
-    leaders, answered = _leaders(groups, predictions), gate.answered(predictions)
+    leaders, answered = leaders_of(groups, predictions), gate.answered(predictions)
     counted = leaders == np.arange(len(images))
 
     def of_its_group(mask: Array) -> Array:

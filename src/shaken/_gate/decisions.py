@@ -298,12 +298,12 @@ def _about_drift(table: DecisionTable) -> str:
     drifted = sum(stretch.images for stretch in drift.stretches)
     changed = f"have changed ({changes_in_words(drift.changes)})"
     outcome = "they go to review" if is_held else "don't rely on the promise"
-    if drifted >= np.count_nonzero(table.predictions.passes):
+    if drifted >= np.count_nonzero(table.predictions.passes[table.counted]):
         return f"The images {changed}, so {outcome}."
     longest, *others = sorted(drift.stretches, key=lambda stretch: -stretch.images)
     which = f"The longest of {1 + len(others):,} stretches" if others else "The stretch"
     return (
-        f"{drifted:,} images {changed}, so {outcome}. "
+        f"{drifted:,} {'images' if table.groups is None else 'groups'} {changed}, so {outcome}. "
         f"{which} runs from {longest.first} to {longest.last}."
     )
 

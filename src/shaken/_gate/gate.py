@@ -22,7 +22,7 @@ from shaken._gate.decisions import Decisions
 from shaken._gate.drift import Drift, drift_feature_names, drift_message
 from shaken._gate.drift_detector import DriftDetector, DriftFound, Traffic
 from shaken._gate.figures import GateFigures, certified, figures_of, summary_of
-from shaken._gate.per_group import group_names
+from shaken._gate.per_group import group_names, leaders_of
 from shaken._gate.policy.policy import Predictions
 from shaken._gate.records import GateManifest
 from shaken._gate.report import gate_page, publish
@@ -117,7 +117,7 @@ class LiveGate:
     ) -> DecisionTable:
         """Warns of what the guarantee doesn't cover. Each of the `groups` gets one decision."""
         predictions = self.stored.pooled(predictions, groups)
-        drift = self._follow_drift(images, predictions)
+        drift = self._follow_drift(images, predictions, groups)
         cautions = [drift_message(drift.changes)] if drift.changes else []
         if seen := self.detector.seen(predictions.hashes[predictions.passes > 0]):
             cautions.append(
@@ -152,8 +152,13 @@ class LiveGate:
             raise ShakenError("--group is for a gate made with --per-group. Leave it out.")
         return None
 
-    def _follow_drift(self, images: Images, predictions: Predictions) -> DriftFound:
-        rows = np.flatnonzero(predictions.passes)
+    def _follow_drift(
+        self, images: Images, predictions: Predictions, groups: Array | None
+    ) -> DriftFound:
+        is_followed = predictions.passes > 0
+        if groups is not None:  # one picture of each, as in the calibration
+            is_followed &= leaders_of(groups, predictions) == np.arange(len(groups))
+        rows = np.flatnonzero(is_followed)
         read, images = predictions[rows], images.take(rows)
         names = drift_feature_names(read.drift_features.shape[1])
         features = dict(zip(names, read.drift_features.T, strict=True))

@@ -39,9 +39,11 @@ def numbered(groups: Array) -> Array:
     return np.array([numbers.setdefault(each, len(numbers)) for each in groups.tolist()], int)
 
 
-def leaders_of(groups: Array, order: Array) -> Array:
-    """For each row, the one that stands for its group: the first in this order."""
-    numbers = numbered(groups)
+def leaders_of(groups: Array | None, found: Predictions) -> Array:
+    """For each row, the one that stands for its group: by the pixels, and so a random one."""
+    if groups is None:
+        return np.arange(len(found))
+    numbers, order = numbered(groups), np.lexsort((found.hashes, found.passes == 0))
     firsts = np.flatnonzero(first_of_each(numbers, order))
     return np.asarray(firsts[np.argsort(numbers[firsts])][numbers])
 

@@ -195,15 +195,16 @@ def split(hashes: Array, groups: Array, search: Search, seed: int, gradually: bo
 
 def split_whole_groups(hashes: Array, groups: Array, search: Search, seed: int) -> Parts:
     """As `split`, with each group in the place of an image."""
-    _, firsts, numbers = np.unique(groups, return_index=True, return_inverse=True)
-    contents = np.zeros(len(firsts), hashes.dtype)
+    distinct, numbers = np.unique(groups, return_inverse=True)
+    contents = np.zeros(len(distinct), hashes.dtype)
     np.add.at(contents, numbers, hashes)
     parts = split(contents, contents, search, seed)
     fitting, certifying = (
         np.flatnonzero(np.isin(numbers, each)) for each in (parts.fitting, parts.certifying)
     )
     folds = parts.folds[np.searchsorted(parts.fitting, numbers[fitting])]
-    repeated = ~np.isin(certifying, firsts[parts.certifying[~parts.repeated]])
+    tests = first_of_each(groups, np.argsort(hashes))
+    repeated = ~(tests & np.isin(numbers, parts.certifying[~parts.repeated]))[certifying]
     return Parts(fitting, folds, certifying, repeated, parts.fits_a_score)
 
 
