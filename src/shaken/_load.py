@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Unpack, get_args
 from shaken._audit.result import Audit, Comparison, open_audit
 from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError, as_written, require_choice, warn
-from shaken._gate.gate import Gate, LiveGate
+from shaken._gate.gate import Gate, LiveGate, live_gate
 from shaken._gate.stored import read_gate
 from shaken._multilabel.threshold import Thresholds, open_thresholds
 from shaken._options import OnDrift, documented
@@ -120,6 +120,8 @@ def write_reports(*runs: Reportable | Location, out: Location | None = None) -> 
     path = Path(only) / REPORT if out is None else Path(out)
     require_replaceable(path, REPORT_MARK)
     results = [run if isinstance(run, Stored) else _read(Path(run)) for run in runs]
+    if out is None and only != "." and isinstance(results[0], Gate):  # its folder holds no picture
+        results = [Gate(LiveGate.of(replace(live_gate(results[0]).stored, pictures={})))]
     letters = [ascii_uppercase[at] if at < 26 else f"#{at + 1}" for at in range(len(runs))]
     pages = [page_of(result) for result in results]
     if len(runs) > 1:

@@ -467,3 +467,9 @@ def test_other_names_for_the_same_numbers_are_other_data(here):
         frame.assign(label_name=names).to_csv("t.csv")
         fingerprints.add(DataOptions().open("t.csv").fingerprint())
     assert len(fingerprints) == 2
+
+
+def test_names_of_numbers_may_be_a_categorical_column(here):
+    frame = saved("{at}.png", ANIMALS).assign(label=[0, 1, 2], label_name=ANIMALS)
+    frame.astype({"label_name": "category"}).to_parquet("t.parquet")
+    assert DataOptions().open("t.parquet").labels.meanings == dict(zip("012", ANIMALS, strict=True))

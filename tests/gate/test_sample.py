@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import ROOT, as_pixels, write_folders
 from PIL import ExifTags, Image
 from pinned import shapes
@@ -301,3 +302,15 @@ def test_few_labels_seldom_accept_nothing_by_bad_luck():
         false += cut is not None and chance_of_error(traffic[traffic >= cut]).mean() > 0.15
     # The first 19 images could pass, but only without an error, which fails 1 time in 3.
     assert empty <= 50 and false <= 28
+
+
+def test_no_certificate_rests_on_a_random_transform(linear, digits):
+    class Augmented(torch.utils.data.Dataset):
+        def __len__(self):
+            return 300
+
+        def __getitem__(self, row):
+            return np.roll(digits[0][row], np.random.default_rng().integers(64)), digits[1][row]
+
+    with pytest.raises(shaken.ShakenError, match="random transform"):
+        shaken.calibrate(linear, Augmented(), max_error=0.1)

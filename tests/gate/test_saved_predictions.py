@@ -204,3 +204,13 @@ for words in (
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+def test_a_table_that_predict_wrote_with_another_model_is_refused(linear, net, digits):
+    images, labels = digits
+    for name, model in {"known": linear, "same": linear, "other": net}.items():
+        shaken.predict(model, images[:600], out=f"{name}.csv", progress=False)
+    gate = shaken.calibrate("known.csv", labels[:600], max_error=0.1)
+    assert shaken.triage(gate, "same.csv").accepted.any()
+    with pytest.raises(shaken.ShakenError, match="another model"):
+        shaken.triage(gate, "other.csv")

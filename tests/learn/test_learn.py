@@ -59,7 +59,7 @@ def on_new_images(gate, images, labels):
 
 
 def remembered(folder):
-    stored = json.loads(Path(folder, "examples/shaken.json").read_text())
+    stored = json.loads(next(Path(f"{folder}.pictures").glob("examples-*/shaken.json")).read_text())
     columns = stored["labels"] | {"version": stored["versions"], "outdated": stored["outdated"]}
     columns["drawn"] = [asked in ("random", "given") for asked in columns["asked"]]
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

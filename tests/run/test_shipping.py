@@ -65,8 +65,25 @@ def test_a_gate_and_a_baseline_work_without_their_pictures(linear, digits, few):
     check = shaken.audit(linear, few, baseline=without_reports("baseline"), out="check")
     assert np.array_equal(check.votes, audit.votes)
     shaken.report("gate", "baseline", without_reports("check"))
-    shaken.calibrate(linear, digits, out="gate", **FREE)
-    assert len(pq.read_table("gate/pictures.parquet"))
+
+
+def test_a_copy_of_a_gate_carries_no_picture_and_the_original_keeps_them(linear, digits):
+    def holds_pictures(folder):
+        return any("data:image/jpeg" in text or "JFIF" in text for text in texts_in(folder))
+
+    known, new = (digits[0][:700], digits[1][:700]), digits[0][700:]
+    decisions = shaken.triage(
+        shaken.calibrate(linear, known, out="gate", **FREE), new, spot_check=1
+    )
+    shaken.learn("gate", decisions, labels=dict(enumerate(digits[1][700:])), out="learnt")
+    shaken.recalibrate("gate", max_error=0.1, out="strict")
+    for name in ("gate", "learnt", "strict"):
+        shaken.report(name)
+        assert not holds_pictures(name) and not list(Path(name).rglob("p*.npy"))
+        assert "data:image/jpeg" in shaken.load(name).to_html()
+        assert holds_pictures(f"{name}.pictures")
+        copy = shaken.load(shutil.copytree(name, f"copy-of-{name}"))
+        assert copy(new).label == shaken.load(name)(new).label
 
 
 def local_hf(folder):

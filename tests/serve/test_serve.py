@@ -23,8 +23,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import shaken
 from shaken._gate.gate import live_gate
+from shaken._gate.monitor.log import LOG_TABLES, LogIdentity, LogManifest
 from shaken._labels.ledger import open_to_write
+from shaken._review.service.decider import Decider
 from shaken._review.service.review import LogReview
+from shaken._review.service.uploads import Upload
+from shaken._store.manifest import write_manifest
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")
 
@@ -340,3 +344,24 @@ def test_a_request_is_one_group_with_one_review_and_the_gate_learns_from_it(line
     assert shaken.monitor("gate", "log").spot_checks == sum(each["accepted"] for each in answers)
     table = shaken.learn("gate", "log", out="learnt", progress=False).to_pandas()
     assert set(table.groupby("group").size()) == {3} and table["group"].nunique() > 300
+
+
+def test_a_gate_learns_from_a_log_in_which_a_gate_with_more_classes_has_served(linear, digits):
+    images, labels = digits
+    halves = {"low": [0, 1, 2, 3, 4], "high": [5, 6, 7, 8, 9]}
+    named = np.where(labels < 5, "low", "high")
+    for name, truth, options in (("ten", labels, {}), ("two", named, {"class_map": halves})):
+        np.savez(f"{name}.npz", images=images[:600], labels=truth[:600])
+        gate = shaken.calibrate(linear, f"{name}.npz", max_error=0.05, out=name, **options)
+    Path("log").mkdir()
+    with open_to_write(Path("log/ledger.sqlite"), LOG_TABLES) as ledger:
+        write_manifest(Path("log"), LogManifest(identity=LogIdentity(), finished=True))
+        for name, rows in (("ten", range(600, 700)), ("two", range(700, 900))):
+            review = LogReview(ledger, Path("log"), live_gate(name))
+            with closing(Decider(review.gate, ledger, 1.0)) as decider:
+                decider.submit([Upload(str(row), png(images[row])) for row in rows]).result()
+        items, numbers = review.waiting(range(1, 301), ()), {v: k for k, v in ledger.names.items()}
+        given = [numbers[named[int(item.image)]] for item in items]
+        review.record(items, given, ["alone"] * len(items))
+    learnt = shaken.learn(gate, "log", out="learnt", progress=False)
+    assert learnt.classes == ["low", "high"] and learnt.to_dict()["learnt"]["new_labels"] == 300

@@ -26,7 +26,7 @@ from shaken._audit.report import audit_page, comparison_page
 from shaken._audit.run import Run, best_sigmas, corruptions, fragility, stored_run
 from shaken._errors import ShakenError, warn
 from shaken._report.page import Page
-from shaken._report.result import Result, Stored, contents_of, page_of, write_folder
+from shaken._report.result import Result, Stored, contents_of, page_of, report_of
 from shaken._report.text import to_markdown
 from shaken._store.contents import SUMMARY, Contents, read_contents
 from shaken._store.files import Location, as_dict
@@ -169,7 +169,7 @@ def write_audit(audit: Audit, claimed: Path | None) -> None:
     if claimed is None:
         return
     page, record = page_of(audit), run_of(audit).record
-    write_folder(claimed, contents_of(audit), page)
+    contents_of(audit).write(claimed, report_of(claimed, page))
     if record.baseline or record.criteria or (claimed / SUMMARY).exists():
         with replacing_own(claimed / SUMMARY, None) as scratch:
             scratch.write_bytes(to_markdown(page).encode())

@@ -10,7 +10,7 @@ from shaken._data.predictions import holds_predictions
 from shaken._report.result import page_of
 from shaken._report.text import to_short_text, to_text
 from shaken._report.words import Fill, with_words
-from shaken._store.contents import REPORT, SUMMARY
+from shaken._store.contents import REPORT, SUMMARY, pictures_beside
 
 Given = dict[str, Any]  # the command's arguments and options
 
@@ -65,7 +65,11 @@ def _written(job: str, given: Given) -> list[Path]:
         return [path for path in (*files, given.get("folders")) if path and path.exists()]
     if job in _WITH_REPORT:
         names = [REPORT, SUMMARY] if "baseline" in given or "fail_if" in given else [REPORT]
-        return [given["out"] / name for name in names]
+        files, beside = (
+            [given["out"] / name for name in names],
+            pictures_beside(given["out"]) / REPORT,
+        )
+        return [*files, beside] if _MAKES.get(job) == "GATE" and beside.exists() else files
     files = [given[name] for name in ("out", "report", "boxes", "tasks") if name in given]
     files += [given["tasks"].with_suffix(".xml")] if "tasks" in given else []
     return [file for file in files if str(file) != "-"]

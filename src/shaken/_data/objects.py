@@ -213,7 +213,7 @@ def _from_dataset(dataset: Any, rows: Rows, request: DataRequest) -> Images:
     rows = rows[sample_rows(len(rows), request.limit, request.seed)]
     # Only a data set with code of its own can draw random numbers.
     if len(rows) and not isinstance(dataset, list | tuple | torch_data.TensorDataset):
-        _warn_if_random(dataset, int(rows[0]))
+        _check_for_randomness(dataset, int(rows[0]), request.certifies)
     labels = None
     if request.takes_own_labels and len(rows):
         # A Hugging Face data set has columns, unless a transform makes its items.
@@ -247,16 +247,22 @@ def _labels_of_items(dataset: Any, rows: list[int], column: str | None) -> Label
     return Labels.joined([Labels.of([v for _, v in run], names[key]) for key, run in runs])
 
 
-def _warn_if_random(dataset: Any, row: int) -> None:
+def _check_for_randomness(dataset: Any, row: int, certifies: bool) -> None:
     try:
         reads = [decoded(_source(_unpack(dataset[row])[0])) for _ in range(6)]
     except (OSError, Unreadable):
         return
-    if not all(np.array_equal(reads[0], read) for read in reads):
-        warn(
-            "The data set has a random transform, so results will not repeat. Use the one for "
-            "evaluation instead."
-        )
+    if all(np.array_equal(reads[0], read) for read in reads):
+        return
+    harm = (
+        "a certificate would be about its changed images"
+        if certifies
+        else "results will not repeat"
+    )
+    message = f"The data set has a random transform, so {harm}. Use the one for evaluation instead."
+    if certifies:
+        raise ShakenError(message)
+    warn(message)
 
 
 def _label_values(dataset: Any, rows: list[int], column: str | None) -> list[Any] | None:

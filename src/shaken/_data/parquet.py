@@ -106,7 +106,11 @@ def _read_split(files: list[Path], request: DataRequest) -> Images:
             "or number their classes differently. Choose one by its path or with --glob, or pass "
             "--glob '*' to join them."
         )
-    texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
+    kinds = {
+        field.name: field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+        for field in schema
+    }
+    texts = [name for name, kind in kinds.items() if kind in (pa.string(), pa.large_string())]
     column = _image_column(files, schema, texts)
     pictures, labels = RowGroups(files, column), None
     if label is not None:

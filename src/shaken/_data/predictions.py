@@ -86,6 +86,7 @@ class PredictionTable:
     images: Images  # whose pictures are `saved`, with the labels of the table's own column
     saved: SavedPredictions
     trained: Sequence[str]  # the images that `predict` knew the model to be trained on
+    weights: str  # that it noted, or ""
 
 
 class _BesideTheScores(OtherColumns):
@@ -140,8 +141,9 @@ def read_predictions(
         labels = Labels.of(cells)
         labels = replace(labels, skipped=labels.skipped & (np.array(cells, object) != ""))
     images = Images(saved, np.arange(len(names)), names, labels)
-    trained = () if table.note is None else table.note.trained
-    return PredictionTable(images, saved, trained)
+    if table.note is None:
+        return PredictionTable(images, saved, (), "")
+    return PredictionTable(images, saved, table.note.trained, table.note.origin.weights)
 
 
 def _as_names(cells: list[str]) -> list[str]:

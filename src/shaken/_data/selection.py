@@ -38,6 +38,7 @@ class DataRequest:
     needs_all_images: bool = False  # so that labels with gaps are dropped, and no image
     keeps_unlabelled: bool = False  # so that neither is dropped
     only_looks_up: bool = False  # so that images may be missing, from a folder or for a table
+    certifies: bool = False  # so that the images must be the same at every reading
     preferred_split: str = "test"
 
     @property

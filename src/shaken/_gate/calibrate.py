@@ -113,7 +113,15 @@ def calibrate(
         None if taxonomy is None else read_taxonomy(taxonomy),
     )
     data_options = DataOptions(
-        labels, split, limit, seed, label_column, glob, needs_labels=True, keeps_unlabelled=True
+        labels,
+        split,
+        limit,
+        seed,
+        label_column,
+        glob,
+        needs_labels=True,
+        keeps_unlabelled=True,
+        certifies=True,
     )
     if holds_predictions(model):
         classes = model_options.pop("classes", None)

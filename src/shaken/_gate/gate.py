@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -25,13 +25,14 @@ from shaken._gate.figures import GateFigures, certified, figures_of, summary_of
 from shaken._gate.per_group import group_names, leaders_of
 from shaken._gate.policy.policy import Predictions
 from shaken._gate.records import GateManifest
-from shaken._gate.report import gate_page, publish
+from shaken._gate.report import gate_page, publish, write_gate
 from shaken._gate.stored import LOG_P_OF_LABEL, NO_MODEL, StoredGate, read_gate
 from shaken._gate.tables import TableRunner, require_no_model_options
 from shaken._labels.groups import Group, Grouping
 from shaken._options import OnDrift, documented
 from shaken._report.page import Page
 from shaken._report.result import Stored
+from shaken._store.contents import pictures_beside
 from shaken._store.files import Json, Location
 from shaken.stats.votes import INVALID
 
@@ -261,6 +262,11 @@ class Gate(Stored[GateManifest]):
     @property
     def _summary(self) -> Json:
         return summary_of(self._live.stored, self._figures)
+
+    def _written_to(self, claimed: Path | None) -> Self:
+        if claimed is not None:
+            write_gate(claimed, self._live.stored, self._figures, pictures_beside(claimed))
+        return self
 
     def _page(self) -> Page:
         return gate_page(self._live.stored, self._figures)

@@ -201,6 +201,7 @@ class GateRecord(GateSearch, frozen=True, kw_only=True):
     model: GateModel
     key: str  # covers all that decides its passes, and names a triage's saved work
     data: StoredPath | None = None  # of its labelled pictures, which `learn` reads again
+    thumbnails: StoredPath | None = None  # their file, beside the gate's folder
     ancestors: list[str] = []  # the ids of the gates that it was learnt from
     graph_response: Response | None = None  # of its 8-bit graph, to seeded pictures
     exceeds_8_bits: bool | None = None  # whether its pictures did; None where that is unknown

@@ -1,6 +1,7 @@
 """A gate's report. No torch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -12,7 +13,7 @@ from scipy.special import expit
 
 from shaken._arrays import Array
 from shaken._data.classes import NO_LABEL
-from shaken._errors import warn
+from shaken._errors import ShakenError, as_written, warn
 from shaken._gate import verdict
 from shaken._gate.certificate import NO_LIMIT
 from shaken._gate.figures import GateFigures, RankFigures, figures_of
@@ -20,8 +21,12 @@ from shaken._gate.records import EntropyMap, GateFacts
 from shaken._gate.stored import StoredGate
 from shaken._report.canvas import COLOURS, GREY, canvas, in_percent, legend, literal
 from shaken._report.page import Gallery, KeyFigure, Page, Part, Plot, Section, Table, Tile
-from shaken._report.result import write_folder
+from shaken._report.result import report_of
 from shaken._report.words import number, percent, quoted, skipped
+from shaken._store.contents import REPORT, pictures_beside, pictures_bytes
+from shaken._store.files import write_bytes, writing
+from shaken._store.model import StoredPath
+from shaken._store.output import write_report
 from shaken.stats.selective import Reliability, tally
 
 if TYPE_CHECKING:
@@ -36,7 +41,23 @@ def publish(gate: StoredGate, claimed: Path | None) -> None:
     for caution in verdict.cautions(gate, figures):
         warn(caution)
     if claimed is not None:
-        write_folder(claimed, gate, gate_page(gate, figures))
+        write_gate(claimed, gate, figures, pictures_beside(claimed))
+
+
+def write_gate(claimed: Path, gate: StoredGate, figures: GateFigures, beside: Path) -> None:
+    """Its folder gets no picture. Those go `beside` it, with the report that shows them."""
+    bare = replace(gate, pictures={}).with_record(thumbnails=None)
+    if gate.pictures:
+        path = beside / f"thumbnails-{gate.record.key[:12]}.parquet"
+        try:
+            with writing(beside):
+                beside.mkdir(exist_ok=True)
+            write_bytes(path, pictures_bytes(gate.pictures))
+            write_report(beside / REPORT, report_of(claimed, gate_page(gate, figures)))
+            bare = bare.with_record(thumbnails=StoredPath(str(path.absolute())))
+        except ShakenError as error:  # the gate needs none of this, and may have taken hours
+            warn(f"The gate's report and review page get no pictures. {as_written(error)}")
+    bare.write(claimed, report_of(claimed, gate_page(bare, figures)))
 
 
 def shown_rows(gate: StoredGate) -> tuple[Array, Array, Array]:
@@ -191,7 +212,13 @@ def _galleries(gate: StoredGate, figures: GateFigures) -> list[Section]:
         ("Wrong answers that were accepted", about_mistakes, tiles(mistakes, accepted=True)),
         ("The review queue", "The least trusted answers.", tiles(least_trusted, accepted=False)),
     ]
-    return [Section(title, [Gallery(note, [("", own)])]) for title, note, own in shown if own]
+    where = ""
+    if gate.record.thumbnails is not None and not gate.pictures:
+        beside = Path(gate.record.thumbnails.path).parent.name
+        where = f" The pictures are in {beside}/{REPORT}, since a gate's own folder holds none."
+    return [
+        Section(title, [Gallery(note + where, [("", own)])]) for title, note, own in shown if own
+    ]
 
 
 def _procedure(gate: StoredGate, figures: GateFigures) -> Table:

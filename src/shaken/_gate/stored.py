@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -31,7 +32,7 @@ from shaken._gate.policy.ood import OodDetector
 from shaken._gate.policy.policy import Policy, Predictions, unless_foreign
 from shaken._gate.records import GateFacts, GateIdentity, GateManifest, GateModel, GateRecord
 from shaken._labels.table import LabelTable
-from shaken._store.contents import Contents, class_numbers, read_contents
+from shaken._store.contents import Contents, class_numbers, read_contents, read_pictures
 from shaken._store.files import Arrays
 from shaken._store.identity import Preprocessing
 from shaken._store.tables import NONE
@@ -248,7 +249,11 @@ def read_gate(folder: Path) -> StoredGate:
     table, arrays = read.table, _migrated_arrays(read.arrays)
     table = table if LOG_P_OF_LABEL in table.column_names else _from_format_1(table)
     table = table if "group" in table.column_names else _from_format_3(table)
-    return StoredGate(read.manifest, table, read.pictures, arrays)
+    pictures, beside = read.pictures, read.manifest.record.thumbnails
+    if beside is not None:
+        with suppress(ShakenError):  # a gate is meant to be copied without them
+            pictures = read_pictures(Path(beside.path))
+    return StoredGate(read.manifest, table, pictures, arrays)
 
 
 def _from_format_3(table: pa.Table) -> pa.Table:

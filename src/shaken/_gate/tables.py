@@ -49,7 +49,7 @@ from shaken._labels.overlap import TrainingImages, label_table
 from shaken._labels.table import LabelTable, require_peoples_labels
 from shaken._report.queue import EXAMPLE_SIDE
 from shaken._store.files import Location
-from shaken._store.identity import Preprocessing, RunIdentity
+from shaken._store.identity import Preprocessing, RunIdentity, same_weights
 from shaken._store.manifest import claim
 from shaken._store.run_records import FastPath
 from shaken._store.tables import NONE
@@ -113,6 +113,12 @@ class TableRunner:
             self.gate.facts.group if group is None else group,
         )
         saved = table.saved
+        known = self.gate.identity.weights
+        if known and table.weights and not same_weights(known, table.weights):
+            raise ShakenError(
+                "These predictions come from another model than the gate's did. Calibrate a gate "
+                "for that one."
+            )
         if bool(saved.answers) != model.takes_confidences:
             form = (
                 "an answer and its confidence" if model.takes_confidences else "each class's score"
@@ -240,7 +246,7 @@ def calibrate_table(
         np.array(list(map(set(table.trained).__contains__, rows.ids)))
     )
     sample = untrained_sample(predictions, rows, labels, hashes, grouping, unlabelled)
-    gate = table_gate(sample, table.saved.columns, table.saved.units, request)
+    gate = table_gate(sample, table.saved.columns, table.saved.units, request, table.weights)
     gate = gate.with_facts(
         model=describe_data(predictions), bursts_were_sought=pictures is not None
     )
@@ -294,7 +300,9 @@ def _with_truth(
     return replace(labelled, ids=rows.ids), None, nowhere
 
 
-def table_gate(sample: Sample, columns: Classes, units: Units, request: GateRequest) -> StoredGate:
+def table_gate(
+    sample: Sample, columns: Classes, units: Units, request: GateRequest, weights: str
+) -> StoredGate:
     """Fit a score of one pass if all classes' scores allow it, and certify a threshold."""
     search, saved = request.search, SavedPredictions.of(sample.images, columns)
     _require_no_model(request, has_all_scores=bool(len(columns)))
@@ -348,7 +356,7 @@ def table_gate(sample: Sample, columns: Classes, units: Units, request: GateRequ
     if search.sets is not None:
         require_joinable(classes.ids)
     run = RunIdentity(
-        weights="",
+        weights=weights,
         preprocessing=_NO_PREPROCESSING,
         outputs=units,
         data=images.fingerprint(sample.groups),

@@ -179,6 +179,8 @@ def load_backbone(model: object, options: ModelOptions) -> Loaded:
     """For a model whose head is about to be replaced, and so may be missing."""
     if options.get("class_map") is not None:
         raise ShakenError("Training takes its classes from the data. Leave out --class-map.")
+    if options.get("scores_from") is not None:
+        raise ShakenError("Training can't choose by --scores-from. Return only those scores.")
     if isinstance(model, str) and model.startswith("hf:") and options.get("weights") is None:
         model = load_hf(model.removeprefix("hf:"), True, new_head=True)
     loaded = _without_disputed_classes(_load_one(model, options.get("weights")))

@@ -101,7 +101,7 @@ class Stored(Result, Generic[AnyManifest]):
     def _written_to(self, claimed: Path | None) -> Self:
         """For a job, which has claimed the folder if there is one."""
         if claimed is not None:
-            write_folder(claimed, self._contents, page_of(self))
+            self._contents.write(claimed, report_of(claimed, page_of(self)))
         return self
 
     def _may_replace(self, earlier: AnyManifest, folder: Path) -> None:
@@ -113,9 +113,9 @@ def contents_of(result: Stored[AnyManifest]) -> Contents[AnyManifest]:
     return result._contents  # noqa: SLF001
 
 
-def write_folder(claimed: Path, contents: Contents[AnyManifest], page: Page) -> None:
-    """Its report's next command names the folder, unless that would show an absolute path."""
-    capitals = () if claimed.is_absolute() else ("GATE", "THRESHOLDS")
-    place = dict.fromkeys(capitals, shlex.quote(str(claimed)))
+def report_of(folder: Path, page: Page) -> str:
+    """Its next command names the result's folder, unless that would show an absolute path."""
+    capitals = () if folder.is_absolute() else ("GATE", "THRESHOLDS")
+    place = dict.fromkeys(capitals, shlex.quote(str(folder)))
     with filling_in(partial(with_words, words=place)):
-        contents.write(claimed, to_html([page]))
+        return to_html([page])

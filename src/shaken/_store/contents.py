@@ -50,14 +50,9 @@ class Contents(Generic[AnyManifest]):
         return {n.removeprefix(start): v for n, v in self.arrays.items() if n.startswith(start)}
 
     def write(self, folder: Path, report: str) -> None:
-        pictures = {
-            "name": pa.array(list(self.pictures), pa.string()),
-            "jpeg": pa.array(list(self.pictures.values()), pa.binary()),
-        }
-        files = {
-            _TABLES[self.manifest.kind()]: parquet_bytes(self.table),
-            _PICTURES: parquet_bytes(pa.table(pictures)),
-        }
+        files = {_TABLES[self.manifest.kind()]: parquet_bytes(self.table)}
+        if self.pictures:
+            files[_PICTURES] = pictures_bytes(self.pictures)
         if self.arrays:
             plain = {name: np.ascontiguousarray(each) for name, each in self.arrays.items()}
             files[_ARRAYS] = safetensors.numpy.save(plain)
@@ -83,7 +78,20 @@ def _pictures(folder: Path, manifest: AnyManifest) -> dict[str, bytes]:
     """None of them, where the user has deleted their file."""
     if not ((folder / _PICTURES).exists() or scratch_of(folder / _PICTURES).exists()):
         return {}
-    pictures = read_parquet(checked_file(folder, manifest, _PICTURES)).to_pydict()
+    return read_pictures(checked_file(folder, manifest, _PICTURES))
+
+
+def pictures_beside(gate: Path) -> Path:
+    """A gate gets copied to other machines, so the user's pictures lie beside it and not in it."""
+    return Path(f"{gate.resolve() if gate.name in ('', '..') else gate}.pictures")
+
+
+def pictures_bytes(pictures: dict[str, bytes]) -> bytes:
+    return parquet_bytes(pa.table({"name": list(pictures), "jpeg": list(pictures.values())}))
+
+
+def read_pictures(path: Path) -> dict[str, bytes]:
+    pictures = read_parquet(path).to_pydict()
     return dict(zip(pictures["name"], pictures["jpeg"], strict=True))
 
 

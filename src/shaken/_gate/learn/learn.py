@@ -19,20 +19,20 @@ from shaken._gate.figures import figures_of, mean_of
 from shaken._gate.fitting.search import Search
 from shaken._gate.gate import Gate, LiveGate, live_gate
 from shaken._gate.learn.learning_set import SCORE, LearningSet, Refitted, learning_set
-from shaken._gate.learn.memory import EXAMPLES, PictureFinder, recall, remember
+from shaken._gate.learn.memory import PictureFinder, recall, remember
 from shaken._gate.learn.new_pictures import new_pictures, require_usable
 from shaken._gate.monitor.batches import BatchSource
 from shaken._gate.monitor.reading import ReviewedDecisions, read_reviewed
 from shaken._gate.policy.scores import MaxSoftmax
 from shaken._gate.records import DRIFT, ERRORS, Learnt
-from shaken._gate.report import gate_page, publish
+from shaken._gate.report import publish, write_gate
 from shaken._gate.sample import GateRequest
 from shaken._gate.stored import StoredGate, read_gate
 from shaken._gate.tables import TableRunner, table_gate
 from shaken._labels.groups import Grouping
 from shaken._labels.overlap import TrainingImages
 from shaken._options import documented
-from shaken._report.result import write_folder
+from shaken._store.contents import pictures_beside
 from shaken._store.files import Location, locked, writing
 from shaken._store.model import StoredPath
 from shaken._store.tables import NONE
@@ -72,7 +72,8 @@ def learn(
     Args:
         gate: A gate, or the folder of one.
         decisions: Its batches or a service's log, as for `monitor`.
-        out: A new folder. It gets the gate, any model that was trained, and the labelled pictures.
+        out: A new folder. It gets the gate and any model that was trained. The labelled pictures
+            go beside it, into OUT.pictures.
         labels: What the reviewers said, as for `monitor`.
         data: Where the pictures lie, if they have moved or were no files: any data, or a list of
             paths. That goes for the calibration's pictures too. For a gate on saved predictions,
@@ -126,9 +127,11 @@ def learn(
 
             new, refitted = refitted_gate(old, data_set, grouping, request, folder / MODEL, random)
         learnt = _learnt(old, new.stored, data_set, refitted, version, tests)
-        remember(folder / EXAMPLES, data_set.to_remember(random))
-        successor = _as_successor(new.stored, stored, learnt, folder)
-        write_folder(folder, successor, gate_page(successor, figures_of(successor)))
+        beside = pictures_beside(Path(out).absolute())
+        examples = beside / f"examples-{new.stored.record.key[:12]}"
+        remember(examples, data_set.to_remember(random))
+        successor = _as_successor(new.stored, stored, learnt, folder, examples)
+        write_gate(folder, successor, figures_of(successor), beside)
     stored = read_gate(Path(out))
     return Gate(LiveGate.of(stored, new.runner.for_gate(stored), old.on_drift))
 
@@ -200,7 +203,8 @@ def _on_tables(
     sample = data_set.sample(
         fitting, grouping, columns.ids or data_set.table.label.tolist(), request
     )
-    gate = table_gate(sample, columns, model.units, request).with_facts(model=old.facts.model)
+    gate = table_gate(sample, columns, model.units, request, old.identity.weights)
+    gate = gate.with_facts(model=old.facts.model)
     publish(gate, None)
     return LiveGate.of(gate)
 
@@ -250,11 +254,13 @@ def _learnt(
     )
 
 
-def _as_successor(new: StoredGate, old: StoredGate, learnt: Learnt, folder: Path) -> StoredGate:
+def _as_successor(
+    new: StoredGate, old: StoredGate, learnt: Learnt, folder: Path, examples: Path
+) -> StoredGate:
     weights = StoredPath(str(folder / MODEL)) if (folder / MODEL).exists() else None
     return new.with_facts(learnt=learnt, data="the random sample").with_record(
         model=structs.replace(new.record.model, weights=weights),
-        data=StoredPath(str(folder / EXAMPLES)),
+        data=StoredPath(str(examples)),
         ancestors=[*old.record.ancestors, old.id],
     )
 

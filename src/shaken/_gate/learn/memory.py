@@ -27,7 +27,6 @@ from shaken._store.manifest import MANIFEST, Document, document_bytes, read_docu
 from shaken._store.model import without_folder
 from shaken._store.tables import image_key
 
-EXAMPLES = "examples"
 MOST_LOST = 0.01  # of a fair sample; the lost ones may be just the hard ones
 
 
@@ -178,7 +177,7 @@ def recall(gate: LiveGate, finder: PictureFinder) -> KnownPictures:
         hint = "Name the calibration's data with --data, to use them."
     else:
         found, expected = _of_the_folder(Path(gate.stored.record.data.path), len(gate.stored.table))
-        hint = f"Restore the gate's folder {EXAMPLES!r}, to use them."
+        hint = f"Restore the folder {gate.stored.record.data.path}, to use them."
     if lost := expected - len(found.table):
         warn(f"Could not find {lost:,} of the gate's labelled images. {hint}")
     return found.outside_the_sample(np.array(lost > MOST_LOST * expected))
@@ -232,7 +231,7 @@ def _of_the_calibration(gate: LiveGate, finder: PictureFinder) -> tuple[KnownPic
 def remember(folder: Path, known: KnownPictures) -> None:
     """Copies, since the user's files may be overwritten. Versions share theirs by hard links."""
     with writing(folder):
-        folder.mkdir()
+        folder.mkdir(parents=True, exist_ok=True)
         for picture, place in dict(zip(known.table.picture, known.places, strict=True)).items():
             _keep(folder / picture, place)
     stored = StoredExamples(
@@ -250,6 +249,8 @@ def _keep(path: Path, place: Located) -> None:
         earlier = images.pictures.path(row)
         try:
             os.link(earlier, path.with_name(earlier.name))
+        except FileExistsError:  # from an earlier try, and named by its content
+            pass
         except OSError:
             shutil.copyfile(earlier, path.with_name(earlier.name))
     elif (file := file_of(source)) is None:
