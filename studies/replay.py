@@ -96,7 +96,9 @@ class Passes:
         if not parts.fits_a_score:
             evidence = self.evidence(rows[parts.used], views)
             observed = replace(labelled(parts.used, {}), evidence=evidence)
-            policy = unfitted_policy(observed, len(parts.fitting), search.best)
+            policy = unfitted_policy(
+                observed, len(parts.fitting), search.best, search.limit_for_views
+            )
             return Replayed(self, policy, views, False, certifying, parts.repeated)
         observed = labelled(parts.fitting, {CHOSEN_VIEWS: views} if views else {})
         evidence = replace(observed.evidence, features=self.features[rows[parts.fitting]])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import Wrapped, read_rows, write_folders
-from pinned import shapes
+from pinned import images_seen, shapes
 from scipy import stats
 from sklearn.metrics import average_precision_score
 
@@ -152,6 +152,13 @@ def test_suspects_beat_cleanlab_on_the_same_model(shapes_model):
     assert np.mean(table.suggested == table.label) > own + 0.01  # which the fit would claim
     image, label, *_ = first = found[0]
     assert (image, label) == (first.image, first["label"]) == first[:2]
+
+
+def test_labels_that_the_model_is_sure_of_cost_few_views(shapes_model):
+    model = copy.deepcopy(shapes_model)
+    seen = images_seen(model)
+    found = shaken.suspects(model, shapes(1000, 4))
+    assert sum(seen) < 0.7 * 1000 * (1 + len(found.to_dict()["views"]))
 
 
 def test_the_command_lists_every_image_and_shows_the_suspects(cli, linear, few, digits_file):

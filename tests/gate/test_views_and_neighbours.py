@@ -314,7 +314,19 @@ def test_few_labels_all_certify_and_match_the_plain_test(model):
     assert gate.coverage == np.mean(passed & (top >= plain_cut(top[passed], wrong[passed], 0.1)))
     assert gate.coverage > 0.7
     shaking = shaken.calibrate(model, (images, names), max_error=0.1, answer="best")
-    assert shaking.score == "pooled:chosen-views" and set(shaking(NEW[0][:50]).passes) == {3}
+    assert shaking.score == "pooled:chosen-views" and set(shaking(NEW[0][:50]).passes) == {1, 3}
+
+
+def test_few_labels_spend_views_on_as_many_as_the_limit_needs(model):
+    def passes(**options):
+        gate = shaken.calibrate(model, shapes(400, 3), **options)
+        found = gate(NEW[0][:300])
+        return found.passes, found.p_correct
+
+    (loose, p_correct), (strict, _) = passes(max_error=0.3), passes(max_error=0.02)
+    assert 1.4 < loose.mean() < 1.8 and strict.mean() > 2.5
+    assert np.median(p_correct[loose == 3]) < p_correct[loose == 1].min()
+    assert set(passes(max_error=0.3, passes=3)[0]) == {3}
 
 
 def population(count, random):

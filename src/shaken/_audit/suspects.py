@@ -13,9 +13,10 @@ from msgspec import Struct
 from scipy.special import expit
 
 from shaken._arrays import Array
-from shaken._data.images import Images, Rows, name_unreadable, sample_rows
+from shaken._data.images import Images, name_unreadable, sample_rows
 from shaken._data.open import Data, DataOptions, describe_data
 from shaken._data.sketches import picture_id, read_sketches, thumbnail
+from shaken._engine.blocks import Block
 from shaken._engine.choices import choose_precision
 from shaken._engine.engine import Cell
 from shaken._engine.job import Inputs, open_inputs, output_table, warn_if_at_chance
@@ -49,7 +50,7 @@ from shaken._report.page import (
 from shaken._report.queue import Queue, Queued
 from shaken._report.result import Result
 from shaken._report.words import number, percent, quoted, skipped
-from shaken._store.files import Location
+from shaken._store.files import Arrays, Location
 from shaken._store.identity import Preprocessing, RunIdentity
 from shaken._store.manifest import Manifest
 from shaken._store.output import REPORT_MARK, require_replaceable, write_report
@@ -58,6 +59,8 @@ _SHORTLIST, _MOST_VIEWS, _CONFUSIONS = 20, 5, 20
 _TRIAL_IMAGES, _TRIAL_IMAGES_OF_FEW = 600, 40
 _FEWEST_TO_FIT = 500
 _PLAINLY_WRONG = 4.0  # in log-odds; such labels would teach the fit to doubt the model
+_BEYOND_DOUBT = 2.0  # in log-odds for the label; views don't make suspects of such images
+_ONE_IN = 8  # of them, by their hashes
 _LIKELY = 0.99  # the suspicion from which a label is listed
 _MOST_SHOWN, _IN_A_TERMINAL, _SIDE = 200, 8, 384
 _LEAST_AGREEMENT = 0.8  # few data sets have a fifth of their labels wrong
@@ -229,9 +232,31 @@ def _about_training(inputs: Inputs, hashes: Array, progress: bool) -> list[str]:
     return [caution]
 
 
-def _observer(inputs: Inputs, rows: Rows, cells: Sequence[Cell], features: bool) -> Observe:
-    assert inputs.targets is not None
-    return Observe(cells, _SHORTLIST, features, labels=inputs.targets[rows])
+class _ObserveDoubtful(Observe):
+    """Where the model is sure of the label itself, its clean pass stands in for the views."""
+
+    def rows_to_shake(self, evidence: Evidence, block: Block) -> Array:
+        assert self.labels is not None
+        return np.flatnonzero(_times_counted(evidence, self.labels[block.rows]))
+
+    def read(self, saved: Arrays) -> Evidence:
+        evidence = super().read(saved)
+        np.copyto(evidence.shaken["vote"], evidence.answers[:, None], where=~evidence.observed)
+        return evidence
+
+
+def _times_counted(evidence: Evidence, labels: Array) -> Array:
+    """Some images beyond doubt get their views all the same, and stand for the others in a fit."""
+    is_sure = (evidence.answers == labels) & (evidence.clean["log_odds"] > _BEYOND_DOUBT)
+    return np.where(is_sure, _ONE_IN * (evidence.hashes % _ONE_IN == 0), 1)
+
+
+def _shortlists(evidence: Evidence, labels: Array, nearness: Array | None) -> Shortlists:
+    """Each begins with the model's own answer, and holds its image's label."""
+    assert evidence.shortlists is not None
+    passes, spared = evidence.shortlists.passes.copy(), _times_counted(evidence, labels) == 0
+    passes[spared] = passes[spared, :1]
+    return replace(evidence.shortlists, passes=passes, nearness=nearness)
 
 
 def _choose_views(runner: Runner, inputs: Inputs, seed: int) -> dict[str, Cell]:
@@ -242,14 +267,22 @@ def _choose_views(runner: Runner, inputs: Inputs, seed: int) -> dict[str, Cell]:
     passes = len(rows) * len(pool) + len(images) * (1 + _MOST_VIEWS)
     runner.engine.expect(passes)
     runner.announce(images, passes, [], at_most=True)
-    observe = _observer(inputs, rows, list(pool.values()), features=False)
-    read = runner.run("Trying views", images, observe, rows, "trying")
-    if not len(read) or inputs.targets is None:
-        return {}
-    draws = {name: [at] for at, name in enumerate(pool)}
-    tried = LabelledEvidence(read.found, inputs.targets[read.rows], len(inputs.classes), draws)
-    choose = order_views if many else suitable_views
-    return {name: pool[name] for name in choose(tried, _MOST_VIEWS)}
+
+    def chosen_of(names: Sequence[str]) -> list[str]:
+        assert inputs.targets is not None
+        observe = Observe([pool[name] for name in names], _SHORTLIST, labels=inputs.targets[rows])
+        read = runner.run("Trying views", images, observe, rows, "trying")
+        if not len(read):
+            return []
+        draws = {name: [at] for at, name in enumerate(names)}
+        tried = LabelledEvidence(read.found, inputs.targets[read.rows], len(inputs.classes), draws)
+        return (order_views if many else suitable_views)(tried, _MOST_VIEWS)
+
+    # Few labels take the first views that suit, so the others are seldom needed.
+    chosen = [] if many else chosen_of(list(pool)[:_MOST_VIEWS])
+    if len(chosen) < _MOST_VIEWS:
+        chosen = chosen_of(list(pool))
+    return {name: pool[name] for name in chosen}
 
 
 def _doubts(
@@ -266,31 +299,28 @@ def _doubts(
         return read
 
     def judge(read: Reduced[Evidence], pooling: ViewPooling, nearness: Array | None) -> None:
-        shortlists = _shortlists(read.found, nearness)
+        shortlists = _shortlists(read.found, targets[read.rows], nearness)
         own = _against_labels(pooling, shortlists, targets[read.rows])
         found["log_odds"][read.rows], found["suggested"][read.rows] = own
         found["answer"][read.rows], found["hash"][read.rows] = shortlists.classes[:, 0], read.hashes
 
     fitting = sample_rows(count, MOST_FITTING_IMAGES, seed)
-    observe = _observer(inputs, fitting, cells, shows_features(inputs.probed))
+    observe = _ObserveDoubtful(
+        cells, _SHORTLIST, shows_features(inputs.probed), labels=targets[fitting]
+    )
     read = valid(runner.run("Shaking", images, observe, fitting, "fitting"))
     pooling, neighbours, nearness = _fit(read.found, targets[read.rows], len(inputs.classes))
     judge(read, pooling, nearness)
     others = np.setdiff1d(np.arange(count), fitting)
-    observe = _observer(inputs, others, cells, neighbours is not None)
+    observe = _ObserveDoubtful(cells, _SHORTLIST, neighbours is not None, labels=targets[others])
     blocks = runner.stream("Shaking the rest", images, observe, others, "rest")
     for read in filter(len, map(valid, blocks)) if len(others) else ():
         features, nearness = read.found.features, None
         if neighbours is not None and features is not None:
-            nearness = neighbours.nearness(features, _shortlists(read.found, None).classes)
+            classes = _shortlists(read.found, targets[read.rows], None).classes
+            nearness = neighbours.nearness(features, classes)
         judge(read, pooling, nearness)
     return found, unreadable
-
-
-def _shortlists(evidence: Evidence, nearness: Array | None) -> Shortlists:
-    """Each begins with the model's own answer, and holds its image's label."""
-    assert evidence.shortlists is not None
-    return replace(evidence.shortlists, nearness=nearness)
 
 
 def _against_labels(
@@ -309,7 +339,7 @@ def _fit(
 
     Copies share a fold, and so can't vouch for each other.
     """
-    shortlists, neighbours, nearness = _shortlists(evidence, None), None, None
+    shortlists, neighbours, nearness = _shortlists(evidence, labels, None), None, None
     folds = np.unique(evidence.hashes, return_inverse=True)[1] % FOLDS
     trusted = _against_labels(ViewPooling(), shortlists, labels)[0] < _PLAINLY_WRONG
     if np.bincount(folds[trusted], minlength=FOLDS).min() < _FEWEST_TO_FIT / FOLDS / 2:
@@ -317,7 +347,8 @@ def _fit(
     if (features := evidence.features) is not None:
         neighbours, nearness = held_out_nearness(features, labels, folds, shortlists.classes)
     # It has so few weights that no single label can sway them.
-    pooling = fit_pooling(_shortlists(evidence, nearness)[trusted], labels[trusted], classes)
+    rows = np.arange(len(labels)).repeat(trusted * _times_counted(evidence, labels))
+    pooling = fit_pooling(_shortlists(evidence, labels, nearness)[rows], labels[rows], classes)
     return pooling, neighbours, nearness
 
 

@@ -25,6 +25,7 @@ from shaken._gate.policy.neighbours import Neighbours, held_out_nearness
 from shaken._gate.policy.ood import FEWEST_IMAGES, OodSample, fit_ood_detector
 from shaken._gate.policy.policy import Policy, Stage
 from shaken._gate.policy.scores import FreeFusion, Fusion, MaxSoftmax, Pooled, Score
+from shaken.stats.logistic import Logistic, fit_logistic
 from shaken.stats.selective import aurc
 from shaken.stats.votes import NO_CLASS
 
@@ -33,6 +34,7 @@ _CHECKPOINTS = (0, 1, 3, 7, 12, 20, 35, 60)
 _SAFETY = 0.97  # of the budget, since new images spend a little more or less
 _FAR = 1e6  # in log-odds: an open end
 _WORTH_OF_THE_BUDGET = 0.01  # of the AURC; a smaller gain doesn't pay for the passes
+_LEAST_SHARE_WITH_VIEWS = 0.3
 
 
 @dataclass(frozen=True)
@@ -162,11 +164,14 @@ def fit_policy(
     return Selection(policy, chosen, candidates, observed)
 
 
-def unfitted_policy(observed: LabelledEvidence, trial_images: int, best: bool) -> Policy:
+def unfitted_policy(
+    observed: LabelledEvidence, trial_images: int, best: bool, limit: float | None = None
+) -> Policy:
     """The plain mean of the views, or max softmax without any.
 
     The first `trial_images` chose the views, and say where the model is overruled.
     The other labels only turn the score into a probability, so they can still certify.
+    With the `limit` on the error, images that are surer than it needs get no views.
     """
     evidence, tried = observed.evidence, observed[np.arange(trial_images)]
     score, kept = Pooled() if evidence.draws else MaxSoftmax(), tuple[int, ...]()
@@ -174,8 +179,38 @@ def unfitted_policy(observed: LabelledEvidence, trial_images: int, best: bool) -
         answers, _ = Stage.unfitted(score, evidence.draws, best)(tried.evidence, POWERS[0])
         # These have spoken for the views already, and are too few for a second proof.
         best, kept = beats_the_model(tried, answers, by=0), classes_to_keep(tried, answers)
-    stage = Stage.fit(score, evidence, observed.labels, 0, POWERS[0], best, kept if best else ())
-    return Policy((stage,), POWERS[0], evidence.shortlist)
+    last = structs.replace(Stage.unfitted(score, evidence.draws, best), kept=kept if best else ())
+    stages = [last]
+    answers, scores = last(evidence, POWERS[0])
+    if limit is not None and evidence.draws:
+        first = structs.replace(last, draws=0)
+        own_answers, own_scores = first(evidence, POWERS[0])
+        share = _share_with_views(observed, trial_images, limit)
+        edge = np.quantile(own_scores[trial_images:].clip(-_FAR), share, method="midpoint") - 1e-4
+        stages = [structs.replace(first, unclear=(-_FAR, edge)), last]
+        answers, scores = np.where(own_scores < edge, (answers, scores), (own_answers, own_scores))
+    # One rising line for all stages, or the labels would shape the order of the images.
+    valid = np.isfinite(scores)
+    line = fit_logistic(scores[valid, None], (answers == observed.labels)[valid])
+    return Policy(tuple(_on_line(each, line) for each in stages), POWERS[0], evidence.shortlist)
+
+
+def _share_with_views(observed: LabelledEvidence, trial_images: int, limit: float) -> float:
+    """Views help near the threshold, which lies the higher the more the error exceeds the limit.
+
+    The error is guessed without a label that certifies: from the trial, and from how often a view
+    changes the answer. Too high a guess costs only time.
+    """
+    evidence = observed.evidence
+    wrong = (evidence.answers != observed.labels)[:trial_images]
+    changed = (evidence.votes != evidence.answers[:, None]).any(1)
+    error = max((wrong.sum() + 1) / (len(wrong) + 2), changed.mean())
+    return float(max(1 - limit / (2 * error), _LEAST_SHARE_WITH_VIEWS))
+
+
+def _on_line(stage: Stage, line: Logistic) -> Stage:
+    low, high = line(np.array(stage.unclear)[:, None]).tolist()
+    return structs.replace(stage, model=line, unclear=(low, high) if low < high else (0.0, 0.0))
 
 
 def select_unfitted(
@@ -189,7 +224,8 @@ def select_unfitted(
     # Pooled over the clean pass alone, the score is max softmax.
     chosen = find(candidates, name if search.draws_for_all else MaxSoftmax.name)
     evidence = observed.under(chosen.source).first(search.draws_for_all)
-    policy = unfitted_policy(replace(observed, evidence=evidence), trial_images, search.best)
+    seen = replace(observed, evidence=evidence)
+    policy = unfitted_policy(seen, trial_images, search.best, search.limit_for_views)
     return Selection(policy, chosen, candidates, observed)
 
 

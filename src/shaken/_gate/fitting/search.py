@@ -45,6 +45,7 @@ class Search:
     mirror: bool = True  # whether mirrored views may be tried
     quantises: bool = False  # which takes fitting images, even if nothing else does
     per_group: bool = False
+    max_error: float | None = None  # if that is the whole promise
 
     def __post_init__(self) -> None:
         require_share("--fit-share", self.fit_share)
@@ -84,6 +85,11 @@ class Search:
     def draws_for_all(self) -> int:
         """What the budget allows where no image stops early."""
         return int(self.passes or PASSES) - 1
+
+    @property
+    def limit_for_views(self) -> float | None:
+        """By which sure images are spared their views, unless the user has set a budget."""
+        return self.max_error if self.passes is None and self.sets is None else None
 
     @property
     def forced(self) -> Score | None:
@@ -142,7 +148,7 @@ class Parts:
 
     @property
     def observed(self) -> Array:
-        """Those that get every draw. Without a fit that is all, since none stops early."""
+        """Those that get every draw. Without a fit that is all of them."""
         return self.fitting if self.fits_a_score else self.used
 
 

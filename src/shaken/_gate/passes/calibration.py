@@ -76,11 +76,13 @@ def calibrated(
     sampler: int = GATE_SAMPLER,
 ) -> LiveGate:
     images, seed, run = sample.images, request.seed, request.run
-    search = replace(request.search, quantises=run.dtype == INT8)
     fine_labelled = request.fine_labelled(images)
     inputs = open_inputs(classifier, fine_labelled, {}, sampler, run.progress, allows_gaps=True)
     model = _model_of(inputs, request.taxonomy)
     promise = request.promise.with_misses(request.misses, model.nodes)
+    has_one_threshold = not (promise.max_miss or request.taxonomy or request.search.per_group)
+    max_error = promise.max_error if has_one_threshold else None
+    search = replace(request.search, quantises=run.dtype == INT8, max_error=max_error)
     asked = asked_noises(search, inputs.probed)
     if search.sets is not None:
         require_joinable(inputs.classes.ids)

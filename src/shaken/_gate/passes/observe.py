@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, chain
+from itertools import accumulate, chain, islice
 
 import numpy as np
 
@@ -51,6 +51,7 @@ _MOST_EXAMPLES = 4000
 _MIRRORED = "views-mirrored"
 _ON_THE_INPUT = ["pixels", "views", _MIRRORED]
 _KEPT = 2
+_FIRST_VIEWS = 4
 _EXCEEDS_8_BITS = "exceeds_8_bits"
 
 
@@ -137,13 +138,20 @@ def choose_sources(
         views = views_for(runner.engine.probed)
         pool = {n: [views[n]] for n in views if search.mirror or not FIXED_VIEWS[n].mirrored}
     _announce(runner, labelled.images, parts, search, len(trying), _all_cells(pool))
-    reducer = Observe(_all_cells(pool), search.shortlist)
     title = "Trying views" if search.chooses_views else "Trying noises"
-    trial = partial(_observed, runner, labelled, trying, pool, reducer, title)
+
+    def trial(sources: Sources) -> LabelledEvidence:
+        reducer = Observe(_all_cells(sources), search.shortlist)
+        return _observed(runner, labelled, trying, sources, reducer, title)
+
     if not (search.chooses_views and pool):
         is_cheaper = len(trying) < len(parts.fitting)
-        return best_noises(pool, search, trial) if is_cheaper else pool, True
-    names = choose_views(trial(), search, parts.fits_a_score)
+        return best_noises(pool, search, partial(trial, pool)) if is_cheaper else pool, True
+    names = []
+    if not parts.fits_a_score:  # it takes the first views that suit, so a few mostly do
+        names = choose_views(trial(dict(islice(pool.items(), _FIRST_VIEWS))), search, False)
+    if len(names) < search.draws_for_all or parts.fits_a_score:
+        names = choose_views(trial(pool), search, parts.fits_a_score)
     # Where none suits, two are still rated, so that the report can show it.
     rated = names or [name for name in pool if not FIXED_VIEWS[name].mirrored][:2]
     return {CHOSEN_VIEWS: [pool[name][0] for name in rated]}, bool(names)

@@ -212,10 +212,14 @@ class Observe(_Gathers):
             begun = Evidence.begun(clean, runtime.independent, len(names), self.shortlist, labels)
             add_evidence(saved, begun, names)
             yield 0.0
-            evidence = self.read(saved)  # with the draws that were saved before
-        for _ in evidence.complete(len(names), np.arange(len(block)), runtime):
+            evidence = _Gathers.read(self, saved)  # with the draws that were saved before
+        rows = self.rows_to_shake(evidence, block)
+        for _ in evidence.complete(len(names), rows, runtime):
             add_evidence(saved, evidence, names)
-            yield float(evidence.observed.mean())
+            yield float(evidence.observed[rows].mean())
+
+    def rows_to_shake(self, evidence: Evidence, block: Block) -> Array:
+        return np.arange(len(block))
 
     def _lacks_a_column(self, evidence: Evidence) -> bool:
         return (
