@@ -22,10 +22,18 @@ MODELS = {
 
 
 def passes_of(name):
-    model, source = MODELS[name]
     path = study.work(f"passes-{name}.npz")
     if path.exists():
         return save_passes(None, None, path)
+    if name == "blood":
+        model, images, labels = study.blood()
+        return save_passes(model, (images[:4000], labels[:4000]), path)
+    if name == "plankton":
+        model, images = study.plankton()
+        return save_passes(model, images.take(np.arange(4000)), path)
+    if name == "cifar10":
+        return save_passes(study.fine_tuned(), study.pictures(name, 4000), path)
+    model, source = MODELS[name]
     return save_passes(model(), study.pictures(source, study.pick(60, None, None)), path)
 
 
@@ -112,6 +120,29 @@ def promises(name, limit, sizes):
     study.table(
         f"{name}: certified at {limit:.0%}, {REPEATS} times",
         ["labels", "gate", "coverage", "points over the plain test", "false certificates"],
+        rows,
+    )
+
+
+def sparing_views(name, limits, labels=600):
+    """The default, which gives sure images no views, against the same gate with views for all."""
+    passes, rows = passes_of(name), []
+    everything = np.arange(len(passes.labels))
+    for limit in limits:
+        found = np.zeros((study.pick(2, 100, 1000), 2, 2))
+        for repeat, both in enumerate(found):
+            known = np.random.default_rng([1, repeat]).choice(everything, labels)
+            for each, max_error in zip(both, (None, limit), strict=True):
+                gate = passes.fit(known, Search(answer="best", max_error=max_error), repeat)
+                new = gate.scored(everything)
+                accepted = gate.accepts(new[gate.certifying], new, limit)
+                each[:] = accepted.mean(), gate.predict(known).passes.mean()
+        change = 100 * (found[:, 1, 0] - found[:, 0, 0])
+        points = bootstrap(lambda some, change=change: change[some].mean(), len(change), 1)
+        rows.append([f"{limit:.0%}", *found.mean(0).ravel().tolist(), points])
+    study.table(
+        f"{name}: {labels} labels, accuracy {np.mean(passes.all.answers == passes.labels):.3f}",
+        ["limit", "coverage, views for all", "passes", "coverage", "passes", "change in points"],
         rows,
     )
 
@@ -224,6 +255,10 @@ if study.wants("few"):
     promises("cct-2", 0.1, study.pick([50], [200, 400, 1000], [200, 400, 1000]))
 if study.wants("many"):
     promises("cct-2", 0.05, study.pick([], [2000], [2000, 10_000]))
+if study.wants("views") and study.size != "tiny":
+    sparing_views("blood", [0.01, 0.02, 0.03, 0.05])
+    sparing_views("plankton", [0.1, 0.15, 0.25])
+    sparing_views("cifar10", [0.05, 0.1, 0.2])
 if study.wants("sets"):
     candidate_sets("cct-2")
 if study.wants("limits"):

@@ -49,7 +49,7 @@ from shaken._gate.sample import GateRequest, LabelledImages, Sample, choose_samp
 from shaken._gate.stored import FOREIGN_SCORES, StoredGate
 from shaken._models.classifier import Classifier, Model, ModelOptions, loaded_of
 from shaken._report.queue import EXAMPLE_SIDE
-from shaken._store.files import Location
+from shaken._store.files import Arrays, Location
 
 
 def calibrate_model(
@@ -105,7 +105,8 @@ def calibrated(
     ):
         begun = GateSearch() if folder.earlier is None else folder.earlier.record
         folder.begin(BegunGate(identity=identity, record=begun))
-        labelled = read_labelled(runner, exact, inputs, sample).with_coarse_labels(model.nodes)
+        labelled, clean = read_labelled(runner, inputs, sample, search)
+        labelled = labelled.with_coarse_labels(model.nodes)
         search = search.for_sample(len(np.unique(labelled.group_numbers)))
         labelled, parts = labelled.divided(search, seed, begun.fits_gradually)
         fitting = labelled.images.take(parts.fitting)
@@ -121,7 +122,9 @@ def calibrated(
             )
             begun = structs.replace(begun, sigma_grids=grids)
             folder.begin(BegunGate(identity=identity, record=begun))
-        selection, reducer, certifying = _fitted(runner, labelled, parts, search, noises, foreign)
+        selection, reducer, certifying = _fitted(
+            runner, labelled, parts, search, noises, foreign, clean
+        )
 
         identity = folder.with_pixels(identity, labelled.hashes)
         settings = [_described(runner.engine, setting) for setting in reducer.settings]
@@ -151,10 +154,12 @@ def _fitted(
     search: Search,
     noises: Sources,
     foreign: ForeignImages | None,
+    clean: Arrays,
 ) -> tuple[Selection, FollowPolicy, LabelledEvidence]:
     """The policy, what runs it, and its evidence on the certifying images."""
     sources, views_suit = choose_sources(runner, labelled, parts, search, noises)
-    selection = select(observe(runner, labelled, parts, search, sources), parts, search, views_suit)
+    observed = observe(runner, labelled, parts, search, sources, clean)
+    selection = select(observed, parts, search, views_suit)
     layers, examples = ood_layers(runner.engine.probed), foreign.descriptors if foreign else None
     selection = with_ood_detector(selection, layers, examples, few=not parts.fits_a_score)
     # The very policy that will run on new images is what gets certified.

@@ -22,7 +22,7 @@ from shaken._engine.noise.settings import Asked, aim, check_layers, find_noise, 
 from shaken._engine.options import require_room
 from shaken._engine.runner import Runner
 from shaken._errors import ShakenError
-from shaken._gate.fitting.search import CHOSEN_VIEWS, Parts, Search
+from shaken._gate.fitting.search import CHOSEN_VIEWS, MANY_LABELS, Parts, Search
 from shaken._gate.fitting.view_selection import MOST_VIEWS, choose_views, trial_share
 from shaken._gate.passes.reducers import (
     FollowPolicy,
@@ -61,8 +61,15 @@ class _ObserveWithBitDepth(Observe):
         return super().__call__(engine, block, saved)
 
 
-def read_labelled(runner: Runner, exact: Engine, inputs: Inputs, sample: Sample) -> LabelledImages:
-    read = runner.run("Reading", inputs.images, _ObserveWithBitDepth(), name="reading")
+def read_labelled(
+    runner: Runner, inputs: Inputs, sample: Sample, search: Search
+) -> tuple[LabelledImages, Arrays]:
+    """With all that `observe` needs of their clean pass, if they are few enough to keep that."""
+    keeps = len(inputs.images) < MANY_LABELS and not (search.quantises or search.needs_a_fit)
+    reducer = _ObserveWithBitDepth()
+    if keeps:
+        reducer = replace(reducer, shortlist=search.shortlist, layers=ood_layers(inputs.probed))
+    read = runner.run("Reading", inputs.images, reducer, name="reading")
     read = read.without_invalid(read.found.answers == INVALID)
     if inputs.loaded.trained_on.includes_whole(read.hashes):
         raise trained_on_them(len(read), len(read))
@@ -77,7 +84,7 @@ def read_labelled(runner: Runner, exact: Engine, inputs: Inputs, sample: Sample)
         others = runner.run("Reading unlabelled", sample.unlabelled, Observe(), name="others")
         of_others = others.found.clean["log_odds"] if len(others) else of_others
     require_independent_labels(usable.targets, read.found, table, of_others)
-    return LabelledImages(
+    images = LabelledImages(
         inputs.probed.name,
         usable.images,
         sample,
@@ -91,6 +98,7 @@ def read_labelled(runner: Runner, exact: Engine, inputs: Inputs, sample: Sample)
         inputs.unknown_classes,
         bool(read.saved[_EXCEEDS_8_BITS].any()),
     )
+    return images, read.saved if keeps else {}
 
 
 @dataclass(frozen=True)
@@ -158,12 +166,18 @@ def choose_sources(
 
 
 def observe(
-    runner: Runner, labelled: LabelledImages, parts: Parts, search: Search, sources: Sources
+    runner: Runner,
+    labelled: LabelledImages,
+    parts: Parts,
+    search: Search,
+    sources: Sources,
+    clean: Arrays,
 ) -> LabelledEvidence:
     """All that a fit may look at, under every source."""
     probed, fits = runner.engine.probed, parts.fits_a_score
     features = fits and shows_features(probed) and not probed.features_are_pixels
     reducer = Observe(_all_cells(sources), search.shortlist, features, ood_layers(probed))
+    reducer = replace(reducer, known={name: each[parts.observed] for name, each in clean.items()})
     return _observed(runner, labelled, parts.observed, sources, reducer, "Shaking")
 
 

@@ -199,12 +199,14 @@ class Observe(_Gathers):
     features: bool = False
     layers: Sequence[str] | None = None  # whose descriptors are kept
     labels: Array | None = None  # to be on each shortlist, however unlikely
+    known: Arrays = field(default_factory=dict)  # what another run has saved of these images
 
     def bytes_an_image(self, classes: int) -> int:
         return 8 * (self.shortlist + 3) * len(self.cells)
 
     def __call__(self, engine: Engine, block: Block, saved: Arrays) -> Iterator[float]:
         runtime, names = EngineRuntime(engine, block, self.cells), self._names
+        saved |= {name: each[block.rows] for name, each in self.known.items() if name not in saved}
         evidence = read_evidence(saved, names)
         if evidence is None or self._lacks_a_column(evidence):
             clean = runtime.clean(self.features, self.layers)
