@@ -20,8 +20,7 @@ ACCEPT_ALL = -1e30  # images that must be reviewed score −inf, which is lower 
 ACCEPT_NONE = 1e30
 NO_LIMIT = 1.0  # on the error, where only misses are limited
 
-# Of the level, where several limits share it. A rare class has the fewest images to show anything.
-_FOR_THE_MISSES, _FOR_THE_FINE_ANSWERS = 2 / 3, 3 / 4
+_FOR_THE_MISSES = 2 / 3  # of the level, since a rare class has the fewest images to show anything
 
 Misses = Mapping[str, float] | Mapping[int, float] | Sequence[str] | str
 
@@ -176,7 +175,7 @@ class CalibrationSet:
             return replace(rule, threshold=ACCEPT_ALL)
 
         scores = rule.unless_missing(self.seen[0], self.log_odds, *self.seen)
-        own = level * _FOR_THE_FINE_ANSWERS if self.taxonomy else level
+        own = level / 2 if self.taxonomy else level
         fine = self._within_errors(scores, self.wrong, promise.max_error, own)
         if not self.taxonomy:
             return replace(rule, threshold=fine)
