@@ -68,6 +68,7 @@ def main():
         if any(gate in words.split() for words, _ in rows.values()) and not Path(gate).exists():
             seconds("-m", "shaken", *command.split(), "--out", gate)
     os.environ["HF_HUB_OFFLINE"] = "1"  # or the network would be timed too
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or the compiler
 
     # A machine's speed drifts, so each repeat times the script anew.
     times = {name: [] for name in rows}
@@ -76,6 +77,7 @@ def main():
         for name, (words, folder) in rows.items():
             plain[folder] = plain.get(folder) or seconds(PLAIN, folder)
             times[name].append((seconds("-m", "shaken", *words.split()), plain[folder]))
+            print(name, "{:.2f} s against {:.2f}".format(*times[name][-1]), file=sys.stderr)
     print("| row | seconds | the script's | ratio | range |\n| --- | --- | --- | --- | --- |")
     for name, pairs in times.items():
         ours, theirs = map(median, zip(*pairs, strict=True))

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from shaken._engine.hardware import has_avx512
 from shaken._errors import cause
 from shaken._models.modules import private_copy
 from shaken._models.outputs import scores_of
@@ -279,11 +280,11 @@ class Exported:
 
 
 def why_not_worth_a_trial(probed: Probed, passes: float, batch: int) -> str | None:
-    """From the model alone, so that the same job always decides alike."""
+    """From the model and the kind of processor, so that the same job always decides alike."""
     if reason := why_no_graph(probed):
         return reason
     weights = count_weights(probed.module)
-    a_pass = probed.multiplications / 3.5e10 / torch.get_num_threads()
+    a_pass = probed.multiplications / (8e10 if has_avx512() else 3.5e10) / torch.get_num_threads()
     a_pass += 2e-5 * len(probed.calls) / batch
     trace = 2 + 0.02 * len(probed.calls) + 7e-8 * weights
     trial = trace + 2 * (_TIMINGS + 1) * _TIMED_IMAGES * a_pass
