@@ -13,6 +13,7 @@ from unittest.mock import patch
 import httpx
 import numpy as np
 from common import RESNET18, start
+from pyarrow import csv
 
 import shaken
 from shaken._annotate.job import PoolJob
@@ -227,6 +228,64 @@ def reviewers():
             yield [errs * POOLS["blood"][1], seed, *figures, run["seconds"] / 60]
 
 
+def with_a_taxonomy(seed, has_one):
+    """Plankton at 10%, with the true labels as answers."""
+    path, started = study.data / "plankton", time.process_time()
+    images = DataOptions(limit=study.pick(60, None, None)).open(path)
+    truth = np.array(images.labels.each())
+    found = shaken.annotate(
+        images,
+        max_error=0.1,
+        taxonomy=path / "taxonomy.csv" if has_one else None,
+        answers=dict(zip(images.ids, truth.tolist(), strict=True)),
+        out=study.work(f"pool-plankton-{seed}-{has_one}"),
+        model=MODEL,
+        seed=seed,
+    )
+    tree = {row["label"]: row for row in csv.read_csv(path / "taxonomy.csv").to_pylist()}
+    label, by, rank = (np.array(found.to_arrow()[name]) for name in ("label", "by", "rank"))
+    wrong = label != [tree[own][at] for own, at in zip(truth, rank, strict=True)]
+    figures = [found.by_person / len(truth)]
+    for own in ((by == "model") & (rank == "label"), (by == "model") & (rank != "label")):
+        figures += [own.mean(), wrong[own].sum() / max(own.sum(), 1)]
+    return [*figures, (time.process_time() - started) / 60]
+
+
+def from_predictions(table, seed):
+    out = study.work(f"pool-predictions-{seed}")
+    truth = dict(zip(map(str, table["image"]), map(str, table["label"]), strict=True))
+    found = shaken.annotate(table, model=table, answers=truth, max_error=0.05, out=out, seed=seed)
+    wrong = sum(row["label"] != truth[row["image"]] for row in found.to_arrow().to_pylist())
+    return [found.by_person / len(table), wrong / max(found.by_model, 1)]
+
+
+def by_pac_labels(wrong, size, random, limit=0.05):
+    """Of rows from the surest down. A random sample bounds the loss above each threshold.
+
+    The bound is the normal one. The loss is held to the limit among the rows that the model labels,
+    and it gets the loosest threshold that passes, with no price for trying them all.
+    """
+    is_drawn = np.isin(np.arange(len(wrong)), random.permutation(len(wrong))[:size])
+    loss = np.cumsum(wrong & is_drawn) / size
+    bound = loss + 1.645 * np.sqrt(loss * (1 - loss) / size)
+    passes = np.flatnonzero(bound * len(wrong) <= limit * np.arange(1, len(wrong) + 1))
+    by_model = ~is_drawn & (np.arange(len(wrong)) <= passes.max(initial=-1))
+    error = wrong[by_model].sum() / max(by_model.sum(), 1)
+    return 1 - by_model.mean(), error, error > limit
+
+
+def saved_predictions():
+    table = csv.read_csv(study.data / "predictions/imagenet.csv")[: study.pick(100, None, None)]
+    for seed in SEEDS:
+        figures = kept(f"predictions-{seed}", partial(from_predictions, table, seed))
+        yield [f"annotate, seed {seed}", *figures, None]
+    order, random = np.argsort(-np.array(table["confidence"])), np.random.default_rng(0)
+    wrong = (np.array(table["prediction"]) != np.array(table["label"]))[order]
+    for size in study.pick([20], *[[1000, 2000, 3000, 5000, 8000]] * 2):
+        runs = [by_pac_labels(wrong, size, random) for _ in range(study.pick(2, 400, 2000))]
+        yield [f"PAC labels, {size:,} drawn", *np.mean(runs, 0)]
+
+
 def ways_of_asking(seed):
     """One round on blood. A model from 400 random cells asks for 400 more, and learns them."""
     (images, truth), size, found = opened("blood"), study.pick(15, 400, 400), {}
@@ -281,6 +340,16 @@ for pool in filter(study.wants, list(POOLS)[: study.pick(1, None, None)]):
 if study.wants("reviewers"):
     header = ["the reviewer errs on", "seed", "people", "error", "checks", "attempts", "minutes"]
     study.table("Reviewers", header, list(reviewers()))
+if study.wants("predictions"):
+    header = ["rule", "people", "true error", "runs over the limit"]
+    study.table("Saved predictions", header, list(saved_predictions()))
+if study.wants("taxonomy") and study.size != "tiny":
+    header = ["taxonomy", "people", "fine", "their error", "coarse", "their error", "minutes"]
+    rows = [
+        [has_one, *kept(f"plankton-{has_one}", partial(with_a_taxonomy, 1, has_one))]
+        for has_one in (True, False)
+    ]
+    study.table("Plankton at 10%", header, rows)
 if study.wants("asking"):
     ways = kept("asking", lambda: ways_of_asking(1))
     header = ["asked by", "wrong among the asked", "wrong among the rest, after", "people"]

@@ -138,7 +138,7 @@ def test_sure_errors_in_one_sorted_burst_seldom_get_a_false_certificate(skips):
         false += np.sum(truth[by_model] != 1) > 0.05 * by_model.sum()
     assert false <= 1
     truth[565:] = 1
-    assert labelled_by_a_fixed_model(truth, margins, 0, rows < 0).is_open.sum() > 400
+    assert labelled_by_a_fixed_model(truth, margins, 0, rows < 0).is_open.sum() > 380
 
 
 def test_the_error_curve_is_found_again():

@@ -387,7 +387,7 @@ def test_a_check_is_blind_and_the_models_labels_can_be_corrected(tabs, planner, 
         look(page)
         page.keyboard.press("Enter")
         assert press(page, *LABELS[int(look(page))], "Enter")
-    assert planner.state.entries == 3 and not planner.state.inspection().wrong.any()
+    assert planner.state.entries == 3 and not planner.state.wrong[planner.state.usable].any()
     while not planner.is_finished:
         answer(queue, queue.of(Tab()).images[:1])
     poll(page)

@@ -8,10 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shaken._annotate.planner import CHOSEN_WITHOUT_A_MODEL, PoolPlanner
+from shaken._annotate.answers import Answerer, Answers, SavedAnswers
+from shaken._annotate.planner import PoolPlanner
 from shaken._annotate.result import (
     LABELS,
     MODEL,
@@ -22,23 +24,23 @@ from shaken._annotate.result import (
 )
 from shaken._annotate.review import PoolReview, progress_of
 from shaken._annotate.selection import question_order
-from shaken._annotate.state import IMPORTED, Ranking, Round
+from shaken._annotate.state import IMPORTED, PoolState, Ranking, Round
 from shaken._arrays import Array
 from shaken._data.images import Unreadable, name_unreadable
 from shaken._engine.options import RunOptions
 from shaken._errors import ShakenError, listed, warn
 from shaken._gate.policy.policy import CHOICES
-from shaken._labels.ledger import NO_LABEL, SKIPPED, Ledger
-from shaken._models.classifier import Classifier
+from shaken._labels.ledger import NO_LABEL, SKIPPED
 from shaken._progress import say
-from shaken._review.queue import ReviewQueue, SentLabel, Tab
+from shaken._review.queue import ReviewQueue, SentLabel, Tab, find_class
 from shaken._review.server import serving
-from shaken._train.learners import Examples, ModelSelection, discard_model, margins_of
+
+if TYPE_CHECKING:
+    from shaken._models.classifier import Classifier
 
 Reviewer = Callable[[list[str]], list[str]]  # images' names -> their labels, or "" for a skip
 
 _SECONDS_WITHOUT_A_PAGE = 15  # after which a finished pool's server stops
-_SECONDS_FOR_FIRST_ANSWERS = 15
 _ALL_DONE = "All done. To end the command, close the page or press Ctrl-C."
 
 
@@ -47,7 +49,7 @@ class PoolJob:
     """Reads and trains in the caller's thread. It holds the ledger's lock only for moments."""
 
     planner: PoolPlanner
-    model: Classifier | None
+    model: "Classifier | SavedAnswers | None"
     title: str
     folder: Path
     run: RunOptions
@@ -65,13 +67,13 @@ class PoolJob:
         state, ledger = self.planner.state, self.planner.ledger
 
         def labels_of(names: list[str]) -> list[int]:
-            return _as_labels(reviewer(names) if names else [], ledger, self.stated)
+            return as_labels(reviewer(names) if names else [], state, self.stated)
 
         def review(result: Annotation | None) -> bool:
             if result is not None:
                 return False
             # Not in the order of the grid, which is that of the model's answers.
-            images = sorted(self._queue.of(Tab()).images, key=lambda each: each.picture)
+            images = sorted(self._queue.pictures_for(Tab()), key=lambda each: each.picture)
             labels = map(ledger.name_of, labels_of([each.image for each in images]))
             sent = zip(images, labels, strict=True)
             self._queue.record([SentLabel(each.image, each.picture, y) for each, y in sent])
@@ -93,7 +95,7 @@ class PoolJob:
             if result is not None and announced is None:
                 queue.last_seen = time.monotonic()
                 say(_ALL_DONE, self.run.progress)
-            is_busy = result is None and len(self._prepare(1))
+            is_busy = result is None and len(self._answerer.prepare(1))
             announced, has_changed = result, queue.changed.wait(0 if is_busy else 1)
             queue.changed.clear()
             is_watched = time.monotonic() - queue.last_seen < _SECONDS_WITHOUT_A_PAGE
@@ -110,7 +112,8 @@ class PoolJob:
 
     def _work(self, review: Callable[[Annotation | None], bool]) -> Annotation:
         """`review` returns when there may be new labels. Given a result, it may say to stop."""
-        self._tell_progress()
+        if self.planner.learns:
+            self._tell_progress()
         try:
             while True:
                 self._update_files()
@@ -144,32 +147,25 @@ class PoolJob:
             raise Unreadable(unreadable[row]).stops(pool.images.ids[row])
         name_unreadable(pool.images, unreadable)
         if self.planner.state.ranking is None:
-            _ = self._selection  # so that a fault shows before much is labelled
+            self._answerer.prepare(0)  # so that a fault shows before much is labelled
 
     def _take_known_labels(self) -> None:
         """A label from the page stays, unless the file's own label has changed since."""
         state = self.planner.state
         known = {state.pool.row_named[name]: label for name, label in self.known.items() if label}
         rows = np.array(list(known), int)
-        labels = np.array(_as_labels(list(known.values()), state.ledger, self.stated), int)
+        labels = np.array(as_labels(list(known.values()), state, self.stated), int)
         before = state.merged(state.imported[rows])
         is_new = np.where(before == NO_LABEL, state.labels[rows] <= SKIPPED, before != labels)
         state.record(rows[is_new].tolist(), labels[is_new].tolist(), [IMPORTED] * is_new.sum())
 
     @cached_property
-    def _selection(self) -> ModelSelection:
-        return ModelSelection(self.model, self.planner.pool.images, self.run, self.planner.seed)
+    def _answerer(self) -> Answerer:
+        if isinstance(self.model, SavedAnswers) and not self.planner.learns:
+            return self.model
+        from shaken._annotate.learning import PoolLearning  # only learning needs torch
 
-    def _prepare(self, seconds: float) -> Array:
-        """While people label, the frozen model sees the pool. Returns the rows that it lacks."""
-        planner = self.planner
-        with planner.ledger.lock:
-            known, rows = planner.state.usable, np.flatnonzero(planner.state.is_open)
-            if planner.state.attempt.is_open:
-                return rows[:0]
-        # In a random order, so that those which it has seen stand for all.
-        rows = np.append(known, np.random.default_rng(planner.seed).permutation(rows))
-        return np.asarray(rows[self._selection.prepare(rows, seconds)])
+        return PoolLearning(self.planner, self.model, self.folder / MODEL, self.run)
 
     def _train_if_due(self) -> bool:
         with self.planner.ledger.lock:
@@ -182,66 +178,41 @@ class PoolJob:
         return True
 
     def _train(self) -> None:
-        planner, state, pool = self.planner, self.planner.state, self.planner.pool
+        planner, state = self.planner, self.planner.state
         with planner.ledger.lock:
-            number = 1 + (state.ranking.round.number if state.ranking else 0)
-            entries, known, rows = state.entries, state.usable, np.flatnonzero(state.is_open)
-            examples, classes = self._examples()
-            is_fair = np.isin(state.why[known], CHOSEN_WITHOUT_A_MODEL)  # so it compares learners
-        say(f"Learning from {len(known):,} labels.", self.run.progress)
-        lacking, learner, choices = rows[:0], None, np.full((len(rows), 1), classes[0])
-        margins = np.full(len(rows), np.log(len(known)))
-        if len(classes) > 1:
-            is_first = number == 1 and len(known) < min(2 * planner.first_size, len(rows))
-            learner, learnt = self._selection.fit(examples, is_fair, tunes=not is_first)
-            if is_first:  # people are waiting, so it answers for as many as time allows
-                lacking = self._prepare(_SECONDS_FOR_FIRST_ANSWERS)
-                rows = np.setdiff1d(rows, lacking)
-        if learner is not None and len(rows):
-            found = learner.predict(rows)
-            margins = margins_of(found.probabilities)
-            order = question_order(margins, found.features, planner.round_size(len(known)))
-            rows, margins = rows[order], margins[order]
-            choices = classes[np.argsort(-found.probabilities[order], 1)[:, :CHOICES]]
-        name = "the only class" if learner is None else learner.name
-        keys = [pool.key(row) for row in rows.tolist()]
-        made = Round(number, name, len(known), entries, classes.tolist(), keys, len(lacking) > 0)
-        ranking = Ranking(made, choices, margins)
+            entries, trained = state.entries, len(state.usable)
+        ranking, rows = self._ranked(self._answerer.answer(), trained, entries)
         with planner.ledger.lock:
             if not planner.prefers(ranking, rows):
                 return
             # Wherever this is interrupted, no certificate is left beside another model.
             state.close_attempt()
-        if learner is None:
-            discard_model(self.folder / MODEL)
-        else:
-            assert pool.sketches is not None
-            learner.save(self.folder / MODEL, learnt, pool.sketches)
+        self._answerer.save()
         with planner.ledger.lock:
             planner.adopt(ranking, rows)
 
-    def _examples(self) -> tuple[Examples, Array]:
-        """Also the class of each of their codes."""
-        state = self.planner.state
-        classes, codes = np.unique(state.labels[state.usable], return_inverse=True)
-        names = tuple(map(state.ledger.name_of, classes.tolist()))
-        return Examples(state.pool.images, state.usable, codes, names), classes
-
-    def _require_peoples_judgement(self) -> None:
-        """The labels may repeat the models that were learnt, or else the one that was given."""
-        state = self.planner.state
-        with state.ledger.lock:
-            assert state.ranking is not None
-            rows, _, answers, margins = state.suggestions()
-            state.refuse_copies(rows, answers, margins, np.median(state.ranking.margins))
-            examples, classes = self._examples()
-        if self.model is not None and (given := self._selection.given) and len(classes) > 1:
-            given.fit(examples)
-            probabilities = given.predict(examples.rows).probabilities
-            answers, margins = classes[probabilities.argmax(1)], margins_of(probabilities)
+    def _ranked(self, found: Answers, trained: int, entries: int) -> tuple[Ranking, Array]:
+        """In the order in which to ask, and each at the rank at which it is safe."""
+        state, choices, margins = self.planner.state, found.choices, found.margins
+        if state.ranks:
             with state.ledger.lock:
-                is_fair = np.isin(state.why[examples.rows], CHOSEN_WITHOUT_A_MODEL)
-                state.refuse_copies(examples.rows, answers, margins, np.median(margins[is_fair]))
+                curves = state.error_curves
+            choices, margins = state.ranks.placed(
+                choices, found.probabilities, found.log_odds, curves, state.limit
+            )
+        order = question_order(margins, found.features, self.planner.round_size(trained))
+        made = Round(
+            number=1 + (state.ranking.round.number if state.ranking else 0),
+            learner=found.learner,
+            trained=trained,
+            entries=entries,
+            classes=found.classes.tolist(),
+            keys=[state.pool.key(row) for row in found.rows[order].tolist()],
+            is_partial=found.is_partial,
+            taxonomy=state.ranks.fingerprint,
+        )
+        margins = margins[order].astype(np.float32)
+        return Ranking(made, choices[order, :CHOICES], margins), found.rows[order]
 
     def _update_files(self) -> None:
         """They are withdrawn while there is work, which a correction or a file can bring back."""
@@ -251,9 +222,9 @@ class PoolJob:
                 return
             is_finished, is_certified = planner.is_finished, state.is_certified
         if is_finished and is_certified and not (self.folder / LABELS).exists():
-            self._require_peoples_judgement()
+            self._answerer.require_peoples_judgement()
         if is_finished and planner.pool.notices_changed_files():
-            vars(self).pop("_selection", None)  # with what it has kept of them
+            vars(self).pop("_answerer", None)  # with what it has kept of them
             self._read()
         with planner.ledger.lock:
             version = state.version
@@ -266,16 +237,17 @@ class PoolJob:
         self._result = result
 
 
-def _as_labels(names: Sequence[str], ledger: Ledger, stated: Sequence[str]) -> list[int]:
+def as_labels(names: Sequence[str], state: PoolState, stated: Sequence[str]) -> list[int]:
     """A name that is new becomes a class. `stated` are the classes that the user gave in order."""
-    found, added = {"": SKIPPED}, []
+    ledger, found, added = state.ledger, {"": SKIPPED}, []
     meant = {name: _meant(name, stated) for name in dict.fromkeys(filter(None, names))}
     for name, own in meant.items():
-        label = ledger.find(own, formerly=True)
+        label = find_class(ledger, own)
         if label is None:
+            state.ranks.refuse_a_new_class(own)
             label = ledger.add_class(own)
             added.append(own)
-        elif not stated and ledger.find(own) and ledger.name_of(label) != own:
+        elif not stated and ledger.name_of(label) != own and ledger.find(own):
             raise ShakenError(
                 f"The labels have both {ledger.name_of(label)!r} and {own!r}. Say with --classes "
                 "whether those are one class or two."

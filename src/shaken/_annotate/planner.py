@@ -1,9 +1,11 @@
 """What to do next with a pool: which images to ask about, when to train, and when to check."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from shaken._annotate.selection import UNCHECKED, Plan, cheapest_plan, diverse_sample
-from shaken._annotate.state import KNOWN, Attempt, PoolQuestion, PoolState, Ranking
+from shaken._annotate.state import KNOWN, Attempt, PoolQuestion, PoolState, Ranking, Stratum
 from shaken._arrays import Array
 from shaken._errors import ShakenError
 from shaken._labels.ledger import NO_LABEL
@@ -21,7 +23,7 @@ _EXPLORED = 0.08  # of a round's questions are random, to find what the model is
 _CHECKS_AT_ONCE, _FEWEST_HARD_CASES = 10, 10
 _GAIN_OF_A_ROUND = 0.5  # of all that better models could still save
 _ERROR_OF_A_GOOD_MODEL = 0.1  # of the limit
-_DEAR, _LUCK = 0.2, 0.5  # a share of the images left, and a factor on the errors
+_DEAR, _LUCK = 0.2, 0.5  # a share of the images left, and a factor on the sure errors
 
 
 class PoolPlanner:
@@ -35,29 +37,36 @@ class PoolPlanner:
         self.is_training = False
         self.written: int | None = None  # the state's version that the pool's files last showed
         self._trained_at = state.ranking.round.entries if state.ranking else 0
-        self._has_new_files = False  # that no model has answered for
+        self._lacks_answers = False  # as for new files
         self._waiting: list[int] = []  # rows that were asked about outside an attempt
         self._diverse = np.zeros(0, int)
-        self._plans: dict[tuple[int, float, float], Plan] = {}  # until the next change
+        self._plans: dict[tuple[int, float, float], list[Plan]] = {}  # until the next change
 
     def read(self, progress: bool) -> None:
         """It takes a while, in which people can already label."""
         sketches, sample = self.pool.read(progress), np.zeros(0, int)
         if not len(readable := np.flatnonzero(sketches.hashes)):
             raise ShakenError("None of the images can be read. Check the files.")
-        if self.state.ranking is None:
+        if self.state.ranking is None and self.learns:
             sample = diverse_sample(sketches.values[readable], self.first_size, self.seed)
         with self.ledger.lock:
             self.pool.sketches, self.pool.readable = sketches, sketches.hashes != 0
             self.state.bind()
             self._diverse = readable[sample]
-            self._has_new_files = len(self.unranked) >= _FEWEST_LABELS
+            # Saved predictions may have changed since the last run.
+            is_stale = self.state.is_outdated or not self.learns
+            self._lacks_answers = is_stale or len(self.unranked) >= _FEWEST_LABELS
         given = self.state.last_entry >= 0
         if given.any() and not given[: len(self.pool)].any():
             raise ShakenError(
                 "None of the pictures that were labelled in this folder is in the data. Name that "
                 "data, or a new folder."
             )
+
+    @property
+    def learns(self) -> bool:
+        """Without pictures, the answers are those of a table."""
+        return self.pool.has_pictures
 
     @property
     def first_size(self) -> int:
@@ -86,20 +95,31 @@ class PoolPlanner:
             return False
         return not self.state.is_open.any() or (self.state.is_certified and not len(self.unranked))
 
-    def plan(self, limit: float | None = None, luck: float = 1.0) -> Plan:
-        """For the present model, and its attempt if one is open. `luck` scales its errors."""
+    def plan(self, limit: float | None = None) -> Plan:
+        """For the present model, and its attempt if one is open."""
+        plans = self._plan_of_each(limit)
+        return Plan(sum(each.hard_cases for each in plans), sum(each.checks for each in plans))
+
+    def _plan_of_each(self, limit: float | None = None, luck: float = 1.0) -> list[Plan]:
+        """Of the strata. `luck` scales the model's sure errors, which only checks can show."""
         state, limit = self.state, limit or self.state.limit
-        assert state.ranking is not None
         if (key := (state.version, limit, luck)) not in self._plans:
-            margins = state.ranking.margins[state.is_open[state.ranked]]
-            if self._is_partial:  # the others are taken to be like its own
-                others = np.quantile(state.ranking.margins, np.linspace(0, 1, len(self.unranked)))
-                margins = np.sort(np.append(margins, others))
-            chances = luck * state.error_curve(margins)
-            level = level_of(state.attempt.number + (not state.attempt.is_open))
             self._plans = {own: plan for own, plan in self._plans.items() if own[0] == key[0]}
-            self._plans[key] = cheapest_plan(chances, state.inspection(), limit, level)
+            self._plans[key] = [self._plan_of(each, limit, luck) for each in state.strata()]
         return self._plans[key]
+
+    def _plan_of(self, stratum: Stratum, limit: float, luck: float) -> Plan:
+        state, is_its = self.state, stratum.has[self.state.ranked]
+        assert state.ranking is not None
+        if state.attempt.is_open and limit >= state.limit and stratum.is_certified:
+            return Plan(0, 0)
+        margins = state.ranking.margins[is_its & state.is_open[state.ranked]]
+        if self._is_partial:  # the other images are taken to be like its own
+            steps = np.linspace(0, 1, round(len(self.unranked) * is_its.mean()))
+            margins = np.sort(np.append(margins, np.quantile(state.ranking.margins[is_its], steps)))
+        curve = state.error_curves[stratum.is_coarse]
+        chances = replace(curve, floor=luck * curve.floor)(margins)
+        return cheapest_plan(chances, stratum.inspection(state.wrong), limit, stratum.level)
 
     def labels_left(self, limit: float | None = None) -> int:
         """About so many, if the model learns no more."""
@@ -113,12 +133,23 @@ class PoolPlanner:
         chances = np.full(len(self.pool) - learning, _ERROR_OF_A_GOOD_MODEL * limit)
         return learning + cheapest_plan(chances, UNCHECKED, limit, level_of(1)).cost
 
-    def _cost_of_a_new_attempt(self, chances: Array) -> int:
-        level = level_of(self.state.attempt.number + 1)
-        return cheapest_plan(chances, UNCHECKED, self.state.limit, level).cost
+    def _cost_of_a_new_attempt(self, chances: Array, answers: Array) -> int:
+        is_coarse = self.state.ranks.is_coarse(answers)
+        strata = [chances[is_coarse == kind] for kind in np.unique(is_coarse)]
+        level = level_of(self.state.attempt.number + 1) / max(len(strata), 1)
+        return sum(cheapest_plan(own, UNCHECKED, self.state.limit, level).cost for own in strata)
+
+    def _cost_at_best(self, fine: float, coarse: float) -> int:
+        """With these chances of an error."""
+        answers = self.state.answers[self.state.is_open]
+        chances = np.where(self.state.ranks.is_coarse(answers), coarse, fine)
+        return self._cost_of_a_new_attempt(chances, answers)
 
     def needs_training(self) -> bool:
         state, usable, open_images = self.state, self.state.usable, int(self.state.is_open.sum())
+        # A table's answers don't change, but the labels show at which ranks they are safe.
+        if not self.learns and (self._lacks_answers or not state.ranks):
+            return self._lacks_answers and not self.is_finished
         # One class will do, if a whole first sample has shown no other.
         is_sampled = np.sum(state.why[usable] != KNOWN) >= self.first_size
         if self.pool.sketches is None or len(np.unique(state.labels[usable])) < 2 - is_sampled:
@@ -131,15 +162,14 @@ class PoolPlanner:
         if state.ranking is None:
             return len(usable) >= self.first_size
         trained = len(usable) - fresh
-        is_due = self._has_new_files or fresh >= self.round_size(trained)
+        is_due = self._lacks_answers or fresh >= self.round_size(trained)
         if state.attempt.is_open:  # not even a model without errors might be worth a new one
-            flawless = np.zeros(open_images)
-            return is_due and self._cost_of_a_new_attempt(flawless) < self.labels_left()
+            return is_due and self._cost_at_best(0.0, 0.0) < self.labels_left()
         is_worth_it = fresh >= max(_GROWTH_BEFORE_CHECKS * trained, _FEWEST_LABELS)
         return is_due or ((is_worth_it or self._is_partial) and self._is_ready_for_an_attempt())
 
     def begin_training(self) -> None:
-        self.is_training, self._trained_at, self._has_new_files = True, self.state.entries, False
+        self.is_training, self._trained_at, self._lacks_answers = True, self.state.entries, False
 
     def prefers(self, ranking: Ranking, rows: Array) -> bool:
         """An attempt is given up only for a new model whose own attempt would be cheaper."""
@@ -149,11 +179,17 @@ class PoolPlanner:
         assert state.ranking is not None
         margins_before = np.zeros(len(state.answers))
         margins_before[state.ranked] = state.ranking.margins
-        differs = state.answers[rows] != state.merged(ranking.choices[:, 0])
-        curve = state.error_curve.after(
-            margins_before[rows][is_open], ranking.margins[is_open], differs[is_open]
+        answers = state.merged(ranking.choices[:, 0])
+        before, holds = state.answers[rows], state.ranks.holds
+        differs = ~(holds(before, answers) | holds(answers, before))
+        margins = ranking.margins[is_open]
+        fine, coarse = (
+            curve.after(margins_before[rows][is_open], margins, differs[is_open])(margins)
+            for curve in state.error_curves
         )
-        return self._cost_of_a_new_attempt(curve(ranking.margins[is_open])) < self.labels_left()
+        chances = np.where(state.ranks.is_coarse(answers[is_open]), coarse, fine)
+        cost = self._cost_of_a_new_attempt(chances, answers[is_open])
+        return cost + int(state.is_open.sum() - is_open.sum()) < self.labels_left()
 
     def adopt(self, ranking: Ranking, rows: Array) -> None:
         """Its check begins at once if it can, or quick reviewers would always outrun it."""
@@ -165,16 +201,23 @@ class PoolPlanner:
     def _is_ready_for_an_attempt(self) -> bool:
         """Neither more hard cases nor another round of learning would save what they cost."""
         state, plan = self.state, self.plan()
+        if state.ranks and state.ranking is not None and state.ranking.round.number == 1:
+            return False  # its ranks were chosen before any answer had been judged
+        if not self.learns:  # some hard cases show whether the labels only repeat the table
+            return _is_time_to_check(plan) and state.entries >= self.first_size
         if not _is_time_to_check(plan):
             return False
-        at_best = self._cost_of_a_new_attempt(np.full(state.is_open.sum(), state.error_curve.floor))
+        at_best = self._cost_at_best(*(curve.floor for curve in state.error_curves))
         return _GAIN_OF_A_ROUND * (plan.cost - at_best) <= self.round_size(len(state.usable))
 
     def _open_attempt(self) -> None:
         state = self.state
         labelled = np.flatnonzero(~state.is_open[state.ranked]).tolist()
         seed = int(self._random().integers(2**62))
-        state.set_attempt(Attempt(state.attempt.number + 1, True, seed, labelled))
+        plans = zip(state.strata(), self._plan_of_each(), strict=True)
+        planned = {stratum.is_coarse: plan.boldness for stratum, plan in plans}
+        boldness = planned.get(False, 1.0), planned.get(True, 1.0)
+        state.set_attempt(Attempt(state.attempt.number + 1, True, seed, labelled, boldness))
         self._waiting = []
 
     def pending(self) -> list[int]:
@@ -198,31 +241,40 @@ class PoolPlanner:
         ranked = state.ranked[is_free[state.ranked]]
         if state.is_certified or not len(ranked):
             return self._issue(unranked[:most], UNRANKED)
-        is_at_rest = not (self.is_training or self._is_partial) and self.pool.sketches is not None
+        is_unfit = self._is_partial or state.is_outdated
+        is_at_rest = not (self.is_training or is_unfit) and self.pool.sketches is not None
         may_open = is_at_rest and not state.attempt.is_open and not self.needs_training()
         if may_open and self._is_ready_for_an_attempt():
             self._open_attempt()
-        plan = self.plan()
+        # The checks wait for the hard cases of either stratum.
+        strata, plans = state.strata(), self._plan_of_each()
+        needs = [
+            (stratum.has[ranked].any(), plan.hard_cases, plan.checks)
+            for stratum, plan in zip(strata, plans, strict=True)
+        ]
+        at = needs.index(max(needs))
+        plan, is_its = plans[at], strata[at].has
         count = min(most, max(plan.hard_cases // 2, _FEWEST_HARD_CASES))
         if not state.attempt.is_open:
             explored = self._explore(is_free, int(self._random().binomial(count, _EXPLORED)))
-            hard_cases = ranked[~np.isin(ranked, explored)][: count - len(explored)]
-            return explored + self._issue(hard_cases, UNCERTAIN)
-        unasked = self._unasked()
+            hard_cases = ranked[is_its[ranked] & ~np.isin(ranked, explored)]
+            return explored + self._issue(hard_cases[: count - len(explored)], UNCERTAIN)
+        unasked = self._unasked(strata[at])
         # A few unlucky checks make any plan look dear, and only more checks can tell.
         is_dear = plan.cost > _DEAR * len(unasked)
-        if _is_time_to_check(plan) or (is_dear and _is_time_to_check(self.plan(luck=_LUCK))):
+        lucky = self._plan_of_each(luck=_LUCK)[at] if is_dear else plan
+        if _is_time_to_check(plan) or _is_time_to_check(lucky):
             checks = unasked[: min(most, _CHECKS_AT_ONCE)]
             asked = self._issue(checks, RANDOM, len(checks) / max(len(unasked), 1))
         else:
             asked = self._issue(ranked[np.isin(ranked, unasked)][:count], UNCERTAIN)
         return asked or self._issue(unranked[:most], UNRANKED)
 
-    def _unasked(self) -> Array:
-        """The attempt's images in the random order of its checks, even those that are gone."""
+    def _unasked(self, stratum: Stratum) -> Array:
+        """Its images in the random order of its checks, even those that are gone."""
         state = self.state
         order = np.random.default_rng(state.attempt.seed).permutation(state.ranked[state.covered])
-        return np.asarray(order[~np.isin(order, state.in_the_attempt[0])])
+        return np.asarray(order[stratum.has[order] & ~np.isin(order, state.in_the_attempt[0])])
 
     def _lacks_a_picture(self) -> bool:
         """Whether the attempt can't go on, since a picture that it must ask about is gone."""
@@ -230,8 +282,9 @@ class PoolPlanner:
         if not state.attempt.is_open or state.is_certified:
             return False
         rows, _, answered = state.in_the_attempt
-        needed = np.append(rows[~answered], self._unasked()[:_CHECKS_AT_ONCE])
-        return bool(np.any(needed >= len(self.pool)))
+        strata = [each for each in state.strata() if not each.is_certified]
+        checks = (self._unasked(each)[:_CHECKS_AT_ONCE] for each in strata)
+        return bool(np.any(np.concatenate([rows[~answered], *checks]) >= len(self.pool)))
 
     def _random(self) -> np.random.Generator:
         return np.random.default_rng([self.seed, len(self.state.questions)])

@@ -1,6 +1,7 @@
 """A labelled pool: each image's label, how many each class truly has, its files and its report."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,9 +12,10 @@ import pyarrow as pa
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shaken._annotate.state import PoolIdentity, PoolManifest, PoolState
+from shaken._annotate.state import PoolIdentity, PoolManifest, PoolState, Stratum
 from shaken._arrays import Array
 from shaken._data.classes import Classes
+from shaken._data.taxonomy import FINEST
 from shaken._errors import ShakenError, listed
 from shaken._labels.ledger import NO_CLASS_FITS, SKIPPED
 from shaken._report.canvas import COLOURS, canvas, legend, literal
@@ -31,7 +33,7 @@ from shaken._report.page import (
     Tile,
 )
 from shaken._report.result import Result
-from shaken._report.words import percent, skipped
+from shaken._report.words import percent, series, skipped
 from shaken._store.contents import REPORT
 from shaken._store.manifest import MANIFEST, read_manifest, require_unchanged, write_manifest
 from shaken._store.model import WEIGHTS, ModelManifest
@@ -44,7 +46,6 @@ from shaken._store.output import (
     write_report,
 )
 from shaken._store.tables import csv_line
-from shaken.stats.sequential import level_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -52,7 +53,7 @@ if TYPE_CHECKING:
 LABELS, MODEL = "labels.csv", "model"
 
 _MARK = b"image,label,by,p_correct"
-_MOST_CLASSES_SHOWN, _EXAMPLES = 12, 7
+_MOST_CLASSES_SHOWN, _MOST_CLASSES_PRINTED, _EXAMPLES = 12, 50, 7
 
 
 class ClassCount(Struct, frozen=True):
@@ -79,6 +80,7 @@ class AnnotationSummary(Struct, frozen=True, kw_only=True):
     learner: str | None
     classes: list[ClassCount]
     unreadable: dict[str, str]
+    ranks: dict[str, int]  # how many of the model's labels are at each, from fine to coarse
 
 
 @dataclass(repr=False)
@@ -122,18 +124,21 @@ def annotation_of(state: PoolState, data: str) -> Annotation:
     labels = np.where(by_model, state.answers, state.labels)
     p_correct = np.where(labels == SKIPPED, np.nan, 1)
     if ranking is not None:
-        chances = 1 - state.error_curve(ranking.margins.astype(np.float64))
+        chances = 1 - state.chances
         p_correct[state.ranked] = np.where(by_model[state.ranked], chances, p_correct[state.ranked])
     names = map(state.ledger.name_of, labels[rows].tolist())
+    ranks = state.ranks.names(labels)
     table = {
         "image": [pool.images.ids[row] for row in rows.tolist()],
         "label": pa.array([name or None for name in names], pa.string()),
         "by": np.where(by_model[rows], "model", "person"),
         "p_correct": pa.array(p_correct[rows].round(6), from_pandas=True),
-        "picture": [pool.key(row)[1] for row in rows.tolist()],
+        "picture": [pool.key(row)[1] if pool.has_pictures else "" for row in rows.tolist()],
+        "rank": pa.array(ranks[rows], mask=labels[rows] == SKIPPED),
     }
-    inspection, wrong = state.inspection(), state.answers != state.reviews
-    most_errors = _most_unseen(state, wrong) if by_model.any() else 0
+    strata, wrong = state.strata(), state.wrong
+    inspections = [each.inspection(wrong) for each in strata]
+    most_errors = _most_unseen(strata, wrong) if by_model.any() else 0
     classes = list(state.ledger.names) + [NO_CLASS_FITS] * (NO_CLASS_FITS in labels[rows])
     summary = AnnotationSummary(
         data=data,
@@ -144,15 +149,21 @@ def annotation_of(state: PoolState, data: str) -> Annotation:
         max_error=state.limit,
         most_errors=most_errors,
         skipped=int(np.sum(labels[rows] == SKIPPED)),
-        checks=int(inspection.random.sum()),
-        wrong_checks=int(inspection.wrong[inspection.random].sum()),
+        checks=sum(int(each.random.sum()) for each in inspections),
+        wrong_checks=sum(int(each.wrong[each.random].sum()) for each in inspections),
         attempts=state.attempt.number,
         rounds=0 if ranking is None else ranking.round.number,
         learner=None if ranking is None else ranking.round.learner,
-        classes=[_count(state, label, most_errors) for label in classes],
+        classes=list(_counts(state, strata, classes, most_errors)),
         unreadable={pool.images.ids[row]: why for row, why in pool.unreadable().items()},
+        ranks={
+            rank: int(np.sum(ranks[by_model] == rank))
+            for rank in (FINEST, *state.ranks.taxonomy.ranks)
+        },
     )
-    return Annotation(summary, pa.table(table), _examples(state, p_correct))
+    return Annotation(
+        summary, pa.table(table), _examples(state, p_correct) if pool.has_pictures else {}
+    )
 
 
 def _examples(state: PoolState, p_correct: Array) -> dict[str, list[Tile]]:
@@ -169,24 +180,39 @@ def _examples(state: PoolState, p_correct: Array) -> dict[str, list[Tile]]:
     return examples
 
 
-def _most_unseen(state: PoolState, wrong: Array, bounds: int = 1) -> int:
+def _most_unseen(strata: list[Stratum], wrong: Array, bounds: int = 1) -> int:
     """Of such errors, among the images that the model labels. So many bounds share the level."""
-    level = level_of(state.attempt.number) / bounds
-    return max(state.inspection(wrong).most_errors(level) - state.found(wrong), 0)
+    most = (
+        (each.inspection(wrong).most_errors(each.level / bounds) - each.found(wrong), each.left)
+        for each in strata
+    )
+    return sum(int(np.clip(errors, 0, left)) for errors, left in most)
 
 
-def _count(state: PoolState, label: int, most_errors: int) -> ClassCount:
-    answered, given = state.answers == label, state.labels == label
-    by_person = int(given[state.usable].sum())
-    by_model, too_many, too_few = int(np.sum(answered & state.is_open)), 0, 0
-    if most_errors:
-        given, skipped = state.reviews == label, state.reviews == SKIPPED
-        too_many = min(_most_unseen(state, answered & ~given, bounds=2), most_errors, by_model)
-        too_few = min(_most_unseen(state, ~answered & (given | skipped), bounds=2), most_errors)
-    fewest, most = by_person + by_model - too_many, by_person + by_model + too_few
-    most += int(np.sum(state.labels[: len(state.pool)] == SKIPPED))  # each may be of this class
-    name = state.ledger.name_of(label)
-    return ClassCount(name, by_person, by_model, (fewest, most), too_few >= max(fewest, 1))
+def _counts(
+    state: PoolState, strata: list[Stratum], classes: list[int], most_errors: int
+) -> Iterator[ClassCount]:
+    holds, answers, reviews, is_open = (
+        state.ranks.holds,
+        state.answers,
+        state.reviews,
+        state.is_open,
+    )
+    labels, skips = state.labels[state.usable], np.sum(state.labels[: len(state.pool)] == SKIPPED)
+    for label in classes:
+        answered, by_person = holds(label, answers), int(holds(label, labels).sum())
+        by_model, too_many, too_few = int(np.sum(answered & is_open)), 0, 0
+        coarser = int(np.sum(holds(answers, label) & ~answered & is_open))
+        if is_open.any():
+            given = holds(label, reviews)
+            too_many = min(_most_unseen(strata, answered & ~given, 2), most_errors, by_model)
+            missed = ~answered & (given | (reviews == SKIPPED))
+            too_few = min(_most_unseen(strata, missed, 2), most_errors + coarser)
+        fewest = by_person + by_model - too_many
+        most = by_person + by_model + too_few + int(skips)  # each skip may be of this class
+        name = state.ledger.name_of(label)
+        may_be_missed = too_few - coarser >= max(fewest + coarser, 1)
+        yield ClassCount(name, by_person, by_model, (fewest, most), may_be_missed)
 
 
 def require_own_files(folder: Path) -> None:
@@ -249,10 +275,18 @@ def _annotation_page(summary: AnnotationSummary, examples: dict[str, list[Tile]]
             f"{summary.by_model:,}.",
             f"With 95% confidence, at most {limit} of those are wrong.",
         ]
+        if len(summary.ranks) > 1:
+            shares = (
+                f"{percent(n / summary.by_model)} at {rank!r}" for rank, n in summary.ranks.items()
+            )
+            decision.append(
+                "That holds for the fine labels alone, and for the coarse ones alone. By rank, the "
+                f"model gave {series(list(shares))}."
+            )
         if rare := [each.label for each in summary.classes if each.may_be_missed]:
             decision.append(
-                f"The model can't be shown to find {listed(rare, 5)}: half of such a rare class, "
-                "or more, may carry another label."
+                f"The model can't be shown to find {listed(rare, 5)}: the checks are too few to "
+                "rule out that half of such a class carries another label."
             )
         figures += [
             KeyFigure(percent(summary.by_model / summary.images), "were labelled by the model"),
@@ -262,7 +296,17 @@ def _annotation_page(summary: AnnotationSummary, examples: dict[str, list[Tile]]
             f"The labels come from {summary.learner}. Each row goes from its least sure image to "
             "its surest, with the estimated chance that the label is right."
         )
-        sections = [Section("What the model labelled", [Gallery(note, list(examples.items()))])]
+        if examples:
+            sections = [Section("What the model labelled", [Gallery(note, list(examples.items()))])]
+        else:
+            decision.append(f"The labels come from {summary.learner}, and no picture was read.")
+    counts = Table(
+        "The true number of each class's images lies in its range, with 95% confidence."
+        + (" A coarser class counts all within it." if len(summary.ranks) > 1 else ""),
+        ["class", "by people", "by the model", "true number"],
+        list(map(_row, summary.classes)),
+    )
+    is_long = len(summary.classes) > _MOST_CLASSES_PRINTED
     return Page(
         "Labels",
         f"{summary.images:,} images of {summary.data}",
@@ -272,12 +316,8 @@ def _annotation_page(summary: AnnotationSummary, examples: dict[str, list[Tile]]
         lead=[Plot("classes", "Who labelled the largest classes.", partial(_class_bars, summary))],
         steps=[Step("to correct labels or to add pictures, run the same command again")],
         cautions=cautions,
-        key=Table(
-            "The true number of each class's images lies in its range, with 95% confidence.",
-            ["class", "by people", "by the model", "true number"],
-            list(map(_row, summary.classes)),
-        ),
-        sections=sections,
+        key=None if is_long else counts,
+        sections=[*sections, Section("Each class", [counts])] if is_long else sections,
     )
 
 

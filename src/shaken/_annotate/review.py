@@ -64,11 +64,11 @@ def progress_of(planner: PoolPlanner) -> PoolProgress:
         costs = {each: planner.best_case(each) for each in _LIMITS if each > state.limit}
         text += _other_limits(costs, len(state.pool))
         return PoolProgress(Badge("Small pool", DOUBTFUL), left, text, at_most)
-    has_learnt = state.ranking.round.trained >= min(
-        _LABELS_TO_TELL, _SHARE_TO_TELL * len(state.pool)
-    )
+    enough = min(_LABELS_TO_TELL, _SHARE_TO_TELL * len(state.pool))
+    has_learnt = state.ranking.round.trained >= enough or not planner.learns
     if left < (1 - _LITTLE_SAVED) * open_images or not has_learnt:
         text = "The model is still learning, so fewer may be left than it seems."
+        text = text if planner.learns else "The least confident rows come first."
         return PoolProgress(Badge("Learning", NEUTRAL), left, text)
     text = f"So far the model saves little at a limit of {limit}, so people may label everything."
     costs = {each: planner.labels_left(each) for each in _LIMITS if each > state.limit}
@@ -152,7 +152,7 @@ class PoolReview:
             if state.ranking is not None and (at := places.get(row)) is not None:
                 choices = list(dict.fromkeys(map(self.ledger.name_of, state.ranking.choices[at])))
                 if self._pool.sketches is not None:  # without them there is no grid
-                    p_correct = 1 - float(state.error_curve(state.ranking.margins[at]))
+                    p_correct = 1 - float(state.chances[at])
             given = int(labels[row]), int(reviews[row]), state.last_review(row).judged
             image, picture = self._pool.key(row)
             items.append(ReviewItem(row, image, picture, choices, p_correct, row in checks, *given))
@@ -203,7 +203,7 @@ class PoolReview:
         self._state.record([item.row for item in items], labels, judged)
 
     def cost_of_a_new_class(self) -> str:
-        if not self._state.attempt.is_open or not self._state.is_open.any():
+        if self._state.ranks or not self._state.attempt.is_open or not self._state.is_open.any():
             return ""
         warning = "The checks were judged without this class, so the model must be checked again."
         if self._planner.is_finished:
@@ -211,6 +211,8 @@ class PoolReview:
         return warning
 
     def change_class(self, old: str | None, name: str) -> None:
+        if self._state.ranks:
+            raise ShakenError("The classes are the taxonomy's. Change it, and run this again.")
         self._state.change_class(old, name)
 
     def picture(self, row: int, picture: str, side: int) -> Picture | None:

@@ -12,7 +12,7 @@ from scipy.optimize import minimize
 from scipy.special import expit
 
 from shaken._arrays import Array
-from shaken.stats.sequential import Inspection, growth
+from shaken.stats.sequential import Inspection, boldness_for
 
 _MOST_CLUSTERED, _COMPONENTS = 10_000, 32
 _CANDIDATES_A_QUESTION, _MOST_SPREAD = 3, 1000
@@ -40,11 +40,11 @@ def diverse_sample(sketches: Array, count: int, seed: int) -> Array:
     return np.asarray(random.permutation(np.unique(rows[nearest])))
 
 
-def question_order(margins: Array, features: Array, count: int) -> Array:
+def question_order(margins: Array, features: Array | None, count: int) -> Array:
     """The least sure first. Among the first `count`, near copies of an earlier one have to wait."""
     order = np.argsort(margins, kind="stable")
     count = min(count, _MOST_SPREAD, len(order) // _CANDIDATES_A_QUESTION)
-    if count < 2:
+    if features is None or count < 2:
         return order
     candidates = order[: _CANDIDATES_A_QUESTION * count]
     points = _directions(features[candidates].astype(np.float32) - features[candidates].mean(0))
@@ -100,6 +100,7 @@ class ErrorCurve:
 class Plan:
     hard_cases: int
     checks: int
+    boldness: float = 1.0  # that suits the bets on those
 
     @property
     def cost(self) -> int:
@@ -119,9 +120,10 @@ def cheapest_plan(chances: Array, so_far: Inspection, limit: float, level: float
         totals = so_far.wrong.sum() + caught + allowed
         lacking = _COST_OF_MIXING - math.log(level) - so_far.log_wealths(totals)
         claimed = (allowed - rates * checks / 2) / (rest - checks / 2)
-        gains = growth(rates, claimed.clip(max=1)).clip(1e-9)
+        gains = so_far.growth(rates, claimed.clip(max=1)).clip(1e-9)
         checks = np.clip(lacking / gains, 1, rest)
     costs = hard + checks
     if not count or costs.min() >= 0.95 * count:
         return Plan(count, 0)
-    return Plan(int(hard[costs.argmin()]), math.ceil(checks[costs.argmin()]))
+    at = costs.argmin()
+    return Plan(int(hard[at]), math.ceil(checks[at]), boldness_for(rates[at], claimed[at]))

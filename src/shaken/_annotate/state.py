@@ -14,12 +14,16 @@ import numpy as np
 import safetensors.numpy
 from msgspec import Struct
 
+from shaken._annotate.ranks import PoolRanks
 from shaken._annotate.selection import ErrorCurve
 from shaken._arrays import Array
+from shaken._data.classes import Classes
 from shaken._data.decode import file_of
 from shaken._data.images import Encoded, Images, Picture, Pictures, Rows, Unreadable, decoded
+from shaken._data.predictions import SavedPredictions
 from shaken._data.reviews import ALONE
 from shaken._data.sketches import Sketches, picture_id, read_sketches, thumbnail
+from shaken._data.taxonomy import Taxonomy
 from shaken._labels.ledger import NO_LABEL, SKIPPED, Entry, Ledger
 from shaken._labels.table import (
     LabelTable,
@@ -34,7 +38,8 @@ from shaken._store.manifest import Manifest
 from shaken.stats.sequential import Inspection, level_of
 
 Key = tuple[str, str]  # an image's name and its content
-_WEIGHT_OF_THE_ROUND_BEFORE = 0.4
+_WEIGHT_OF_THE_ROUND_BEFORE, _WEIGHT_OF_THE_OTHER_RANK = 0.4, 0.2
+_QUESTIONS_THAT_TELL = 2000
 _USUAL_MARGIN = 3.0  # at most, since the models of earlier rounds were less sure
 _TIE = 1e-4  # at such a margin, rounding decides the answer
 
@@ -64,6 +69,7 @@ class _OneReaderAtATime:
 class Pool:
     def __init__(self, images: Images) -> None:
         self.images = replace(images, pictures=_OneReaderAtATime(images.pictures), labels=None)
+        self.has_pictures = not isinstance(images.pictures, SavedPredictions)
         self.row_named = {name: row for row, name in enumerate(images.ids)}
         self.readable = np.ones(len(images), bool)
         self.sketches: Sketches | None = None  # once all images are read
@@ -167,6 +173,7 @@ class Round(Struct, frozen=True):
     classes: list[int]  # of the model's outputs
     keys: list[Key]  # of the images that it answered for, in the order in which to ask
     is_partial: bool = False  # if it had time for only a random part of the pool
+    taxonomy: str = ""  # the fingerprint of the one by which its answers are judged
 
 
 @dataclass(frozen=True)
@@ -175,7 +182,7 @@ class Ranking:
 
     round: Round
     choices: Array  # the likeliest classes of each
-    margins: Array  # the log of the first one's probability over the second's
+    margins: Array  # the log of the first one's probability over the second's, or else the rest's
 
 
 class Attempt(Struct, frozen=True):
@@ -185,6 +192,7 @@ class Attempt(Struct, frozen=True):
     is_open: bool = False
     seed: int = 0
     labelled_before: list[int] = []  # places in the ranking that it doesn't speak of
+    boldness: tuple[float, float] = 1.0, 1.0  # of the bets on fine answers, and on coarse ones
 
 
 _NOT_ASKED = PoolQuestion("", "", KNOWN, 1.0, 0, 0, NO_LABEL, 0.0)
@@ -196,6 +204,7 @@ class PoolState:
 
     def __init__(self, pool: Pool, ledger: Ledger, limit: float) -> None:
         self.pool, self.ledger, self.limit = pool, ledger, limit
+        self.ranks = PoolRanks(Taxonomy(), Classes(()), ledger)
         self.version = 0  # grows with each change that can bear on the result
         stored = partial(ledger.value, "SELECT value FROM state WHERE name = ?")
         self.attempt = msgspec.json.decode(stored("attempt") or b"{}", type=Attempt)
@@ -248,7 +257,7 @@ class PoolState:
 
     def _changed(self) -> None:
         self.version += 1
-        for cached in ("error_curve", "in_the_attempt", "is_certified"):
+        for cached in ("error_curves", "chances", "in_the_attempt", "is_certified"):
             vars(self).pop(cached, None)
 
     def record(
@@ -286,6 +295,17 @@ class PoolState:
     def close_attempt(self) -> None:
         if self.attempt.is_open:
             self.set_attempt(Attempt(self.attempt.number, seed=self.attempt.seed))
+
+    def set_ranks(self, ranks: PoolRanks) -> None:
+        self.ranks = ranks
+        if self.is_outdated:
+            self.close_attempt()
+        self._changed()
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the model answered under another taxonomy."""
+        return self.ranking is not None and self.ranking.round.taxonomy != self.ranks.fingerprint
 
     def change_class(self, old: str | None, name: str) -> None:
         """The checks so far were judged without a new class, so they no longer count."""
@@ -331,20 +351,37 @@ class PoolState:
         return np.flatnonzero(self.pool.readable & (self._labels[: len(self.pool)] > SKIPPED))
 
     @cached_property
-    def error_curve(self) -> ErrorCurve:
-        """From the answers that models gave before they saw the label."""
+    def error_curves(self) -> tuple[ErrorCurve, ErrorCurve]:
+        """Of fine and of coarse answers, from those that models gave before they saw the label."""
         latest = 0 if self.ranking is None else self.ranking.round.number
-        rows, rounds, answers, margins = self.suggestions()
-        weights = _WEIGHT_OF_THE_ROUND_BEFORE ** (latest - rounds)
-        return ErrorCurve.fit(margins, answers != self.reviews[rows], weights, self.limit)
+        # Hard cases of long ago lie far from the margins that are still to be judged.
+        asked = self.questions[-_QUESTIONS_THAT_TELL:]
+        asked += [each for each in self.questions[: -len(asked)] if each[1].chance < 1]
+        rows, rounds, answers, margins = self.suggestions(asked)
+        # Without pictures nothing is learnt, so earlier rounds tell as much.
+        weights = _WEIGHT_OF_THE_ROUND_BEFORE ** ((latest - rounds) * self.pool.has_pictures)
+        wrong = ~self.ranks.holds(answers, self.reviews[rows])
+        is_coarse = self.ranks.is_coarse(answers)
+        curves = [
+            ErrorCurve.fit(margins, wrong, weights * _WEIGHT_OF_THE_OTHER_RANK**others, self.limit)
+            for others in ([is_coarse, ~is_coarse] if self.ranks else [is_coarse])
+        ]
+        return curves[0], curves[-1]
 
-    def suggestions(self) -> tuple[Array, Array, Array, Array]:
-        """The rows that a person reviewed after a model, and its round, answer and margin."""
-        rows = np.array([row for row, each in self.last_question.items() if each.round], int)
+    @cached_property
+    def chances(self) -> Array:
+        """Of an error, for each place in the ranking."""
+        assert self.ranking is not None
+        fine, coarse = (curve(self.ranking.margins.astype(float)) for curve in self.error_curves)
+        return np.where(self.ranks.is_coarse(self.ranking.choices[:, 0]), coarse, fine)
+
+    def suggestions(self, asked: list[tuple[int, PoolQuestion]]) -> tuple[Array, ...]:
+        """Those rows that a person reviewed after a model, and its round, answer and margin."""
+        rows = np.array([row for row in dict(asked) if self.last_question[row].round], int)
         rows = rows[self._reviews[rows] != NO_LABEL]
         rounds, answers, margins = (
-            np.array([getattr(self.last_question[row], name) for row in rows.tolist()])
-            for name in ("round", "answer", "margin")
+            np.array([getattr(self.last_question[row], name) for row in rows.tolist()], kind)
+            for name, kind in (("round", int), ("answer", int), ("margin", float))
         )
         return rows, rounds, self.merged(answers), margins
 
@@ -397,28 +434,57 @@ class PoolState:
         """The rows that the model has answered for."""
         return self.ranked[np.argsort(self.ranking.margins) if self.ranking else slice(0)]
 
-    def inspection(self, wrong: Array | None = None) -> Inspection:
-        """Up to the first open question. `wrong` says for each row what counts; a skip does."""
-        rows, random, answered = self.in_the_attempt
-        count = int(np.logical_and.accumulate(answered).sum())
-        wrong = self.answers != self.reviews if wrong is None else wrong
-        return Inspection(len(self.covered), wrong[rows[:count]], random[:count])
+    @property
+    def wrong(self) -> Array:
+        """Of the rows that a person has reviewed. A skip counts."""
+        return ~self.ranks.holds(self.answers, self.reviews)
 
-    def left_to_the_model(self) -> Array:
-        rows = self.ranked[self.covered]
-        return np.asarray(rows[self.is_open[rows]])
-
-    def found(self, wrong: Array) -> int:
-        rows = self.ranked[self.covered]
-        return int(np.sum(wrong[rows] & (self._reviews[rows] != NO_LABEL)))
+    def strata(self) -> list["Stratum"]:
+        """The fine answers and the coarse ones, so that easy answers can't hide errors."""
+        ranked, is_coarse = self.ranked[self.covered], self.ranks.is_coarse(self.answers)
+        kinds = np.unique(is_coarse[ranked]).tolist()
+        number = self.attempt.number + (not self.attempt.is_open)
+        is_covered = np.zeros(len(is_coarse), bool)
+        is_covered[ranked] = True
+        return [
+            Stratum(self, is_covered & (is_coarse == kind), level_of(number) / len(kinds), kind)
+            for kind in kinds
+        ]
 
     @cached_property
     def is_certified(self) -> bool:
-        """Of the model's labels as they are now, so after every later label too.
+        """Of the model's labels as they are now, so after every later label too."""
+        strata = self.strata() if self.attempt.is_open else []
+        return any(each.left for each in strata) and all(each.is_certified for each in strata)
 
-        To correct one of them adds an error to those found, and so never loses the certificate.
-        """
-        if not self.attempt.is_open or not (left := len(self.left_to_the_model())):
-            return False
-        too_many = self.found(self.answers != self.reviews) + math.floor(self.limit * left) + 1
-        return self.inspection().log_wealth(too_many) >= -math.log(level_of(self.attempt.number))
+
+@dataclass(frozen=True)
+class Stratum:
+    """Some of the model's answers, which keep the limit by a test of their own."""
+
+    state: PoolState
+    has: Array  # a mask of its rows
+    level: float
+    is_coarse: bool
+
+    @property
+    def left(self) -> int:
+        """To the model."""
+        return int(np.sum(self.has & self.state.is_open))
+
+    def inspection(self, wrong: Array) -> Inspection:
+        """Up to the attempt's first open question. `wrong` says for each row what counts."""
+        rows, random, answered = self.state.in_the_attempt
+        counts = np.logical_and.accumulate(answered) & self.has[rows]
+        boldness = self.state.attempt.boldness[self.is_coarse]
+        return Inspection(int(self.has.sum()), wrong[rows[counts]], random[counts], boldness)
+
+    def found(self, wrong: Array) -> int:
+        return int(np.sum(wrong & self.has & (self.state.reviews != NO_LABEL)))
+
+    @property
+    def is_certified(self) -> bool:
+        """To correct a wrong label adds an error to those found, and so never changes this."""
+        wrong, left = self.state.wrong, self.left
+        too_many = self.found(wrong) + math.floor(self.state.limit * left) + 1
+        return not left or self.inspection(wrong).log_wealth(too_many) >= -math.log(self.level)

@@ -268,7 +268,11 @@ def annotate(
         str | None, option("The classes: a,b,c or a file. The page can add more.", "NAMES")
     ] = None,
     model: Annotated[
-        str | None, option("Start from your own model.", "MODEL", None, "--model")
+        str | None,
+        option("Start from your own model, or its predictions.", "MODEL", None, "--model"),
+    ] = None,
+    taxonomy: Annotated[
+        Path | None, option("Coarser classes, for where the model is unsure.", "FILE")
     ] = None,
     labels: Annotated[str | None, option("Start from labels that exist.", "folders|FILE")] = None,
     answers: Annotated[

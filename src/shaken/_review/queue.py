@@ -190,6 +190,11 @@ class ReviewQueue:
 
     def of(self, tab: Tab) -> LiveQueue:
         with self._ledger.lock:
+            images = self.pictures_for(tab)
+            return structs.replace(self._source.overview(), images=images)
+
+    def pictures_for(self, tab: Tab) -> list[Queued]:
+        with self._ledger.lock:
             own = self._assignments.renewed(tab)
             self.last_seen, items = own.seen, self._still_waiting(own)
             if not tab.idle and (dealt := self._source.deal(len(items), self._assignments.taken())):
@@ -198,8 +203,7 @@ class ReviewQueue:
             if not tab.idle and not items:
                 self._assignments.share_with(own)
                 items = self._still_waiting(own)
-            images = [_queued(items[row], grid) for row, grid in own.in_grid.items()]
-            return structs.replace(self._source.overview(), images=images)
+            return [_queued(items[row], grid) for row, grid in own.in_grid.items()]
 
     def _still_waiting(self, own: _Assignment) -> dict[int, ReviewItem]:
         """It drops the others, and takes out of the grid what has been drawn as a check."""
@@ -250,7 +254,7 @@ class ReviewQueue:
     def _label_for(self, name: str | None) -> int:
         if not name:
             return NO_LABEL if name is None else SKIPPED
-        if (label := self._ledger.find(name, formerly=True)) is None:
+        if (label := find_class(self._ledger, name)) is None:
             raise ShakenError(f"There is no class {name!r}. Add it under Classes.")
         return label
 
@@ -312,6 +316,13 @@ class ReviewQueue:
             Route("/verdicts", labels, methods=["POST"]),
             Route("/classes", classes, methods=["POST"]),
         ]
+
+
+def find_class(ledger: Ledger, name: str) -> int | None:
+    """An exact name is tried first, since other spellings are slow among many classes."""
+    if name in (names := list(ledger.names.values())):
+        return int(list(ledger.names)[names.index(name)])
+    return ledger.find(name, formerly=True)
 
 
 def picture_address(row: int, picture: str) -> str:

@@ -27,7 +27,7 @@ from shaken._models.structure import FEATURES
 from shaken._store.manifest import MANIFEST
 from shaken._store.model import TRAINING_IMAGES, WEIGHTS, Training
 from shaken._train.inputs import Passes, Predicted, compact_pixels, has_features, stored_inputs
-from shaken._train.training import ModelInTraining, TrainingOptions, with_new_head
+from shaken._train.training import ModelInTraining, TrainingOptions, fresh_model, with_new_head
 
 _BATCH = 32
 _MOST_EPOCHS, _USUAL_EPOCHS = 40, 5
@@ -35,6 +35,7 @@ _SHARE_WITH_VIEWS = 0.2  # the least sure images get more views
 _LENGTH_OF_FEATURES = 20  # sets how hard a new head is pulled towards the earlier one
 _MOST_ITERATIONS = 300  # of the fit of a head
 _FROZEN, _TUNED = "timm:vit_small_patch14_dinov2.lvd142m", "timm:resnet18.a1_in1k"
+_UNTRAINED = "cct-2"  # where nothing may be downloaded
 _PATCH, _MULTIPLICATIONS_A_PATCH = 14, 2.4e7
 _LARGER_FROZEN, _COST_OF_THE_LARGER = "timm:vit_base_patch14_dinov2.lvd142m", 4
 # Multiplications a second, roughly: of one core in fp32, and of any GPU.
@@ -303,32 +304,40 @@ class ModelSelection:
 
     def __init__(
         self,
-        model: Classifier | None,
+        model: Classifier | Learner | None,
         images: Images,
         run: RunOptions,
         seed: int,
         is_saved: bool = False,
     ) -> None:
-        """If the best `is_saved`, a head that can't be put into its model doesn't take part."""
+        """A learner as the `model` gives no features, and meets a network that starts afresh.
+
+        If the best `is_saved`, a head that can't be put into its model doesn't take part.
+        """
         self._seed, self._decided_at = seed, 0
         device = choose_device(run.device)
         speed = _OF_A_CORE * torch.get_num_threads() * (1 + has_fast_bf16(device))
         speed = speed if device.type == "cpu" else _OF_A_GPU
         self._learners: list[Learner] = []
-        self.given: GivenModel | None = None
-        if model is None:
+        self.given: Learner | None = None
+        passes, cost = None, None
+        if isinstance(model, Learner):
+            self.given, tuned = model, fresh_model(_UNTRAINED, images, 2, {})[0]
+        elif model is None:
             frozen, tuned = _backbones(images, speed, on_a_gpu=device.type != "cpu")
-            passes, cost = FrozenPasses(frozen, images, run), None
+            passes = FrozenPasses(frozen, images, run)
         else:
             frozen = tuned = loaded_of(model)
             self.given = given = GivenModel(frozen, images, run, seed)
             passes, cost = given.passes, given.passes.engine.probed.multiplications
-            self._learners.append(given)
-        if (head := NewHead(passes, frozen, images, run, seed)).can_be_saved or not is_saved:
-            self._learners.append(head)
+        if self.given is not None:
+            self._learners.append(self.given)
+        if passes is not None:
+            head = NewHead(passes, frozen, images, run, seed)
+            self._learners += [head] if head.can_be_saved or not is_saved else []
         # A step sends 32 images forwards, and at twice the cost backwards.
         steps = _SECONDS_TO_TUNE * speed / (96 * (cost or _cost_of_resnet(tuned)))
-        if model is None or (steps >= _FEWEST_STEPS and can_be_tuned(tuned, images)):
+        if cost is None or (steps >= _FEWEST_STEPS and can_be_tuned(tuned, images)):
             most = int(np.clip(steps, _FEWEST_STEPS, _MOST_STEPS))
             usual = int(_USUAL_STEPS * np.clip(speed / (2 * _OF_A_CORE), 1, 3))
             self._learners.append(TunedNetwork(tuned, images, run, seed, (min(usual, most), most)))
@@ -338,7 +347,7 @@ class ModelSelection:
     def prepare(self, rows: Rows, seconds: float) -> Array:
         """Pass the first of these rows that are yet to be passed. Returns a mask of the others."""
         passes = self._passes
-        if isinstance(self._learners[0], TunedNetwork):  # it has won, and needs none
+        if passes is None or isinstance(self._learners[0], TunedNetwork):  # which has won
             return np.zeros(len(rows), bool)
         count = seconds * self._speed / max(passes.engine.probed.multiplications, 1)
         if len(lacking := rows[~passes.is_known[rows]][: math.ceil(count)]):
@@ -371,7 +380,7 @@ class ModelSelection:
             if isinstance(self.best, TunedNetwork):
                 gains = losses[0] - losses[-1]
                 is_clear = gains.mean() > 2 * gains.std() / np.sqrt(len(gains))
-                if is_clear or not isinstance(self._learners[0], GivenModel):
+                if is_clear or learners[0] is not self.given:
                     self._learners = [self.best]
                 return self.best, training.rows
         self.best.fit(examples)

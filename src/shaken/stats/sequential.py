@@ -27,6 +27,7 @@ _HALVINGS = 40
 ABOVE, BELOW = 0.8, 0.2
 # The bets of an inspection. That of 0.75 wins most where the errors are a quarter of the claim.
 _BETS, _STAKES_ON_BETS = np.array([0.3, 0.55, 0.75, 0.92]), np.array([0.05, 0.2, 0.45, 0.3])
+_MOST_TIMID = 0.3
 _LEVEL_OF_A_POOL, _FIRST_ATTEMPT = 0.05, 0.8
 
 
@@ -151,6 +152,7 @@ class Inspection:
     images: int  # that it answered for
     wrong: Array
     random: Array  # whether it was drawn evenly from all that had not been asked
+    boldness: float = 1.0  # scales the bets. It is at most 1, and is chosen before any check.
 
     def log_wealth(self, total: float) -> float:
         """Against the claim that there are so many errors. It grows with the claim."""
@@ -161,7 +163,8 @@ class Inspection:
         found_before = (np.cumsum(self.wrong) - self.wrong)[self.random]
         unasked = self.images - np.flatnonzero(self.random)
         chances = ((totals[:, None] - found_before) / unasked).clip(0)
-        gains = np.log1p(_BETS[:, None, None] * (chances - self.wrong[self.random])).sum(2)
+        bets = self.boldness * _BETS[:, None, None]
+        gains = np.log1p(bets * (chances - self.wrong[self.random])).sum(2)
         return np.asarray(logsumexp(gains, 0, b=_STAKES_ON_BETS[:, None]))
 
     def most_errors(self, level: float) -> int:
@@ -170,9 +173,13 @@ class Inspection:
         totals = range(found + 1, found + self.images - len(self.wrong) + 1)
         return found + bisect_left(totals, -np.log(level), key=self.log_wealth)
 
+    def growth(self, rate: Array, claimed: Array) -> Array:
+        """What its bets gain in a check, in nats, where errors come at this rate."""
+        bets, rate, claimed = self.boldness * _BETS[:, None], rate[None], claimed[None]
+        gains = rate * np.log1p(bets * (claimed - 1)) + (1 - rate) * np.log1p(bets * claimed)
+        return np.asarray(gains.max(0))
 
-def growth(rate: Array, claimed: Array) -> Array:
-    """What the bets gain in a check, in nats, where errors come at this rate."""
-    bets, rate, claimed = _BETS[:, None], rate[None], claimed[None]
-    gains = rate * np.log1p(bets * (claimed - 1)) + (1 - rate) * np.log1p(bets * claimed)
-    return np.asarray(gains.max(0))
+
+def boldness_for(rate: float, claimed: float) -> float:
+    """Of an inspection. Bold bets lose where the errors come nearly as often as claimed."""
+    return float(np.clip((1 - rate / claimed) / _BETS[_STAKES_ON_BETS.argmax()], _MOST_TIMID, 1))
