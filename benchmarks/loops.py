@@ -24,7 +24,12 @@ from shaken._models.probe import probe
 
 warnings.simplefilter("ignore")  # fresh weights and repeated photographs are expected here
 
-MODELS = {"resnet-18": "resnet18", "resnet-50": "resnet50", "vit-b": "vit_base_patch16_224"}
+MODELS = {
+    "resnet-18": "resnet18",
+    "resnet-34": "resnet34",
+    "resnet-50": "resnet50",
+    "vit-b": "vit_base_patch16_224",
+}
 BATCH, DRAWS = 32, 10
 SIGMAS = {"weights": 0.001, "pixels": 0.05, "views": 0.3}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}

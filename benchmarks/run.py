@@ -1,4 +1,4 @@
-"""Time shaken beside bare passes, plain loops and its peers. Run nothing else meanwhile."""
+"""Time audits beside bare passes, plain loops and its peers. Run nothing else meanwhile."""
 
 import argparse
 import importlib.util
@@ -13,7 +13,6 @@ from pathlib import Path
 from statistics import median
 
 import loops
-import shipping
 import small
 import torch
 
@@ -72,8 +71,6 @@ def cpu(given):
             runtime = "eager" if noise == "weights" else fastest
             ours = partial(alone, loops.audit, model, given.data, noise, images, "fp32", "cpu")
             against(given, f"  {noise}, against {runtime}", ours, floors[runtime])
-        ours = triaging(given, model, 2 * images, "cpu")
-        against(given, f"  triage of {2 * images}, against {fastest}", ours, floors[fastest])
 
 
 def gpu(given):
@@ -96,39 +93,18 @@ def gpu(given):
         )
 
 
-def int8(given):
-    images = given.images or 2000
-    for model in filter(shipping.TRAINED.get, given.models):
-        folder = given.work / f"{model}-int8"
-        if not folder.with_suffix(".onnx").exists():
-            alone(shipping.make_gate, model, given.data, folder)
-        # The loop has no fixed costs, so a tenth of the images gives its rate.
-        plain = partial(alone, shipping.plain, model, given.data, images // 10)
-        rates = [
-            (plain(), alone(shipping.triage, folder, given.data, images))
-            for _ in range(given.repeats)
-        ]
-        ratios = sorted(ours / theirs for theirs, ours in rates)
-        theirs, ours = map(median, zip(*rates, strict=True))
-        show(
-            f"{model}, {images} images, images a second: one plain pass {theirs:.1f}, an int8 "
-            f"triage {ours:.1f}: {median(ratios):.2f}× ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        )
-        gain = alone(shipping.file_against_gate, folder, given.data, given.repeats)
-        show(f"  its exported file is {gain:.2f}× as fast as the gate")
-
-
-def heads(given):
+def short(given):
+    """Audits so small that their fixed costs show: of all weights, and of the head alone."""
     images = given.images or 64
-    for model in given.models:
-        plain = partial(alone, loops.plain, model, given.data, "weights", head=True)
+    for title, head in (("all weights", False), ("the head", True)):
+        plain = partial(alone, loops.plain, "resnet-34", given.data, "weights", head)
         ours = partial(
-            alone, loops.audit, model, given.data, "weights", images, "fp32", "cpu", True
+            alone, loops.audit, "resnet-34", given.data, "weights", images, "fp32", "cpu", head
         )
         ratios = sorted(ours() / plain() for _ in range(given.repeats))
         show(
-            f"{model}, head, {images} images: {median(ratios):.1f}× the plain loop "
-            f"({ratios[0]:.1f} to {ratios[-1]:.1f})"
+            f"resnet-34, {title}, {images} images: {median(ratios):.1f}× as fast as the plain "
+            f"loop ({ratios[0]:.1f} to {ratios[-1]:.1f})"
         )
 
 
@@ -148,7 +124,7 @@ def grid(given):
 
 
 def shortcuts(given):
-    """What each fast path gains. Cached layers are timed by `heads`, and ONNX Runtime by `cpu`."""
+    """What each fast path gains. Cached layers are timed by `short`, and ONNX Runtime by `cpu`."""
     for title, model, without in (
         ("channels last", "resnet-18", {"channels_last": False}),
         ("folded batch norm", "resnet-18", {"folds": ()}),
@@ -172,7 +148,7 @@ def knee(given):
     show(f"knee, rows a second: kneed {theirs:,.0f}, ours {ours:,.0f}: {ours / theirs:.0f}×")
 
 
-def service(given):
+def latency(given):
     folder = given.work / "resnet-18-gate"
     asked = {
         "max_error": 0.2,
@@ -207,13 +183,13 @@ def processor():
 
 CASES = {
     case.__name__: case
-    for case in (cpu, gpu, int8, service, memory, heads, shortcuts, peer, grid, knee, rounding)
+    for case in (cpu, gpu, short, latency, memory, shortcuts, peer, grid, knee, rounding)
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--models", nargs="+", choices=loops.MODELS, default=list(loops.MODELS))
+    parser.add_argument("--models", nargs="+", choices=CPU_IMAGES, default=list(CPU_IMAGES))
     parser.add_argument("--images", type=int, help="of an audit; the photographs repeat")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--data", type=Path, default=os.environ.get("SHAKEN_DATA", "data"))

@@ -1,8 +1,7 @@
-"""`serve` under 32 clients: its speed against `triage`, its memory, and its log after kill -9."""
+"""`serve` with 1 and 32 clients: what a request adds, its memory, and its log after kill -9."""
 
 import argparse
 import asyncio
-import http.client
 import itertools
 import json
 import re
@@ -14,6 +13,7 @@ import tempfile
 import time
 import warnings
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -35,47 +35,41 @@ async def client(port, uploads, answers):
             answers.append(json.loads(body)["id"])
 
 
-def send(port, uploads, after_a_second=lambda: None):
+def send(port, uploads, after_a_second=lambda: None, clients=CLIENTS):
     async def all_clients():
         asyncio.get_running_loop().call_later(1, after_a_second)
-        await asyncio.gather(*(client(port, shared, answers) for _ in range(CLIENTS)))
+        await asyncio.gather(*(client(port, shared, answers) for _ in range(clients)))
 
     shared, answers = iter(uploads), []
     asyncio.run(all_clients())
     return answers
 
 
-def images_a_second(count, job):
+def milliseconds_each(job, uploads):
     started = time.perf_counter()
-    job()
-    return count / (time.perf_counter() - started)
-
-
-def milliseconds(port, path, bodies):
-    """The median, for one client on a connection that is kept alive."""
-    times = []
-    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        for body in bodies:
-            started = time.perf_counter()
-            connection.request("GET" if body is None else "POST", path, body)
-            connection.getresponse().read()
-            times.append(time.perf_counter() - started)
-    return 1000 * statistics.median(times)
+    job(uploads)
+    return 1000 * (time.perf_counter() - started) / len(uploads)
 
 
 def measure(given, service, port, log):
-    uploads = [path.read_bytes() for path in sorted(given.images.iterdir())]
-    for path, bodies in (("/health", [None] * 200), ("/decide", uploads[:200])):
-        print(f"{path} takes {milliseconds(port, path, bodies):.1f} ms", flush=True)
-    gate, ratios = shaken.load(given.gate), []
-    for _ in range(1 + given.repeats):  # the first only warms both up
-        plain = images_a_second(
-            len(uploads), lambda: shaken.triage(gate, given.images, progress=False)
+    uploads = [path.read_bytes() for path in sorted(given.images.iterdir())][: given.limit]
+    gate = shaken.load(given.gate)
+    for clients in (1, CLIENTS):
+        # Those who wait share a batch, so the gate alone gets as many images at once.
+        def called(some, step=clients):
+            return [gate(some[at : at + step]) for at in range(0, len(some), step)]
+
+        ways = called, partial(send, port, clients=clients)
+        times = [
+            [milliseconds_each(way, uploads) for way in ways] for _ in range(1 + given.repeats)
+        ][1:]  # the first only warms both up
+        own, served = map(statistics.median, zip(*times, strict=True))
+        added = sorted(other - one for one, other in times)
+        print(
+            f"{clients} clients, ms an image: the gate {own:.2f}, served {served:.2f}; a request "
+            f"adds {statistics.median(added):.2f} ({added[0]:.2f} to {added[-1]:.2f})",
+            flush=True,
         )
-        served = images_a_second(len(uploads), lambda: send(port, uploads))
-        ratios.append(served / plain)
-        print(f"triage {plain:.0f} and serve {served:.0f} images a second", flush=True)
-    print(f"median ratio {statistics.median(ratios[1:]):.2f}")
     stream = itertools.cycle(uploads)
     for tenth in range(1, 11 * bool(given.requests)):
         send(port, itertools.islice(stream, given.requests // 10))
@@ -91,6 +85,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gate")
     parser.add_argument("images", type=Path, help="a flat folder of image files")
+    parser.add_argument("--limit", type=int, default=256, help="of the images")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--requests", type=int, default=0, help="over which memory is watched")
     given = parser.parse_args()
