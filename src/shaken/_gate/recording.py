@@ -181,12 +181,17 @@ def _entropy_map(selection: Selection) -> EntropyMap | None:
     best = min(entropies, key=lambda candidate: candidate.aurc, default=None)
     if best is None:
         return None
-    from sklearn.isotonic import IsotonicRegression
+    from scipy.optimize import isotonic_regression
 
     votes, labels = selection.observed.under(best.source).votes, selection.observed.labels
     entropy_of_each, accuracy = entropy(votes).terms, (votes == labels[:, None]).mean(1)
-    falling = IsotonicRegression(increasing=False).fit(entropy_of_each, accuracy)
-    steps = np.stack([falling.X_thresholds_, falling.y_thresholds_], 1).tolist()
+    levels, level_of, counts = np.unique(
+        entropy_of_each.round(12), return_inverse=True, return_counts=True
+    )
+    means = np.bincount(level_of, accuracy) / counts
+    falling = isotonic_regression(means, weights=counts, increasing=False)
+    ends = np.union1d(falling.blocks[:-1], falling.blocks[1:] - 1)
+    steps = np.stack([levels[ends], falling.x[ends]], 1).tolist()
     return EntropyMap(best.name, *entropy_windows(entropy_of_each, accuracy), steps)
 
 
