@@ -11,7 +11,11 @@ from PIL import Image
 from pinned import network, shapes
 
 import shaken
+from shaken._annotate import learning
+from shaken._annotate.planner import PoolPlanner
+from shaken._data.open import open_images
 from shaken._train import learners
+from shaken._train.inputs import Passes
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")
 
@@ -110,6 +114,41 @@ def test_an_interrupted_run_asks_nothing_twice_and_a_stricter_limit_goes_on(anno
     strict = annotate(max_error=0.03)
     assert strict.by_person == loose.by_person + len(annotate.asked) > loose.by_person
     assert strict.to_dict()["most_errors"] <= 0.03 * strict.by_model
+
+
+def test_the_first_model_answers_for_a_part_and_no_check_begins_before_it_has_all(
+    annotate, monkeypatch
+):
+    rounds, passed, adopt, call = [], [], PoolPlanner.adopt, Passes.__call__
+
+    def adopting(planner, ranking, rows):
+        adopt(planner, ranking, rows)
+        rounds.append((len(rows), len(planner.unranked), planner.state.attempt.is_open))
+
+    def calling(passes, rows, *views):
+        passed.extend(rows.tolist() if not rounds else [])
+        return call(passes, rows, *views)
+
+    monkeypatch.setattr(PoolPlanner, "adopt", adopting)
+    monkeypatch.setattr(Passes, "__call__", calling)
+    monkeypatch.setattr(learning, "_SECONDS_FOR_FIRST_ANSWERS", 1e-3)
+    found = annotate()
+    assert 0 < rounds[0][0] < 400 < rounds[0][1] and not rounds[0][2] and not rounds[1][1]
+    assert len(passed) == len(set(passed)) < 520
+    assert found.by_model > 500 and error_of(read_rows("pool/labels.csv")) <= 0.08
+
+
+@pytest.mark.parametrize(
+    ("images", "on_a_gpu", "size"), [(9, False, "small"), (9, True, "base"), (10**6, True, "small")]
+)
+def test_a_gpu_gets_a_larger_backbone_unless_the_pool_is_huge(images, on_a_gpu, size, monkeypatch):
+    def load(name, options):
+        raise LookupError(name)
+
+    monkeypatch.setattr(learners, "load_backbone", load)
+    pool = open_images(IMAGES[:1]).take(np.zeros(images, int))
+    with pytest.raises(LookupError, match=size):
+        learners._backbones(pool, learners._OF_A_GPU, on_a_gpu)
 
 
 def test_a_useless_model_is_tuned_and_its_folder_knows_its_images(annotate, monkeypatch):

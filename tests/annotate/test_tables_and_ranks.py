@@ -17,6 +17,7 @@ from shaken._annotate import annotate as module
 from shaken._annotate.ranks import PoolRanks
 from shaken._annotate.selection import ErrorCurve
 from shaken._labels.ledger import open_to_write
+from shaken._review.queue import ReviewQueue
 from shaken._train import learners
 
 pytestmark = pytest.mark.usefixtures("cli", "undrawn")
@@ -139,6 +140,20 @@ def test_right_answers_at_one_rank_hide_no_errors_at_the_other(rank, monkeypatch
         false += max(errors(found, truth).values()) > 0.2
         assert found.by_model > 50
     assert false <= 1
+
+
+def test_the_page_offers_no_coarser_class_that_would_give_the_answer_away(monkeypatch):
+    offered, pictures_for = [], ReviewQueue.pictures_for
+
+    def recording(queue, tab):
+        offered.extend(found := pictures_for(queue, tab))
+        return found
+
+    monkeypatch.setattr(ReviewQueue, "pictures_for", recording)
+    probabilities, truth = scores(500)
+    found = annotate(table_of(probabilities), truth, taxonomy=TREE, max_error=0.2)
+    assert found.to_dict()["ranks"]["kind"] and {len(each.choices) for each in offered} == {5}
+    assert {name for each in offered for name in each.choices} == set(CLASSES)
 
 
 def test_a_model_learns_from_fine_and_coarse_labels_and_a_stray_class_is_refused(shapes_model):

@@ -212,7 +212,7 @@ class PoolJob:
             taxonomy=state.ranks.fingerprint,
         )
         margins = margins[order].astype(np.float32)
-        return Ranking(made, choices[order, :CHOICES], margins), found.rows[order]
+        return Ranking(made, choices[order, : CHOICES + 1], margins), found.rows[order]
 
     def _update_files(self) -> None:
         """They are withdrawn while there is work, which a correction or a file can bring back."""

@@ -12,6 +12,7 @@ from shaken._annotate.planner import PoolPlanner
 from shaken._arrays import Array
 from shaken._data.images import Picture
 from shaken._errors import ShakenError
+from shaken._gate.policy.policy import CHOICES
 from shaken._labels.ledger import NO_CLASS_FITS, NO_LABEL, SKIPPED
 from shaken._report.page import DOUBTFUL, GOOD, NEUTRAL, Badge
 from shaken._report.queue import EXAMPLES_A_CLASS
@@ -150,8 +151,10 @@ class PoolReview:
         for row in rows:
             choices, p_correct = [], 0.0
             if state.ranking is not None and (at := places.get(row)) is not None:
-                choices = list(dict.fromkeys(map(self.ledger.name_of, state.ranking.choices[at])))
-                if self._pool.sketches is not None:  # without them there is no grid
+                # A coarser class among the candidates would give the model's answer away.
+                is_coarse = state.ranks.is_coarse(own := state.ranking.choices[at])
+                choices = list(dict.fromkeys(map(self.ledger.name_of, own[~is_coarse][:CHOICES])))
+                if self._pool.sketches is not None and not is_coarse[0]:  # or there is no grid
                     p_correct = 1 - float(state.chances[at])
             given = int(labels[row]), int(reviews[row]), state.last_review(row).judged
             image, picture = self._pool.key(row)
