@@ -12,7 +12,8 @@ import torch
 from common import RESNET18, start
 from PIL import Image
 from replay import save_passes
-from sklearn.linear_model import LogisticRegressionCV
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -92,8 +93,8 @@ def signs():
     model, images, labels = study.signs()
     scores = shaken.predict(model, images)
     table, rows = table_of(scores, scores.classes, labels, np.arange(len(labels)) // 30), []
-    new = drawn(table, study.pick(20, 2000, 2000), np.random.default_rng(0), frames=6)
-    for limit in (0.05, 0.1, 0.15, 0.2):
+    new = drawn(table, study.pick(20, 6000, 6000), np.random.default_rng(0), frames=6)
+    for limit in (0.05, 0.1, 0.15):
         row = [f"{limit:.0%}"]
         for per_group in (False, True):
             found = []
@@ -138,7 +139,10 @@ def tile_scores(fold):
     )
     features = frozen_features(backbone, images, options["size"])
     regression = make_pipeline(
-        StandardScaler(), LogisticRegressionCV(scoring="neg_log_loss", max_iter=2000)
+        StandardScaler(),
+        GridSearchCV(
+            LogisticRegression(max_iter=2000), {"C": np.logspace(-4, 4, 10)}, scoring="neg_log_loss"
+        ),
     )
     chances = regression.fit(features[trained], labels[trained] != "good").predict_proba(
         features[others]

@@ -201,6 +201,8 @@ def test_monitor_and_learn_count_groups_however_the_table_is_sorted():
     pd.read_csv("decisions.csv").sample(frac=1, random_state=0).to_csv("sorted.csv", index=False)
     asked = new[np.array(found["asked"]) != ""].drop_duplicates("part", keep="last")
     labels = dict(zip(asked["image"], asked["label"], strict=True))
+    by_group = dict(zip(asked["part"], asked["label"], strict=True))
+    assert not shaken.monitor(gate, found, labels=by_group).to_dict()["unanswered"]
     checks = len(set(np.array(found.group)[found.spot_check]))
     for table in ("decisions.csv", "sorted.csv"):
         result = shaken.monitor(gate, table, labels=labels)
@@ -225,6 +227,7 @@ def test_a_limit_on_misses_stands_alone_and_holds_back_no_reject():
     assert false <= 4 and np.mean(passed) > 0.4
     (misses,) = found.to_dict()["misses"]
     assert misses["class"] == "defect" and misses["max_miss"] == 0.05
+    assert misses["others_taken"] == np.sum(~as_good & ~is_defect)
     assert misses["misses"] == np.sum(found.accepted & as_good & is_defect)
     assert "where the limit is 5" in " ".join(str(found).split())
     assert gate.to_dict()["max_error"] is None
@@ -296,3 +299,16 @@ def test_a_reviewer_sees_a_group_together_and_an_unreadable_picture_fails_it(lin
     assert len(set(gate(images[1000:1004]).p_correct)) == 1
     with pytest.raises(shaken.ShakenError, match="per group"):
         shaken.export(gate, out="gate.onnx")
+
+
+def test_a_confidence_keeps_its_plain_thresholds_under_a_coarser_class():
+    table = parts(600, 0)
+    scores = table[list(PARTS["label"])]
+    table = table[["image", "label"]].assign(
+        prediction=scores.idxmax(axis=1), confidence=scores.max(axis=1)
+    )
+    gate = shaken.calibrate(table, max_miss="defect=0.05", taxonomy=PARTS)
+    least = gate.to_dict()["thresholds"]
+    assert least == {"crack": 0, "hole": 0, "*": least["*"]}
+    expected = (table["prediction"] != "good") | (table["confidence"] >= least["*"])
+    assert np.array_equal(decided(gate, table).accepted, expected) and not expected.all()

@@ -314,3 +314,13 @@ def test_no_certificate_rests_on_a_random_transform(linear, digits):
 
     with pytest.raises(shaken.ShakenError, match="random transform"):
         shaken.calibrate(linear, Augmented(), max_error=0.1)
+
+
+def test_named_groups_that_cover_the_training_images_outrank_their_looks(tmp_path):
+    images, labels, scene = bursts(60, 12)
+    trained = (scene < 30) & (np.arange(720) % 2 == 0)
+    model = shaken.train("linear", (images[trained], labels[trained]), out=tmp_path, epochs=1)
+    gate = shaken.calibrate(
+        model, (images, labels), group=2 * scene + trained, max_error=0.5, **FREE
+    )
+    assert trained.sum() <= gate.to_dict()["seen_in_training"] < 1.2 * trained.sum()

@@ -214,3 +214,26 @@ def test_a_table_that_predict_wrote_with_another_model_is_refused(linear, net, d
     assert shaken.triage(gate, "same.csv").accepted.any()
     with pytest.raises(shaken.ShakenError, match="another model"):
         shaken.triage(gate, "other.csv")
+
+
+def test_columns_that_mean_something_else_are_refused():
+    two = confident(500, 0, classes=2)
+    sure = two["confidence"].clip(0.5)
+    with pytest.raises(shaken.ShakenError, match="score of 'c1', also where"):
+        shaken.calibrate(
+            two.assign(confidence=sure.where(two["prediction"] == "c1", 1 - sure)), max_error=0.2
+        )
+    with pytest.raises(shaken.ShakenError, match="'latency' are high in most rows"):
+        shaken.calibrate(scored(500, 0).assign(latency=np.linspace(5.1, 8.2, 500)), max_error=0.2)
+    gate, new = shaken.calibrate(confident(1000, 0), max_error=0.2), confident(50, 1)
+    with pytest.raises(shaken.ShakenError, match="new to the gate"):
+        shaken.triage(gate, new.assign(prediction=new["prediction"].str[1:]).drop(columns="label"))
+
+
+def test_label_is_the_answer_where_another_column_is_the_truth():
+    table, names = (
+        confident(1000, 0),
+        {"prediction": "label", "confidence": "score", "label": "truth"},
+    )
+    expected = shaken.calibrate(table, max_error=0.2).threshold
+    assert shaken.calibrate(table.rename(columns=names), max_error=0.2).threshold == expected

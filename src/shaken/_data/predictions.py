@@ -29,7 +29,8 @@ _ANSWERS = (
     "pred_class", "y_pred", "answer",
 )  # fmt: skip
 _CONFIDENCES = ("confidence", "conf", "score", "probability", "prob", "p")
-_TRUTHS = (*LABEL_COLUMNS, "truth", "ground_truth", "true_label", "y_true")
+_ONLY_TRUTHS = ("truth", "ground_truth", "true_label", "y_true")
+_TRUTHS = (*LABEL_COLUMNS, *_ONLY_TRUTHS)
 
 
 def holds_predictions(given: object) -> bool:
@@ -99,6 +100,13 @@ class _BesideTheScores(OtherColumns):
             raise ShakenError(f"{table.name} holds a gate's decisions. Give the model's own table.")
         answer, confidence = table.find(_ANSWERS), table.find(_CONFIDENCES)
         label = table.find([self._label_column] if self._label_column else _TRUTHS)
+        truth = None if self._label_column else table.find(_ONLY_TRUTHS)
+        if (
+            answer is None
+            and truth is not None
+            and None not in (confidence, table.find(LABEL_COLUMNS))
+        ):
+            answer, label = table.find(LABEL_COLUMNS), truth  # as a pipeline of transformers has it
         if answer is None and confidence is not None and len(set(columns) - {label}) == 1:
             raise ShakenError(
                 f"{table.name} has a confidence, but no column 'prediction'. Give the model's "

@@ -122,8 +122,9 @@ class AcceptanceRule:
         return log_odds
 
     def least_for(self, answer: int) -> float:
-        """The one threshold that this answer must pass, where there is no taxonomy."""
-        others = (threshold for node, threshold in self.misses.items() if node != answer)
+        """The one threshold that this answer must pass, where it has only a confidence."""
+        misses = self.misses.items()
+        others = (own for node, own in misses if self.taxonomy.would_miss(np.array(answer), node))
         return max([ACCEPT_NONE if self.threshold is None else self.threshold, *others])
 
 

@@ -11,6 +11,7 @@ from msgspec import Struct, field, structs
 from scipy.special import expit
 
 from shaken._arrays import Array
+from shaken._data.classes import NO_LABEL
 from shaken._data.taxonomy import FINEST, Taxonomy
 from shaken._gate.certificate import (
     ACCEPT_NONE,
@@ -91,10 +92,11 @@ def certified(gate: StoredGate, promise: Promise) -> StoredGate:
 
 def _plain_thresholds(gate: StoredGate, rule: AcceptanceRule) -> dict[str, float]:
     """On a table's own confidence: for the `OTHERS`, and for each answer that has another."""
-    if rule.threshold is None or CONFIDENCE not in gate.table.column_names:
+    is_plain = rule.coarse is None and CONFIDENCE in gate.table.column_names
+    if rule.threshold is None or not is_plain:
         return {}
     usual = rule.least_for(-1)
-    least = {gate.names[node]: rule.least_for(node) for node in rule.misses}
+    least = {name: rule.least_for(at) for at, name in enumerate(gate.classes)}
     least = {name: own for name, own in least.items() if own != usual} | {OTHERS: usual}
     return {name: _plain_threshold(gate, own) for name, own in least.items()}
 
@@ -189,6 +191,8 @@ class ClassMisses(Struct, frozen=True):
     miss_rate: float | None  # among all of its images
     miss_bound: float
     max_miss: float | None
+    others: int  # labelled images of other classes
+    others_taken: int  # those that are accepted as this class
 
 
 class ForeignExamples(Struct, frozen=True):
@@ -284,15 +288,21 @@ def class_misses(
         np.bincount(labels[among & (labels >= 0)], minlength=len(names))
         for among in (True, accepted, accepted & wrong)
     ]
+    taken = np.bincount(answers[accepted & wrong & (labels != NO_LABEL)], minlength=len(names))
+    labelled = int(np.sum(labels != NO_LABEL))
     found = []
     for at, name in enumerate(names):
         images, passed, missed = (int(each[at]) for each in counts)
+        mistaken = int(taken[at])
         if taxonomy.is_coarse(np.array(at)):
             if at not in promise.max_miss:
                 continue
             own = taxonomy.holds(at, labels)
             masks = own, own & accepted, own & accepted & taxonomy.would_miss(answers, at)
             images, passed, missed = (int(mask.sum()) for mask in masks)
+            mistaken = int(
+                np.sum(accepted & taxonomy.holds(at, answers) & ~own & (labels != NO_LABEL))
+            )
         found.append(
             ClassMisses(
                 name,
@@ -304,6 +314,8 @@ def class_misses(
                 missed / images if images else None,
                 upper_bound(missed, images, promise.confidence),
                 promise.max_miss.get(at),
+                labelled - images,
+                mistaken,
             )
         )
     return found
@@ -330,7 +342,8 @@ def about_ranks(ranks: Sequence[RankFigures]) -> list[str]:
 def about_misses(classes: Sequence[ClassMisses]) -> list[str]:
     return [
         f"{row.misses:,} of {row.images:,} labelled {quoted(row.name)} passed as another class "
-        f"({percent(row.miss_rate)}), where the limit is {percent(row.max_miss)}."
+        f"({percent(row.miss_rate)}), where the limit is {percent(row.max_miss)}, and "
+        f"{row.others_taken:,} of the {row.others:,} others were accepted as {quoted(row.name)}."
         for row in classes
         if row.max_miss is not None
     ]

@@ -201,7 +201,7 @@ class Gate(Stored[GateManifest]):
         live = self._live
         opened = live.runner.open(images, group=group)
         if group is None and live.stored.per_group and _is_one_group(images, opened):
-            _require_usual_size(len(opened), live.stored)
+            require_usual_size(len(opened), live.stored)
             groups: Array | None = np.full(len(opened), opened.ids[0], object)
         else:
             groups = live.groups_of(opened, group, [images])
@@ -278,12 +278,11 @@ def _is_one_group(given: object, images: Images) -> bool:
     return len(images) == 1 or not (is_a_table or isinstance(given, str | os.PathLike))
 
 
-def _require_usual_size(pictures: int, gate: StoredGate) -> None:
-    largest = int(np.unique(gate.table["group"], return_counts=True)[1].max())
-    if pictures > 2 * largest:
+def require_usual_size(pictures: int, gate: StoredGate) -> None:
+    if pictures > 2 * (largest := gate.largest_group):
         raise ShakenError(
             f"These {pictures:,} pictures would get one decision, and the gate's groups had at "
-            f"most {largest:,}. Name their groups with --group."
+            f"most {largest:,}. Send one group at a time, or name them with --group."
         )
 
 

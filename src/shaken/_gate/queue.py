@@ -112,7 +112,7 @@ class QueuedImages:
                 )
             queued.append(
                 Queued(
-                    self.table.images[row],
+                    table.images[row] if table.groups is None else str(table.groups[row]),
                     str(table.pictures[row]),
                     [classes[at] for at in predictions.choices(row)],
                     in_grid,

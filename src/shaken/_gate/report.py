@@ -81,7 +81,7 @@ def gate_page(gate: StoredGate, figures: GateFigures) -> Page:
     note = f"The certifying images, from the surest answer on. {margin}"
     return Page(
         f"Gate for {facts.model}",
-        _about_images(facts, figures),
+        _about_images(gate, figures),
         badge=verdict.badge(gate),
         decision=verdict.decision(gate, figures),
         figures=_key_figures(gate, figures),
@@ -102,12 +102,15 @@ def gate_page(gate: StoredGate, figures: GateFigures) -> Page:
     )
 
 
-def _about_images(facts: GateFacts, figures: GateFigures) -> str:
-    text = f"{figures.certifying_images:,} images of {facts.data}"
-    text += ", one of each group," * (facts.groups is not None) + " test the threshold"
+def _about_images(gate: StoredGate, figures: GateFigures) -> str:
+    facts, unit = gate.facts, "groups" if gate.per_group else "images"
+    text = f"{figures.certifying_images:,} {unit} of {facts.data}"
+    text += ", one of each group," * (facts.groups is not None and not gate.per_group)
+    text += " test the threshold"
     if figures.fitting_images:
         role = "fit the score" if facts.fitted else "choose the views"
-        text += f", and {figures.fitting_images:,} others {role}"
+        role = role if facts.fitted or facts.passes_per_image > 1 else "were set aside for trials"
+        text += f", and {figures.fitting_images:,} other images {role}"
     return f"{text}; copies: {figures.duplicates:,}" if figures.duplicates else text
 
 

@@ -190,6 +190,10 @@ class StoredGate(Contents[GateManifest]):
     def groups(self) -> int:
         return self.facts.groups or len(self.table["hash"].unique())
 
+    @cached_property
+    def largest_group(self) -> int:
+        return int(np.unique(self.table["group"], return_counts=True)[1].max())
+
     def with_record(self, **changes: Any) -> "StoredGate":
         record = structs.replace(self.record, **changes)
         return replace(self, manifest=GateManifest(identity=self.identity, record=record))

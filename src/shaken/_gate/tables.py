@@ -2,14 +2,14 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from scipy.special import logit
+from scipy.special import bdtrc, logit
 
 from shaken._arrays import Array, log_softmax
 from shaken._data.classes import Classes, Names, match_sample, require_joinable
@@ -57,6 +57,7 @@ from shaken._store.tables import NONE
 _NO_PREPROCESSING = Preprocessing(None, "", None, "", None, None, None, False, False)
 _SUREST = 40  # log-odds, past those of any float below 1
 _NEARLY_ALL = 0.99
+_ROWS_THAT_TELL, _BY_CHANCE = 20, 1e-6
 
 
 def confidences(values: Array, units: Units) -> Array:
@@ -132,6 +133,7 @@ class TableRunner:
                 f"{saved.units}. Give them as in calibration."
             )
         if saved.answers:
+            self._require_known_answers(saved.answers)
             return table.images
         order = Classes(model.classes, model.aliases).require(saved.columns.ids, "the predictions")
         if lacking := set(range(len(model.classes))) - set(order):
@@ -139,6 +141,22 @@ class TableRunner:
             raise ShakenError(f"The predictions have no column for {names}. Give every class one.")
         saved = replace(saved, values=np.ascontiguousarray(saved.values[:, np.argsort(order)]))
         return replace(table.images, pictures=saved)
+
+    def _require_known_answers(self, answers: Sequence[str]) -> None:
+        """New ones are about as common as those that the calibration saw only once."""
+        counts = np.unique(self.gate.table["prediction"].drop_null(), return_counts=True)[1]
+        expected = (np.sum(counts == 1) + 1) / counts.sum()
+        known = self.gate.record.model.nodes.find(set(answers))
+        new = [name for name in answers if name and name not in known]
+        if (
+            len(new) > len(answers) / 10
+            and bdtrc(len(new) - 1, len(answers), min(2 * expected, 1)) < _BY_CHANCE
+        ):
+            raise ShakenError(
+                f"{len(new):,} of these answers, such as {listed(dict.fromkeys(new), 3)}, are new "
+                f"to the gate, which knows {listed(self.gate.classes, 3)}. Name the classes as in "
+                "calibration, or calibrate again."
+            )
 
     def classes(self, images: Images) -> tuple[str, ...]:
         """The gate's own, and any further ones that these rows answer with."""
@@ -170,10 +188,10 @@ class TableRunner:
         if not plain:
             return found
         least, passes = np.full(len(found), gate.rule.least_for(-1)), stated >= plain[OTHERS]
-        for node in gate.rule.misses:
-            own = found.answers == node
-            least[own] = gate.rule.least_for(node)
-            passes[own] = stated[own] >= plain.get(gate.names[node], plain[OTHERS])
+        for answer in (at for at, name in enumerate(gate.names) if name in plain):
+            own = found.answers == answer
+            least[own] = gate.rule.least_for(answer)
+            passes[own] = stated[own] >= plain[gate.names[answer]]
         below = np.minimum(found.log_odds, np.nextafter(least, -np.inf))
         return replace(found, log_odds=np.where(passes, found.log_odds.clip(least), below))
 
@@ -218,9 +236,12 @@ def calibrate_table(
     out: Location | None,
 ) -> tuple[StoredGate, Images]:
     """The gate, and the rows that it was calibrated on."""
+    if request.search.per_group and group is None:
+        raise ShakenError("--per-group needs to know the groups. Name their column with --group.")
     truth = options.labels if truth is None else truth
     own_column = options.label_column if truth is None else None
     table = read_predictions(predictions, classes, own_column, group)
+    _require_confidence_of_answers(table.saved)
     rows, pictures, places = _with_truth(table.images, truth, options)
     if rows.labels is None:
         raise ShakenError(
@@ -258,6 +279,41 @@ def calibrate_table(
         with claim(Path(out), GateManifest, gate.identity):
             publish(gate, Path(out))
     return gate, sample.images
+
+
+def _require_confidence_of_answers(saved: SavedPredictions) -> None:
+    """A model of two classes often gives the probability of one, whatever it answers."""
+    if len(names := sorted(set(saved.answers) - {""})) != 2:
+        return
+    answers, half = (
+        np.array(saved.answers),
+        {"shares": 0.5, "per cent": 50, "logits": 0}[saved.units],
+    )
+    for positive, negative in (names, names[::-1]):
+        high, low = (saved.values[answers == name, 0] for name in (positive, negative))
+        if (
+            len(low) >= _ROWS_THAT_TELL
+            and np.nanmax(low) <= np.nanmin(high)
+            and np.nanmedian(low) < half
+        ):
+            raise ShakenError(
+                f"The confidence seems to be the score of {positive!r}, also where the answer is "
+                f"{negative!r}. Give the confidence of each row's own answer, or a column for each "
+                "class."
+            )
+
+
+def _require_only_classes(saved: SavedPredictions, targets: Array) -> None:
+    """Among logits, another number such as a time shows by being high in every row."""
+    medians, columns = np.median(saved.values, 0), np.arange(saved.values.shape[1])
+    is_a_label = np.isin(columns, targets)
+    if is_a_label.any() and len(targets) >= _ROWS_THAT_TELL:
+        own = saved.values[:, is_a_label]
+        if len(odd := columns[~is_a_label & (medians > np.median(own, 0).max() + own.std())]):
+            raise ShakenError(
+                f"The columns {listed(saved.columns.ids[at] for at in odd)} are high in most rows "
+                "and are no image's label, so they seem to be no classes. Drop them."
+            )
 
 
 def _with_truth(
@@ -319,6 +375,8 @@ def table_gate(
     # Columns 0, 1, 2 may stand for any labels that are numbered.
     is_named = classes != Classes.numbered(len(classes)) or not len(columns)
     targets, classes, unknown = match_sample(labels, classes if is_named else None, len(classes))
+    if len(columns) and units == "logits":
+        _require_only_classes(saved, targets)
     evidence = evidence_of(saved, classes, units, search.shortlist)
     _require_true_labels(sample, evidence, targets, table, columns, units)
     labelled = LabelledImages(
@@ -367,7 +425,11 @@ def table_gate(
     identity, certifying = identity_of(run, promise, search, model), everything[parts.certifying]
     gate = recorded(labelled, parts, selection, certifying, identity, promise, model, [])
     gate = gate.with_facts(bursts_were_sought=False)
-    if selection.chosen.name == MaxSoftmax.name and not (search.per_group or model.tree):
+    if (
+        selection.chosen.name == MaxSoftmax.name
+        and not search.per_group
+        and not (model.tree and len(columns))
+    ):
         with_confidences = gate.table.append_column(CONFIDENCE, [confidences(saved.values, units)])
         gate = replace(gate, table=with_confidences)
     return certified(gate, promise)

@@ -71,8 +71,9 @@ def _about_the_threshold(gate: StoredGate) -> list[str]:
     if not gate.reads_tables:
         return []
     threshold, several = gate.facts.threshold, gate.facts.thresholds
-    if gate.per_group or gate.taxonomy:
-        return ["It adds up several scores, so no plain threshold stands for it. Use triage."]
+    if threshold is None and not several and (gate.per_group or gate.taxonomy):
+        why = "pools each group's rows" if gate.per_group else "weighs the coarser classes too"
+        return [f"It {why}, so no plain threshold stands for it. Use triage."]
     if threshold is None and not several:
         return [
             f"Its score, {gate.facts.score}, is fitted, so no plain threshold stands for it. Use "

@@ -17,6 +17,7 @@ from shaken._data.sketches import SIGNATURE_LENGTH, Sketches, read_sketches, wit
 from shaken._errors import ShakenError
 from shaken._labels.groups import (
     FOUND,
+    VALUES,
     Grouping,
     find_groups,
     joined_groups,
@@ -141,7 +142,10 @@ def label_table(
         known = model.known_groups(sketches) * grouping.is_carried
     _, first_copy, copy_of = np.unique(sketches.hashes, return_index=True, return_inverse=True)
     groups, bursts = sketches.hashes, None
-    if grouping.stored == FOUND or (grouping.is_named and len(model.hashes)):
+    # New parts often look like old ones, so pixels decide only where names can't.
+    named_alike = len(model.groups) and grouping.stored == model.grouping != VALUES
+    names_tell = named_alike or np.isin(model.hashes, sketches.hashes).all()
+    if grouping.stored == FOUND or (grouping.is_named and not names_tell):
         bursts = copy_of
         if grouping.has_pictures:
             bursts = find_groups(_named_as_files(images), sketches, batches)

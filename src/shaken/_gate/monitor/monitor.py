@@ -198,6 +198,7 @@ def judged(gate: StoredGate, reviewed: ReviewedDecisions) -> MonitorSummary:
         **asdict(replace(found, status=status)),
         max_error=promise.error_limit,
         ranks=ranks,
+        per_group=gate.per_group,
         calibrated_coverage=float(gate.rule(*gate.tested.seen).accepted.mean()),
         unanswered=int(checks.unanswered.sum()),
         unchecked=int(checks.accepted.images[unchecked].sum()),

@@ -174,6 +174,7 @@ class BatchFigures(Struct, frozen=True):
 
 class MonitorSummary(PromiseStatus, frozen=True, kw_only=True):
     max_error: float | None
+    per_group: bool  # if so, its images are groups
     ranks: dict[str, PromiseStatus]  # with a taxonomy: of the fine answers, and of the coarse ones
     calibrated_coverage: float
     unanswered: int

@@ -77,7 +77,9 @@ def read_reviewed(
         raise ShakenError("There are no decisions. Name the tables that triage wrote, or a log.")
     if to_learn and labels is None and len(of_logs) < len(sources):
         raise ShakenError("Tables of decisions hold no reviews. Pass those with --labels.")
-    decided = {row.image for batch in batches for row in batch.rows}
+    decided = {
+        name for batch in batches for row in batch.rows for name in (row.image, row.group) if name
+    }
     given = [] if labels is None else read_reviews(labels, label_column, decided)
     reviews, model = [*of_logs, *given], gate.record.model
     # Labels that name none of the classes are their numbers, or belong to another task.
@@ -164,6 +166,9 @@ class _Index:
                 place, name = (at, number), row.image.casefold()
                 self._by_name[name, at].append(place)
                 self._by_name[name, None].append(place)
+                if row.group and row.images:  # a label may name the group
+                    self._by_name[row.group.casefold(), at].append(place)
+                    self._by_name[row.group.casefold(), None].append(place)
                 self._by_picture[row.picture, name].append(place)
                 self._by_picture[row.picture, None].append(place)
 

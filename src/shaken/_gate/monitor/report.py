@@ -50,28 +50,36 @@ def monitor_page(summary: MonitorSummary) -> Page:
         "The error among each batch's spot checks, and the interval over all batches so far, "
         "which holds however often you look."
     )
-    key = _key_batches(summary)
+    key, unit = _key_batches(summary), "groups" if summary.per_group else "images"
     return Page(
         "Monitor",
-        f"{sum(batch.images for batch in batches):,} images in "
+        f"{sum(batch.images for batch in batches):,} {unit} in "
         + ("one batch" if len(batches) == 1 else f"{len(batches):,} batches"),
         sections=[Section("All batches", [_table(batches)])] if key != batches else [],
         cautions=summary.warnings,
         decision=_verdict(summary),
         badge=_BADGES.get(summary.status, Badge("Unknown", DOUBTFUL)),
-        figures=[
-            KeyFigure(percent(summary.error), "of the accepted answers are wrong"),
-            KeyFigure(
-                percent(summary.interval[1]),
-                f"at most, with {100 * summary.confidence:g}% confidence",
-            ),
-            *[KeyFigure(percent(summary.max_error), "is the limit")] * bool(summary.max_error),
-            KeyFigure(f"{summary.spot_checks:,}", "spot checks were answered"),
-        ],
-        lead=[Plot("error", note, partial(_error_figure, summary))],
+        figures=_key_figures(summary),
+        lead=[Plot("error", note, partial(_error_figure, summary))] if summary.max_error else [],
         key=_table(key),
         steps=[_STEPS.get(summary.status, _AFTER_DRIFT if summary.drifted_unchecked else _GO_ON)],
     )
+
+
+def _key_figures(summary: MonitorSummary) -> list[KeyFigure]:
+    sure, found = f"with {100 * summary.confidence:g}% confidence", []
+    if summary.max_error is not None:
+        found += [
+            KeyFigure(percent(summary.error), "of the accepted answers are wrong"),
+            KeyFigure(percent(summary.interval[1]), f"at most, {sure}"),
+            KeyFigure(percent(summary.max_error), "is the limit"),
+        ]
+    for miss in summary.misses[:2]:
+        meaning = (
+            f"of {miss.label!r} are missed at most, where the limit is {percent(miss.max_miss)}"
+        )
+        found.append(KeyFigure(percent(miss.interval[1]), meaning))
+    return [*found, KeyFigure(f"{summary.spot_checks:,}", "spot checks were answered")]
 
 
 def _key_batches(summary: MonitorSummary) -> list[BatchFigures]:
@@ -87,6 +95,8 @@ def _verdict(summary: MonitorSummary) -> list[str]:
         f"That puts the error at {percent(summary.error)}, and with "
         f"{100 * summary.confidence:g}% confidence between {percent(low)} and {percent(high)}."
     )
+    if summary.max_error is None:
+        figures = f"{summary.spot_checks:,} spot checks were answered."
     if not summary.spot_checks:
         figures = "No spot check has been answered."
     misses = [_about_misses(miss) for miss in summary.misses]
@@ -143,7 +153,7 @@ def _about_misses(miss: MissStatus) -> str:
     low, high = map(percent, miss.interval)
     return (
         f"Between {low} and {high} of the class {miss.label!r} were accepted as another class, "
-        f"where the limit is {percent(miss.max_miss)}."
+        f"where the limit is {percent(miss.max_miss)}. The spot checks found {miss.missed:,}."
     )
 
 
@@ -200,9 +210,9 @@ def _error_figure(summary: MonitorSummary) -> "Figure":
     low, high = np.transpose([batch.interval for batch in summary.batches])
     plot.bar(places, high - low, 1, low, color=COLOURS[5], alpha=0.3, label="all checks so far")
     plot.plot(places, errors, "o", color=COLOURS[0], label="this batch", clip_on=False)
-    if summary.max_error is not None:
-        plot.axhline(summary.max_error, color="black", lw=1, label="the limit")
+    limit = summary.max_error or 0
+    plot.axhline(limit, color="black", lw=1, label="the limit")
     named_ticks(plot, [PurePath(batch.batch).name for batch in summary.batches])
-    plot.set_ylim(0, min(1.05 * np.nanmax([*errors, *high, 2 * (summary.max_error or 0.01)]), 1.02))
+    plot.set_ylim(0, min(1.05 * np.nanmax([*errors, *high, 2 * limit]), 1.02))
     legend(figure, plot)
     return figure

@@ -108,7 +108,11 @@ def openapi() -> Json:
             requestBody=body(_FILE),
         ),
         "/decide/batch": path(
-            "post", "decideBatch", "Decide many images.", all_decided, requestBody=body(files)
+            "post",
+            "decideBatch",
+            "Decide many images. With --per-group they are one group.",
+            all_decided,
+            requestBody=body(files),
         ),
         "/decisions/{id}": path(
             "get", "decision", "An earlier decision, and its review.", logged, parameters=[number]

@@ -10,12 +10,13 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec import structs
 
 from shaken._data.open import open_images
 from shaken._errors import ShakenError, cause
 from shaken._gate.acceptance import DecisionTable, ReviewOptions, fresh_draw
 from shaken._gate.decisions import Decisions
-from shaken._gate.gate import LiveGate
+from shaken._gate.gate import LiveGate, require_usual_size
 from shaken._labels.ledger import Ledger
 from shaken._labels.table import RANDOM
 from shaken._review.service.api import ServedDecision
@@ -89,6 +90,8 @@ class Decider:
                     request.answer.set_exception(Refusal(status, cause(error)))
 
     def _decide(self, gate: LiveGate, requests: Sequence[_Waiting]) -> None:
+        for request in requests if gate.stored.per_group else ():
+            require_usual_size(len(request.uploads), gate.stored)
         runner, uploads = gate.runner, [each for request in requests for each in request.uploads]
         images = open_images([each.content for each in uploads], labels="none")
         predictions, unreadable = runner.predict(images)
@@ -152,7 +155,8 @@ class Decider:
                         parts = [(picture, place, own) for place, (own, _) in enumerate(files)]
                         database.executemany("INSERT OR IGNORE INTO members VALUES (?,?,?)", parts)
             database.execute("INSERT OR REPLACE INTO drift VALUES (?, ?)", drift)
-        return [logged[leader] for leader in table.leaders.tolist()]
+        leaders = zip(table.leaders.tolist(), uploads, strict=True)
+        return [structs.replace(logged[leader], image=upload.name) for leader, upload in leaders]
 
 
 def _joint_id(pictures: Sequence[str]) -> str:

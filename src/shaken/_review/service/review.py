@@ -91,7 +91,7 @@ class LogReview:
         sentences = [
             f"Gate {gate.id} {did if images else 'has decided nothing yet'}.",
             f"Its promise that {gate.promise_in_words} {status}.",
-            drift.message or "The images have not drifted.",
+            drift.message or "No drift was seen.",
         ]
         waiting = self.ledger.value(COUNT_WAITING)
         return LiveQueue(
