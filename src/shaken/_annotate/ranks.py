@@ -14,7 +14,7 @@ from shaken._labels.ledger import NO_LABEL, Ledger
 
 # As shares of the limit: the error of all fine answers, which a short check can then certify,
 # and that of an answer which need not be coarser still.
-_OF_THE_FINE, _SAFE = 0.4, 0.5
+_OF_THE_FINE, _SAFE = 0.5, 0.5
 _LOG_ODDS = np.linspace(-5, 20, 101)
 
 

@@ -38,7 +38,7 @@ from shaken._store.manifest import Manifest
 from shaken.stats.sequential import Inspection, level_of
 
 Key = tuple[str, str]  # an image's name and its content
-_WEIGHT_OF_THE_ROUND_BEFORE, _WEIGHT_OF_THE_OTHER_RANK = 0.4, 0.2
+_WEIGHT_OF_THE_ROUND_BEFORE, _WEIGHT_OF_THE_OTHER_RANK = 0.4, 0.02
 _QUESTIONS_THAT_TELL = 2000
 _USUAL_MARGIN = 3.0  # at most, since the models of earlier rounds were less sure
 _TIE = 1e-4  # at such a margin, rounding decides the answer
