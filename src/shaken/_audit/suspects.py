@@ -59,7 +59,7 @@ _SHORTLIST, _MOST_VIEWS, _CONFUSIONS = 20, 5, 20
 _TRIAL_IMAGES, _TRIAL_IMAGES_OF_FEW = 600, 40
 _FEWEST_TO_FIT = 500
 _PLAINLY_WRONG = 4.0  # in log-odds; such labels would teach the fit to doubt the model
-_BEYOND_DOUBT = 2.0  # in log-odds for the label; views don't make suspects of such images
+_BEYOND_DOUBT = 0.0  # in log-odds for the label; views seldom make suspects of such images
 _ONE_IN = 8  # of them, by their hashes
 _LIKELY = 0.99  # the suspicion from which a label is listed
 _MOST_SHOWN, _IN_A_TERMINAL, _SIDE = 200, 8, 384
@@ -233,7 +233,7 @@ def _about_training(inputs: Inputs, hashes: Array, progress: bool) -> list[str]:
 
 
 class _ObserveDoubtful(Observe):
-    """Where the model is sure of the label itself, its clean pass stands in for the views."""
+    """Where the model gives the label itself over half, its clean pass stands in for the views."""
 
     def rows_to_shake(self, evidence: Evidence, block: Block) -> Array:
         assert self.labels is not None
