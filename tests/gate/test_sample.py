@@ -320,7 +320,11 @@ def test_named_groups_that_cover_the_training_images_outrank_their_looks(tmp_pat
     images, labels, scene = bursts(60, 12)
     trained = (scene < 30) & (np.arange(720) % 2 == 0)
     model = shaken.train("linear", (images[trained], labels[trained]), out=tmp_path, epochs=1)
-    gate = shaken.calibrate(
-        model, (images, labels), group=2 * scene + trained, max_error=0.5, **FREE
-    )
-    assert trained.sum() <= gate.to_dict()["seen_in_training"] < 1.2 * trained.sum()
+
+    def left_out(rows):
+        options = {"group": (2 * scene + trained)[rows], "max_error": 0.5, **FREE}
+        gate = shaken.calibrate(model, (images[rows], labels[rows]), **options)
+        return gate.to_dict()["seen_in_training"] - trained[rows].sum()
+
+    # Near copies go either way. Without one training image, the names no longer tell all.
+    assert left_out(np.arange(720)) < 120 < 160 < left_out(np.arange(1, 720))

@@ -47,17 +47,18 @@ def publish(gate: StoredGate, claimed: Path | None) -> None:
 def write_gate(claimed: Path, gate: StoredGate, figures: GateFigures, beside: Path) -> None:
     """Its folder gets no picture. Those go `beside` it, with the report that shows them."""
     bare = replace(gate, pictures={}).with_record(thumbnails=None)
+    drawings: dict[str, str] = {}
     if gate.pictures:
         path = beside / f"thumbnails-{gate.record.key[:12]}.parquet"
         try:
             with writing(beside):
                 beside.mkdir(exist_ok=True)
             write_bytes(path, pictures_bytes(gate.pictures))
-            write_report(beside / REPORT, report_of(claimed, gate_page(gate, figures)))
+            write_report(beside / REPORT, report_of(claimed, gate_page(gate, figures), drawings))
             bare = bare.with_record(thumbnails=StoredPath(str(path.absolute())))
         except ShakenError as error:  # the gate needs none of this, and may have taken hours
             warn(f"The gate's report and review page get no pictures. {as_written(error)}")
-    bare.write(claimed, report_of(claimed, gate_page(bare, figures)))
+    bare.write(claimed, report_of(claimed, gate_page(bare, figures), drawings))
 
 
 def shown_rows(gate: StoredGate) -> tuple[Array, Array, Array]:

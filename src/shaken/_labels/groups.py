@@ -32,7 +32,7 @@ _SPLITS_TRIED, _TOLERANCE = 200, 0.02  # of a class's images
 _COPY_DISTANCE = 10.0  # in grey levels: the most that compressing and resizing change a sketch
 _COPY_GAP = 3.0  # how many times further off than a copy all other images must be
 _MOST_COPIES = 200
-_PAIRS_AT_ONCE = 2**18
+_PAIRS_AT_ONCE, _ROWS_AT_ONCE = 2**18, 64
 _FALSE_ALARMS = 0.05  # the chance of finding bursts among independent images
 _FALSE_LINKS = 0.2  # their largest expected share, once there are bursts
 _REACH = 3  # so that a frame or two that are blurred don't cut a burst in two
@@ -292,18 +292,44 @@ def nearest_images(
     lengths, step = np.sum(others**2, 1), max(_PAIRS_AT_ONCE // len(others), 16)
     distances = np.full((len(signatures), count), np.inf)
     places = np.zeros(distances.shape, np.int64)
-    for start in range(0, len(signatures), step):
-        own = signatures[start : start + step].astype(float)
+    sought = np.flatnonzero(_may_have_one_within(signatures, among, within))
+    for start in range(0, len(sought), step):
+        some = sought[start : start + step]
+        own = signatures[some].astype(float)
         squares, rest = -2 * own @ others.T, np.sum(own**2, 1)  # `rest` changes no row's order
         squares += lengths
         if among is None:
-            np.fill_diagonal(squares[:, start:], np.inf)
+            squares[np.arange(len(some)), some] = np.inf
         rows = np.flatnonzero(squares.min(1) + rest < within**2)
         nearest = np.argpartition(squares[rows], count - 1)[:, :count]
         found = squares[rows[:, None], nearest] + rest[rows, None]
-        places[start + rows] = np.take_along_axis(nearest, found.argsort(), 1)
-        distances[start + rows] = np.sqrt(np.sort(found).round(6).clip(0))
+        places[some[rows]] = np.take_along_axis(nearest, found.argsort(), 1)
+        distances[some[rows]] = np.sqrt(np.sort(found).round(6).clip(0))
     return distances, places
+
+
+def _may_have_one_within(signatures: Array, among: Array | None, within: float) -> Array:
+    """A generous mask, in fp32. Along their longest axis, such images lie that close too."""
+    others = signatures if among is None else among
+    if within == np.inf or len(signatures) * len(others) <= _PAIRS_AT_ONCE:
+        return np.ones(len(signatures), bool)
+    centre, reach = others.mean(0), 1.01 * within
+    ours, theirs = ((each - centre).astype(np.float32) for each in (signatures, others))
+    axis = np.linalg.eigh(theirs.T @ theirs)[1][:, -1]
+    order, their_order = np.argsort(ours @ axis), np.argsort(theirs @ axis)
+    ours, theirs = ours[order], theirs[their_order]
+    along, their_along = ours @ axis, theirs @ axis
+    rows = np.column_stack([-2 * ours, np.ones(len(ours), np.float32)])
+    columns = np.column_stack([theirs, np.sum(theirs**2, 1)])
+    least = np.zeros(len(ours), np.float32)
+    for start in range(0, len(ours), _ROWS_AT_ONCE):
+        some = slice(start, start + _ROWS_AT_ONCE)
+        low, high = np.searchsorted(their_along, along[some][[0, -1]] + [-reach, reach])
+        squares = rows[some] @ columns[low:high].T
+        if among is None:
+            np.fill_diagonal(squares[:, start - low :], np.inf)
+        least[some] = squares.min(1, initial=np.inf)
+    return np.asarray((least + np.sum(ours**2, 1) < reach**2)[np.argsort(order)])
 
 
 def _by_class(order: Rows, classes: Rows) -> list[Rows]:

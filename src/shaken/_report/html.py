@@ -3,7 +3,7 @@
 import base64
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from PIL import Image
 
@@ -40,8 +40,15 @@ def _is_coarse(jpeg: bytes) -> bool:
     return max(Image.open(io.BytesIO(jpeg), formats=["JPEG"]).size) <= _COARSE_SIDE
 
 
-def to_html(pages: Sequence[Page]) -> str:
-    return _rendered("report.html", pages=pages, numbers={})
+def to_html(pages: Sequence[Page], drawings: dict[str, str] | None = None) -> str:
+    """`drawings` keeps the plots by their names, for another form of the same page."""
+
+    def drawn(plot: Plot) -> str:
+        if drawings is None:
+            return _drawn(plot)
+        return drawings.get(plot.name) or drawings.setdefault(plot.name, _drawn(plot))
+
+    return _rendered("report.html", drawn, pages=pages, numbers={})
 
 
 def served_review() -> str:
@@ -49,7 +56,7 @@ def served_review() -> str:
     return _rendered("review/served.html", queue=None)
 
 
-def _rendered(template: str, **values: object) -> str:
+def _rendered(template: str, drawn: Callable[[Plot], str] = _drawn, **values: object) -> str:
     import jinja2
 
     environment = jinja2.Environment(
@@ -60,7 +67,7 @@ def _rendered(template: str, **values: object) -> str:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters |= {
-        "drawn": _drawn,
+        "drawn": drawn,
         "jpeg": lambda content: data_url("jpeg", content),
         "is_coarse": _is_coarse,
         "terms": terms_of,

@@ -113,9 +113,9 @@ def contents_of(result: Stored[AnyManifest]) -> Contents[AnyManifest]:
     return result._contents  # noqa: SLF001
 
 
-def report_of(folder: Path, page: Page) -> str:
+def report_of(folder: Path, page: Page, drawings: dict[str, str] | None = None) -> str:
     """Its next command names the result's folder, unless that would show an absolute path."""
     capitals = () if folder.is_absolute() else ("GATE", "THRESHOLDS")
     place = dict.fromkeys(capitals, shlex.quote(str(folder)))
     with filling_in(partial(with_words, words=place)):
-        return to_html([page])
+        return to_html([page], drawings)
