@@ -5,6 +5,7 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -52,6 +53,8 @@ def test_the_examples_run(cli, page, demo_folder, undrawn):
         if language == "python":
             exec(code, names)
         for line in code.splitlines():
+            if line.startswith("printf "):  # writes a small input
+                subprocess.run(line, shell=True, check=True)
             if line.startswith("shaken "):
                 words = shlex.split(line, comments=True)[1:]
                 printed = cli(*words, status=3 if "# exits with 3" in line else 0)
