@@ -38,7 +38,8 @@ def test_it_is_certified_on_the_graph_that_it_stores(gate, shapes_model):
     answers = np.array(CLASSES)[np.array([exact[name] for name in CLASSES]).argmax(0)]
     cost = gate.to_dict()["quantisation"]
     assert cost["fp32_accuracy"] == np.mean(answers == labels[rows])
-    assert 0 < cost["changed_answers"] < 0.1 and "In int8 a pass" in repr(gate)
+    assert 0 < cost["changed_answers"] < 0.1
+    assert "In int8 a pass" in " ".join(repr(gate).split())
     assert_decides_alike(loaded)
 
 
