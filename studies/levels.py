@@ -98,7 +98,7 @@ def signs():
         row = [f"{limit:.0%}"]
         for per_group in (False, True):
             found = []
-            for seed in range(REPEATS):
+            for seed in range(5 * REPEATS if per_group else REPEATS):
                 known = drawn(table, 300, np.random.default_rng(1 + seed), frames=6)
                 accepted, answers, truth = decide(known, new, max_error=limit, per_group=per_group)
                 found.append(
