@@ -328,3 +328,11 @@ def test_named_groups_that_cover_the_training_images_outrank_their_looks(tmp_pat
 
     # Near copies go either way. Without one training image, the names no longer tell all.
     assert left_out(np.arange(720)) < 120 < 160 < left_out(np.arange(1, 720))
+
+
+def test_a_gate_for_normalised_floats_refuses_plain_ones(linear, digits):
+    plain = digits[0][:400].astype(np.float32) / 255
+    options = {"max_error": 0.5, "mean": 0.3, "std": 0.4, **FREE}
+    gate = shaken.calibrate(linear, ((plain - 0.3) / 0.4, digits[1][:400]), **options)
+    with pytest.raises(shaken.ShakenError, match="Normalise them"):
+        gate(plain[:8])

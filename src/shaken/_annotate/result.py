@@ -283,6 +283,11 @@ def _annotation_page(summary: AnnotationSummary, examples: dict[str, list[Tile]]
                 "That holds for the fine labels alone, and for the coarse ones alone. By rank, the "
                 f"model gave {series(list(shares))}."
             )
+            if not summary.ranks[FINEST]:
+                decision.append(
+                    "Too few of its fine answers seemed safe to be worth a check. If you need "
+                    "fine labels, label the pool without --taxonomy."
+                )
         if rare := [each.label for each in summary.classes if each.may_be_missed]:
             decision.append(
                 f"The model can't be shown to find {listed(rare, 5)}: the checks are too few to "

@@ -66,7 +66,8 @@ def progress_of(planner: PoolPlanner) -> PoolProgress:
         text += _other_limits(costs, len(state.pool))
         return PoolProgress(Badge("Small pool", DOUBTFUL), left, text, at_most)
     enough = min(_LABELS_TO_TELL, _SHARE_TO_TELL * len(state.pool))
-    has_learnt = state.ranking.round.trained >= enough or not planner.learns
+    # A table's forecast rests on nothing until some of its answers have been judged.
+    has_learnt = (state.ranking.round.trained if planner.learns else state.entries) >= enough
     if left < (1 - _LITTLE_SAVED) * open_images or not has_learnt:
         text = "The model is still learning, so fewer may be left than it seems."
         text = text if planner.learns else "The least confident rows come first."

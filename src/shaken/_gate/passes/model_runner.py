@@ -16,7 +16,7 @@ from shaken._engine.engine import Engine
 from shaken._engine.options import RunOptions
 from shaken._engine.runner import Runner, running, start_engine
 from shaken._engine.task import blaming_the_size
-from shaken._errors import warn
+from shaken._errors import ShakenError, warn
 from shaken._gate.passes.reducers import FollowPolicy
 from shaken._gate.policy.policy import Predictions
 from shaken._gate.records import GateRecord
@@ -164,10 +164,13 @@ class ModelRunner:
         if self.engine.probed.preprocess.input_is_normalised:
             first = images.readable(range(min(len(images), _IMAGES_CHECKED)))
             if first and all(p.dtype != np.uint8 and 0 <= p.min() <= p.max() <= 1 for p in first):
-                warn(
+                message = (
                     "The gate was calibrated on normalised floats and reads these as such, but "
                     "they lie in [0, 1]. Normalise them as in calibration, or pass uint8 images."
                 )
+                if len(first) > 1:  # one flat picture may well lie there
+                    raise ShakenError(message)
+                warn(message)
 
 
 @dataclass(eq=False)
