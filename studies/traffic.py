@@ -152,7 +152,7 @@ def drift_of_blood():
 
 def drift_of_signs():
     """The tracks that the model has not seen calibrate and are the traffic, in turns."""
-    model, images, labels = study.drift_features()
+    model, images, labels = study.signs()
     known = np.arange(len(labels)) // 30 % 2 == 0
     gate = shaken.calibrate(model, (images[known], labels[known]), max_error=0.2, passes=1)
     drift("Signs, cct-2", gate, images[~known], numbered(labels[~known], gate), burst=30)
