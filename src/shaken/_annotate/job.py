@@ -32,7 +32,7 @@ from shaken._errors import ShakenError, listed, warn
 from shaken._gate.policy.policy import CHOICES
 from shaken._labels.ledger import NO_LABEL, SKIPPED
 from shaken._progress import say
-from shaken._review.queue import ReviewQueue, SentLabel, Tab, find_class
+from shaken._review.queue import ReviewQueue, SentLabel, Tab
 from shaken._review.server import serving
 
 if TYPE_CHECKING:
@@ -242,7 +242,7 @@ def as_labels(names: Sequence[str], state: PoolState, stated: Sequence[str]) -> 
     ledger, found, added = state.ledger, {"": SKIPPED}, []
     meant = {name: _meant(name, stated) for name in dict.fromkeys(filter(None, names))}
     for name, own in meant.items():
-        label = find_class(ledger, own)
+        label = ledger.find(own, formerly=True)
         if label is None:
             state.ranks.refuse_a_new_class(own)
             label = ledger.add_class(own)

@@ -141,10 +141,8 @@ def read_predictions(
         _require_only_scores(table.name, values, columns)
     if np.isnan(values).all():
         raise ShakenError(f"{table.name} holds no answers. Check how it was saved.")
-    saved, labels = (
-        SavedPredictions(names, values, columns, answers, other.cells.get("group", ())),
-        None,
-    )
+    saved = SavedPredictions(names, values, columns, answers, other.cells.get("group", ()))
+    labels = None
     if any(cells := _as_names(other.cells.get("label", []))):
         labels = Labels.of(cells)
         labels = replace(labels, skipped=labels.skipped & (np.array(cells, object) != ""))

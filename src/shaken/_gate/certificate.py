@@ -205,20 +205,17 @@ class CalibrationSet:
             passed &= among.any() and passing_thresholds(*tested, thresholds, max_error, level)
         return float(thresholds[passed][-1]) if passed.any() else None
 
-    def misses_of(self, node: int) -> tuple[Array, Array, Array, Array]:
-        """The scores, the answers that would miss it, its images, and those that may be its."""
-        own, apart = self.taxonomy.holds(node, self.labels), self.taxonomy.apart_from
-        would_miss = self.taxonomy.would_miss(self.seen[0], node)
-        unknown = (self.labels == NO_LABEL) | (self.taxonomy.holds(self.labels, node) & ~own)
-        return apart(node, *self.seen), would_miss, own, unknown & would_miss
-
     def _within_misses(self, node: int, rate: float, level: float) -> float | None:
-        scores, would_miss, *_ = columns = self.misses_of(node)
+        scores = self.taxonomy.apart_from(node, *self.seen)
+        would_miss = self.taxonomy.would_miss(self.seen[0], node)
+        own = self.taxonomy.holds(node, self.labels)
+        may_be_its = (self.labels == NO_LABEL) | (self.taxonomy.holds(self.labels, node) & ~own)
+        skipped = may_be_its & would_miss
         thresholds = np.append(ACCEPT_NONE, candidate_thresholds(scores[would_miss]))
         passed = np.ones(len(thresholds), bool)
         for rows in self.readings():
-            scores, wrong, own, skipped = (each[rows] for each in columns)
-            passed &= thresholds_within_misses(scores, wrong, own, skipped, thresholds, rate, level)
+            tested = scores[rows], would_miss[rows], own[rows], skipped[rows]
+            passed &= thresholds_within_misses(*tested, thresholds, rate, level)
         return float(thresholds[passed][-1]) if passed.any() else None
 
 

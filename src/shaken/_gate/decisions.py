@@ -225,7 +225,8 @@ def triage_page(table: DecisionTable, shown: TriagePictures) -> Page:
     # Without their answers, so that no spot check stands out.
     first = [Tile(each.jpeg, each.image, []) for each in (queue.images[:4] if queue else ())]
     lead = [Gallery("The first images of the queue.", [("", first)])] if first else []
-    sections = [*rank_sections(_ranks(table)), Section("Figures", [_figures(summary)])]
+    ranks = _ranks(table)
+    sections = [*rank_sections(ranks), Section("Figures", [_figures(summary)])]
     if strips:
         note = "The images that show the drift most."
         lead = [Gallery(note, [(strips[0][0], strips[0][1][:4])])]
@@ -234,7 +235,7 @@ def triage_page(table: DecisionTable, shown: TriagePictures) -> Page:
         "Triage",
         f"{len(table):,} images of {summary['data']}",
         badge=badge,
-        decision=_decision(table, summary),
+        decision=_decision(table, summary, ranks),
         figures=[
             KeyFigure(percent(summary["coverage"]), f"of the {_unit(table)} are accepted"),
             KeyFigure(f"{np.sum(~table.accepted & table.counted):,}", "go to review"),
@@ -265,14 +266,14 @@ def _unit(table: DecisionTable) -> str:
     return "answers" if table.groups is None else "groups"
 
 
-def _decision(table: DecisionTable, summary: Json) -> list[str]:
+def _decision(table: DecisionTable, summary: Json, ranks: list[RankFigures]) -> list[str]:
     facts = table.facts
     accepted, foreign = int(table.accepted[table.counted].sum()), summary["foreign"]
     found = [
         f"{accepted:,} {_unit(table)} ({percent(summary['coverage'])}) are accepted, and "
         f"{table.counted.sum() - accepted:,} go to review"
         + (f", {foreign:,} of them as foreign images." if foreign else "."),
-        *about_ranks(_ranks(table)),
+        *about_ranks(ranks),
     ]
     if summary["drift"]:
         found.append(_about_drift(table))

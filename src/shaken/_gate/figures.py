@@ -98,7 +98,8 @@ def _plain_thresholds(gate: StoredGate, rule: AcceptanceRule) -> dict[str, float
     usual = rule.least_for(-1)
     least = {name: rule.least_for(at) for at, name in enumerate(gate.classes)}
     least = {name: own for name, own in least.items() if own != usual} | {OTHERS: usual}
-    return {name: _plain_threshold(gate, own) for name, own in least.items()}
+    plain = {own: _plain_threshold(gate, own) for own in set(least.values())}
+    return {name: plain[own] for name, own in least.items()}
 
 
 def _plain_threshold(gate: StoredGate, threshold: float) -> float:

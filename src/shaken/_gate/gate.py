@@ -156,10 +156,9 @@ class LiveGate:
     def _follow_drift(
         self, images: Images, predictions: Predictions, groups: Array | None
     ) -> DriftFound:
-        is_followed = predictions.passes > 0
-        if groups is not None:  # one picture of each, as in the calibration
-            is_followed &= leaders_of(groups, predictions) == np.arange(len(groups))
-        rows = np.flatnonzero(is_followed)
+        # One picture of each group, as in the calibration.
+        is_leader = leaders_of(groups, predictions) == np.arange(len(predictions))
+        rows = np.flatnonzero(is_leader & (predictions.passes > 0))
         read, images = predictions[rows], images.take(rows)
         names = drift_feature_names(read.drift_features.shape[1])
         features = dict(zip(names, read.drift_features.T, strict=True))

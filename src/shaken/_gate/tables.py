@@ -144,14 +144,13 @@ class TableRunner:
 
     def _require_known_answers(self, answers: Sequence[str]) -> None:
         """New ones are about as common as those that the calibration saw only once."""
-        counts = np.unique(self.gate.table["prediction"].drop_null(), return_counts=True)[1]
-        expected = (np.sum(counts == 1) + 1) / counts.sum()
         known = self.gate.record.model.nodes.find(set(answers))
         new = [name for name in answers if name and name not in known]
-        if (
-            len(new) > len(answers) / 10
-            and bdtrc(len(new) - 1, len(answers), min(2 * expected, 1)) < _BY_CHANCE
-        ):
+        if len(new) <= len(answers) / 10:
+            return
+        counts = np.unique(self.gate.table["prediction"].drop_null(), return_counts=True)[1]
+        expected = (np.sum(counts == 1) + 1) / counts.sum()
+        if bdtrc(len(new) - 1, len(answers), min(2 * expected, 1)) < _BY_CHANCE:
             raise ShakenError(
                 f"{len(new):,} of these answers, such as {listed(dict.fromkeys(new), 3)}, are new "
                 f"to the gate, which knows {listed(self.gate.classes, 3)}. Name the classes as in "
@@ -285,10 +284,8 @@ def _require_confidence_of_answers(saved: SavedPredictions) -> None:
     """A model of two classes often gives the probability of one, whatever it answers."""
     if len(names := sorted(set(saved.answers) - {""})) != 2:
         return
-    answers, half = (
-        np.array(saved.answers),
-        {"shares": 0.5, "per cent": 50, "logits": 0}[saved.units],
-    )
+    answers = np.array(saved.answers)
+    half = {"shares": 0.5, "per cent": 50, "logits": 0}[saved.units]
     for positive, negative in (names, names[::-1]):
         high, low = (saved.values[answers == name, 0] for name in (positive, negative))
         if (

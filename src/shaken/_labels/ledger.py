@@ -149,7 +149,9 @@ class Ledger:
 
     def find(self, name: str, formerly: bool = False) -> int | None:
         """In any spelling that is unambiguous."""
-        if found := Classes(tuple(self.names.values())).find([name]):
+        if name in (names := tuple(self.names.values())):  # other spellings are slow among many
+            return int(list(self.names)[names.index(name)])
+        if found := Classes(names).find([name]):
             return int(list(self.names)[found[name]])
         if name.casefold() == NONE:
             return NO_CLASS_FITS

@@ -254,7 +254,7 @@ class ReviewQueue:
     def _label_for(self, name: str | None) -> int:
         if not name:
             return NO_LABEL if name is None else SKIPPED
-        if (label := find_class(self._ledger, name)) is None:
+        if (label := self._ledger.find(name, formerly=True)) is None:
             raise ShakenError(f"There is no class {name!r}. Add it under Classes.")
         return label
 
@@ -316,13 +316,6 @@ class ReviewQueue:
             Route("/verdicts", labels, methods=["POST"]),
             Route("/classes", classes, methods=["POST"]),
         ]
-
-
-def find_class(ledger: Ledger, name: str) -> int | None:
-    """An exact name is tried first, since other spellings are slow among many classes."""
-    if name in (names := list(ledger.names.values())):
-        return int(list(ledger.names)[names.index(name)])
-    return ledger.find(name, formerly=True)
 
 
 def picture_address(row: int, picture: str) -> str:

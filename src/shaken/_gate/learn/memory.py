@@ -223,9 +223,8 @@ def _of_the_calibration(gate: LiveGate, finder: PictureFinder) -> tuple[KnownPic
     pictures = np.array([picture_id(*place) for place in found], object)
     table = replace(table, image="calibration/" + table.image, picture=pictures)
     known = KnownPictures(table, found, np.zeros(len(found), int), np.zeros(len(found), bool))
-    return known.outside_the_sample(np.isin(part[rows], ["fitting", "unused", "member"])), int(
-        wanted.sum()
-    )
+    is_no_test = np.isin(part[rows], ["fitting", "unused", "member"])
+    return known.outside_the_sample(is_no_test), int(wanted.sum())
 
 
 def remember(folder: Path, known: KnownPictures) -> None:

@@ -152,11 +152,11 @@ def _sealed(
         name = table.name if len(rows) == 1 else f"{table.name} ({batch})"
         changes = None if UNTESTED in drifts[batch] else list(filter(None, drifts[batch]))
         data = (Path(absolute_path(hints[batch], folder)),) if hints[batch] else ()
-        own_rows = counted_by_group(own_rows) if gate.per_group else own_rows
+        own_rows = _counted_by_group(own_rows) if gate.per_group else own_rows
         yield Batch(name, batch, source, own_rows, changes, makers[batch] == own, data)
 
 
-def counted_by_group(rows: list[Decided]) -> list[Decided]:
+def _counted_by_group(rows: list[Decided]) -> list[Decided]:
     """One row stands for each group, the same one however the table is sorted."""
     leaders = {row.group: row for row in sorted(rows, reverse=True)}
     return [row if leaders[row.group] is row else row._replace(images=0) for row in rows]

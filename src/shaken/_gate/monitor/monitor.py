@@ -177,7 +177,7 @@ def judged(gate: StoredGate, reviewed: ReviewedDecisions) -> MonitorSummary:
     promise, checks, rates = gate.promise, counter.errors(), gate.identity.max_miss
     level = min(_HIGHEST_LEVEL, 1 - promise.confidence)
     # The error and the misses share the chance of a false alarm.
-    found, ranks = _of_errors(counter, gate, level, level / 2 if rates else level)
+    found, ranks = _of_errors(checks, counter, gate, level, level / 2 if rates else level)
     misses = [
         miss_status(gate.names[at], rate, counter.missed(at), counter.caught(at), level, len(rates))
         for at, rate in rates
@@ -211,11 +211,11 @@ def judged(gate: StoredGate, reviewed: ReviewedDecisions) -> MonitorSummary:
 
 
 def _of_errors(
-    counter: _Counter, gate: StoredGate, level: float, alarm_level: float
+    of_all: Checks, counter: _Counter, gate: StoredGate, level: float, alarm_level: float
 ) -> tuple[PromiseStatus, dict[str, PromiseStatus]]:
     """Of all accepted answers. With a taxonomy, the worse of two kinds gives the status."""
     limit = gate.promise.error_limit
-    found = promise_status(counter.errors(), limit or 0.5, level, alarm_level)
+    found = promise_status(of_all, limit or 0.5, level, alarm_level)
     if limit is None:
         return replace(found, status=HOLDS, checks_needed=None, worst_stretch=None), {}
     kinds = {"fine": False, "coarse": True} if gate.taxonomy else {}

@@ -130,7 +130,7 @@ def _label_table(
         groups = [
             hash_of(f"{each.id}/{row.group}".encode()) for each in batches for row in each.rows
         ]
-        is_member = np.array([not row.images for row in rows]) & (table.asked != "")
+        is_member = np.array([not row.images for row in rows])
         asked = np.where(is_member & table.in_sample, UNSAMPLED, table.asked)
         table = replace(table, group=np.array(groups), asked=asked)
     is_open = table.in_sample & ~table.may_test  # as if it had been skipped

@@ -77,10 +77,8 @@ class Predictions:
 
     def choices(self, row: int) -> list[int]:
         """For a reviewer, with the answer first."""
-        likeliest = self.likeliest(row)
-        return list(dict.fromkeys([int(self.answers[row]), *likeliest]))[
-            : min(CHOICES, len(likeliest))
-        ]
+        likeliest = self.likeliest(row)[:CHOICES]
+        return list(dict.fromkeys([int(self.answers[row]), *likeliest]))[: len(likeliest)]
 
 
 _COLUMNS = [column.name for column in fields(Predictions)]
